@@ -1,0 +1,51 @@
+"""Language models that decode in less memory.
+
+Names load on first use, so that `kvlab --help` answers at once and the kernels need only JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kvlab.checkpoints.store import load as load
+    from kvlab.checkpoints.store import save as save
+    from kvlab.configs.config import Config as Config
+    from kvlab.configs.io import preset as preset
+    from kvlab.configs.io import read_config as read_config
+    from kvlab.configs.io import write_config as write_config
+    from kvlab.errors import KvlabError as KvlabError
+    from kvlab.eval.comparison import compare as compare
+    from kvlab.inference.generation import generate as generate
+    from kvlab.inference.steps import decode_step as decode_step
+    from kvlab.inference.steps import prefill as prefill
+    from kvlab.model.decoder import build as build
+    from kvlab.model.size import model_size as model_size
+    from kvlab.train.language_model import fit as fit
+
+_HOMES = {
+    "Config": "configs.config",
+    "KvlabError": "errors",
+    "build": "model.decoder",
+    "compare": "eval.comparison",
+    "decode_step": "inference.steps",
+    "fit": "train.language_model",
+    "generate": "inference.generation",
+    "load": "checkpoints.store",
+    "model_size": "model.size",
+    "prefill": "inference.steps",
+    "preset": "configs.io",
+    "read_config": "configs.io",
+    "save": "checkpoints.store",
+    "write_config": "configs.io",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kvlab' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"kvlab.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,19 @@
+"""Attention kernels. Each has a plain reference, an XLA path, and TPU and GPU forms.
+
+This package needs JAX and NumPy alone, so that it runs on a bare accelerator image.
+"""
+
+from kvlab.kernels_pallas.backend import interpret
+from kvlab.kernels_pallas.causal.api import causal_attention
+from kvlab.kernels_pallas.decode.api import decode_attention
+from kvlab.kernels_pallas.decode.scores import DotScores, RebuiltScores
+from kvlab.kernels_pallas.delta_rule.api import gated_delta_rule
+
+__all__ = [
+    "DotScores",
+    "RebuiltScores",
+    "causal_attention",
+    "decode_attention",
+    "gated_delta_rule",
+    "interpret",
+]

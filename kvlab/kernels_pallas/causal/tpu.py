@@ -1,0 +1,36 @@
+"""JAX's splash attention."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+from kvlab.kernels_pallas.tiles import pad_to, power_of_two, round_up
+
+
+def attend(
+    q: Array, k: Array, v: Array, segment_ids: Array, scale: float, interpret: bool
+) -> Array:
+    _, time, heads, _ = q.shape
+    past = k.shape[1] - time
+    block = min(512, power_of_two(time, at_least=128))
+    queries = round_up(time, block)
+    keys = round_up(past + queries, block)
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([splash.CausalMask((queries, keys), offset=past)] * heads),
+        block_sizes=splash.BlockSizes(block, block, block, block, block, block, block, block),
+        interpret=interpret,
+    )
+
+    def heads_first(x: Array, length: int) -> Array:
+        return pad_to(x, 1, length).swapaxes(1, 2)
+
+    # Padding is segment 0 and sees itself, so no row of the softmax is empty.
+    ids = pad_to(segment_ids, 1, keys)
+    out = jax.vmap(kernel)(
+        heads_first((scale * q.astype(jnp.float32)).astype(q.dtype), queries),
+        heads_first(k, keys),
+        heads_first(v, keys),
+        splash.SegmentIds(ids[:, past : past + queries], ids),
+    )
+    return out.swapaxes(1, 2)[:, :time]

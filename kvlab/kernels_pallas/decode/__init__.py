@@ -1,0 +1,1 @@
+"""One query token against a compressed cache."""

@@ -1,0 +1,39 @@
+"""Decode attention over the whole cache at once, with each group repeated for its heads."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, value_parts
+from kvlab.kernels_pallas.tiles import MASKED
+
+
+def attend(scores: Scores, values: Values, lengths: Array) -> tuple[tuple[Array, ...], Array]:
+    """Returns the outputs and each slot's mass."""
+    heads = scores.queries[0].shape[1]
+    filled = jnp.arange(scores.keys[0].shape[-1]) < lengths[:, None, None]
+
+    def per_head(x: Array) -> Array:
+        return jnp.repeat(x.astype(jnp.float32), heads // x.shape[1], axis=1)
+
+    if isinstance(scores, DotScores):
+        keys, key_scale = scores.keys, scores.key_scale
+    else:
+        k = scores.shared + jnp.sum(
+            scores.up[..., None].astype(jnp.float32) * scores.residual[:, :, None], axis=3
+        )
+        if scores.gain is not None:
+            k = scores.gain * k / jnp.sqrt(jnp.mean(k**2, axis=2, keepdims=True) + scores.epsilon)
+        angle = scores.positions * scores.frequencies
+        keys, key_scale = (k * jnp.cos(angle), k * jnp.sin(angle)), None
+    logits = sum(
+        jnp.sum(q[..., None] * per_head(k), axis=2)
+        for q, k in zip(scores.queries, keys, strict=True)
+    )
+    if key_scale is not None:
+        logits *= per_head(key_scale)[:, :, 0]
+    mass = jnp.where(filled, jax.nn.softmax(jnp.where(filled, logits, MASKED)), 0.0)
+    return tuple(
+        jnp.sum(mass[:, :, None] * per_head(v), axis=-1, where=filled[:, :, None])
+        for v in value_parts(scores, values)
+    ), mass

@@ -1,0 +1,95 @@
+"""The two ways in which a query scores cached slots.
+
+A cached array is [batch, group, width, slot]. Consecutive heads share a group, and an array
+with one group is shared by all heads. The slot axis is last because a TPU pads the last axis
+to 128 lanes, which would make a rank of 46 cost as much as a whole head.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax import Array
+
+if TYPE_CHECKING:
+    from jaxtyping import Float, Int
+
+Leaf = Callable[[Any], Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class DotScores:
+    """logit = key_scale * sum of queries[i] . keys[i]. The queries carry the softmax's scale."""
+
+    queries: tuple[Float[Array, "batch head width"], ...]
+    keys: tuple[Float[Array, "batch group width slot"], ...]
+    key_scale: Float[Array, "batch group 1 slot"] | None = None
+
+    def map(self, query: Leaf, cached: Leaf, weight: Leaf) -> DotScores:
+        """Applies to each array the function for its role."""
+        return DotScores(
+            tuple(map(query, self.queries)),
+            tuple(map(cached, self.keys)),
+            None if self.key_scale is None else cached(self.key_scale),
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class RebuiltScores:
+    """Rebuilds LRKV's keys a block at a time, because RoPE does not commute with `up`.
+
+        k = shared + up residual, RMS-normed if there is a gain
+        logit = query . (k cos(angle)) + turned_query . (k sin(angle))
+
+    with angle = position * frequency. That is the product with the rotated key when
+    `turned_query` is the query with each pair (a, b) replaced by (b, -a).
+    """
+
+    query: Float[Array, "batch head key"]
+    turned_query: Float[Array, "batch head key"]
+    shared: Float[Array, "batch 1 key slot"]
+    residual: Float[Array, "batch group rank slot"]
+    positions: Int[Array, "batch 1 1 slot"]
+    up: Float[Array, "group key rank"]
+    frequencies: Float[Array, "1 key 1"]
+    gain: Float[Array, "1 key 1"] | None = None
+    epsilon: float = field(default=1e-6, metadata={"static": True})
+
+    @property
+    def queries(self) -> tuple[Array, ...]:
+        return self.query, self.turned_query
+
+    @property
+    def keys(self) -> tuple[Array, ...]:
+        return self.shared, self.residual
+
+    def map(self, query: Leaf, cached: Leaf, weight: Leaf) -> RebuiltScores:
+        """Applies to each array the function for its role."""
+        return replace(
+            self,
+            query=query(self.query),
+            turned_query=query(self.turned_query),
+            shared=cached(self.shared),
+            residual=cached(self.residual),
+            positions=cached(self.positions),
+            up=weight(self.up),
+            frequencies=weight(self.frequencies),
+            gain=None if self.gain is None else weight(self.gain),
+        )
+
+
+Scores = DotScores | RebuiltScores
+Values = tuple[Array, ...] | None  # None: the first key part serves as the values too
+
+
+def value_parts(scores: Scores, values: tuple[Any, ...] | None) -> tuple[Any, ...]:
+    return scores.keys[:1] if values is None else values
+
+
+def unchanged(x: Any) -> Any:
+    return x

@@ -1,0 +1,133 @@
+"""One block of slots for a block of heads: the body of the TPU and the GPU kernel.
+
+A part with several groups is multiplied by all heads, with the other groups' rows zeroed. One
+group's few rows would leave the matrix unit just as busy, and this way the shared part is read
+once and the sums stay [head, width].
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from kvlab.kernels_pallas.decode.scores import DotScores
+from kvlab.kernels_pallas.tiles import MASKED, dot, dot_nt, iota, row_sum, softmax_block
+
+
+class Part(NamedTuple):
+    """The block's slots of a cached array."""
+
+    groups: int
+    width: int  # before a back end pads it
+    load: Callable[[Array | int], Array]  # group -> [width, slot]
+
+    @classmethod
+    def of(cls, ref: Any, load: Callable[[Array | int], Array]) -> "Part":
+        groups, width, _ = ref.shape
+        if groups > 1:
+            return cls(groups, width, load)
+        shared = load(0)
+        return cls(1, width, lambda _: shared)
+
+
+class Heads(NamedTuple):
+    """Rows `first` to `first + rows` of `total` heads. Any past the total are padding."""
+
+    first: Array | int
+    rows: int
+    total: int
+
+    def sum_over_groups(
+        self, groups: int, term: Callable[[Array | int, Array], Array], start: Array
+    ) -> Array:
+        """Adds up term(group, which rows belong to it) for the groups that these heads use."""
+        size = self.total // groups
+        head = self.first + iota((self.rows, 1), 0)
+
+        def add(group: Array | int, total: Array) -> Array:
+            return total + term(group, (head >= group * size) & (head < (group + 1) * size))
+
+        if groups == 1:
+            return add(0, start)
+        if self.rows >= self.total:
+            return lax.fori_loop(0, groups, add, start)
+        end = jnp.minimum((self.first + self.rows - 1) // size + 1, groups)
+        return lax.fori_loop(self.first // size, end, add, start)
+
+
+class Running(NamedTuple):
+    """An online softmax: per head, the largest logit, and sums weighted relative to it."""
+
+    peak: Array
+    total: Array
+    sums: tuple[Array, ...]
+
+    @classmethod
+    def empty(cls, rows: tuple[int, ...], widths: Sequence[int]) -> "Running":
+        return cls(
+            jnp.full((*rows, 1), MASKED, jnp.float32),
+            jnp.zeros((*rows, 1), jnp.float32),
+            tuple(jnp.zeros((*rows, width), jnp.float32) for width in widths),
+        )
+
+
+def update(
+    running: Running, scores: Any, values: Sequence[Part], filled: Array, heads: Heads
+) -> tuple[Running, Array]:
+    """Folds a block into the softmax, and returns its logits too.
+
+    In `scores`, queries are tiles, cached arrays are `Part`s, and weights are refs.
+    """
+    zeros = jnp.zeros((heads.rows, filled.shape[1]), jnp.float32)
+    score = _dot_logits if isinstance(scores, DotScores) else _rebuilt_logits
+    logits = score(scores, heads, zeros)
+    weights, rescale, peak = softmax_block(logits, filled, running.peak)
+
+    def add_values(part: Part, start: Array) -> Array:
+        def term(group: Array | int, member: Array) -> Array:
+            block = part.load(group)
+            return dot_nt(jnp.where(member, weights, 0.0), block, block.dtype)
+
+        return heads.sum_over_groups(part.groups, term, rescale * start)
+
+    sums = tuple(map(add_values, values, running.sums))
+    return Running(peak, rescale * running.total + row_sum(weights), sums), logits
+
+
+def _dot_logits(scores: Any, heads: Heads, zeros: Array) -> Array:
+    def add_part(query: Array, part: Part, start: Array) -> Array:
+        def term(group: Array | int, member: Array) -> Array:
+            block = part.load(group)
+            return jnp.where(member, dot(query, block, block.dtype), 0.0)
+
+        return heads.sum_over_groups(part.groups, term, start)
+
+    def key_scale(group: Array | int, member: Array) -> Array:
+        return jnp.where(member, scores.key_scale.load(group).astype(jnp.float32), 0.0)
+
+    logits = zeros
+    for query, part in zip(scores.queries, scores.keys, strict=True):
+        logits = add_part(query, part, logits)
+    if scores.key_scale is not None:
+        logits *= heads.sum_over_groups(scores.key_scale.groups, key_scale, zeros)
+    return logits
+
+
+def _rebuilt_logits(scores: Any, heads: Heads, zeros: Array) -> Array:
+    angle = scores.frequencies[0] * scores.positions.load(0).astype(jnp.float32)
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    if scores.gain is not None:
+        cos, sin = scores.gain[0] * cos, scores.gain[0] * sin
+    shared = scores.shared.load(0)
+    dtype = shared.dtype
+
+    def term(group: Array | int, member: Array) -> Array:
+        k = shared + dot(scores.up[group], scores.residual.load(group), dtype)
+        logits = dot(scores.query, k * cos, dtype) + dot(scores.turned_query, k * sin, dtype)
+        if scores.gain is not None:
+            mean_square = jnp.sum(k * k, axis=0, keepdims=True) / scores.shared.width
+            logits *= lax.rsqrt(mean_square + scores.epsilon)
+        return jnp.where(member, logits, 0.0)
+
+    return heads.sum_over_groups(scores.residual.groups, term, zeros)

@@ -1,0 +1,95 @@
+"""Decode attention as a Pallas TPU kernel: a grid step per row and block of slots."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from kvlab.kernels_pallas.decode import tile
+from kvlab.kernels_pallas.decode.scores import Scores, Values, unchanged, value_parts
+from kvlab.kernels_pallas.tiles import iota
+
+_LANES = 128
+_MOST_SLOTS = 1024
+_BLOCK_BYTES = 2 << 20  # double buffered, this leaves most of a v5e's 16 MiB of scoped VMEM
+
+
+def attend(
+    scores: Scores, values: Values, lengths: Array, keep_logits: bool, interpret: bool
+) -> tuple[tile.Running, Array | None]:
+    batch, heads, _ = scores.queries[0].shape
+    capacity = scores.keys[0].shape[-1]
+    widths = [part.shape[2] for part in value_parts(scores, values)]
+    slot_bytes = sum(x[0, ..., 0].nbytes for x in (*scores.keys, *(values or ())))
+    block = min(capacity, _MOST_SLOTS, max(_BLOCK_BYTES // slot_bytes // _LANES, 1) * _LANES)
+
+    def kernel(lengths: Any, scores: Any, values: Any, running: Any, logits: Any) -> None:
+        length, start = lengths[pl.program_id(0)], pl.program_id(1) * block
+
+        @pl.when(start == 0)
+        def _() -> None:
+            jax.tree.map(_assign, running, tile.Running.empty((heads,), widths))
+
+        @pl.when(start < length)
+        def _() -> None:
+            filled = start + iota((1, block), 1) < length
+
+            def part(ref: Any) -> tile.Part:
+                # Unfilled slots may hold anything, and 0 * NaN is NaN.
+                return tile.Part.of(ref, lambda group: jnp.where(filled, ref[group], 0))
+
+            tiles = scores.map(_read, part, unchanged)
+            updated, block_logits = tile.update(
+                jax.tree.map(_read, running),
+                tiles,
+                value_parts(tiles, values and tuple(map(part, values))),
+                filled,
+                tile.Heads(0, heads, heads),
+            )
+            jax.tree.map(_assign, running, updated)
+            if keep_logits:
+                logits[...] = block_logits
+
+    def filled_block(row: Array, step: Array, lengths: Any) -> Array:
+        # Past a row's end the index stands still, and the pipeline then fetches nothing.
+        return jnp.minimum(step, jnp.maximum(lengths[row] - 1, 0) // block)
+
+    def per_row(x: Array) -> pl.BlockSpec:
+        return pl.BlockSpec((None, *x.shape[1:]), lambda row, *_: (row, 0, 0))
+
+    def per_slot(x: Any) -> pl.BlockSpec:
+        middle = (0,) * (x.ndim - 2)
+        return pl.BlockSpec(
+            (None, *x.shape[1:-1], block),
+            lambda row, *rest: (row, *middle, filled_block(row, *rest)),
+        )
+
+    def whole(x: Array) -> pl.BlockSpec:
+        return pl.BlockSpec(x.shape, lambda *_: (0, 0, 0))
+
+    running = jax.eval_shape(lambda: tile.Running.empty((batch, heads), widths))
+    logits = jax.ShapeDtypeStruct((batch, heads, capacity), jnp.float32) if keep_logits else None
+    return pl.pallas_call(
+        kernel,
+        out_shape=(running, logits),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=1,
+            grid=(batch, pl.cdiv(capacity, block)),
+            in_specs=[scores.map(per_row, per_slot, whole), jax.tree.map(per_slot, values)],
+            out_specs=(jax.tree.map(per_row, running), jax.tree.map(per_slot, logits)),
+        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
+        interpret=interpret and pltpu.InterpretParams(detect_races=True),
+        name="decode_attention",
+    )(lengths, scores, values)
+
+
+def _read(ref: Any) -> Array:
+    return ref[...]
+
+
+def _assign(ref: Any, value: Array) -> None:
+    ref[...] = value

@@ -1,0 +1,1 @@
+"""The gated delta rule, behind Gated DeltaNet and Kimi Delta Attention."""

@@ -1,0 +1,117 @@
+"""`gated_delta_rule`: checks its input, masks padding, and picks an implementation."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kvlab.kernels_pallas.backend import Backend, Implementation, choose
+from kvlab.kernels_pallas.delta_rule import chunked, reference
+from kvlab.kernels_pallas.delta_rule.driver import Driver
+from kvlab.kernels_pallas.delta_rule.xla import XlaDriver
+from kvlab.kernels_pallas.segments import document_index
+
+if TYPE_CHECKING:
+    from jaxtyping import Float, Int
+
+# exp() of this is already 0 in float32, and unlike -inf it can be multiplied by a mask.
+_LOWEST_LOG_DECAY = -1e4
+
+
+def gated_delta_rule(
+    q: Float[Array, "batch time head key"],
+    k: Float[Array, "batch time head key"],
+    v: Float[Array, "batch time head value"],
+    g: Float[Array, "batch time head *key"],
+    beta: Float[Array, "batch time head"],
+    scale: float | None = None,
+    initial_state: Float[Array, "batch head key value"] | None = None,
+    segment_ids: Int[Array, "batch time"] | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[Float[Array, "batch time head value"], Float[Array, "batch head key value"]]:
+    """Runs the gated delta rule, and returns its outputs and final float32 state.
+
+    Per head and token:
+
+        S = exp(g) S;    S += beta k (v - S^T k)^T;    out = scale S^T q
+
+    Args:
+        q, k, v: Used as they come; nothing is normalised.
+        g: The log decay, at most 0. Shaped like `k` for KDA, or like `beta` for GDN.
+        beta: The strength of each write.
+        scale: Defaults to key ** -0.5.
+        initial_state: Feeds each row's first segment. The result is its last segment's state.
+        segment_ids: Packed documents. Segment 0 is padding: it outputs 0 and changes nothing.
+        implementation: None picks the best for the device. One that cannot run raises.
+    """
+    _check_shapes(q, k, v, g, beta, initial_state, segment_ids)
+    scale = k.shape[-1] ** -0.5 if scale is None else float(scale)
+    return _run(q, k, v, g, beta, initial_state, segment_ids, scale, choose(implementation))
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "backend"))
+def _run(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    state: Array | None,
+    segment_ids: Array | None,
+    scale: float,
+    backend: Backend,
+) -> tuple[Array, Array]:
+    batch, time, heads, key = k.shape
+    dtype = jnp.result_type(q, k, v, float)
+    operand_dtype = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
+    q, k, v = (x.astype(operand_dtype) for x in (q, k, v))
+    g = jnp.maximum(g.astype(jnp.float32), _LOWEST_LOG_DECAY).reshape(batch, time, heads, -1)
+    beta = beta.astype(jnp.float32)
+    state = jnp.zeros((batch, heads, key, v.shape[-1])) if state is None else state
+    document = jnp.zeros((batch, time), jnp.int32)
+    if segment_ids is not None:
+        document, real = document_index(segment_ids), segment_ids[..., None] != 0
+        q, k, v, g = (jnp.where(real[..., None], x, 0) for x in (q, k, v, g))
+        beta = jnp.where(real, beta, 0)
+    inputs = (q, k, v, g, beta, state.astype(jnp.float32), document, scale)
+    if backend.name == "reference":
+        out, state = reference.recurrence(*inputs)
+    else:
+        out, state = chunked.run(_driver(backend), *inputs)
+    return out.astype(dtype), state
+
+
+def _driver(backend: Backend) -> Driver:
+    if backend.name == "tpu":
+        from kvlab.kernels_pallas.delta_rule.tpu import TpuDriver
+
+        return TpuDriver(backend.interpret)
+    if backend.name == "gpu":
+        from kvlab.kernels_pallas.delta_rule.gpu import GpuDriver
+
+        return GpuDriver(backend.interpret)
+    return XlaDriver()
+
+
+def _check_shapes(
+    q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array | None, ids: Array | None
+) -> None:
+    if q.ndim != 4 or 0 in q.shape:
+        raise ValueError(f"q must be [batch, time, heads, key] and not empty, but is {q.shape}.")
+    batch, time, heads, key = q.shape
+    tokens, value = (batch, time, heads), v.shape[-1]
+    for name, x, shapes in (
+        ("k", k, [q.shape]),
+        ("v", v, [(*tokens, value)]),
+        ("g", g, [q.shape, tokens]),
+        ("beta", beta, [tokens]),
+        ("initial_state", state, [(batch, heads, key, value)]),
+        ("segment_ids", ids, [(batch, time)]),
+    ):
+        if x is not None and x.shape not in shapes:
+            wanted = " or ".join(map(str, shapes))
+            raise ValueError(f"With q of shape {q.shape}, {name} must be {wanted}, not {x.shape}.")

@@ -1,0 +1,55 @@
+"""The two loops that a back end supplies to run the functions in `tile`."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+from jax import Array
+
+Tiles = Any  # a pytree of arrays shaped [sequence, chunk, rows, columns]
+
+
+class Driver(Protocol):
+    def chunk_size(self, per_channel: bool) -> int:
+        """Tokens per chunk; a power of two."""
+
+    def padded_width(self, width: int) -> int:
+        """The size to which a key or value axis must be padded."""
+
+    def map(self, function: Callable[..., Tiles], *tiles: Tiles) -> Tiles:
+        """Applies `function` to every chunk, in any order."""
+
+    def scan(
+        self,
+        function: Callable[[Array, Tiles, Array], tuple[Array, Tiles]],
+        state: Array,
+        tiles: Tiles,
+        values: Array,
+        reverse: bool = False,
+    ) -> tuple[Array, Tiles]:
+        """Carries each sequence's state through its chunks.
+
+        The last axis of the state, of `values` and of every output is the value axis. Its
+        columns do not interact, so a back end may split it.
+        """
+
+
+def map_shapes(function: Callable[..., Tiles], *tiles: Tiles) -> Tiles:
+    return jax.eval_shape(jax.vmap(jax.vmap(function)), *tiles)
+
+
+def scan_shapes(function: Callable[..., Tiles], state: Array, *tiles: Tiles) -> Tiles:
+    def outputs(state: Array, *tiles: Tiles) -> Tiles:
+        return jax.vmap(lambda *chunk: function(state, *chunk)[1])(*tiles)
+
+    stacked = jax.eval_shape(jax.vmap(outputs), state, *tiles)
+    return jax.ShapeDtypeStruct(state.shape, state.dtype), stacked
+
+
+def load(refs: Tiles, index: Any = ...) -> Tiles:
+    return jax.tree.map(lambda ref: ref[index], refs)
+
+
+def store(refs: Tiles, tiles: Tiles, index: Any = ...) -> None:
+    for ref, tile in zip(jax.tree.leaves(refs), jax.tree.leaves(tiles), strict=True):
+        ref[index] = tile

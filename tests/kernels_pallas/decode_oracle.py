@@ -1,0 +1,94 @@
+"""Decode attention as a float64 loop over heads, and a check against it."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from kvlab.kernels_pallas import DotScores, RebuiltScores, decode_attention
+from tests.kernels_pallas.support import assert_close, runnable
+
+FORMS = ["mqa", "gqa", "mla", "lrkv", "lrkv-scaled", "lrkv-rebuilt", "lrkv-rebuilt-normed"]
+
+
+def make_case(form, lengths, capacity, *, heads=6, groups=3, key=24, value=40, rank=10, dtype=None):
+    """Unfilled slots hold NaN, so that using one shows."""
+    rng = np.random.default_rng(0)
+    dtype = dtype or np.float32
+    filled = np.arange(capacity) < np.array(lengths)[:, None, None, None]
+
+    def cached(groups, width):
+        x = rng.normal(size=(len(lengths), groups, width, capacity))
+        return np.where(filled, x, np.nan).astype(dtype)
+
+    def query(width):
+        return (rng.normal(size=(len(lengths), heads, width)) * width**-0.5).astype(dtype)
+
+    if form in ("mqa", "gqa"):
+        groups = 1 if form == "mqa" else groups
+        return DotScores((query(key),), (cached(groups, key),)), (cached(groups, value),)
+    if form == "mla":
+        return DotScores((query(value), query(key)), (cached(1, value), cached(1, key))), None
+    keys, values = (cached(1, key), cached(groups, rank)), (cached(1, value), cached(groups, 5))
+    if "rebuilt" not in form:
+        scale = np.abs(cached(groups, 1)) if form == "lrkv-scaled" else None
+        return DotScores((query(key), query(rank)), keys, scale), values
+    q = query(key)
+    first, second = np.split(q, 2, axis=-1)
+    return RebuiltScores(
+        q,
+        np.concatenate([second, -first], axis=-1),
+        *keys,
+        positions=rng.integers(0, 100, (len(lengths), 1, 1, capacity), np.int32),
+        up=(rng.normal(size=(groups, key, rank)) * rank**-0.5).astype(dtype),
+        frequencies=np.tile(0.7 ** np.arange(key // 2, dtype=np.float32), 2)[None, :, None],
+        gain=rng.uniform(0.5, 2, (1, key, 1)).astype(np.float32) if "normed" in form else None,
+    ), values
+
+
+def _one_head(scores, values, row, head, length):
+    heads = scores.queries[0].shape[1]
+
+    def mine(x):
+        return x[row, head * x.shape[1] // heads, :, :length].astype(np.float64)
+
+    queries = [q[row, head].astype(np.float64) for q in scores.queries]
+    if isinstance(scores, DotScores):
+        logits = sum(q @ mine(k) for q, k in zip(queries, scores.keys, strict=True))
+        logits *= 1 if scores.key_scale is None else mine(scores.key_scale)[0]
+    else:
+        up = scores.up[head * len(scores.up) // heads].astype(np.float64)
+        k = mine(scores.shared) + up @ mine(scores.residual)
+        if scores.gain is not None:
+            k = scores.gain[0] * k / np.sqrt(np.mean(k**2, axis=0) + 1e-6)
+        half = len(k) // 2
+        turn = np.exp(1j * scores.frequencies[0, :half] * mine(scores.positions))
+        rotated = (k[:half] + 1j * k[half:]) * turn
+        logits = queries[0] @ np.concatenate([rotated.real, rotated.imag])
+    mass = np.exp(logits - logits.max())
+    mass /= mass.sum()
+    return [mine(v) @ mass for v in values], mass
+
+
+def check(implementation, scores, values, lengths, tolerance=1e-5, return_mass=True):
+    with runnable(implementation):
+        outputs, mass = decode_attention(
+            scores,
+            values,
+            jnp.array(lengths),
+            return_mass=return_mass,
+            implementation=implementation,
+        )
+    values = values or scores.keys[:1]
+    rows = scores.queries[0].shape[:2]
+    wanted = [np.zeros((*rows, v.shape[2])) for v in values]
+    wanted_mass = np.zeros((*rows, values[0].shape[-1]))
+    for row, head in np.ndindex(rows):
+        if length := lengths[row]:
+            parts, wanted_mass[row, head, :length] = _one_head(scores, values, row, head, length)
+            for array, part in zip(wanted, parts, strict=True):
+                array[row, head] = part
+    for got, expected in zip(outputs, wanted, strict=True):
+        assert_close(got, expected, tolerance, "output")
+    if return_mass:
+        assert_close(mass, wanted_mass, tolerance, "mass")
+    else:
+        assert mass is None

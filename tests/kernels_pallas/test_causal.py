@@ -1,0 +1,67 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from kvlab.kernels_pallas import causal_attention
+from tests.kernels_pallas.delta_rule_oracle import document_starts
+from tests.kernels_pallas.support import IMPLEMENTATIONS, assert_close, runnable
+
+
+def float64_attention(q, k, v, ids):
+    time, repeats = q.shape[1], q.shape[2] // k.shape[2]
+    document = np.where(ids == 0, -1, np.cumsum(document_starts(ids), axis=1))
+    mask = np.tril(document[:, :, None] == document[:, None])[:, None, -time:]
+    k, v = (jnp.repeat(x, repeats, axis=2) for x in (k, v))
+    logits = jnp.einsum("bthw,bshw->bhts", q, k) / np.sqrt(q.shape[-1])
+    out = jnp.einsum("bhts,bshw->bthw", jax.nn.softmax(logits, where=mask), v)
+    return out * (ids[:, -time:, None, None] != 0)
+
+
+def check(implementation, time, ids, *, value=24, dtype=np.float32, tolerance=1e-5):
+    rng = np.random.default_rng(0)
+    batch, length = ids.shape
+    shapes = [(time, 4, 16), (length, 2, 16), (length, 2, value), (time, 4, value)]
+    arrays = [rng.normal(size=(batch, *shape)).astype(dtype) for shape in shapes]
+
+    def with_gradients(function, q, k, v, cotangent):
+        out, pull_back = jax.vjp(function, q, k, v)
+        return out, *pull_back(cotangent)
+
+    def kernel(q, k, v):
+        return causal_attention(q, k, v, segment_ids=ids, implementation=implementation)
+
+    run = jax.jit(with_gradients, static_argnums=0)
+    with runnable(implementation), jax.default_matmul_precision("highest"):
+        actual = run(kernel, *arrays)
+    with jax.enable_x64(True):
+        doubles = [x.astype(np.float64) for x in arrays]
+        expected = run(lambda *qkv: float64_attention(*qkv, ids), *doubles)
+    for name, got, wanted in zip(("out", "dq", "dk", "dv"), actual, expected, strict=True):
+        assert_close(got, wanted, tolerance, name)
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize("time", [1100, 300], ids=["whole", "after-a-past"])
+def test_packed_and_padded_rows(implementation, time):
+    ids = [np.repeat([0, 5, 0, 5, 2, 5, 0], [3, 500, 9, 400, 1, 180, 7]), np.ones(1100, int)]
+    check(implementation, time, np.array(ids))
+
+
+@pytest.mark.parametrize("ids", [[3, 3, 3, 0], [0, 1, 1, 1], [1, 1, 2, 2], [1, 0, 1, 1]])
+def test_cudnn_is_given_only_rows_that_need_no_mask(ids):
+    check("gpu", 32, np.repeat(ids, 8)[None], value=16, dtype=jnp.bfloat16, tolerance=0.01)
+
+
+def test_blocks_hold_no_time_by_time_matrix():
+    time = 8192
+    x = jax.ShapeDtypeStruct((1, time, 1, 16), jnp.float32)
+
+    def loss(q, k, v):
+        return causal_attention(q, k, v, implementation="xla").sum()
+
+    compiled = jax.jit(jax.grad(loss, (0, 1, 2))).lower(x, x, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < time * time
+    assert not re.search(rf"\b{time},{time}\b", compiled.as_text())
