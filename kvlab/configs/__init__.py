@@ -1,0 +1,1 @@
+"""Typed, frozen configs, and the presets."""

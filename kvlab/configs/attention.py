@@ -1,0 +1,103 @@
+"""Each variant's settings, and the config that one attention layer receives."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Annotated, Literal
+
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+
+from kvlab.configs.fields import RULES, Count, CountOrZero
+from kvlab.errors import KvlabError
+
+
+@dataclass(frozen=True, kw_only=True, config=RULES)
+class GQAConfig:
+    num_kv_heads: Count = 2
+
+    def check(self, layer: AttentionConfig) -> None:
+        _check_divides("gqa.num_kv_heads", self.num_kv_heads, "num_heads", layer.num_heads)
+
+
+@dataclass(frozen=True, kw_only=True, config=RULES)
+class MLAConfig:
+    latent: Count = 32
+    rope_dim: CountOrZero = 16  # the key part that heads share; it stays when nothing is rotated
+    value_dim: Count | None = None  # None: head_dim
+    query_latent: Count | None = None  # None: no bottleneck
+
+    def check(self, layer: AttentionConfig) -> None:
+        layer.check_rotatable("mla.rope_dim", self.rope_dim)
+
+
+@dataclass(frozen=True, kw_only=True, config=RULES)
+class LRKVConfig:
+    key_rank: CountOrZero | tuple[CountOrZero, ...] = 8  # one for all layers, or one each
+    value_rank: CountOrZero | tuple[CountOrZero, ...] = 8
+    num_kv_heads: Count | None = None  # how many residuals; None: one per head
+    rotary: Literal["rebuild", "factored"] = "rebuild"
+
+    def check(self, layer: AttentionConfig) -> None:
+        _check_divides("lrkv.num_kv_heads", self.num_kv_heads or 1, "num_heads", layer.num_heads)
+        key_rank, value_rank = layer.lrkv_ranks
+        if max(key_rank, value_rank) > layer.head_dim:
+            raise KvlabError(
+                f"lrkv.key_rank and lrkv.value_rank must be at most head_dim = {layer.head_dim}, "
+                f"but layer {layer.index} has {key_rank} and {value_rank}."
+            )
+        if self.rotary == "factored":
+            layer.check_rotatable("lrkv.key_rank", key_rank)
+
+
+@dataclass(frozen=True, kw_only=True, config=RULES)
+class DeltaConfig:
+    """For Gated DeltaNet and Kimi Delta Attention."""
+
+    num_key_heads: Count | None = None  # None: num_heads
+    num_value_heads: Count | None = None  # None: num_key_heads
+    key_dim: Count | None = None  # None: head_dim
+    value_dim: Count | None = None  # None: head_dim
+    conv_width: Annotated[Count, Field(ge=2)] = 4
+    gate_bound: Annotated[float, Field(lt=0)] | None = None  # None: the softplus gate
+
+    def check(self, layer: AttentionConfig) -> None:
+        key_heads = self.num_key_heads or layer.num_heads
+        value_heads = self.num_value_heads or key_heads
+        _check_divides("delta.num_key_heads", key_heads, "delta.num_value_heads", value_heads)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionConfig:
+    """All that one attention layer knows."""
+
+    index: int
+    width: int
+    num_heads: int
+    head_dim: int
+    rope_base: float | None  # None: no RoPE
+    qk_norm: bool
+    norm_epsilon: float
+    output_init_scale: float
+    dtype: str
+    gqa: GQAConfig
+    mla: MLAConfig
+    lrkv: LRKVConfig
+    delta: DeltaConfig
+
+    @property
+    def lrkv_ranks(self) -> tuple[int, ...]:
+        ranks = (self.lrkv.key_rank, self.lrkv.value_rank)
+        return tuple(rank if isinstance(rank, int) else rank[self.index] for rank in ranks)
+
+    def check_rotatable(self, name: str, width: int) -> None:
+        if self.rope_base is not None and width % 2:
+            raise KvlabError(f"RoPE rotates pairs, so {name} must be even, not {width}.")
+
+
+def _check_divides(name: str, groups: int, total_name: str, total: int) -> None:
+    if total % groups:
+        divisors = [n for n in range(1, total + 1) if total % n == 0]
+        raise KvlabError(
+            f"{name} = {groups} does not divide {total_name} = {total}. Choose from {divisors}."
+        )

@@ -1,0 +1,46 @@
+"""How a model is trained."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+
+from kvlab.configs.fields import RULES, Count, CountOrZero, Fraction, NonNegative, Positive
+from kvlab.errors import KvlabError
+
+
+@dataclass(frozen=True, kw_only=True, config=RULES)
+class DataConfig:
+    tokenizer: str = "bytes"  # or a hub name, a folder or a tokenizer.json
+    text_field: str = "text"  # of JSONL records
+    val_share: Annotated[Positive, Field(le=0.5)] = 0.05
+
+
+@dataclass(frozen=True, kw_only=True, config=RULES)
+class TrainConfig:
+    steps: Count = 1000
+    batch_size: Count = 16  # rows per optimiser step
+    microbatches: Count = 1  # gradient accumulation: the pieces that a batch is cut into
+    remat: bool = False
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    learning_rate: Positive = 1e-3  # AdamW's, which beside Muon trains all but the matrices
+    muon_learning_rate: Positive = 0.02
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.95
+    weight_decay: NonNegative = 0.01
+    clip_norm: Positive | None = 1.0
+    warmup_steps: CountOrZero = 100  # at most half of the run
+    decay: Literal["cosine", "linear", "constant"] = "cosine"
+    final_rate_share: Fraction = 0.1
+    log_every: Count = 10
+    val_every: Count = 500
+    val_tokens: Count = 1_000_000
+    checkpoint_every: Count = 500
+    keep_checkpoints: Count = 2
+
+    def __post_init__(self) -> None:
+        if self.batch_size % self.microbatches:
+            raise KvlabError(
+                f"train.microbatches = {self.microbatches} does not divide "
+                f"train.batch_size = {self.batch_size}. Change one of them."
+            )
