@@ -1,0 +1,21 @@
+"""Attention variants, and what it takes to write another."""
+
+from kvlab.attention import delta, grouped, lrkv, mla  # noqa: F401  (these register themselves)
+from kvlab.attention.base import Attention, Context, register
+from kvlab.attention.cache import SlotCache
+from kvlab.attention.layers import linear, rms_norm
+from kvlab.attention.rope import rotate
+from kvlab.attention.softmax import SoftmaxAttention
+from kvlab.configs.attention import AttentionConfig
+
+__all__ = [
+    "Attention",
+    "AttentionConfig",
+    "Context",
+    "SlotCache",
+    "SoftmaxAttention",
+    "linear",
+    "register",
+    "rms_norm",
+    "rotate",
+]

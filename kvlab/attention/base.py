@@ -1,0 +1,77 @@
+"""The interface that every attention variant has, and the table of variants."""
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from kvlab.configs import names
+from kvlab.configs.attention import AttentionConfig
+from kvlab.errors import KvlabError
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Context:
+    """Where the tokens of one call stand.
+
+    The decoder tidies whatever it is given, so that along each row `segment_ids` run 1, 2, 3,
+    ... and padding (0) comes last. Segment 1 continues what is in the cache, and afterwards
+    the cache holds only the row's last segment.
+    """
+
+    positions: Int[Array, "batch time"]
+    segment_ids: Int[Array, "batch time"]
+    cache_is_empty: bool = field(default=False, metadata={"static": True})
+
+    @property
+    def lengths(self) -> Int[Array, " batch"]:
+        """Tokens that are not padding."""
+        return jnp.sum(self.segment_ids != 0, axis=1)
+
+    @property
+    def last_segment(self) -> Int[Array, " batch"]:
+        return jnp.maximum(self.segment_ids.max(axis=1), 1)
+
+
+class Attention(nnx.Module):
+    """Mixes tokens along time, and owns the cache that it decodes from."""
+
+    def __init__(self, config: AttentionConfig, rngs: nnx.Rngs) -> None:
+        self.config = config
+
+    @abc.abstractmethod
+    def init_cache(self, batch: int, capacity: int) -> Any:
+        """An empty cache for `capacity` tokens: a `SlotCache`, or any pytree of fixed size."""
+        raise NotImplementedError
+
+    @abc.abstractmethod
+    def __call__(
+        self, x: Float[Array, "batch time width"], context: Context, cache: Any = None
+    ) -> tuple[Float[Array, "batch time width"], Any]:
+        """Returns the outputs and the updated cache, which is None in training."""
+        raise NotImplementedError
+
+
+VARIANTS: dict[str, type[Attention]] = {}
+_Variant = TypeVar("_Variant", bound=type[Attention])
+
+
+def register(name: str) -> Callable[[_Variant], _Variant]:
+    """A class decorator that makes a variant available to configs as `attention: NAME`."""
+
+    def add(variant: _Variant) -> _Variant:
+        # Running a notebook's cell again replaces its own variant, but nobody else's.
+        owner = VARIANTS.get(name, variant).__module__
+        if owner != variant.__module__:
+            raise KvlabError(f"{owner} already has a variant {name!r}. Choose another name.")
+        names.declare(name)
+        VARIANTS[name] = variant
+        return variant
+
+    return add

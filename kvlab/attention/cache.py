@@ -1,0 +1,84 @@
+"""The cache of every softmax variant."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from kvlab.attention.base import Context
+
+Entries = dict[str, Float[Array, "batch time group width"]]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SlotCache:
+    """A slot per token, filled from the front, in the layout that `decode_attention` reads."""
+
+    parts: dict[str, Float[Array, "batch group width slot"]]
+    positions: Int[Array, "batch 1 1 slot"]
+    lengths: Int[Array, " batch"]  # counts on past the capacity, so that an overflow shows
+
+    @classmethod
+    def empty(cls, entries: Mapping[str, Any], batch: int, capacity: int) -> "SlotCache":
+        """A cache for tokens with the shapes and dtypes of `entries`."""
+        return cls(
+            {n: jnp.zeros((batch, *x.shape[2:], capacity), x.dtype) for n, x in entries.items()},
+            jnp.zeros((batch, 1, 1, capacity), jnp.int32),
+            jnp.zeros(batch, jnp.int32),
+        )
+
+    @property
+    def capacity(self) -> int:
+        return self.positions.shape[-1]
+
+    @property
+    def filled(self) -> Bool[Array, "batch slot"]:
+        return jnp.arange(self.capacity) < self.lengths[:, None]
+
+    def read(self) -> tuple[Entries, Int[Array, "batch slot"]]:
+        """Every slot's entries, as they were appended, and its position."""
+        entries = {name: jnp.moveaxis(x, -1, 1) for name, x in self.parts.items()}
+        return entries, self.positions[:, 0, 0]
+
+    def append(self, entries: Entries, context: Context) -> "SlotCache":
+        """Adds the tokens of each row's last segment. A new segment first empties the row."""
+        kept = jnp.where(context.last_segment == 1, self.lengths, 0)
+        count = jnp.sum(context.segment_ids == context.last_segment[:, None], axis=1)
+
+        def write(slots: Array, tokens: Array) -> Array:
+            if tokens.shape[1] == 1:
+                return _write_token(slots, tokens, kept)
+            return _write_tokens(slots, tokens, kept, context.lengths - count)
+
+        return SlotCache(
+            jax.tree.map(write, self.parts, entries),
+            write(self.positions, context.positions[..., None, None]),
+            kept + count,
+        )
+
+
+def _write_token(slots: Array, token: Array, index: Array) -> Array:
+    # `slots.at[rows, :, :, index]` means the same, but XLA transposes the whole cache for it.
+    rows = jnp.arange(len(index))
+    return lax.scatter(
+        slots,
+        jnp.stack([rows, 0 * rows, 0 * rows, index], axis=1),
+        token[..., None],
+        lax.ScatterDimensionNumbers((1, 2, 3, 4), (), (0, 1, 2, 3)),
+        indices_are_sorted=True,
+        unique_indices=True,
+        mode="drop",
+    )
+
+
+def _write_tokens(slots: Array, tokens: Array, index: Array, first_token: Array) -> Array:
+    """Fills each row from slot `index` on. What lands past the row's length is never read."""
+    offset = jnp.arange(slots.shape[-1]) - index[:, None]
+    source = jnp.clip(first_token[:, None] + offset, 0, tokens.shape[1] - 1)
+    moved = jax.vmap(lambda row, source: row[source])(tokens, source)
+    return jnp.where(offset[:, None, None] >= 0, jnp.moveaxis(moved, 1, -1), slots)

@@ -1,0 +1,62 @@
+"""Multi-head, multi-query (Shazeer, 2019) and grouped-query attention (Ainslie et al., 2023)."""
+
+from flax import nnx
+from jax import Array
+
+from kvlab.attention.base import register
+from kvlab.attention.cache import Entries, SlotCache
+from kvlab.attention.layers import linear, optional, qk_norm, split_heads
+from kvlab.attention.rope import rotate
+from kvlab.attention.softmax import Inputs, Positions, SoftmaxAttention
+from kvlab.configs.attention import AttentionConfig
+from kvlab.kernels_pallas import DotScores, decode_attention
+
+
+@register("gqa")
+class GQA(SoftmaxAttention):
+    """Caches a key and a value for each group of heads."""
+
+    def __init__(self, config: AttentionConfig, rngs: nnx.Rngs) -> None:
+        super().__init__(config, rngs)
+        self.query = linear(config.width, config.num_heads * config.head_dim, config, rngs)
+        self.key = linear(config.width, self.groups * config.head_dim, config, rngs)
+        self.value = linear(config.width, self.groups * config.head_dim, config, rngs)
+        self.query_norm = qk_norm(config.head_dim, config)
+        self.key_norm = qk_norm(config.head_dim, config)
+
+    @property
+    def groups(self) -> int:
+        return self.config.gqa.num_kv_heads
+
+    def queries(self, x: Inputs, positions: Positions) -> Array:
+        q = optional(self.query_norm, split_heads(self.query(x), self.config.num_heads))
+        return rotate(q, positions, self.config.rope_base)
+
+    def compress(self, x: Inputs, positions: Positions) -> Entries:
+        k = optional(self.key_norm, split_heads(self.key(x), self.groups))
+        return {
+            "key": rotate(k, positions, self.config.rope_base),
+            "value": split_heads(self.value(x), self.groups),
+        }
+
+    def expand(self, entries: Entries, positions: Positions) -> tuple[Array, Array]:
+        return entries["key"], entries["value"]
+
+    def decode(self, x: Inputs, positions: Positions, cache: SlotCache) -> Array:
+        scores = DotScores((self.scale * self.queries(x, positions)[:, 0],), (cache.parts["key"],))
+        (out,), _ = decode_attention(scores, [cache.parts["value"]], cache.lengths)
+        return out
+
+
+@register("mha")
+class MHA(GQA):
+    @property
+    def groups(self) -> int:
+        return self.config.num_heads
+
+
+@register("mqa")
+class MQA(GQA):
+    @property
+    def groups(self) -> int:
+        return 1

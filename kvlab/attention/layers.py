@@ -1,0 +1,55 @@
+"""Projections and norms. Parameters are float32, and are cast to the model's dtype in use."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from kvlab.configs.attention import AttentionConfig
+from kvlab.kernels_pallas.tiles import precision_for
+
+
+def linear(
+    inputs: int, outputs: int, config: AttentionConfig, rngs: nnx.Rngs, init_scale: float = 1.0
+) -> nnx.Linear:
+    """A projection without bias, which at first scales a unit input to `init_scale`."""
+    return nnx.Linear(
+        inputs,
+        outputs,
+        use_bias=False,
+        dtype=config.dtype,
+        precision=precision_for(jnp.dtype(config.dtype)),
+        kernel_init=nnx.initializers.normal(init_scale * inputs**-0.5),
+        rngs=rngs,
+    )
+
+
+class RMSNorm(nnx.Module):
+    """Unlike Flax's, it offers its two factors apart, which absorbed decoding needs."""
+
+    def __init__(self, width: int, epsilon: float) -> None:
+        self.gain = nnx.Param(jnp.ones(width))
+        self.epsilon = epsilon
+
+    def inverse_rms(self, x: Array) -> Array:
+        mean_square = jnp.mean(jnp.square(x.astype(jnp.float32)), axis=-1, keepdims=True)
+        return jax.lax.rsqrt(mean_square + self.epsilon)
+
+    def __call__(self, x: Array) -> Array:
+        return (x * self.inverse_rms(x) * self.gain[...]).astype(x.dtype)
+
+
+def rms_norm(width: int, config: AttentionConfig) -> RMSNorm:
+    return RMSNorm(width, config.norm_epsilon)
+
+
+def qk_norm(width: int, config: AttentionConfig) -> RMSNorm | None:
+    return rms_norm(width, config) if config.qk_norm else None
+
+
+def optional(layer: nnx.Module | None, x: Array) -> Array:
+    return x if layer is None else layer(x)
+
+
+def split_heads(x: Array, heads: int) -> Array:
+    return x.reshape(*x.shape[:-1], heads, -1)

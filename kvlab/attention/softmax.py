@@ -1,0 +1,90 @@
+"""What all softmax variants share: training, prefill and the upkeep of the cache."""
+
+import abc
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from kvlab.attention.base import Attention, Context
+from kvlab.attention.cache import Entries, SlotCache
+from kvlab.attention.layers import linear
+from kvlab.configs.attention import AttentionConfig
+from kvlab.kernels_pallas import DotScores, causal_attention, decode_attention
+
+Inputs = Float[Array, "batch time width"]
+Positions = Int[Array, "batch time"]
+
+
+class SoftmaxAttention(Attention):
+    """A variant says what a token stores, and how keys and values come back from that."""
+
+    def __init__(
+        self, config: AttentionConfig, rngs: nnx.Rngs, value_dim: int | None = None
+    ) -> None:
+        super().__init__(config, rngs)
+        self.scale = config.head_dim**-0.5
+        values = config.num_heads * (value_dim or config.head_dim)
+        self.output = linear(values, config.width, config, rngs, config.output_init_scale)
+
+    @abc.abstractmethod
+    def queries(self, x: Inputs, positions: Positions) -> Float[Array, "batch time head key"]:
+        raise NotImplementedError
+
+    @abc.abstractmethod
+    def compress(self, x: Inputs, positions: Positions) -> Entries:
+        """All that the cache keeps of each token."""
+        raise NotImplementedError
+
+    @abc.abstractmethod
+    def expand(
+        self, entries: Entries, positions: Positions
+    ) -> tuple[Float[Array, "batch time group key"], Float[Array, "batch time group value"]]:
+        """Keys and values."""
+        raise NotImplementedError
+
+    def decode(
+        self, x: Inputs, positions: Positions, cache: SlotCache
+    ) -> Float[Array, "batch head value"]:
+        """Attends from one token, already in the cache. Override it to avoid expanding."""
+        keys, values = (jnp.moveaxis(part, 1, -1) for part in self.expand(*cache.read()))
+        scores = DotScores((self.scale * self.queries(x, positions)[:, 0],), (keys,))
+        (out,), _ = decode_attention(scores, [values], cache.lengths)
+        return out
+
+    def init_cache(self, batch: int, capacity: int) -> SlotCache:
+        x = jax.ShapeDtypeStruct((1, 1, self.config.width), self.config.dtype)
+        positions = jax.ShapeDtypeStruct((1, 1), jnp.int32)
+        entries = jax.eval_shape(type(self).compress, self, x, positions)
+        return SlotCache.empty(entries, batch, capacity)
+
+    def __call__(
+        self, x: Inputs, context: Context, cache: SlotCache | None = None
+    ) -> tuple[Inputs, SlotCache | None]:
+        entries = self.compress(x, context.positions)
+        updated = None if cache is None else cache.append(entries, context)
+        if updated is not None and x.shape[1] == 1:
+            heads = self.decode(x, context.positions, updated)
+        else:
+            heads = self._attend(x, entries, context, None if context.cache_is_empty else cache)
+        out = self.output(heads.reshape(*x.shape[:2], -1))
+        if updated is not None:
+            # Compiled code cannot raise, and a dropped token must not pass for an answer.
+            out = jnp.where(updated.lengths[:, None, None] > updated.capacity, jnp.nan, out)
+        return out, updated
+
+    def _attend(
+        self, x: Inputs, entries: Entries, context: Context, past: SlotCache | None
+    ) -> Float[Array, "batch time head value"]:
+        tokens = (entries, context.positions, context.segment_ids)
+        if past is not None:
+            earlier = (*past.read(), past.filled.astype(jnp.int32))
+            tokens = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), earlier, tokens)
+        entries, positions, segment_ids = tokens
+        return causal_attention(
+            self.queries(x, context.positions),
+            *self.expand(entries, positions),
+            scale=self.scale,
+            segment_ids=segment_ids,
+        )

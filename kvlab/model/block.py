@@ -1,0 +1,51 @@
+"""One pre-norm layer of the decoder."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+from jax import Array
+
+from kvlab.attention import AttentionConfig, Context, rms_norm
+from kvlab.attention.base import VARIANTS
+from kvlab.configs.config import Config
+from kvlab.errors import KvlabError
+from kvlab.model.mlp import MATRICES, MLP
+
+
+class Block(nnx.Module):
+    def __init__(self, config: Config, index: int, dtype: str, rngs: nnx.Rngs) -> None:
+        layer = config.layer(index, dtype)
+        # A stream of its own, so that the rest of the model starts alike in every variant.
+        attention_rngs = nnx.Rngs(rngs.params())
+        self.attention_norm = rms_norm(config.width, layer)
+        self.attention = VARIANTS[config.layer_variants[index]](layer, attention_rngs)
+        self.mlp_norm = rms_norm(config.width, layer)
+        hidden = config.mlp_width
+        if config.match_params:
+            hidden = _matching_width(config, layer, count_params(self.attention))
+        self.mlp = MLP(config.mlp, hidden, layer, rngs)
+
+    def __call__(self, x: Array, context: Context, cache: Any = None) -> tuple[Array, Any]:
+        mixed, cache = self.attention(self.attention_norm(x), context, cache)
+        x += mixed
+        return x + self.mlp(self.mlp_norm(x)), cache
+
+
+def count_params(module: nnx.Module) -> int:
+    return sum(x.size for x in jax.tree.leaves(nnx.state(module, nnx.Param)))
+
+
+def _matching_width(config: Config, layer: AttentionConfig, attention_params: int) -> int:
+    """The MLP width that gives this layer about the parameters of one with MHA."""
+    mha_params = 4 * config.width * config.num_heads * config.head_dim
+    extra = (mha_params - attention_params) / (MATRICES[config.mlp] * config.width)
+    # Steps that suit a matrix unit, but fine enough to match a small model.
+    step = min(128, 1 << max(config.mlp_width.bit_length() - 6, 0))
+    width = config.mlp_width + round(extra / step) * step
+    if width < 1:
+        raise KvlabError(
+            f"Layer {layer.index}'s attention has more parameters than a whole layer with MHA. "
+            "Raise mlp_width, or set match_params to false."
+        )
+    return width

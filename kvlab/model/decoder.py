@@ -1,0 +1,176 @@
+"""The decoder: embeddings, blocks that each name their attention, and the output head."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from kvlab.attention import Context
+from kvlab.attention.layers import RMSNorm
+from kvlab.configs.config import Config
+from kvlab.data.tokenizers import ByteTokenizer, Tokenizer
+from kvlab.errors import KvlabError
+from kvlab.kernels_pallas.backend import target_platform
+from kvlab.kernels_pallas.segments import renumber
+from kvlab.kernels_pallas.tiles import einsum
+from kvlab.model.block import Block
+from kvlab.model.packing import Rows, default_positions, padding_last, reorder
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Cache:
+    layers: tuple[Any, ...]
+    next_position: Int[Array, " batch"]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self))
+
+
+class Decoder(nnx.Module):
+    """A causal language model. `kvlab.build` and `kvlab.load` make one."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer | None, rngs: nnx.Rngs) -> None:
+        self.config, self.tokenizer = config, tokenizer
+        self.dtype = resolve_dtype(config.dtype)
+
+        def table(rows: int) -> nnx.Param:
+            init = nnx.initializers.normal(config.width**-0.5)
+            return nnx.Param(init(rngs.params(), (rows, config.width)))
+
+        self.embedding = table(config.vocab_size)
+        self.blocks = nnx.List(Block(config, i, self.dtype, rngs) for i in range(config.num_layers))
+        self.final_norm = RMSNorm(config.width, config.norm_epsilon)
+        self.unembedding = None if config.tie_embeddings else table(config.vocab_size)
+        self.position_table = table(config.context) if config.position_kind == "learned" else None
+
+    def __call__(
+        self, tokens: Rows, segment_ids: Rows | None = None, positions: Rows | None = None
+    ) -> Float[Array, "batch time vocab"]:
+        """Float32 logits.
+
+        Args:
+            tokens: Token ids.
+            segment_ids: Packed documents, with 0 for padding, whose logits are 0.
+            positions: By default, each document counts its tokens from 0.
+        """
+        return self.logits(self.hidden_states(tokens, segment_ids, positions)[0])
+
+    def logits(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
+        table = self.embedding if self.unembedding is None else self.unembedding
+        return einsum("...w,vw->...v", hidden, table[...], jnp.dtype(self.dtype))
+
+    def init_cache(self, batch: int, capacity: int) -> Cache:
+        layers = tuple(block.attention.init_cache(batch, capacity) for block in self.blocks)
+        return Cache(layers, jnp.zeros(batch, jnp.int32))
+
+    def hidden_states(
+        self,
+        tokens: Rows,
+        segment_ids: Rows | None = None,
+        positions: Rows | None = None,
+        *,
+        cache: Cache | None = None,
+        cache_is_empty: bool = False,
+        remat: bool = False,
+    ) -> tuple[Float[Array, "batch time width"], Cache | None]:
+        """The states after the final norm, and the cache with these tokens added.
+
+        `cache_is_empty` promises that there is nothing to attend to in the cache, which saves
+        reading it. `remat` recomputes each block in the backward pass.
+        """
+        tokens = jnp.asarray(tokens)
+        segment_ids, positions = (
+            x if x is None else jnp.asarray(x) for x in (segment_ids, positions)
+        )
+        self.check_inputs(tokens, segment_ids, positions)
+        restore = None
+        if segment_ids is None:
+            segment_ids = jnp.ones(tokens.shape, jnp.int32)
+        elif tokens.shape[1] > 1:
+            order, restore = padding_last(segment_ids)
+            tokens, segment_ids, positions = jax.tree.map(
+                lambda x: reorder(x, order), (tokens, segment_ids, positions)
+            )
+        segment_ids = renumber(segment_ids)
+        if positions is None:
+            start = jnp.zeros(len(tokens), jnp.int32) if cache is None else cache.next_position
+            positions = default_positions(segment_ids, start)
+        context = Context(positions.astype(jnp.int32), segment_ids, cache_is_empty)
+
+        x, layers = self._embed(tokens, context), []
+        run_block = jax.checkpoint(Block.__call__) if remat else Block.__call__
+        for index, block in enumerate(self.blocks):
+            x, layer = run_block(block, x, context, None if cache is None else cache.layers[index])
+            layers.append(layer)
+        x = jnp.where(segment_ids[..., None] != 0, self.final_norm(x), 0)
+        if cache is not None:
+            last = reorder(context.positions, context.lengths[:, None] - 1)[:, 0]
+            cache = Cache(tuple(layers), jnp.where(context.lengths, last + 1, cache.next_position))
+        return x if restore is None else reorder(x, restore), cache
+
+    def check_inputs(
+        self, tokens: Array, segment_ids: Array | None = None, positions: Array | None = None
+    ) -> None:
+        """Refuses what it can see is wrong. Under `jit`, a bad id or position gives NaN."""
+        if tokens.ndim != 2 or 0 in tokens.shape or not jnp.issubdtype(tokens.dtype, jnp.integer):
+            raise KvlabError(
+                f"tokens must be integers shaped [batch, time], not {tokens.dtype}{tokens.shape}."
+            )
+        for name, x in (("segment_ids", segment_ids), ("positions", positions)):
+            if x is not None and x.shape != tokens.shape:
+                raise KvlabError(f"{name} must have shape {tokens.shape}, not {x.shape}.")
+        if segment_ids is None and positions is None:
+            self.check_length(tokens.shape[1])
+        if not any(isinstance(x, jax.core.Tracer) for x in (tokens, segment_ids)):
+            ids = np.where(True if segment_ids is None else np.asarray(segment_ids), tokens, 0)
+            if (bad := ids[(ids < 0) | (ids >= self.config.vocab_size)]).size:
+                raise KvlabError(
+                    f"Token id {bad[0]} is outside the vocabulary of {self.config.vocab_size}. "
+                    "Use the model's own tokenizer."
+                )
+
+    def check_length(self, length: int) -> None:
+        if self.position_table is not None and length > self.config.context:
+            raise KvlabError(
+                f"This model has learned {self.config.context} positions, and {length} tokens do "
+                "not fit. Use fewer, or a model with a larger `context` or with RoPE."
+            )
+
+    def _embed(self, tokens: Rows, context: Context) -> Array:
+        def look_up(table: nnx.Param, index: Array) -> Array:
+            index = jnp.where(context.segment_ids != 0, index, 0)
+            rows = table[...].at[index].get(mode="fill", wrap_negative_indices=False)
+            return rows.astype(self.dtype)
+
+        x = look_up(self.embedding, tokens)
+        if self.position_table is not None:
+            x += look_up(self.position_table, context.positions)
+        return x
+
+
+def resolve_dtype(dtype: str) -> str:
+    if dtype != "auto":
+        return dtype
+    return "float32" if target_platform() == "cpu" else "bfloat16"
+
+
+def build(config: Config, seed: int = 0, *, tokenizer: Tokenizer | None = None) -> Decoder:
+    """A model with new float32 weights. Nothing is downloaded.
+
+    A byte-level config gets its tokenizer; any other works on token ids unless one is given.
+    """
+    if not isinstance(config, Config):
+        raise KvlabError(f"Expected a config such as kvlab.preset('tiny'), not {config!r}.")
+    is_bytes = config.data.tokenizer == "bytes" and config.vocab_size >= ByteTokenizer.vocab_size
+    return Decoder(config, tokenizer or (ByteTokenizer() if is_bytes else None), nnx.Rngs(seed))
+
+
+def abstract_model(config: Config, tokenizer: Tokenizer | None = None) -> Decoder:
+    """A model of shapes, which takes no memory."""
+    return jax.eval_shape(lambda: Decoder(config, tokenizer, nnx.Rngs(0)))

@@ -1,0 +1,21 @@
+"""The feed-forward layer."""
+
+import jax
+from flax import nnx
+from jax import Array
+
+from kvlab.attention import AttentionConfig, linear
+
+MATRICES = {"gelu": 2, "swiglu": 3}
+
+
+class MLP(nnx.Module):
+    def __init__(self, kind: str, hidden: int, config: AttentionConfig, rngs: nnx.Rngs) -> None:
+        self.gate = linear(config.width, hidden, config, rngs) if kind == "swiglu" else None
+        self.up = linear(config.width, hidden, config, rngs)
+        self.down = linear(hidden, config.width, config, rngs, config.output_init_scale)
+
+    def __call__(self, x: Array) -> Array:
+        if self.gate is None:
+            return self.down(jax.nn.gelu(self.up(x)))
+        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))

@@ -1,0 +1,27 @@
+"""Brings any mix of padding and packed documents into the form that layers rely on."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+Rows = Int[Array, "batch time"]
+
+
+def padding_last(segment_ids: Rows) -> tuple[Rows, Rows]:
+    """The order that moves padding to the end of each row, and the order that undoes it."""
+    real = segment_ids != 0
+    real_before, index = jnp.cumsum(real, axis=1) - real, jnp.arange(real.shape[1])
+    destination = jnp.where(real, real_before, real.sum(1, keepdims=True) + index - real_before)
+    return jax.vmap(lambda row: index.at[row].set(index))(destination), destination
+
+
+def reorder(x: Array, order: Rows) -> Array:
+    return jax.vmap(lambda row, order: row[order])(x, order)
+
+
+def default_positions(segment_ids: Rows, start: Int[Array, " batch"]) -> Rows:
+    """Counts from 0 in each document, but from `start` in the first. Padding stands at 0."""
+    index = jnp.arange(segment_ids.shape[1])
+    opens = jnp.diff(segment_ids, axis=1, prepend=1) != 0
+    within = index - jax.lax.cummax(jnp.where(opens, index, 0), axis=1)
+    return jnp.where(segment_ids == 0, 0, within + jnp.where(segment_ids == 1, start[:, None], 0))
