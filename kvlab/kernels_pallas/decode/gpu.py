@@ -42,12 +42,12 @@ def attend(
                 # The cache is never padded; its tiles are, as they load.
                 size = _tile_size(ref.shape[1])
                 mask = filled & (iota((size, block), 0) < ref.shape[1])
-                return tile.Part.of(
-                    ref,
-                    lambda group: pltriton.load(
-                        ref.at[group].at[pl.ds(0, size), slots], mask=mask, other=0
-                    ),
-                )
+
+                def load(group: Array | int) -> Array:
+                    group += 0 * split  # JAX 0.10's interpreter fails on a constant index
+                    return pltriton.load(ref.at[group, pl.ds(0, size), slots], mask=mask, other=0)
+
+                return tile.Part.of(ref, load)
 
             tiles = scores.map(unchanged, part, unchanged)
             parts = value_parts(tiles, values and tuple(map(part, values)))

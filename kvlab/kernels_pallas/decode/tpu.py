@@ -38,8 +38,12 @@ def attend(
             filled = start + iota((1, block), 1) < length
 
             def part(ref: Any) -> tile.Part:
-                # Unfilled slots may hold anything, and 0 * NaN is NaN.
-                return tile.Part.of(ref, lambda group: jnp.where(filled, ref[group], 0))
+                # Unfilled slots may hold anything, and 0 * NaN is NaN. Mosaic cannot mask a
+                # single row of bf16.
+                def load(group: Array | int) -> Array:
+                    return jnp.where(filled, ref[group].astype(jnp.float32), 0).astype(ref.dtype)
+
+                return tile.Part.of(ref, load)
 
             tiles = scores.map(_read, part, unchanged)
             updated, block_logits = tile.update(

@@ -1,0 +1,77 @@
+"""Compiles for accelerators that this machine lacks. That shows what fits, never how fast."""
+
+import multiprocessing
+import os
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+TPUS = {"v5e": "v5e:2x2", "v6e": "v6e:2x2"}
+GPUS = {
+    "H100": (132, 232448, 233472, "major: 9 feature_extension: ACCELERATED_FEATURES"),
+    "A100": (108, 166912, 167936, "major: 8"),
+}
+every_tpu = [pytest.param(name, marks=pytest.mark.tpu_compiler) for name in TPUS]
+every_gpu = [pytest.param(name, marks=pytest.mark.gpu_compiler) for name in GPUS]
+
+_TIME_LIMIT_S = 600
+_OFFLINE = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "JAX_PLATFORMS": "cpu",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # its lock guards chips, and none is used
+    "XLA_FLAGS": "",
+}
+
+
+def _gpu_description(name):
+    """Bandwidth, clock and memory sizes are placeholders, which no check depends on."""
+    cores, per_block, per_core, capability = GPUS[name]
+    return f"""
+    gpu_device_info {{
+      threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+      shared_memory_per_block: 49152 shared_memory_per_block_optin: {per_block}
+      shared_memory_per_core: {per_core} core_count: {cores} fpus_per_core: 128
+      registers_per_core_limit: 65536 registers_per_block_limit: 65536
+      block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+      memory_bandwidth: 2000000000000 l2_cache_size: 41943040 clock_rate_ghz: 1.5
+      device_memory_size: 80000000000 cuda_compute_capability {{ {capability} }}
+    }}
+    platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 10 }}
+    device_description_str: "NVIDIA {name}"
+    """
+
+
+def compile_for(target, function, *arguments, donate=()):
+    """Takes arguments that are only shapes."""
+    if target in TPUS:
+        topology = topologies.get_topology_desc(TPUS[target], "tpu")
+    else:
+        topology = topologies.get_topology_desc(
+            platform="cuda", target_config=_gpu_description(target), topology="1x1x1"
+        )
+    mesh = Mesh(np.array(topology.devices[:1]), ("data",))
+    placed = NamedSharding(mesh, PartitionSpec())
+    arguments = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed), arguments
+    )
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jax.jit(function, donate_argnums=donate).lower(*arguments).compile()
+
+
+def isolated(function, *arguments):
+    """Calls it in a new process, because a bad kernel can abort or hang its compiler."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in _OFFLINE.items():
+            patch.setitem(os.environ, name, value)
+        process = multiprocessing.get_context("spawn").Process(target=function, args=arguments)
+        process.start()
+    process.join(_TIME_LIMIT_S)
+    timed_out = process.is_alive()
+    process.kill()
+    assert not timed_out, f"no answer in {_TIME_LIMIT_S} s"
+    assert process.exitcode == 0, "see the captured standard error"

@@ -1,0 +1,108 @@
+"""Every Pallas kernel, at the papers' shapes, through the real compilers."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from kvlab.kernels_pallas import (
+    DotScores,
+    RebuiltScores,
+    causal_attention,
+    decode_attention,
+    gated_delta_rule,
+)
+from tests.compilers.targets import compile_for, every_gpu, every_tpu, isolated
+
+
+def array(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def compile_kernels(target, at_least, function, *arguments):
+    """Also checks that the device's own kernels were chosen, and not the XLA path."""
+    text = compile_for(target, function, *arguments).as_text()
+    assert len(re.findall(r'custom_call_target="\S*(tpu_custom_call|triton)', text)) >= at_least
+
+
+def with_gradients(function):
+    def run(*inputs):
+        outputs, pull_back = jax.vjp(lambda *floats: function(*floats, inputs[-1]), *inputs[:-1])
+        return outputs, pull_back(outputs)
+
+    return run
+
+
+def delta_rule(target, per_channel, dtype):
+    """Kimi Linear and Qwen3-Next have 32 heads of 128."""
+
+    def rule(q, k, v, g, beta, state, ids):
+        return gated_delta_rule(q, k, v, g, beta, initial_state=state, segment_ids=ids)
+
+    def inputs(time):
+        x, scalar = array(2, time, 32, 128, dtype=dtype), array(2, time, 32, dtype="float32")
+        g = array(*x.shape, dtype="float32") if per_channel else scalar
+        state = array(2, 32, 128, 128, dtype="float32")
+        return x, x, x, g, scalar, state, array(2, time, dtype="int32")
+
+    compile_kernels(target, 1, rule, *inputs(1))
+    compile_kernels(target, 2, rule, *inputs(4096))
+    compile_kernels(target, 4, with_gradients(rule), *inputs(4096))
+
+
+def decode_cases(dtype):
+    def query(heads, width):
+        return array(8, heads, width, dtype=dtype)
+
+    def cached(groups, width):
+        return array(8, groups, width, 8192, dtype=dtype)
+
+    yield DotScores((query(6, 128),), (cached(1, 128),)), (cached(1, 128),)  # MQA
+    for heads, groups in ((6, 3), (6, 6), (32, 8), (32, 32)):  # GQA and MHA
+        yield DotScores((query(heads, 128),), (cached(groups, 128),)), (cached(groups, 128),)
+    for heads, latent in ((6, 128), (32, 512), (128, 512)):  # LRKV's MLA, Kimi's, DeepSeek-V3's
+        queries = (query(heads, latent), query(heads, 64))
+        yield DotScores(queries, (cached(1, latent), cached(1, 64))), None
+    for heads, rank in ((6, 46), (12, 51), (32, 54)):  # LRKV, with QK-norm
+        parts, q = (cached(1, 128), cached(heads, rank)), query(heads, 128)
+        yield DotScores((q, query(heads, rank)), parts, cached(heads, 1)), parts
+        positions, column = array(8, 1, 1, 8192, dtype="int32"), array(1, 128, 1, dtype="float32")
+        up = array(heads, 128, rank, dtype=dtype)
+        yield RebuiltScores(q, q, *parts, positions, up, column, column), parts
+
+
+def decode(target, dtype):
+    attend = functools.partial(decode_attention, return_mass=True)
+    for scores, values in decode_cases(dtype):
+        print(scores, flush=True)  # names the case, should the compiler abort
+        compile_kernels(target, 1, attend, scores, values, array(8, dtype="int32"))
+
+
+def splash(target):
+    def attend(q, k, v, ids):
+        return causal_attention(q, k, v, segment_ids=ids)
+
+    for heads, groups, key in ((6, 6, 128), (6, 1, 128), (32, 32, 192), (6, 6, 174), (4, 2, 32)):
+        q, k = array(1, 2048, heads, key), array(1, 2048, groups, key)
+        inputs = (q, k, array(1, 2048, groups, min(key, 128)), array(1, 2048, dtype="int32"))
+        compile_kernels(target, 3, with_gradients(attend), *inputs)
+
+
+@pytest.mark.parametrize("target", every_tpu + every_gpu)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("per_channel", [True, False], ids=["kda", "gdn"])
+def test_delta_rule(target, per_channel, dtype):
+    isolated(delta_rule, target, per_channel, dtype)
+
+
+@pytest.mark.parametrize("target", every_tpu + every_gpu)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_decode(target, dtype):
+    isolated(decode, target, dtype)
+
+
+@pytest.mark.parametrize("target", every_tpu)
+def test_splash_attention(target):
+    isolated(splash, target)
