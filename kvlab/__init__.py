@@ -7,8 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kvlab.checkpoints.store import load as load
-    from kvlab.checkpoints.store import save as save
+    from kvlab.checkpoints.models import load as load
+    from kvlab.checkpoints.models import save as save
     from kvlab.configs.config import Config as Config
     from kvlab.configs.io import preset as preset
     from kvlab.configs.io import read_config as read_config
@@ -30,12 +30,12 @@ _HOMES = {
     "decode_step": "inference.steps",
     "fit": "train.language_model",
     "generate": "inference.generation",
-    "load": "checkpoints.store",
+    "load": "checkpoints.models",
     "model_size": "model.size",
     "prefill": "inference.steps",
     "preset": "configs.io",
     "read_config": "configs.io",
-    "save": "checkpoints.store",
+    "save": "checkpoints.models",
     "write_config": "configs.io",
 }
 __all__ = list(_HOMES)

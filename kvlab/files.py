@@ -104,3 +104,10 @@ def write_text(path: Path, text: str) -> None:
         partial.replace(path)
     except OSError as error:
         raise KvlabError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+
+
+def is_vacant(path: Path) -> bool:
+    """Whether a folder can be made here, or is here with nothing but hidden files in it."""
+    if not path.exists():
+        return True
+    return path.is_dir() and all(entry.name.startswith(".") for entry in path.iterdir())

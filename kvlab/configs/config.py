@@ -7,6 +7,7 @@ from pydantic.dataclasses import dataclass
 from kvlab.configs import names
 from kvlab.configs.attention import AttentionConfig, DeltaConfig, GQAConfig, LRKVConfig, MLAConfig
 from kvlab.configs.fields import RULES, Count, Positive
+from kvlab.configs.sampling import SamplingConfig
 from kvlab.configs.training import DataConfig, TrainConfig
 from kvlab.errors import KvlabError
 
@@ -35,6 +36,7 @@ class Config:
     mla: MLAConfig = MLAConfig()
     lrkv: LRKVConfig = LRKVConfig()
     delta: DeltaConfig = DeltaConfig()
+    sampling: SamplingConfig = SamplingConfig()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
 

@@ -1,8 +1,11 @@
 """The field types and validation rules that all configs share."""
 
+from numbers import Integral
 from typing import Annotated
 
 from pydantic import BeforeValidator, ConfigDict, Field
+
+from kvlab.errors import KvlabError
 
 RULES = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -19,3 +22,15 @@ CountOrZero = Annotated[int, Field(ge=0), _Number]
 Positive = Annotated[float, Field(gt=0), _Number]
 NonNegative = Annotated[float, Field(ge=0), _Number]
 Fraction = Annotated[float, Field(ge=0, lt=1), _Number]
+
+
+def check_count(name: str, value: int, least: int = 1) -> None:
+    """For a function's argument. A config's fields check themselves."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise KvlabError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_seed(seed: int) -> None:
+    check_count("seed", seed, least=0)
+    if seed >= 2**32:  # JAX would drop the high bits
+        raise KvlabError(f"seed must be below 2**32, not {seed}.")

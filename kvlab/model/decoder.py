@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from kvlab.attention import Context
 from kvlab.attention.layers import RMSNorm
 from kvlab.configs.config import Config
+from kvlab.configs.fields import check_seed
 from kvlab.data.tokenizers import ByteTokenizer, Tokenizer
 from kvlab.errors import KvlabError
 from kvlab.kernels_pallas.backend import target_platform
@@ -115,7 +116,10 @@ class Decoder(nnx.Module):
         return x if restore is None else reorder(x, restore), cache
 
     def check_inputs(
-        self, tokens: Array, segment_ids: Array | None = None, positions: Array | None = None
+        self,
+        tokens: Array | np.ndarray,
+        segment_ids: Array | None = None,
+        positions: Array | None = None,
     ) -> None:
         """Refuses what it can see is wrong. Under `jit`, a bad id or position gives NaN."""
         if tokens.ndim != 2 or 0 in tokens.shape or not jnp.issubdtype(tokens.dtype, jnp.integer):
@@ -167,6 +171,7 @@ def build(config: Config, seed: int = 0, *, tokenizer: Tokenizer | None = None) 
     """
     if not isinstance(config, Config):
         raise KvlabError(f"Expected a config such as kvlab.preset('tiny'), not {config!r}.")
+    check_seed(seed)
     is_bytes = config.data.tokenizer == "bytes" and config.vocab_size >= ByteTokenizer.vocab_size
     return Decoder(config, tokenizer or (ByteTokenizer() if is_bytes else None), nnx.Rngs(seed))
 
@@ -174,3 +179,8 @@ def build(config: Config, seed: int = 0, *, tokenizer: Tokenizer | None = None) 
 def abstract_model(config: Config, tokenizer: Tokenizer | None = None) -> Decoder:
     """A model of shapes, which takes no memory."""
     return jax.eval_shape(lambda: Decoder(config, tokenizer, nnx.Rngs(0)))
+
+
+def for_inference(model: Decoder) -> Decoder:
+    """Rounds the matrices to the model's dtype. Gains, biases and decay rates stay float32."""
+    return jax.tree.map(lambda x: x.astype(model.dtype) if x.ndim > 1 else x, model)

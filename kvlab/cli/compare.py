@@ -1,0 +1,57 @@
+"""`kvlab compare`."""
+
+from typing import Annotated
+
+from typer import Option
+
+import kvlab
+from kvlab.cli import options
+from kvlab.cli.output import print_json
+from kvlab.eval.comparison_results import DEFAULT_VARIANTS, HEADINGS
+
+
+def compare(
+    variants: Annotated[str, Option(help="Names, separated by commas.")] = DEFAULT_VARIANTS,
+    preset: Annotated[str, Option(help="A preset's name or a YAML file.")] = "tiny",
+    data: options.Data = None,
+    steps: options.Steps = None,
+    seeds: Annotated[int, Option(help="Runs of each variant.")] = 1,
+    seed: options.Seed = 0,
+    batch_size: options.BatchSize = None,
+    dtype: options.Dtype = None,
+    settings: options.Settings = None,
+    out: Annotated[str | None, Option(help="Default: a folder under runs/.")] = None,
+    plugins: options.Plugins = None,
+    json: options.Json = False,
+) -> None:
+    """Train attention variants on the same batches, and report loss, cache and speed.
+
+    Example: kvlab compare --variants mha,mla,lrkv --seeds 3
+    """
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    result = kvlab.compare(
+        variants,
+        preset=preset,
+        data=data,
+        steps=steps,
+        batch_size=batch_size,
+        dtype=dtype,
+        settings=options.parse_settings(settings),
+        seeds=seeds,
+        seed=seed,
+        out=out,
+    )
+    if json:
+        print_json(result)
+        return
+    numbers = (Column(heading, justify="right", overflow="fold") for heading in HEADINGS[1:])
+    table = Table(
+        Column(HEADINGS[0], no_wrap=True), *numbers, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1)
+    )
+    for row in result.rows():
+        table.add_row(*row)
+    Console().print(table)
+    print(f"{result.note}\nReport: {result.report}")

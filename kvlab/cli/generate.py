@@ -1,0 +1,72 @@
+"""`kvlab generate`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import kvlab
+from kvlab.cli import options
+from kvlab.cli.output import print_json
+from kvlab.errors import KvlabError
+from kvlab.files import holds_records, read_field, read_text
+
+
+def generate(
+    model: options.Model,
+    prompt: Annotated[list[str] | None, Option(help="A prompt. Repeatable.")] = None,
+    prompts: Annotated[
+        Path | None, Option(help="A file with a prompt to a line, or JSONL with `prompt`.")
+    ] = None,
+    max_new_tokens: Annotated[int, Option(help="The most tokens for each prompt.")] = 128,
+    temperature: Annotated[float | None, Option(help="0 is greedy. Default: the model's.")] = None,
+    top_k: Annotated[int | None, Option(help="Sample from the K likeliest tokens.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample from this much of the mass.")] = None,
+    repetition_penalty: Annotated[float | None, Option(help="1 is none.")] = None,
+    stop: Annotated[list[str] | None, Option(help="A string that ends a row. Repeatable.")] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past stop tokens.")] = False,
+    prefill_chunk: Annotated[int | None, Option(help="Read prompts in pieces this long.")] = None,
+    seed: options.Seed = 0,
+    batch_size: options.BatchSize = None,
+    dtype: options.Dtype = None,
+    plugins: options.Plugins = None,
+    json: options.Json = False,
+) -> None:
+    """Continue prompts. A single prompt's text appears as it is decoded.
+
+    Example: kvlab generate --model runs/lrkv --prompt "def main(" --temperature 0.8
+    """
+    texts = (prompt or []) + (_read_prompts(prompts) if prompts else [])
+    if not texts:
+        raise KvlabError("There is no prompt. Give --prompt TEXT, or --prompts FILE with some.")
+    streams = len(texts) == 1 and not json
+    result = kvlab.generate(
+        kvlab.load(model, dtype),
+        texts,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+        stop=stop or (),
+        ignore_eos=ignore_eos,
+        seed=seed,
+        batch_size=batch_size,
+        prefill_chunk=prefill_chunk,
+        on_text=(lambda _, text: print(text, end="", flush=True)) if streams else None,
+    )
+    if json:
+        print_json(result)
+        return
+    blocks = (f"--- {n} ---\n{output.text}" for n, output in enumerate(result.outputs, start=1))
+    print("" if streams else "\n".join(blocks), flush=True)
+    cache = f"{result.peak_cache_tokens:,} tokens cached in {result.peak_cache_bytes:,} bytes"
+    speed = f", {result.decode_tokens_per_s:,.1f} tokens/s" if result.decode_tokens_per_s else ""
+    print(cache + speed, file=sys.stderr)
+
+
+def _read_prompts(path: Path) -> list[str]:
+    if holds_records(path):
+        return read_field(path, "prompt", "Put each prompt under that name.")
+    return [line for line in read_text(path).split("\n") if line.strip()]

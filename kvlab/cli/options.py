@@ -1,0 +1,56 @@
+"""Flags that mean the same in every command."""
+
+import importlib
+import os
+import sys
+from typing import Annotated, Any
+
+from typer import Option
+
+from kvlab.errors import KvlabError
+
+
+def _import_plugins(modules: list[str] | None) -> None:
+    for module in modules or ():
+        # An installed command does not look in the working folder, where a user's file lies.
+        folder, name = os.path.split(module.removesuffix(".py"))
+        sys.path.append(folder or ".")
+        try:
+            importlib.import_module(name)
+        except (ModuleNotFoundError, ValueError) as error:
+            raise KvlabError(
+                f"Cannot import the plugin {module!r}: {error}. Give a module's name or a .py file."
+            ) from error
+
+
+def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
+    from kvlab.configs.io import parse_overrides
+
+    return parse_overrides(assignments or ())
+
+
+BatchSize = Annotated[int | None, Option(help="Rows in a batch.")]
+Data = Annotated[
+    str | None,
+    Option(help="A text or JSONL file, a folder or a glob. Default: Python's standard library."),
+]
+Dtype = Annotated[
+    str | None, Option(help="float32 or bfloat16. Default: float32 on a CPU, else bfloat16.")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Model = Annotated[str, Option(help="A run folder.")]
+Plugins = Annotated[
+    list[str] | None,
+    Option(
+        "--plugin",
+        metavar="MODULE",
+        callback=_import_plugins,
+        help="Import a module with your own variants. Repeatable.",
+    ),
+]
+Seed = Annotated[int, Option(help="The random seed.")]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change a setting of the config. Repeatable."),
+]
+Steps = Annotated[int | None, Option(help="Optimiser steps.")]

@@ -1,0 +1,17 @@
+"""Results as JSON."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(result, default=_plain, allow_nan=False))
+
+
+def _plain(value: Any) -> Any:
+    """A result's fields, without the bulky ones that its repr leaves out too."""
+    if isinstance(value, Path):
+        return str(value)
+    return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.repr}

@@ -1,0 +1,17 @@
+"""How a model chooses tokens, unless a call says otherwise."""
+
+from typing import Annotated
+
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+
+from kvlab.configs.fields import RULES, CountOrZero, NonNegative, Positive
+
+
+@dataclass(frozen=True, kw_only=True, config=RULES)
+class SamplingConfig:
+    temperature: NonNegative = 0.0  # 0: greedy
+    top_k: CountOrZero = 0  # 0: no limit
+    top_p: Annotated[Positive, Field(le=1)] = 1.0
+    repetition_penalty: Positive = 1.0
+    stop_tokens: tuple[CountOrZero, ...] = ()  # beside the tokenizer's end of text

@@ -1,0 +1,133 @@
+"""`compare`: trains several variants on the same batches, and measures each."""
+
+import dataclasses
+import hashlib
+import json
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from kvlab.checkpoints.run_folder import check_same_run
+from kvlab.configs import io
+from kvlab.configs.config import Config
+from kvlab.configs.fields import check_count
+from kvlab.data.corpus import Corpus, load_corpus
+from kvlab.errors import KvlabError
+from kvlab.eval.comparison_report import write_report
+from kvlab.eval.comparison_results import DEFAULT_VARIANTS, Comparison, VariantResult, ranking_note
+from kvlab.files import is_vacant, read_versioned, write_versioned
+from kvlab.inference.generation import generate
+from kvlab.model.decoder import for_inference
+from kvlab.model.size import model_size
+from kvlab.train.language_model import DEFAULT_SETTINGS, Job, Run, identity
+
+FORMAT_VERSION = 1
+_TIMED_ROWS, _TIMINGS = 8, 5
+
+
+def compare(
+    variants: str | Sequence[str] = DEFAULT_VARIANTS,
+    *,
+    preset: Config | str | Path = "tiny",
+    data: str | Path | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    dtype: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    seeds: int = 1,
+    seed: int = 0,
+    out: str | Path | None = None,
+    progress: bool = True,
+) -> Comparison:
+    """Trains each variant and writes an HTML report. A rerun skips the runs that finished.
+
+    Args:
+        variants: Names, in a list or separated by commas.
+        preset: A config, a preset's name, or a YAML file.
+        data, steps, batch_size, dtype, settings, progress: As for `fit`.
+        seeds: How many runs of each variant, with seeds counting up from `seed`.
+        out: By default a folder under runs/ that is named by the settings and the data.
+    """
+    check_count("seeds", seeds)
+    names = variants.split(",") if isinstance(variants, str) else variants
+    if not (names := list(dict.fromkeys(name.strip() for name in names if name.strip()))):
+        raise KvlabError("There is no variant to compare. Name some, as in --variants mha,mla.")
+    named = {"train.steps": steps, "train.batch_size": batch_size, "dtype": dtype}
+    changes = io.flatten(settings or {}) | io.given(named)
+    if "attention" in changes:
+        raise KvlabError("compare sets `attention` itself. Use --variants.")
+    configs = {name: io.resolve(preset, changes | {"attention": name}) for name in names}
+    corpus = load_corpus(data, configs[names[0]])
+    shared = identity(configs[names[0]], corpus, seed=0) | {"attention": None}
+    digest = hashlib.sha256(json.dumps(shared).encode()).hexdigest()[:8]
+    out = Path("runs", f"compare-{digest}") if out is None else Path(out).expanduser()
+    record = _Record(out, shared)
+    jobs = {
+        name: [Job(config, corpus, s, out / name / f"seed-{s}") for s in range(seed, seed + seeds)]
+        for name, config in configs.items()
+    }
+    record.write()
+    runs = {name: [_on_host(job.run(progress)) for job in jobs[name]] for name in names}
+    if record.hardware != _hardware() or not record.speeds.keys() >= runs.keys():
+        # Speeds compare only within one sitting, so one new variant has all timed again.
+        record.hardware = _hardware()
+        record.speeds = {name: _decode_speed(runs[name][0], corpus) for name in names}
+        record.write()
+    results = {name: _summarise(runs[name], record.speeds[name]) for name in names}
+    comparison = Comparison(results, ranking_note(results), record.hardware, out / "report.html")
+    write_report(comparison, runs, corpus.name)
+    return comparison
+
+
+class _Record:
+    """comparison.json: the settings that the folder's runs share, and their decode speeds."""
+
+    def __init__(self, out: Path, shared: dict[str, Any]) -> None:
+        self.path, self.shared = out / "comparison.json", shared
+        if not (is_vacant(out) or self.path.is_file()):
+            raise KvlabError(f"{out} exists and is not a comparison. Choose another --out.")
+        stored = read_versioned(self.path, FORMAT_VERSION) if self.path.is_file() else {}
+        check_same_run(out, DEFAULT_SETTINGS | stored.get("shared", shared), shared)
+        self.hardware: str = stored.get("hardware", "")
+        self.speeds: dict[str, float] = stored.get("speeds", {})
+
+    def write(self) -> None:
+        content = {"shared": self.shared, "hardware": self.hardware, "speeds": self.speeds}
+        write_versioned(self.path, content, FORMAT_VERSION)
+
+
+def _on_host(run: Run) -> Run:
+    """Frees the device for the next run."""
+    return dataclasses.replace(run, model=jax.device_get(run.model))
+
+
+def _hardware() -> str:
+    return f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
+
+
+def _decode_speed(run: Run, corpus: Corpus) -> float:
+    """Tokens per second over the second half of the context: the best of a few tries."""
+    model = jax.device_put(for_inference(run.model))
+    half = max(model.config.context // 2, 2)
+    prompts = np.resize(corpus.validation.tokens, (_TIMED_ROWS, max(half - 1, 1)))
+    tries = (
+        generate(model, prompts, max_new_tokens=half, ignore_eos=True) for _ in range(_TIMINGS)
+    )
+    return max(result.decode_tokens_per_s or 0.0 for result in tries)
+
+
+def _summarise(runs: list[Run], speed: float) -> VariantResult:
+    losses, size = [run.val_loss for run in runs], model_size(runs[0].model.config)
+    return VariantResult(
+        val_loss=statistics.fmean(losses),
+        val_loss_std=statistics.stdev(losses) if len(losses) > 1 else None,
+        val_losses=losses,
+        params=size.params,
+        cache_bytes_per_token=size.cache_bytes_per_token,
+        state_bytes=size.state_bytes,
+        decode_tokens_per_s=speed,
+    )

@@ -1,0 +1,68 @@
+"""The comparison as one self-contained HTML page."""
+
+from collections.abc import Mapping
+
+import jinja2
+import numpy as np
+import yaml
+from matplotlib.figure import Figure
+
+from kvlab.configs import io
+from kvlab.eval import plots
+from kvlab.eval.comparison_results import HEADINGS, Comparison
+from kvlab.files import write_text
+from kvlab.train.language_model import Run
+
+
+def write_report(comparison: Comparison, runs: Mapping[str, list[Run]], data: str) -> None:
+    model = next(iter(runs.values()))[0].model
+    config = model.config
+    unit = "nats per byte" if config.data.tokenizer == "bytes" else "nats per token"
+    settings = {key: value for key, value in io.to_dict(config).items() if key != "attention"}
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("kvlab.eval"), autoescape=True)
+    page = templates.get_template("comparison.html").render(
+        comparison=comparison,
+        headings=HEADINGS,
+        config=config,
+        dtype=model.dtype,
+        data=data,
+        unit=unit,
+        settings=yaml.safe_dump(settings, sort_keys=False),
+        curves=plots.svg(_curves(runs, unit)),
+        trade_off=plots.svg(_trade_off(comparison, config.context, unit)),
+    )
+    write_text(comparison.report, page)
+
+
+def _curves(runs: Mapping[str, list[Run]], unit: str) -> Figure:
+    figure, axes = plots.panels(2)
+    for ax, key, title in zip(axes, ("loss", "val_loss"), ("Training", "Validation"), strict=True):
+        for name, seeds in runs.items():
+            curves = [{row["step"]: row[key] for row in run.metrics if key in row} for run in seeds]
+            steps = sorted(set.intersection(*map(set, curves)))
+            losses = np.array([[curve[step] for step in steps] for curve in curves])
+            colour, marker = plots.colour(name), "." if key == "val_loss" else None
+            ax.plot(steps, losses.mean(axis=0), color=colour, marker=marker, lw=1.2, label=name)
+            ax.fill_between(steps, losses.min(0), losses.max(0), color=colour, alpha=0.15, lw=0)
+        ax.set(title=title, xlabel="Step", ylabel=f"Loss ({unit})")
+    axes[0].legend(frameon=False, ncols=2)
+    return figure
+
+
+def _trade_off(comparison: Comparison, context: int, unit: str) -> Figure:
+    """At two lengths, because a linear layer's state pays off only when sequences are long."""
+    figure, axes = plots.panels(2)
+    for ax, length in zip(axes, (context, 64 * context), strict=True):
+        for name, result in comparison.variants.items():
+            size = (result.cache_bytes_per_token * length + result.state_bytes) / 1024
+            losses, colour = result.val_losses, plots.colour(name)
+            ax.plot([size, size], [min(losses), max(losses)], color=colour)
+            ax.plot(size, result.val_loss, "o", color=colour, label=name)
+        ax.set(
+            title=f"A sequence of {length:,} tokens",
+            xlabel="Cache and state (KiB)",
+            ylabel=f"Validation loss ({unit})",
+        )
+        ax.set_xlim(left=0)
+    axes[1].legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure

@@ -1,0 +1,54 @@
+"""What a comparison finds, and how it is put in words."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+DEFAULT_VARIANTS = "mha,mqa,gqa,mla,lrkv,gdn-h,kimi-linear"
+HEADINGS = ("Variant", "Loss", "Parameters", "Cache B/token", "State B", "Decode tokens/s")
+
+
+@dataclass(frozen=True)
+class VariantResult:
+    val_loss: float  # nats per token; the mean over seeds
+    val_loss_std: float | None  # None with one seed
+    val_losses: list[float]
+    params: int
+    cache_bytes_per_token: int
+    state_bytes: int
+    decode_tokens_per_s: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    variants: dict[str, VariantResult]
+    note: str
+    hardware: str
+    report: Path
+
+    def rows(self) -> list[tuple[str, ...]]:
+        """The table under `HEADINGS`."""
+        return [
+            (
+                name,
+                f"{v.val_loss:.3f}"
+                + ("" if v.val_loss_std is None else f" ± {v.val_loss_std:.3f}"),
+                f"{v.params:,}",
+                f"{v.cache_bytes_per_token:,}",
+                f"{v.state_bytes:,}",
+                f"{v.decode_tokens_per_s:,.0f}",
+            )
+            for name, v in self.variants.items()
+        ]
+
+
+def ranking_note(variants: Mapping[str, VariantResult]) -> str:
+    best = min(variants, key=lambda name: variants[name].val_loss)
+    losses = variants[best].val_losses
+    if len(losses) == 1:
+        return "One seed is too few to rank the variants by loss. Use --seeds 3 to see the spread."
+    note = f"Losses are the mean ± the standard deviation of {len(losses)} seeds."
+    close = [n for n, v in variants.items() if n != best and min(v.val_losses) <= max(losses)]
+    if close:
+        return f"{note} {best} has the lowest, but its seeds overlap with {', '.join(close)}."
+    return f"{note} Every seed of {best} is below all others." if len(variants) > 1 else note

@@ -1,0 +1,45 @@
+"""What all plots share: a colour per method, and the way into a page."""
+
+import io
+import zlib
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.figure import Figure
+
+_COLOURS = {
+    "mha": "#444444",
+    "mqa": "#e69f00",
+    "gqa": "#56b4e9",
+    "mla": "#009e73",
+    "lrkv": "#d55e00",
+    "gdn-h": "#cc79a7",
+    "kimi-linear": "#0072b2",
+    "gdn": "#882255",
+    "kda": "#332288",
+}
+
+
+def colour(method: str) -> Any:
+    others = mpl.colormaps["tab20b"]
+    return _COLOURS.get(method) or others(zlib.crc32(method.encode()) % others.N)
+
+
+def panels(count: int) -> tuple[Figure, list[Any]]:
+    """A row of axes. It leaves pyplot, and so a notebook's own figures, alone."""
+    figure = Figure(figsize=(5 * count, 3.8), layout="constrained")
+    axes = list(figure.subplots(1, count, squeeze=False)[0])
+    for ax in axes:
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.grid(alpha=0.25)
+    return figure, axes
+
+
+def svg(figure: Figure) -> str:
+    """The <svg> element. Letters are drawn as paths, so no label can become markup."""
+    text = io.StringIO()
+    with mpl.rc_context({"svg.fonttype": "path"}):
+        figure.savefig(
+            text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        )
+    return text.getvalue()[text.getvalue().index("<svg") :]

@@ -1,0 +1,183 @@
+"""`generate`: batches prompts, drives the compiled loop, and measures it."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kvlab.attention import SlotCache
+from kvlab.configs import io
+from kvlab.configs.fields import check_count, check_seed
+from kvlab.configs.sampling import SamplingConfig
+from kvlab.errors import KvlabError
+from kvlab.inference.loop import Decoding, choose_next, decode_until
+from kvlab.inference.prompts import Prompt, bucket, encode, read_prompts
+from kvlab.inference.text import Output, Transcript
+from kvlab.kernels_pallas.tiles import round_up
+from kvlab.model.decoder import Decoder
+
+_STEPS_BETWEEN_LOOKS = 8  # for stop strings, which only the host can see
+
+
+@dataclass(frozen=True)
+class Generation:
+    outputs: list[Output]
+    peak_cache_tokens: int  # the most filled slots in any row and layer
+    peak_cache_bytes: int  # allocated for a whole batch
+    decode_tokens_per_s: float | None  # without prefill and compiling; None if no step ran
+
+
+def generate(
+    model: Decoder,
+    prompts: str | Sequence[Prompt] | np.ndarray,
+    *,
+    max_new_tokens: int = 128,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    repetition_penalty: float | None = None,
+    stop: str | Sequence[str] = (),
+    ignore_eos: bool = False,
+    seed: int = 0,
+    batch_size: int | None = None,
+    prefill_chunk: int | None = None,
+    on_text: Callable[[int, str], None] | None = None,
+) -> Generation:
+    """Continues each prompt.
+
+    Args:
+        prompts: Texts or lists of token ids, of any lengths.
+        temperature, top_k, top_p, repetition_penalty: By default those of `config.sampling`.
+            Temperature 0 is greedy. Giving top_k or top_p to a greedy model samples at 1.
+        stop: Strings that end a row.
+        ignore_eos: Goes on past the model's stop tokens.
+        seed: With a prompt's place in the list, it decides that prompt's samples.
+        batch_size: How many prompts decode together. By default, all.
+        prefill_chunk: Reads prompts this many tokens at a time, which bounds prefill's memory.
+        on_text: Called with a prompt's index and each new piece of its text.
+    """
+    check_seed(seed)
+    counts = {"max_new_tokens": max_new_tokens, "batch_size": batch_size}
+    for name, count in io.given(counts | {"prefill_chunk": prefill_chunk}).items():
+        check_count(name, count)
+    stop = [stop] if isinstance(stop, str) else list(stop)
+    if "" in stop or (stop and model.tokenizer is None):
+        raise KvlabError("A stop string must not be empty, and needs a model with a tokenizer.")
+    encoded = [
+        encode(model, prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)
+    ]
+    if not encoded:
+        raise KvlabError("There is no prompt. Give at least one.")
+    model.check_length(max(map(len, encoded)) + max_new_tokens - 1)
+    sampling = _sampling(
+        model,
+        ignore_eos,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+    )
+    job = _Job(model, sampling, max_new_tokens, stop, seed, prefill_chunk, on_text)
+    size = batch_size or len(encoded)
+    outputs = [
+        output
+        for first in range(0, len(encoded), size)
+        for output in job.run(encoded[first : first + size], first)
+    ]
+    speed = job.decoded / job.seconds if job.decoded else None
+    return Generation(outputs, job.peak_tokens, job.peak_bytes, speed)
+
+
+def _sampling(model: Decoder, ignore_eos: bool, **choices: float | None) -> SamplingConfig:
+    given = io.given(choices)
+    if model.config.sampling.temperature == 0 and given.keys() & {"top_k", "top_p"}:
+        given.setdefault("temperature", 1.0)
+    config = io.resolve(model.config, {"sampling": given}).sampling
+    eos = (
+        ()
+        if model.tokenizer is None or model.tokenizer.eos_id is None
+        else (model.tokenizer.eos_id,)
+    )
+    return dataclasses.replace(config, stop_tokens=() if ignore_eos else config.stop_tokens + eos)
+
+
+@dataclass
+class _Job:
+    """One call's settings, and its measurements over all batches."""
+
+    model: Decoder
+    sampling: SamplingConfig
+    max_new_tokens: int
+    stop: list[str]
+    seed: int
+    prefill_chunk: int | None
+    on_text: Callable[[int, str], None] | None
+    peak_tokens: int = 0
+    peak_bytes: int = 0
+    decoded: int = 0
+    seconds: float = 0.0
+
+    @property
+    def vocab_size(self) -> int:
+        """A padded table's last ids have no text."""
+        return min(
+            (self.model.tokenizer or self.model.config).vocab_size, self.model.config.vocab_size
+        )
+
+    def run(self, prompts: list[np.ndarray], first: int) -> list[Output]:
+        rows = [Transcript(self.model.tokenizer, p.tolist(), self.stop) for p in prompts]
+        state = self._start(prompts, first)
+        stride = 1 if self.on_text else _STEPS_BETWEEN_LOOKS if self.stop else self.max_new_tokens
+        for count in (*range(stride, self.max_new_tokens, stride), self.max_new_tokens):
+            state = self._decode(state, count)
+            for index, row in enumerate(rows):
+                tokens = np.asarray(state.tokens)[index, : np.asarray(state.counts)[index]].tolist()
+                row.update(tokens, tokens[-1] in self.sampling.stop_tokens)
+                if self.on_text and (text := row.unshown(final=count == self.max_new_tokens)):
+                    self.on_text(first + index, text)
+            if not any(running := [not row.stopped for row in rows]):
+                break
+            state = state._replace(running=jnp.array(running))
+        self.decoded += int(np.sum(state.counts)) - len(rows)
+        slots = [layer.lengths for layer in state.cache.layers if isinstance(layer, SlotCache)]
+        self.peak_tokens = max(self.peak_tokens, int(np.max(jax.device_get(slots), initial=0)))
+        self.peak_bytes = max(self.peak_bytes, state.cache.nbytes)
+        return [row.output for row in rows]
+
+    def _start(self, prompts: list[np.ndarray], first: int) -> Decoding:
+        """Prefills, chooses the first tokens, and compiles the loop."""
+        batch, new = len(prompts), round_up(self.max_new_tokens, 32)
+        cache = self.model.init_cache(batch, bucket(max(map(len, prompts))) + new)
+        logits, cache = read_prompts(self.model, prompts, cache, self.prefill_chunk)
+        seen = None
+        if self.sampling.repetition_penalty != 1:
+            seen = jnp.array([np.isin(np.arange(self.vocab_size), prompt) for prompt in prompts])
+        state = Decoding(
+            cache,
+            tokens=jnp.zeros((batch, new), jnp.int32),
+            counts=jnp.zeros(batch, jnp.int32),
+            running=jnp.ones(batch, bool),
+            finite=jnp.array(True),
+            keys=jax.vmap(jax.random.fold_in, (None, 0))(
+                jax.random.key(self.seed), first + jnp.arange(batch)
+            ),
+            seen=seen,
+        )
+        state = choose_next(state, logits, self.sampling, self.vocab_size)
+        state = decode_until(self.model, state, 0, self.sampling, self.vocab_size)
+        return jax.block_until_ready(state)
+
+    def _decode(self, state: Decoding, count: int) -> Decoding:
+        started = time.perf_counter()
+        state = decode_until(self.model, state, count, self.sampling, self.vocab_size)
+        if not state.finite:
+            raise KvlabError(
+                f"The logits for new token {np.max(state.counts)} are NaN or infinite. Check the "
+                "model's weights, or try --dtype float32."
+            )
+        self.seconds += time.perf_counter() - started
+        return state

@@ -1,0 +1,61 @@
+"""The compiled decode loop."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from kvlab.configs.sampling import SamplingConfig
+from kvlab.inference.sampling import sample
+from kvlab.inference.steps import extend
+from kvlab.model.decoder import Cache, Decoder
+
+
+class Decoding(NamedTuple):
+    """A batch between two steps. Each row's newest token is not in the cache yet."""
+
+    cache: Cache
+    tokens: Int[Array, "batch new"]
+    counts: Int[Array, " batch"]
+    running: Bool[Array, " batch"]
+    finite: Bool[Array, ""]  # whether all logits so far were
+    keys: Key[Array, " batch"]
+    seen: Bool[Array, "batch vocab"] | None
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3), donate_argnums=0)
+def choose_next(
+    state: Decoding, logits: Float[Array, "batch vocab"], config: SamplingConfig, vocab_size: int
+) -> Decoding:
+    """Samples a token for each running row, from the first `vocab_size` ids."""
+    logits, rows = logits[:, :vocab_size], jnp.arange(len(logits))
+    # A row's randomness depends on nothing but its key and its own count.
+    keys = jax.vmap(jax.random.fold_in)(state.keys, state.counts)
+    token = sample(logits, keys, state.seen, config)
+    stops = jnp.isin(token, jnp.array(config.stop_tokens, jnp.int32))
+    return state._replace(
+        tokens=state.tokens.at[rows, state.counts].set(token, mode="drop"),
+        counts=state.counts + state.running,
+        running=state.running & ~stops,
+        finite=state.finite & jnp.all(jnp.isfinite(logits), where=state.running[:, None]),
+        seen=None if state.seen is None else state.seen.at[rows, token].set(True),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=1)
+def decode_until(
+    model: Decoder, state: Decoding, count: int, config: SamplingConfig, vocab_size: int
+) -> Decoding:
+    """Decodes until each row has `count` new tokens or has stopped. Any count compiles once."""
+
+    def unfinished(state: Decoding) -> Array:
+        return state.finite & jnp.any(state.running & (state.counts < count))
+
+    def step(state: Decoding) -> Decoding:
+        newest = jnp.take_along_axis(state.tokens, state.counts[:, None] - 1, axis=1)
+        logits, cache = extend(model, state.cache, newest, state.running[:, None].astype(jnp.int32))
+        return choose_next(state._replace(cache=cache), logits, config, vocab_size)
+
+    return jax.lax.while_loop(unfinished, step, state)

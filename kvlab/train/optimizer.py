@@ -1,0 +1,51 @@
+"""AdamW or Muon, with warm-up, decay and clipping."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import optax
+
+from kvlab.configs.training import TrainConfig
+
+
+def rate_share(config: TrainConfig) -> Callable[[Any], Any]:
+    """From the count of steps already taken to the share of the peak learning rate."""
+    warmup = min(config.warmup_steps, config.steps // 2)
+    rest, final = max(config.steps - warmup - 1, 1), config.final_rate_share
+    decay = {
+        "cosine": optax.cosine_decay_schedule(1.0, rest, final),
+        "linear": optax.linear_schedule(1.0, final, rest),
+        "constant": optax.constant_schedule(1.0),
+    }[config.decay]
+    return optax.join_schedules([lambda count: (count + 1) / max(warmup, 1), decay], [warmup])
+
+
+def make_optimizer(config: TrainConfig) -> Any:
+    """Works on arrays by name. Vectors, such as gains and decay rates, get no weight decay."""
+    share = rate_share(config)
+
+    def matrices(weights: Mapping[str, Any]) -> dict[str, bool]:
+        return {name: getattr(x, "ndim", 0) > 1 for name, x in weights.items()}
+
+    optimizer = optax.adamw(
+        lambda count: config.learning_rate * share(count),
+        config.beta1,
+        config.beta2,
+        weight_decay=config.weight_decay,
+        mask=matrices,
+    )
+    if config.optimizer == "muon":
+        muon = optax.contrib.muon(
+            lambda count: config.muon_learning_rate * share(count),
+            weight_decay=config.weight_decay,
+            muon_weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(-2, -1),
+        )
+        optimizer = optax.partition({"muon": muon, "adamw": optimizer}, _muon_labels)
+    if config.clip_norm is None:
+        return optimizer
+    return optax.chain(optax.clip_by_global_norm(config.clip_norm), optimizer)
+
+
+def _muon_labels(weights: Mapping[str, Any]) -> dict[str, str]:
+    """Muon is for projections and stacks of them, not for tables or convolution taps."""
+    return {name: "muon" if name.endswith("kernel") else "adamw" for name in weights}
