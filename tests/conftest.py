@@ -1,3 +1,11 @@
+import importlib.metadata
 import os
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+
+# Most of the suite's time goes to compiling, which these flags halve on a CPU.
+_FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if importlib.metadata.version("jax").startswith("0.10."):
+    _FLAGS += " --xla_cpu_use_fusion_emitters=false"
+if not os.path.exists("/dev/nvidiactl"):  # noqa: PTH110
+    os.environ.setdefault("XLA_FLAGS", _FLAGS)

@@ -4,6 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from kvlab.kernels_pallas.tiles import cos_sin
+
 
 def frequencies(width: int, base: float) -> Float[np.ndarray, " width"]:
     """One per channel. Always float32: bf16 cannot tell position 256 from 257."""
@@ -24,5 +26,5 @@ def rotate(
     """Applies RoPE. With a base of None, as in a model without it, returns `x`."""
     if base is None:
         return x
-    angle = positions[..., None, None] * frequencies(x.shape[-1], base)
-    return (x * jnp.cos(angle) + quarter_turn(x) * jnp.sin(angle)).astype(x.dtype)
+    cos, sin = cos_sin(positions[..., None, None] * frequencies(x.shape[-1], base))
+    return (x * cos + quarter_turn(x) * sin).astype(x.dtype)

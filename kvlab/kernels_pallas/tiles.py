@@ -1,11 +1,14 @@
 """Arithmetic on tiles that XLA, Mosaic and Triton all lower, and padding to tile sizes."""
 
 import functools
+import math
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
+
+from kvlab.kernels_pallas.backend import target_platform
 
 # Finite, so that a row with nothing to attend to gives no NaN.
 MASKED = -1e30
@@ -16,11 +19,16 @@ def precision_for(dtype: DTypeLike) -> lax.Precision:
     return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
 
 
+def _operand(x: Array, dtype: DTypeLike) -> Array:
+    # On a CPU, some layouts of a batched bf16 product fail at run time if the sum is float32.
+    return x.astype(dtype).astype(jnp.float32 if target_platform() == "cpu" else dtype)
+
+
 def _contract(axes: tuple[int, int], a: Array, b: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """Multiplies with operands rounded to `dtype`, and sums in float32."""
     return lax.dot_general(
-        a.astype(dtype),
-        b.astype(dtype),
+        _operand(a, dtype),
+        _operand(b, dtype),
         (((axes[0],), (axes[1],)), ((), ())),
         precision=precision_for(dtype),
         preferred_element_type=jnp.float32,
@@ -36,8 +44,8 @@ def einsum(spec: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
     """The batched counterpart of `dot`, for XLA paths."""
     return jnp.einsum(
         spec,
-        a.astype(dtype),
-        b.astype(dtype),
+        _operand(a, dtype),
+        _operand(b, dtype),
         precision=precision_for(dtype),
         preferred_element_type=jnp.float32,
     )
@@ -61,6 +69,24 @@ def softmax_block(logits: Array, valid: Array, peak: Array) -> tuple[Array, Arra
     new_peak = jnp.maximum(peak, jnp.max(lax.stop_gradient(logits), axis=-1, keepdims=True))
     weights = jnp.where(valid, jnp.exp(logits - new_peak), 0.0)
     return weights, jnp.exp(peak - new_peak), new_peak
+
+
+def cos_sin(angle: Array) -> tuple[Array, Array]:
+    """Within 1e-6 for float32 angles up to 1e4, and far finer than their spacing beyond.
+
+    XLA's own are scalar library calls on a CPU, which it repeats for every head.
+    """
+    turns = jnp.round(angle * (0.5 / math.pi))
+    coarse = 6.28125  # 2 pi to 8 bits, so that its multiples are exact (Cody and Waite)
+    x = (angle - turns * coarse) - turns * (2 * math.pi - coarse)
+
+    def taylor(first_power: int) -> Array:
+        total = jnp.zeros_like(x)
+        for n in reversed(range(10)):
+            total = total * (x * x) + (-1) ** n / math.factorial(2 * n + first_power)
+        return total
+
+    return taylor(0), x * taylor(1)
 
 
 def power_of_two(size: int, at_least: int = 16) -> int:

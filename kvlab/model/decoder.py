@@ -1,5 +1,6 @@
 """The decoder: embeddings, blocks that each name their attention, and the output head."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +67,7 @@ class Decoder(nnx.Module):
         table = self.embedding if self.unembedding is None else self.unembedding
         return einsum("...w,vw->...v", hidden, table[...], jnp.dtype(self.dtype))
 
+    @functools.partial(jax.jit, static_argnames=("batch", "capacity"))
     def init_cache(self, batch: int, capacity: int) -> Cache:
         layers = tuple(block.attention.init_cache(batch, capacity) for block in self.blocks)
         return Cache(layers, jnp.zeros(batch, jnp.int32))

@@ -1,7 +1,7 @@
 # A byte-level model that trains in seconds on a CPU.
 format_version: 1
 vocab_size: 257
-context: 128
+context: 64
 num_layers: 4
 width: 128
 num_heads: 4
@@ -12,11 +12,12 @@ gqa: {num_kv_heads: 2}
 mla: {latent: 32, rope_dim: 16}
 lrkv: {key_rank: 8, value_rank: 8}
 train:
-  steps: 200
-  batch_size: 8
+  steps: 120
+  batch_size: 16
   optimizer: muon
+  muon_learning_rate: 0.04
   learning_rate: 0.01
   warmup_steps: 10
   decay: linear
-  val_every: 50
+  val_every: 30
   val_tokens: 32768

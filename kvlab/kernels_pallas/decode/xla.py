@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged, value_parts
 from kvlab.kernels_pallas.decode.tile import Running
-from kvlab.kernels_pallas.tiles import einsum, row_sum, softmax_block
+from kvlab.kernels_pallas.tiles import cos_sin, einsum, row_sum, softmax_block
 
 _BLOCK = 256
 
@@ -59,8 +59,7 @@ def _logits(scores: Scores) -> Array:
         if scores.gain is not None:
             key_scale = lax.rsqrt(jnp.mean(k * k, axis=2, keepdims=True) + scores.epsilon)
             k *= scores.gain
-        angle = scores.positions * scores.frequencies
-        keys = ((k * jnp.cos(angle)).astype(dtype), (k * jnp.sin(angle)).astype(dtype))
+        keys = tuple((k * x).astype(dtype) for x in cos_sin(scores.positions * scores.frequencies))
     logits, *others = (
         _by_group("bghw,bgws->bghs", q, k) for q, k in zip(scores.queries, keys, strict=True)
     )

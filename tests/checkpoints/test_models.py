@@ -1,0 +1,62 @@
+import jax.numpy as jnp
+import pytest
+
+import kvlab
+from kvlab.checkpoints import store
+from kvlab.data.tokenizers import load_tokenizer
+from tests.support import (
+    assert_same_arrays,
+    files_in,
+    random_model,
+    small_config,
+    write_word_tokenizer,
+)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model = random_model(small_config(attention=["kda", "lrkv"], lrkv={"key_rank": [1, 2]}))
+    write_word_tokenizer(tmp_path, ["<end>", "red"])
+    model.tokenizer = load_tokenizer(str(tmp_path))
+    kvlab.save(model, tmp_path / "model")
+    return model, tmp_path / "model"
+
+
+def test_a_saved_model_comes_back_whole(saved):
+    model, path = saved
+    loaded = kvlab.load(path, "float32")
+    assert_same_arrays(loaded, model)
+    assert (loaded.config, loaded.tokenizer) == (model.config, model.tokenizer)
+
+
+def test_bf16_rounds_matrices_but_not_decay_rates(saved):
+    layer = kvlab.load(saved[1], "bfloat16").blocks[0].attention
+    assert (layer.qkv.kernel.dtype, layer.decay.log_rate.dtype) == (jnp.bfloat16, jnp.float32)
+
+
+def test_saving_never_overwrites(saved):
+    model, path = saved
+    before = files_in(path)
+    with pytest.raises(kvlab.KvlabError, match="not empty"):
+        kvlab.save(model, path)
+    assert files_in(path) == before
+
+
+def test_a_truncated_checkpoint_is_named(saved):
+    largest = max(files_in(saved[1]), key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:100])
+    with pytest.raises(kvlab.KvlabError, match="Cannot read the checkpoint"):
+        kvlab.load(saved[1])
+
+
+def test_a_newer_format_is_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "FORMAT_VERSION", 99)
+        kvlab.save(random_model(small_config()), tmp_path)
+    with pytest.raises(kvlab.KvlabError, match=r"format version 99.*upgrade"):
+        kvlab.load(tmp_path)
+
+
+def test_the_folder_above_a_run_points_to_it(saved):
+    with pytest.raises(kvlab.KvlabError, match=r"Did you mean .*model"):
+        kvlab.load(saved[1].parent)

@@ -1,0 +1,90 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tests.plugin
+from tests.cli.support import run, run_json
+from tests.support import files_in
+
+pytestmark = [pytest.mark.xdist_group("training"), pytest.mark.usefixtures("workplace")]
+COMPARE = ("compare", "--preset", "small.yaml", "--data", "text.txt", "--out", "out")
+
+
+def in_a_new_process(*arguments):
+    command = [sys.executable, "-m", "kvlab", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def test_train_then_generate(capsys):
+    trained = run_json(capsys, "train", "small.yaml", "--data", "text.txt")
+    assert (trained["step"], trained["out"]) == (6, "runs/small")
+    Path("prompts.txt").write_text("Line 1\n\nLine 2 says\n")
+    generate = ("generate", "--model", "runs/small", "--max-new-tokens", 9, "--ignore-eos")
+    result = run_json(capsys, *generate, "--prompts", "prompts.txt")
+    assert [len(output["tokens"]) for output in result["outputs"]] == [9, 9]
+    assert result["peak_cache_tokens"] == len("Line 2 says") + 8
+    assert result["decode_tokens_per_s"] > 0
+    assert run(capsys, *generate, "--prompt", "Line 1").out == result["outputs"][0]["text"] + "\n"
+
+
+def test_compare_reports_and_a_rerun_trains_only_what_is_new(capsys):
+    Path("text.txt").rename("<b>text.txt")
+    command = (*COMPARE, "--data", "<b>text.txt", "--variants", "mha,mqa")
+    first = run_json(capsys, *command)
+    assert "too few to rank" in first["note"]
+    assert [x["cache_bytes_per_token"] for x in first["variants"].values()] == [128, 64]
+    before = files_in(Path("out/mha"))
+    second = run_json(capsys, *command, "--seeds", 2)
+    assert before.items() < files_in(Path("out/mha")).items()
+    one, two = second["variants"]["mha"]["val_losses"]
+    assert one == first["variants"]["mha"]["val_loss"] != two
+    assert second["variants"]["mha"]["val_loss_std"] == pytest.approx(abs(one - two) / 2**0.5)
+    page = Path(second["report"]).read_text()
+    assert page.count("<svg") == 2
+    assert f"{(one + two) / 2:.3f} ±" in page
+    assert "&lt;b&gt;text.txt" in page
+    assert "<script" not in page
+    assert " src=" not in page
+    assert "different run" in run(capsys, *command, "--steps", 7, status=2).err
+
+
+def test_a_plugin_trains_and_its_checkpoint_imports_nothing(capsys):
+    shutil.copy(tests.plugin.__file__, "mine.py")
+    train = ("train", "small.yaml", "--data", "text.txt", "--attention", "tied", "--out", "out")
+    trained = in_a_new_process(*train, "--plugin", "mine.py")
+    assert trained.returncode == 0, trained.stderr
+    refused = in_a_new_process("generate", "--model", "out", "--prompt", "a")
+    assert refused.returncode == 2
+    assert "--plugin" in refused.stderr
+    assert "Traceback" not in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("train", "tinny"), "Did you mean 'tiny'"),
+        (("train", "tiny", "--set", "widht=8"), "Did you mean 'width'"),
+        (("train", "tiny", "--set", "width"), "KEY=VALUE"),
+        (("train", "tiny", "--data", "absent"), "Found no files at absent"),
+        (("train", "tiny", "--plugin", "absent"), "Cannot import the plugin"),
+        (("train", "tiny", "--data", "text.txt", "--out", "text.txt"), "not a training run"),
+        ((*COMPARE, "--variants", "mha,lrvk"), "Did you mean 'lrkv'"),
+        ((*COMPARE, "--seeds", 0), "seeds must be"),
+        ((*COMPARE, "--out", "."), "not a comparison"),
+        (("generate", "--model", "."), "no prompt"),
+        (("generate", "--model", ".", "--prompt", "a"), "Found no checkpoint"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_writes_nothing(capsys, workplace, arguments, message):
+    before = set(workplace.iterdir())
+    assert message in run(capsys, *arguments, status=2).err
+    assert set(workplace.iterdir()) == before
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, kvlab.cli.app; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"jax", "flax", "numpy", "pydantic", "matplotlib"} & set(modules)
