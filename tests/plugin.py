@@ -15,13 +15,13 @@ class TiedKeysAndValues(SoftmaxAttention):
         self.both = linear(config.width, config.num_heads * config.head_dim, config, rngs)
 
     def queries(self, x, positions):
-        return rotate(self.heads(self.query(x)), positions, self.config.rope_base)
+        return rotate(self.heads(self.query(x)), positions, self.config.rope)
 
     def compress(self, x, positions):
         return {"both": self.heads(self.both(x))}
 
     def expand(self, entries, positions):
-        return rotate(entries["both"], positions, self.config.rope_base), entries["both"]
+        return rotate(entries["both"], positions, self.config.rope), entries["both"]
 
     def heads(self, x):
         return x.reshape(*x.shape[:2], self.config.num_heads, -1)

@@ -18,9 +18,11 @@ class GQA(SoftmaxAttention):
 
     def __init__(self, config: AttentionConfig, rngs: nnx.Rngs) -> None:
         super().__init__(config, rngs)
-        self.query = linear(config.width, config.num_heads * config.head_dim, config, rngs)
-        self.key = linear(config.width, self.groups * config.head_dim, config, rngs)
-        self.value = linear(config.width, self.groups * config.head_dim, config, rngs)
+        self.query = linear(
+            config.width, config.num_heads * config.head_dim, config, rngs, role="qkv"
+        )
+        self.key = linear(config.width, self.groups * config.head_dim, config, rngs, role="qkv")
+        self.value = linear(config.width, self.groups * config.head_dim, config, rngs, role="qkv")
         self.query_norm = qk_norm(config.head_dim, config)
         self.key_norm = qk_norm(config.head_dim, config)
 
@@ -30,12 +32,12 @@ class GQA(SoftmaxAttention):
 
     def queries(self, x: Inputs, positions: Positions) -> Array:
         q = optional(self.query_norm, split_heads(self.query(x), self.config.num_heads))
-        return rotate(q, positions, self.config.rope_base)
+        return rotate(q, positions, self.config.rope)
 
     def compress(self, x: Inputs, positions: Positions) -> Entries:
         k = optional(self.key_norm, split_heads(self.key(x), self.groups))
         return {
-            "key": rotate(k, positions, self.config.rope_base),
+            "key": rotate(k, positions, self.config.rope),
             "value": split_heads(self.value(x), self.groups),
         }
 

@@ -10,13 +10,22 @@ from kvlab.kernels_pallas.tiles import precision_for
 
 
 def linear(
-    inputs: int, outputs: int, config: AttentionConfig, rngs: nnx.Rngs, init_scale: float = 1.0
+    inputs: int,
+    outputs: int,
+    config: AttentionConfig,
+    rngs: nnx.Rngs,
+    init_scale: float = 1.0,
+    *,
+    role: str | None = None,
 ) -> nnx.Linear:
-    """A projection without bias, which at first scales a unit input to `init_scale`."""
+    """A projection that at first scales a unit input to `init_scale`.
+
+    It has a bias if the config's `biases` list its role: "qkv", "output" or "mlp".
+    """
     return nnx.Linear(
         inputs,
         outputs,
-        use_bias=False,
+        use_bias=role in config.biases,
         dtype=config.dtype,
         precision=precision_for(jnp.dtype(config.dtype)),
         kernel_init=nnx.initializers.normal(init_scale * inputs**-0.5),
@@ -37,6 +46,19 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         return (x * self.inverse_rms(x) * self.gain[...]).astype(x.dtype)
+
+
+class LayerNorm(RMSNorm):
+    def __init__(self, width: int, epsilon: float) -> None:
+        super().__init__(width, epsilon)
+        self.bias = nnx.Param(jnp.zeros(width))
+
+    def __call__(self, x: Array) -> Array:
+        centred = x - jnp.mean(x, axis=-1, keepdims=True, dtype=jnp.float32)
+        return (super().__call__(centred) + self.bias[...]).astype(x.dtype)
+
+
+NORMS = {"rms": RMSNorm, "layer": LayerNorm}
 
 
 def rms_norm(width: int, config: AttentionConfig) -> RMSNorm:

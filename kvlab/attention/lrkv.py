@@ -17,7 +17,7 @@ from jax import Array
 from kvlab.attention.base import register
 from kvlab.attention.cache import Entries, SlotCache
 from kvlab.attention.layers import linear, optional, qk_norm, split_heads
-from kvlab.attention.rope import frequencies, quarter_turn, rotate
+from kvlab.attention.rope import amplify, frequencies, quarter_turn, rotate
 from kvlab.attention.softmax import Inputs, Positions, SoftmaxAttention
 from kvlab.configs.attention import AttentionConfig
 from kvlab.kernels_pallas import DotScores, RebuiltScores, decode_attention
@@ -60,7 +60,7 @@ class Factors(nnx.Module):
     def __init__(self, side: str, rank: int, config: AttentionConfig, rngs: nnx.Rngs) -> None:
         self.config = config
         self.names = (f"{side}_shared", f"{side}_residual")[: 2 if rank else 1]
-        self.shared = linear(config.width, config.head_dim, config, rngs)
+        self.shared = linear(config.width, config.head_dim, config, rngs, role="qkv")
         self.residual = Residual(rank, config, rngs) if rank else None
 
     def project(self, x: Inputs) -> Entries:
@@ -80,7 +80,7 @@ class Keys(Factors):
         self.norm = qk_norm(config.head_dim, config)
 
     def rotate(self, x: Array, positions: Positions) -> Array:
-        return rotate(x, positions, self.config.rope_base)
+        return rotate(x, positions, self.config.rope)
 
 
 class RebuiltKeys(Keys):
@@ -98,17 +98,17 @@ class RebuiltKeys(Keys):
     def scores(self, q: Array, positions: Positions, cache: SlotCache) -> Scores:
         config = self.config
         assert self.residual is not None
-        assert config.rope_base is not None
-        q = self.rotate(q, positions)[:, 0]
+        assert config.rope is not None
+        q = amplify(self.rotate(q, positions)[:, 0], config.rope)  # on behalf of the keys
         shared, residual = self.select(cache.parts)
         return RebuiltScores(
             query=q,
-            turned_query=-quarter_turn(q),
+            turned_query=-quarter_turn(q, config.rope),
             shared=shared,
             residual=residual,
             positions=cache.positions,
             up=self.residual.kernel[...].mT.astype(q.dtype),
-            frequencies=jnp.asarray(frequencies(config.head_dim, config.rope_base))[None, :, None],
+            frequencies=jnp.asarray(frequencies(config.head_dim, config.rope))[None, :, None],
             gain=self.norm.gain[None, :, None] if self.norm else None,
             epsilon=config.norm_epsilon,
         )
@@ -164,11 +164,13 @@ class LRKV(SoftmaxAttention):
         super().__init__(config, rngs)
         key_rank, value_rank = config.lrkv_ranks
         form: type[FactoredKeys | RebuiltKeys] = FactoredKeys
-        if config.rope_base is None:
+        if config.rope is None:
             form = UnrotatedKeys
         elif config.lrkv.rotary == "rebuild" and key_rank:
             form = RebuiltKeys
-        self.query = linear(config.width, config.num_heads * config.head_dim, config, rngs)
+        self.query = linear(
+            config.width, config.num_heads * config.head_dim, config, rngs, role="qkv"
+        )
         self.query_norm = qk_norm(config.head_dim, config)
         self.key = form(key_rank, config, rngs)
         self.value = Factors("value", value_rank, config, rngs)

@@ -6,8 +6,8 @@ from jax import Array
 
 from kvlab.attention.base import register
 from kvlab.attention.cache import Entries, SlotCache
-from kvlab.attention.layers import linear, optional, qk_norm, rms_norm, split_heads
-from kvlab.attention.rope import rotate
+from kvlab.attention.layers import RMSNorm, linear, optional, qk_norm, split_heads
+from kvlab.attention.rope import mla_sharpening, rotate
 from kvlab.attention.softmax import Inputs, Positions, SoftmaxAttention
 from kvlab.configs.attention import AttentionConfig
 from kvlab.kernels_pallas import DotScores, decode_attention
@@ -26,13 +26,15 @@ class MLA(SoftmaxAttention):
         mla, heads = config.mla, config.num_heads
         value_dim, key_dim = mla.value_dim or config.head_dim, config.head_dim + mla.rope_dim
         super().__init__(config, rngs, value_dim)
-        self.scale = key_dim**-0.5
+        self.scale = config.scale or key_dim**-0.5 * mla_sharpening(config.rope)
         bottleneck = mla.query_latent
-        self.query_down = linear(config.width, bottleneck, config, rngs) if bottleneck else None
-        self.query_latent_norm = rms_norm(bottleneck, config) if bottleneck else None
+        self.query_down = (
+            linear(config.width, bottleneck, config, rngs, role="qkv") if bottleneck else None
+        )
+        self.query_latent_norm = RMSNorm(bottleneck, mla.latent_epsilon) if bottleneck else None
         self.query = linear(bottleneck or config.width, heads * key_dim, config, rngs)
-        self.down = linear(config.width, mla.latent + mla.rope_dim, config, rngs)
-        self.latent_norm = rms_norm(mla.latent, config)
+        self.down = linear(config.width, mla.latent + mla.rope_dim, config, rngs, role="qkv")
+        self.latent_norm = RMSNorm(mla.latent, mla.latent_epsilon)
         self.key_up = linear(mla.latent, heads * config.head_dim, config, rngs)
         self.value_up = linear(mla.latent, heads * value_dim, config, rngs)
         self.query_norm = qk_norm(key_dim, config)
@@ -45,7 +47,7 @@ class MLA(SoftmaxAttention):
         plain, rotary = jnp.split(q, [config.head_dim], axis=-1)
         if self.key_norm is not None:
             plain = (plain * self.key_norm.gain[: config.head_dim]).astype(q.dtype)
-        return jnp.concatenate([plain, rotate(rotary, positions, config.rope_base)], axis=-1)
+        return jnp.concatenate([plain, rotate(rotary, positions, config.rope)], axis=-1)
 
     def compress(self, x: Inputs, positions: Positions) -> Entries:
         config = self.config
@@ -56,7 +58,7 @@ class MLA(SoftmaxAttention):
             entries["key_scale"] = self.key_norm.inverse_rms(keys).astype(x.dtype)
             rotary = (rotary * self.key_norm.gain[config.head_dim :]).astype(x.dtype)
         if config.mla.rope_dim:
-            entries["rotary_key"] = rotate(rotary, positions, config.rope_base)
+            entries["rotary_key"] = rotate(rotary, positions, config.rope)
         return entries
 
     def expand(self, entries: Entries, positions: Positions) -> tuple[Array, Array]:

@@ -1,30 +1,75 @@
-"""Rotary positions (Su et al., 2021), pairing channel i with channel i + width / 2."""
+"""Rotary positions (Su et al., 2021). Of n rotated channels, i is paired with i + n / 2."""
+
+import math
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from kvlab.configs.rope import Rope, RopeScaling
 from kvlab.kernels_pallas.tiles import cos_sin
 
 
-def frequencies(width: int, base: float) -> Float[np.ndarray, " width"]:
-    """One per channel. Always float32: bf16 cannot tell position 256 from 257."""
-    return np.tile(base ** (-np.arange(0, width, 2) / width), 2).astype(np.float32)
-
-
-def quarter_turn(x: Array) -> Array:
-    """Turns each pair (a, b) into (-b, a)."""
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([-second, first], axis=-1)
-
-
 def rotate(
-    x: Float[Array, "batch time head width"],
-    positions: Int[Array, "batch time"],
-    base: float | None,
+    x: Float[Array, "batch time head width"], positions: Int[Array, "batch time"], rope: Rope | None
 ) -> Float[Array, "batch time head width"]:
-    """Applies RoPE. With a base of None, as in a model without it, returns `x`."""
-    if base is None:
+    """Applies RoPE. With None, as in a model without it, returns `x`."""
+    if rope is None:
         return x
-    cos, sin = cos_sin(positions[..., None, None] * frequencies(x.shape[-1], base))
-    return (x * cos + quarter_turn(x) * sin).astype(x.dtype)
+    cos, sin = cos_sin(positions[..., None, None] * frequencies(x.shape[-1], rope))
+    return amplify(x * cos + quarter_turn(x, rope) * sin, rope).astype(x.dtype)
+
+
+def quarter_turn(x: Array, rope: Rope) -> Array:
+    """Turns each pair (a, b) into (-b, a), and each unrotated channel into 0."""
+    rotated = rope.rotated(x.shape[-1])
+    first, second, rest = jnp.split(x, [rotated // 2, rotated], axis=-1)
+    return jnp.concatenate([-second, first, jnp.zeros_like(rest)], axis=-1)
+
+
+def frequencies(width: int, rope: Rope) -> Float[np.ndarray, " width"]:
+    """One per channel. Always float32: bf16 cannot tell position 256 from 257."""
+    rotated = rope.rotated(width)
+    plain = rope.base ** -np.linspace(0, 1, rotated // 2, endpoint=False)
+    slowed = _slowed_share(plain, rope)
+    scaled = plain * (1 - slowed + slowed / rope.scaling.factor)
+    return np.pad(np.tile(scaled, 2), (0, width - rotated)).astype(np.float32)
+
+
+def _slowed_share(plain: np.ndarray, rope: Rope) -> np.ndarray:
+    """0 for a pair that turns often within the original context, and 1 for one that does not."""
+    scaling, pairs = rope.scaling, len(plain)
+    turns = scaling.original_context / (2 * math.pi)
+    if scaling.kind == "llama3":
+        return np.interp(turns * plain, [scaling.low_freq_factor, scaling.high_freq_factor], [1, 0])
+    if scaling.kind == "yarn":  # Peng et al., arXiv 2309.00071
+        first, last = (
+            pairs * math.log(turns / beta, rope.base)
+            for beta in (scaling.beta_fast, scaling.beta_slow)
+        )
+        if scaling.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
+        return np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
+    return np.ones(pairs)
+
+
+def amplify(x: Array, rope: Rope) -> Array:
+    """YaRN lengthens the rotated channels of queries and keys."""
+    scaling, width = rope.scaling, x.shape[-1]
+    if scaling.kind != "yarn":
+        return x
+    gain = _yarn_gain(scaling, 1.0)
+    if scaling.mscale and scaling.mscale_all_dim:
+        gain = _yarn_gain(scaling, scaling.mscale) / _yarn_gain(scaling, scaling.mscale_all_dim)
+    gains = np.where(np.arange(width) < rope.rotated(width), scaling.attention_factor or gain, 1)
+    return (x * gains.astype(np.float32)).astype(x.dtype)
+
+
+def mla_sharpening(rope: Rope | None) -> float:
+    """The factor by which DeepSeek's YaRN multiplies the softmax's scale."""
+    return 1.0 if rope is None else _yarn_gain(rope.scaling, rope.scaling.mscale_all_dim) ** 2
+
+
+def _yarn_gain(scaling: RopeScaling, mscale: float) -> float:
+    return 1 + 0.1 * mscale * math.log(max(scaling.factor, 1))

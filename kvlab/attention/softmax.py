@@ -24,9 +24,13 @@ class SoftmaxAttention(Attention):
         self, config: AttentionConfig, rngs: nnx.Rngs, value_dim: int | None = None
     ) -> None:
         super().__init__(config, rngs)
-        self.scale = config.head_dim**-0.5
+        self.scale = config.scale or config.head_dim**-0.5
         values = config.num_heads * (value_dim or config.head_dim)
-        self.output = linear(values, config.width, config, rngs, config.output_init_scale)
+        self.output = linear(
+            values, config.width, config, rngs, config.output_init_scale, role="output"
+        )
+        gated = config.output_gate
+        self.gate = linear(config.width, values, config, rngs, role="qkv") if gated else None
 
     @abc.abstractmethod
     def queries(self, x: Inputs, positions: Positions) -> Float[Array, "batch time head key"]:
@@ -68,7 +72,8 @@ class SoftmaxAttention(Attention):
             heads = self.decode(x, context.positions, updated)
         else:
             heads = self._attend(x, entries, context, None if context.cache_is_empty else cache)
-        out = self.output(heads.reshape(*x.shape[:2], -1))
+        heads = heads.reshape(*x.shape[:2], -1)
+        out = self.output(heads if self.gate is None else heads * jax.nn.sigmoid(self.gate(x)))
         if updated is not None:
             # Compiled code cannot raise, and a dropped token must not pass for an answer.
             out = jnp.where(updated.lengths[:, None, None] > updated.capacity, jnp.nan, out)

@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
-from kvlab.configs.fields import RULES, Count, CountOrZero
+from kvlab.configs.fields import RULES, Count, CountOrZero, Positive
+from kvlab.configs.rope import Rope
 from kvlab.errors import KvlabError
 
 
@@ -26,6 +27,7 @@ class MLAConfig:
     rope_dim: CountOrZero = 16  # the key part that heads share; it stays when nothing is rotated
     value_dim: Count | None = None  # None: head_dim
     query_latent: Count | None = None  # None: no bottleneck
+    latent_epsilon: Positive = 1e-6  # of the norms of both latents
 
     def check(self, layer: AttentionConfig) -> None:
         layer.check_rotatable("mla.rope_dim", self.rope_dim)
@@ -75,7 +77,10 @@ class AttentionConfig:
     width: int
     num_heads: int
     head_dim: int
-    rope_base: float | None  # None: no RoPE
+    rope: Rope | None
+    scale: float | None  # of the softmax; None: the key's width ** -0.5
+    output_gate: bool
+    biases: tuple[str, ...]
     qk_norm: bool
     norm_epsilon: float
     output_init_scale: float
@@ -91,7 +96,7 @@ class AttentionConfig:
         return tuple(rank if isinstance(rank, int) else rank[self.index] for rank in ranks)
 
     def check_rotatable(self, name: str, width: int) -> None:
-        if self.rope_base is not None and width % 2:
+        if self.rope is not None and width % 2:
             raise KvlabError(f"RoPE rotates pairs, so {name} must be even, not {width}.")
 
 

@@ -1,12 +1,15 @@
 """The config of a model and of its training."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
+from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 from kvlab.configs import names
 from kvlab.configs.attention import AttentionConfig, DeltaConfig, GQAConfig, LRKVConfig, MLAConfig
+from kvlab.configs.experts import MoEConfig
 from kvlab.configs.fields import RULES, Count, Positive
+from kvlab.configs.rope import Rope, RopeScaling
 from kvlab.configs.sampling import SamplingConfig
 from kvlab.configs.training import DataConfig, TrainConfig
 from kvlab.errors import KvlabError
@@ -18,7 +21,8 @@ class Config:
 
     attention: str | tuple[str, ...] = "mha"  # a variant, a hybrid, or a pattern of layers
     vocab_size: Count = 257
-    context: Count = 128  # the training length, and the size of a learned position table
+    context: Count = 128  # the training length
+    max_positions: Count | None = None  # what the model is made for; None: context
     num_layers: Count = 4
     width: Count = 128
     num_heads: Count = 4
@@ -28,10 +32,20 @@ class Config:
     match_params: bool = False  # resizes each MLP so that its layer is as large as with MHA
     positions: Literal["auto", "rope", "learned", "none"] = "auto"
     rope_base: Positive = 10_000.0
+    rope_share: Annotated[Positive, Field(le=1)] = 1.0  # of a head's channels
     qk_norm: bool = False
+    attention_gate: bool = False  # a sigmoid gate on the heads of softmax layers
+    attention_scale: Positive | None = None  # None: the key's width ** -0.5
+    embedding_scale: Positive = 1.0
+    residual_scale: Positive = 1.0
+    logit_divisor: Positive = 1.0
+    biases: tuple[Literal["qkv", "output", "mlp"], ...] = ()  # linear attention has none
+    norm: Literal["rms", "layer"] = "rms"
     norm_epsilon: Positive = 1e-6
     tie_embeddings: bool = True
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    rope_scaling: RopeScaling = RopeScaling()
+    moe: MoEConfig = MoEConfig()
     gqa: GQAConfig = GQAConfig()
     mla: MLAConfig = MLAConfig()
     lrkv: LRKVConfig = LRKVConfig()
@@ -47,6 +61,15 @@ class Config:
                     f"lrkv.{side}_rank lists {len(ranks)} ranks for {self.num_layers} layers. "
                     "Give one number, or one for each layer."
                 )
+        if self.position_kind == "learned" and self.context > self.position_limit:
+            raise KvlabError(
+                f"context = {self.context} is past the {self.position_limit} learned positions "
+                "(max_positions). Lower it."
+            )
+        if self.rope_base <= 1:
+            raise KvlabError(f"rope_base must be above 1, not {self.rope_base}.")
+        if max(self.moe.dense_layers, default=0) >= self.num_layers:
+            raise KvlabError(f"moe.dense_layers counts from 0 to {self.num_layers - 1}.")
         # Only settings in use are checked: a model without GQA may have any number of heads.
         sections: dict[str, GQAConfig | MLAConfig | LRKVConfig | DeltaConfig]
         sections = {"gqa": self.gqa, "mla": self.mla, "lrkv": self.lrkv}
@@ -68,13 +91,22 @@ class Config:
             return self.positions
         return "none" if self.attention in names.HYBRIDS else "rope"
 
+    @property
+    def position_limit(self) -> int:
+        """The size of a learned position table. Any other model can run past it."""
+        return self.max_positions or self.context
+
     def layer(self, index: int, dtype: str) -> AttentionConfig:
+        rope = Rope(self.rope_base, self.rope_share, self.rope_scaling)
         return AttentionConfig(
             index=index,
             width=self.width,
             num_heads=self.num_heads,
             head_dim=self.head_dim,
-            rope_base=self.rope_base if self.position_kind == "rope" else None,
+            rope=rope if self.position_kind == "rope" else None,
+            scale=self.attention_scale,
+            output_gate=self.attention_gate,
+            biases=self.biases,
             qk_norm=self.qk_norm,
             norm_epsilon=self.norm_epsilon,
             output_init_scale=(2 * self.num_layers) ** -0.5,

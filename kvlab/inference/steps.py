@@ -54,7 +54,7 @@ def extend(
     cache_is_empty: bool = False,
 ) -> Step:
     """`prefill` without its checks. A row that outgrows the cache gets NaN."""
-    hidden, updated = model.hidden_states(
+    hidden, updated, _ = model.hidden_states(
         tokens, segment_ids, cache=cache, cache_is_empty=cache_is_empty
     )
     assert updated is not None

@@ -8,6 +8,7 @@ from kvlab.kernels_pallas.causal.api import causal_attention
 from kvlab.kernels_pallas.decode.api import decode_attention
 from kvlab.kernels_pallas.decode.scores import DotScores, RebuiltScores
 from kvlab.kernels_pallas.delta_rule.api import gated_delta_rule
+from kvlab.kernels_pallas.grouped.api import grouped_matmul
 
 __all__ = [
     "DotScores",
@@ -15,5 +16,6 @@ __all__ = [
     "causal_attention",
     "decode_attention",
     "gated_delta_rule",
+    "grouped_matmul",
     "interpret",
 ]

@@ -6,10 +6,12 @@ import jax
 from flax import nnx
 from jax import Array
 
-from kvlab.attention import AttentionConfig, Context, rms_norm
+from kvlab.attention import AttentionConfig, Context
 from kvlab.attention.base import VARIANTS
+from kvlab.attention.layers import NORMS
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
+from kvlab.model.experts import MixtureOfExperts
 from kvlab.model.mlp import MATRICES, MLP
 
 
@@ -18,18 +20,31 @@ class Block(nnx.Module):
         layer = config.layer(index, dtype)
         # A stream of its own, so that the rest of the model starts alike in every variant.
         attention_rngs = nnx.Rngs(rngs.params())
-        self.attention_norm = rms_norm(config.width, layer)
+        self.residual_scale = config.residual_scale
+        self.attention_norm = NORMS[config.norm](config.width, config.norm_epsilon)
         self.attention = VARIANTS[config.layer_variants[index]](layer, attention_rngs)
-        self.mlp_norm = rms_norm(config.width, layer)
-        hidden = config.mlp_width
-        if config.match_params:
-            hidden = _matching_width(config, layer, count_params(self.attention))
-        self.mlp = MLP(config.mlp, hidden, layer, rngs)
+        self.mlp_norm = NORMS[config.norm](config.width, config.norm_epsilon)
+        self.mlp: MLP | MixtureOfExperts
+        if config.moe.is_sparse(index):
+            self.mlp = MixtureOfExperts(config.moe, layer, rngs)
+        else:
+            hidden = config.mlp_width
+            if config.match_params:
+                hidden = _matching_width(config, layer, count_params(self.attention))
+            self.mlp = MLP(config.mlp, hidden, layer, rngs)
 
-    def __call__(self, x: Array, context: Context, cache: Any = None) -> tuple[Array, Any]:
+    def __call__(
+        self, x: Array, context: Context, cache: Any = None
+    ) -> tuple[Array, Any, dict[str, Array]]:
+        """Returns the outputs, the updated cache, and the taps that this layer has."""
         mixed, cache = self.attention(self.attention_norm(x), context, cache)
-        x += mixed
-        return x + self.mlp(self.mlp_norm(x)), cache
+        x += self.residual_scale * mixed
+        if isinstance(self.mlp, MLP):
+            out, taps = self.mlp(self.mlp_norm(x)), {}
+        else:
+            out, routes = self.mlp(self.mlp_norm(x), context.segment_ids != 0)
+            taps = {"routes": routes.experts, "balance_loss": routes.balance_loss}
+        return x + self.residual_scale * out, cache, taps
 
 
 def count_params(module: nnx.Module) -> int:

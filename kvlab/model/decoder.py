@@ -1,8 +1,9 @@
 """The decoder: embeddings, blocks that each name their attention, and the output head."""
 
 import functools
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +12,19 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from kvlab.attention import Context
-from kvlab.attention.layers import RMSNorm
+from kvlab.attention.layers import NORMS
 from kvlab.configs.config import Config
 from kvlab.configs.fields import check_seed
 from kvlab.data.tokenizers import ByteTokenizer, Tokenizer
-from kvlab.errors import KvlabError
+from kvlab.errors import KvlabError, unknown
 from kvlab.kernels_pallas.backend import target_platform
 from kvlab.kernels_pallas.segments import renumber
 from kvlab.kernels_pallas.tiles import einsum
 from kvlab.model.block import Block
 from kvlab.model.packing import Rows, default_positions, padding_last, reorder
+from kvlab.model.weights import name_of
+
+_TAPS = {"routes", "balance_loss"}
 
 
 @jax.tree_util.register_dataclass
@@ -32,6 +36,12 @@ class Cache:
     @property
     def nbytes(self) -> int:
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self))
+
+
+class Pass(NamedTuple):
+    hidden: Float[Array, "batch time width"]
+    cache: Cache | None
+    taps: dict[str, dict[int, Array]]  # by name, and then by the layers that have it
 
 
 class Decoder(nnx.Module):
@@ -47,9 +57,10 @@ class Decoder(nnx.Module):
 
         self.embedding = table(config.vocab_size)
         self.blocks = nnx.List(Block(config, i, self.dtype, rngs) for i in range(config.num_layers))
-        self.final_norm = RMSNorm(config.width, config.norm_epsilon)
+        self.final_norm = NORMS[config.norm](config.width, config.norm_epsilon)
         self.unembedding = None if config.tie_embeddings else table(config.vocab_size)
-        self.position_table = table(config.context) if config.position_kind == "learned" else None
+        learned = config.position_kind == "learned"
+        self.position_table = table(config.position_limit) if learned else None
 
     def __call__(
         self, tokens: Rows, segment_ids: Rows | None = None, positions: Rows | None = None
@@ -61,11 +72,12 @@ class Decoder(nnx.Module):
             segment_ids: Packed documents, with 0 for padding, whose logits are 0.
             positions: By default, each document counts its tokens from 0.
         """
-        return self.logits(self.hidden_states(tokens, segment_ids, positions)[0])
+        return self.logits(self.hidden_states(tokens, segment_ids, positions).hidden)
 
     def logits(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
         table = self.embedding if self.unembedding is None else self.unembedding
-        return einsum("...w,vw->...v", hidden, table[...], jnp.dtype(self.dtype))
+        logits = einsum("...w,vw->...v", hidden, table[...], jnp.dtype(self.dtype))
+        return logits / self.config.logit_divisor
 
     @functools.partial(jax.jit, static_argnames=("batch", "capacity"))
     def init_cache(self, batch: int, capacity: int) -> Cache:
@@ -81,12 +93,16 @@ class Decoder(nnx.Module):
         cache: Cache | None = None,
         cache_is_empty: bool = False,
         remat: bool = False,
-    ) -> tuple[Float[Array, "batch time width"], Cache | None]:
+        taps: Collection[str] = (),
+    ) -> Pass:
         """The states after the final norm, and the cache with these tokens added.
 
         `cache_is_empty` promises that there is nothing to attend to in the cache, which saves
-        reading it. `remat` recomputes each block in the backward pass.
+        reading it. `remat` recomputes each block in the backward pass. `taps` names what to
+        return from inside: "routes" [batch, time, choice] and "balance_loss" [batch].
         """
+        if strangers := set(taps) - _TAPS:
+            raise KvlabError(unknown("tap", min(strangers), _TAPS))
         tokens = jnp.asarray(tokens)
         segment_ids, positions = (
             x if x is None else jnp.asarray(x) for x in (segment_ids, positions)
@@ -107,15 +123,23 @@ class Decoder(nnx.Module):
         context = Context(positions.astype(jnp.int32), segment_ids, cache_is_empty)
 
         x, layers = self._embed(tokens, context), []
+        tapped: dict[str, dict[int, Array]] = {name: {} for name in taps}
         run_block = jax.checkpoint(Block.__call__) if remat else Block.__call__
         for index, block in enumerate(self.blocks):
-            x, layer = run_block(block, x, context, None if cache is None else cache.layers[index])
+            layer = None if cache is None else cache.layers[index]
+            x, layer, found = run_block(block, x, context, layer)
             layers.append(layer)
+            for name in found.keys() & tapped.keys():
+                tapped[name][index] = found[name]
         x = jnp.where(segment_ids[..., None] != 0, self.final_norm(x), 0)
         if cache is not None:
             last = reorder(context.positions, context.lengths[:, None] - 1)[:, 0]
             cache = Cache(tuple(layers), jnp.where(context.lengths, last + 1, cache.next_position))
-        return x if restore is None else reorder(x, restore), cache
+        if restore is not None:
+            x, tapped = jax.tree.map(
+                lambda y: reorder(y, restore) if y.ndim > 1 else y, (x, tapped)
+            )
+        return Pass(x, cache, tapped)
 
     def check_inputs(
         self,
@@ -142,10 +166,10 @@ class Decoder(nnx.Module):
                 )
 
     def check_length(self, length: int) -> None:
-        if self.position_table is not None and length > self.config.context:
+        if self.position_table is not None and length > self.config.position_limit:
             raise KvlabError(
-                f"This model has learned {self.config.context} positions, and {length} tokens do "
-                "not fit. Use fewer, or a model with a larger `context` or with RoPE."
+                f"This model has learned {self.config.position_limit} positions, and {length} "
+                "tokens do not fit. Use fewer, or a model with RoPE."
             )
 
     def _embed(self, tokens: Rows, context: Context) -> Array:
@@ -154,7 +178,7 @@ class Decoder(nnx.Module):
             rows = table[...].at[index].get(mode="fill", wrap_negative_indices=False)
             return rows.astype(self.dtype)
 
-        x = look_up(self.embedding, tokens)
+        x = self.config.embedding_scale * look_up(self.embedding, tokens)
         if self.position_table is not None:
             x += look_up(self.position_table, context.positions)
         return x
@@ -184,5 +208,9 @@ def abstract_model(config: Config, tokenizer: Tokenizer | None = None) -> Decode
 
 
 def for_inference(model: Decoder) -> Decoder:
-    """Rounds the matrices to the model's dtype. Gains, biases and decay rates stay float32."""
-    return jax.tree.map(lambda x: x.astype(model.dtype) if x.ndim > 1 else x, model)
+    """Rounds the matrices to the model's dtype. Vectors and routers stay float32."""
+
+    def rounded(path: jax.tree_util.KeyPath, x: Array) -> Array:
+        return x if x.ndim < 2 or ".router." in name_of(path) else x.astype(model.dtype)
+
+    return jax.tree.map_with_path(rounded, model)

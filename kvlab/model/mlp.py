@@ -11,9 +11,11 @@ MATRICES = {"gelu": 2, "swiglu": 3}
 
 class MLP(nnx.Module):
     def __init__(self, kind: str, hidden: int, config: AttentionConfig, rngs: nnx.Rngs) -> None:
-        self.gate = linear(config.width, hidden, config, rngs) if kind == "swiglu" else None
-        self.up = linear(config.width, hidden, config, rngs)
-        self.down = linear(hidden, config.width, config, rngs, config.output_init_scale)
+        self.gate = (
+            linear(config.width, hidden, config, rngs, role="mlp") if kind == "swiglu" else None
+        )
+        self.up = linear(config.width, hidden, config, rngs, role="mlp")
+        self.down = linear(hidden, config.width, config, rngs, config.output_init_scale, role="mlp")
 
     def __call__(self, x: Array) -> Array:
         if self.gate is None:

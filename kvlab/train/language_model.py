@@ -118,7 +118,12 @@ def identity(config: Config, corpus: Corpus, seed: int) -> dict[str, Any]:
     return _fixed_settings(config) | {"seed": seed, "data_hash": corpus.fingerprint[:16]}
 
 
-def next_token_loss(model: Decoder, batch: Batch, remat: bool) -> tuple[Array, Array]:
-    hidden, _ = model.hidden_states(batch.tokens, batch.segment_ids, remat=remat)
-    losses = token_losses(model, hidden, batch.targets)
-    return jnp.sum(losses, where=batch.scored), jnp.sum(batch.scored)
+def next_token_loss(model: Decoder, batch: Batch, remat: bool) -> tuple[Array, dict[str, Array]]:
+    hidden, _, taps = model.hidden_states(
+        batch.tokens, batch.segment_ids, remat=remat, taps=["balance_loss"]
+    )
+    loss = jnp.sum(token_losses(model, hidden, batch.targets), where=batch.scored)
+    sums = {"loss": loss, "count": jnp.sum(batch.scored)}
+    if layers := list(taps["balance_loss"].values()):
+        sums["balance_loss"] = jnp.sum(jnp.stack(layers).mean(0) * batch.scored.sum(axis=1))
+    return loss + model.config.moe.balance_weight * sums.get("balance_loss", 0), sums

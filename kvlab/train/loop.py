@@ -95,12 +95,12 @@ def train(task: Task, config: TrainConfig, folder: RunFolder | None, progress: b
 
 def mean_loss(loss: Loss, model: Any, batches: Iterable[Any]) -> float:
     sums = jax.device_get([_summed_loss(loss, model, batch) for batch in batches])
-    return math.fsum(total for total, _ in sums) / max(sum(int(count) for _, count in sums), 1)
+    return math.fsum(x["loss"] for x in sums) / max(sum(int(x["count"]) for x in sums), 1)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _summed_loss(loss: Loss, model: Any, batch: Any) -> tuple[jax.Array, jax.Array]:
-    return loss(model, batch, False)
+def _summed_loss(loss: Loss, model: Any, batch: Any) -> dict[str, jax.Array]:
+    return loss(model, batch, False)[1]
 
 
 class _Log:

@@ -13,19 +13,19 @@ from kvlab.configs.training import TrainConfig
 from kvlab.model.weights import named_arrays, with_arrays
 from kvlab.train.optimizer import make_optimizer, rate_share
 
-# (model, batch, remat) -> the summed loss, and the count of what it sums over.
-Loss = Callable[[Any, Any, bool], tuple[Array, Array]]
+# (model, batch, remat) -> the summed objective, and sums to report: at least the "loss" and the
+# "count" of what all of them sum over.
+Loss = Callable[[Any, Any, bool], tuple[Array, dict[str, Array]]]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
 def train_step(
     loss: Loss, config: TrainConfig, model: Any, optimizer: Any, batch: Any, steps_taken: Array
 ) -> tuple[Any, Any, dict[str, Array]]:
-    mean, gradients = mean_loss_and_gradients(loss, config, model, batch)
+    means, gradients = mean_loss_and_gradients(loss, config, model, batch)
     weights = named_arrays(model)
     updates, optimizer = make_optimizer(config).update(gradients, optimizer, weights)
-    metrics = {
-        "loss": mean,
+    metrics = means | {
         "gradient_norm": optax.tree.norm(gradients),
         "learning_rate": config.learning_rate * rate_share(config)(steps_taken),
     }
@@ -34,20 +34,20 @@ def train_step(
 
 def mean_loss_and_gradients(
     loss: Loss, config: TrainConfig, model: Any, batch: Any
-) -> tuple[Array, dict[str, Array]]:
+) -> tuple[dict[str, Array], dict[str, Array]]:
     """Sums over microbatches and divides once, so that each token weighs the same."""
 
     def summed(piece: Any) -> Any:
-        return jax.value_and_grad(loss, has_aux=True)(model, piece, config.remat)
+        return jax.grad(loss, has_aux=True)(model, piece, config.remat)
 
     def add(total: Any, piece: Any) -> tuple[Any, None]:
         return optax.tree.add(total, summed(piece)), None
 
     if config.microbatches == 1:
-        (total, count), gradients = summed(batch)
+        gradients, sums = summed(batch)
     else:
         pieces = jax.tree.map(lambda x: x.reshape(config.microbatches, -1, *x.shape[1:]), batch)
-        zeros = ((jnp.zeros(()), jnp.zeros((), jnp.int32)), optax.tree.zeros_like(model))
-        ((total, count), gradients), _ = jax.lax.scan(add, zeros, pieces)
-    count = jnp.maximum(count, 1)
-    return total / count, named_arrays(jax.tree.map(lambda x: x / count, gradients))
+        shapes = jax.eval_shape(summed, jax.tree.map(lambda x: x[0], pieces))
+        (gradients, sums), _ = jax.lax.scan(add, optax.tree.zeros_like(shapes), pieces)
+    count = jnp.maximum(sums.pop("count"), 1)
+    return jax.tree.map(lambda x: x / count, (sums, named_arrays(gradients)))

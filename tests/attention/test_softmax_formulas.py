@@ -7,6 +7,7 @@ import pytest
 
 import kvlab
 from kvlab.attention import Context, rotate
+from kvlab.configs.rope import Rope
 from kvlab.model.weights import named_arrays, with_arrays
 from tests.kernels_pallas.support import assert_close
 from tests.support import forward, random_model, random_tokens, small_config
@@ -148,7 +149,16 @@ def test_consecutive_heads_share_a_kv_head():
 def test_rope_stays_precise_in_bf16():
     positions = np.array([257, 4095, 8191])
     x = jnp.asarray(np.random.default_rng(0).normal(size=(1, 3, 1, 128)), jnp.bfloat16)
-    out = rotate(x, positions[None], 1e4)
+    out = rotate(x, positions[None], Rope(1e4))
     expected = [rope(row, t) for row, t in zip(np.float64(x[0, :, 0]), positions, strict=True)]
     assert out.dtype == jnp.bfloat16
     np.testing.assert_allclose(np.float64(out[0, :, 0]), expected, atol=3e-2)
+
+
+@pytest.mark.parametrize(("all_dim", "scale"), [(1, 0.135234), (0.707, 0.114721)])
+def test_yarn_sharpens_mla(all_dim, scale):
+    yarn = {"kind": "yarn", "factor": 40, "mscale": 1, "mscale_all_dim": all_dim}
+    layer, _ = layer_and_weights(
+        attention="mla", head_dim=128, mla={"rope_dim": 64}, rope_scaling=yarn
+    )
+    assert layer.scale == pytest.approx(scale, abs=1e-6)

@@ -17,6 +17,14 @@ from tests.support import forward, random_model, random_tokens, small_config
 LRKV = (16 + 6 * 4) + (16 + 6 * 5)
 STATE = 4 * 10 * 14 + 3 * (2 * 2 * 10 + 4 * 14)  # the recurrence's, and the convolution's
 FACTORED, ONE = {"rotary": "factored"}, {"num_layers": 1}
+EVERY_OPTION = {
+    "rope_share": 0.5,
+    "rope_scaling": {"kind": "yarn", "factor": 8, "original_context": 64},
+    "attention_gate": True,
+    "attention_scale": 0.3,
+    "biases": ["qkv", "output", "mlp"],
+    "norm": "layer",
+}
 # Settings, cached values per token, and values of fixed state; both summed over layers.
 CASES = {
     "mha": ({"attention": "mha", **ONE}, 2 * 6 * 16, 0),
@@ -50,6 +58,7 @@ CASES = {
         4 * 16 + 2 * (7 + 3),
         0,
     ),
+    "lrkv-with-every-option": ({"attention": "lrkv", **EVERY_OPTION, **ONE}, LRKV, 0),
     "gdn": ({"attention": "gdn", **ONE}, 0, STATE),
     "kda": ({"attention": "kda", "delta": {"gate_bound": -5}, **ONE}, 0, STATE),
     "gdn-h": ({"attention": "gdn-h"}, 20 + 8, STATE),
@@ -144,7 +153,8 @@ def test_gradients_match_finite_differences(model):
     weights, probe = named_arrays(model), rng.normal(size=(3, TIME, 37)).astype(np.float32)
     gradients = jax.jit(jax.grad(lambda model: jnp.sum(model(TOKENS, ids) * probe)))(model)
     for name, gradient in named_arrays(jax.device_get(gradients)).items():
-        assert (norm := np.linalg.norm(gradient)) > 0, name
+        norm = np.linalg.norm(gradient)
+        assert norm > 0, name
         step = min(4e-3, 0.5 / norm)  # shorter where it is steep, to stay clear of curvature
         up, down = (
             np.asarray(forward(with_arrays(model, weights | {name: moved}), TOKENS, ids))

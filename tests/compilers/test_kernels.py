@@ -13,6 +13,7 @@ from kvlab.kernels_pallas import (
     causal_attention,
     decode_attention,
     gated_delta_rule,
+    grouped_matmul,
 )
 from tests.compilers.targets import compile_for, every_gpu, every_tpu, isolated
 
@@ -80,6 +81,16 @@ def decode(target, dtype):
         compile_kernels(target, 1, attend, scores, values, array(8, dtype="int32"))
 
 
+def grouped(target):
+    """Kimi Linear's experts, for one token and for a training row."""
+    sizes = array(256, dtype="int32")
+    for dtype in ("bfloat16", "float32"):
+        weights = array(256, 2304, 1024, dtype=dtype)
+        compile_kernels(target, 1, grouped_matmul, array(8, 2304, dtype=dtype), weights, sizes)
+        rows = array(8 * 4096, 2304, dtype=dtype)
+        compile_kernels(target, 3, with_gradients(grouped_matmul), rows, weights, sizes)
+
+
 def splash(target):
     def attend(q, k, v, ids):
         return causal_attention(q, k, v, segment_ids=ids)
@@ -101,6 +112,11 @@ def test_delta_rule(target, per_channel, dtype):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_decode(target, dtype):
     isolated(decode, target, dtype)
+
+
+@pytest.mark.parametrize("target", every_tpu + every_gpu)
+def test_grouped_matmul(target):
+    isolated(grouped, target)
 
 
 @pytest.mark.parametrize("target", every_tpu)

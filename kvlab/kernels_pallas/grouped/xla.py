@@ -1,0 +1,49 @@
+"""A loop over tiles. `lax.ragged_dot` would multiply every row by every group on a CPU."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from kvlab.kernels_pallas.grouped.schedule import schedule
+from kvlab.kernels_pallas.tiles import dot, dot_nt, dot_tn, pad_to, power_of_two
+
+_FETCH_COST = 32  # fetching a group's matrix takes about as long as multiplying this many rows
+
+
+def _tile_rows(rows: int, groups: int) -> int:
+    """Most small groups fit one tile. For large ones it balances fetching against padding."""
+    mean = rows / groups
+    return power_of_two(math.ceil(min(2 * mean, math.sqrt(_FETCH_COST * mean))), at_least=1)
+
+
+def multiply(x: Array, weights: Array, sizes: Array, transposed: bool) -> Array:
+    rows, size = len(x), _tile_rows(len(x), len(sizes))
+    tiles, x = schedule(sizes, rows, size), pad_to(x, 0, rows + size)
+
+    def add_tile(tile: Array, out: Array) -> Array:
+        # What overhangs the group is overwritten by the next tile.
+        block = lax.dynamic_slice_in_dim(x, tiles.start[tile], size)
+        block = (dot_nt if transposed else dot)(block, weights[tiles.group[tile]], x.dtype)
+        return lax.dynamic_update_slice_in_dim(out, block.astype(x.dtype), tiles.start[tile], 0)
+
+    out = jnp.zeros((rows + size, weights.shape[1 if transposed else 2]), x.dtype)
+    return lax.fori_loop(0, tiles.used, add_tile, out)[:rows]
+
+
+def outer_sums(x: Array, y: Array, sizes: Array) -> Array:
+    """x.T @ y over each group's rows, in float32."""
+    rows, size = len(x), _tile_rows(len(x), len(sizes))
+    tiles, padded = schedule(sizes, rows, size), [pad_to(z, 0, rows + size) for z in (x, y)]
+
+    def add_tile(tile: Array, out: Array) -> Array:
+        start, group = tiles.start[tile], tiles.group[tile]
+        inside = start + jnp.arange(size)[:, None] < tiles.end[tile]
+        left, right = (
+            jnp.where(inside, lax.dynamic_slice_in_dim(z, start, size), 0) for z in padded
+        )
+        total = out[group] + dot_tn(left, right, x.dtype)
+        return lax.dynamic_update_index_in_dim(out, total, group, 0)
+
+    out = jnp.zeros((len(sizes), x.shape[1], y.shape[1]), jnp.float32)
+    return lax.fori_loop(0, tiles.used, add_tile, out)
