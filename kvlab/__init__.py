@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kvlab.checkpoints.models import export as export
     from kvlab.checkpoints.models import load as load
     from kvlab.checkpoints.models import save as save
     from kvlab.configs.config import Config as Config
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from kvlab.configs.io import write_config as write_config
     from kvlab.errors import KvlabError as KvlabError
     from kvlab.eval.comparison import compare as compare
+    from kvlab.eval.perplexity import perplexity as perplexity
     from kvlab.inference.generation import generate as generate
     from kvlab.inference.steps import decode_step as decode_step
     from kvlab.inference.steps import prefill as prefill
@@ -28,10 +30,12 @@ _HOMES = {
     "build": "model.decoder",
     "compare": "eval.comparison",
     "decode_step": "inference.steps",
+    "export": "checkpoints.models",
     "fit": "train.language_model",
     "generate": "inference.generation",
     "load": "checkpoints.models",
     "model_size": "model.size",
+    "perplexity": "eval.perplexity",
     "prefill": "inference.steps",
     "preset": "configs.io",
     "read_config": "configs.io",

@@ -1,9 +1,12 @@
 """The one reader of users' text files, and writes that never leave half a file."""
 
 import codecs
+import contextlib
 import gzip
 import json
+import tempfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -111,3 +114,21 @@ def is_vacant(path: Path) -> bool:
     if not path.exists():
         return True
     return path.is_dir() and all(entry.name.startswith(".") for entry in path.iterdir())
+
+
+def check_vacant(path: Path) -> None:
+    if not is_vacant(path):
+        raise KvlabError(f"{path} exists and is not empty. Choose another folder, or delete it.")
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a hidden folder, whose files move into the vacant `path` once all are written."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path, prefix=".partial-") as partial:
+            yield Path(partial)
+            for file in Path(partial).iterdir():
+                file.rename(path / file.name)
+    except OSError as error:
+        raise KvlabError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error

@@ -2,6 +2,7 @@ import importlib.metadata
 import os
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 
 # Most of the suite's time goes to compiling, which these flags halve on a CPU.
 _FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"

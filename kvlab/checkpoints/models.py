@@ -1,51 +1,89 @@
-"""`load` and `save`."""
+"""`load`, `save` and `export`."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from kvlab.checkpoints.huggingface import reader, writer
 from kvlab.checkpoints.store import Checkpoints
 from kvlab.configs import io
-from kvlab.data.tokenizers import tokenizer_from_dict
+from kvlab.data.hub import is_hub_name
+from kvlab.data.tokenizers import Tokenizer, load_tokenizer, tokenizer_from_dict
 from kvlab.errors import KvlabError
-from kvlab.files import is_vacant
+from kvlab.files import check_vacant
 from kvlab.model.decoder import Decoder, abstract_model, for_inference
+
+
+@dataclass(frozen=True)
+class Export:
+    family: str  # the `model_type` of transformers
+    out: Path
+
+
+def load(
+    source: str | Path, dtype: str | None = None, *, tokenizer: str | Path | None = None
+) -> Decoder:
+    """Reads a model with its tokenizer. No code from it is run.
+
+    Args:
+        source: A name on the Hugging Face hub (NAME@REVISION pins it), a folder in that format,
+            a folder that `fit` or `save` wrote, or one checkpoint inside that.
+        dtype: "float32" or "bfloat16". By default float32 on a CPU, and bfloat16 elsewhere.
+        tokenizer: A hub name, a folder or a tokenizer.json, to use instead of the model's own.
+    """
+    dtype = io.from_dict({"dtype": dtype or "auto"}).dtype
+    other = None if tokenizer is None else load_tokenizer(tokenizer)
+    path = reader.download(str(source)) if is_hub_name(source) else Path(source).expanduser()
+    if (path / "config.json").is_file():
+        return reader.read_model(path, str(source), dtype, other)
+    checkpoints, step = _find_checkpoint(path)
+    return _read_checkpoint(checkpoints, step, dtype, other)
+
+
+def loaded(model: Decoder | str | Path) -> Decoder:
+    """For functions that take a model or whatever `load` takes."""
+    return model if isinstance(model, Decoder) else load(model)
 
 
 def save(model: Decoder, path: str | Path) -> None:
     """Writes the weights, config and tokenizer to a new or empty folder."""
     path = Path(path).expanduser()
-    if not is_vacant(path):
-        raise KvlabError(f"{path} exists and is not empty. Choose another folder, or delete it.")
+    check_vacant(path)
     Checkpoints(path).write(0, describe(model), keep=1, weights=model)
 
 
-def load(source: str | Path, dtype: str | None = None) -> Decoder:
-    """Reads the newest checkpoint of a run folder, or the one that the path names.
-
-    Args:
-        source: A folder that `fit` or `save` wrote.
-        dtype: "float32" or "bfloat16". By default float32 on a CPU, and bfloat16 elsewhere.
-    """
-    path = Path(source).expanduser()
-    if path.name.isdecimal() and path.parent.name == "checkpoints" and path.is_dir():
-        checkpoints, step = Checkpoints(path.parent.parent), int(path.name)
-    elif steps := (checkpoints := Checkpoints(path)).steps():
-        step = steps[-1]
-    else:
-        inside = sorted(path.glob("*/checkpoints")) or sorted(path.glob("*/*/checkpoints"))
-        remedy = f"Did you mean {inside[0].parent}?" if inside else "Give a run's --out folder."
-        raise KvlabError(f"Found no checkpoint in {path}. {remedy}")
-    description = checkpoints.description(step)
-    config = io.from_dict(description["config"] | {"dtype": dtype or "auto"}, str(path))
-    tokenizer = description["tokenizer"] and tokenizer_from_dict(description["tokenizer"])
-    return checkpoints.read(
-        step, "weights", jax.eval_shape(for_inference, abstract_model(config, tokenizer))
-    )
+def export(model: Decoder | str | Path, out: str | Path) -> Export:
+    """Writes a new folder that transformers loads, if the model fits one of its families."""
+    out = Path(out).expanduser()
+    check_vacant(out)
+    return Export(writer.write_model(loaded(model), out), out)
 
 
 def describe(model: Decoder) -> dict[str, Any]:
     """All that rebuilds a model but its weights."""
     tokenizer = model.tokenizer and model.tokenizer.to_dict()
     return {"config": io.to_dict(model.config), "tokenizer": tokenizer}
+
+
+def _find_checkpoint(path: Path) -> tuple[Checkpoints, int]:
+    if path.name.isdecimal() and path.parent.name == "checkpoints" and path.is_dir():
+        return Checkpoints(path.parent.parent), int(path.name)
+    if steps := (checkpoints := Checkpoints(path)).steps():
+        return checkpoints, steps[-1]
+    inside = sorted(path.glob("*/checkpoints")) or sorted(path.glob("*/*/checkpoints"))
+    remedy = "Give a run's --out folder, a folder with a config.json, or a name on the hub."
+    remedy = f"Did you mean {inside[0].parent}?" if inside else remedy
+    raise KvlabError(f"Found no checkpoint in {path}. {remedy}")
+
+
+def _read_checkpoint(
+    checkpoints: Checkpoints, step: int, dtype: str, tokenizer: Tokenizer | None
+) -> Decoder:
+    description = checkpoints.description(step)
+    config = io.from_dict(description["config"] | {"dtype": dtype}, str(checkpoints.folder))
+    if tokenizer is None and description["tokenizer"]:
+        tokenizer = tokenizer_from_dict(description["tokenizer"])
+    shapes = jax.eval_shape(for_inference, abstract_model(config, tokenizer))
+    return checkpoints.read(step, "weights", shapes)

@@ -2,29 +2,49 @@
 
 import os
 import sys
+from collections.abc import Callable
+from pathlib import Path
 
 import typer
 
 from kvlab.cli.compare import compare
+from kvlab.cli.evaluate import perplexity
+from kvlab.cli.export import export
 from kvlab.cli.generate import generate
 from kvlab.cli.train import train
 from kvlab.errors import KvlabError
 
-app = typer.Typer(
-    help="Language models that decode in less memory.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for command in (compare, train, generate):
-    app.command()(command)
+
+def _group(summary: str, *commands: Callable[..., None]) -> typer.Typer:
+    group = typer.Typer(
+        help=summary,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for command in commands:
+        group.command()(command)
+    return group
+
+
+app = _group("Language models that decode in less memory.", compare, train, generate, export)
+app.add_typer(_group("Measure a model.", perplexity), name="eval")
 
 
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    _keep_compiled_programs()
     try:
         app(arguments, prog_name="kvlab")
     except KvlabError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+
+
+def _keep_compiled_programs() -> None:
+    """Turns on JAX's persistent cache, through the variables that it reads on import."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kvlab", "jax").expanduser()
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2 << 30))

@@ -19,6 +19,7 @@ def generate(
     prompts: Annotated[
         Path | None, Option(help="A file with a prompt to a line, or JSONL with `prompt`.")
     ] = None,
+    raw: Annotated[bool, Option("--raw", help="Do not apply the chat template.")] = False,
     max_new_tokens: Annotated[int, Option(help="The most tokens for each prompt.")] = 128,
     temperature: Annotated[float | None, Option(help="0 is greedy. Default: the model's.")] = None,
     top_k: Annotated[int | None, Option(help="Sample from the K likeliest tokens.")] = None,
@@ -27,6 +28,7 @@ def generate(
     stop: Annotated[list[str] | None, Option(help="A string that ends a row. Repeatable.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past stop tokens.")] = False,
     prefill_chunk: Annotated[int | None, Option(help="Read prompts in pieces this long.")] = None,
+    tokenizer: options.Tokenizer = None,
     seed: options.Seed = 0,
     batch_size: options.BatchSize = None,
     dtype: options.Dtype = None,
@@ -42,8 +44,9 @@ def generate(
         raise KvlabError("There is no prompt. Give --prompt TEXT, or --prompts FILE with some.")
     streams = len(texts) == 1 and not json
     result = kvlab.generate(
-        kvlab.load(model, dtype),
+        kvlab.load(model, dtype, tokenizer=tokenizer),
         texts,
+        raw=raw,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_k=top_k,

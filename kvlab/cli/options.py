@@ -38,7 +38,9 @@ Dtype = Annotated[
     str | None, Option(help="float32 or bfloat16. Default: float32 on a CPU, else bfloat16.")
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
-Model = Annotated[str, Option(help="A run folder.")]
+Model = Annotated[
+    str, Option(help="A Hugging Face name, a folder in that format, or a run folder.")
+]
 Plugins = Annotated[
     list[str] | None,
     Option(
@@ -54,3 +56,6 @@ Settings = Annotated[
     Option("--set", metavar="KEY=VALUE", help="Change a setting of the config. Repeatable."),
 ]
 Steps = Annotated[int | None, Option(help="Optimiser steps.")]
+Tokenizer = Annotated[
+    str | None, Option(help="A hub name, folder or tokenizer.json, instead of the model's own.")
+]

@@ -11,7 +11,9 @@ from kvlab.cli.output import print_json
 
 
 def train(
-    config: Annotated[str, Argument(metavar="PRESET_OR_YAML", help="Such as tiny.")],
+    config: Annotated[str | None, Argument(metavar="PRESET_OR_YAML", help="Such as tiny.")] = None,
+    model: Annotated[str | None, Option(help="Start from this hub model or folder.")] = None,
+    tokenizer: options.Tokenizer = None,
     attention: Annotated[str | None, Option(help="A variant or a hybrid, such as mla.")] = None,
     data: options.Data = None,
     steps: options.Steps = None,
@@ -28,10 +30,13 @@ def train(
 
     Example: kvlab train tiny --attention lrkv --set lrkv.key_rank=4 --out runs/lrkv
     """
-    name = Path(config).name.removesuffix(".yaml") + (f"-{attention}" if attention else "")
+    name = Path(model or config or "").name.removesuffix(".yaml")
+    name += "-tuned" if model else f"-{attention}" if attention else ""
     run = kvlab.fit(
         config,
         data,
+        model=model,
+        tokenizer=tokenizer,
         attention=attention,
         steps=steps,
         batch_size=batch_size,

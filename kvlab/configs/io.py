@@ -36,15 +36,27 @@ def write_config(config: Config, path: str | Path) -> None:
 
 def resolve(config: Config | str | Path, changes: Mapping[str, Any] | None = None) -> Config:
     """A config, preset name or YAML path, with changes that are checked all together."""
+    source = "" if isinstance(config, Config) or config in _PRESETS else str(config)
+    return from_dict(stated(config) | flatten(changes or {}), source)
+
+
+def stated(config: Config | str | Path) -> dict[str, Any]:
+    """The settings that a preset or a YAML file states, or all of a config's."""
     if isinstance(config, Config):
-        settings, source = flatten(to_dict(config)), ""
-    elif isinstance(config, str) and config in _PRESETS:
-        settings, source = _read_settings(_PRESETS[config]), ""
-    elif (path := Path(config)).is_file() or path.suffix in (".yaml", ".yml"):
-        settings, source = _read_settings(path), str(path)
-    else:
-        raise KvlabError(f"{unknown('preset', str(config), _PRESETS)} Or give a YAML file's path.")
-    return from_dict(settings | flatten(changes or {}), source)
+        return flatten(to_dict(config))
+    if not isinstance(config, str | Path):
+        raise KvlabError(
+            f"Expected a config, a preset's name or a YAML file, not a {type(config).__name__}. "
+            "To train on from a model, pass it as `model=`."
+        )
+    if config in _PRESETS:
+        return _read_settings(_PRESETS[str(config)])
+    if (path := Path(config)).is_file() or path.suffix in (".yaml", ".yml"):
+        return _read_settings(path)
+    raise KvlabError(
+        f"{unknown('preset', str(config), _PRESETS)} Or give a YAML file's path, or start from "
+        "a trained model with --model."
+    )
 
 
 def given(settings: Mapping[str, Any]) -> dict[str, Any]:

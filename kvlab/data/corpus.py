@@ -68,10 +68,12 @@ class Corpus:
             yield _stack(rows + [blank] * (batch_size - len(rows)))
 
 
-def load_corpus(data: str | Path | None, config: Config) -> Corpus:
+def load_corpus(
+    data: str | Path | None, config: Config, tokenizer: Tokenizer | None = None
+) -> Corpus:
     name = DEFAULT_DATA if data is None else str(data)
     texts = read_documents(data, config.data.text_field)
-    tokenizer = load_tokenizer(config.data.tokenizer)
+    tokenizer = tokenizer or load_tokenizer(config.data.tokenizer)
     ending = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.int32)
     documents = [np.concatenate([tokenizer.encode(text), ending]) for text in texts]
     train, held_out = _split(documents, config.data.val_share)

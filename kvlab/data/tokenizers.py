@@ -1,6 +1,6 @@
 """Bytes, or a Hugging Face tokenizer."""
 
-import contextlib
+import dataclasses
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,8 +10,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from kvlab.data import hub
 from kvlab.errors import KvlabError
-from kvlab.files import read_json
+from kvlab.files import read_json, read_text
+
+TOKENIZER_FILES = [
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("chat_template.jinja", "config.json"),
+]
+_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
 @dataclass(frozen=True)
@@ -20,8 +27,10 @@ class ByteTokenizer:
 
     vocab_size: ClassVar[int] = 257
     eos_id: ClassVar[int] = 256
+    chat_template: ClassVar[None] = None
+    special_tokens: ClassVar[tuple[tuple[str, str], ...]] = ()
 
-    def encode(self, text: str) -> np.ndarray:
+    def encode(self, text: str, add_special_tokens: bool = True) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -30,11 +39,27 @@ class ByteTokenizer:
     def to_dict(self) -> dict[str, Any]:
         return {"kind": "bytes"}
 
+    def hub_files(self) -> dict[str, Any]:
+        """As a BPE that knows no word, and so falls back to bytes."""
+        end = "<|endoftext|>"
+        vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {end: self.eos_id}
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        definition = {
+            "version": "1.0",
+            "added_tokens": [{"id": self.eos_id, "content": end, "special": True, **flags}],
+            "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True},
+            "decoder": {"type": "ByteFallback"},
+        }
+        roles = (("eos_token", end),)
+        return HuggingFaceTokenizer(json.dumps(definition), self.eos_id, None, roles).hub_files()
+
 
 @dataclass(frozen=True)
 class HuggingFaceTokenizer:
     definition: str = field(repr=False)  # the text of a tokenizer.json
     eos_id: int | None
+    chat_template: str | None = field(default=None, repr=False)
+    special_tokens: tuple[tuple[str, str], ...] = ()  # such as ("bos_token", "<s>")
 
     @cached_property
     def backend(self) -> Any:
@@ -47,14 +72,22 @@ class HuggingFaceTokenizer:
     def vocab_size(self) -> int:
         return max(self.backend.get_vocab().values()) + 1
 
-    def encode(self, text: str) -> np.ndarray:
-        return np.asarray(self.backend.encode(text).ids, np.int32)
+    def encode(self, text: str, add_special_tokens: bool = True) -> np.ndarray:
+        encoding = self.backend.encode(text, add_special_tokens=add_special_tokens)
+        return np.asarray(encoding.ids, np.int32)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.backend.decode([int(token) for token in tokens])
 
     def to_dict(self) -> dict[str, Any]:
-        return {"kind": "huggingface", "definition": self.definition, "eos_id": self.eos_id}
+        roles = dict(self.special_tokens)
+        return {"kind": "huggingface", **dataclasses.asdict(self), "special_tokens": roles}
+
+    def hub_files(self) -> dict[str, Any]:
+        # The generic class takes tokenizer.json as it is. A family's own would rebuild it.
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **dict(self.special_tokens)}
+        settings |= {"chat_template": self.chat_template} if self.chat_template else {}
+        return {"tokenizer.json": json.loads(self.definition), "tokenizer_config.json": settings}
 
 
 Tokenizer = ByteTokenizer | HuggingFaceTokenizer
@@ -63,46 +96,51 @@ Tokenizer = ByteTokenizer | HuggingFaceTokenizer
 def tokenizer_from_dict(stored: dict[str, Any]) -> Tokenizer:
     if stored["kind"] == "bytes":
         return ByteTokenizer()
-    return HuggingFaceTokenizer(stored["definition"], stored["eos_id"])
+    roles = tuple(sorted(stored["special_tokens"].items()))
+    return HuggingFaceTokenizer(
+        stored["definition"], stored["eos_id"], stored["chat_template"], roles
+    )
 
 
-def load_tokenizer(name: str) -> Tokenizer:
+def load_tokenizer(name: str | Path) -> Tokenizer:
     """Takes `bytes`, a tokenizer.json, a folder with one, or a name on the hub."""
     if name == "bytes":
         return ByteTokenizer()
-    path = Path(name).expanduser()
-    path = path if path.exists() else _download(name)
+    on_hub = hub.is_hub_name(name) and not str(name).endswith(".json")
+    path = hub.download(str(name), TOKENIZER_FILES) if on_hub else Path(name).expanduser()
     path = path / "tokenizer.json" if path.is_dir() else path
+    if not path.is_file():
+        raise KvlabError(f"Found no tokenizer.json at {name}. Name a model or folder with one.")
+    return read_tokenizer(path)
+
+
+def read_tokenizer(path: Path) -> HuggingFaceTokenizer:
+    """Reads a tokenizer.json, and the special tokens and chat template that lie beside it."""
+
+    def beside(name: str) -> dict[str, Any]:
+        return read_json(path.with_name(name)) if path.with_name(name).exists() else {}
+
     # A stored truncation or padding would silently cut or stuff every document.
     definition = json.dumps(read_json(path) | {"truncation": None, "padding": None})
     try:
         backend = HuggingFaceTokenizer(definition, None).backend
     except Exception as error:  # the library raises plain Exceptions
         raise KvlabError(f"{path} is not a Hugging Face tokenizer.json: {error}") from error
-    return HuggingFaceTokenizer(definition, _eos_id(path.parent, backend))
+    settings = beside("special_tokens_map.json") | beside("tokenizer_config.json")
+    stated = {role: settings[role] for role in _ROLES if settings.get(role)}
+    roles = {role: x["content"] if isinstance(x, dict) else x for role, x in stated.items()}
+    if "eos_token" in roles:
+        eos_id = backend.token_to_id(roles["eos_token"])
+    else:
+        ids = beside("config.json").get("eos_token_id")
+        eos_id = next(iter(ids), None) if isinstance(ids, list) else ids
+    template = _chat_template(path.with_name("chat_template.jinja"), settings.get("chat_template"))
+    return HuggingFaceTokenizer(definition, eos_id, template, tuple(sorted(roles.items())))
 
 
-def _download(name: str) -> Path:
-    import huggingface_hub
-
-    try:
-        path = huggingface_hub.hf_hub_download(name, "tokenizer.json")
-        for companion in ("tokenizer_config.json", "config.json"):
-            with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
-                huggingface_hub.hf_hub_download(name, companion)
-    except Exception as error:  # its HTTP client's errors share no base class with its own
-        raise KvlabError(
-            f"Found no tokenizer {name!r} on disk or on the hub ({type(error).__name__}). Check "
-            "the name and the connection, or set data.tokenizer to a folder or to 'bytes'."
-        ) from error
-    return Path(path)
-
-
-def _eos_id(folder: Path, backend: Any) -> int | None:
-    def setting(file: str, key: str) -> Any:
-        return read_json(folder / file).get(key) if (folder / file).exists() else None
-
-    if token := setting("tokenizer_config.json", "eos_token"):
-        return backend.token_to_id(token["content"] if isinstance(token, dict) else token)
-    ids = setting("config.json", "eos_token_id")
-    return next(iter(ids), None) if isinstance(ids, list) else ids
+def _chat_template(file: Path, stated: Any) -> str | None:
+    if file.exists():
+        return read_text(file)
+    if isinstance(stated, list):
+        return {entry["name"]: entry["template"] for entry in stated}.get("default")
+    return stated

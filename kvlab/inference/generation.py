@@ -4,12 +4,14 @@ import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from kvlab.attention import SlotCache
+from kvlab.checkpoints.models import loaded
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
 from kvlab.configs.sampling import SamplingConfig
@@ -32,9 +34,10 @@ class Generation:
 
 
 def generate(
-    model: Decoder,
+    model: Decoder | str | Path,
     prompts: str | Sequence[Prompt] | np.ndarray,
     *,
+    raw: bool = False,
     max_new_tokens: int = 128,
     temperature: float | None = None,
     top_k: int | None = None,
@@ -50,7 +53,8 @@ def generate(
     """Continues each prompt.
 
     Args:
-        prompts: Texts or lists of token ids, of any lengths.
+        prompts: Texts, lists of chat messages or lists of token ids, of any lengths.
+        raw: Continues texts as they are, even if the model has a chat template.
         temperature, top_k, top_p, repetition_penalty: By default those of `config.sampling`.
             Temperature 0 is greedy. Giving top_k or top_p to a greedy model samples at 1.
         stop: Strings that end a row.
@@ -64,11 +68,13 @@ def generate(
     counts = {"max_new_tokens": max_new_tokens, "batch_size": batch_size}
     for name, count in io.given(counts | {"prefill_chunk": prefill_chunk}).items():
         check_count(name, count)
+    model = loaded(model)
     stop = [stop] if isinstance(stop, str) else list(stop)
     if "" in stop or (stop and model.tokenizer is None):
         raise KvlabError("A stop string must not be empty, and needs a model with a tokenizer.")
     encoded = [
-        encode(model, prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)
+        encode(model, prompt, raw)
+        for prompt in ([prompts] if isinstance(prompts, str) else prompts)
     ]
     if not encoded:
         raise KvlabError("There is no prompt. Give at least one.")
@@ -97,12 +103,7 @@ def _sampling(model: Decoder, ignore_eos: bool, **choices: float | None) -> Samp
     if model.config.sampling.temperature == 0 and given.keys() & {"top_k", "top_p"}:
         given.setdefault("temperature", 1.0)
     config = io.resolve(model.config, {"sampling": given}).sampling
-    eos = (
-        ()
-        if model.tokenizer is None or model.tokenizer.eos_id is None
-        else (model.tokenizer.eos_id,)
-    )
-    return dataclasses.replace(config, stop_tokens=() if ignore_eos else config.stop_tokens + eos)
+    return dataclasses.replace(config, stop_tokens=() if ignore_eos else model.stop_tokens)
 
 
 @dataclass

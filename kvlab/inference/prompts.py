@@ -1,34 +1,45 @@
 """Prompts as token ids, read into a cache."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from kvlab.data import chat
 from kvlab.errors import KvlabError
 from kvlab.files import is_unicode
 from kvlab.inference.steps import Step, compiled_extend
 from kvlab.kernels_pallas.tiles import power_of_two, round_up
 from kvlab.model.decoder import Cache, Decoder
 
-Prompt = str | Sequence[int] | np.ndarray
+Prompt = str | chat.Messages | Sequence[int] | np.ndarray
 
 
-def encode(model: Decoder, prompt: Prompt) -> np.ndarray:
-    if isinstance(prompt, str):
-        if model.tokenizer is None:
-            raise KvlabError("This model has no tokenizer. Give each prompt as token ids.")
-        if not is_unicode(prompt):
-            raise KvlabError(f"The prompt {prompt!r:.60} is not valid Unicode. Give it as UTF-8.")
-        tokens = model.tokenizer.encode(prompt)
-    else:
-        tokens = np.asarray(prompt)
+def encode(model: Decoder, prompt: Prompt, raw: bool) -> np.ndarray:
+    is_chat = isinstance(prompt, list | tuple) and any(isinstance(x, Mapping) for x in prompt)
+    tokens = _tokenize(model, prompt, raw) if is_chat or isinstance(prompt, str) else prompt
+    tokens = np.asarray(tokens)
     if tokens.ndim != 1:
         raise KvlabError("Give a list of prompts, each of which is text or a list of token ids.")
     if not tokens.size:
         raise KvlabError("A prompt is empty. Give at least one token to continue from.")
     model.check_inputs(tokens[None])
     return tokens
+
+
+def _tokenize(model: Decoder, prompt: Any, raw: bool) -> np.ndarray:
+    """Text is a user's turn if the model has a chat template."""
+    tokenizer = model.require_tokenizer()
+    template = None if raw else tokenizer.chat_template
+    if template and prompt:
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        prompt = chat.render(template, messages, dict(tokenizer.special_tokens))
+    if not isinstance(prompt, str):
+        raise KvlabError("Messages need a chat template, and none is in use. Give plain text.")
+    if not is_unicode(prompt):
+        raise KvlabError(f"The prompt {prompt!r:.60} is not valid Unicode. Give it as UTF-8.")
+    return tokenizer.encode(prompt, add_special_tokens=not template)  # a template adds its own
 
 
 def bucket(length: int) -> int:

@@ -141,6 +141,20 @@ class Decoder(nnx.Module):
             )
         return Pass(x, cache, tapped)
 
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        eos = self.tokenizer.eos_id if self.tokenizer else None
+        stops = (*self.config.sampling.stop_tokens, eos)
+        return tuple(token for token in dict.fromkeys(stops) if token is not None)
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise KvlabError(
+                "This model has no tokenizer.json, so it works only on token ids. Name a hub "
+                "model or folder that has one, with --tokenizer or kvlab.load(..., tokenizer=...)."
+            )
+        return self.tokenizer
+
     def check_inputs(
         self,
         tokens: Array | np.ndarray,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kvlab.checkpoints.models import describe
@@ -15,10 +16,12 @@ from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.configs.fields import check_seed
 from kvlab.data.corpus import Batch, Corpus, load_corpus
+from kvlab.errors import KvlabError
 from kvlab.model.block import count_params
 from kvlab.model.decoder import Decoder, abstract_model, build
 from kvlab.model.losses import token_losses
 from kvlab.train.loop import Metrics, Task, train
+from kvlab.train.pretrained import Pretrained
 
 # These leave a run's result as it is, to rounding, so they may change when it resumes.
 _FREE_SETTINGS = {
@@ -46,9 +49,11 @@ class Run:
 
 
 def fit(
-    config: Config | str | Path,
+    config: Config | str | Path | None = None,
     data: str | Path | None = None,
     *,
+    model: Decoder | str | Path | None = None,
+    tokenizer: str | Path | None = None,
     attention: str | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -64,6 +69,9 @@ def fit(
     Args:
         config: A config, a preset's name, or a YAML file.
         data: A text or JSONL file, a folder or a glob. By default, Python's standard library.
+        model: A model to start from, or whatever `load` takes. It is left unchanged. Its config
+            applies, changed by what `config` and the other arguments state.
+        tokenizer: A hub name, a folder or a tokenizer.json, instead of the config's or model's.
         attention, steps, batch_size, checkpoint_every, dtype: Change those settings.
         settings: Changes any others, such as `{"lrkv.key_rank": 4}`.
         seed: Of the weights and of the order of the batches.
@@ -77,30 +85,58 @@ def fit(
         "train.batch_size": batch_size,
         "train.checkpoint_every": checkpoint_every,
     }
-    config = io.resolve(config, io.flatten(settings or {}) | io.given(named))
-    return Job(config, load_corpus(data, config), seed, out).run(progress)
+    changes = io.flatten(settings or {}) | io.given(named)
+    start = None
+    if model is not None:
+        start = Pretrained(model, tokenizer)
+        config = start.config((io.stated(config) if config else {}) | changes)
+    elif config is not None:
+        config = io.resolve(
+            config, changes | ({"data.tokenizer": str(tokenizer)} if tokenizer else {})
+        )
+    else:
+        raise KvlabError("Name a preset such as tiny, a YAML file, or a --model to start from.")
+    corpus = load_corpus(data, config, start.tokenizer if start else None)
+    return Job(config, corpus, seed, out, start).run(progress)
 
 
 class Job:
     """A run that has passed every check. Nothing is compiled or written until `run`."""
 
-    def __init__(self, config: Config, corpus: Corpus, seed: int, out: str | Path | None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        corpus: Corpus,
+        seed: int,
+        out: str | Path | None,
+        start: Pretrained | None = None,
+    ) -> None:
         check_seed(seed)
-        vocab_size = max(config.vocab_size, corpus.tokenizer.vocab_size)
+        vocab_size = max(config.vocab_size, 0 if start else corpus.tokenizer.vocab_size)
         self.config = dataclasses.replace(config, vocab_size=vocab_size)
-        self.corpus, self.seed = corpus, seed
-        self.params = count_params(abstract_model(self.config))
+        self.corpus, self.seed, self.start = corpus, seed, start
+        shapes = abstract_model(self.config)
+        shapes.check_inputs(np.array([[corpus.train.tokens.max(), corpus.validation.tokens.max()]]))
+        self.params = count_params(shapes)
         self.folder = None
         if out is not None:
-            self.folder = RunFolder(out, identity(self.config, corpus, seed), DEFAULT_SETTINGS)
+            this_run = identity(self.config, corpus, seed)
+            this_run |= {"initial_weights_hash": start.fingerprint()} if start else {}
+            self.folder = RunFolder(out, this_run, DEFAULT_SETTINGS)
+
+    def _init(self) -> Decoder:
+        if self.start:
+            return self.start.build(self.config)
+        return build(self.config, self.seed, tokenizer=self.corpus.tokenizer)
 
     def run(self, progress: bool) -> Run:
         config, corpus, settings = self.config, self.corpus, self.config.train
         rows = settings.batch_size // settings.microbatches
-        name = config.attention if isinstance(config.attention, str) else "+".join(config.attention)
+        name = config.attention
+        name = name if isinstance(name, str) else "+".join(dict.fromkeys(name))
         task = Task(
             label=f"{name}, seed {self.seed}",
-            init=lambda: build(config, self.seed, tokenizer=corpus.tokenizer),
+            init=self._init,
             loss=next_token_loss,
             train_batches=lambda start: corpus.train_batches(settings.batch_size, self.seed, start),
             validation_batches=lambda: corpus.validation_batches(rows, settings.val_tokens),

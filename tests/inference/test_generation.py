@@ -6,6 +6,8 @@ import pytest
 
 import kvlab
 from kvlab.inference.prompts import bucket
+from kvlab.inference.steps import compiled_extend
+from kvlab.model.decoder import abstract_model
 from kvlab.model.weights import named_arrays, with_arrays
 from tests.support import forward, random_model, small_config, traces
 
@@ -129,3 +131,15 @@ def test_a_full_or_donated_cache_is_refused():
     with pytest.raises(kvlab.KvlabError, match="room for 4 tokens"):
         kvlab.decode_step(model, tokens[:, 0], full)
     assert np.isnan(jax.jit(kvlab.decode_step)(model, tokens[:, 0], full)[0]).all()
+
+
+@pytest.mark.parametrize("attention", ["gqa", "mla", "lrkv"])
+def test_a_step_never_copies_the_cache(attention):
+    model = abstract_model(small_config(attention=attention))
+
+    def scratch_bytes(capacity):
+        cache = jax.eval_shape(lambda model: model.init_cache(2, capacity), model)
+        step = compiled_extend.lower(model, cache, np.ones((2, 1), np.int32), None, False)
+        return step.compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch_bytes(65536) == scratch_bytes(1024)

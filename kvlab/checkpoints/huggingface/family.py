@@ -1,0 +1,117 @@
+"""What a family of checkpoints must say of itself, and the parts that most have in common."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from kvlab.checkpoints.huggingface.settings import HubConfig, Settings, read_rope, write_rope
+from kvlab.configs import io
+from kvlab.configs.config import Config
+
+
+class Family:
+    """Translates config.json both ways.
+
+    `write` need not check that a config fits: export reads the result back and compares.
+    """
+
+    model_type: ClassVar[str]
+    architecture: ClassVar[str]
+    keys: ClassVar[Mapping[str, str]] = {
+        "vocab_size": "vocab_size",
+        "width": "hidden_size",
+        "num_layers": "num_hidden_layers",
+        "num_heads": "num_attention_heads",
+        "mlp_width": "intermediate_size",
+        "norm_epsilon": "rms_norm_eps",
+        "tie_embeddings": "tie_word_embeddings",
+    }
+    own_keys: ClassVar[Mapping[str, str]] = {}  # ours to theirs, beside `keys`
+    aliases: ClassVar[Mapping[str, str]] = {}  # their key, to another spelling of it
+    defaults: ClassVar[Mapping[str, Any]] = {}  # of their keys
+    fixed: ClassVar[Mapping[str, Any]] = {}  # our settings
+    only: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # their keys, and the supported values
+    prefix: ClassVar[str] = "model."
+    renames: ClassVar[Mapping[str, str]] = {}  # patterns, from common tensor names to published
+    can_tie: ClassVar[bool] = True  # whether transformers honours tie_word_embeddings
+    gain_offset: ClassVar[float] = 0.0  # what the family adds to the stored gain of a norm
+
+    def complete(self, stored: Mapping[str, Any]) -> HubConfig:
+        """With one spelling of each key, and the defaults."""
+        respelt = {key: stored[alias] for key, alias in self.aliases.items() if alias in stored}
+        usual = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, "rope_theta": 10_000.0}
+        return HubConfig({**usual, **self.defaults, **respelt, **stored})
+
+    def read(self, hub: HubConfig) -> Settings:
+        for key, supported in {"hidden_act": ("silu", "swish"), **self.only}.items():
+            hub.require(key, *supported)
+        mapped = {ours: hub[theirs] for ours, theirs in {**self.keys, **self.own_keys}.items()}
+        limit = hub.get("max_position_embeddings")
+        return {"mlp": "swiglu", "max_positions": limit, **mapped, **self.fixed}
+
+    def write(self, config: Config) -> Settings:
+        settings = io.flatten(io.to_dict(config))
+        mapped = {theirs: settings[ours] for ours, theirs in {**self.keys, **self.own_keys}.items()}
+        return {
+            "model_type": self.model_type,
+            "architectures": [self.architecture],
+            "max_position_embeddings": config.position_limit,
+            **mapped,
+        }
+
+    def rotates_neighbours(self, hub: HubConfig) -> bool:
+        """Whether RoPE pairs channel 2i with 2i + 1, where ours pairs the two halves."""
+        return False
+
+
+class GroupedFamily(Family):
+    """With GQA and RoPE."""
+
+    def read(self, hub: HubConfig) -> Settings:
+        hub.require("use_sliding_window", False)
+        hub.require("rope_interleaved", False)
+        for kind in hub.get("layer_types") or ():
+            HubConfig(layer_types=kind).require("layer_types", "full_attention", "linear_attention")
+        heads = hub["num_attention_heads"]
+        groups = hub.get("num_key_value_heads") or heads
+        return super().read(hub) | {
+            "attention": {1: "mqa", heads: "mha"}.get(groups, "gqa"),
+            "gqa.num_kv_heads": groups,
+            "head_dim": hub.get("head_dim") or hub["hidden_size"] // heads,
+            "biases": read_biases(hub),
+            **read_rope(hub, partial="partial_rotary_factor" in self.defaults),
+        }
+
+    def write(self, config: Config) -> Settings:
+        return super().write(config) | {
+            "num_key_value_heads": max(kv_heads(config), default=1),
+            "head_dim": config.head_dim,
+            "attention_bias": "qkv" in config.biases,
+            **write_rope(config),
+        }
+
+
+def read_biases(hub: HubConfig) -> list[str]:
+    attention = ["qkv", "output"] if hub.get("attention_bias") else []
+    return attention + (["mlp"] if hub.get("mlp_bias") else [])
+
+
+def kv_heads(config: Config) -> set[int]:
+    """Of the layers with MHA, MQA or GQA."""
+    counts = {"mha": config.num_heads, "mqa": 1, "gqa": config.gqa.num_kv_heads}
+    return {counts[variant] for variant in config.layer_variants if variant in counts}
+
+
+def dense_layers(config: Config) -> list[int]:
+    return [layer for layer in range(config.num_layers) if not config.moe.is_sparse(layer)]
+
+
+def delta_sizes(config: Config) -> Settings:
+    """With their defaults worked out."""
+    delta = config.delta
+    key_heads = delta.num_key_heads or config.num_heads
+    return {
+        "delta.num_key_heads": key_heads,
+        "delta.num_value_heads": delta.num_value_heads or key_heads,
+        "delta.key_dim": delta.key_dim or config.head_dim,
+        "delta.value_dim": delta.value_dim or config.head_dim,
+    }

@@ -1,0 +1,130 @@
+"""Reads a model in the Hugging Face format. Everything is checked before a weight is read."""
+
+import logging
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from kvlab.checkpoints.huggingface import configs, names, shards
+from kvlab.checkpoints.huggingface.family import Family
+from kvlab.checkpoints.huggingface.links import Link
+from kvlab.checkpoints.huggingface.settings import HubConfig, read_sampling
+from kvlab.configs import io
+from kvlab.configs.config import Config
+from kvlab.data import hub
+from kvlab.data.tokenizers import TOKENIZER_FILES, Tokenizer, read_tokenizer
+from kvlab.errors import KvlabError
+from kvlab.files import read_json
+from kvlab.model.decoder import Decoder, abstract_model, for_inference
+from kvlab.model.weights import named_arrays, with_arrays
+
+_FLOATS = ("BF16", "F16", "F32", "F64")
+
+
+def download(name: str) -> Path:
+    """The small files come first, so that an unsupported model costs no large download."""
+    small = ["config.json", "generation_config.json", shards.INDEX, *TOKENIZER_FILES]
+    folder = hub.download(name, small)
+    _read_config(folder, name)
+    return hub.download(name, small + shards.shard_names(folder))
+
+
+def read_model(folder: Path, source: str, dtype: str, tokenizer: Tokenizer | None) -> Decoder:
+    stored, config = _read_config(folder, source)
+    if tokenizer is None and (folder / "tokenizer.json").exists():
+        tokenizer = read_tokenizer(folder / "tokenizer.json")
+    generation = folder / "generation_config.json"
+    sampling = read_sampling(stored, read_json(generation) if generation.exists() else {})
+    config = io.resolve(config, {"dtype": dtype, "sampling": sampling, "data.tokenizer": source})
+    model = jax.eval_shape(for_inference, abstract_model(config, tokenizer))
+    family, shapes = configs.family_of(stored), named_arrays(model)
+    tensors = _by_common_name(shards.list_tensors(folder))
+    settings = family.complete(stored)
+    links = names.Table(model, family, settings, tensors.__contains__).links()
+    try:
+        _check_needed(links, tensors, shapes, family)
+        _check_spare(links, tensors, settings)
+    except KvlabError as error:
+        raise KvlabError(f"{source}: {error}") from None
+    arrays = {}
+    # The largest first, so that its passing copies come while little else is in memory.
+    for link in sorted(links, key=lambda link: -sum(shapes[name].size for name in link.ours)):
+        for name, x in link.read(lambda name: tensors[name].read(), shapes).items():
+            placed = jax.device_put(np.ascontiguousarray(x, shapes[name].dtype))
+            arrays[name] = placed.block_until_ready()
+    return with_arrays(model, arrays)
+
+
+def _read_config(folder: Path, source: str) -> tuple[dict[str, Any], Config]:
+    stored = read_json(folder / "config.json")
+    try:
+        return stored, configs.read_config(stored)
+    except KvlabError as error:
+        raise KvlabError(f"{source}, config.json: {error}") from None
+
+
+def _by_common_name(tensors: Iterable[shards.Stored]) -> dict[str, shards.Stored]:
+    found: dict[str, shards.Stored] = {}
+    for tensor in tensors:
+        first = found.setdefault(names.common_name(tensor.name), tensor)
+        if first is not tensor:
+            raise KvlabError(
+                f"{first.name} in {first.file} is stored again as {tensor.name} in "
+                f"{tensor.file.name}. Remove the stale one."
+            )
+    return found
+
+
+def _check_needed(
+    links: list[Link],
+    tensors: Mapping[str, shards.Stored],
+    shapes: Mapping[str, Any],
+    family: Family,
+) -> None:
+    if missing := [name for link in links for name in link.theirs if name not in tensors]:
+        raise KvlabError(
+            f"Missing tensors: {_listed(names.published_name(x, family) for x in missing)}. "
+            "Download the model again, and check that config.json belongs to it."
+        )
+    for link in links:
+        shape = link.their_shape(shapes)
+        for tensor in (tensors[name] for name in link.theirs):
+            if tensor.dtype not in _FLOATS:
+                raise KvlabError(
+                    f"{tensor.name} is quantised ({tensor.dtype}). Use a bf16 or float32 copy."
+                )
+            if tensor.shape != shape:
+                raise KvlabError(
+                    f"{tensor.name} has shape {tensor.shape}, but config.json implies {shape}. "
+                    "Check that the two belong together."
+                )
+
+
+def _check_spare(links: list[Link], tensors: Mapping[str, shards.Stored], hub: HubConfig) -> None:
+    needed = {name for link in links for name in link.theirs}
+    spare = {name: tensor for name, tensor in tensors.items() if name not in needed}
+    if head := spare.pop("lm_head.weight", None):
+        table = tensors[next(link.theirs[0] for link in links if link.ours[0] == "embedding")]
+        if not np.array_equal(head.read(), table.read()):
+            raise KvlabError(
+                f"{head.name} differs from {table.name}, though config.json ties them. Set "
+                "tie_word_embeddings to false there."
+            )
+    if extra := [tensor.name for name, tensor in spare.items() if not names.is_unused(name, hub)]:
+        raise KvlabError(
+            f"Extra tensors that this architecture has no place for: {_listed(extra)}. Check that "
+            "config.json belongs to these weights, and merge any adapters."
+        )
+    if spare:
+        patterns = (re.sub(r"(h|experts)\.\d+", r"\1.*", tensor.name) for tensor in spare.values())
+        listed = _listed(dict.fromkeys(patterns), most=40)
+        logging.getLogger("kvlab").warning("Skipped %d unused tensors: %s.", len(spare), listed)
+
+
+def _listed(items: Iterable[str], most: int = 5) -> str:
+    items = list(items)
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if items[most:] else "")

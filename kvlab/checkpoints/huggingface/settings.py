@@ -1,0 +1,105 @@
+"""The parts of config.json and generation_config.json that families share."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from kvlab.configs.config import Config
+from kvlab.errors import KvlabError
+
+Settings = dict[str, Any]
+
+# For each kind of RoPE scaling: the keys that it needs, and those that it may have.
+_ROPE_KEYS = {
+    "none": ((), ()),
+    "linear": (("factor",), ()),
+    "llama3": (("factor", "low_freq_factor", "high_freq_factor"), ()),
+    "yarn": (
+        ("factor",),
+        ("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "attention_factor"),
+    ),
+}
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
+_IGNORED_SAMPLING = (
+    *("min_p", "typical_p", "num_beams", "no_repeat_ngram_size", "min_new_tokens"),
+    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "forced_eos_token_id"),
+)
+
+
+class HubConfig(dict[str, Any]):
+    """A config.json, whose errors name the key."""
+
+    def __missing__(self, key: str) -> Any:
+        raise KvlabError(f"{key!r} is missing. Restore the file from the model's source.")
+
+    def require(self, key: str, *supported: Any) -> None:
+        """Refuses a setting that would change the output. It may be absent."""
+        if self.get(key) is not None and self[key] not in supported:
+            wanted = " or ".join(map(repr, supported)) or "null"
+            raise KvlabError(
+                f"{key} = {self[key]!r:.80} is not supported, and would change the output. "
+                f"Use a checkpoint in which it is {wanted}."
+            )
+
+
+def read_rope(hub: HubConfig, partial: bool) -> Settings:
+    """Reads both `rope_scaling`, as published, and `rope_parameters`, as transformers 5 saves."""
+    outer = {key: hub.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    rope = HubConfig(outer | (hub.get("rope_scaling") or hub.get("rope_parameters") or {}))
+    rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
+    rope.require("rope_type", "default", "linear", "llama3", "yarn")
+    if not partial:
+        rope.require("partial_rotary_factor", 1)
+    kind = rope["rope_type"].replace("default", "none")
+    needed, optional = _ROPE_KEYS[kind]
+    scaling = {"kind": kind} | {key: rope[key] for key in needed}
+    scaling |= {key: rope[key] for key in optional if rope.get(key) is not None}
+    if kind in ("llama3", "yarn"):
+        stated = hub.get(_ORIGINAL_CONTEXT) or rope.get(_ORIGINAL_CONTEXT)
+        scaling["original_context"] = stated or hub["max_position_embeddings"]
+    return {
+        "positions": "rope",
+        "rope_base": rope["rope_theta"],
+        "rope_share": rope["partial_rotary_factor"] or 1,
+        "rope_scaling": scaling,
+    }
+
+
+def write_rope(config: Config) -> Settings:
+    """In the published form, which every version of transformers reads."""
+    scaling = config.rope_scaling
+    values = {key: getattr(scaling, key) for keys in _ROPE_KEYS[scaling.kind] for key in keys}
+    stored = {key: value for key, value in values.items() if value or value is False}
+    if scaling.kind in ("llama3", "yarn"):
+        stored[_ORIGINAL_CONTEXT] = scaling.original_context
+    return {
+        "rope_theta": config.rope_base,
+        "rope_scaling": {"rope_type": scaling.kind, **stored} if stored else None,
+    }
+
+
+def read_sampling(hub: Mapping[str, Any], generation: Mapping[str, Any]) -> Settings:
+    stated = {key: value for key, value in generation.items() if value is not None}
+    if ignored := [key for key in _IGNORED_SAMPLING if stated.get(key) not in (None, 0, 1, [])]:
+        logging.getLogger("kvlab").warning("kvlab does not apply the model's %s.", ignored)
+    stops = stated.get("eos_token_id", hub.get("eos_token_id"))
+    settings = {
+        "stop_tokens": [] if stops is None else stops if isinstance(stops, list) else [stops],
+        "repetition_penalty": stated.get("repetition_penalty", 1),
+    }
+    if stated.get("do_sample"):
+        defaults = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # those of transformers
+        settings |= {key: stated.get(key, value) for key, value in defaults.items()}
+    return settings
+
+
+def write_sampling(config: Config, stop_tokens: list[int]) -> Settings:
+    sampling = config.sampling
+    stored = {
+        "eos_token_id": stop_tokens or None,
+        "repetition_penalty": sampling.repetition_penalty,
+    }
+    if not sampling.temperature:
+        return dict(stored)
+    choices = {key: getattr(sampling, key) for key in ("temperature", "top_k", "top_p")}
+    return {**stored, "do_sample": True, **choices}

@@ -1,0 +1,45 @@
+"""Writes a model in the Hugging Face format, under the names that its family publishes."""
+
+import json
+from pathlib import Path
+
+from kvlab.checkpoints.huggingface import configs, names, shards
+from kvlab.checkpoints.huggingface.links import AS_IS, Link
+from kvlab.checkpoints.huggingface.settings import write_sampling
+from kvlab.configs import io
+from kvlab.configs.config import Config
+from kvlab.errors import KvlabError
+from kvlab.files import new_folder, write_text
+from kvlab.model.decoder import Decoder
+from kvlab.model.mlp import MLP
+from kvlab.model.weights import named_arrays
+
+
+def write_model(model: Decoder, out: Path) -> str:
+    """Returns the family's name."""
+    family, stored = configs.write_config(_with_actual_mlp_width(model))
+    arrays = named_arrays(model)
+    links = names.Table(model, family, family.complete(stored), lambda name: False).links()
+    if unplaced := arrays.keys() - {name for link in links for name in link.ours}:
+        raise KvlabError(f"{family.model_type} has no place for {min(unplaced)}. Use kvlab.save.")
+    if model.config.tie_embeddings and not family.can_tie:
+        links.append(Link(["embedding"], ["lm_head.weight"], AS_IS))
+    stops = list(model.stop_tokens)
+    stored |= {"dtype": str(arrays["embedding"].dtype), "eos_token_id": stops or None}
+    stored |= {"bos_token_id": None, "pad_token_id": None}  # a family's defaults would be wrong
+    files = {"config.json": stored, "generation_config.json": write_sampling(model.config, stops)}
+    files |= model.tokenizer.hub_files() if model.tokenizer else {}
+    with new_folder(out) as folder:
+        for name, content in files.items():
+            write_text(folder / name, json.dumps(content, indent=2) + "\n")
+        tensors = (item for link in links for item in link.write(arrays).items())
+        shards.write_tensors(folder, ((names.published_name(n, family), x) for n, x in tensors))
+    return family.model_type
+
+
+def _with_actual_mlp_width(model: Decoder) -> Config:
+    widths = {block.mlp.up.out_features for block in model.blocks if isinstance(block.mlp, MLP)}
+    if len(widths) > 1:
+        return model.config
+    width = min(widths, default=model.config.mlp_width)
+    return io.resolve(model.config, {"match_params": False, "mlp_width": width})

@@ -1,0 +1,42 @@
+"""`kvlab eval`."""
+
+from typing import Annotated
+
+from typer import Option
+
+import kvlab
+from kvlab.cli import options
+from kvlab.cli.output import print_json
+
+
+def perplexity(
+    model: options.Model,
+    data: Annotated[str, Option(help="A text or JSONL file, a folder or a glob.")],
+    context: Annotated[int | None, Option(help="Tokens in a window. Default: the model's.")] = None,
+    max_tokens: Annotated[int | None, Option(help="Read only this many tokens.")] = None,
+    text_field: Annotated[str, Option(help="The field of JSONL records.")] = "text",
+    tokenizer: options.Tokenizer = None,
+    batch_size: options.BatchSize = None,
+    dtype: options.Dtype = None,
+    plugins: options.Plugins = None,
+    json: options.Json = False,
+) -> None:
+    """Score text in consecutive windows.
+
+    Example: kvlab eval perplexity --model openai-community/gpt2 --data speech.txt
+    """
+    result = kvlab.perplexity(
+        kvlab.load(model, dtype, tokenizer=tokenizer),
+        data,
+        context=context,
+        max_tokens=max_tokens,
+        batch_size=batch_size,
+        text_field=text_field,
+    )
+    if json:
+        print_json(result)
+    else:
+        print(
+            f"Perplexity {result.perplexity:.3f} over {result.tokens:,} tokens in windows of "
+            f"{result.context:,}, with {result.cache_bytes_per_token:,} cache bytes per token."
+        )

@@ -1,0 +1,113 @@
+"""`perplexity`: how well a model predicts text, window by window."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from kvlab.checkpoints.models import loaded
+from kvlab.configs import io
+from kvlab.configs.fields import check_count
+from kvlab.data.sources import read_documents
+from kvlab.errors import KvlabError
+from kvlab.kernels_pallas.tiles import power_of_two
+from kvlab.model.decoder import Decoder
+from kvlab.model.losses import token_losses
+from kvlab.model.size import model_size
+from kvlab.progress import progress_bar
+
+_TOKENS_PER_BATCH = 2048
+
+
+@dataclass(frozen=True)
+class Perplexity:
+    perplexity: float
+    loss: float  # nats per token
+    tokens: int  # that were scored
+    context: int
+    cache_bytes_per_token: int
+
+
+def perplexity(
+    model: Decoder | str | Path,
+    data: str | Path,
+    *,
+    context: int | None = None,
+    max_tokens: int | None = None,
+    batch_size: int | None = None,
+    text_field: str = "text",
+    progress: bool = True,
+) -> Perplexity:
+    """Cuts each document into consecutive windows, and scores all but a window's first token.
+
+    Args:
+        data: A text or JSONL file, a folder or a glob. A text file is one document.
+        context: Tokens in a window. By default the model's `context`.
+        max_tokens: Reads only this many tokens, from the start of the data.
+        batch_size: Windows at a time, which changes only memory and speed.
+        text_field: Of JSONL records.
+    """
+    for name, count in io.given({"context": context, "max_tokens": max_tokens}).items():
+        check_count(name, count, least=2)
+    check_count("batch_size", 1 if batch_size is None else batch_size)
+    documents, model = read_documents(data, text_field), loaded(model)
+    context = context or model.config.context
+    model.check_length(context)
+    windows = [x for x in _windows(model, documents, context, max_tokens) if len(x) > 1]
+    if not windows:
+        raise KvlabError(f"No document in {data} has two tokens, so none can be scored. Add text.")
+    tokens, done = sum(len(window) - 1 for window in windows), 0
+    sums: list[float] = []
+    with progress_bar("Scoring", tokens, progress) as show:
+        for rows, lengths in _batches(windows, context, batch_size):
+            model.check_inputs(rows)
+            sums.extend(np.asarray(window_losses(model, rows, lengths)))
+            show(done := done + int(np.maximum(lengths - 1, 0).sum()))
+    if not math.isfinite(loss := math.fsum(sums) / tokens):
+        raise KvlabError("The loss is not finite. Check the weights, or try --dtype float32.")
+    cache = model_size(model.config).cache_bytes_per_token
+    return Perplexity(math.exp(loss), loss, tokens, context, cache)
+
+
+@jax.jit
+def window_losses(
+    model: Decoder, rows: Int[Array, "batch time"], lengths: Int[Array, " batch"]
+) -> Float[Array, " batch"]:
+    real = jnp.arange(rows.shape[1]) < lengths[:, None]
+    hidden = model.hidden_states(rows, real.astype(jnp.int32)).hidden
+    return jnp.sum(token_losses(model, hidden[:, :-1], rows[:, 1:]), axis=1, where=real[:, 1:])
+
+
+def _windows(
+    model: Decoder, documents: Sequence[str], context: int, budget: int | None
+) -> Iterator[np.ndarray]:
+    tokenizer = model.require_tokenizer()
+    for document in documents:
+        tokens = tokenizer.encode(document)[:budget]
+        yield from np.split(tokens, range(context, len(tokens), context))
+        if budget is not None and not (budget := budget - len(tokens)):
+            return
+
+
+def _batches(
+    windows: list[np.ndarray], context: int, batch_size: int | None
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Short windows go together, in a few shapes."""
+
+    def width(window: np.ndarray) -> int:
+        return min(power_of_two(len(window), at_least=64), context)
+
+    for size, group in itertools.groupby(sorted(windows, key=len), key=width):
+        alike = list(group)
+        batch = min(batch_size or max(_TOKENS_PER_BATCH // size, 1), len(alike))
+        for first in range(0, len(alike), batch):
+            rows, lengths = np.zeros((batch, size), np.int32), np.zeros(batch, np.int32)
+            for index, window in enumerate(alike[first : first + batch]):
+                rows[index, : len(window)], lengths[index] = window, len(window)
+            yield rows, lengths

@@ -1,0 +1,129 @@
+"""A model never loads silently wrong."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import kvlab
+from tests.checkpoints.huggingface import cases
+from tests.support import assert_same_arrays, write_word_tokenizer
+
+QUERY = "model.layers.1.self_attn.q_proj.weight"
+
+
+def write(folder, case="llama", config=(), tensors=()):
+    tensors = cases.recorded_tensors(case) | dict(tensors)
+    tensors = {name: x for name, x in tensors.items() if x is not None}
+    return cases.write_folder(folder, cases.published_config(case) | dict(config), tensors)
+
+
+@pytest.mark.parametrize(
+    ("case", "config", "message"),
+    [
+        ("llama", {"model_type": "mamba"}, "'mamba' is not supported.*llama"),
+        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "Quantised"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type = 'dynamic'"),
+        ("llama", {"rope_scaling": {"type": "linear"}}, "'factor' is missing"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"hidden_size": "wide"}, "width = 'wide'"),
+        ("llama", {"rope_scaling": 3}, "wrong type"),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen3", {"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
+        ("mixtral", {"sliding_window": 4096}, "sliding_window = 4096"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
+        ("gpt2", {"activation_function": "gelu"}, "activation_function"),
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("kimi_linear", {"mla_use_nope": False}, "mla_use_nope"),
+    ],
+)
+def test_an_unsupported_setting_is_named(tmp_path, case, config, message):
+    with pytest.raises(kvlab.KvlabError, match=rf"config\.json: .*{message}"):
+        kvlab.load(write(tmp_path, case, config))
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "tensor", "message"),
+    [
+        ("llama", QUERY, None, "Missing"),
+        ("llama", "lm_head.weight", None, "Missing"),
+        ("mixtral", "model.layers.0.block_sparse_moe.experts.4.w3.weight", None, "Missing"),
+        ("llama", QUERY, np.zeros((36, 96), np.float32), r"\(36, 96\).*implies \(96, 36\)"),
+        ("llama", QUERY, np.zeros((96, 36), np.int8), "quantised"),
+        ("llama", QUERY.replace("weight", "bias"), np.zeros(96, np.float32), "Extra"),
+        ("llama", "model.layers.2.input_layernorm.weight", np.ones(36, np.float32), "Extra"),
+        ("llama", "norm.weight", np.ones(36, np.float32), "stored again"),
+        ("granitemoe", "lm_head.weight", np.ones((29, 36), np.float32), "config.json ties them"),
+    ],
+)
+def test_a_wrong_tensor_is_named(tmp_path, case, name, tensor, message):
+    with pytest.raises(kvlab.KvlabError, match=message) as raised:
+        kvlab.load(write(tmp_path, case, tensors={name: tensor}))
+    assert name in str(raised.value)
+
+
+def test_a_truncated_or_missing_shard_is_named(tmp_path):
+    shard = write(tmp_path) / "part-1.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-1])
+    with pytest.raises(kvlab.KvlabError, match=r"part-1\.safetensors is truncated"):
+        kvlab.load(tmp_path)
+    shard.unlink()
+    with pytest.raises(kvlab.KvlabError, match=r"part-1\.safetensors is missing"):
+        kvlab.load(tmp_path)
+
+
+def test_pickled_weights_are_not_read(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(cases.published_config("llama")))
+    (tmp_path / "pytorch_model.bin").touch()
+    with pytest.raises(kvlab.KvlabError, match="never reads pickled"):
+        kvlab.load(tmp_path)
+
+
+def test_prediction_heads_are_listed_and_skipped_and_code_is_not_run(tmp_path, caplog):
+    head = "model.layers.2.eh_proj.weight"
+    config = {"num_nextn_predict_layers": 1, "auto_map": {"AutoConfig": "custom.Config"}}
+    folder = write(tmp_path / "with", "deepseek_v3", config, {head: np.ones(3, np.float32)})
+    (folder / "custom.py").write_text("raise SystemExit")
+    assert_same_arrays(kvlab.load(folder), kvlab.load(write(tmp_path / "without", "deepseek_v3")))
+    assert head in caplog.text
+
+
+def test_a_model_without_a_tokenizer_takes_ids_or_another_tokenizer(tmp_path):
+    folder = write(tmp_path / "model", "gpt2")
+    write_word_tokenizer(tmp_path, [f"w{n}" for n in range(29)])
+    options = {"max_new_tokens": 3, "ignore_eos": True}
+    by_id = kvlab.generate(folder, [[4, 5]], **options).outputs[0]
+    by_text = kvlab.generate(kvlab.load(folder, tokenizer=tmp_path), "w4 w5", **options).outputs[0]
+    assert (by_id.text, by_text.text) == (None, "".join(f" w{n}" for n in by_id.tokens))
+    with pytest.raises(kvlab.KvlabError, match="--tokenizer"):
+        kvlab.generate(folder, "w4 w5")
+    with pytest.raises(kvlab.KvlabError, match="learned 24 positions"):
+        kvlab.generate(folder, [[4] * 25], max_new_tokens=1)
+
+
+def test_the_generation_config_gives_sampling_and_stop_tokens(tmp_path):
+    settings = {"do_sample": True, "temperature": 0.6, "eos_token_id": [5, 7]}
+    (write(tmp_path) / "generation_config.json").write_text(json.dumps(settings))
+    sampling = kvlab.load(tmp_path).config.sampling
+    assert (sampling.temperature, sampling.top_k, sampling.stop_tokens) == (0.6, 50, (5, 7))
+
+
+def test_a_hub_that_cannot_be_reached_is_named(tmp_path):
+    with socket.socket() as closed:  # ours, and not listening
+        closed.bind(("127.0.0.1", 0))
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "NO_PROXY": "*"}
+        result = subprocess.run(
+            [sys.executable, "-m", "kvlab", "generate", "--model", "some/model", "--prompt", "a"],
+            env=os.environ | hub | {"no_proxy": "*", "HF_HOME": str(tmp_path)},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+    assert result.returncode == 2
+    assert "'some/model' is no folder here, and the Hugging Face hub" in result.stderr

@@ -1,0 +1,69 @@
+"""Each family against logits that transformers recorded."""
+
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import kvlab
+from kvlab.checkpoints.huggingface import shards
+from kvlab.checkpoints.huggingface.configs import FAMILIES, read_config
+from tests.checkpoints.huggingface import cases
+from tests.checkpoints.huggingface.cases import TOKENS
+from tests.support import assert_same_arrays, forward, random_model, small_config
+
+
+@pytest.fixture(params=cases.CASES)
+def case(request):
+    return request.param
+
+
+@pytest.fixture
+def model(case, tmp_path):
+    config, tensors = cases.published_config(case), cases.recorded_tensors(case)
+    return kvlab.load(cases.write_folder(tmp_path / "published", config, tensors), "float32")
+
+
+def test_every_family_has_a_case():
+    assert set(map(cases.family_of, cases.CASES)) == FAMILIES.keys()
+
+
+def test_the_full_pass_and_cached_decoding_match_transformers(case, model):
+    expected = safetensors.numpy.load_file(cases.LOGITS)[case]
+    np.testing.assert_allclose(forward(model, TOKENS), expected, rtol=0, atol=1e-4)
+    _, cache = kvlab.prefill(model, TOKENS[:, :13], model.init_cache(2, 20))
+    for t in range(13, 20):
+        logits, cache = kvlab.decode_step(model, TOKENS[:, t], cache)
+        np.testing.assert_allclose(logits, expected[:, t], rtol=0, atol=1e-4)
+
+
+def test_the_config_reads_the_same_as_transformers_saves_it(case):
+    saved = json.loads(cases.RECORDS.read_text())[case]["saved_config"]
+    assert read_config(saved) == read_config(cases.published_config(case))
+
+
+def test_an_export_reads_back_as_the_same_model(case, model, tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "_SHARD_BYTES", 20_000)
+    exported = kvlab.export(model, tmp_path / "out")
+    assert exported.family == cases.family_of(case)
+    assert len(list(exported.out.glob("model-*.safetensors"))) > 1
+    again = kvlab.load(exported.out, "float32")
+    assert again.config.sampling.stop_tokens == (2,)
+    assert_same_arrays(again, model)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"attention": "lrkv"}, "No Hugging Face family has lrkv"),
+        ({"attention": "gqa"}, r"llama, needs mlp = 'swiglu' \(not 'gelu'\)"),
+        ({"attention": ["mha", "mqa"], "mlp": "swiglu"}, "num_kv_heads"),
+        ({"attention": "mla", "mlp": "swiglu", "qk_norm": True}, "qk_norm = False"),
+        ({"mlp": "swiglu", "rope_share": 0.5}, "rope_share = 1"),
+    ],
+)
+def test_a_model_that_fits_no_family_is_refused_with_the_reason(settings, message, tmp_path):
+    with pytest.raises(kvlab.KvlabError, match=message):
+        kvlab.export(random_model(small_config(width=36, **settings)), tmp_path / "out")
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,76 @@
+"""Against transformers itself. It is imported late, so that the default tests do without it."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import kvlab
+from tests.checkpoints.huggingface import cases
+from tests.support import assert_same_arrays, forward, random_model
+
+pytestmark = pytest.mark.transformers
+LICENSE = Path(__file__).parents[3] / "LICENSE"
+
+
+@pytest.mark.parametrize("case", cases.CASES)
+def test_a_family_loads_from_every_saved_form_and_exports(case, tmp_path):
+    from tests.checkpoints.huggingface.record import logits_of, open_in_transformers, record
+
+    _, theirs = record(case, tmp_path)
+    expected, ours = logits_of(theirs), kvlab.load(tmp_path / "published", "float32")
+    np.testing.assert_allclose(forward(ours, cases.TOKENS), expected, rtol=0, atol=1e-4)
+    recorded = safetensors.numpy.load_file(cases.LOGITS)[case]
+    np.testing.assert_allclose(recorded, expected, rtol=0, atol=1e-4)
+    for original in (True, False):
+        theirs.save_pretrained(tmp_path / str(original), save_original_format=original)
+        assert_same_arrays(kvlab.load(tmp_path / str(original), "float32"), ours)
+    exported = open_in_transformers(kvlab.export(ours, tmp_path / "out").out)
+    np.testing.assert_allclose(logits_of(exported), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("preset", "attention", "family"),
+    [
+        ("tiny", "gqa", "llama"),
+        ("tiny", "mla", "deepseek_v2"),
+        ("tiny", "kimi-linear", "kimi_linear"),
+        ("tiny-moe", "mqa", "mixtral"),
+    ],
+)
+def test_a_byte_model_of_our_own_exports_with_its_tokenizer(preset, attention, family, tmp_path):
+    import transformers
+
+    from tests.checkpoints.huggingface.record import logits_of, open_in_transformers
+
+    settings = {"mlp": "swiglu", "num_layers": 2, "match_params": attention == "gqa"}
+    model = random_model(kvlab.preset(preset, attention=attention, dtype="float32", **settings))
+    assert kvlab.export(model, tmp_path).family == family
+    text = "naïve code:\n  x = 1"
+    tokens = np.array([transformers.AutoTokenizer.from_pretrained(tmp_path)(text).input_ids])
+    assert tokens[0].tolist() == kvlab.load(tmp_path).tokenizer.encode(text).tolist()
+    assert tokens[0].tolist() == list(text.encode())
+    expected = logits_of(open_in_transformers(tmp_path), tokens)
+    np.testing.assert_allclose(forward(model, tokens), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_published_model_gives_transformers_tokens_and_perplexity(name):
+    from benchmarks.agreement import measure
+
+    result = measure(name, LICENSE)
+    assert result.equal_greedy_tokens == 64
+    assert result.perplexity == pytest.approx(result.transformers_perplexity, rel=1e-3)
+
+
+def test_loading_peaks_under_one_and_a_half_times_the_weights():
+    from benchmarks.load_memory import peak_over_weights
+
+    assert peak_over_weights("HuggingFaceTB/SmolLM2-135M-Instruct", "float32") < 1.5
+
+
+def test_the_readmes_example_runs(capsys):
+    readme = LICENSE.with_name("README.md").read_text()
+    exec(readme.partition("```python\n")[2].partition("```")[0], {})
+    assert "Rayleigh scattering" in capsys.readouterr().out

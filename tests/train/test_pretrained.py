@@ -1,0 +1,44 @@
+import pytest
+
+import kvlab
+from tests.cli.support import run_json
+from tests.support import TEXT, assert_same_arrays, files_in, random_model, trainable_config
+
+CONFIG = trainable_config(mlp="swiglu")
+
+
+@pytest.fixture
+def data(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+    return tmp_path / "text.txt"
+
+
+def test_training_goes_on_from_a_model_and_leaves_it_alone(data, tmp_path):
+    model = kvlab.fit(CONFIG, data).model
+    kvlab.save(model, tmp_path / "before")
+    run = kvlab.fit(data=data, model=model, out=tmp_path / "run")
+    assert run.metrics[0]["loss"] < kvlab.fit(CONFIG, data).metrics[0]["loss"] - 1
+    assert_same_arrays(model, kvlab.load(tmp_path / "before", "float32"))
+    with pytest.raises(kvlab.KvlabError, match="initial_weights_hash"):
+        kvlab.fit(data=data, model=run.model, out=tmp_path / "run")
+
+
+def test_export_then_fine_tune_then_score_from_the_command_line(data, tmp_path, capsys):
+    saved, hub, tuned = (tmp_path / name for name in ("saved", "hub", "tuned"))
+    kvlab.save(random_model(CONFIG), saved)
+    assert run_json(capsys, "export", "--model", saved, "--out", hub)["family"] == "llama"
+    before = files_in(hub)
+    faster = ("--set", "train.learning_rate=0.01", "--steps", 20)
+    run_json(capsys, "train", "--model", hub, "--data", data, *faster, "--out", tuned)
+    first, exported, last = (
+        run_json(capsys, "eval", "perplexity", "--model", model, "--data", data)["perplexity"]
+        for model in (saved, hub, tuned)
+    )
+    assert exported == pytest.approx(first, rel=1e-5)
+    assert last < first / 10
+    assert files_in(hub) == before
+
+
+def test_settings_that_do_not_fit_the_weights_are_refused(data):
+    with pytest.raises(kvlab.KvlabError, match="do not fit the loaded model"):
+        kvlab.fit("tiny", data, model=random_model(CONFIG))
