@@ -1,7 +1,9 @@
 """Rotary positions (Su et al., 2021). Of n rotated channels, i is paired with i + n / 2."""
 
+import functools
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -10,6 +12,7 @@ from kvlab.configs.rope import Rope, RopeScaling
 from kvlab.kernels_pallas.tiles import cos_sin
 
 
+@functools.partial(jax.jit, static_argnames="rope")  # traced once for all layers
 def rotate(
     x: Float[Array, "batch time head width"], positions: Int[Array, "batch time"], rope: Rope | None
 ) -> Float[Array, "batch time head width"]:
