@@ -17,12 +17,14 @@ if TYPE_CHECKING:
     from kvlab.errors import KvlabError as KvlabError
     from kvlab.eval.comparison import compare as compare
     from kvlab.eval.perplexity import perplexity as perplexity
+    from kvlab.hosts import join_hosts as join_hosts
     from kvlab.inference.generation import generate as generate
     from kvlab.inference.steps import decode_step as decode_step
     from kvlab.inference.steps import prefill as prefill
     from kvlab.model.decoder import build as build
     from kvlab.model.size import model_size as model_size
     from kvlab.train.language_model import fit as fit
+    from kvlab.train.planning import plan as plan
 
 _HOMES = {
     "Config": "configs.config",
@@ -33,9 +35,11 @@ _HOMES = {
     "export": "checkpoints.models",
     "fit": "train.language_model",
     "generate": "inference.generation",
+    "join_hosts": "hosts",
     "load": "checkpoints.models",
     "model_size": "model.size",
     "perplexity": "eval.perplexity",
+    "plan": "train.planning",
     "prefill": "inference.steps",
     "preset": "configs.io",
     "read_config": "configs.io",

@@ -1,7 +1,9 @@
 """The errors that a user can put right."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
+from typing import Any
 
 
 class KvlabError(ValueError):
@@ -23,3 +25,13 @@ def check_version(found: object, newest: int, what: str) -> None:
             f"{what} has format version {found!r}, and this kvlab reads up to {newest}. "
             "If a newer kvlab wrote it, upgrade."
         )
+
+
+def require_extra(module: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise KvlabError(f'This needs {module}. In a clone of kvlab, run: pip install ".[{extra}]"')
+
+
+def import_extra(module: str, extra: str) -> Any:
+    require_extra(module, extra)
+    return importlib.import_module(module)

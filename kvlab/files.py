@@ -3,15 +3,20 @@
 import codecs
 import contextlib
 import gzip
+import io
+import itertools
 import json
+import os
+import re
 import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from kvlab.errors import KvlabError, check_version
 
+_BLOCK_BYTES = 1 << 20
 # UTF-32 comes first because its mark starts with UTF-16's.
 _MARKED_ENCODINGS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
@@ -19,35 +24,73 @@ _MARKED_ENCODINGS = {
 }
 
 
+def as_path(path: str | Path) -> Path:
+    """Also takes a bucket's path, such as gs://bucket/run."""
+    if not is_remote(path):
+        return Path(path).expanduser()
+    from etils import epath
+
+    return cast(Path, epath.Path(path))
+
+
+def is_remote(path: str | Path) -> bool:
+    return "://" in str(path)
+
+
+def cache_folder() -> Path:
+    """For what can be made again: tokenised text and compiled programs."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kvlab")
+    return Path(os.environ.get("KVLAB_CACHE") or usual).expanduser()
+
+
 def read_text(path: Path) -> str:
+    return "".join(read_blocks(path))
+
+
+def read_blocks(path: Path) -> Iterator[str]:
     """Reads UTF-8, or UTF-16 or -32 with a byte-order mark, gzipped or not. Lines end in \\n."""
+    blocks = _raw_blocks(path)
+    first = next(blocks, b"")
+    marked = (name for name, marks in _MARKED_ENCODINGS.items() if first.startswith(marks))
+    encoding, line = next(marked, "utf-8-sig"), 1
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    for block in itertools.chain([first], blocks, [b""]):
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            raise KvlabError(
+                f"{path}, line {line}: not {encoding.removesuffix('-sig').upper()} text. Save it "
+                "as UTF-8, or leave it out."
+            ) from error
+        if "\0" in text:
+            raise KvlabError(f"{path} holds NUL bytes. Save it as UTF-8 text, or leave it out.")
+        line += text.count("\n")
+        if text:
+            yield text
+
+
+def _raw_blocks(path: Path) -> Iterator[bytes]:
     try:
-        raw = path.read_bytes()
-        raw = gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw
+        with path.open("rb") as file:
+            if not (block := file.read(_BLOCK_BYTES)).startswith(b"\x1f\x8b"):
+                yield block
+                yield from iter(lambda: file.read(_BLOCK_BYTES), b"")
+                return
+            file.seek(0)
+            with gzip.open(file) as unzipped:
+                yield from iter(lambda: unzipped.read(_BLOCK_BYTES), b"")
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise KvlabError(f"Cannot read {path}: {cause}. Check the path and the file.") from error
-    marked = (name for name, marks in _MARKED_ENCODINGS.items() if raw.startswith(marks))
-    encoding = next(marked, "utf-8")
-    try:
-        text = raw.decode(encoding).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise KvlabError(
-            f"{path}, line {line}: not {encoding.upper()} text. Save it as UTF-8, or leave it out."
-        ) from error
-    if "\0" in text:
-        raise KvlabError(f"{path} holds NUL bytes. Save it as UTF-8 text, or leave it out.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def holds_records(path: Path) -> bool:
     return path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json"))
 
 
-def read_field(path: Path, field: str, remedy: str) -> list[str]:
+def read_field(path: Path, field: str, remedy: str) -> Iterator[str]:
     """One text field of each record in a JSONL file or a JSON array."""
-    texts = []
     for place, record in _records(path):
         if not isinstance(record, dict):
             raise KvlabError(f'{path}, {place}: expected an object such as {{"{field}": "..."}}.')
@@ -57,21 +100,31 @@ def read_field(path: Path, field: str, remedy: str) -> list[str]:
             raise KvlabError(f"{path}, {place}: no field {field!r} among {list(record)}. {remedy}")
         if not isinstance(text := record[key], str) or not is_unicode(text):
             raise KvlabError(f"{path}, {place}: {key!r} must be text, but is {text!r:.60}.")
-        texts.append(text)
-    return texts
+        yield text
 
 
 def is_unicode(text: str) -> bool:
     """False for lone surrogates, which JSON escapes and command lines can carry."""
-    return not any("\ud800" <= character <= "\udfff" for character in set(text))
+    return text.isascii() or not re.search("[\\ud800-\\udfff]", text)
 
 
-def _records(path: Path) -> list[tuple[str, Any]]:
-    text = read_text(path)
-    if text.lstrip().startswith("["):
-        return [(f"item {n}", x) for n, x in enumerate(_parse_json(text, path), start=1)]
-    lines = enumerate(text.split("\n"), start=1)
-    return [(f"line {n}", _parse_json(line, path, n)) for n, line in lines if line.strip()]
+def _records(path: Path) -> Iterator[tuple[str, Any]]:
+    """JSONL is read a line at a time, but an array all at once."""
+    lines = ((n, line) for n, line in enumerate(_lines(path), start=1) if line.strip())
+    for count, (number, line) in enumerate(lines):
+        if count == 0 and line.lstrip().startswith("["):
+            items = enumerate(_parse_json(read_text(path), path), start=1)
+            yield from ((f"item {n}", item) for n, item in items)
+            return
+        yield f"line {number}", _parse_json(line, path, number)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    unfinished = ""
+    for block in read_blocks(path):
+        *lines, unfinished = (unfinished + block).split("\n")
+        yield from lines
+    yield unfinished
 
 
 def _parse_json(text: str, path: Path, first_line: int = 1) -> Any:
@@ -100,13 +153,24 @@ def write_versioned(path: Path, content: dict[str, Any], version: int) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
+    with writing(path):
+        if is_remote(path):  # a bucket replaces an object in one step
+            path.write_text(text)
+            return
+        partial = path.with_name(f".{path.name}.partial")
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_text(text, encoding="utf-8")
         partial.replace(path)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise KvlabError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+        raise KvlabError(
+            f"Cannot write {path}: {error.strerror or error}. Check its permissions and free space."
+        ) from error
 
 
 def is_vacant(path: Path) -> bool:
@@ -124,11 +188,9 @@ def check_vacant(path: Path) -> None:
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yields a hidden folder, whose files move into the vacant `path` once all are written."""
-    try:
+    with writing(path):
         path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path, prefix=".partial-") as partial:
             yield Path(partial)
             for file in Path(partial).iterdir():
                 file.rename(path / file.name)
-    except OSError as error:
-        raise KvlabError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error

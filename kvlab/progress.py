@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterator
 from rich import progress
 from rich.console import Console
 
+from kvlab.hosts import is_first
+
 
 @contextlib.contextmanager
 def progress_bar(label: str, total: int, show: bool) -> Iterator[Callable[..., None]]:
     """Yields `update(completed, note=None)`."""
+    show = show and is_first()
     console = Console(stderr=True, markup=False, highlight=False, quiet=not show)
     columns = (
         progress.TextColumn("{task.description}", markup=False),

@@ -1,8 +1,12 @@
+import atexit
 import importlib.metadata
 import os
+import tempfile
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+os.environ["KVLAB_CACHE"] = (_cache := tempfile.TemporaryDirectory()).name
+atexit.register(_cache.cleanup)
 
 # Most of the suite's time goes to compiling, which these flags halve on a CPU.
 _FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"

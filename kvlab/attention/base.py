@@ -57,6 +57,10 @@ class Attention(nnx.Module):
         """Returns the outputs and the updated cache, which is None in training."""
         raise NotImplementedError
 
+    def mixing_flops(self, length: int) -> float:
+        """Per token of a forward pass, apart from the products with weights. MFU counts them."""
+        return 0
+
 
 VARIANTS: dict[str, type[Attention]] = {}
 _Variant = TypeVar("_Variant", bound=type[Attention])

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from kvlab.attention.base import Context
+from kvlab.sharding import on_shards
 
 Entries = dict[str, Float[Array, "batch time group width"]]
 
@@ -51,9 +52,9 @@ class SlotCache:
         count = jnp.sum(context.segment_ids == context.last_segment[:, None], axis=1)
 
         def write(slots: Array, tokens: Array) -> Array:
-            if tokens.shape[1] == 1:
-                return _write_token(slots, tokens, kept)
-            return _write_tokens(slots, tokens, kept, context.lengths - count)
+            inputs = (slots, tokens, kept, context.lengths - count)
+            axes = ("batch heads", "batch . heads", "batch", "batch")
+            return on_shards(_write_tokens, inputs, axes, "batch heads")
 
         return SlotCache(
             jax.tree.map(write, self.parts, entries),
@@ -78,6 +79,8 @@ def _write_token(slots: Array, token: Array, index: Array) -> Array:
 
 def _write_tokens(slots: Array, tokens: Array, index: Array, first_token: Array) -> Array:
     """Fills each row from slot `index` on. What lands past the row's length is never read."""
+    if tokens.shape[1] == 1:
+        return _write_token(slots, tokens, index)
     offset = jnp.arange(slots.shape[-1]) - index[:, None]
     source = jnp.clip(first_token[:, None] + offset, 0, tokens.shape[1] - 1)
     moved = jax.vmap(lambda row, source: row[source])(tokens, source)

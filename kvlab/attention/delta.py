@@ -95,6 +95,9 @@ class DeltaAttention(Attention):
         out = self.output_norm(out).reshape(*x.shape[:2], -1) * self.output_gate(x)
         return self.output(out), None if cache is None else DeltaCache(state, history)
 
+    def mixing_flops(self, length: int) -> float:
+        return 3 * 2 * self.heads * self.key_dim * self.value_dim  # two reads and a write
+
     def _unit_heads(self, x: Array) -> Array:
         x = split_heads(x, self.key_heads)
         x *= jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)

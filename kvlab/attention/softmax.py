@@ -1,6 +1,8 @@
 """What all softmax variants share: training, prefill and the upkeep of the cache."""
 
 import abc
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,10 +60,7 @@ class SoftmaxAttention(Attention):
         return out
 
     def init_cache(self, batch: int, capacity: int) -> SlotCache:
-        x = jax.ShapeDtypeStruct((1, 1, self.config.width), self.config.dtype)
-        positions = jax.ShapeDtypeStruct((1, 1), jnp.int32)
-        entries = jax.eval_shape(type(self).compress, self, x, positions)
-        return SlotCache.empty(entries, batch, capacity)
+        return SlotCache.empty(self._shapes(type(self).compress), batch, capacity)
 
     def __call__(
         self, x: Inputs, context: Context, cache: SlotCache | None = None
@@ -78,6 +77,15 @@ class SoftmaxAttention(Attention):
             # Compiled code cannot raise, and a dropped token must not pass for an answer.
             out = jnp.where(updated.lengths[:, None, None] > updated.capacity, jnp.nan, out)
         return out, updated
+
+    def mixing_flops(self, length: int) -> float:
+        keys = self._shapes(type(self).queries).size
+        return 2 * (keys + self.output.in_features) * length / 2  # causality halves it
+
+    def _shapes(self, method: Callable[..., Any]) -> Any:
+        """What it returns for one token."""
+        x = jax.ShapeDtypeStruct((1, 1, self.config.width), self.config.dtype)
+        return jax.eval_shape(method, self, x, jax.ShapeDtypeStruct((1, 1), jnp.int32))
 
     def _attend(
         self, x: Inputs, entries: Entries, context: Context, past: SlotCache | None

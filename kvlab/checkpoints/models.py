@@ -6,14 +6,17 @@ from typing import Any
 
 import jax
 
+from kvlab import hosts
 from kvlab.checkpoints.huggingface import reader, writer
 from kvlab.checkpoints.store import Checkpoints
 from kvlab.configs import io
 from kvlab.data.hub import is_hub_name
-from kvlab.data.tokenizers import Tokenizer, load_tokenizer, tokenizer_from_dict
+from kvlab.data.tokenizers import load_tokenizer, tokenizer_from_dict
 from kvlab.errors import KvlabError
-from kvlab.files import check_vacant
+from kvlab.files import as_path, check_vacant, is_remote
 from kvlab.model.decoder import Decoder, abstract_model, for_inference
+from kvlab.model.parallel import mesh_for
+from kvlab.sharding import MeshLike, weight_shardings
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,11 @@ class Export:
 
 
 def load(
-    source: str | Path, dtype: str | None = None, *, tokenizer: str | Path | None = None
+    source: str | Path,
+    dtype: str | None = None,
+    *,
+    tokenizer: str | Path | None = None,
+    mesh: MeshLike | None = None,
 ) -> Decoder:
     """Reads a model with its tokenizer. No code from it is run.
 
@@ -32,26 +39,48 @@ def load(
             a folder that `fit` or `save` wrote, or one checkpoint inside that.
         dtype: "float32" or "bfloat16". By default float32 on a CPU, and bfloat16 elsewhere.
         tokenizer: A hub name, a folder or a tokenizer.json, to use instead of the model's own.
+        mesh: Such as "tensor=4", or "auto" for all devices. Each gets only its own part.
     """
     dtype = io.from_dict({"dtype": dtype or "auto"}).dtype
     other = None if tokenizer is None else load_tokenizer(tokenizer)
-    path = reader.download(str(source)) if is_hub_name(source) else Path(source).expanduser()
-    if (path / "config.json").is_file():
-        return reader.read_model(path, str(source), dtype, other)
-    checkpoints, step = _find_checkpoint(path)
-    return _read_checkpoint(checkpoints, step, dtype, other)
+    path = reader.download(str(source)) if is_hub_name(source) else as_path(source)
+    if not is_remote(path) and (path / "config.json").is_file():
+        return reader.read_model(path, str(source), dtype, other, mesh)
+
+    def read(step: int) -> Decoder:
+        description = checkpoints.description(step)
+        config = io.from_dict(description["config"] | {"dtype": dtype}, str(path))
+        own = description["tokenizer"] and tokenizer_from_dict(description["tokenizer"])
+        shapes = jax.eval_shape(for_inference, abstract_model(config, other or own))
+        return checkpoints.read(step, "weights", shapes, mesh_for(config, mesh))
+
+    if path.name.isdecimal() and path.parent.name == "checkpoints" and path.is_dir():
+        checkpoints = Checkpoints(path.parent.parent)
+        return read(int(path.name))
+    if not (checkpoints := Checkpoints(path)).steps():
+        inside = sorted(path.glob("*/checkpoints")) or sorted(path.glob("*/*/checkpoints"))
+        remedy = "Give a run's --out folder, a folder with a config.json, or a name on the hub."
+        remedy = f"Did you mean {inside[0].parent}?" if inside else remedy
+        raise KvlabError(f"Found no checkpoint in {path}. {remedy}")
+    return checkpoints.read_newest(read)
 
 
-def loaded(model: Decoder | str | Path) -> Decoder:
+def loaded(model: Decoder | str | Path, mesh: MeshLike | None = None) -> Decoder:
     """For functions that take a model or whatever `load` takes."""
-    return model if isinstance(model, Decoder) else load(model)
+    if not isinstance(model, Decoder):
+        return load(model, mesh=mesh)
+    if mesh is None:
+        return model
+    return jax.device_put(model, weight_shardings(model, mesh_for(model.config, mesh)))
 
 
 def save(model: Decoder, path: str | Path) -> None:
     """Writes the weights, config and tokenizer to a new or empty folder."""
-    path = Path(path).expanduser()
-    check_vacant(path)
-    Checkpoints(path).write(0, describe(model), keep=1, weights=model)
+    path = as_path(path)
+    with hosts.together():
+        check_vacant(path)
+    with Checkpoints(path).writer(keep=1) as write:
+        write(0, describe(model), weights=model)
 
 
 def export(model: Decoder | str | Path, out: str | Path) -> Export:
@@ -65,25 +94,3 @@ def describe(model: Decoder) -> dict[str, Any]:
     """All that rebuilds a model but its weights."""
     tokenizer = model.tokenizer and model.tokenizer.to_dict()
     return {"config": io.to_dict(model.config), "tokenizer": tokenizer}
-
-
-def _find_checkpoint(path: Path) -> tuple[Checkpoints, int]:
-    if path.name.isdecimal() and path.parent.name == "checkpoints" and path.is_dir():
-        return Checkpoints(path.parent.parent), int(path.name)
-    if steps := (checkpoints := Checkpoints(path)).steps():
-        return checkpoints, steps[-1]
-    inside = sorted(path.glob("*/checkpoints")) or sorted(path.glob("*/*/checkpoints"))
-    remedy = "Give a run's --out folder, a folder with a config.json, or a name on the hub."
-    remedy = f"Did you mean {inside[0].parent}?" if inside else remedy
-    raise KvlabError(f"Found no checkpoint in {path}. {remedy}")
-
-
-def _read_checkpoint(
-    checkpoints: Checkpoints, step: int, dtype: str, tokenizer: Tokenizer | None
-) -> Decoder:
-    description = checkpoints.description(step)
-    config = io.from_dict(description["config"] | {"dtype": dtype}, str(checkpoints.folder))
-    if tokenizer is None and description["tokenizer"]:
-        tokenizer = tokenizer_from_dict(description["tokenizer"])
-    shapes = jax.eval_shape(for_inference, abstract_model(config, tokenizer))
-    return checkpoints.read(step, "weights", shapes)

@@ -1,18 +1,24 @@
 """The folder of one training run: what the run is, its metrics, and its checkpoints."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
+
+from kvlab import files, hosts
 from kvlab.checkpoints.store import Checkpoints
 from kvlab.errors import KvlabError
-from kvlab.files import is_vacant, read_text, read_versioned, write_text, write_versioned
 
 FORMAT_VERSION = 1
 
 
 class RunFolder:
+    """Every host reads it, and saves its part of a checkpoint. Only the first writes the rest."""
+
     def __init__(
         self, path: str | Path, identity: Mapping[str, Any], defaults: Mapping[str, Any]
     ) -> None:
@@ -21,33 +27,94 @@ class RunFolder:
         `identity` is a flat JSON object of all that decides the run's result. `defaults` stand
         in for settings that did not exist when the folder was written.
         """
-        self.path, self.identity = Path(path).expanduser(), dict(identity)
+        self.path, self._identity, self._defaults = files.as_path(path), identity, defaults
         self.checkpoints = Checkpoints(self.path)
         self._record, self._metrics = self.path / "run.json", self.path / "metrics.jsonl"
-        if is_vacant(self.path):
-            return
-        if not self._record.is_file():
-            raise KvlabError(f"{self.path} exists and is not a training run. Choose another --out.")
-        stored = read_versioned(self._record, FORMAT_VERSION)
-        check_same_run(self.path, {**defaults, **stored}, identity)
+        self._owner, self._token = self.path / ".owner", uuid.uuid4().hex
+        self._rows: list[Mapping[str, float]] = []
+        self.run_id = self._check()
 
-    def begin(self, step: int) -> None:
-        """Claims the folder, and forgets the metrics of steps that are about to run again."""
-        write_versioned(self._record, self.identity, FORMAT_VERSION)
-        kept = (json.dumps(row) + "\n" for row in self.metrics() if row["step"] <= step)
-        write_text(self._metrics, "".join(kept))
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Keeps other runs out. The claim ends with the process, however that ends."""
+        with contextlib.ExitStack() as held:
+            with hosts.together():
+                if hosts.is_first():
+                    self._lock(held)
+                    self.run_id = self._check() or uuid.uuid4().hex[:12]
+                    record = {"run_id": self.run_id, **self._identity}
+                    files.write_versioned(self._record, record, FORMAT_VERSION)
+            with hosts.together():
+                if not self._check():
+                    raise KvlabError(
+                        f"Not every host sees {self.path}. Use a shared disk or gs://."
+                    )
+            yield
+
+    def begin(self, step: int) -> list[dict[str, float]]:
+        """Forgets what is stored of later steps, which will run again. Returns the metrics left."""
+        with hosts.together():
+            rows = [row for row in self.metrics() if row["step"] <= step]
+        with hosts.together():
+            if hosts.is_first():
+                self.checkpoints.set_aside_after(step)
+                self._rows = list(rows)
+                self._write_metrics()
+        return rows
 
     def log(self, row: Mapping[str, float]) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
+        if not hosts.is_first():
+            return
+        self._rows.append(row)
+        if not files.is_remote(self.path):
+            with files.writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(row) + "\n")
+
+    def before_saving(self) -> None:
+        """A bucket has neither locks nor appends. The run that came last owns it."""
+        if files.is_remote(self.path):
+            with hosts.together():
+                if hosts.is_first():
+                    if self._owner.read_text() != self._token:
+                        raise KvlabError(
+                            f"Another run has taken over {self.path}, so this one ends."
+                        )
+                    self._write_metrics()
 
     def metrics(self) -> list[dict[str, float]]:
-        text = read_text(self._metrics) if self._metrics.exists() else ""
+        text = files.read_text(self._metrics) if self._metrics.exists() else ""
         *lines, _cut_off_by_a_kill = text.split("\n")
         try:
             return [json.loads(line) for line in lines if line.strip()]
         except json.JSONDecodeError as error:
             raise KvlabError(f"{self._metrics} is damaged. Move it away to go on.") from error
+
+    def _write_metrics(self) -> None:
+        files.write_text(self._metrics, "".join(json.dumps(row) + "\n" for row in self._rows))
+
+    def _check(self) -> str | None:
+        """Returns the stored run's id, if there is one."""
+        if files.is_vacant(self.path):
+            return None
+        if not self._record.exists():
+            raise KvlabError(f"{self.path} exists and is not a training run. Choose another --out.")
+        stored = files.read_versioned(self._record, FORMAT_VERSION)
+        run_id = stored.pop("run_id", None)
+        check_same_run(self.path, {**self._defaults, **stored}, self._identity)
+        return run_id
+
+    def _lock(self, held: contextlib.ExitStack) -> None:
+        if files.is_remote(self.path):
+            files.write_text(self._owner, self._token)
+            return
+        with files.writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                held.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
+            except filelock.Timeout:
+                raise KvlabError(
+                    f"Another run is writing to {self.path}. Stop it, or choose another --out."
+                ) from None
 
 
 def check_same_run(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
@@ -58,6 +125,6 @@ def check_same_run(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str,
     ]
     if differences:
         raise KvlabError(
-            f"{folder} holds a different run: {'; '.join(differences)}. "
-            "Choose another --out, or delete that one."
+            f"{folder} holds a different run: {'; '.join(differences)}. Choose another --out. "
+            "To train on from its weights, also pass it as --model."
         )

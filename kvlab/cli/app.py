@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 import typer
 
@@ -11,8 +10,10 @@ from kvlab.cli.compare import compare
 from kvlab.cli.evaluate import perplexity
 from kvlab.cli.export import export
 from kvlab.cli.generate import generate
+from kvlab.cli.plan import plan
 from kvlab.cli.train import train
 from kvlab.errors import KvlabError
+from kvlab.files import cache_folder
 
 
 def _group(summary: str, *commands: Callable[..., None]) -> typer.Typer:
@@ -28,7 +29,7 @@ def _group(summary: str, *commands: Callable[..., None]) -> typer.Typer:
     return group
 
 
-app = _group("Language models that decode in less memory.", compare, train, generate, export)
+app = _group("Language models that decode in less memory.", compare, train, generate, export, plan)
 app.add_typer(_group("Measure a model.", perplexity), name="eval")
 
 
@@ -45,6 +46,5 @@ def main(arguments: list[str] | None = None) -> None:
 def _keep_compiled_programs() -> None:
     """Turns on JAX's persistent cache, through the variables that it reads on import."""
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kvlab", "jax").expanduser()
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache_folder() / "jax")
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2 << 30))

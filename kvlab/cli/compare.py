@@ -21,6 +21,7 @@ def compare(
     dtype: options.Dtype = None,
     settings: options.Settings = None,
     out: Annotated[str | None, Option(help="Default: a folder under runs/.")] = None,
+    mesh: options.Mesh = None,
     plugins: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
@@ -43,6 +44,7 @@ def compare(
         seeds=seeds,
         seed=seed,
         out=out,
+        mesh=mesh,
     )
     if json:
         print_json(result)

@@ -11,13 +11,19 @@ from kvlab.cli.output import print_json
 
 def perplexity(
     model: options.Model,
-    data: Annotated[str, Option(help="A text or JSONL file, a folder or a glob.")],
+    data: Annotated[str, Option(help="A text or JSONL file, a folder, a glob or tfds:NAME.")],
     context: Annotated[int | None, Option(help="Tokens in a window. Default: the model's.")] = None,
     max_tokens: Annotated[int | None, Option(help="Read only this many tokens.")] = None,
-    text_field: Annotated[str, Option(help="The field of JSONL records.")] = "text",
+    text_field: Annotated[str, Option(help="Of JSONL and TFDS records.")] = "text",
+    split: Annotated[str, Option(help="Of a TFDS dataset.")] = "test",
+    data_dir: options.DataDir = None,
     tokenizer: options.Tokenizer = None,
     batch_size: options.BatchSize = None,
     dtype: options.Dtype = None,
+    mesh: options.Mesh = None,
+    coordinator: options.Coordinator = None,
+    num_processes: options.NumProcesses = None,
+    process_id: options.ProcessId = None,
     plugins: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
@@ -25,13 +31,16 @@ def perplexity(
 
     Example: kvlab eval perplexity --model openai-community/gpt2 --data speech.txt
     """
+    options.join(coordinator, num_processes, process_id)
     result = kvlab.perplexity(
-        kvlab.load(model, dtype, tokenizer=tokenizer),
+        kvlab.load(model, dtype, tokenizer=tokenizer, mesh=mesh),
         data,
         context=context,
         max_tokens=max_tokens,
         batch_size=batch_size,
         text_field=text_field,
+        split=split,
+        data_dir=data_dir,
     )
     if json:
         print_json(result)

@@ -32,6 +32,10 @@ def generate(
     seed: options.Seed = 0,
     batch_size: options.BatchSize = None,
     dtype: options.Dtype = None,
+    mesh: options.Mesh = None,
+    coordinator: options.Coordinator = None,
+    num_processes: options.NumProcesses = None,
+    process_id: options.ProcessId = None,
     plugins: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
@@ -42,9 +46,10 @@ def generate(
     texts = (prompt or []) + (_read_prompts(prompts) if prompts else [])
     if not texts:
         raise KvlabError("There is no prompt. Give --prompt TEXT, or --prompts FILE with some.")
+    options.join(coordinator, num_processes, process_id)
     streams = len(texts) == 1 and not json
     result = kvlab.generate(
-        kvlab.load(model, dtype, tokenizer=tokenizer),
+        kvlab.load(model, dtype, tokenizer=tokenizer, mesh=mesh),
         texts,
         raw=raw,
         max_new_tokens=max_new_tokens,
@@ -71,5 +76,5 @@ def generate(
 
 def _read_prompts(path: Path) -> list[str]:
     if holds_records(path):
-        return read_field(path, "prompt", "Put each prompt under that name.")
+        return list(read_field(path, "prompt", "Put each prompt under that name."))
     return [line for line in read_text(path).split("\n") if line.strip()]

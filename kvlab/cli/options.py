@@ -29,10 +29,20 @@ def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
     return parse_overrides(assignments or ())
 
 
+def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
+    """Every process of a job computes the result, and only the first prints it."""
+    from kvlab import hosts
+
+    hosts.join_hosts(coordinator, num_processes, process_id)
+    if not hosts.is_first():
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+Attention = Annotated[str | None, Option(help="A variant or a hybrid, such as mla.")]
 BatchSize = Annotated[int | None, Option(help="Rows in a batch.")]
 Data = Annotated[
     str | None,
-    Option(help="A text or JSONL file, a folder or a glob. Default: Python's standard library."),
+    Option(help="A text or JSONL file, a folder, a glob or tfds:NAME. Default: Python's source."),
 ]
 Dtype = Annotated[
     str | None, Option(help="float32 or bfloat16. Default: float32 on a CPU, else bfloat16.")
@@ -59,3 +69,10 @@ Steps = Annotated[int | None, Option(help="Optimiser steps.")]
 Tokenizer = Annotated[
     str | None, Option(help="A hub name, folder or tokenizer.json, instead of the model's own.")
 ]
+Mesh = Annotated[str | None, Option(help="Sizes of data, fsdp, expert and tensor: data=2,fsdp=4.")]
+Coordinator = Annotated[
+    str | None, Option(help="HOST:PORT of process 0. Cloud TPU and Slurm need none.")
+]
+NumProcesses = Annotated[int | None, Option(help="With --coordinator: how many there are.")]
+ProcessId = Annotated[int | None, Option(help="With --coordinator: which this is, from 0.")]
+DataDir = Annotated[str | None, Option(help="The folder of prepared TFDS datasets.")]

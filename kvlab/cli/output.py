@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from pathlib import Path
+import os
 from typing import Any
 
 
@@ -12,6 +12,6 @@ def print_json(result: Any) -> None:
 
 def _plain(value: Any) -> Any:
     """A result's fields, without the bulky ones that its repr leaves out too."""
-    if isinstance(value, Path):
+    if isinstance(value, os.PathLike):
         return str(value)
     return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.repr}

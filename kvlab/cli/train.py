@@ -14,8 +14,11 @@ def train(
     config: Annotated[str | None, Argument(metavar="PRESET_OR_YAML", help="Such as tiny.")] = None,
     model: Annotated[str | None, Option(help="Start from this hub model or folder.")] = None,
     tokenizer: options.Tokenizer = None,
-    attention: Annotated[str | None, Option(help="A variant or a hybrid, such as mla.")] = None,
+    attention: options.Attention = None,
     data: options.Data = None,
+    text_field: Annotated[str | None, Option(help="Of JSONL and TFDS records.")] = None,
+    split: Annotated[str | None, Option(help="Of a TFDS dataset. Default: train.")] = None,
+    data_dir: options.DataDir = None,
     steps: options.Steps = None,
     checkpoint_every: Annotated[int | None, Option(help="Steps between checkpoints.")] = None,
     seed: options.Seed = 0,
@@ -23,6 +26,11 @@ def train(
     dtype: options.Dtype = None,
     settings: options.Settings = None,
     out: Annotated[str | None, Option(help="Default: runs/PRESET-ATTENTION.")] = None,
+    wandb: Annotated[str | None, Option(metavar="PROJECT", help="Also log to wandb.")] = None,
+    mesh: options.Mesh = None,
+    coordinator: options.Coordinator = None,
+    num_processes: options.NumProcesses = None,
+    process_id: options.ProcessId = None,
     plugins: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
@@ -30,6 +38,10 @@ def train(
 
     Example: kvlab train tiny --attention lrkv --set lrkv.key_rank=4 --out runs/lrkv
     """
+    from kvlab.configs.io import given
+
+    options.join(coordinator, num_processes, process_id)
+    source = given({"data.text_field": text_field, "data.split": split, "data.tfds_dir": data_dir})
     name = Path(model or config or "").name.removesuffix(".yaml")
     name += "-tuned" if model else f"-{attention}" if attention else ""
     run = kvlab.fit(
@@ -42,9 +54,11 @@ def train(
         batch_size=batch_size,
         checkpoint_every=checkpoint_every,
         dtype=dtype,
-        settings=options.parse_settings(settings),
+        settings=options.parse_settings(settings) | source,
         seed=seed,
         out=out or Path("runs", name),
+        mesh=mesh,
+        wandb=wandb,
     )
     if json:
         print_json(run)

@@ -96,6 +96,14 @@ class Config:
         """The size of a learned position table. Any other model can run past it."""
         return self.max_positions or self.context
 
+    @property
+    def lrkv_ranks(self) -> dict[str, list[int]]:
+        """Each side's rank in every layer, with 0 for other variants. Empty without LRKV."""
+        used = [variant == "lrkv" for variant in self.layer_variants]
+        ranks = [self.layer(i, "float32").lrkv_ranks if x else (0, 0) for i, x in enumerate(used)]
+        keys, values = map(list, zip(*ranks, strict=True))
+        return {"key_rank": keys, "value_rank": values} if any(used) else {}
+
     def layer(self, index: int, dtype: str) -> AttentionConfig:
         rope = Rope(self.rope_base, self.rope_share, self.rope_scaling)
         return AttentionConfig(

@@ -6,13 +6,14 @@ from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 from kvlab.configs.fields import RULES, Count, CountOrZero, Fraction, NonNegative, Positive
-from kvlab.errors import KvlabError
 
 
 @dataclass(frozen=True, kw_only=True, config=RULES)
 class DataConfig:
     tokenizer: str = "bytes"  # or a hub name, a folder or a tokenizer.json
-    text_field: str = "text"  # of JSONL records
+    text_field: str = "text"  # of JSONL and TFDS records
+    split: str = "train"  # of a TFDS dataset
+    tfds_dir: str | None = None  # None: TFDS_DATA_DIR, or ~/tensorflow_datasets
     val_share: Annotated[Positive, Field(le=0.5)] = 0.05
 
 
@@ -20,7 +21,7 @@ class DataConfig:
 class TrainConfig:
     steps: Count = 1000
     batch_size: Count = 16  # rows per optimiser step
-    microbatches: Count = 1  # gradient accumulation: the pieces that a batch is cut into
+    microbatch_size: Count | None = None  # the most rows that a device takes at once
     remat: bool = False
     optimizer: Literal["adamw", "muon"] = "adamw"
     learning_rate: Positive = 1e-3  # AdamW's, which beside Muon trains all but the matrices
@@ -37,10 +38,10 @@ class TrainConfig:
     val_tokens: Count = 1_000_000
     checkpoint_every: Count = 500
     keep_checkpoints: Count = 2
+    peak_tflops: Positive | None = None  # of one device, for MFU; None: from the table of chips
 
-    def __post_init__(self) -> None:
-        if self.batch_size % self.microbatches:
-            raise KvlabError(
-                f"train.microbatches = {self.microbatches} does not divide "
-                f"train.batch_size = {self.batch_size}. Change one of them."
-            )
+    def microbatches(self, shards: int) -> int:
+        """The fewest equal pieces of a batch that is split `shards` ways. Gradients accumulate."""
+        rows = self.batch_size // shards
+        most = self.microbatch_size or rows
+        return next(n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= most)

@@ -1,6 +1,5 @@
-"""Tokenised documents, split into training and validation, and packed into rows."""
+"""Tokenised documents, packed into rows and shuffled into batches."""
 
-import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvlab.configs.config import Config
-from kvlab.data.sources import DEFAULT_DATA, read_documents
+from kvlab.data.sources import find_source
+from kvlab.data.token_files import open_token_files
 from kvlab.data.tokenizers import Tokenizer, load_tokenizer
 from kvlab.errors import KvlabError
 
@@ -22,13 +22,13 @@ class Batch(NamedTuple):
     scored: Any  # false where the target is padding, or opens another document
 
 
+@dataclass(frozen=True, repr=False)
 class PackedRows:
     """Documents laid end to end and cut into rows, as a Grain source. The last row is padded."""
 
-    def __init__(self, documents: Sequence[np.ndarray], context: int) -> None:
-        self.context = context
-        self.tokens = np.concatenate(documents)
-        self.ends = np.cumsum([len(document) for document in documents])
+    tokens: np.ndarray
+    ends: np.ndarray
+    context: int
 
     def __len__(self) -> int:
         return -(-(len(self.tokens) - 1) // self.context)
@@ -37,67 +37,58 @@ class PackedRows:
         index = row * self.context + np.arange(self.context + 1)
         document = np.searchsorted(self.ends, index, side="right")
         ids = np.where(index < len(self.tokens), document - document[0] + 1, 0).astype(np.int32)
-        tokens = self.tokens.take(index, mode="clip")
+        tokens = np.asarray(self.tokens.take(index, mode="clip"), np.int32)
         return Batch(tokens[:-1], ids[:-1], tokens[1:], (ids[1:] == ids[:-1]) & (ids[1:] != 0))
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """A batch is the same on any number of hosts. `rows` are those of it that this one reads."""
+
     name: str
     tokenizer: Tokenizer
     train: PackedRows
     validation: PackedRows
-    fingerprint: str  # of the tokens, so that the files may move
+    largest_id: int
+    fingerprint: str
 
-    def train_batches(self, batch_size: int, seed: int, start: int = 0) -> Iterator[Batch]:
+    def train_batches(
+        self, batch_size: int, seed: int, start: int = 0, rows: Sequence[int] | None = None
+    ) -> Iterator[Batch]:
         """Endless, reshuffled each epoch, and a function of the seed and the step alone."""
         import grain
 
-        rows = grain.MapDataset.source(self.train).shuffle(seed).repeat()
-        batches = rows.batch(batch_size, batch_fn=_stack)
-        return (batches[step] for step in itertools.count(start))
+        shuffled = grain.MapDataset.source(self.train).shuffle(seed).repeat()
+        for step in itertools.count(start):
+            yield _stack([shuffled[step * batch_size + row] for row in rows or range(batch_size)])
 
-    def validation_batches(self, batch_size: int, max_tokens: int) -> Iterator[Batch]:
+    def validation_batches(
+        self, max_tokens: int, batch_size: int, rows: Sequence[int] | None = None
+    ) -> Iterator[Batch]:
         """Rows spread evenly over the held-out text, and the same at any batch size."""
         available = len(self.validation)
         count = min(available, max(max_tokens // self.validation.context, 1))
+        blank = Batch(*map(np.zeros_like, self.validation[0]))
         for first in range(0, count, batch_size):
-            chosen = range(first, min(first + batch_size, count))
-            rows = [self.validation[i * available // count] for i in chosen]
-            blank = Batch(*map(np.zeros_like, rows[0]))
-            yield _stack(rows + [blank] * (batch_size - len(rows)))
+            chosen = (first + row for row in rows or range(batch_size))
+            yield _stack(
+                [self.validation[i * available // count] if i < count else blank for i in chosen]
+            )
 
 
 def load_corpus(
     data: str | Path | None, config: Config, tokenizer: Tokenizer | None = None
 ) -> Corpus:
-    name = DEFAULT_DATA if data is None else str(data)
-    texts = read_documents(data, config.data.text_field)
+    source = find_source(data, config.data)
     tokenizer = tokenizer or load_tokenizer(config.data.tokenizer)
-    ending = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.int32)
-    documents = [np.concatenate([tokenizer.encode(text), ending]) for text in texts]
-    train, held_out = _split(documents, config.data.val_share)
-    if sum(map(len, train)) <= config.context or all(len(x) < 2 for x in held_out):
+    files = open_token_files(source, tokenizer, config.data)
+    train, held_out = (PackedRows(*x, config.context) for x in (files.train, files.validation))
+    if len(train.tokens) <= config.context or len(held_out.tokens) <= len(held_out.ends):
         raise KvlabError(
-            f"{name} has only {sum(map(len, documents))} tokens: too few to fill a row of "
-            f"{config.context} and hold some out. Add text, or lower `context`."
+            f"{source.name} has only {len(train.tokens) + len(held_out.tokens)} tokens: too few to "
+            f"fill a row of {config.context} and hold some out. Add text, or lower `context`."
         )
-    splits = [PackedRows(split, config.context) for split in (train, held_out)]
-    digest = hashlib.sha256()
-    for split in splits:
-        digest.update(split.tokens.tobytes() + split.ends.tobytes())
-    return Corpus(name, tokenizer, splits[0], splits[1], digest.hexdigest())
-
-
-def _split(documents: list[np.ndarray], share: float) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """Holds out whole documents, evenly spread. Of too few, it holds out each one's end."""
-    period = round(1 / share)
-    if len(documents) >= period:
-        held_out = range(period // 2, len(documents), period)
-        kept = [document for i, document in enumerate(documents) if i not in held_out]
-        return kept, [documents[i] for i in held_out]
-    pieces = [np.split(x, [len(x) - int(share * len(x))]) for x in documents]
-    return [start for start, _ in pieces], [end for _, end in pieces]
+    return Corpus(source.name, tokenizer, train, held_out, files.largest_id, files.fingerprint)
 
 
 def _stack(rows: Sequence[Batch]) -> Batch:

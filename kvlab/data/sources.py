@@ -1,12 +1,17 @@
-"""Finds the documents that `--data` names."""
+"""The documents that `--data` names, as a stream of pieces of bounded size."""
 
 import glob
+import itertools
 import sysconfig
 import tokenize
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
+from kvlab.configs.training import DataConfig
+from kvlab.data import tfds
 from kvlab.errors import KvlabError
-from kvlab.files import holds_records, read_field, read_text
+from kvlab.files import holds_records, read_blocks, read_field
 
 DEFAULT_DATA = "the source of Python's standard library"
 
@@ -16,23 +21,59 @@ _NOT_LIBRARY_CODE = {
     *("encodings", "pydoc_data"),
 }
 
+Document = Iterable[str]  # its pieces; only a large text file has more than one
 
-def read_documents(data: str | Path | None, text_field: str) -> list[str]:
-    """A text file is one document, and so is each JSONL record. Blank ones are dropped."""
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    files: list[Path]  # while these are unchanged, so is the text
+    read: Callable[[], Iterable[Document]]
+
+    def documents(self) -> Iterator[Document]:
+        """A text file is one document, and so is each record. Blank ones are dropped."""
+        empty = True
+        for pieces in map(iter, self.read()):
+            start = []
+            for piece in pieces:
+                start.append(piece)
+                if piece.strip():
+                    empty = False
+                    yield itertools.chain(start, pieces)
+                    break
+        if empty:
+            raise KvlabError(f"Found no text in {self.name}. Give --data some text files.")
+
+
+def find_source(data: str | Path | None, config: DataConfig) -> Source:
     if data is None:
-        documents = _standard_library()
-    else:
-        remedy = "Name the right one with data.text_field."
-        documents = [
-            document
-            for path in _files(data)
-            for document in (
-                read_field(path, text_field, remedy) if holds_records(path) else [read_text(path)]
-            )
-        ]
-    if not (documents := [document for document in documents if document.strip()]):
-        raise KvlabError(f"Found no text in {data or DEFAULT_DATA}. Give --data some text files.")
-    return documents
+        files = _standard_library()
+        return Source(DEFAULT_DATA, files, lambda: map(_read_python, files))
+    if isinstance(data, str) and data.startswith("tfds:"):
+        folder = tfds.find_folder(data.removeprefix("tfds:"), config.tfds_dir)
+        texts = lambda: ([text] for text in tfds.read_texts(folder, config))  # noqa: E731
+        return Source(data, sorted(folder.iterdir()), texts)
+    files = _files(data)
+    return Source(str(data), files, lambda: _read_files(files, config.text_field))
+
+
+def _read_files(files: list[Path], text_field: str) -> Iterator[Document]:
+    for path in files:
+        if holds_records(path):
+            remedy = "Name the right one with --text-field (data.text_field)."
+            yield from ([text] for text in read_field(path, text_field, remedy))
+        else:
+            yield _cut_between_words(read_blocks(path))
+
+
+def _cut_between_words(blocks: Iterator[str]) -> Iterator[str]:
+    """Moves each cut back to the start of some whitespace, where tokenizers cut too."""
+    held = next(blocks, "")
+    for block in blocks:
+        whole = held[: max(held.rfind(" "), held.rfind("\n"), 0)].rstrip() or held
+        yield whole
+        held = held[len(whole) :] + block
+    yield held
 
 
 def _files(data: str | Path) -> list[Path]:
@@ -49,8 +90,8 @@ def _files(data: str | Path) -> list[Path]:
     return files
 
 
-def _standard_library() -> list[str]:
-    documents = []
+def _standard_library() -> list[Path]:
+    files = []
     root = Path(sysconfig.get_path("stdlib"))
     for folder in (root, *sorted(root.iterdir())):
         if folder.name in _NOT_LIBRARY_CODE or not folder.name.replace(".", "").isidentifier():
@@ -58,6 +99,10 @@ def _standard_library() -> list[str]:
         for path in sorted(folder.glob("*.py") if folder == root else folder.rglob("*.py")):
             inside = path.relative_to(root).parts
             if _NOT_LIBRARY_CODE.isdisjoint(inside) and not path.name.startswith("_sysconfigdata"):
-                with tokenize.open(path) as source:
-                    documents.append(source.read())
-    return documents
+                files.append(path)
+    return files
+
+
+def _read_python(path: Path) -> Document:
+    with tokenize.open(path) as source:
+        return [source.read()]

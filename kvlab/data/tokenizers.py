@@ -33,6 +33,9 @@ class ByteTokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
 
+    def encode_many(self, texts: list[str]) -> list[np.ndarray]:
+        return [self.encode(text) for text in texts]
+
     def decode(self, tokens: Sequence[int]) -> str:
         return bytes(int(token) for token in tokens if token < 256).decode(errors="replace")
 
@@ -75,6 +78,9 @@ class HuggingFaceTokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> np.ndarray:
         encoding = self.backend.encode(text, add_special_tokens=add_special_tokens)
         return np.asarray(encoding.ids, np.int32)
+
+    def encode_many(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.asarray(x.ids, np.int32) for x in self.backend.encode_batch(texts)]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.backend.decode([int(token) for token in tokens])

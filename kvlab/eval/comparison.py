@@ -23,7 +23,8 @@ from kvlab.files import is_vacant, read_versioned, write_versioned
 from kvlab.inference.generation import generate
 from kvlab.model.decoder import for_inference
 from kvlab.model.size import model_size
-from kvlab.train.language_model import DEFAULT_SETTINGS, Job, Run, identity
+from kvlab.sharding import MeshLike
+from kvlab.train.language_model import DEFAULT_SETTINGS, Job, Run, identity, training_mesh
 
 FORMAT_VERSION = 1
 _TIMED_ROWS, _TIMINGS = 8, 5
@@ -41,6 +42,7 @@ def compare(
     seeds: int = 1,
     seed: int = 0,
     out: str | Path | None = None,
+    mesh: MeshLike | None = None,
     progress: bool = True,
 ) -> Comparison:
     """Trains each variant and writes an HTML report. A rerun skips the runs that finished.
@@ -48,7 +50,7 @@ def compare(
     Args:
         variants: Names, in a list or separated by commas.
         preset: A config, a preset's name, or a YAML file.
-        data, steps, batch_size, dtype, settings, progress: As for `fit`.
+        data, steps, batch_size, dtype, settings, mesh, progress: As for `fit`.
         seeds: How many runs of each variant, with seeds counting up from `seed`.
         out: By default a folder under runs/ that is named by the settings and the data.
     """
@@ -61,13 +63,17 @@ def compare(
     if "attention" in changes:
         raise KvlabError("compare sets `attention` itself. Use --variants.")
     configs = {name: io.resolve(preset, changes | {"attention": name}) for name in names}
+    mesh = training_mesh(configs[names[0]], mesh)
     corpus = load_corpus(data, configs[names[0]])
     shared = identity(configs[names[0]], corpus, seed=0) | {"attention": None}
     digest = hashlib.sha256(json.dumps(shared).encode()).hexdigest()[:8]
     out = Path("runs", f"compare-{digest}") if out is None else Path(out).expanduser()
     record = _Record(out, shared)
     jobs = {
-        name: [Job(config, corpus, s, out / name / f"seed-{s}") for s in range(seed, seed + seeds)]
+        name: [
+            Job(config, corpus, s, out / name / f"seed-{s}", mesh)
+            for s in range(seed, seed + seeds)
+        ]
         for name, config in configs.items()
     }
     record.write()
@@ -113,7 +119,9 @@ def _decode_speed(run: Run, corpus: Corpus) -> float:
     """Tokens per second over the second half of the context: the best of a few tries."""
     model = jax.device_put(for_inference(run.model))
     half = max(model.config.context // 2, 2)
-    prompts = np.resize(corpus.validation.tokens, (_TIMED_ROWS, max(half - 1, 1)))
+    prompts = np.resize(
+        corpus.validation.tokens[: _TIMED_ROWS * half], (_TIMED_ROWS, half - 1)
+    ).astype(np.int32)
     tries = (
         generate(model, prompts, max_new_tokens=half, ignore_eos=True) for _ in range(_TIMINGS)
     )

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,13 +14,15 @@ from jaxtyping import Array, Float, Int
 from kvlab.checkpoints.models import loaded
 from kvlab.configs import io
 from kvlab.configs.fields import check_count
-from kvlab.data.sources import read_documents
+from kvlab.data.sources import Document, find_source
 from kvlab.errors import KvlabError
-from kvlab.kernels_pallas.tiles import power_of_two
+from kvlab.hosts import fetch
+from kvlab.kernels_pallas.tiles import power_of_two, round_up
 from kvlab.model.decoder import Decoder
 from kvlab.model.losses import token_losses
 from kvlab.model.size import model_size
 from kvlab.progress import progress_bar
+from kvlab.sharding import MeshLike, batch_shards, mesh_of
 
 _TOKENS_PER_BATCH = 2048
 
@@ -42,32 +44,40 @@ def perplexity(
     max_tokens: int | None = None,
     batch_size: int | None = None,
     text_field: str = "text",
+    split: str = "test",
+    data_dir: str | Path | None = None,
+    mesh: MeshLike | None = None,
     progress: bool = True,
 ) -> Perplexity:
     """Cuts each document into consecutive windows, and scores all but a window's first token.
 
     Args:
-        data: A text or JSONL file, a folder or a glob. A text file is one document.
+        data: A text or JSONL file, a folder, a glob or "tfds:NAME". A text file is one document.
         context: Tokens in a window. By default the model's `context`.
         max_tokens: Reads only this many tokens, from the start of the data.
         batch_size: Windows at a time, which changes only memory and speed.
-        text_field: Of JSONL records.
+        text_field: Of JSONL and TFDS records.
+        split, data_dir: Of a TFDS dataset.
+        mesh: Such as "fsdp=4". By default, wherever the model is.
     """
     for name, count in io.given({"context": context, "max_tokens": max_tokens}).items():
         check_count(name, count, least=2)
     check_count("batch_size", 1 if batch_size is None else batch_size)
-    documents, model = read_documents(data, text_field), loaded(model)
+    choices = {"text_field": text_field, "split": split, "tfds_dir": data_dir and str(data_dir)}
+    documents = find_source(data, io.from_dict({"data": choices}).data).documents()
+    model = loaded(model, mesh)
     context = context or model.config.context
     model.check_length(context)
     windows = [x for x in _windows(model, documents, context, max_tokens) if len(x) > 1]
     if not windows:
         raise KvlabError(f"No document in {data} has two tokens, so none can be scored. Add text.")
     tokens, done = sum(len(window) - 1 for window in windows), 0
+    shards = batch_shards(mesh_of(model))
     sums: list[float] = []
     with progress_bar("Scoring", tokens, progress) as show:
-        for rows, lengths in _batches(windows, context, batch_size):
+        for rows, lengths in _batches(windows, context, batch_size, shards):
             model.check_inputs(rows)
-            sums.extend(np.asarray(window_losses(model, rows, lengths)))
+            sums.extend(fetch(window_losses(model, rows, lengths)))
             show(done := done + int(np.maximum(lengths - 1, 0).sum()))
     if not math.isfinite(loss := math.fsum(sums) / tokens):
         raise KvlabError("The loss is not finite. Check the weights, or try --dtype float32.")
@@ -85,18 +95,18 @@ def window_losses(
 
 
 def _windows(
-    model: Decoder, documents: Sequence[str], context: int, budget: int | None
+    model: Decoder, documents: Iterable[Document], context: int, budget: int | None
 ) -> Iterator[np.ndarray]:
     tokenizer = model.require_tokenizer()
     for document in documents:
-        tokens = tokenizer.encode(document)[:budget]
+        tokens = tokenizer.encode("".join(document))[:budget]
         yield from np.split(tokens, range(context, len(tokens), context))
         if budget is not None and not (budget := budget - len(tokens)):
             return
 
 
 def _batches(
-    windows: list[np.ndarray], context: int, batch_size: int | None
+    windows: list[np.ndarray], context: int, batch_size: int | None, shards: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Short windows go together, in a few shapes."""
 
@@ -105,7 +115,8 @@ def _batches(
 
     for size, group in itertools.groupby(sorted(windows, key=len), key=width):
         alike = list(group)
-        batch = min(batch_size or max(_TOKENS_PER_BATCH // size, 1), len(alike))
+        batch = batch_size or shards * max(_TOKENS_PER_BATCH // size, 1)
+        batch = round_up(min(batch, len(alike)), shards)
         for first in range(0, len(alike), batch):
             rows, lengths = np.zeros((batch, size), np.int32), np.zeros(batch, np.int32)
             for index, window in enumerate(alike[first : first + batch]):

@@ -16,11 +16,13 @@ from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
 from kvlab.configs.sampling import SamplingConfig
 from kvlab.errors import KvlabError
-from kvlab.inference.loop import Decoding, choose_next, decode_until
+from kvlab.hosts import fetch
+from kvlab.inference.loop import Decoding, choose_next, decode_until, halt
 from kvlab.inference.prompts import Prompt, bucket, encode, read_prompts
 from kvlab.inference.text import Output, Transcript
 from kvlab.kernels_pallas.tiles import round_up
 from kvlab.model.decoder import Decoder
+from kvlab.sharding import MeshLike
 
 _STEPS_BETWEEN_LOOKS = 8  # for stop strings, which only the host can see
 
@@ -48,6 +50,7 @@ def generate(
     seed: int = 0,
     batch_size: int | None = None,
     prefill_chunk: int | None = None,
+    mesh: MeshLike | None = None,
     on_text: Callable[[int, str], None] | None = None,
 ) -> Generation:
     """Continues each prompt.
@@ -62,13 +65,14 @@ def generate(
         seed: With a prompt's place in the list, it decides that prompt's samples.
         batch_size: How many prompts decode together. By default, all.
         prefill_chunk: Reads prompts this many tokens at a time, which bounds prefill's memory.
+        mesh: Such as "tensor=4". By default, wherever the model is.
         on_text: Called with a prompt's index and each new piece of its text.
     """
     check_seed(seed)
     counts = {"max_new_tokens": max_new_tokens, "batch_size": batch_size}
     for name, count in io.given(counts | {"prefill_chunk": prefill_chunk}).items():
         check_count(name, count)
-    model = loaded(model)
+    model = loaded(model, mesh)
     stop = [stop] if isinstance(stop, str) else list(stop)
     if "" in stop or (stop and model.tokenizer is None):
         raise KvlabError("A stop string must not be empty, and needs a model with a tokenizer.")
@@ -140,12 +144,12 @@ class _Job:
                 row.update(tokens, tokens[-1] in self.sampling.stop_tokens)
                 if self.on_text and (text := row.unshown(final=count == self.max_new_tokens)):
                     self.on_text(first + index, text)
-            if not any(running := [not row.stopped for row in rows]):
+            if all(stopped := [row.stopped for row in rows]):
                 break
-            state = state._replace(running=jnp.array(running))
-        self.decoded += int(np.sum(state.counts)) - len(rows)
+            state = halt(state, np.array(stopped))
+        self.decoded += int(fetch(state.counts).sum()) - len(rows)
         slots = [layer.lengths for layer in state.cache.layers if isinstance(layer, SlotCache)]
-        self.peak_tokens = max(self.peak_tokens, int(np.max(jax.device_get(slots), initial=0)))
+        self.peak_tokens = max(self.peak_tokens, int(np.max([fetch(x) for x in slots], initial=0)))
         self.peak_bytes = max(self.peak_bytes, state.cache.nbytes)
         return [row.output for row in rows]
 

@@ -11,6 +11,7 @@ from kvlab.configs.sampling import SamplingConfig
 from kvlab.inference.sampling import sample
 from kvlab.inference.steps import extend
 from kvlab.model.decoder import Cache, Decoder
+from kvlab.sharding import constrain, follows_mesh
 
 
 class Decoding(NamedTuple):
@@ -26,6 +27,7 @@ class Decoding(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3), donate_argnums=0)
+@follows_mesh
 def choose_next(
     state: Decoding, logits: Float[Array, "batch vocab"], config: SamplingConfig, vocab_size: int
 ) -> Decoding:
@@ -35,16 +37,30 @@ def choose_next(
     keys = jax.vmap(jax.random.fold_in)(state.keys, state.counts)
     token = sample(logits, keys, state.seen, config)
     stops = jnp.isin(token, jnp.array(config.stop_tokens, jnp.int32))
-    return state._replace(
+    state = state._replace(
         tokens=state.tokens.at[rows, state.counts].set(token, mode="drop"),
         counts=state.counts + state.running,
         running=state.running & ~stops,
         finite=state.finite & jnp.all(jnp.isfinite(logits), where=state.running[:, None]),
         seen=None if state.seen is None else state.seen.at[rows, token].set(True),
     )
+    return _readable(state)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+@follows_mesh
+def halt(state: Decoding, stopped: Bool[Array, " batch"]) -> Decoding:
+    return _readable(state._replace(running=state.running & ~stopped))
+
+
+def _readable(state: Decoding) -> Decoding:
+    """On a mesh, every process gets all but the cache."""
+    rest = jax.tree.map(lambda x: constrain(x, ""), state._replace(cache=None))  # type: ignore[arg-type]
+    return rest._replace(cache=state.cache.constrained())
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=1)
+@follows_mesh
 def decode_until(
     model: Decoder, state: Decoding, count: int, config: SamplingConfig, vocab_size: int
 ) -> Decoding:
@@ -58,4 +74,4 @@ def decode_until(
         logits, cache = extend(model, state.cache, newest, state.running[:, None].astype(jnp.int32))
         return choose_next(state._replace(cache=cache), logits, config, vocab_size)
 
-    return jax.lax.while_loop(unfinished, step, state)
+    return _readable(jax.lax.while_loop(unfinished, step, state))

@@ -9,8 +9,10 @@ from jaxtyping import Array, Float, Int
 
 from kvlab.attention import SlotCache
 from kvlab.errors import KvlabError
+from kvlab.hosts import fetch
 from kvlab.model.decoder import Cache, Decoder
 from kvlab.model.packing import Rows, reorder
+from kvlab.sharding import follows_mesh
 
 Step = tuple[Float[Array, "batch vocab"], Cache]
 
@@ -35,7 +37,7 @@ def prefill(model: Decoder, tokens: Rows, cache: Cache, segment_ids: Rows | None
         raise KvlabError("This cache was donated to an earlier step. Use the one it returned.")
     added = tokens.shape[1] if segment_ids is None else np.count_nonzero(segment_ids, axis=1)
     _check_room(model, cache, added)
-    return compiled_extend(model, cache, tokens, segment_ids, not np.any(cache.next_position))
+    return compiled_extend(model, cache, tokens, segment_ids, not fetch(cache.next_position).any())
 
 
 def decode_step(model: Decoder, token: Int[Array, " batch"], cache: Cache) -> Step:
@@ -46,6 +48,7 @@ def decode_step(model: Decoder, token: Int[Array, " batch"], cache: Cache) -> St
     return prefill(model, token[:, None], cache)
 
 
+@follows_mesh
 def extend(
     model: Decoder,
     cache: Cache,
@@ -72,9 +75,9 @@ def _traced(*trees: Any) -> bool:
 
 
 def _check_room(model: Decoder, cache: Cache, added: Any) -> None:
-    model.check_length(int(np.max(np.asarray(cache.next_position) + added)))
+    model.check_length(int(np.max(fetch(cache.next_position) + added)))
     slots = next((layer for layer in cache.layers if isinstance(layer, SlotCache)), None)
-    if slots and (needed := np.max(np.asarray(slots.lengths) + added)) > slots.capacity:
+    if slots and (needed := np.max(fetch(slots.lengths) + added)) > slots.capacity:
         raise KvlabError(
             f"The cache has room for {slots.capacity} tokens, and this step needs {needed}. "
             "Give init_cache a larger capacity."

@@ -13,6 +13,7 @@ from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
 from kvlab.model.experts import MixtureOfExperts
 from kvlab.model.mlp import MATRICES, MLP
+from kvlab.sharding import constrain
 
 
 class Block(nnx.Module):
@@ -38,13 +39,13 @@ class Block(nnx.Module):
     ) -> tuple[Array, Any, dict[str, Array]]:
         """Returns the outputs, the updated cache, and the taps that this layer has."""
         mixed, cache = self.attention(self.attention_norm(x), context, cache)
-        x += self.residual_scale * mixed
+        x = constrain(x + self.residual_scale * mixed, "batch")
         if isinstance(self.mlp, MLP):
             out, taps = self.mlp(self.mlp_norm(x)), {}
         else:
             out, routes = self.mlp(self.mlp_norm(x), context.segment_ids != 0)
             taps = {"routes": routes.experts, "balance_loss": routes.balance_loss}
-        return x + self.residual_scale * out, cache, taps
+        return constrain(x + self.residual_scale * out, "batch"), cache, taps
 
 
 def count_params(module: nnx.Module) -> int:

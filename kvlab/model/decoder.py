@@ -22,7 +22,9 @@ from kvlab.kernels_pallas.segments import renumber
 from kvlab.kernels_pallas.tiles import einsum
 from kvlab.model.block import Block
 from kvlab.model.packing import Rows, default_positions, padding_last, reorder
+from kvlab.model.parallel import mesh_for
 from kvlab.model.weights import name_of
+from kvlab.sharding import MeshLike, constrain, create, follows_mesh
 
 _TAPS = {"routes", "balance_loss"}
 
@@ -36,6 +38,10 @@ class Cache:
     @property
     def nbytes(self) -> int:
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self))
+
+    def constrained(self) -> "Cache":
+        """Split as the kernels read it, so that no step moves it between devices."""
+        return jax.tree.map(lambda x: constrain(x, "batch heads" if x.ndim == 4 else "batch"), self)
 
 
 class Pass(NamedTuple):
@@ -72,18 +78,27 @@ class Decoder(nnx.Module):
             segment_ids: Packed documents, with 0 for padding, whose logits are 0.
             positions: By default, each document counts its tokens from 0.
         """
-        return self.logits(self.hidden_states(tokens, segment_ids, positions).hidden)
+        inputs = [x if x is None else jnp.asarray(x) for x in (tokens, segment_ids, positions)]
+        self.check_inputs(*inputs)  # type: ignore[arg-type]
+        return self._forward(*inputs)
 
+    @jax.jit
+    def _forward(self, *inputs: Any) -> Array:
+        return self.logits(self.hidden_states(*inputs).hidden)
+
+    @follows_mesh
     def logits(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
         table = self.embedding if self.unembedding is None else self.unembedding
-        logits = einsum("...w,vw->...v", hidden, table[...], jnp.dtype(self.dtype))
+        logits = einsum("...w,vw->...v", hidden, self._gathered(table), jnp.dtype(self.dtype))
         return logits / self.config.logit_divisor
 
-    @functools.partial(jax.jit, static_argnames=("batch", "capacity"))
+    @functools.partial(jax.jit, static_argnames=("batch", "capacity"), keep_unused=True)
+    @follows_mesh
     def init_cache(self, batch: int, capacity: int) -> Cache:
         layers = tuple(block.attention.init_cache(batch, capacity) for block in self.blocks)
-        return Cache(layers, jnp.zeros(batch, jnp.int32))
+        return Cache(layers, jnp.zeros(batch, jnp.int32)).constrained()
 
+    @follows_mesh
     def hidden_states(
         self,
         tokens: Rows,
@@ -135,6 +150,7 @@ class Decoder(nnx.Module):
         if cache is not None:
             last = reorder(context.positions, context.lengths[:, None] - 1)[:, 0]
             cache = Cache(tuple(layers), jnp.where(context.lengths, last + 1, cache.next_position))
+            cache = cache.constrained()
         if restore is not None:
             x, tapped = jax.tree.map(
                 lambda y: reorder(y, restore) if y.ndim > 1 else y, (x, tapped)
@@ -186,11 +202,15 @@ class Decoder(nnx.Module):
                 "tokens do not fit. Use fewer, or a model with RoPE."
             )
 
+    def _gathered(self, table: nnx.Param) -> Array:
+        """Whole along the width, or the compiler would split the activations there instead."""
+        return constrain(table[...], "vocab")
+
     def _embed(self, tokens: Rows, context: Context) -> Array:
         def look_up(table: nnx.Param, index: Array) -> Array:
             index = jnp.where(context.segment_ids != 0, index, 0)
-            rows = table[...].at[index].get(mode="fill", wrap_negative_indices=False)
-            return rows.astype(self.dtype)
+            rows = self._gathered(table).at[index].get(mode="fill", wrap_negative_indices=False)
+            return constrain(rows.astype(self.dtype), "batch")
 
         x = self.config.embedding_scale * look_up(self.embedding, tokens)
         if self.position_table is not None:
@@ -204,16 +224,24 @@ def resolve_dtype(dtype: str) -> str:
     return "float32" if target_platform() == "cpu" else "bfloat16"
 
 
-def build(config: Config, seed: int = 0, *, tokenizer: Tokenizer | None = None) -> Decoder:
+def build(
+    config: Config,
+    seed: int = 0,
+    *,
+    tokenizer: Tokenizer | None = None,
+    mesh: MeshLike | None = None,
+) -> Decoder:
     """A model with new float32 weights. Nothing is downloaded.
 
     A byte-level config gets its tokenizer; any other works on token ids unless one is given.
+    With a mesh, such as "fsdp=4,tensor=2" or "auto", the weights are created already sharded.
     """
     if not isinstance(config, Config):
         raise KvlabError(f"Expected a config such as kvlab.preset('tiny'), not {config!r}.")
     check_seed(seed)
     is_bytes = config.data.tokenizer == "bytes" and config.vocab_size >= ByteTokenizer.vocab_size
-    return Decoder(config, tokenizer or (ByteTokenizer() if is_bytes else None), nnx.Rngs(seed))
+    tokenizer = tokenizer or (ByteTokenizer() if is_bytes else None)
+    return create(lambda: Decoder(config, tokenizer, nnx.Rngs(seed)), mesh_for(config, mesh))
 
 
 def abstract_model(config: Config, tokenizer: Tokenizer | None = None) -> Decoder:

@@ -10,6 +10,7 @@ from kvlab.configs.experts import MoEConfig
 from kvlab.kernels_pallas import grouped_matmul
 from kvlab.model.mlp import MLP
 from kvlab.model.router import Router, Routes
+from kvlab.sharding import on_shards
 
 Hidden = Float[Array, "batch time width"]
 
@@ -27,16 +28,28 @@ class Experts(nnx.Module):
         self.down_kernel = stack(config.width, layer.width, layer.output_init_scale)
 
     def __call__(self, x: Hidden, routes: Routes) -> Hidden:
-        count, top_k = self.up_kernel.shape[0], routes.experts.shape[-1]
-        chosen = jnp.where(routes.experts < 0, count, routes.experts).ravel()
-        order, sizes = jnp.argsort(chosen), jnp.bincount(chosen, length=count)
-        rows = x.reshape(-1, x.shape[-1])[order // top_k]
-        gate = grouped_matmul(rows, self.gate_kernel[...], sizes)
-        up = grouped_matmul(rows, self.up_kernel[...], sizes)
-        rows = grouped_matmul(jax.nn.silu(gate) * up, self.down_kernel[...], sizes)
-        # Back in the order of choice, so that a token's sum does not depend on its batch.
-        rows = rows[jnp.argsort(order)].reshape(*routes.experts.shape, -1)
-        return jnp.sum(rows * routes.weights[..., None], axis=2).astype(x.dtype)
+        """On a mesh, each device runs its own experts on the rows of all that share its tokens."""
+        kernels = (self.gate_kernel, self.up_kernel, self.down_kernel)
+        gate, up, down = (kernel[...].astype(x.dtype) for kernel in kernels)
+        inputs = (x, routes.experts, routes.weights, jnp.arange(len(up)), gate, up, down)
+        axes = (*["expert_batch"] * 3, "experts", *["experts . hidden"] * 2, "experts hidden")
+        parts = on_shards(_partial_sum, inputs, axes, "experts hidden expert_batch")
+        return parts.sum(axis=(0, 1)).astype(x.dtype)
+
+
+def _partial_sum(
+    x: Hidden, experts: Array, weights: Array, held: Array, gate: Array, up: Array, down: Array
+) -> Float[Array, "1 1 batch time width"]:
+    """What the experts in `held`, which are consecutive, add to each token."""
+    count, top_k, chosen = len(held), experts.shape[-1], experts.ravel() - held[0]
+    chosen = jnp.where((chosen >= 0) & (chosen < count), chosen, count)
+    order, sizes = jnp.argsort(chosen), jnp.bincount(chosen, length=count)
+    rows = x.reshape(-1, x.shape[-1])[order // top_k]
+    rows = jax.nn.silu(grouped_matmul(rows, gate, sizes)) * grouped_matmul(rows, up, sizes)
+    rows = grouped_matmul(rows, down, sizes)
+    # Back in the order of choice, so that a token's sum does not depend on its batch.
+    rows = rows[jnp.argsort(order)].reshape(*experts.shape, -1)
+    return jnp.sum(rows * weights[..., None], axis=2)[None, None]
 
 
 class MixtureOfExperts(nnx.Module):

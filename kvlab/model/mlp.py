@@ -5,6 +5,7 @@ from flax import nnx
 from jax import Array
 
 from kvlab.attention import AttentionConfig, linear
+from kvlab.sharding import constrain
 
 MATRICES = {"gelu": 2, "swiglu": 3}
 
@@ -18,6 +19,7 @@ class MLP(nnx.Module):
         self.down = linear(hidden, config.width, config, rngs, config.output_init_scale, role="mlp")
 
     def __call__(self, x: Array) -> Array:
+        up = constrain(self.up(x), "batch . hidden")
         if self.gate is None:
-            return self.down(jax.nn.gelu(self.up(x)))
-        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
+            return self.down(jax.nn.gelu(up))
+        return self.down(jax.nn.silu(constrain(self.gate(x), "batch . hidden")) * up)

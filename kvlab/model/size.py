@@ -7,7 +7,8 @@ import jax
 from kvlab.attention import SlotCache
 from kvlab.configs.config import Config
 from kvlab.model.block import count_params
-from kvlab.model.decoder import abstract_model
+from kvlab.model.decoder import Decoder, abstract_model
+from kvlab.model.weights import named_arrays
 
 
 @dataclass(frozen=True)
@@ -28,3 +29,14 @@ def model_size(config: Config) -> ModelSize:
         for arrays in (slots, states)
     )
     return ModelSize(count_params(model), per_token, fixed)
+
+
+def training_flops(model: Decoder) -> float:
+    """Per token, forward and backward, as the model defines them: nothing recomputed counts."""
+    config = model.config
+    weights = float(config.vocab_size * config.width)  # the head; a look-up is free
+    for name, x in named_arrays(model.blocks).items():
+        share = config.moe.top_k / config.moe.num_experts if ".experts." in name else 1
+        weights += share * x.size * (x.ndim > 1)
+    mixing = sum(block.attention.mixing_flops(config.context) for block in model.blocks)
+    return 3 * (2 * weights + mixing)

@@ -1,6 +1,8 @@
 """Trains a decoder to predict the next token."""
 
 import dataclasses
+import functools
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +11,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
+from kvlab import hosts
 from kvlab.checkpoints.models import describe
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs import io
@@ -20,13 +24,18 @@ from kvlab.errors import KvlabError
 from kvlab.model.block import count_params
 from kvlab.model.decoder import Decoder, abstract_model, build
 from kvlab.model.losses import token_losses
-from kvlab.train.loop import Metrics, Task, train
+from kvlab.model.parallel import check_batch, mesh_for
+from kvlab.model.size import model_size, training_flops
+from kvlab.sharding import MeshLike
+from kvlab.train.log import Metrics
+from kvlab.train.loop import Task, Trainer
 from kvlab.train.pretrained import Pretrained
+from kvlab.train.tracking import Tracker
 
 # These leave a run's result as it is, to rounding, so they may change when it resumes.
 _FREE_SETTINGS = {
-    *("train.microbatches", "train.remat", "train.log_every", "train.val_every"),
-    *("train.checkpoint_every", "train.keep_checkpoints"),
+    *("train.microbatch_size", "train.remat", "train.log_every", "train.val_every"),
+    *("train.checkpoint_every", "train.keep_checkpoints", "train.peak_tflops", "data.tfds_dir"),
 }
 
 
@@ -62,20 +71,25 @@ def fit(
     settings: Mapping[str, Any] | None = None,
     seed: int = 0,
     out: str | Path | None = None,
+    mesh: MeshLike | None = None,
+    wandb: str | None = None,
     progress: bool = True,
 ) -> Run:
     """Trains a language model. The same call with the same `out` resumes it.
 
     Args:
         config: A config, a preset's name, or a YAML file.
-        data: A text or JSONL file, a folder or a glob. By default, Python's standard library.
+        data: A text or JSONL file, a folder, a glob or "tfds:NAME". By default, Python's
+            standard library.
         model: A model to start from, or whatever `load` takes. It is left unchanged. Its config
             applies, changed by what `config` and the other arguments state.
         tokenizer: A hub name, a folder or a tokenizer.json, instead of the config's or model's.
         attention, steps, batch_size, checkpoint_every, dtype: Change those settings.
         settings: Changes any others, such as `{"lrkv.key_rank": 4}`.
         seed: Of the weights and of the order of the batches.
-        out: The folder for checkpoints and metrics. With None, nothing is written.
+        out: The folder for checkpoints and metrics, which may be in gs://. None saves nothing.
+        mesh: Such as "data=2,fsdp=4". By default, FSDP over all devices.
+        wandb: A Weights & Biases project to log to.
         progress: Whether to show progress on standard error.
     """
     named = {
@@ -88,7 +102,7 @@ def fit(
     changes = io.flatten(settings or {}) | io.given(named)
     start = None
     if model is not None:
-        start = Pretrained(model, tokenizer)
+        start = Pretrained(model, tokenizer, mesh or "auto")
         config = start.config((io.stated(config) if config else {}) | changes)
     elif config is not None:
         config = io.resolve(
@@ -96,8 +110,15 @@ def fit(
         )
     else:
         raise KvlabError("Name a preset such as tiny, a YAML file, or a --model to start from.")
+    mesh = training_mesh(config, mesh)
     corpus = load_corpus(data, config, start.tokenizer if start else None)
-    return Job(config, corpus, seed, out, start).run(progress)
+    return Job(config, corpus, seed, out, mesh, start).run(progress, wandb)
+
+
+def training_mesh(config: Config, mesh: MeshLike | None) -> Mesh | None:
+    made = mesh_for(config, mesh or "auto")
+    check_batch(config.train.batch_size, made)
+    return made
 
 
 class Job:
@@ -109,44 +130,52 @@ class Job:
         corpus: Corpus,
         seed: int,
         out: str | Path | None,
+        mesh: Mesh | None,
         start: Pretrained | None = None,
     ) -> None:
         check_seed(seed)
         vocab_size = max(config.vocab_size, 0 if start else corpus.tokenizer.vocab_size)
         self.config = dataclasses.replace(config, vocab_size=vocab_size)
-        self.corpus, self.seed, self.start = corpus, seed, start
-        shapes = abstract_model(self.config)
-        shapes.check_inputs(np.array([[corpus.train.tokens.max(), corpus.validation.tokens.max()]]))
-        self.params = count_params(shapes)
-        self.folder = None
-        if out is not None:
-            this_run = identity(self.config, corpus, seed)
-            this_run |= {"initial_weights_hash": start.fingerprint()} if start else {}
-            self.folder = RunFolder(out, this_run, DEFAULT_SETTINGS)
+        self.corpus, self.seed, self.mesh, self.start = corpus, seed, mesh, start
+        self.shapes = abstract_model(self.config, corpus.tokenizer)
+        self.shapes.check_inputs(np.array([[corpus.largest_id]]))
+        this_run = identity(self.config, corpus, seed)
+        this_run |= {"initial_weights_hash": start.fingerprint} if start else {}
+        if len(set(hosts.gather(hashlib.sha256(repr(this_run).encode()).hexdigest()))) > 1:
+            raise KvlabError("The hosts differ in their settings or data. Give all the same.")
+        with hosts.together():
+            self.folder = None if out is None else RunFolder(out, this_run, DEFAULT_SETTINGS)
 
-    def _init(self) -> Decoder:
-        if self.start:
-            return self.start.build(self.config)
-        return build(self.config, self.seed, tokenizer=self.corpus.tokenizer)
-
-    def run(self, progress: bool) -> Run:
+    def run(self, progress: bool, wandb: str | None = None) -> Run:
         config, corpus, settings = self.config, self.corpus, self.config.train
-        rows = settings.batch_size // settings.microbatches
         name = config.attention
         name = name if isinstance(name, str) else "+".join(dict.fromkeys(name))
         task = Task(
             label=f"{name}, seed {self.seed}",
+            shapes=self.shapes,
             init=self._init,
             loss=next_token_loss,
-            train_batches=lambda start: corpus.train_batches(settings.batch_size, self.seed, start),
-            validation_batches=lambda: corpus.validation_batches(rows, settings.val_tokens),
-            describe=describe,
+            train_batches=functools.partial(corpus.train_batches, settings.batch_size, self.seed),
+            validation_batches=functools.partial(corpus.validation_batches, settings.val_tokens),
+            description=describe(self.shapes),
+            tokens_per_row=config.context,
+            flops_per_token=training_flops(self.shapes),
         )
-        outcome = train(task, settings, self.folder, progress)
-        out = self.folder.path if self.folder else None
-        return Run(
-            settings.steps, outcome.val_loss, self.params, out, outcome.model, outcome.metrics
-        )
+        tracker = self._tracker(wandb) if wandb else None
+        outcome = Trainer(task, settings, self.folder, self.mesh, tracker, progress).run()
+        out, params = self.folder.path if self.folder else None, count_params(self.shapes)
+        return Run(settings.steps, outcome.val_loss, params, out, outcome.model, outcome.metrics)
+
+    def _init(self) -> Decoder:
+        if self.start:
+            return self.start.build(self.config, self.mesh)
+        return build(self.config, self.seed, tokenizer=self.corpus.tokenizer, mesh=self.mesh)
+
+    def _tracker(self, project: str) -> Tracker:
+        config = self.config
+        facts = {"seed": self.seed, "corpus": self.corpus.name}
+        facts |= dataclasses.asdict(model_size(config))
+        return Tracker(project, io.to_dict(config) | facts, config.lrkv_ranks)
 
 
 def identity(config: Config, corpus: Corpus, seed: int) -> dict[str, Any]:

@@ -1,37 +1,43 @@
 """The one training loop: stepping, validating, logging, saving and resuming."""
 
+import contextlib
 import functools
 import itertools
-import json
+import logging
 import math
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
+from kvlab import sharding
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs.training import TrainConfig
 from kvlab.errors import KvlabError
-from kvlab.model.weights import named_arrays
 from kvlab.progress import progress_bar
-from kvlab.train.optimizer import make_optimizer
+from kvlab.train import batches, interrupts
+from kvlab.train.chips import CHIPS
+from kvlab.train.log import Diverged, Log, Metrics, check_finite
+from kvlab.train.optimizer import init_optimizer
 from kvlab.train.step import Loss, train_step
-
-Metrics = dict[str, float]
+from kvlab.train.tracking import Tracker
 
 
 @dataclass(frozen=True)
 class Task:
-    """What is trained, on what."""
+    """What is trained, on what. Batches come with only the rows that this host asks for."""
 
     label: str
-    init: Callable[[], Any]  # a new model
+    shapes: Any  # the model's
+    init: Callable[[], Any]  # a new model, on the mesh
     loss: Loss
-    train_batches: Callable[[int], Iterator[Any]]  # from a count of steps already taken
-    validation_batches: Callable[[], Iterable[Any]]
-    describe: Callable[[Any], dict[str, Any]]  # what a checkpoint says of the model
+    train_batches: Callable[[int, Sequence[int]], Iterator[Any]]  # (steps taken, rows)
+    validation_batches: Callable[[int, Sequence[int]], Iterable[Any]]  # (batch size, rows)
+    description: dict[str, Any]  # what a checkpoint says of the model
+    tokens_per_row: int
+    flops_per_token: float
 
 
 @dataclass(frozen=True)
@@ -41,100 +47,118 @@ class Outcome:
     metrics: list[Metrics]
 
 
-def train(task: Task, config: TrainConfig, folder: RunFolder | None, progress: bool) -> Outcome:
-    """Trains to `config.steps`, from the folder's newest checkpoint if it has one."""
-    saved = folder.checkpoints.steps() if folder else []
-    start = saved[-1] if saved else 0
+@dataclass(frozen=True)
+class Trainer:
+    task: Task
+    config: TrainConfig
+    folder: RunFolder | None = None
+    mesh: Mesh | None = None
+    tracker: Tracker | None = None
+    progress: bool = False
 
-    def init_optimizer(model: Any) -> Any:
-        return make_optimizer(config).init(named_arrays(model))
+    def run(self) -> Outcome:
+        """Trains to `config.steps`, from the folder's newest sound checkpoint if it has one."""
+        try:
+            with self.folder.claim() if self.folder else contextlib.nullcontext():
+                return self._run()
+        except Diverged as error:
+            kept = "No checkpoint had been saved."
+            if self.folder and (saved := self.folder.checkpoints.steps()):
+                kept = f"The checkpoint of step {saved[-1]} is kept in {self.folder.path}."
+            raise KvlabError(
+                f"{error} {kept} Try a lower learning rate or more warm-up, with another --out."
+            ) from None
 
-    if folder and saved:
-        model = folder.checkpoints.read(start, "weights", jax.eval_shape(task.init))
-        if start == config.steps:
-            val_loss = folder.checkpoints.description(start)["val_loss"]
-            return Outcome(model, val_loss, folder.metrics())
-        optimizer = folder.checkpoints.read(
-            start, "optimizer", jax.eval_shape(init_optimizer, model)
-        )
-    else:
-        model = task.init()
-        optimizer = init_optimizer(model)
-    if folder:
-        folder.begin(start)
-    log = _Log(config, folder)
-    with progress_bar(task.label, config.steps, progress) as show:
-        for step, batch in zip(
-            range(start + 1, config.steps + 1), task.train_batches(start), strict=False
-        ):
-            model, optimizer, metrics = train_step(
-                task.loss, config, model, optimizer, batch, step - 1
+    def _run(self) -> Outcome:
+        task, config, folder = self.task, self.config, self.folder
+        start, model, optimizer = self._starting_point()
+        if folder and start == config.steps:
+            return Outcome(
+                model, folder.checkpoints.description(start)["val_loss"], folder.metrics()
             )
-            # The previous step is read only now, so that the device always has work queued.
-            log.flush()
-            log.hold(step, metrics)
-            show(step)
-            last = step == config.steps
-            val_loss = None
-            if last or step % config.val_every == 0:
-                val_loss = mean_loss(task.loss, model, task.validation_batches())
-                log.flush(val_loss=val_loss)
-                show(step, f"validation loss {val_loss:.3f}")
-            if folder and (last or step % config.checkpoint_every == 0):
-                log.flush()
-                # A step's loss is from before its update, so it cannot vouch for these weights.
-                probe = itertools.islice(task.validation_batches(), 1)
-                log.check_finite(step, {"val_loss": mean_loss(task.loss, model, probe)})
-                description = task.describe(model) | {"val_loss": val_loss}
-                folder.checkpoints.write(
-                    step, description, config.keep_checkpoints, weights=model, optimizer=optimizer
+        stream = task.train_batches(start, batches.local_rows(config.batch_size, self.mesh))
+        with contextlib.ExitStack() as stack:
+            log = stack.enter_context(self._log(start))
+            should_stop = stack.enter_context(interrupts.deferred()) if folder else lambda: False
+            if folder:
+                save = stack.enter_context(folder.checkpoints.writer(config.keep_checkpoints))
+            show = stack.enter_context(progress_bar(task.label, config.steps, self.progress))
+            for step in range(start + 1, config.steps + 1):
+                batch = batches.place(next(stream), config.batch_size, self.mesh)
+                model, optimizer, metrics = train_step(
+                    task.loss, config, model, optimizer, batch, step - 1
                 )
-    assert val_loss is not None
-    return Outcome(model, val_loss, log.rows)
+                log.add(step, metrics)
+                show(step)
+                last, stopping, val_loss = step == config.steps, should_stop(), None
+                if last or step % config.val_every == 0:
+                    with log.off_the_clock():
+                        val_loss = self._validate(model)
+                    log.flush(val_loss=val_loss)
+                    show(step, f"validation loss {val_loss:.3f}")
+                if folder and (last or stopping or step % config.checkpoint_every == 0):
+                    log.flush()
+                    with log.off_the_clock():
+                        # A step's loss precedes its update, so it cannot vouch for these weights.
+                        check_finite(step, {"val_loss": self._validate(model, most_batches=1)})
+                        folder.before_saving()
+                        description = task.description | {"val_loss": val_loss}
+                        save(step, description, weights=model, optimizer=optimizer)
+                if stopping:  # leaving the stack waits for the save, and then raises
+                    message = "Interrupted. Saving step %d, from which the same command resumes."
+                    logging.getLogger("kvlab").warning(message, step)
+                    break
+        assert val_loss is not None
+        return Outcome(model, val_loss, log.rows)
+
+    def _starting_point(self) -> tuple[int, Any, Any]:
+        init = functools.partial(init_optimizer, self.config)
+        if not (self.folder and (checkpoints := self.folder.checkpoints).steps()):
+            model = self.task.init()
+            return 0, model, sharding.create(init, self.mesh, model)
+
+        def read(step: int) -> tuple[int, Any, Any]:
+            model = checkpoints.read(step, "weights", self.task.shapes, self.mesh)
+            if step == self.config.steps:
+                return step, model, None
+            shapes = jax.eval_shape(init, self.task.shapes)
+            return step, model, checkpoints.read(step, "optimizer", shapes, self.mesh)
+
+        return checkpoints.read_newest(read)
+
+    def _validate(self, model: Any, most_batches: int | None = None) -> float:
+        size = self.config.batch_size // self.config.microbatches(sharding.batch_shards(self.mesh))
+        stream = self.task.validation_batches(size, batches.local_rows(size, self.mesh))
+        placed = (batches.place(x, size, self.mesh) for x in itertools.islice(stream, most_batches))
+        return mean_loss(self.task.loss, model, placed)
+
+    @contextlib.contextmanager
+    def _log(self, start: int) -> Iterator[Log]:
+        folder, tracker, config = self.folder, self.tracker, self.config
+        tokens = config.batch_size * self.task.tokens_per_row
+        rates: Metrics = {"tokens_per_s": tokens}
+        chip = CHIPS.get(jax.devices()[0].device_kind)
+        if peak := config.peak_tflops or (chip and chip.peak_tflops):
+            devices = self.mesh.size if self.mesh else 1
+            rates["mfu"] = tokens * self.task.flops_per_token / (devices * peak * 1e12)
+        sinks = [sink.log for sink in (folder, tracker) if sink]
+        log = Log(folder.begin(start) if folder else [], config.log_every, rates, sinks)
+        if tracker:
+            tracker.start(folder.run_id if folder else None, self.task.label)
+        failed = True
+        try:
+            yield log
+            failed = False
+        finally:
+            if tracker:
+                tracker.finish(log.rows, failed)
 
 
-def mean_loss(loss: Loss, model: Any, batches: Iterable[Any]) -> float:
-    sums = jax.device_get([_summed_loss(loss, model, batch) for batch in batches])
+def mean_loss(loss: Loss, model: Any, stream: Iterable[Any]) -> float:
+    sums = jax.device_get([_summed_loss(loss, model, batch) for batch in stream])
     return math.fsum(x["loss"] for x in sums) / max(sum(int(x["count"]) for x in sums), 1)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _summed_loss(loss: Loss, model: Any, batch: Any) -> dict[str, jax.Array]:
     return loss(model, batch, False)[1]
-
-
-class _Log:
-    """Checks every step's metrics, and records some."""
-
-    def __init__(self, config: TrainConfig, folder: RunFolder | None) -> None:
-        self.config, self.folder = config, folder
-        self.rows = folder.metrics() if folder else []
-        self._started = time.monotonic() - (self.rows[-1]["seconds"] if self.rows else 0)
-        self._held: tuple[int, dict[str, jax.Array]] | None = None
-
-    def hold(self, step: int, metrics: dict[str, jax.Array]) -> None:
-        self._held = (step, metrics)
-
-    def flush(self, **validation: float) -> None:
-        if self._held is None:
-            return
-        (step, held), self._held = self._held, None
-        metrics = {name: float(held[name]) for name in sorted(held, key="loss".__ne__)} | validation
-        self.check_finite(step, metrics)
-        if validation or step == 1 or step % self.config.log_every == 0:
-            seconds = round(time.monotonic() - self._started, 3)
-            self.rows.append({"step": step, **metrics, "seconds": seconds})
-            if self.folder:
-                self.folder.log(self.rows[-1])
-
-    def check_finite(self, step: int, metrics: Metrics) -> None:
-        for name, value in metrics.items():
-            if not math.isfinite(value):
-                saved = self.folder.checkpoints.steps() if self.folder else []
-                kept = "No checkpoint had been saved."
-                if self.folder and saved:
-                    kept = f"The checkpoint of step {saved[-1]} is kept in {self.folder.path}."
-                raise KvlabError(
-                    f"Training stopped at step {step}: {name} is {json.dumps(value)}. "
-                    f"{kept} Try a lower learning rate or more warm-up, with another --out."
-                )

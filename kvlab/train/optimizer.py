@@ -6,6 +6,7 @@ from typing import Any
 import optax
 
 from kvlab.configs.training import TrainConfig
+from kvlab.model.weights import named_arrays
 
 
 def rate_share(config: TrainConfig) -> Callable[[Any], Any]:
@@ -18,6 +19,10 @@ def rate_share(config: TrainConfig) -> Callable[[Any], Any]:
         "constant": optax.constant_schedule(1.0),
     }[config.decay]
     return optax.join_schedules([lambda count: (count + 1) / max(warmup, 1), decay], [warmup])
+
+
+def init_optimizer(config: TrainConfig, model: Any) -> Any:
+    return make_optimizer(config).init(named_arrays(model))
 
 
 def make_optimizer(config: TrainConfig) -> Any:

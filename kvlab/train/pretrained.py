@@ -1,57 +1,61 @@
 """The model that a run starts from, when it does not start from nothing."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.sharding import Mesh
 
 from kvlab.checkpoints.models import load
+from kvlab.checkpoints.store import checksums
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
 from kvlab.model.decoder import Decoder, abstract_model
 from kvlab.model.weights import named_arrays, with_arrays
+from kvlab.sharding import MeshLike, weight_shardings
 
 
 class Pretrained:
-    """Keeps the weights on the host, so that the device holds only the copy that trains."""
+    """Keeps no weights of its own, since a run that resumes has no use for them."""
 
-    def __init__(self, source: Decoder | str | Path, tokenizer: str | Path | None) -> None:
+    def __init__(
+        self, source: Decoder | str | Path, tokenizer: str | Path | None, mesh: MeshLike
+    ) -> None:
         if isinstance(source, Decoder):
             if tokenizer is not None:
                 raise KvlabError("The model is already loaded. Give `tokenizer` to kvlab.load.")
             model, self._config = source, source.config
         else:
-            model = load(source, "float32", tokenizer=tokenizer)
+            model = load(source, "float32", tokenizer=tokenizer, mesh=mesh)
             self._config = io.resolve(model.config, {"dtype": "auto"})
-        self.tokenizer = model.require_tokenizer()
-        self._arrays = jax.device_get(named_arrays(model))
+        self._source, self.tokenizer = source, model.require_tokenizer()
+        self._shapes = {name: x.shape for name, x in named_arrays(model).items()}
+        sums = json.dumps(checksums(named_arrays(model)), sort_keys=True)
+        self.fingerprint = hashlib.sha256(sums.encode()).hexdigest()[:16]
 
     def config(self, changes: Mapping[str, Any]) -> Config:
         """The model's own, with changes that its weights still fit."""
         config = io.resolve(self._config, changes)
         if config.data.tokenizer != self._config.data.tokenizer:
             raise KvlabError("A loaded model brings its tokenizer. Name another with --tokenizer.")
-        wanted = named_arrays(abstract_model(config))
-        for name in sorted(wanted.keys() | self._arrays.keys()):
-            has, needs = (x[name].shape if name in x else None for x in (self._arrays, wanted))
-            if has != needs:
+        wanted = {name: x.shape for name, x in named_arrays(abstract_model(config)).items()}
+        for name in sorted(wanted.keys() | self._shapes.keys()):
+            if (has := self._shapes.get(name)) != (needs := wanted.get(name)):
                 raise KvlabError(
                     f"The settings do not fit the loaded model: its {name} has shape {has}, and "
                     f"they need {needs}. Leave out the preset and any change of architecture."
                 )
         return config
 
-    def build(self, config: Config) -> Decoder:
-        arrays = {name: jnp.array(x, jnp.float32) for name, x in self._arrays.items()}
+    def build(self, config: Config, mesh: Mesh | None) -> Decoder:
+        if isinstance(self._source, Decoder):  # a copy, because training donates its weights
+            arrays = {n: jnp.array(x, jnp.float32) for n, x in named_arrays(self._source).items()}
+            arrays = jax.device_put(arrays, weight_shardings(arrays, mesh))
+        else:
+            arrays = named_arrays(load(self._source, "float32", mesh=mesh))
         return with_arrays(abstract_model(config, self.tokenizer), arrays)
-
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for name in sorted(self._arrays):
-            digest.update(np.ascontiguousarray(self._arrays[name], np.float32).data)
-        return digest.hexdigest()[:16]

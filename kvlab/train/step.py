@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from kvlab import sharding
 from kvlab.configs.training import TrainConfig
 from kvlab.model.weights import named_arrays, with_arrays
 from kvlab.train.optimizer import make_optimizer, rate_share
@@ -19,6 +20,7 @@ Loss = Callable[[Any, Any, bool], tuple[Array, dict[str, Array]]]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
+@sharding.follows_mesh
 def train_step(
     loss: Loss, config: TrainConfig, model: Any, optimizer: Any, batch: Any, steps_taken: Array
 ) -> tuple[Any, Any, dict[str, Array]]:
@@ -29,25 +31,32 @@ def train_step(
         "gradient_norm": optax.tree.norm(gradients),
         "learning_rate": config.learning_rate * rate_share(config)(steps_taken),
     }
-    return with_arrays(model, optax.apply_updates(weights, updates)), optimizer, metrics
+    model = with_arrays(model, optax.apply_updates(weights, updates))
+    return *sharding.constrain_weights((model, optimizer)), metrics
 
 
+@sharding.follows_mesh
 def mean_loss_and_gradients(
     loss: Loss, config: TrainConfig, model: Any, batch: Any
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """Sums over microbatches and divides once, so that each token weighs the same."""
 
     def summed(piece: Any) -> Any:
-        return jax.grad(loss, has_aux=True)(model, piece, config.remat)
+        gradients, sums = jax.grad(loss, has_aux=True)(model, piece, config.remat)
+        return sharding.constrain_weights(gradients), sums
+
+    def cut(x: Array) -> Array:  # each piece takes rows from every device
+        return sharding.constrain(x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), ". batch")
 
     def add(total: Any, piece: Any) -> tuple[Any, None]:
         return optax.tree.add(total, summed(piece)), None
 
-    if config.microbatches == 1:
+    count = config.microbatches(sharding.batch_shards(sharding.current_mesh()))
+    if count == 1:
         gradients, sums = summed(batch)
     else:
-        pieces = jax.tree.map(lambda x: x.reshape(config.microbatches, -1, *x.shape[1:]), batch)
+        pieces = jax.tree.map(cut, batch)
         shapes = jax.eval_shape(summed, jax.tree.map(lambda x: x[0], pieces))
         (gradients, sums), _ = jax.lax.scan(add, optax.tree.zeros_like(shapes), pieces)
-    count = jnp.maximum(sums.pop("count"), 1)
-    return jax.tree.map(lambda x: x / count, (sums, named_arrays(gradients)))
+    total = jnp.maximum(sums.pop("count"), 1)
+    return jax.tree.map(lambda x: x / total, (sums, named_arrays(gradients)))

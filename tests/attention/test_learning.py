@@ -8,7 +8,7 @@ import tests.plugin  # noqa: F401
 from kvlab.configs import io
 from kvlab.data.corpus import Batch
 from kvlab.train.language_model import next_token_loss
-from kvlab.train.loop import Task, train
+from kvlab.train.loop import Task, Trainer
 
 SYMBOLS, LENGTH = 8, 4
 CHANCE = np.log(SYMBOLS)
@@ -36,13 +36,16 @@ def loss_after_training(attention):
     held_out = copy_batches(1)
     task = Task(
         label=attention,
+        shapes=None,
         init=lambda: kvlab.build(config),
         loss=next_token_loss,
-        train_batches=lambda start: copy_batches(0),
-        validation_batches=lambda: [next(held_out) for _ in range(8)],
-        describe=lambda model: {},
+        train_batches=lambda start, rows: copy_batches(0),
+        validation_batches=lambda size, rows: [next(held_out) for _ in range(8)],
+        description={},
+        tokens_per_row=2 * LENGTH,
+        flops_per_token=0,
     )
-    return train(task, config.train, None, progress=False).val_loss
+    return Trainer(task, config.train).run().val_loss
 
 
 @pytest.mark.parametrize(

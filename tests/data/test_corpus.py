@@ -18,7 +18,7 @@ def corpus(tmp_path):
 
 
 def test_packing_by_hand():
-    rows = PackedRows([np.array([1, 2, 3]), np.array([4, 5, 6, 7])], context=4)
+    rows = PackedRows(np.arange(1, 8), ends=np.array([3, 7]), context=4)
     first, second = rows[0], rows[1]
     assert len(rows) == 2
     assert (first.tokens.tolist(), first.segment_ids.tolist()) == ([1, 2, 3, 4], [1, 1, 1, 2])

@@ -4,7 +4,12 @@ import json
 import pytest
 
 import kvlab
-from kvlab.data.sources import read_documents
+from kvlab.configs.training import DataConfig
+from kvlab.data.sources import find_source
+
+
+def read_documents(data, text_field):
+    return ["".join(x) for x in find_source(data, DataConfig(text_field=text_field)).documents()]
 
 
 def test_a_folder_gives_its_files_and_records_in_order(tmp_path):

@@ -29,8 +29,8 @@ def finished(data, tmp_path_factory):
 def change_batches(monkeypatch, change):
     batches = Corpus.train_batches
 
-    def changed(corpus, batch_size, seed, start=0):
-        for step, batch in enumerate(batches(corpus, batch_size, seed, start), start + 1):
+    def changed(corpus, batch_size, seed, start, rows):
+        for step, batch in enumerate(batches(corpus, batch_size, seed, start, rows), start + 1):
             yield change(step, batch)
 
     monkeypatch.setattr(Corpus, "train_batches", changed)
@@ -108,13 +108,13 @@ def test_ten_steps_trace_once_and_write_nothing_without_a_folder(data, tmp_path,
 
 
 def test_accumulation_and_remat_change_nothing(data, finished):
-    run = kvlab.fit(CONFIG, data, settings={"train": {"microbatches": 2, "remat": True}})
+    run = kvlab.fit(CONFIG, data, settings={"train": {"microbatch_size": 3, "remat": True}})
     for key in ("loss", "gradient_norm"):
         actual, expected = ([row[key] for row in x.metrics] for x in (run, finished))
         np.testing.assert_allclose(actual, expected, rtol=1e-4)
 
 
 def test_validation_loss_is_the_same_at_any_batch_size(data, finished):
-    batches = load_corpus(data, CONFIG).validation_batches(7, CONFIG.train.val_tokens)
+    batches = load_corpus(data, CONFIG).validation_batches(CONFIG.train.val_tokens, 7)
     ragged = mean_loss(next_token_loss, finished.model, batches)
     assert ragged == pytest.approx(finished.val_loss, rel=1e-6)

@@ -20,7 +20,9 @@ from kvlab.data.tokenizers import TOKENIZER_FILES, Tokenizer, read_tokenizer
 from kvlab.errors import KvlabError
 from kvlab.files import read_json
 from kvlab.model.decoder import Decoder, abstract_model, for_inference
+from kvlab.model.parallel import mesh_for
 from kvlab.model.weights import named_arrays, with_arrays
+from kvlab.sharding import MeshLike, weight_shardings
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 
@@ -33,7 +35,9 @@ def download(name: str) -> Path:
     return hub.download(name, small + shards.shard_names(folder))
 
 
-def read_model(folder: Path, source: str, dtype: str, tokenizer: Tokenizer | None) -> Decoder:
+def read_model(
+    folder: Path, source: str, dtype: str, tokenizer: Tokenizer | None, mesh: MeshLike | None
+) -> Decoder:
     stored, config = _read_config(folder, source)
     if tokenizer is None and (folder / "tokenizer.json").exists():
         tokenizer = read_tokenizer(folder / "tokenizer.json")
@@ -50,13 +54,18 @@ def read_model(folder: Path, source: str, dtype: str, tokenizer: Tokenizer | Non
         _check_spare(links, tensors, settings)
     except KvlabError as error:
         raise KvlabError(f"{source}: {error}") from None
-    arrays = {}
+    arrays, shardings = {}, weight_shardings(shapes, mesh_for(config, mesh))
     # The largest first, so that its passing copies come while little else is in memory.
     for link in sorted(links, key=lambda link: -sum(shapes[name].size for name in link.ours)):
         for name, x in link.read(lambda name: tensors[name].read(), shapes).items():
-            placed = jax.device_put(np.ascontiguousarray(x, shapes[name].dtype))
-            arrays[name] = placed.block_until_ready()
+            arrays[name] = _place(x, shapes[name].dtype, shardings[name])
     return with_arrays(model, arrays)
+
+
+def _place(x: np.ndarray, dtype: Any, sharding: jax.sharding.Sharding) -> jax.Array:
+    return jax.make_array_from_callback(
+        x.shape, sharding, lambda part: np.ascontiguousarray(x[part], dtype)
+    ).block_until_ready()
 
 
 def _read_config(folder: Path, source: str) -> tuple[dict[str, Any], Config]:

@@ -25,7 +25,7 @@ data: {tokenizer: openai-community/gpt2}
 train:
   steps: 100000
   batch_size: 1024
-  microbatches: 4
+  microbatch_size: 2
   remat: true
   optimizer: muon
   learning_rate: 0.001

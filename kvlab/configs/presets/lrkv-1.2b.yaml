@@ -7,4 +7,4 @@ mlp_width: 8192
 gqa: {num_kv_heads: 6}
 mla: {latent: 256}
 lrkv: {key_rank: 51, value_rank: 51}
-train: {microbatches: 128}
+train: {microbatch_size: 2}

@@ -16,7 +16,7 @@ data: {tokenizer: openai-community/gpt2}
 train:
   steps: 190000  # 100B tokens
   batch_size: 256
-  microbatches: 32
+  microbatch_size: 8
   remat: true
   optimizer: muon
   muon_learning_rate: 0.02

@@ -7,4 +7,4 @@ mlp_width: 16384
 gqa: {num_kv_heads: 8}
 mla: {latent: 512}
 lrkv: {key_rank: 54, value_rank: 54}
-train: {microbatches: 256}
+train: {microbatch_size: 1}

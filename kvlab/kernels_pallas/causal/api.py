@@ -12,6 +12,7 @@ from jax import Array
 from kvlab.kernels_pallas.backend import Backend, Implementation, choose
 from kvlab.kernels_pallas.causal import gpu, reference, xla
 from kvlab.kernels_pallas.segments import renumber
+from kvlab.sharding import on_shards
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
@@ -50,14 +51,18 @@ def causal_attention(
     if segment_ids is not None and segment_ids.shape != k.shape[:2]:
         raise ValueError(f"segment_ids must have shape {k.shape[:2]}, not {segment_ids.shape}.")
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-    return _run(q, k, v, segment_ids, scale, choose(implementation))
+    ids = jnp.ones(k.shape[:2], jnp.int32) if segment_ids is None else segment_ids
+
+    def run(q: Array, k: Array, v: Array, ids: Array) -> Array:
+        return _run(q, k, v, ids, scale, choose(implementation))
+
+    heads = "batch . heads"
+    return on_shards(run, (q, k, v, ids), (heads, heads, heads, "batch"), heads)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "backend"))
-def _run(
-    q: Array, k: Array, v: Array, segment_ids: Array | None, scale: float, backend: Backend
-) -> Array:
-    ids = jnp.ones(k.shape[:2], jnp.int32) if segment_ids is None else renumber(segment_ids)
+def _run(q: Array, k: Array, v: Array, segment_ids: Array, scale: float, backend: Backend) -> Array:
+    ids = renumber(segment_ids)
     dtype = jnp.result_type(q, k, v, float)
 
     def without_padding(x: Array) -> Array:

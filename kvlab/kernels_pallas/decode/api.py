@@ -14,6 +14,7 @@ from kvlab.kernels_pallas.backend import Backend, Implementation, choose
 from kvlab.kernels_pallas.decode import reference, xla
 from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged
 from kvlab.kernels_pallas.decode.tile import Running
+from kvlab.sharding import on_shards
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
@@ -42,7 +43,14 @@ def decode_attention(
     """
     values = None if values is None else tuple(values)
     _check_shapes(scores, values, lengths)
-    return _run(scores, values, lengths, return_mass, choose(implementation))
+
+    def run(scores: Scores, values: Values, lengths: Array) -> tuple[tuple, Array | None]:
+        return _run(scores, values, lengths, return_mass, choose(implementation))
+
+    heads = "batch heads"
+    score_axes = scores.map(lambda _: heads, lambda _: heads, lambda _: "heads")
+    value_axes = values and (heads,) * len(values)
+    return on_shards(run, (scores, values, lengths), (score_axes, value_axes, "batch"), heads)
 
 
 @functools.partial(jax.jit, static_argnames=("return_mass", "backend"))

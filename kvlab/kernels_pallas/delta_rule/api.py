@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from kvlab.kernels_pallas.delta_rule import chunked, reference
 from kvlab.kernels_pallas.delta_rule.driver import Driver
 from kvlab.kernels_pallas.delta_rule.xla import XlaDriver
 from kvlab.kernels_pallas.segments import document_index
+from kvlab.sharding import on_shards
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
@@ -50,7 +51,14 @@ def gated_delta_rule(
     """
     _check_shapes(q, k, v, g, beta, initial_state, segment_ids)
     scale = k.shape[-1] ** -0.5 if scale is None else float(scale)
-    return _run(q, k, v, g, beta, initial_state, segment_ids, scale, choose(implementation))
+
+    def run(*inputs: Any) -> tuple[Array, Array]:
+        return _run(*inputs, scale, choose(implementation))
+
+    token, state = "batch . heads", "batch heads"
+    optional = (None if initial_state is None else state, None if segment_ids is None else "batch")
+    inputs = (q, k, v, g, beta, initial_state, segment_ids)
+    return on_shards(run, inputs, (*[token] * 5, *optional), (token, state))
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "backend"))

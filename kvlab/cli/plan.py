@@ -1,0 +1,50 @@
+"""`kvlab plan`."""
+
+import os
+from typing import Annotated
+
+from typer import Argument, Option
+
+import kvlab
+from kvlab.cli import options
+from kvlab.cli.output import print_json
+
+
+def plan(
+    config: Annotated[str, Argument(metavar="PRESET_OR_YAML", help="Such as lrkv-6.3b.")],
+    topology: Annotated[str, Option(help="Such as v5e:16x16 or v5p:4x4x4.")],
+    attention: options.Attention = None,
+    batch_size: options.BatchSize = None,
+    dtype: options.Dtype = None,
+    settings: options.Settings = None,
+    mesh: options.Mesh = None,
+    plugins: options.Plugins = None,
+    json: options.Json = False,
+) -> None:
+    """Compile the training step for a TPU pod, without one, and report whether it fits.
+
+    Example: kvlab plan lrkv-6.3b --attention lrkv --topology v5e:16x16
+    """
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    result = kvlab.plan(
+        config,
+        topology,
+        attention=attention,
+        batch_size=batch_size,
+        dtype=dtype,
+        settings=options.parse_settings(settings),
+        mesh=mesh,
+    )
+    if json:
+        print_json(result)
+        return
+    axes = ",".join(f"{axis}={size}" for axis, size in result.mesh.items())
+    remedy = "does not fit: try train.remat, a lower train.microbatch_size or more chips"
+    print(
+        f"{result.params:,} parameters on {result.devices} chips ({axes})\n"
+        f"Memory per chip: {result.bytes_per_device / 2**30:.2f} of "
+        f"{result.memory_per_device / 2**30:.0f} GiB, which {'fits' if result.fits else remedy}\n"
+        f"FLOPs per step: {result.flops_per_step:.3g}, in {result.microbatches} microbatches\n"
+        f"Cache per sequence: {result.cache_bytes_per_sequence / 2**20:,.1f} MiB\n"
+        "The step was compiled, not run."
+    )

@@ -1,0 +1,48 @@
+"""Fits a mesh to a model."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from kvlab import sharding
+from kvlab.configs.config import Config
+from kvlab.errors import KvlabError
+
+
+def mesh_for(
+    config: Config, mesh: sharding.MeshLike | None, devices: Sequence[Any] | None = None
+) -> Mesh | None:
+    """None stands for one device. "auto" takes all: FSDP as far as it divides, then data."""
+    if mesh is None:
+        return None
+    if isinstance(mesh, Mesh):
+        devices, sizes = list(mesh.devices.flat), sharding.parse_mesh(dict(mesh.shape))
+    else:
+        devices = jax.devices() if devices is None else devices
+        automatic = {"fsdp": math.gcd(len(devices), config.width)}
+        sizes = automatic if mesh == "auto" else sharding.parse_mesh(mesh)
+    experts = ("moe.num_experts", config.moe.num_experts)
+    limits = {"tensor": ("num_heads", config.num_heads), "fsdp": ("width", config.width)}
+    for axis, (setting, total) in (limits | {"expert": experts}).items():
+        if (total or 1) % sizes.get(axis, 1):
+            raise KvlabError(
+                f"The mesh axis {axis}={sizes[axis]} cannot split {setting} = {total}. With "
+                f"{len(devices)} devices it can be one of "
+                f"{sharding.divisors(math.gcd(total or 1, len(devices)))}."
+            )
+    if isinstance(mesh, Mesh) and mesh.axis_names == sharding.MESH_AXES and mesh.auto_axes:
+        return mesh
+    made = sharding.make_mesh(sizes, devices)
+    return made if made.size > 1 else None
+
+
+def check_batch(batch_size: int, mesh: Mesh | None) -> None:
+    if batch_size % (shards := sharding.batch_shards(mesh)):
+        below = max(batch_size // shards, 1) * shards
+        raise KvlabError(
+            f"A batch of {batch_size} rows does not split over the mesh's {shards} (data x fsdp x "
+            f"expert). Use --batch-size {below} or {below + shards}, or a larger tensor axis."
+        )

@@ -1,0 +1,198 @@
+"""The mesh, and the one table from logical axes to it.
+
+An array's axes are named in a string such as "batch . heads", where "." and any axes left out at
+the end are not split. A size that its mesh axis does not divide, such as MQA's one KV head, is
+replicated. Without a mesh, nothing here has any effect.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from kvlab.errors import KvlabError, unknown
+
+MESH_AXES = ("data", "fsdp", "expert", "tensor")
+LOGICAL_AXES = {
+    "batch": ("data", "fsdp", "expert"),
+    "expert_batch": ("data", "fsdp"),  # the rows that one set of experts serves
+    "width": ("fsdp",),  # of weights only: an activation is whole along it
+    "experts": ("expert",),
+    "heads": ("tensor",),
+    "hidden": ("tensor",),
+    "vocab": ("tensor",),
+}
+# By the end of an array's name, which an optimiser's moments share. The first match counts.
+WEIGHT_AXES = {
+    r"embedding": "vocab width",
+    r"position_table": ". width",
+    r"router\.projection": "width",
+    r"experts\.down_kernel": "experts hidden width",
+    r"experts\.\w+_kernel": "experts width hidden",
+    r"residual\.kernel": "heads",
+    r"(output|mlp\.down|shared\.down)\.kernel": "hidden width",
+    r"kernel": "width hidden",
+}
+
+MeshLike = Mesh | Mapping[str, int] | str
+Tree = TypeVar("Tree")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any]) -> Mesh:
+    """`data`, unless it is given, takes the devices that the other axes leave."""
+    sizes = {"data": max(len(devices) // math.prod(sizes.values()), 1), **sizes}
+    if math.prod(sizes.values()) != len(devices):
+        stated = ",".join(f"{axis}={size}" for axis, size in sizes.items())
+        raise KvlabError(
+            f"The mesh {stated} needs {math.prod(sizes.values())} devices, and there are "
+            f"{len(devices)}. Choose sizes from {divisors(len(devices))} with that product."
+        )
+    shape = tuple(sizes.get(axis, 1) for axis in MESH_AXES)
+    if len({getattr(device, "slice_index", 0) for device in devices}) > 1:
+        # Slices and nodes have slow links between them, which the outer axes should take.
+        return Mesh(np.reshape(devices, shape), MESH_AXES, axis_types=(AxisType.Auto,) * 4)
+    from jax.experimental.mesh_utils import create_device_mesh
+
+    grid = create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * 4)
+
+
+def parse_mesh(mesh: Mapping[str, int] | str) -> dict[str, int]:
+    """Reads "data=2,fsdp=4"."""
+    parts = (
+        [x.partition("=")[::2] for x in mesh.split(",")] if isinstance(mesh, str) else mesh.items()
+    )
+    sizes: dict[str, int] = {}
+    for axis, size in ((axis.strip(), str(size).strip()) for axis, size in parts):
+        if axis not in MESH_AXES:
+            raise KvlabError(f"{unknown('mesh axis', axis, MESH_AXES)} Write it as data=2,fsdp=4.")
+        if not size.isdecimal() or int(size) < 1 or axis in sizes:
+            raise KvlabError(f"Give the mesh axis {axis} one size of at least 1, as in {axis}=2.")
+        sizes[axis] = int(size)
+    return sizes
+
+
+def divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def batch_shards(mesh: Any) -> int:
+    return math.prod(mesh.shape[axis] for axis in LOGICAL_AXES["batch"]) if mesh else 1
+
+
+def mesh_of(tree: Any) -> Any:
+    """The mesh that its arrays are on, or None."""
+    return getattr(getattr(jax.tree.leaves(tree)[0], "sharding", None), "mesh", None)
+
+
+def current_mesh() -> Any:
+    """The abstract mesh that is being traced for, or None. Inside `on_shards` it is None."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh if mesh.axis_names == MESH_AXES and not mesh.manual_axes else None
+
+
+def follows_mesh(function: Function) -> Function:
+    """Traces it for the mesh that its arguments are on, so that no caller needs to set one."""
+
+    @functools.wraps(function)
+    def traced(*arguments: Any, **options: Any) -> Any:
+        if jax.sharding.get_abstract_mesh().empty:
+            for x in jax.tree.leaves(arguments):
+                mesh = jax.typeof(x).sharding.mesh if isinstance(x, jax.Array) else None
+                if mesh is not None and mesh.axis_names == MESH_AXES:
+                    with jax.sharding.use_abstract_mesh(mesh):
+                        return function(*arguments, **options)
+        return function(*arguments, **options)
+
+    return cast(Function, traced)
+
+
+def constrain(x: jax.Array, axes: str) -> jax.Array:
+    if (mesh := current_mesh()) is None:
+        return x
+    return jax.lax.with_sharding_constraint(x, sharding_of(x.shape, axes, mesh))
+
+
+def sharding_of(shape: Sequence[int], axes: str, mesh: Any) -> NamedSharding:
+    splits = {
+        name: _split(name, [size], mesh) for name, size in zip(axes.split(), shape, strict=False)
+    }
+    return NamedSharding(mesh, _spec(axes, splits, shape))
+
+
+def weight_shardings(tree: Any, mesh: Any) -> Any:
+    """For a model or an optimiser's state. Without a mesh, this process's first device."""
+
+    def sharding(path: jax.tree_util.KeyPath, x: Any) -> jax.sharding.Sharding:
+        if mesh is None:
+            return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        name = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+        matches = (axes for end, axes in WEIGHT_AXES.items() if re.search(f"{end}$", name))
+        return sharding_of(x.shape, next(matches, ""), mesh)
+
+    return jax.tree.map_with_path(sharding, tree)
+
+
+def constrain_weights(tree: Tree) -> Tree:
+    if (mesh := current_mesh()) is None:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, weight_shardings(tree, mesh))
+
+
+def create(function: Callable[..., Tree], mesh: Mesh | None, *arguments: Any) -> Tree:
+    """Calls it so that each device makes only its own part of the weights that it returns."""
+    if mesh is None:
+        return function(*arguments)
+    shardings = weight_shardings(jax.eval_shape(function, *arguments), mesh)
+    return jax.jit(function, out_shardings=shardings)(*arguments)
+
+
+def on_shards(
+    function: Callable[..., Any], inputs: tuple[Any, ...], axes: tuple[Any, ...], out_axes: Any
+) -> Any:
+    """Runs it on each device's own part. The compiler cannot split a Pallas kernel itself.
+
+    `axes` has a string for each array. A logical axis is split alike in all of them, except where
+    its size is 1: that is a part that all heads share.
+    """
+    if (mesh := current_mesh()) is None:
+        return function(*inputs)
+    sizes: dict[str, list[int]] = {}
+    for x, names in zip(jax.tree.leaves(inputs), jax.tree.leaves(axes), strict=True):
+        for name, size in zip(names.split(), x.shape, strict=False):
+            sizes.setdefault(name, []).append(size)
+    splits = {name: _split(name, sizes[name], mesh) for name in sizes}
+    return jax.shard_map(
+        function,
+        mesh=mesh,
+        in_specs=jax.tree.map(lambda names, x: _spec(names, splits, x.shape), axes, inputs),
+        out_specs=jax.tree.map(lambda names: _spec(names, splits), out_axes),
+        check_vma=False,
+    )(*inputs)
+
+
+def _split(name: str, sizes: Sequence[int], mesh: Any) -> tuple[str, ...]:
+    """Those of a logical axis's mesh axes that divide all of its sizes."""
+    left, used = math.gcd(*(size for size in sizes if size != 1)) or 1, []
+    for axis in () if name == "." else LOGICAL_AXES[name]:
+        if mesh.shape[axis] > 1 and left % mesh.shape[axis] == 0:
+            left //= mesh.shape[axis]
+            used.append(axis)
+    return tuple(used)
+
+
+def _spec(
+    axes: str, splits: Mapping[str, tuple[str, ...]], shape: Sequence[int] | None = None
+) -> PartitionSpec:
+    names = axes.split()
+    sizes = [0] * len(names) if shape is None else shape
+    parts = [splits[n] if size != 1 else () for n, size in zip(names, sizes, strict=False)]
+    while parts and not parts[-1]:  # as JAX spells its outputs, so that a step compiles once
+        parts.pop()
+    return PartitionSpec(*(part or None for part in parts))

@@ -1,0 +1,43 @@
+"""Lets a run save before SIGTERM or Ctrl-C ends it."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kvlab import hosts
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[Callable[[], bool]]:
+    """Yields `should_stop()`, to be asked once a step. It turns true on all hosts at once.
+
+    Leaving then raises what the signal would have. A second Ctrl-C does not wait.
+    """
+    received, agreed = 0, 0
+    in_flight: Any = 0
+
+    def note(number: int, frame: Any) -> None:
+        nonlocal received
+        if received == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        received = number
+
+    def should_stop() -> bool:
+        # The answer is a step old, so that asking never leaves the devices idle.
+        nonlocal agreed, in_flight
+        agreed, in_flight = int(in_flight), hosts.largest(received)
+        return bool(agreed)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, note) for number in _SIGNALS if is_main}
+    try:
+        yield should_stop
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+    if cause := agreed or received:
+        raise KeyboardInterrupt if cause == signal.SIGINT else SystemExit(128 + cause)

@@ -1,0 +1,133 @@
+"""`plan`: compiles the real training step for TPUs that this machine need not have."""
+
+import functools
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+
+from kvlab import sharding
+from kvlab.configs import io
+from kvlab.configs.config import Config
+from kvlab.data.corpus import Batch
+from kvlab.errors import KvlabError, require_extra
+from kvlab.model.decoder import abstract_model
+from kvlab.model.parallel import check_batch, mesh_for
+from kvlab.model.size import model_size, training_flops
+from kvlab.train.chips import CHIPS
+from kvlab.train.language_model import next_token_loss
+from kvlab.train.optimizer import init_optimizer
+from kvlab.train.step import train_step
+
+# libtpu would otherwise ask a cloud metadata server what it is running on.
+_COMPILE_ONLY = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+_UNITS = {"B": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
+
+
+@dataclass(frozen=True)
+class Plan:
+    topology: str
+    devices: int
+    mesh: dict[str, int]
+    microbatches: int
+    params: int
+    fits: bool
+    bytes_per_device: int  # by the compiler: weights, optimiser, temporaries and code
+    memory_per_device: int  # of the chip
+    flops_per_step: float  # by formula, without recomputation
+    cache_bytes_per_sequence: int  # for decoding `context` tokens
+    pallas_kernels: int  # calls in the step
+
+
+def plan(
+    config: Config | str | Path,
+    topology: str,
+    *,
+    attention: str | None = None,
+    batch_size: int | None = None,
+    dtype: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    mesh: Mapping[str, int] | str | None = None,
+) -> Plan:
+    """Finds out whether a job fits, on any Linux machine with libtpu. Nothing runs.
+
+    Args:
+        config: A config, a preset's name, or a YAML file.
+        topology: Such as "v5e:16x16", "v6e:4x4" or "v5p:4x4x4".
+        attention, batch_size, dtype, settings, mesh: As for `fit`.
+    """
+    named = {"attention": attention, "train.batch_size": batch_size, "dtype": dtype}
+    config = io.resolve(config, io.flatten(settings or {}) | io.given(named))
+    config = io.resolve(config, {"dtype": config.dtype.replace("auto", "bfloat16")})
+    devices = _devices(topology)
+    pod = mesh_for(config, mesh or "auto", devices) or sharding.make_mesh({}, devices)
+    check_batch(config.train.batch_size, pod)
+    model, size = abstract_model(config), model_size(config)
+    with jax.sharding.use_abstract_mesh(pod.abstract_mesh):
+        lowered = train_step.lower(next_token_loss, config.train, *_step_inputs(model, pod))
+        fits, needed = _memory(lowered)
+    return Plan(
+        topology=topology,
+        devices=len(devices),
+        mesh=dict(pod.shape),
+        microbatches=config.train.microbatches(sharding.batch_shards(pod)),
+        params=size.params,
+        fits=fits,
+        bytes_per_device=needed,
+        memory_per_device=int(CHIPS[devices[0].device_kind].memory_gib * _UNITS["G"]),
+        flops_per_step=training_flops(model) * config.train.batch_size * config.context,
+        cache_bytes_per_sequence=size.cache_bytes_per_token * config.context + size.state_bytes,
+        pallas_kernels=lowered.as_text().count("@tpu_custom_call"),
+    )
+
+
+def _devices(topology: str) -> list[Any]:
+    from jax.experimental import topologies
+
+    require_extra("libtpu", "tpu")
+    examples = "Name one such as v5e:16x16, v6e:4x4, v5p:4x4x4 or v4:2x2x4."
+    if not re.fullmatch(r"(v5e|v6e):\d+x\d+|(v4|v5p):\d+x\d+x\d+", topology):
+        raise KvlabError(f"Unknown topology {topology!r}. {examples}")
+    try:
+        with mock.patch.dict(os.environ, _COMPILE_ONLY):
+            return list(topologies.get_topology_desc(topology, "tpu").devices)
+    except (RuntimeError, ValueError) as error:
+        raise KvlabError(f"libtpu has no {topology} ({error!s:.200}). {examples}") from error
+
+
+def _step_inputs(model: Any, mesh: Any) -> tuple[Any, ...]:
+    config = model.config
+    state = (model, jax.eval_shape(functools.partial(init_optimizer, config.train), model))
+    state = jax.tree.map(
+        lambda x, placed: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed),
+        state,
+        sharding.weight_shardings(state, mesh),
+    )
+    shape = (config.train.batch_size, config.context)
+    ids, scored = (
+        jax.ShapeDtypeStruct(shape, dtype, sharding=sharding.sharding_of(shape, "batch", mesh))
+        for dtype in ("int32", "bool")
+    )
+    return *state, Batch(ids, ids, ids, scored), 0
+
+
+def _memory(lowered: Any) -> tuple[bool, int]:
+    """The compiler refuses a step that does not fit, and says how much it would need."""
+    try:
+        memory = lowered.compile().memory_analysis()
+    except jax.errors.JaxRuntimeError as error:
+        if not (used := re.search(r"Used ([\d.]+)([BKMGT]) of [\d.]+[BKMGT] hbm", str(error))):
+            raise
+        return False, int(float(used[1]) * _UNITS[used[2]])
+    kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return True, kept + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes

@@ -1,0 +1,69 @@
+"""Weights & Biases, beside the JSONL log. Whatever goes wrong with it, training goes on."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvlab import hosts
+from kvlab.errors import import_extra
+from kvlab.train.log import Metrics
+
+_CONNECT_SECONDS = 60
+
+
+@dataclass
+class Tracker:
+    project: str  # PROJECT or ENTITY/PROJECT
+    config: Mapping[str, Any]
+    by_layer: Mapping[str, Sequence[float]]  # each becomes a bar chart
+    _wandb: Any = field(default=None, init=False)
+    _run: Any = field(default=None, init=False)
+
+    def start(self, run_id: str | None, name: str) -> None:
+        """The same id continues the same run."""
+        if not hosts.is_first():
+            return
+        with self._guard():
+            self._wandb = wandb = import_extra("wandb", "wandb")
+            entity, _, project = self.project.rpartition("/")
+            self._run = wandb.init(
+                entity=entity or None,
+                project=project,
+                id=run_id,
+                name=name,
+                config=dict(self.config),
+                resume="allow",
+                settings=wandb.Settings(init_timeout=_CONNECT_SECONDS, console="off"),
+            )
+            # Steps since the last checkpoint come twice, which wandb's own step would refuse.
+            self._run.define_metric("*", step_metric="step")
+            for title, values in self.by_layer.items():
+                table = wandb.Table(columns=["layer", title], data=[*map(list, enumerate(values))])
+                self._run.log({f"{title}_by_layer": wandb.plot.bar(table, "layer", title, title)})
+
+    def log(self, row: Metrics) -> None:
+        if self._run is not None:
+            with self._guard():
+                self._run.log(dict(row))
+
+    def finish(self, rows: Sequence[Metrics], failed: bool) -> None:
+        if self._run is None:
+            return
+        with self._guard():
+            keys = ["loss", "val_loss"]
+            steps = [[row["step"] for row in rows if key in row] for key in keys]
+            losses = [[row[key] for row in rows if key in row] for key in keys]
+            if all(steps):
+                curves = self._wandb.plot.line_series(steps, losses, keys, "Loss", "step")
+                self._run.log({"loss_curves": curves})
+            self._run.finish(exit_code=int(failed))
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._run = None
+            logging.getLogger("kvlab").warning("Training goes on without wandb: %s", error)
