@@ -8,7 +8,9 @@ VARIANTS = ("mha", "mqa", "gqa", "mla", "lrkv", "gdn", "kda", "gdn-h", "kimi-lin
 
 def cell(preset: str, variant: str) -> str:
     size, mha = (kvlab.model_size(kvlab.preset(preset, attention=x)) for x in (variant, "mha"))
-    return f"{size.params / 1e6:.4g}M ({size.cache_bytes_per_token / mha.cache_bytes_per_token:.1%})"
+    return (
+        f"{size.params / 1e6:.4g}M ({size.cache_bytes_per_token / mha.cache_bytes_per_token:.1%})"
+    )
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def join_hosts(
         coordinator: HOST:PORT of process 0.
         num_processes, process_id: How many there are, and which this is, from 0.
     """
-    if jax.distributed.is_initialized():
+    if is_joined():
         return
     if coordinator is None and num_processes is None and process_id is None:
         if _in_slurm_step() or _on_tpu_pod():
@@ -65,9 +65,13 @@ def _on_tpu_pod() -> bool:
     return bool(chips) and importlib.util.find_spec("libtpu") is not None
 
 
+def is_joined() -> bool:
+    return jax.distributed.is_initialized()
+
+
 def is_first() -> bool:
     """Whether this process is the one that writes and reports."""
-    return not jax.distributed.is_initialized() or jax.process_index() == 0
+    return not is_joined() or jax.process_index() == 0
 
 
 def gather(message: str) -> list[str]:

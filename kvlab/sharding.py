@@ -145,6 +145,27 @@ def constrain_weights(tree: Tree) -> Tree:
     return jax.lax.with_sharding_constraint(tree, weight_shardings(tree, mesh))
 
 
+def entering_layer(layer: Tree, x: jax.Array) -> tuple[Tree, jax.Array]:
+    """Has a layer's gradients split over the mesh before the backward pass goes on.
+
+    The compiler would put that off to the end, and so hold a whole model's worth on each chip.
+    """
+    if current_mesh() is None:
+        return layer, x
+    layer, x = _gradient_barrier((layer, x))
+    return constrain_weights(layer), x
+
+
+@jax.custom_vjp
+def _gradient_barrier(tree: Any) -> Any:
+    return tree
+
+
+_gradient_barrier.defvjp(
+    lambda tree: (tree, None), lambda _, gradients: (jax.lax.optimization_barrier(gradients),)
+)
+
+
 def create(function: Callable[..., Tree], mesh: Mesh | None, *arguments: Any) -> Tree:
     """Calls it so that each device makes only its own part of the weights that it returns."""
     if mesh is None:

@@ -1,6 +1,7 @@
 """Small models that are quick to make, and whose errors are large enough to see."""
 
 import contextlib
+import functools
 import json
 
 import jax
@@ -115,12 +116,11 @@ def files_in(folder):
 
 
 @contextlib.contextmanager
-def traces():
-    """Collects the name of each function that JAX traces."""
+def _functions_that_reach(stage):
     names = []
 
     def listen(event, duration, **details):
-        if event.endswith("jaxpr_trace_duration"):
+        if event.endswith(stage):
             names.append(details.get("fun_name"))
 
     jax.monitoring.register_event_duration_secs_listener(listen)
@@ -128,3 +128,7 @@ def traces():
         yield names
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+traces = functools.partial(_functions_that_reach, "jaxpr_trace_duration")
+compiles = functools.partial(_functions_that_reach, "backend_compile_duration")

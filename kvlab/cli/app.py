@@ -41,6 +41,12 @@ def main(arguments: list[str] | None = None) -> None:
     except KvlabError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        remedy = "Lower --batch-size or the lengths, or use --dtype bfloat16 or a --mesh."
+        print(f"Error: {str(error).splitlines()[0]} {remedy}", file=sys.stderr)
+        sys.exit(2)
 
 
 def _keep_compiled_programs() -> None:

@@ -12,7 +12,7 @@ from kvlab.cli.output import print_json
 def perplexity(
     model: options.Model,
     data: Annotated[str, Option(help="A text or JSONL file, a folder, a glob or tfds:NAME.")],
-    context: Annotated[int | None, Option(help="Tokens in a window. Default: the model's.")] = None,
+    context: Annotated[int | None, Option(help="Window size. Default: up to 1,024.")] = None,
     max_tokens: Annotated[int | None, Option(help="Read only this many tokens.")] = None,
     text_field: Annotated[str, Option(help="Of JSONL and TFDS records.")] = "text",
     split: Annotated[str, Option(help="Of a TFDS dataset.")] = "test",

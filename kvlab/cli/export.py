@@ -14,6 +14,7 @@ def export(
     out: Annotated[str, Option(help="A new or empty folder.")],
     tokenizer: options.Tokenizer = None,
     dtype: options.Dtype = None,
+    plugins: options.Plugins = None,
     json: options.Json = False,
 ) -> None:
     """Write a model in the Hugging Face format.

@@ -34,8 +34,10 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
     from kvlab import hosts
 
     hosts.join_hosts(coordinator, num_processes, process_id)
-    if not hosts.is_first():
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if hosts.is_joined():
+        results = os.dup(1) if hosts.is_first() else os.open(os.devnull, os.O_WRONLY)
+        sys.stdout = os.fdopen(results, "w")
+        os.dup2(2, 1)  # the collectives' libraries print there
 
 
 Attention = Annotated[str | None, Option(help="A variant or a hybrid, such as mla.")]

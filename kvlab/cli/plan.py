@@ -43,7 +43,7 @@ def plan(
     print(
         f"{result.params:,} parameters on {result.devices} chips ({axes})\n"
         f"Memory per chip: {result.bytes_per_device / 2**30:.2f} of "
-        f"{result.memory_per_device / 2**30:.0f} GiB, which {'fits' if result.fits else remedy}\n"
+        f"{result.memory_per_device / 2**30:.2f} GiB, which {'fits' if result.fits else remedy}\n"
         f"FLOPs per step: {result.flops_per_step:.3g}, in {result.microbatches} microbatches\n"
         f"Cache per sequence: {result.cache_bytes_per_sequence / 2**20:,.1f} MiB\n"
         "The step was compiled, not run."

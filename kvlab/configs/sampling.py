@@ -14,4 +14,4 @@ class SamplingConfig:
     top_k: CountOrZero = 0  # 0: no limit
     top_p: Annotated[Positive, Field(le=1)] = 1.0
     repetition_penalty: Positive = 1.0
-    stop_tokens: tuple[CountOrZero, ...] = ()  # beside the tokenizer's end of text
+    stop_tokens: tuple[CountOrZero, ...] = ()  # if empty, the tokenizer's end of text

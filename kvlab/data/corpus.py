@@ -10,7 +10,7 @@ import numpy as np
 
 from kvlab.configs.config import Config
 from kvlab.data.sources import find_source
-from kvlab.data.token_files import open_token_files
+from kvlab.data.token_files import open_token_files, release
 from kvlab.data.tokenizers import Tokenizer, load_tokenizer
 from kvlab.errors import KvlabError
 
@@ -38,6 +38,7 @@ class PackedRows:
         document = np.searchsorted(self.ends, index, side="right")
         ids = np.where(index < len(self.tokens), document - document[0] + 1, 0).astype(np.int32)
         tokens = np.asarray(self.tokens.take(index, mode="clip"), np.int32)
+        release(self.tokens, self.ends)
         return Batch(tokens[:-1], ids[:-1], tokens[1:], (ids[1:] == ids[:-1]) & (ids[1:] != 0))
 
 

@@ -11,7 +11,7 @@ def is_hub_name(source: str | Path) -> bool:
     name = r"[A-Za-z0-9][\w.-]*"
     if not isinstance(source, str) or not re.fullmatch(rf"({name}/)?{name}(@[\w./-]+)?", source):
         return False
-    return not Path(source.split("/")[0]).exists()
+    return not (Path(source).exists() or source.startswith("runs/"))
 
 
 def download(name: str, files: list[str]) -> Path:

@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import json
 import logging
+import mmap
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -63,6 +64,13 @@ def open_token_files(source: Source, tokenizer: Tokenizer, config: DataConfig) -
         for split in _SPLITS
     )
     return TokenFiles(train, validation, stored["largest_id"], stored["fingerprint"])
+
+
+def release(*arrays: np.ndarray) -> None:
+    """Unmaps the pages read so far. Linux maps megabytes around each, and counts them as ours."""
+    for array in arrays:
+        if isinstance(array.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            array.base.madvise(mmap.MADV_DONTNEED)
 
 
 def _key(source: Source, tokenizer: Tokenizer, config: DataConfig) -> str:

@@ -122,31 +122,40 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
 
 def read_tokenizer(path: Path) -> HuggingFaceTokenizer:
     """Reads a tokenizer.json, and the special tokens and chat template that lie beside it."""
-
-    def beside(name: str) -> dict[str, Any]:
-        return read_json(path.with_name(name)) if path.with_name(name).exists() else {}
-
-    # A stored truncation or padding would silently cut or stuff every document.
-    definition = json.dumps(read_json(path) | {"truncation": None, "padding": None})
+    folder, stored = path.parent, read_json(path)
+    settings = _optional(folder / "special_tokens_map.json")
+    settings |= _optional(folder / "tokenizer_config.json")
     try:
+        listed = settings.get("added_tokens_decoder", {}).items()
+        added = {int(number): {"id": int(number), **token} for number, token in listed}
+        added |= {token["id"]: token for token in stored.get("added_tokens", ())}
+        stored["added_tokens"] = [added[number] for number in sorted(added)]
+        # A stored truncation or padding would silently cut or stuff every document.
+        definition = json.dumps(stored | {"truncation": None, "padding": None})
         backend = HuggingFaceTokenizer(definition, None).backend
     except Exception as error:  # the library raises plain Exceptions
         raise KvlabError(f"{path} is not a Hugging Face tokenizer.json: {error}") from error
-    settings = beside("special_tokens_map.json") | beside("tokenizer_config.json")
-    stated = {role: settings[role] for role in _ROLES if settings.get(role)}
-    roles = {role: x["content"] if isinstance(x, dict) else x for role, x in stated.items()}
-    if "eos_token" in roles:
-        eos_id = backend.token_to_id(roles["eos_token"])
-    else:
-        ids = beside("config.json").get("eos_token_id")
-        eos_id = next(iter(ids), None) if isinstance(ids, list) else ids
-    template = _chat_template(path.with_name("chat_template.jinja"), settings.get("chat_template"))
+    roles, model = {}, _optional(folder / "config.json")
+    for role in _ROLES:
+        token, number = settings.get(role), model.get(f"{role}_id")
+        number = next(iter(number), None) if isinstance(number, list) else number
+        if not token and isinstance(number, int) and number >= 0:
+            token = backend.id_to_token(number)
+        if token:
+            roles[role] = token["content"] if isinstance(token, dict) else token
+    eos_id = backend.token_to_id(roles["eos_token"]) if "eos_token" in roles else None
+    template = read_chat_template(folder)
     return HuggingFaceTokenizer(definition, eos_id, template, tuple(sorted(roles.items())))
 
 
-def _chat_template(file: Path, stated: Any) -> str | None:
-    if file.exists():
-        return read_text(file)
+def read_chat_template(folder: Path) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    stated = _optional(folder / "tokenizer_config.json").get("chat_template")
     if isinstance(stated, list):
         return {entry["name"]: entry["template"] for entry in stated}.get("default")
     return stated
+
+
+def _optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}

@@ -25,6 +25,7 @@ from kvlab.progress import progress_bar
 from kvlab.sharding import MeshLike, batch_shards, mesh_of
 
 _TOKENS_PER_BATCH = 2048
+_LONGEST_DEFAULT_CONTEXT = 1024
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def perplexity(
 
     Args:
         data: A text or JSONL file, a folder, a glob or "tfds:NAME". A text file is one document.
-        context: Tokens in a window. By default the model's `context`.
+        context: Tokens in a window. By default 1,024, or what the model is made for if less.
         max_tokens: Reads only this many tokens, from the start of the data.
         batch_size: Windows at a time, which changes only memory and speed.
         text_field: Of JSONL and TFDS records.
@@ -66,7 +67,7 @@ def perplexity(
     choices = {"text_field": text_field, "split": split, "tfds_dir": data_dir and str(data_dir)}
     documents = find_source(data, io.from_dict({"data": choices}).data).documents()
     model = loaded(model, mesh)
-    context = context or model.config.context
+    context = context or min(model.config.position_limit, _LONGEST_DEFAULT_CONTEXT)
     model.check_length(context)
     windows = [x for x in _windows(model, documents, context, max_tokens) if len(x) > 1]
     if not windows:

@@ -74,8 +74,8 @@ def generate(
         check_count(name, count)
     model = loaded(model, mesh)
     stop = [stop] if isinstance(stop, str) else list(stop)
-    if "" in stop or (stop and model.tokenizer is None):
-        raise KvlabError("A stop string must not be empty, and needs a model with a tokenizer.")
+    if not all(isinstance(x, str) and x for x in stop) or (stop and model.tokenizer is None):
+        raise KvlabError("Each stop must be a string that is not empty, and needs a tokenizer.")
     encoded = [
         encode(model, prompt, raw)
         for prompt in ([prompts] if isinstance(prompts, str) else prompts)
@@ -85,7 +85,7 @@ def generate(
     model.check_length(max(map(len, encoded)) + max_new_tokens - 1)
     sampling = _sampling(
         model,
-        ignore_eos,
+        (() if ignore_eos else model.stop_tokens) + _special_tokens_among(stop, model),
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
@@ -102,12 +102,22 @@ def generate(
     return Generation(outputs, job.peak_tokens, job.peak_bytes, speed)
 
 
-def _sampling(model: Decoder, ignore_eos: bool, **choices: float | None) -> SamplingConfig:
+def _sampling(
+    model: Decoder, stop_tokens: tuple[int, ...], **choices: float | None
+) -> SamplingConfig:
     given = io.given(choices)
     if model.config.sampling.temperature == 0 and given.keys() & {"top_k", "top_p"}:
         given.setdefault("temperature", 1.0)
     config = io.resolve(model.config, {"sampling": given}).sampling
-    return dataclasses.replace(config, stop_tokens=() if ignore_eos else model.stop_tokens)
+    return dataclasses.replace(config, stop_tokens=stop_tokens)
+
+
+def _special_tokens_among(stop: list[str], model: Decoder) -> tuple[int, ...]:
+    """They leave no text in which to find them."""
+    if model.tokenizer is None:
+        return ()
+    encoded = (model.tokenizer.encode(text, add_special_tokens=False).tolist() for text in stop)
+    return tuple(ids[0] for ids in encoded if len(ids) == 1 and not model.tokenizer.decode(ids))
 
 
 @dataclass
@@ -125,13 +135,6 @@ class _Job:
     peak_bytes: int = 0
     decoded: int = 0
     seconds: float = 0.0
-
-    @property
-    def vocab_size(self) -> int:
-        """A padded table's last ids have no text."""
-        return min(
-            (self.model.tokenizer or self.model.config).vocab_size, self.model.config.vocab_size
-        )
 
     def run(self, prompts: list[np.ndarray], first: int) -> list[Output]:
         rows = [Transcript(self.model.tokenizer, p.tolist(), self.stop) for p in prompts]
@@ -160,7 +163,7 @@ class _Job:
         logits, cache = read_prompts(self.model, prompts, cache, self.prefill_chunk)
         seen = None
         if self.sampling.repetition_penalty != 1:
-            seen = jnp.array([np.isin(np.arange(self.vocab_size), prompt) for prompt in prompts])
+            seen = jnp.array([np.isin(np.arange(logits.shape[1]), prompt) for prompt in prompts])
         state = Decoding(
             cache,
             tokens=jnp.zeros((batch, new), jnp.int32),
@@ -172,13 +175,13 @@ class _Job:
             ),
             seen=seen,
         )
-        state = choose_next(state, logits, self.sampling, self.vocab_size)
-        state = decode_until(self.model, state, 0, self.sampling, self.vocab_size)
+        state = choose_next(state, logits, self.sampling)
+        state = decode_until(self.model, state, 0, self.sampling)
         return jax.block_until_ready(state)
 
     def _decode(self, state: Decoding, count: int) -> Decoding:
         started = time.perf_counter()
-        state = decode_until(self.model, state, count, self.sampling, self.vocab_size)
+        state = decode_until(self.model, state, count, self.sampling)
         if not state.finite:
             raise KvlabError(
                 f"The logits for new token {np.max(state.counts)} are NaN or infinite. Check the "

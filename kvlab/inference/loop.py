@@ -26,13 +26,13 @@ class Decoding(NamedTuple):
     seen: Bool[Array, "batch vocab"] | None
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3), donate_argnums=0)
+@functools.partial(jax.jit, static_argnums=2, donate_argnums=0)
 @follows_mesh
 def choose_next(
-    state: Decoding, logits: Float[Array, "batch vocab"], config: SamplingConfig, vocab_size: int
+    state: Decoding, logits: Float[Array, "batch vocab"], config: SamplingConfig
 ) -> Decoding:
-    """Samples a token for each running row, from the first `vocab_size` ids."""
-    logits, rows = logits[:, :vocab_size], jnp.arange(len(logits))
+    """Samples a token for each running row."""
+    rows = jnp.arange(len(logits))
     # A row's randomness depends on nothing but its key and its own count.
     keys = jax.vmap(jax.random.fold_in)(state.keys, state.counts)
     token = sample(logits, keys, state.seen, config)
@@ -59,11 +59,9 @@ def _readable(state: Decoding) -> Decoding:
     return rest._replace(cache=state.cache.constrained())
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=1)
+@functools.partial(jax.jit, static_argnums=3, donate_argnums=1)
 @follows_mesh
-def decode_until(
-    model: Decoder, state: Decoding, count: int, config: SamplingConfig, vocab_size: int
-) -> Decoding:
+def decode_until(model: Decoder, state: Decoding, count: int, config: SamplingConfig) -> Decoding:
     """Decodes until each row has `count` new tokens or has stopped. Any count compiles once."""
 
     def unfinished(state: Decoding) -> Array:
@@ -72,6 +70,6 @@ def decode_until(
     def step(state: Decoding) -> Decoding:
         newest = jnp.take_along_axis(state.tokens, state.counts[:, None] - 1, axis=1)
         logits, cache = extend(model, state.cache, newest, state.running[:, None].astype(jnp.int32))
-        return choose_next(state._replace(cache=cache), logits, config, vocab_size)
+        return choose_next(state._replace(cache=cache), logits, config)
 
     return _readable(jax.lax.while_loop(unfinished, step, state))

@@ -24,7 +24,7 @@ from kvlab.model.block import Block
 from kvlab.model.packing import Rows, default_positions, padding_last, reorder
 from kvlab.model.parallel import mesh_for
 from kvlab.model.weights import name_of
-from kvlab.sharding import MeshLike, constrain, create, follows_mesh
+from kvlab.sharding import MeshLike, constrain, create, entering_layer, follows_mesh
 
 _TAPS = {"routes", "balance_loss"}
 
@@ -142,7 +142,7 @@ class Decoder(nnx.Module):
         run_block = jax.checkpoint(Block.__call__) if remat else Block.__call__
         for index, block in enumerate(self.blocks):
             layer = None if cache is None else cache.layers[index]
-            x, layer, found = run_block(block, x, context, layer)
+            x, layer, found = run_block(*entering_layer(block, x), context, layer)
             layers.append(layer)
             for name in found.keys() & tapped.keys():
                 tapped[name][index] = found[name]
@@ -160,8 +160,7 @@ class Decoder(nnx.Module):
     @property
     def stop_tokens(self) -> tuple[int, ...]:
         eos = self.tokenizer.eos_id if self.tokenizer else None
-        stops = (*self.config.sampling.stop_tokens, eos)
-        return tuple(token for token in dict.fromkeys(stops) if token is not None)
+        return self.config.sampling.stop_tokens or (() if eos is None else (eos,))
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

@@ -31,7 +31,8 @@ _COMPILE_ONLY = {
     "TPU_WORKER_HOSTNAMES": "localhost",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
-_UNITS = {"B": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
+_UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
+_RESERVED_BYTES = 256 << 20  # what the runtime keeps of a v5e
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,10 @@ class Plan:
     params: int
     fits: bool
     bytes_per_device: int  # by the compiler: weights, optimiser, temporaries and code
-    memory_per_device: int  # of the chip
+    memory_per_device: int  # that a job can use
     flops_per_step: float  # by formula, without recomputation
     cache_bytes_per_sequence: int  # for decoding `context` tokens
-    pallas_kernels: int  # calls in the step
+    pallas_kernels: int  # distinct ones in the step
 
 
 def plan(
@@ -74,17 +75,19 @@ def plan(
     check_batch(config.train.batch_size, pod)
     model, size = abstract_model(config), model_size(config)
     with jax.sharding.use_abstract_mesh(pod.abstract_mesh):
-        lowered = train_step.lower(next_token_loss, config.train, *_step_inputs(model, pod))
-        fits, needed = _memory(lowered)
+        inputs = _step_inputs(model, pod)
+        lowered = train_step.lower(next_token_loss, config.train, *inputs, 0)
+        compiled, needed = _memory(lowered)
+    available = int(CHIPS[devices[0].device_kind].memory_gib * _UNITS["G"]) - _RESERVED_BYTES
     return Plan(
         topology=topology,
         devices=len(devices),
         mesh=dict(pod.shape),
         microbatches=config.train.microbatches(sharding.batch_shards(pod)),
         params=size.params,
-        fits=fits,
+        fits=compiled and needed <= available,
         bytes_per_device=needed,
-        memory_per_device=int(CHIPS[devices[0].device_kind].memory_gib * _UNITS["G"]),
+        memory_per_device=available,
         flops_per_step=training_flops(model) * config.train.batch_size * config.context,
         cache_bytes_per_sequence=size.cache_bytes_per_token * config.context + size.state_bytes,
         pallas_kernels=lowered.as_text().count("@tpu_custom_call"),
@@ -118,16 +121,17 @@ def _step_inputs(model: Any, mesh: Any) -> tuple[Any, ...]:
         jax.ShapeDtypeStruct(shape, dtype, sharding=sharding.sharding_of(shape, "batch", mesh))
         for dtype in ("int32", "bool")
     )
-    return *state, Batch(ids, ids, ids, scored), 0
+    return *state, Batch(ids, ids, ids, scored)
 
 
 def _memory(lowered: Any) -> tuple[bool, int]:
-    """The compiler refuses a step that does not fit, and says how much it would need."""
+    """Whether it compiled, and its bytes. The compiler says how much a refused step would need."""
     try:
         memory = lowered.compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:
-        if not (used := re.search(r"Used ([\d.]+)([BKMGT]) of [\d.]+[BKMGT] hbm", str(error))):
+        stated = re.search(r"(Used |temporaries \()([\d.]+)([KMGT])", str(error))
+        if not (stated and "hbm" in str(error).lower()):
             raise
-        return False, int(float(used[1]) * _UNITS[used[2]])
+        return False, int(float(stated[2]) * _UNITS[stated[3]])  # either counts the arguments too
     kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return True, kept + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes

@@ -40,7 +40,7 @@ class Pretrained:
 
     def config(self, changes: Mapping[str, Any]) -> Config:
         """The model's own, with changes that its weights still fit."""
-        config = io.resolve(self._config, changes)
+        config = io.resolve(self._config, {"max_positions": self._config.position_limit, **changes})
         if config.data.tokenizer != self._config.data.tokenizer:
             raise KvlabError("A loaded model brings its tokenizer. Name another with --tokenizer.")
         wanted = {name: x.shape for name, x in named_arrays(abstract_model(config)).items()}
@@ -50,6 +50,8 @@ class Pretrained:
                     f"The settings do not fit the loaded model: its {name} has shape {has}, and "
                     f"they need {needs}. Leave out the preset and any change of architecture."
                 )
+        if (config.num_heads, config.delta) != (self._config.num_heads, self._config.delta):
+            raise KvlabError("A loaded model's heads cannot be cut anew. Leave those settings out.")
         return config
 
     def build(self, config: Config, mesh: Mesh | None) -> Decoder:

@@ -51,7 +51,7 @@ def test_kimi_linear_puts_mla_at_every_fourth_layer_and_the_last():
         ({"width": 1.5}, "width = 1.5"),
         ({"head_dim": 7}, "must be even"),
         ({"train.learning_rate": float("nan")}, "finite"),
-        ({"train.microbatches": 3}, "does not divide"),
+        ({"moe": {"num_experts": 2, "top_k": 3}}, "moe.top_k = 3"),
         ({"attention": "gqa", "num_heads": 3}, "gqa.num_kv_heads = 2"),
         ({"attention": ["mha"] * 3}, "3 entries"),
         ({"attention": "lrkv", "lrkv.key_rank": 33}, "at most head_dim"),

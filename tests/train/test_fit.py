@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +7,8 @@ import pytest
 
 import kvlab
 from kvlab.data.corpus import Corpus, load_corpus
+from kvlab.model.decoder import abstract_model
+from kvlab.model.size import training_flops
 from kvlab.train.language_model import next_token_loss
 from kvlab.train.loop import mean_loss
 from tests.support import TEXT, assert_same_arrays, files_in, traces, trainable_config
@@ -118,3 +121,28 @@ def test_validation_loss_is_the_same_at_any_batch_size(data, finished):
     batches = load_corpus(data, CONFIG).validation_batches(CONFIG.train.val_tokens, 7)
     ragged = mean_loss(next_token_loss, finished.model, batches)
     assert ragged == pytest.approx(finished.val_loss, rel=1e-6)
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("damage", [flip_a_byte, lambda path: path.unlink()])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Orbax's reads
+def test_a_damaged_newest_checkpoint_falls_back_and_is_kept(
+    data, finished, tmp_path, caplog, damage
+):
+    out = shutil.copytree(finished.out, tmp_path / "run")
+    damage(max(files_in(out / "checkpoints" / "6" / "weights"), key=lambda x: x.stat().st_size))
+    assert_same_arrays(kvlab.load(out), kvlab.load(out / "checkpoints" / "3"))
+    assert "Falling back to step 3" in caplog.text
+    assert_same_arrays(kvlab.fit(CONFIG, data, out=out).model, finished.model)
+    assert len(list(out.glob("checkpoints/damaged-6-*"))) == 1
+
+
+def test_training_flops_by_hand():
+    model = abstract_model(trainable_config(moe={"num_experts": 8, "top_k": 2, "width": 5}))
+    weights = 257 * 32 + 4 * 32 * 16 + 32 * 8 + 2 * 3 * 32 * 5
+    assert training_flops(model) == 6 * weights + 3 * 2 * (16 + 16) * 16 / 2

@@ -42,3 +42,5 @@ def test_export_then_fine_tune_then_score_from_the_command_line(data, tmp_path, 
 def test_settings_that_do_not_fit_the_weights_are_refused(data):
     with pytest.raises(kvlab.KvlabError, match="do not fit the loaded model"):
         kvlab.fit("tiny", data, model=random_model(CONFIG))
+    with pytest.raises(kvlab.KvlabError, match="heads"):
+        kvlab.fit(data=data, model=random_model(CONFIG), settings={"num_heads": 4, "head_dim": 4})

@@ -66,8 +66,7 @@ def write_config(config: Config) -> tuple[Family, Settings]:
             for key in wanted
             if found.get(key, wanted[key]) != wanted[key]
         ]
-        if name in ("llama", "deepseek_v2") and config.width % config.num_heads:
-            misses[name].append("a width that num_heads divides")
+        misses[name] += family.needs(config)
         if not misses[name]:
             return family, stored
     nearest = min(misses, key=lambda n: (str(misses[n]).count("'attention = "), len(misses[n])))

@@ -42,8 +42,17 @@ class Family:
         return HubConfig({**usual, **self.defaults, **respelt, **stored})
 
     def read(self, hub: HubConfig) -> Settings:
-        for key, supported in {"hidden_act": ("silu", "swish"), **self.only}.items():
+        for key, supported in {
+            "hidden_act": ("silu", "swish"),
+            "is_causal": (True,),
+            **self.only,
+        }.items():
             hub.require(key, *supported)
+        hub.require("use_sliding_window", False)
+        if not self.model_type.startswith(("qwen2", "qwen3")):  # these have that switch for it
+            hub.require("sliding_window")
+        for key, alias in self.aliases.items():
+            hub.require(alias, hub.get(key))
         mapped = {ours: hub[theirs] for ours, theirs in {**self.keys, **self.own_keys}.items()}
         limit = hub.get("max_position_embeddings")
         return {"mlp": "swiglu", "max_positions": limit, **mapped, **self.fixed}
@@ -58,6 +67,10 @@ class Family:
             **mapped,
         }
 
+    def needs(self, config: Config) -> list[str]:
+        """What transformers would still lack to run a config that reads back the same."""
+        return []
+
     def rotates_neighbours(self, hub: HubConfig) -> bool:
         """Whether RoPE pairs channel 2i with 2i + 1, where ours pairs the two halves."""
         return False
@@ -67,7 +80,6 @@ class GroupedFamily(Family):
     """With GQA and RoPE."""
 
     def read(self, hub: HubConfig) -> Settings:
-        hub.require("use_sliding_window", False)
         hub.require("rope_interleaved", False)
         for kind in hub.get("layer_types") or ():
             HubConfig(layer_types=kind).require("layer_types", "full_attention", "linear_attention")
@@ -115,3 +127,7 @@ def delta_sizes(config: Config) -> Settings:
         "delta.key_dim": delta.key_dim or config.head_dim,
         "delta.value_dim": delta.value_dim or config.head_dim,
     }
+
+
+def needs_even_heads(config: Config) -> list[str]:
+    return ["a width that num_heads divides"] if config.width % config.num_heads else []

@@ -1,6 +1,12 @@
 """The families whose softmax layers are MHA or GQA."""
 
-from kvlab.checkpoints.huggingface.family import Family, GroupedFamily, delta_sizes, dense_layers
+from kvlab.checkpoints.huggingface.family import (
+    Family,
+    GroupedFamily,
+    delta_sizes,
+    dense_layers,
+    needs_even_heads,
+)
 from kvlab.checkpoints.huggingface.settings import HubConfig, Settings
 from kvlab.configs import io
 from kvlab.configs.config import Config
@@ -24,6 +30,12 @@ class GPT2(Family):
         "max_positions": "n_positions",
         "norm_epsilon": "layer_norm_epsilon",
         "tie_embeddings": "tie_word_embeddings",
+    }
+    aliases = {
+        "n_embd": "hidden_size",
+        "n_layer": "num_hidden_layers",
+        "n_head": "num_attention_heads",
+        "n_positions": "max_position_embeddings",
     }
     defaults = {"layer_norm_epsilon": 1e-5, "tie_word_embeddings": True}
     fixed = {"mlp": "gelu", "norm": "layer", "positions": "learned"}
@@ -52,6 +64,9 @@ class Llama(GroupedFamily):
 
     def write(self, config: Config) -> Settings:
         return super().write(config) | {"mlp_bias": "mlp" in config.biases}
+
+    def needs(self, config: Config) -> list[str]:
+        return needs_even_heads(config)
 
 
 class Qwen2(GroupedFamily):
@@ -121,11 +136,14 @@ class Mixtral(GroupedFamily):
     own_keys = _EXPERT_COUNTS | {"moe.width": "intermediate_size"}
     aliases = {"num_local_experts": "num_experts"}
     defaults = {"rms_norm_eps": 1e-5, "rope_theta": 1e6}
-    only = {"sliding_window": (), "attention_bias": (False,)}
+    only = {"attention_bias": (False,)}
     renames = NUMBERED_EXPERTS
 
+    def needs(self, config: Config) -> list[str]:
+        return [] if config.moe.num_experts else ["experts"]
 
-class GraniteMoE(GroupedFamily):
+
+class GraniteMoE(Mixtral):
     model_type, architecture = "granitemoe", "GraniteMoeForCausalLM"
     _multipliers = {
         "attention_scale": "attention_multiplier",
@@ -135,6 +153,7 @@ class GraniteMoE(GroupedFamily):
     }
     own_keys = Mixtral.own_keys | _multipliers
     defaults = dict.fromkeys(_multipliers.values(), 1.0)
+    only = {}
     renames = {
         r"mlp\.experts\.gate_up_proj": "block_sparse_moe.input_linear.weight",
         r"mlp\.experts\.down_proj": "block_sparse_moe.output_linear.weight",

@@ -1,6 +1,12 @@
 """The families whose softmax layers are MLA."""
 
-from kvlab.checkpoints.huggingface.family import Family, delta_sizes, dense_layers, read_biases
+from kvlab.checkpoints.huggingface.family import (
+    Family,
+    delta_sizes,
+    dense_layers,
+    needs_even_heads,
+    read_biases,
+)
 from kvlab.checkpoints.huggingface.grouped_families import NUMBERED_EXPERTS
 from kvlab.checkpoints.huggingface.settings import HubConfig, Settings, read_rope, write_rope
 from kvlab.configs.config import Config
@@ -43,6 +49,14 @@ class _LatentFamily(Family):
             "topk_group": moe.top_groups,
         }
 
+    def needs(self, config: Config) -> list[str]:
+        moe = config.moe
+        wants = {
+            "mla.rope_dim above 0": config.mla.rope_dim == 0,
+            "two experts in a group": moe.router == "sigmoid" and moe.num_experts == moe.num_groups,
+        }
+        return [want for want, lacking in wants.items() if lacking]
+
 
 class DeepSeekV3(_LatentFamily):
     model_type, architecture = "deepseek_v3", "DeepseekV3ForCausalLM"
@@ -82,6 +96,9 @@ class DeepSeekV2(_LatentFamily):
     def write(self, config: Config) -> Settings:
         method = "group_limited_greedy" if config.moe.num_groups > 1 else "greedy"
         return super().write(config) | write_rope(config) | {"topk_method": method}
+
+    def needs(self, config: Config) -> list[str]:
+        return super().needs(config) + needs_even_heads(config)
 
     def rotates_neighbours(self, hub: HubConfig) -> bool:
         return True

@@ -1,5 +1,6 @@
 """Reads a model in the Hugging Face format. Everything is checked before a weight is read."""
 
+import dataclasses
 import logging
 import re
 from collections.abc import Iterable, Mapping
@@ -16,7 +17,13 @@ from kvlab.checkpoints.huggingface.settings import HubConfig, read_sampling
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.data import hub
-from kvlab.data.tokenizers import TOKENIZER_FILES, Tokenizer, read_tokenizer
+from kvlab.data.tokenizers import (
+    TOKENIZER_FILES,
+    HuggingFaceTokenizer,
+    Tokenizer,
+    read_chat_template,
+    read_tokenizer,
+)
 from kvlab.errors import KvlabError
 from kvlab.files import read_json
 from kvlab.model.decoder import Decoder, abstract_model, for_inference
@@ -41,8 +48,10 @@ def read_model(
     stored, config = _read_config(folder, source)
     if tokenizer is None and (folder / "tokenizer.json").exists():
         tokenizer = read_tokenizer(folder / "tokenizer.json")
+    elif isinstance(tokenizer, HuggingFaceTokenizer) and not tokenizer.chat_template:
+        tokenizer = dataclasses.replace(tokenizer, chat_template=read_chat_template(folder))
     generation = folder / "generation_config.json"
-    sampling = read_sampling(stored, read_json(generation) if generation.exists() else {})
+    sampling = read_sampling(stored, read_json(generation) if generation.exists() else None)
     config = io.resolve(config, {"dtype": dtype, "sampling": sampling, "data.tokenizer": source})
     model = jax.eval_shape(for_inference, abstract_model(config, tokenizer))
     family, shapes = configs.family_of(stored), named_arrays(model)

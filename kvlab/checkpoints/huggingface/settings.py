@@ -20,10 +20,12 @@ _ROPE_KEYS = {
     ),
 }
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
-_IGNORED_SAMPLING = (
-    *("min_p", "typical_p", "num_beams", "no_repeat_ngram_size", "min_new_tokens"),
-    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "forced_eos_token_id"),
-)
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "eos_token_id")
+# Generation settings that choose no token. Any other that is not applied gets a warning.
+_HARMLESS = {
+    *("_from_model_config", "transformers_version", "bos_token_id", "pad_token_id"),
+    *("max_length", "max_new_tokens", "use_cache", "cache_implementation", "trust_remote_code"),
+}
 
 
 class HubConfig(dict[str, Any]):
@@ -51,6 +53,8 @@ def read_rope(hub: HubConfig, partial: bool) -> Settings:
     if not partial:
         rope.require("partial_rotary_factor", 1)
     kind = rope["rope_type"].replace("default", "none")
+    if kind != "yarn":
+        rope.require("mscale_all_dim", 0)
     needed, optional = _ROPE_KEYS[kind]
     scaling = {"kind": kind} | {key: rope[key] for key in needed}
     scaling |= {key: rope[key] for key in optional if rope.get(key) is not None}
@@ -78,13 +82,19 @@ def write_rope(config: Config) -> Settings:
     }
 
 
-def read_sampling(hub: Mapping[str, Any], generation: Mapping[str, Any]) -> Settings:
+def read_sampling(hub: Mapping[str, Any], generation: Mapping[str, Any] | None) -> Settings:
+    """From generation_config.json, or for an older model from config.json."""
+    if generation is None:
+        generation = {key: hub.get(key) for key in _SAMPLING}
     stated = {key: value for key, value in generation.items() if value is not None}
-    if ignored := [key for key in _IGNORED_SAMPLING if stated.get(key) not in (None, 0, 1, [])]:
-        logging.getLogger("kvlab").warning("kvlab does not apply the model's %s.", ignored)
+    if ignored := [key for key in stated if stated[key] and key not in {*_SAMPLING, *_HARMLESS}]:
+        message = "kvlab does not apply these generation settings of the model: %s."
+        logging.getLogger("kvlab").warning(message, ", ".join(ignored))
+    stated |= {"top_k": 0} if stated.get("top_k") == -1 else {}
     stops = stated.get("eos_token_id", hub.get("eos_token_id"))
+    stops = stops if isinstance(stops, list) else [stops]
     settings = {
-        "stop_tokens": [] if stops is None else stops if isinstance(stops, list) else [stops],
+        "stop_tokens": [token for token in stops if token not in (None, -1)],
         "repetition_penalty": stated.get("repetition_penalty", 1),
     }
     if stated.get("do_sample"):

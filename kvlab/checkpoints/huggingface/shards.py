@@ -43,9 +43,10 @@ def list_tensors(folder: Path) -> list[Stored]:
     tensors = []
     for path in (folder / name for name in shard_names(folder)):
         if not path.is_file():
-            pickled = " kvlab never reads pickled weights: save them as safetensors."
-            remedy = pickled if any(folder.glob("*.bin")) else " Download it again."
-            raise KvlabError(f"{path} is missing.{remedy}")
+            raise KvlabError(
+                f"{path} is missing. Download the model again, or if its weights are .bin files, "
+                "save them as safetensors: kvlab never reads pickled ones."
+            )
         with _opened(path) as file:
             for name in file.keys():  # noqa: SIM118
                 view = file.get_slice(name)

@@ -1,6 +1,7 @@
 """Writes a model in the Hugging Face format, under the names that its family publishes."""
 
 import json
+import logging
 from pathlib import Path
 
 from kvlab.checkpoints.huggingface import configs, names, shards
@@ -29,6 +30,11 @@ def write_model(model: Decoder, out: Path) -> str:
     stored |= {"bos_token_id": None, "pad_token_id": None}  # a family's defaults would be wrong
     files = {"config.json": stored, "generation_config.json": write_sampling(model.config, stops)}
     files |= model.tokenizer.hub_files() if model.tokenizer else {}
+    if family.model_type == "qwen2" and model.tokenizer:
+        logging.getLogger("kvlab").warning(
+            "For a qwen2 model, AutoTokenizer always splits text as Qwen does. If the tokenizer "
+            "is not Qwen's, load it with PreTrainedTokenizerFast."
+        )
     with new_folder(out) as folder:
         for name, content in files.items():
             write_text(folder / name, json.dumps(content, indent=2) + "\n")

@@ -35,6 +35,14 @@ def write(folder, case="llama", config=(), tensors=()):
         ("llama", {"rope_scaling": 3}, "wrong type"),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
         ("qwen3", {"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
+        ("llama", {"sliding_window": 4}, "sliding_window = 4"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("gpt2", {"num_attention_heads": 6}, "num_attention_heads = 6"),
+        (
+            "deepseek_v3",
+            {"rope_scaling": {"type": "linear", "mscale_all_dim": 1}},
+            "mscale_all_dim",
+        ),
         ("mixtral", {"sliding_window": 4096}, "sliding_window = 4096"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
         ("gpt2", {"activation_function": "gelu"}, "activation_function"),
@@ -107,11 +115,33 @@ def test_a_model_without_a_tokenizer_takes_ids_or_another_tokenizer(tmp_path):
         kvlab.generate(folder, [[4] * 25], max_new_tokens=1)
 
 
-def test_the_generation_config_gives_sampling_and_stop_tokens(tmp_path):
-    settings = {"do_sample": True, "temperature": 0.6, "eos_token_id": [5, 7]}
+def test_the_generation_config_gives_sampling_and_stop_tokens(tmp_path, caplog):
+    settings = {"do_sample": True, "temperature": 0.6, "eos_token_id": [5, 7], "min_p": 0.1}
     (write(tmp_path) / "generation_config.json").write_text(json.dumps(settings))
     sampling = kvlab.load(tmp_path).config.sampling
     assert (sampling.temperature, sampling.top_k, sampling.stop_tokens) == (0.6, 50, (5, 7))
+    assert "min_p" in caplog.text
+    older = kvlab.load(write(tmp_path / "older", config={"repetition_penalty": 3.0}))
+    assert older.config.sampling.repetition_penalty == 3
+
+
+def test_another_tokenizer_keeps_the_checkpoints_template_and_stop_token(tmp_path):
+    folder = write(tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("template")
+    write_word_tokenizer(tmp_path, ["<end>"])
+    model = kvlab.load(folder, tokenizer=tmp_path)
+    assert (model.tokenizer.chat_template, model.stop_tokens) == ("template", (2,))
+    outputs = [kvlab.generate(x, [[4, 5]], max_new_tokens=4).outputs[0] for x in (model, folder)]
+    assert outputs[0].tokens == outputs[1].tokens
+
+
+def test_a_special_token_from_the_config_alone_can_be_a_stop_string(tmp_path):
+    first = kvlab.generate(write(tmp_path), [[4, 5]], max_new_tokens=4).outputs[0].tokens[0]
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    special = {first: {"content": f"w{first}", "special": True, **flags}}
+    write_word_tokenizer(tmp_path, [f"w{n}" for n in range(29)], added_tokens_decoder=special)
+    output = kvlab.generate(tmp_path, [[4, 5]], max_new_tokens=4, stop=f"w{first}").outputs[0]
+    assert (output.tokens, output.text, output.finish_reason) == ([first], "", "stop")
 
 
 def test_a_hub_that_cannot_be_reached_is_named(tmp_path):

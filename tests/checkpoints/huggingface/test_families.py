@@ -60,6 +60,8 @@ def test_an_export_reads_back_as_the_same_model(case, model, tmp_path, monkeypat
         ({"attention": "gqa"}, r"llama, needs mlp = 'swiglu' \(not 'gelu'\)"),
         ({"attention": ["mha", "mqa"], "mlp": "swiglu"}, "num_kv_heads"),
         ({"attention": "mla", "mlp": "swiglu", "qk_norm": True}, "qk_norm = False"),
+        ({"attention": "mla", "mlp": "swiglu", "mla": {"rope_dim": 0}}, "rope_dim above 0"),
+        ({"mlp": "swiglu", "mlp_width": 128, "embedding_scale": 2}, "fits no"),
         ({"mlp": "swiglu", "rope_share": 0.5}, "rope_share = 1"),
     ],
 )

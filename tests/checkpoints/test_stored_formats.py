@@ -1,0 +1,24 @@
+"""What earlier releases wrote. The fixtures stay for good: add new ones, and never change these."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import kvlab
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
+
+
+def test_a_format_1_run_gives_the_loss_that_it_gave_when_written():
+    model = kvlab.load(FORMAT_1 / "run", "float32")
+    assert model.config == kvlab.read_config(FORMAT_1 / "config.yaml")
+    assert kvlab.perplexity(model, FORMAT_1 / "text.txt").loss == pytest.approx(5.833448, abs=1e-4)
+
+
+def test_a_format_1_run_resumes_from_step_3_to_where_it_once_ended(tmp_path):
+    out = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
+    first_rows = (out / "metrics.jsonl").read_text().splitlines()[:3]
+    run = kvlab.fit(FORMAT_1 / "config.yaml", FORMAT_1 / "text.txt", out=out)
+    assert run.val_loss == pytest.approx(5.658629, abs=1e-3)
+    assert (out / "metrics.jsonl").read_text().splitlines()[:3] == first_rows

@@ -1,0 +1,144 @@
+"""Tests that need 8 devices. JAX fixes their count as it starts, so test_sharding.py runs these."""
+
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import kvlab
+import tests.plugin  # noqa: F401
+from kvlab.checkpoints.models import loaded
+from kvlab.data.corpus import Batch
+from kvlab.inference.steps import compiled_extend
+from kvlab.kernels_pallas import interpret
+from kvlab.model.weights import named_arrays
+from kvlab.sharding import mesh_of
+from kvlab.train import batches
+from kvlab.train.language_model import next_token_loss
+from kvlab.train.step import mean_loss_and_gradients
+from tests.checkpoints.huggingface import cases
+from tests.kernels_pallas.support import assert_close
+from tests.support import (
+    TEXT,
+    assert_same_arrays,
+    compiles,
+    random_model,
+    random_tokens,
+    small_config,
+    trainable_config,
+)
+
+# One layer of each variant, every other one with experts. The hybrids are made of these.
+VARIANTS = ["mha", "mqa", "gqa", "mla", "lrkv", "gdn", "kda", "tied"]
+MOE = {"num_experts": 8, "top_k": 3, "width": 12, "shared_width": 8, "dense_layers": [0, 2, 4, 6]}
+CONFIG = small_config(
+    attention=VARIANTS,
+    num_layers=8,
+    num_heads=4,
+    vocab_size=36,
+    moe=MOE,
+    residual_scale=0.3,
+    train={"batch_size": 8},
+)
+MIXED = "fsdp=2,expert=2,tensor=2"
+IDS = np.int32([np.repeat([1, 2, 0], [row + 1, 9 - row, 2]) for row in range(8)])
+BATCH = Batch(
+    random_tokens(8, 12, vocab_size=36), IDS, random_tokens(8, 12, vocab_size=36, seed=2), IDS > 0
+)
+
+
+def loss_and_gradients(config, mesh):
+    model = loaded(random_model(config), mesh)
+    run = jax.jit(functools.partial(mean_loss_and_gradients, next_token_loss, config.train))
+    return jax.device_get(run(model, batches.place(BATCH, 8, mesh_of(model))))
+
+
+on_one_device = functools.cache(lambda config: loss_and_gradients(config, None))
+
+
+def assert_as_on_one_device(found, config):
+    means, gradients = on_one_device(config)
+    for name, mean in means.items():
+        assert_close(found[0][name], mean, 1e-5, name)
+    for name, gradient in gradients.items():
+        assert_close(found[1][name], gradient, 1e-4, name)
+
+
+@pytest.mark.parametrize("mesh", ["data=8", "fsdp=8", "expert=8", "tensor=4", MIXED])
+def test_every_variant_has_the_loss_and_gradients_of_one_device(mesh):
+    assert_as_on_one_device(loss_and_gradients(CONFIG, mesh), CONFIG)
+
+
+@pytest.mark.parametrize("accelerator", ["tpu", "gpu"])
+def test_pallas_kernels_run_on_each_shard(accelerator):
+    config = small_config(attention=["kda", "lrkv"], num_heads=4, moe=MOE | {"dense_layers": [0]})
+    with interpret(accelerator):
+        found = loss_and_gradients(config, MIXED)
+    assert_as_on_one_device(found, config)
+
+
+def test_generation_and_its_cache_follow_the_mesh():
+    model, prompts = random_model(CONFIG), [list(range(1, 2 + row)) for row in range(4)]
+    options = {"max_new_tokens": 6, "temperature": 0.7}
+    sharded = loaded(model, MIXED)
+    assert kvlab.generate(sharded, prompts, **options).outputs == (
+        kvlab.generate(model, prompts, **options).outputs
+    )
+    keys = sharded.init_cache(4, 1000).layers[0].parts["key"]
+    assert keys.addressable_shards[0].data.shape == (1, 2, 16, 1000)
+
+
+def test_a_decode_step_moves_no_cache_between_devices():
+    config = small_config(attention=["gqa", "mla", "lrkv"], num_layers=3, num_heads=4)
+    model = loaded(random_model(config), "data=4,tensor=2")
+    step = compiled_extend.lower(model, model.init_cache(4, 1000), IDS[:4, :1], None, False)
+    moves = re.findall(r".* (?:all-\w+|collective-\w+)\S*\(.*", step.compile().as_text())
+    assert moves
+    assert not [line for line in moves if ",1000]" in line]
+
+
+def test_weights_are_created_and_loaded_already_sharded(tmp_path):
+    config = small_config(num_layers=1, num_heads=4)
+    built = kvlab.build(config, seed=5, mesh="fsdp=4,tensor=2")
+    for name, x in named_arrays(kvlab.build(config, seed=5)).items():
+        assert_close(named_arrays(built)[name], x, 1e-6, name)
+    kvlab.save(built, tmp_path / "ours")
+    hub = cases.published_config("mixtral"), cases.recorded_tensors("mixtral")
+    cases.write_folder(tmp_path / "theirs", *hub)
+    for source in (tmp_path / "ours", tmp_path / "theirs"):
+        model = kvlab.load(source, mesh="fsdp=4,tensor=2")
+        assert_same_arrays(model, kvlab.load(source))
+        for x in (model.blocks[0].attention.query.kernel, built.blocks[0].mlp.down.kernel):
+            assert x[...].addressable_shards[0].data.size == x.size // 8
+
+
+def test_training_and_scoring_on_a_mesh_equal_one_device_and_compile_once(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+    config = trainable_config(train={"batch_size": 8, "microbatch_size": 1, "optimizer": "muon"})
+    one = jax.make_mesh((1,), ("data",), devices=jax.devices()[:1])
+    with compiles() as compiled:
+        run = kvlab.fit(config, tmp_path, mesh="fsdp=4,tensor=2")
+    assert compiled.count("jit(train_step)") == 1
+    single = kvlab.fit(config, tmp_path, mesh=one)
+    assert run.val_loss == pytest.approx(single.val_loss, rel=1e-5)
+    scores = [kvlab.perplexity(x.model, tmp_path, max_tokens=90).perplexity for x in (run, single)]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-4)
+    assert kvlab.fit(data=tmp_path, model=single.model, mesh="fsdp=2").val_loss < single.val_loss
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mesh": "tensor=4"}, r"tensor=4 cannot split num_heads = 2.*\[1, 2\]"),
+        ({"mesh": "expert=2"}, r"moe.num_experts = 0.*\[1\]"),
+        ({"mesh": "data=2,fsdp=2"}, r"needs 4 devices, and there are 8.*\[1, 2, 4, 8\]"),
+        ({"mesh": "data=8", "batch_size": 12}, "--batch-size 8 or 16"),
+        ({"mesh": "fsbp=2"}, "Did you mean 'fsdp'"),
+        ({"mesh": "data"}, "one size"),
+    ],
+)
+def test_a_mesh_that_does_not_fit_is_told_what_would(options, message):
+    with pytest.raises(kvlab.KvlabError, match=message):
+        kvlab.fit(trainable_config(), **options)

@@ -1,0 +1,118 @@
+"""With the real tensorflow-datasets and the real wandb client, both kept offline."""
+
+import importlib.util
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import kvlab
+from tests.cli.support import run, run_json
+from tests.support import trainable_config
+
+pytestmark = [pytest.mark.extras, pytest.mark.xdist_group("extras")]
+LINES = {"train": [f"Line {n} is née {n}." for n in range(200)], "test": ["Just two", "lines."]}
+
+
+@pytest.fixture(scope="module")
+def data_dir(tmp_path_factory):
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    gcs_utils._is_gcs_disabled = True
+
+    class Lines(tfds.core.GeneratorBasedBuilder):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            features = {"body": tfds.features.Text(), "number": tfds.features.Scalar(np.int64)}
+            return tfds.core.DatasetInfo(
+                builder=self, features=tfds.features.FeaturesDict(features)
+            )
+
+        def _split_generators(self, manager):
+            return {split: self._generate_examples(split) for split in LINES}
+
+        def _generate_examples(self, split):
+            yield from ((n, {"body": x, "number": n}) for n, x in enumerate(LINES[split]))
+
+    folder = tmp_path_factory.mktemp("tfds")
+    builder = Lines(data_dir=folder, file_format="array_record")
+    builder.download_and_prepare(
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+    )
+    return folder
+
+
+@pytest.fixture
+def train(data_dir, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    config = trainable_config(attention="lrkv", lrkv={"key_rank": 3}, train={"peak_tflops": 0.1})
+    kvlab.write_config(config, "job.yaml")
+    yield ("train", "job.yaml", "--data", "tfds:lines", "--data-dir", data_dir, "--out", "run")
+    importlib.import_module("wandb").teardown()
+
+
+def records_of(path):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    # LevelDB's log format, after a 7-byte header. These runs fit in its first 32 KiB block.
+    log, offset = path.read_bytes(), 7
+    while offset < len(log):
+        size = int.from_bytes(log[offset + 4 : offset + 6], "little")
+        yield Record.FromString(log[offset + 7 : offset + 7 + size])
+        offset += 7 + size
+
+
+def values_of(items):
+    return {x.key or ".".join(x.nested_key): json.loads(x.value_json) for x in items}
+
+
+def test_training_from_tfds_logs_to_one_wandb_run_across_a_resume(
+    train, capsys, tmp_path, data_dir
+):
+    assert importlib.util.find_spec("tensorflow") is None
+    command = (*train, "--text-field", "body", "--wandb", "project")
+    result = run_json(capsys, *command)
+    shutil.rmtree("run/checkpoints/6")
+    assert run_json(capsys, *command) == result
+    importlib.import_module("wandb").teardown()
+    first, resumed = (
+        list(records_of(path)) for path in sorted(tmp_path.glob("wandb/offline-*/*.wandb"))
+    )
+    starts = [x.run for x in first + resumed if x.HasField("run")]
+    assert len({start.run_id for start in starts}) == 1
+    assert values_of(starts[0].config.update)["lrkv"]["key_rank"] == 3
+    rows = [values_of(x.history.item) for x in first + resumed if x.HasField("history")]
+    assert [row["step"] for row in rows if "loss" in row] == [1, 2, 3, 4, 5, 6, 4, 5, 6]
+    last = [row for row in rows if "loss" in row][-1]
+    assert last["val_loss"] == result["val_loss"]
+    assert last["mfu"] > 0 < last["tokens_per_s"]
+    ranks = next(tmp_path.glob("wandb/offline-*/files/media/table/key_rank*"))
+    assert json.loads(ranks.read_text())["data"] == [[0, 3]]
+    assert list(tmp_path.glob("wandb/offline-*/files/media/table/loss_curves*"))
+    scored = kvlab.perplexity("run", "tfds:lines", data_dir=data_dir, text_field="body")
+    assert scored.tokens == sum(len(line) - 1 for line in LINES["test"])
+
+
+def test_a_failing_wandb_does_not_stop_training(train, capsys, caplog):
+    assert run_json(capsys, *train, "--text-field", "body", "--wandb", "no:such#name")["step"] == 6
+    assert "goes on without wandb" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ((), "Choose from: body, number"),
+        (("--text-field", "number"), "not UTF-8 text"),
+        (("--split", "trian"), "Did you mean 'train'"),
+        (("--data", "tfds:absent"), "tfds build absent"),
+    ],
+)
+def test_a_wrong_dataset_is_named(train, capsys, flags, message):
+    assert message in run(capsys, *train, *flags, status=2).err
