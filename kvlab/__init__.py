@@ -17,16 +17,28 @@ if TYPE_CHECKING:
     from kvlab.errors import KvlabError as KvlabError
     from kvlab.eval.comparison import compare as compare
     from kvlab.eval.perplexity import perplexity as perplexity
+    from kvlab.eval.reasoning import reasoning as reasoning
     from kvlab.hosts import join_hosts as join_hosts
     from kvlab.inference.generation import generate as generate
     from kvlab.inference.steps import decode_step as decode_step
     from kvlab.inference.steps import prefill as prefill
     from kvlab.model.decoder import build as build
     from kvlab.model.size import model_size as model_size
+    from kvlab.retention import H2O as H2O
+    from kvlab.retention import RKV as RKV
+    from kvlab.retention import DynTS as DynTS
+    from kvlab.retention import SnapKV as SnapKV
+    from kvlab.retention import StreamingLLM as StreamingLLM
+    from kvlab.train.dynts import train_dynts as train_dynts
     from kvlab.train.language_model import fit as fit
     from kvlab.train.planning import plan as plan
 
 _HOMES = {
+    "DynTS": "retention",
+    "H2O": "retention",
+    "RKV": "retention",
+    "SnapKV": "retention",
+    "StreamingLLM": "retention",
     "Config": "configs.config",
     "KvlabError": "errors",
     "build": "model.decoder",
@@ -43,7 +55,9 @@ _HOMES = {
     "prefill": "inference.steps",
     "preset": "configs.io",
     "read_config": "configs.io",
+    "reasoning": "eval.reasoning",
     "save": "checkpoints.models",
+    "train_dynts": "train.dynts",
     "write_config": "configs.io",
 }
 __all__ = list(_HOMES)

@@ -2,7 +2,9 @@
 
 import codecs
 import contextlib
+import csv
 import gzip
+import hashlib
 import io
 import itertools
 import json
@@ -10,11 +12,11 @@ import os
 import re
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
-from kvlab.errors import KvlabError, check_version
+from kvlab.errors import KvlabError, check_version, import_extra
 
 _BLOCK_BYTES = 1 << 20
 # UTF-32 comes first because its mark starts with UTF-16's.
@@ -103,6 +105,59 @@ def read_field(path: Path, field: str, remedy: str) -> Iterator[str]:
         yield text
 
 
+def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The rows of a JSONL, JSON, CSV or Parquet file, each with its place for messages."""
+    kind = Path(path.name.lower().removesuffix(".gz")).suffix
+    rows = {".parquet": _parquet_rows, ".csv": _csv_rows, ".tsv": _csv_rows}.get(kind, _records)
+    for place, row in rows(path):
+        if not isinstance(row, dict):
+            raise KvlabError(f"{path}, {place}: expected an object with named fields.")
+        yield place, row
+
+
+def _csv_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    text = read_text(path).lstrip("\n")
+    delimiter = max(",;\t", key=text.partition("\n")[0].count)
+    reader = csv.DictReader(io.StringIO(text), delimiter=delimiter, strict=True)
+    try:
+        for row in reader:
+            if None in row or None in row.values():
+                raise csv.Error("the row and the header differ in length")
+            if any(value.strip() for value in row.values()):
+                yield f"line {reader.line_num}", row
+    except csv.Error as error:
+        raise KvlabError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from error
+
+
+def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    import_extra("pyarrow", "parquet")
+    from pyarrow import parquet
+
+    try:
+        rows = parquet.read_table(path).to_pylist()
+    except (OSError, ValueError) as error:
+        raise KvlabError(f"Cannot read {path} as Parquet ({error}). Check the file.") from error
+    yield from ((f"row {n}", row) for n, row in enumerate(rows, start=1))
+
+
+def read_log(path: Path) -> list[Any]:
+    """A JSONL file that we append to, without a last line that a kill cut off."""
+    *lines, _unfinished = (read_text(path) if path.exists() else "").split("\n")
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except json.JSONDecodeError as error:
+        raise KvlabError(f"{path} is damaged. Move it away to go on.") from error
+
+
+def write_log(path: Path, rows: Iterable[Any]) -> None:
+    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def digest(content: Any, length: int = 8) -> str:
+    """A short name for JSON-like content."""
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:length]
+
+
 def is_unicode(text: str) -> bool:
     """False for lone surrogates, which JSON escapes and command lines can carry."""
     return text.isascii() or not re.search("[\\ud800-\\udfff]", text)
@@ -153,13 +208,17 @@ def write_versioned(path: Path, content: dict[str, Any], version: int) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     with writing(path):
         if is_remote(path):  # a bucket replaces an object in one step
-            path.write_text(text)
+            path.write_bytes(content)
             return
         partial = path.with_name(f".{path.name}.partial")
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content)
         partial.replace(path)
 
 

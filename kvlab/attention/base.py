@@ -28,6 +28,8 @@ class Context:
     positions: Int[Array, "batch time"]
     segment_ids: Int[Array, "batch time"]
     cache_is_empty: bool = field(default=False, metadata={"static": True})
+    taps: frozenset[str] = field(default=frozenset(), metadata={"static": True})
+    mass_weights: Float[Array, "batch time"] | None = None  # of each query, in the "mass" tap
 
     @property
     def lengths(self) -> Int[Array, " batch"]:
@@ -56,6 +58,10 @@ class Attention(nnx.Module):
     ) -> tuple[Float[Array, "batch time width"], Any]:
         """Returns the outputs and the updated cache, which is None in training."""
         raise NotImplementedError
+
+    def tapped(self, x: Array, context: Context, cache: Any) -> tuple[Array, Any, dict[str, Array]]:
+        """`__call__`, and those of `context.taps` that this layer has."""
+        return *self(x, context, cache), {}
 
     def mixing_flops(self, length: int) -> float:
         """Per token of a forward pass, apart from the products with weights. MFU counts them."""

@@ -1,6 +1,6 @@
 """The cache of every softmax variant."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +61,71 @@ class SlotCache:
             write(self.positions, context.positions[..., None, None]),
             kept + count,
         )
+
+    def reordered(self, order: Int[Array, "batch group slot"], lengths: Array) -> "SlotCache":
+        """Only rows whose length changes are touched."""
+
+        def reorder(x: Array) -> Array:
+            inputs = (x, _for(x, order), lengths != self.lengths)
+            return on_shards(
+                _reorder, inputs, ("batch heads", "batch heads", "batch"), "batch heads"
+            )
+
+        return self._map(reorder, lengths)
+
+    def without(self, slot: Int[Array, "batch group"], rows: Bool[Array, " batch"]) -> "SlotCache":
+        """In the given rows, moves the last filled slot into this one."""
+        last = jnp.maximum(self.lengths - 1, 0)
+        slot = jnp.where(rows[:, None], slot, last[:, None])
+
+        def move(x: Array) -> Array:
+            axes = ("batch heads", "batch", "batch heads")
+            return on_shards(_move_slot, (x, last, _for(x, slot)), axes, "batch heads")
+
+        return self._map(move, self.lengths - rows)
+
+    def with_first(self, entries: Entries, positions: Int[Array, "batch time"]) -> "SlotCache":
+        def write(slots: Array, tokens: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(slots, jnp.moveaxis(tokens, 1, -1), 0, 3)
+
+        parts = jax.tree.map(write, self.parts, entries)
+        return SlotCache(parts, write(self.positions, positions[..., None, None]), self.lengths)
+
+    def first(self, capacity: int) -> "SlotCache":
+        return self._map(lambda x: x[..., :capacity], self.lengths)
+
+    def _map(self, function: Callable[[Array], Array], lengths: Array) -> "SlotCache":
+        return SlotCache(*jax.tree.map(function, (self.parts, self.positions)), lengths)  # type: ignore[call-arg]
+
+
+def _for(slots: Array, per_group: Array) -> Array:
+    """Positions have one group. They follow the first, and matter only where all groups agree."""
+    return per_group[:, : slots.shape[1]]
+
+
+def _reorder(slots: Array, order: Array, rows: Bool[Array, " batch"]) -> Array:
+    """A row at a time. One gather would need room for a second cache."""
+    chosen = jnp.argsort(~rows)
+
+    def one_row(index: Array, slots: Array) -> Array:
+        row = chosen[index]
+        moved = jnp.take_along_axis(slots[row], order[row][:, None], axis=2, mode="clip")
+        return lax.dynamic_update_index_in_dim(slots, moved, row, 0)
+
+    return lax.fori_loop(0, rows.sum(), one_row, slots)
+
+
+def _move_slot(slots: Array, source: Array, target: Int[Array, "batch group"]) -> Array:
+    batch, groups = target.shape
+    moved = jax.vmap(lambda row, index: lax.dynamic_slice_in_dim(row, index, 1, 2))(slots, source)
+    row, group = jnp.indices(target.shape)
+    return lax.scatter(
+        slots,
+        jnp.stack([row, group, 0 * row, target], axis=2).reshape(-1, 4),
+        moved.reshape(batch * groups, 1, -1, *moved.shape[2:]),
+        lax.ScatterDimensionNumbers((1, 2, 3, 4), (), (0, 1, 2, 3)),
+        unique_indices=True,
+    )
 
 
 def _write_token(slots: Array, token: Array, index: Array) -> Array:

@@ -7,9 +7,9 @@ from kvlab.attention.base import register
 from kvlab.attention.cache import Entries, SlotCache
 from kvlab.attention.layers import linear, optional, qk_norm, split_heads
 from kvlab.attention.rope import rotate
-from kvlab.attention.softmax import Inputs, Positions, SoftmaxAttention
+from kvlab.attention.softmax import Attend, Inputs, Positions, SoftmaxAttention
 from kvlab.configs.attention import AttentionConfig
-from kvlab.kernels_pallas import DotScores, decode_attention
+from kvlab.kernels_pallas import DotScores
 
 
 @register("gqa")
@@ -44,10 +44,13 @@ class GQA(SoftmaxAttention):
     def expand(self, entries: Entries, positions: Positions) -> tuple[Array, Array]:
         return entries["key"], entries["value"]
 
-    def decode(self, x: Inputs, positions: Positions, cache: SlotCache) -> Array:
+    def decode(self, x: Inputs, positions: Positions, cache: SlotCache, attend: Attend) -> Array:
         scores = DotScores((self.scale * self.queries(x, positions)[:, 0],), (cache.parts["key"],))
-        (out,), _ = decode_attention(scores, [cache.parts["value"]], cache.lengths)
-        return out
+        return attend(scores, [cache.parts["value"]])[0]
+
+    @property
+    def independent_groups(self) -> int:
+        return self.groups
 
 
 @register("mha")

@@ -18,9 +18,9 @@ from kvlab.attention.base import register
 from kvlab.attention.cache import Entries, SlotCache
 from kvlab.attention.layers import linear, optional, qk_norm, split_heads
 from kvlab.attention.rope import amplify, frequencies, quarter_turn, rotate
-from kvlab.attention.softmax import Inputs, Positions, SoftmaxAttention
+from kvlab.attention.softmax import Attend, Inputs, Positions, SoftmaxAttention
 from kvlab.configs.attention import AttentionConfig
-from kvlab.kernels_pallas import DotScores, RebuiltScores, decode_attention
+from kvlab.kernels_pallas import DotScores, RebuiltScores
 from kvlab.kernels_pallas.decode.scores import Scores
 from kvlab.kernels_pallas.tiles import einsum
 
@@ -190,10 +190,9 @@ class LRKV(SoftmaxAttention):
         )
         return keys, values
 
-    def decode(self, x: Inputs, positions: Positions, cache: SlotCache) -> Array:
+    def decode(self, x: Inputs, positions: Positions, cache: SlotCache, attend: Attend) -> Array:
         scores = self.key.scores(self.scale * self._unrotated_queries(x), positions, cache)
-        sums, _ = decode_attention(scores, self.value.select(cache.parts), cache.lengths)
-        return self.value.combine(*sums)
+        return self.value.combine(*attend(scores, self.value.select(cache.parts)))
 
     def _unrotated_queries(self, x: Inputs) -> Array:
         return optional(self.query_norm, split_heads(self.query(x), self.config.num_heads))

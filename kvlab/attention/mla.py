@@ -8,9 +8,9 @@ from kvlab.attention.base import register
 from kvlab.attention.cache import Entries, SlotCache
 from kvlab.attention.layers import RMSNorm, linear, optional, qk_norm, split_heads
 from kvlab.attention.rope import mla_sharpening, rotate
-from kvlab.attention.softmax import Inputs, Positions, SoftmaxAttention
+from kvlab.attention.softmax import Attend, Inputs, Positions, SoftmaxAttention
 from kvlab.configs.attention import AttentionConfig
-from kvlab.kernels_pallas import DotScores, decode_attention
+from kvlab.kernels_pallas import DotScores
 from kvlab.kernels_pallas.tiles import einsum
 
 
@@ -67,7 +67,7 @@ class MLA(SoftmaxAttention):
         values = split_heads(self.value_up(latent[:, :, 0]), self.config.num_heads)
         return keys * entries.get("key_scale", 1), values
 
-    def decode(self, x: Inputs, positions: Positions, cache: SlotCache) -> Array:
+    def decode(self, x: Inputs, positions: Positions, cache: SlotCache, attend: Attend) -> Array:
         """Absorbs the key expansion into the query, and expands values after their sum."""
         heads, parts = self.config.num_heads, cache.parts
         q = self.scale * self.queries(x, positions)[:, 0]
@@ -80,7 +80,7 @@ class MLA(SoftmaxAttention):
             terms.append((rotary, parts["rotary_key"]))
         queries, keys = zip(*terms, strict=True)
         scores = DotScores(queries, keys, parts.get("key_scale"))
-        (latent,), _ = decode_attention(scores, None, cache.lengths)
+        (latent,) = attend(scores, None)
         return einsum(
             "bhl,lhv->bhv", latent, split_heads(self.value_up.kernel[...], heads), x.dtype
         )

@@ -1,7 +1,7 @@
 """What all softmax variants share: training, prefill and the upkeep of the cache."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,11 +12,15 @@ from jaxtyping import Array, Float, Int
 from kvlab.attention.base import Attention, Context
 from kvlab.attention.cache import Entries, SlotCache
 from kvlab.attention.layers import linear
+from kvlab.attention.mass import attention_mass
 from kvlab.configs.attention import AttentionConfig
 from kvlab.kernels_pallas import DotScores, causal_attention, decode_attention
+from kvlab.kernels_pallas.decode.scores import Scores
 
 Inputs = Float[Array, "batch time width"]
 Positions = Int[Array, "batch time"]
+# `decode_attention` over the filled slots: from scores and value parts to each part's sum.
+Attend = Callable[[Scores, Sequence[Array] | None], tuple[Array, ...]]
 
 
 class SoftmaxAttention(Attention):
@@ -51,38 +55,65 @@ class SoftmaxAttention(Attention):
         raise NotImplementedError
 
     def decode(
-        self, x: Inputs, positions: Positions, cache: SlotCache
+        self, x: Inputs, positions: Positions, cache: SlotCache, attend: Attend
     ) -> Float[Array, "batch head value"]:
         """Attends from one token, already in the cache. Override it to avoid expanding."""
         keys, values = (jnp.moveaxis(part, 1, -1) for part in self.expand(*cache.read()))
         scores = DotScores((self.scale * self.queries(x, positions)[:, 0],), (keys,))
-        (out,), _ = decode_attention(scores, [values], cache.lengths)
-        return out
+        return attend(scores, [values])[0]
+
+    @property
+    def independent_groups(self) -> int:
+        """How many sets of heads may each keep different tokens. They must share nothing cached."""
+        return 1
 
     def init_cache(self, batch: int, capacity: int) -> SlotCache:
-        return SlotCache.empty(self._shapes(type(self).compress), batch, capacity)
+        return SlotCache.empty(self.shapes_of(type(self).compress), batch, capacity)
 
     def __call__(
         self, x: Inputs, context: Context, cache: SlotCache | None = None
     ) -> tuple[Inputs, SlotCache | None]:
-        entries = self.compress(x, context.positions)
+        return self.tapped(x, context, cache)[:2]
+
+    def tapped(
+        self, x: Inputs, context: Context, cache: SlotCache | None
+    ) -> tuple[Inputs, SlotCache | None, dict[str, Array]]:
+        entries, taps = self.compress(x, context.positions), {}
         updated = None if cache is None else cache.append(entries, context)
+        real, wants_mass = context.segment_ids != 0, "mass" in context.taps
+        weights = real * (1.0 if context.mass_weights is None else context.mass_weights)
+        if "queries" in context.taps:
+            taps["queries"] = self.queries(x, context.positions)
         if updated is not None and x.shape[1] == 1:
-            heads = self.decode(x, context.positions, updated)
+
+            def attend(scores: Scores, values: Sequence[Array] | None) -> tuple[Array, ...]:
+                sums, mass = decode_attention(
+                    scores, values, updated.lengths, return_mass=wants_mass
+                )
+                if mass is not None:
+                    taps["mass"] = mass * weights[..., None]
+                return sums
+
+            heads = self.decode(x, context.positions, updated, attend)
         else:
             heads = self._attend(x, entries, context, None if context.cache_is_empty else cache)
+            if wants_mass and updated is not None:
+                queries = self.scale * self.queries(x, context.positions)
+                visible = (updated.lengths - context.lengths)[:, None] + jnp.cumsum(real, axis=1)
+                keys, _ = self.expand(*updated.read())
+                taps["mass"] = attention_mass(queries, keys, visible, weights)
         heads = heads.reshape(*x.shape[:2], -1)
         out = self.output(heads if self.gate is None else heads * jax.nn.sigmoid(self.gate(x)))
         if updated is not None:
             # Compiled code cannot raise, and a dropped token must not pass for an answer.
             out = jnp.where(updated.lengths[:, None, None] > updated.capacity, jnp.nan, out)
-        return out, updated
+        return out, updated, taps
 
     def mixing_flops(self, length: int) -> float:
-        keys = self._shapes(type(self).queries).size
+        keys = self.shapes_of(type(self).queries).size
         return 2 * (keys + self.output.in_features) * length / 2  # causality halves it
 
-    def _shapes(self, method: Callable[..., Any]) -> Any:
+    def shapes_of(self, method: Callable[..., Any]) -> Any:
         """What it returns for one token."""
         x = jax.ShapeDtypeStruct((1, 1, self.config.width), self.config.dtype)
         return jax.eval_shape(method, self, x, jax.ShapeDtypeStruct((1, 1), jnp.int32))

@@ -59,7 +59,7 @@ class RunFolder:
             if hosts.is_first():
                 self.checkpoints.set_aside_after(step)
                 self._rows = list(rows)
-                self._write_metrics()
+                files.write_log(self._metrics, self._rows)
         return rows
 
     def log(self, row: Mapping[str, float]) -> None:
@@ -79,25 +79,17 @@ class RunFolder:
                         raise KvlabError(
                             f"Another run has taken over {self.path}, so this one ends."
                         )
-                    self._write_metrics()
+                    files.write_log(self._metrics, self._rows)
 
     def metrics(self) -> list[dict[str, float]]:
-        text = files.read_text(self._metrics) if self._metrics.exists() else ""
-        *lines, _cut_off_by_a_kill = text.split("\n")
-        try:
-            return [json.loads(line) for line in lines if line.strip()]
-        except json.JSONDecodeError as error:
-            raise KvlabError(f"{self._metrics} is damaged. Move it away to go on.") from error
-
-    def _write_metrics(self) -> None:
-        files.write_text(self._metrics, "".join(json.dumps(row) + "\n" for row in self._rows))
+        return files.read_log(self._metrics)
 
     def _check(self) -> str | None:
         """Returns the stored run's id, if there is one."""
         if files.is_vacant(self.path):
             return None
         if not self._record.exists():
-            raise KvlabError(f"{self.path} exists and is not a training run. Choose another --out.")
+            raise KvlabError(f"{self.path} exists and is not a run folder. Choose another --out.")
         stored = files.read_versioned(self._record, FORMAT_VERSION)
         run_id = stored.pop("run_id", None)
         check_same_run(self.path, {**self._defaults, **stored}, self._identity)

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 
 from kvlab import hosts
 from kvlab.errors import KvlabError, check_version
 from kvlab.files import is_remote
-from kvlab.model.weights import Tree, named_arrays, with_arrays
+from kvlab.model.weights import Tree, checksums, named_arrays, with_arrays
 from kvlab.sharding import weight_shardings
 
 FORMAT_VERSION = 1
@@ -111,6 +110,7 @@ class Checkpoints:
         }
         with hosts.together(DamagedCheckpoint), self._reading(step) as (orbax, path):
             arrays = orbax.load(path, targets, checkpointable_name=name)
+        # Orbax does not notice a changed byte inside an array.
         expected = self.description(step)["checksums"][name]
         exact = {key: x for key, x in arrays.items() if x.dtype == stored[key].dtype}
         if changed := [key for key, total in checksums(exact).items() if total != expected[key]]:
@@ -145,13 +145,3 @@ class Checkpoints:
                 f"Cannot save a checkpoint in {self.folder}: {error!s:.300}. Earlier ones are "
                 "untouched. Check the folder's permissions and free space, and run again."
             ) from error
-
-
-def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
-    """The same on any mesh. Orbax does not notice a changed byte inside an array."""
-    return {name: int(total) for name, total in jax.device_get(_sums_of_bits(arrays)).items()}
-
-
-@jax.jit
-def _sums_of_bits(arrays: Mapping[str, jax.Array]) -> Mapping[str, jax.Array]:
-    return jax.tree.map(lambda x: jnp.sum(x.view(f"uint{8 * x.itemsize}"), dtype="uint32"), arrays)

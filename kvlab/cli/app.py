@@ -7,11 +7,13 @@ from collections.abc import Callable
 import typer
 
 from kvlab.cli.compare import compare
-from kvlab.cli.evaluate import perplexity
 from kvlab.cli.export import export
 from kvlab.cli.generate import generate
+from kvlab.cli.perplexity import perplexity
 from kvlab.cli.plan import plan
+from kvlab.cli.reasoning import reasoning
 from kvlab.cli.train import train
+from kvlab.cli.train_dynts import train_dynts
 from kvlab.errors import KvlabError
 from kvlab.files import cache_folder
 
@@ -29,8 +31,16 @@ def _group(summary: str, *commands: Callable[..., None]) -> typer.Typer:
     return group
 
 
-app = _group("Language models that decode in less memory.", compare, train, generate, export, plan)
-app.add_typer(_group("Measure a model.", perplexity), name="eval")
+app = _group(
+    "Language models that decode in less memory.",
+    compare,
+    train,
+    train_dynts,
+    generate,
+    export,
+    plan,
+)
+app.add_typer(_group("Measure a model.", perplexity, reasoning), name="eval")
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -6,7 +6,7 @@ from typer import Option
 
 import kvlab
 from kvlab.cli import options
-from kvlab.cli.output import print_json
+from kvlab.cli.output import print_json, print_table
 from kvlab.eval.comparison_results import DEFAULT_VARIANTS, HEADINGS
 
 
@@ -29,10 +29,6 @@ def compare(
 
     Example: kvlab compare --variants mha,mla,lrkv --seeds 3
     """
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
     result = kvlab.compare(
         variants,
         preset=preset,
@@ -49,11 +45,5 @@ def compare(
     if json:
         print_json(result)
         return
-    numbers = (Column(heading, justify="right", overflow="fold") for heading in HEADINGS[1:])
-    table = Table(
-        Column(HEADINGS[0], no_wrap=True), *numbers, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1)
-    )
-    for row in result.rows():
-        table.add_row(*row)
-    Console().print(table)
+    print_table(HEADINGS, result.rows())
     print(f"{result.note}\nReport: {result.report}")

@@ -19,15 +19,24 @@ def generate(
     prompts: Annotated[
         Path | None, Option(help="A file with a prompt to a line, or JSONL with `prompt`.")
     ] = None,
-    raw: Annotated[bool, Option("--raw", help="Do not apply the chat template.")] = False,
-    max_new_tokens: Annotated[int, Option(help="The most tokens for each prompt.")] = 128,
-    temperature: Annotated[float | None, Option(help="0 is greedy. Default: the model's.")] = None,
-    top_k: Annotated[int | None, Option(help="Sample from the K likeliest tokens.")] = None,
-    top_p: Annotated[float | None, Option(help="Sample from this much of the mass.")] = None,
+    raw: options.Raw = False,
+    max_new_tokens: options.MaxNewTokens = 128,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
     repetition_penalty: Annotated[float | None, Option(help="1 is none.")] = None,
     stop: Annotated[list[str] | None, Option(help="A string that ends a row. Repeatable.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past stop tokens.")] = False,
-    prefill_chunk: Annotated[int | None, Option(help="Read prompts in pieces this long.")] = None,
+    prefill_chunk: options.PrefillChunk = None,
+    policy: options.Policy = "full",
+    budget: options.Budget = None,
+    sinks: options.Sinks = None,
+    window: options.Window = None,
+    by_slot: options.BySlot = False,
+    beyond_prompt: options.BeyondPrompt = False,
+    predictor: options.Predictor = None,
+    keep_share: options.KeepShare = None,
+    answer_marker: options.AnswerMarker = None,
     tokenizer: options.Tokenizer = None,
     seed: options.Seed = 0,
     batch_size: options.BatchSize = None,
@@ -47,10 +56,24 @@ def generate(
     if not texts:
         raise KvlabError("There is no prompt. Give --prompt TEXT, or --prompts FILE with some.")
     options.join(coordinator, num_processes, process_id)
+    from kvlab.retention import make_policy
+
+    chosen = make_policy(
+        policy,
+        budget=budget,
+        sinks=sinks,
+        window=window,
+        by_slot=by_slot,
+        beyond_prompt=beyond_prompt,
+        predictor=predictor,
+        keep_share=keep_share,
+        answer_marker=answer_marker,
+    )
     streams = len(texts) == 1 and not json
     result = kvlab.generate(
         kvlab.load(model, dtype, tokenizer=tokenizer, mesh=mesh),
         texts,
+        policy=chosen,
         raw=raw,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
@@ -69,6 +92,8 @@ def generate(
         return
     blocks = (f"--- {n} ---\n{output.text}" for n, output in enumerate(result.outputs, start=1))
     print("" if streams else "\n".join(blocks), flush=True)
+    if any(output.answer_evicted for output in result.outputs):
+        print("The budget was too small to keep a whole answer. Raise it.", file=sys.stderr)
     cache = f"{result.peak_cache_tokens:,} tokens cached in {result.peak_cache_bytes:,} bytes"
     speed = f", {result.decode_tokens_per_s:,.1f} tokens/s" if result.decode_tokens_per_s else ""
     print(cache + speed, file=sys.stderr)

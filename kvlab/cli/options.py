@@ -59,7 +59,7 @@ Plugins = Annotated[
         "--plugin",
         metavar="MODULE",
         callback=_import_plugins,
-        help="Import a module with your own variants. Repeatable.",
+        help="Import a module with your own variants or policies. Repeatable.",
     ),
 ]
 Seed = Annotated[int, Option(help="The random seed.")]
@@ -78,3 +78,25 @@ Coordinator = Annotated[
 NumProcesses = Annotated[int | None, Option(help="With --coordinator: how many there are.")]
 ProcessId = Annotated[int | None, Option(help="With --coordinator: which this is, from 0.")]
 DataDir = Annotated[str | None, Option(help="The folder of prepared TFDS datasets.")]
+Policy = Annotated[str, Option(help="full, streaming, h2o, snapkv, rkv, dynts or your own.")]
+Budget = Annotated[int | None, Option(help="The most tokens that a decode step attends to.")]
+Sinks = Annotated[int | None, Option(help="First tokens that always stay.")]
+Window = Annotated[int | None, Option(help="Latest tokens that always stay.")]
+BySlot = Annotated[bool, Option("--by-slot", help="For streaming: number positions by slot.")]
+BeyondPrompt = Annotated[bool, Option("--beyond-prompt", help="Add each prompt to its budget.")]
+Predictor = Annotated[str | None, Option(help="For dynts: the folder from train-dynts.")]
+KeepShare = Annotated[float | None, Option(help="For dynts: the share of thoughts that stays.")]
+AnswerMarker = Annotated[str | None, Option(help="The text at which an answer starts.")]
+Raw = Annotated[bool, Option("--raw", help="Do not apply the chat template.")]
+MaxNewTokens = Annotated[int, Option(help="The most tokens for each prompt.")]
+Temperature = Annotated[float | None, Option(help="0 is greedy. Default: the model's.")]
+TopK = Annotated[int | None, Option(help="Sample from the K likeliest tokens.")]
+TopP = Annotated[float | None, Option(help="Sample from this much of the mass.")]
+PrefillChunk = Annotated[int | None, Option(help="Read prompts in pieces this long.")]
+Rows = Annotated[int, Option(help="Answers that decode together.")]
+Limit = Annotated[int | None, Option(help="Take only the first problems.")]
+Samples = Annotated[int, Option(help="Answers to each problem.")]
+Responses = Annotated[str | None, Option(help="JSONL with a `response` for each problem.")]
+Instruction = Annotated[
+    str | None, Option(help="Follows each question. Default: a request for a boxed answer.")
+]

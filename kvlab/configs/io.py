@@ -122,11 +122,16 @@ def _describe(error: ValidationError, known: Mapping[str, Any]) -> str:
     return f"{key} = {problem['input']!r}: {problem['msg'].removeprefix('Value error, ')}."
 
 
-def _read_settings(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Any]:
     settings = _parse_yaml(read_text(path), str(path))
     if not isinstance(settings, dict):
         raise KvlabError(f"{path} must hold settings, such as 'preset: tiny', one to a line.")
     check_version(settings.pop("format_version", 1), FORMAT_VERSION, str(path))
+    return settings
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    settings = read_yaml(path)
     if (base := settings.pop("preset", None)) is None:
         return flatten(settings)
     if str(base) not in _PRESETS:

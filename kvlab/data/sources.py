@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvlab.configs.training import DataConfig
-from kvlab.data import tfds
+from kvlab.data import sums, tfds
 from kvlab.errors import KvlabError
 from kvlab.files import holds_records, read_blocks, read_field
 
@@ -49,6 +49,8 @@ def find_source(data: str | Path | None, config: DataConfig) -> Source:
     if data is None:
         files = _standard_library()
         return Source(DEFAULT_DATA, files, lambda: map(_read_python, files))
+    if data == sums.NAME:
+        return Source(sums.NAME, [Path(sums.__file__)], lambda: ([x] for x in sums.traces()))
     if isinstance(data, str) and data.startswith("tfds:"):
         folder = tfds.find_folder(data.removeprefix("tfds:"), config.tfds_dir)
         texts = lambda: ([text] for text in tfds.read_texts(folder, config))  # noqa: E731

@@ -39,6 +39,9 @@ class ByteTokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return bytes(int(token) for token in tokens if token < 256).decode(errors="replace")
 
+    def token_text(self, token: int) -> str:
+        return self.decode([token])
+
     def to_dict(self) -> dict[str, Any]:
         return {"kind": "bytes"}
 
@@ -84,6 +87,10 @@ class HuggingFaceTokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.backend.decode([int(token) for token in tokens])
+
+    def token_text(self, token: int) -> str:
+        """A special token's too."""
+        return self.backend.decode([token], skip_special_tokens=False)
 
     def to_dict(self) -> dict[str, Any]:
         roles = dict(self.special_tokens)

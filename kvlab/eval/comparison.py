@@ -1,8 +1,6 @@
 """`compare`: trains several variants on the same batches, and measures each."""
 
 import dataclasses
-import hashlib
-import json
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,7 +17,7 @@ from kvlab.data.corpus import Corpus, load_corpus
 from kvlab.errors import KvlabError
 from kvlab.eval.comparison_report import write_report
 from kvlab.eval.comparison_results import DEFAULT_VARIANTS, Comparison, VariantResult, ranking_note
-from kvlab.files import is_vacant, read_versioned, write_versioned
+from kvlab.files import digest, is_vacant, read_versioned, write_versioned
 from kvlab.inference.generation import generate
 from kvlab.model.decoder import for_inference
 from kvlab.model.size import model_size
@@ -66,8 +64,7 @@ def compare(
     mesh = training_mesh(configs[names[0]], mesh)
     corpus = load_corpus(data, configs[names[0]])
     shared = identity(configs[names[0]], corpus, seed=0) | {"attention": None}
-    digest = hashlib.sha256(json.dumps(shared).encode()).hexdigest()[:8]
-    out = Path("runs", f"compare-{digest}") if out is None else Path(out).expanduser()
+    out = Path("runs", f"compare-{digest(shared)}") if out is None else Path(out).expanduser()
     record = _Record(out, shared)
     jobs = {
         name: [

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-import jinja2
 import numpy as np
 import yaml
 from matplotlib.figure import Figure
@@ -19,8 +18,8 @@ def write_report(comparison: Comparison, runs: Mapping[str, list[Run]], data: st
     config = model.config
     unit = "nats per byte" if config.data.tokenizer == "bytes" else "nats per token"
     settings = {key: value for key, value in io.to_dict(config).items() if key != "attention"}
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("kvlab.eval"), autoescape=True)
-    page = templates.get_template("comparison.html").render(
+    page = plots.page(
+        "comparison.html",
         comparison=comparison,
         headings=HEADINGS,
         config=config,

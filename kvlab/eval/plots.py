@@ -4,6 +4,7 @@ import io
 import zlib
 from typing import Any
 
+import jinja2
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
@@ -17,6 +18,12 @@ _COLOURS = {
     "kimi-linear": "#0072b2",
     "gdn": "#882255",
     "kda": "#332288",
+    "full": "#444444",
+    "streaming": "#e69f00",
+    "h2o": "#56b4e9",
+    "snapkv": "#009e73",
+    "rkv": "#cc79a7",
+    "dynts": "#d55e00",
 }
 
 
@@ -25,9 +32,9 @@ def colour(method: str) -> Any:
     return _COLOURS.get(method) or others(zlib.crc32(method.encode()) % others.N)
 
 
-def panels(count: int) -> tuple[Figure, list[Any]]:
+def panels(count: int, width: float = 5) -> tuple[Figure, list[Any]]:
     """A row of axes. It leaves pyplot, and so a notebook's own figures, alone."""
-    figure = Figure(figsize=(5 * count, 3.8), layout="constrained")
+    figure = Figure(figsize=(width * count, 3.8), layout="constrained")
     axes = list(figure.subplots(1, count, squeeze=False)[0])
     for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)
@@ -43,3 +50,9 @@ def svg(figure: Figure) -> str:
             text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
         )
     return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def page(template: str, **content: Any) -> str:
+    """Everything is escaped, unless the template marks it safe."""
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("kvlab.eval"), autoescape=True)
+    return templates.get_template(template).render(**content)

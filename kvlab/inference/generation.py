@@ -10,18 +10,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kvlab.attention import SlotCache
 from kvlab.checkpoints.models import loaded
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
 from kvlab.configs.sampling import SamplingConfig
 from kvlab.errors import KvlabError
 from kvlab.hosts import fetch
+from kvlab.inference import budgeted
+from kvlab.inference.budgeted import Kept
 from kvlab.inference.loop import Decoding, choose_next, decode_until, halt
-from kvlab.inference.prompts import Prompt, bucket, encode, read_prompts
+from kvlab.inference.prompts import Prompt, encode, read_prompts
 from kvlab.inference.text import Output, Transcript
 from kvlab.kernels_pallas.tiles import round_up
 from kvlab.model.decoder import Decoder
+from kvlab.retention import Policy
 from kvlab.sharding import MeshLike
 
 _STEPS_BETWEEN_LOOKS = 8  # for stop strings, which only the host can see
@@ -30,8 +32,9 @@ _STEPS_BETWEEN_LOOKS = 8  # for stop strings, which only the host can see
 @dataclass(frozen=True)
 class Generation:
     outputs: list[Output]
-    peak_cache_tokens: int  # the most filled slots in any row and layer
-    peak_cache_bytes: int  # allocated for a whole batch
+    peak_cache_tokens: int  # the most filled slots in any row and layer, in decoding
+    peak_cache_bytes: int  # that decoding allocated for a whole batch
+    prefill_cache_bytes: int  # that reading the prompts did
     decode_tokens_per_s: float | None  # without prefill and compiling; None if no step ran
 
 
@@ -39,6 +42,7 @@ def generate(
     model: Decoder | str | Path,
     prompts: str | Sequence[Prompt] | np.ndarray,
     *,
+    policy: Policy | None = None,
     raw: bool = False,
     max_new_tokens: int = 128,
     temperature: float | None = None,
@@ -48,6 +52,7 @@ def generate(
     stop: str | Sequence[str] = (),
     ignore_eos: bool = False,
     seed: int = 0,
+    streams: Sequence[int] | None = None,
     batch_size: int | None = None,
     prefill_chunk: int | None = None,
     mesh: MeshLike | None = None,
@@ -57,14 +62,17 @@ def generate(
 
     Args:
         prompts: Texts, lists of chat messages or lists of token ids, of any lengths.
+        policy: Keeps the cache within a budget, such as `kvlab.H2O(budget=256)`.
         raw: Continues texts as they are, even if the model has a chat template.
         temperature, top_k, top_p, repetition_penalty: By default those of `config.sampling`.
             Temperature 0 is greedy. Giving top_k or top_p to a greedy model samples at 1.
         stop: Strings that end a row.
         ignore_eos: Goes on past the model's stop tokens.
-        seed: With a prompt's place in the list, it decides that prompt's samples.
+        seed, streams: A prompt's random numbers depend only on the seed and its stream, which
+            is by default its place in the list.
         batch_size: How many prompts decode together. By default, all.
         prefill_chunk: Reads prompts this many tokens at a time, which bounds prefill's memory.
+            A policy then evicts between the pieces.
         mesh: Such as "tensor=4". By default, wherever the model is.
         on_text: Called with a prompt's index and each new piece of its text.
     """
@@ -82,7 +90,10 @@ def generate(
     ]
     if not encoded:
         raise KvlabError("There is no prompt. Give at least one.")
+    if len(streams := range(len(encoded)) if streams is None else streams) != len(encoded):
+        raise KvlabError(f"There are {len(streams)} streams for {len(encoded)} prompts.")
     model.check_length(max(map(len, encoded)) + max_new_tokens - 1)
+    budgeted.check_policy(model, policy, map(len, encoded))
     sampling = _sampling(
         model,
         (() if ignore_eos else model.stop_tokens) + _special_tokens_among(stop, model),
@@ -91,7 +102,7 @@ def generate(
         top_p=top_p,
         repetition_penalty=repetition_penalty,
     )
-    job = _Job(model, sampling, max_new_tokens, stop, seed, prefill_chunk, on_text)
+    job = _Job(model, policy, sampling, max_new_tokens, stop, seed, streams, prefill_chunk, on_text)
     size = batch_size or len(encoded)
     outputs = [
         output
@@ -99,7 +110,7 @@ def generate(
         for output in job.run(encoded[first : first + size], first)
     ]
     speed = job.decoded / job.seconds if job.decoded else None
-    return Generation(outputs, job.peak_tokens, job.peak_bytes, speed)
+    return Generation(outputs, job.peak_tokens, job.peak_bytes, job.prefill_bytes, speed)
 
 
 def _sampling(
@@ -120,19 +131,29 @@ def _special_tokens_among(stop: list[str], model: Decoder) -> tuple[int, ...]:
     return tuple(ids[0] for ids in encoded if len(ids) == 1 and not model.tokenizer.decode(ids))
 
 
+def _kept_shares(kept: Kept) -> list[list[float]]:
+    notes = [ledger.notes for ledger in kept.ledgers.values()]
+    positions = np.concatenate([fetch(x.parts["position"])[:, :, 0] for x in notes], axis=1)
+    rows = zip(positions, fetch(notes[0].lengths), fetch(kept.cache.next_position), strict=True)
+    return [(np.bincount(x[:, :n].ravel(), minlength=fed) / len(x)).tolist() for x, n, fed in rows]
+
+
 @dataclass
 class _Job:
     """One call's settings, and its measurements over all batches."""
 
     model: Decoder
+    policy: Policy | None
     sampling: SamplingConfig
     max_new_tokens: int
     stop: list[str]
     seed: int
+    streams: Sequence[int]
     prefill_chunk: int | None
     on_text: Callable[[int, str], None] | None
     peak_tokens: int = 0
     peak_bytes: int = 0
+    prefill_bytes: int = 0
     decoded: int = 0
     seconds: float = 0.0
 
@@ -151,37 +172,47 @@ class _Job:
                 break
             state = halt(state, np.array(stopped))
         self.decoded += int(fetch(state.counts).sum()) - len(rows)
-        slots = [layer.lengths for layer in state.cache.layers if isinstance(layer, SlotCache)]
-        self.peak_tokens = max(self.peak_tokens, int(np.max([fetch(x) for x in slots], initial=0)))
-        self.peak_bytes = max(self.peak_bytes, state.cache.nbytes)
-        return [row.output for row in rows]
+        kept = state.kept
+        peak = max(int(kept.peak), int(budgeted.filled(self.model, kept)))
+        self.peak_tokens = max(self.peak_tokens, peak)
+        self.peak_bytes = max(self.peak_bytes, kept.cache.nbytes)
+        if self.policy is None:
+            return [row.output for row in rows]
+        return [
+            dataclasses.replace(row.output, answer_evicted=bool(lost), kept_share=share)
+            for row, lost, share in zip(
+                rows, fetch(kept.lost_answer), _kept_shares(kept), strict=True
+            )
+        ]
 
     def _start(self, prompts: list[np.ndarray], first: int) -> Decoding:
         """Prefills, chooses the first tokens, and compiles the loop."""
         batch, new = len(prompts), round_up(self.max_new_tokens, 32)
-        cache = self.model.init_cache(batch, bucket(max(map(len, prompts))) + new)
-        logits, cache = read_prompts(self.model, prompts, cache, self.prefill_chunk)
+        logits, kept, reading = read_prompts(
+            self.model, prompts, new, self.prefill_chunk, self.policy
+        )
+        self.prefill_bytes = max(self.prefill_bytes, reading)
         seen = None
         if self.sampling.repetition_penalty != 1:
             seen = jnp.array([np.isin(np.arange(logits.shape[1]), prompt) for prompt in prompts])
         state = Decoding(
-            cache,
+            kept,
             tokens=jnp.zeros((batch, new), jnp.int32),
             counts=jnp.zeros(batch, jnp.int32),
             running=jnp.ones(batch, bool),
             finite=jnp.array(True),
             keys=jax.vmap(jax.random.fold_in, (None, 0))(
-                jax.random.key(self.seed), first + jnp.arange(batch)
+                jax.random.key(self.seed), jnp.array(self.streams[first : first + batch])
             ),
             seen=seen,
         )
         state = choose_next(state, logits, self.sampling)
-        state = decode_until(self.model, state, 0, self.sampling)
+        state = decode_until(self.model, state, 0, self.sampling, self.policy)
         return jax.block_until_ready(state)
 
     def _decode(self, state: Decoding, count: int) -> Decoding:
         started = time.perf_counter()
-        state = decode_until(self.model, state, count, self.sampling)
+        state = decode_until(self.model, state, count, self.sampling, self.policy)
         if not state.finite:
             raise KvlabError(
                 f"The logits for new token {np.max(state.counts)} are NaN or infinite. Check the "

@@ -8,16 +8,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from kvlab.configs.sampling import SamplingConfig
+from kvlab.inference import budgeted
+from kvlab.inference.budgeted import Kept
 from kvlab.inference.sampling import sample
-from kvlab.inference.steps import extend
-from kvlab.model.decoder import Cache, Decoder
+from kvlab.model.decoder import Decoder
+from kvlab.retention import Policy
 from kvlab.sharding import constrain, follows_mesh
 
 
 class Decoding(NamedTuple):
     """A batch between two steps. Each row's newest token is not in the cache yet."""
 
-    cache: Cache
+    kept: Kept
     tokens: Int[Array, "batch new"]
     counts: Int[Array, " batch"]
     running: Bool[Array, " batch"]
@@ -54,14 +56,18 @@ def halt(state: Decoding, stopped: Bool[Array, " batch"]) -> Decoding:
 
 
 def _readable(state: Decoding) -> Decoding:
-    """On a mesh, every process gets all but the cache."""
-    rest = jax.tree.map(lambda x: constrain(x, ""), state._replace(cache=None))  # type: ignore[arg-type]
-    return rest._replace(cache=state.cache.constrained())
+    """On a mesh, every process gets all but the cache and its ledgers."""
+    small = state._replace(kept=state.kept._replace(cache=None, ledgers={}))  # type: ignore[arg-type]
+    small = jax.tree.map(lambda x: constrain(x, ""), small)
+    large = {"cache": state.kept.cache.constrained(), "ledgers": state.kept.ledgers}
+    return small._replace(kept=small.kept._replace(**large))
 
 
-@functools.partial(jax.jit, static_argnums=3, donate_argnums=1)
+@functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=1)
 @follows_mesh
-def decode_until(model: Decoder, state: Decoding, count: int, config: SamplingConfig) -> Decoding:
+def decode_until(
+    model: Decoder, state: Decoding, count: int, config: SamplingConfig, policy: Policy | None
+) -> Decoding:
     """Decodes until each row has `count` new tokens or has stopped. Any count compiles once."""
 
     def unfinished(state: Decoding) -> Array:
@@ -69,7 +75,7 @@ def decode_until(model: Decoder, state: Decoding, count: int, config: SamplingCo
 
     def step(state: Decoding) -> Decoding:
         newest = jnp.take_along_axis(state.tokens, state.counts[:, None] - 1, axis=1)
-        logits, cache = extend(model, state.cache, newest, state.running[:, None].astype(jnp.int32))
-        return choose_next(state._replace(cache=cache), logits, config)
+        logits, kept = budgeted.step(model, state.kept, newest[:, 0], state.running, policy)
+        return choose_next(state._replace(kept=kept), logits, config)
 
     return _readable(jax.lax.while_loop(unfinished, step, state))

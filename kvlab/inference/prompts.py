@@ -1,17 +1,20 @@
 """Prompts as token ids, read into a cache."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from kvlab.data import chat
 from kvlab.errors import KvlabError
 from kvlab.files import is_unicode
-from kvlab.inference.steps import Step, compiled_extend
+from kvlab.inference import budgeted
+from kvlab.inference.budgeted import Kept
 from kvlab.kernels_pallas.tiles import power_of_two, round_up
-from kvlab.model.decoder import Cache, Decoder
+from kvlab.model.decoder import Decoder
+from kvlab.retention import Policy
 
 Prompt = str | chat.Messages | Sequence[int] | np.ndarray
 
@@ -48,19 +51,38 @@ def bucket(length: int) -> int:
     return size if size <= 128 else round_up(length, size // 8)
 
 
+class Prefilled(NamedTuple):
+    logits: Float[Array, "batch vocab"]
+    kept: Kept
+    peak_bytes: int  # of the cache while it read the prompts
+
+
 def read_prompts(
-    model: Decoder, prompts: Sequence[np.ndarray], cache: Cache, chunk: int | None
-) -> Step:
-    """Prefills an empty cache, `chunk` tokens at a time or else all at once."""
-    lengths = np.array([len(prompt) for prompt in prompts])
-    size = min(chunk or bucket(int(lengths.max())), bucket(int(lengths.max())))
+    model: Decoder,
+    prompts: Sequence[np.ndarray],
+    room: int,
+    chunk: int | None,
+    policy: Policy | None,
+) -> Prefilled:
+    """Fills a cache that can take `room` more tokens, `chunk` at a time or else all at once."""
+    lengths = np.array([len(prompt) for prompt in prompts], np.int32)
+    longest = bucket(int(lengths.max()))
+    size, capacity = min(chunk or longest, longest), longest + room
+    reading = capacity
+    if policy is not None:
+        capacity = min(capacity, policy.limits(longest)[0])
+        reading = max(capacity, min(capacity + size, longest))
     real = np.arange(round_up(int(lengths.max()), size)) < lengths[:, None]
     tokens = np.zeros(real.shape, np.int32)
     tokens[real] = np.concatenate(prompts)
-    ids = real.astype(np.int32)
-    logits, cache = compiled_extend(model, cache, tokens[:, :size], ids[:, :size], True)
+    memory = policy.begin(model, len(prompts)) if policy else None
+    kept = budgeted.begin(model, memory, lengths, policy, reading)
+    peak_bytes = kept.cache.nbytes
+    logits, kept = budgeted.read(model, kept, tokens[:, :size], real[:, :size], policy, True)
     for start in range(size, real.shape[1], size):
         piece = np.s_[:, start : start + size]
-        latest, cache = compiled_extend(model, cache, tokens[piece], ids[piece], False)
+        latest, kept = budgeted.read(model, kept, tokens[piece], real[piece], policy, False)
         logits = jnp.where(real[:, start, None], latest, logits)
-    return logits, cache
+    return Prefilled(
+        logits, kept if reading == capacity else budgeted.shrink(kept, capacity), peak_bytes
+    )

@@ -1,7 +1,7 @@
 """Turns a row's tokens into text as they come, and watches it for stop strings."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from kvlab.data.tokenizers import Tokenizer
@@ -12,6 +12,9 @@ class Output:
     text: str | None  # None without a tokenizer; it ends before a stop token or string
     tokens: list[int]  # the new ones, with the one that stopped the row
     finish_reason: Literal["stop", "length"]
+    answer_evicted: bool = False  # under DynTS: the question and the answer filled the budget
+    # Under a policy, the share of layers and heads in which each fed token is still cached.
+    kept_share: list[float] | None = field(default=None, repr=False)
 
 
 class Transcript:

@@ -38,13 +38,16 @@ class Block(nnx.Module):
         self, x: Array, context: Context, cache: Any = None
     ) -> tuple[Array, Any, dict[str, Array]]:
         """Returns the outputs, the updated cache, and the taps that this layer has."""
-        mixed, cache = self.attention(self.attention_norm(x), context, cache)
+        inputs = self.attention_norm(x)
+        mixed, cache, taps = self.attention.tapped(inputs, context, cache)
+        taps["inputs"] = inputs
         x = constrain(x + self.residual_scale * mixed, "batch")
         if isinstance(self.mlp, MLP):
-            out, taps = self.mlp(self.mlp_norm(x)), {}
+            out = self.mlp(self.mlp_norm(x))
         else:
             out, routes = self.mlp(self.mlp_norm(x), context.segment_ids != 0)
-            taps = {"routes": routes.experts, "balance_loss": routes.balance_loss}
+            taps |= {"routes": routes.experts, "balance_loss": routes.balance_loss}
+        taps = {name: tap for name, tap in taps.items() if name in context.taps}
         return constrain(x + self.residual_scale * out, "batch"), cache, taps
 
 

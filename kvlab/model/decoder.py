@@ -17,16 +17,18 @@ from kvlab.configs.config import Config
 from kvlab.configs.fields import check_seed
 from kvlab.data.tokenizers import ByteTokenizer, Tokenizer
 from kvlab.errors import KvlabError, unknown
+from kvlab.files import digest
 from kvlab.kernels_pallas.backend import target_platform
 from kvlab.kernels_pallas.segments import renumber
 from kvlab.kernels_pallas.tiles import einsum
 from kvlab.model.block import Block
 from kvlab.model.packing import Rows, default_positions, padding_last, reorder
 from kvlab.model.parallel import mesh_for
-from kvlab.model.weights import name_of
+from kvlab.model.weights import checksums, name_of, named_arrays
 from kvlab.sharding import MeshLike, constrain, create, entering_layer, follows_mesh
 
-_TAPS = {"routes", "balance_loss"}
+_TOKEN_TAPS = {"inputs", "queries", "routes"}
+_TAPS = {*_TOKEN_TAPS, "mass", "balance_loss"}
 
 
 @jax.tree_util.register_dataclass
@@ -109,15 +111,26 @@ class Decoder(nnx.Module):
         cache_is_empty: bool = False,
         remat: bool = False,
         taps: Collection[str] = (),
+        mass_weights: Array | None = None,
     ) -> Pass:
         """The states after the final norm, and the cache with these tokens added.
 
         `cache_is_empty` promises that there is nothing to attend to in the cache, which saves
         reading it. `remat` recomputes each block in the backward pass. `taps` names what to
-        return from inside: "routes" [batch, time, choice] and "balance_loss" [batch].
+        return from inside each layer that has it:
+
+            inputs [batch, time, width]: to its attention, after the norm
+            queries [batch, time, head, key]
+            mass [batch, head, slot]: the attention that the cache's slots get from these tokens,
+                each weighted by `mass_weights`. It needs a cache, and one document to a row.
+            routes [batch, time, choice], and balance_loss [batch]
         """
         if strangers := set(taps) - _TAPS:
             raise KvlabError(unknown("tap", min(strangers), _TAPS))
+        if "mass" in taps and cache is None:
+            raise KvlabError(
+                "The mass tap is over a cache's slots. Pass cache=model.init_cache(...)."
+            )
         tokens = jnp.asarray(tokens)
         segment_ids, positions = (
             x if x is None else jnp.asarray(x) for x in (segment_ids, positions)
@@ -128,14 +141,16 @@ class Decoder(nnx.Module):
             segment_ids = jnp.ones(tokens.shape, jnp.int32)
         elif tokens.shape[1] > 1:
             order, restore = padding_last(segment_ids)
-            tokens, segment_ids, positions = jax.tree.map(
-                lambda x: reorder(x, order), (tokens, segment_ids, positions)
+            tokens, segment_ids, positions, mass_weights = jax.tree.map(
+                lambda x: reorder(x, order), (tokens, segment_ids, positions, mass_weights)
             )
         segment_ids = renumber(segment_ids)
         if positions is None:
             start = jnp.zeros(len(tokens), jnp.int32) if cache is None else cache.next_position
             positions = default_positions(segment_ids, start)
-        context = Context(positions.astype(jnp.int32), segment_ids, cache_is_empty)
+        context = Context(
+            positions.astype(jnp.int32), segment_ids, cache_is_empty, frozenset(taps), mass_weights
+        )
 
         x, layers = self._embed(tokens, context), []
         tapped: dict[str, dict[int, Array]] = {name: {} for name in taps}
@@ -144,7 +159,7 @@ class Decoder(nnx.Module):
             layer = None if cache is None else cache.layers[index]
             x, layer, found = run_block(*entering_layer(block, x), context, layer)
             layers.append(layer)
-            for name in found.keys() & tapped.keys():
+            for name in found:
                 tapped[name][index] = found[name]
         x = jnp.where(segment_ids[..., None] != 0, self.final_norm(x), 0)
         if cache is not None:
@@ -152,15 +167,19 @@ class Decoder(nnx.Module):
             cache = Cache(tuple(layers), jnp.where(context.lengths, last + 1, cache.next_position))
             cache = cache.constrained()
         if restore is not None:
-            x, tapped = jax.tree.map(
-                lambda y: reorder(y, restore) if y.ndim > 1 else y, (x, tapped)
-            )
+            by_token = {name: tapped[name] for name in _TOKEN_TAPS & tapped.keys()}
+            x, by_token = jax.tree.map(lambda y: reorder(y, restore), (x, by_token))
+            tapped |= by_token
         return Pass(x, cache, tapped)
 
     @property
     def stop_tokens(self) -> tuple[int, ...]:
         eos = self.tokenizer.eos_id if self.tokenizer else None
         return self.config.sampling.stop_tokens or (() if eos is None else (eos,))
+
+    def fingerprint(self) -> str:
+        """Of the weights. It is the same in either dtype and on any mesh."""
+        return digest(sorted(checksums(named_arrays(self), "bfloat16").items()), 16)
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

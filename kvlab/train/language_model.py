@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +20,7 @@ from kvlab.configs.config import Config
 from kvlab.configs.fields import check_seed
 from kvlab.data.corpus import Batch, Corpus, load_corpus
 from kvlab.errors import KvlabError
+from kvlab.files import digest
 from kvlab.model.block import count_params
 from kvlab.model.decoder import Decoder, abstract_model, build
 from kvlab.model.losses import token_losses
@@ -141,7 +141,7 @@ class Job:
         self.shapes.check_inputs(np.array([[corpus.largest_id]]))
         this_run = identity(self.config, corpus, seed)
         this_run |= {"initial_weights_hash": start.fingerprint} if start else {}
-        if len(set(hosts.gather(hashlib.sha256(repr(this_run).encode()).hexdigest()))) > 1:
+        if len(set(hosts.gather(digest(this_run, 32)))) > 1:
             raise KvlabError("The hosts differ in their settings or data. Give all the same.")
         with hosts.together():
             self.folder = None if out is None else RunFolder(out, this_run, DEFAULT_SETTINGS)

@@ -1,7 +1,5 @@
 """The model that a run starts from, when it does not start from nothing."""
 
-import hashlib
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +9,6 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from kvlab.checkpoints.models import load
-from kvlab.checkpoints.store import checksums
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
@@ -35,8 +32,7 @@ class Pretrained:
             self._config = io.resolve(model.config, {"dtype": "auto"})
         self._source, self.tokenizer = source, model.require_tokenizer()
         self._shapes = {name: x.shape for name, x in named_arrays(model).items()}
-        sums = json.dumps(checksums(named_arrays(model)), sort_keys=True)
-        self.fingerprint = hashlib.sha256(sums.encode()).hexdigest()[:16]
+        self.fingerprint = model.fingerprint()
 
     def config(self, changes: Mapping[str, Any]) -> Config:
         """The model's own, with changes that its weights still fit."""

@@ -70,7 +70,7 @@ def test_a_plugin_trains_and_its_checkpoint_imports_nothing(capsys):
         (("train", "tiny", "--set", "width"), "KEY=VALUE"),
         (("train", "tiny", "--data", "absent"), "Found no files at absent"),
         (("train", "tiny", "--plugin", "absent"), "Cannot import the plugin"),
-        (("train", "tiny", "--data", "text.txt", "--out", "text.txt"), "not a training run"),
+        (("train", "tiny", "--data", "text.txt", "--out", "text.txt"), "not a run folder"),
         ((*COMPARE, "--variants", "mha,lrvk"), "Did you mean 'lrkv'"),
         ((*COMPARE, "--seeds", 0), "seeds must be"),
         ((*COMPARE, "--out", "."), "not a comparison"),

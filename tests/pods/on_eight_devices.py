@@ -90,6 +90,17 @@ def test_generation_and_its_cache_follow_the_mesh():
     assert keys.addressable_shards[0].data.shape == (1, 2, 16, 1000)
 
 
+@pytest.mark.parametrize("policy", [kvlab.H2O(budget=8), kvlab.SnapKV(budget=8, interval=2)])
+def test_a_policy_keeps_the_same_tokens_on_a_mesh(policy):
+    model = random_model(small_config(attention=["gqa", "mla"], num_heads=4))
+    prompts = [list(range(1, 2 + 4 * row)) for row in range(4)]
+    single, sharded = (
+        kvlab.generate(model, prompts, policy=policy, max_new_tokens=12, mesh=mesh).outputs
+        for mesh in (None, "data=4,tensor=2")
+    )
+    assert sharded == single
+
+
 def test_a_decode_step_moves_no_cache_between_devices():
     config = small_config(attention=["gqa", "mla", "lrkv"], num_layers=3, num_heads=4)
     model = loaded(random_model(config), "data=4,tensor=2")

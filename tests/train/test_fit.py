@@ -90,7 +90,7 @@ def test_a_folder_with_a_different_run_is_left_alone(data, finished, change, mes
 
 
 def test_a_folder_with_other_files_is_refused(data):
-    with pytest.raises(kvlab.KvlabError, match="not a training run"):
+    with pytest.raises(kvlab.KvlabError, match="not a run folder"):
         kvlab.fit(CONFIG, data, out=data.parent)
 
 

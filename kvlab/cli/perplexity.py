@@ -1,4 +1,4 @@
-"""`kvlab eval`."""
+"""`kvlab eval perplexity`."""
 
 from typing import Annotated
 
@@ -17,6 +17,15 @@ def perplexity(
     text_field: Annotated[str, Option(help="Of JSONL and TFDS records.")] = "text",
     split: Annotated[str, Option(help="Of a TFDS dataset.")] = "test",
     data_dir: options.DataDir = None,
+    policy: options.Policy = "full",
+    budget: options.Budget = None,
+    sinks: options.Sinks = None,
+    window: options.Window = None,
+    by_slot: options.BySlot = False,
+    beyond_prompt: options.BeyondPrompt = False,
+    predictor: options.Predictor = None,
+    keep_share: options.KeepShare = None,
+    answer_marker: options.AnswerMarker = None,
     tokenizer: options.Tokenizer = None,
     batch_size: options.BatchSize = None,
     dtype: options.Dtype = None,
@@ -32,9 +41,23 @@ def perplexity(
     Example: kvlab eval perplexity --model openai-community/gpt2 --data speech.txt
     """
     options.join(coordinator, num_processes, process_id)
+    from kvlab.retention import make_policy
+
+    chosen = make_policy(
+        policy,
+        budget=budget,
+        sinks=sinks,
+        window=window,
+        by_slot=by_slot,
+        beyond_prompt=beyond_prompt,
+        predictor=predictor,
+        keep_share=keep_share,
+        answer_marker=answer_marker,
+    )
     result = kvlab.perplexity(
         kvlab.load(model, dtype, tokenizer=tokenizer, mesh=mesh),
         data,
+        policy=chosen,
         context=context,
         max_tokens=max_tokens,
         batch_size=batch_size,

@@ -1,0 +1,40 @@
+"""The attention that each slot receives from many queries, a block of them at a time."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from kvlab.kernels_pallas.tiles import einsum, pad_to, round_up
+
+_BLOCK = 128
+
+
+def attention_mass(
+    queries: Float[Array, "batch time head key"],
+    keys: Float[Array, "batch slot group key"],
+    visible: Int[Array, "batch time"],
+    weights: Float[Array, "batch time"],
+) -> Float[Array, "batch head slot"]:
+    """A weighted sum over queries, which carry the scale and see their first `visible` slots."""
+    batch, time, heads, width = queries.shape
+    slots, groups, size = *keys.shape[1:3], min(_BLOCK, time)
+
+    def blocks(x: Array) -> Array:
+        return (
+            pad_to(x, 1, round_up(time, size)).reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1)
+        )
+
+    def add(total: Array, block: tuple[Array, ...]) -> tuple[Array, None]:
+        q, visible, weights = block
+
+        def summed() -> Array:
+            logits = einsum("btghk,bsgk->bghts", q, keys, keys.dtype)
+            seen = (jnp.arange(slots) < visible[..., None])[:, None, None]
+            mass = jax.nn.softmax(logits, where=seen) * weights[:, None, None, :, None]
+            return total + mass.sum(axis=3).reshape(total.shape)
+
+        return jax.lax.cond(weights.any(), summed, lambda: total), None
+
+    grouped = queries.reshape(batch, time, groups, -1, width)
+    inputs = tuple(map(blocks, (grouped, visible, weights)))
+    return jax.lax.scan(add, jnp.zeros((batch, heads, slots)), inputs)[0]

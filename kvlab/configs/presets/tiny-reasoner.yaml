@@ -1,0 +1,15 @@
+# Learns the task of `--data generated:sums` on a CPU.
+format_version: 1
+preset: tiny
+context: 160
+max_positions: 256
+num_layers: 3
+width: 64
+head_dim: 16
+mlp_width: 192
+train:
+  steps: 2000
+  muon_learning_rate: 0.02
+  warmup_steps: 30
+  val_every: 250
+  val_tokens: 16384

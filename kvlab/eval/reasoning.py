@@ -1,0 +1,150 @@
+"""`reasoning`: pass@1 on problems with known answers, across policies and budgets."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kvlab import files, hosts
+from kvlab.checkpoints.models import loaded
+from kvlab.checkpoints.run_folder import RunFolder
+from kvlab.configs import io
+from kvlab.configs.fields import check_count
+from kvlab.data.grading import is_correct
+from kvlab.data.problems import Problem, read_problems, read_responses
+from kvlab.errors import KvlabError
+from kvlab.eval.reasoning_report import write_report
+from kvlab.eval.reasoning_results import Reasoning, Score, wilson_interval
+from kvlab.inference import budgeted
+from kvlab.inference.answering import Answer, answer_problems
+from kvlab.inference.prompts import encode
+from kvlab.model.decoder import Decoder
+from kvlab.retention import Policy
+from kvlab.sharding import MeshLike
+
+
+def reasoning(
+    model: Decoder | str | Path | None,
+    data: str | Path | Sequence[str | Path],
+    *,
+    policy: Policy | Sequence[Policy | None] | None = None,
+    responses: str | Path | None = None,
+    limit: int | None = None,
+    samples: int = 1,
+    max_new_tokens: int = 1024,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    instruction: str | None = None,
+    raw: bool = False,
+    prefill_chunk: int | None = None,
+    seed: int = 0,
+    batch_size: int = 16,
+    mesh: MeshLike | None = None,
+    out: str | Path | None = None,
+    progress: bool = True,
+) -> Reasoning:
+    """Answers and grades problems. The same call again goes on where it stopped.
+
+    Args:
+        data: JSONL, JSON, CSV or Parquet files, or "generated:sums".
+        policy: One, or several to sweep. None is the full cache.
+        responses: A JSONL file with a `response` for each problem, to grade without a model.
+        limit: Takes only each file's first rows.
+        samples: Answers to each problem.
+        instruction: Follows each question. By default it asks for a boxed answer.
+        out: By default a folder under runs/ that is named by the model and the settings.
+        Others: As for `generate`.
+    """
+    for name, count in io.given(
+        {"limit": limit, "samples": samples, "batch_size": batch_size}
+    ).items():
+        check_count(name, count)
+    sources = [data] if isinstance(data, str | Path) else list(data)
+    sets = [(Path(x).name, read_problems(x, "test", limit, seed, instruction)) for x in sources]
+    policies = list(policy) if isinstance(policy, Sequence) else [policy]
+    if (model is None) == (responses is None) or not (sets and policies):
+        raise KvlabError("Give --data, and either a --model or --responses to grade.")
+    if model is None:
+        if len(sets) > 1 or policies != [None] or samples > 1:
+            raise KvlabError("--responses grades one answer to each row of one --data file.")
+        score = _grade(*sets[0], Path(str(responses)), limit)
+        return Reasoning(score.accuracy, score.problems, [score], None)
+    model = loaded(model, mesh)
+    lengths = [len(encode(model, x.prompt, raw)) for _, problems in sets for x in problems]
+    for chosen in policies:  # all before any runs
+        budgeted.check_policy(model, chosen, lengths)
+        if chosen:
+            chosen.begin(model, 1)
+    options = {"max_new_tokens": max_new_tokens, "seed": seed, "prefill_chunk": prefill_chunk}
+    options |= io.given({"temperature": temperature, "top_k": top_k, "top_p": top_p})
+    identity = {"task": "reasoning", "model": model.fingerprint(), "dtype": model.dtype, "raw": raw}
+    identity |= options
+    folder = RunFolder(out or f"runs/reasoning-{files.digest(identity)}", identity, {})
+    scores = []
+    with folder.claim():
+        for source, (name, problems) in zip(sources, sets, strict=True):
+            whole = read_problems(source, "test", None, seed, instruction)  # so `limit` may grow
+            place = folder.path / f"{name.replace(':', '-')}-{files.digest(repr(whole))}"
+            for chosen in policies:
+                stem = (
+                    f"{chosen.name}-{chosen.budget}-{files.digest(chosen.identity())}"
+                    if chosen
+                    else "full"
+                )
+                answers = answer_problems(
+                    model,
+                    problems,
+                    place / f"{stem}.jsonl",
+                    samples=samples,
+                    batch_size=batch_size,
+                    raw=raw,
+                    policy=chosen,
+                    options=options,
+                    progress=progress,
+                )
+                scores.append(_summarise(name, problems, chosen, answers))
+        result = Reasoning(
+            scores[0].accuracy, scores[0].problems, scores, folder.path / "report.html"
+        )
+        if hosts.is_first():
+            write_report(result, model.require_tokenizer())
+    return result
+
+
+def _score(name: str, problems: list[Problem], correct: list[bool], **rest: Any) -> Score:
+    scored = sum(problem.gold is not None for problem in problems)
+    return Score(
+        data=name,
+        accuracy=statistics.fmean(correct),
+        interval=wilson_interval(correct, scored),
+        problems=scored,
+        without_gold=len(problems) - scored,
+        **rest,
+    )
+
+
+def _grade(name: str, problems: list[Problem], path: Path, limit: int | None) -> Score:
+    pairs = zip(problems, read_responses(path, len(problems), limit), strict=True)
+    correct = [is_correct(problem, text) for problem, text in pairs if problem.gold is not None]
+    return _score(name, problems, correct, policy="given", budget=None)
+
+
+def _summarise(
+    name: str, problems: list[Problem], policy: Policy | None, answers: list[Answer]
+) -> Score:
+    timed = [answer for answer in answers if answer["batch_tokens_per_s"]]
+    decoded = [len(answer["tokens"]) - 1 for answer in timed]
+    seconds = sum(n / x["batch_tokens_per_s"] for n, x in zip(decoded, timed, strict=True))
+    return _score(
+        name,
+        problems,
+        [answer["correct"] for answer in answers],
+        policy=policy.name if policy else "full",
+        budget=policy.budget if policy else None,
+        unfinished=sum(answer["finish_reason"] == "length" for answer in answers),
+        answers_evicted=sum(answer["answer_evicted"] for answer in answers),
+        peak_cache_tokens=max(answer["batch_peak_cache_tokens"] for answer in answers),
+        decode_tokens_per_s=sum(decoded) / seconds if seconds else None,
+        example=(policy, answers[0]),
+    )

@@ -1,0 +1,97 @@
+"""A reasoning evaluation as one self-contained HTML page."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from kvlab.data.tokenizers import Tokenizer
+from kvlab.eval import plots
+from kvlab.eval.reasoning_results import HEADINGS, Reasoning, Score
+from kvlab.files import write_text
+
+
+def write_report(result: Reasoning, tokenizer: Tokenizer) -> None:
+    assert result.report is not None
+    sets = {
+        name: [x for x in result.scores if x.data == name]
+        for name in (x.data for x in result.scores)
+    }
+    page = plots.page(
+        "reasoning.html",
+        result=result,
+        headings=HEADINGS,
+        accuracy=[plots.svg(_accuracy(name, scores)) for name, scores in sets.items()],
+        peaks=plots.svg(_peaks(sets)),
+        diagram=[(_label(x), list(_tokens(x, tokenizer))) for x in next(iter(sets.values()))],
+    )
+    write_text(result.report, page)
+
+
+def _label(score: Score) -> str:
+    return f"{score.policy}, {score.budget:,}" if score.budget else score.policy
+
+
+def _accuracy(name: str, scores: list[Score]) -> Figure:
+    figure, (ax,) = plots.panels(1, width=8)
+    for policy in dict.fromkeys(score.policy for score in scores):
+        points = sorted((x for x in scores if x.policy == policy), key=lambda x: x.budget or 0)
+        values, colour = (
+            100 * np.array([(x.accuracy, *x.interval) for x in points]),
+            plots.colour(policy),
+        )
+        if policy == "full":
+            ax.axhline(values[0, 0], color=colour, ls="--", label=policy)
+            ax.axhspan(*values[0, 1:], color=colour, alpha=0.1, lw=0)
+        else:
+            errors = np.abs(values[:, 1:] - values[:, :1]).T
+            ax.errorbar(
+                [x.budget for x in points],
+                values[:, 0],
+                errors,
+                color=colour,
+                marker="o",
+                capsize=3,
+                label=policy,
+            )
+    ax.set(xlabel="Budget (tokens)", ylabel="Accuracy (%)", ylim=(-3, 103))
+    ax.set_title(name, parse_math=False)
+    ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
+
+
+def _peaks(sets: dict[str, list[Score]]) -> Figure:
+    figure, (ax,) = plots.panels(1, width=8)
+    for place, scores in enumerate(sets.values()):
+        offsets = (np.arange(len(scores)) + 0.5) * (width := 0.8 / len(scores)) - 0.4
+        heights, colours = (
+            [x.peak_cache_tokens for x in scores],
+            [plots.colour(x.policy) for x in scores],
+        )
+        bars = ax.bar(place + offsets, heights, 0.9 * width, color=colours)
+        if place == 0:
+            handles = {score.policy: bar for score, bar in zip(scores, bars, strict=True)}
+            ax.legend(
+                handles.values(), handles, frameon=False, loc="center left", bbox_to_anchor=(1, 0.5)
+            )
+    ax.set_xticks(range(len(sets)), list(sets), parse_math=False)
+    ax.set(ylabel="Peak cache length (tokens)")
+    return figure
+
+
+def _tokens(score: Score, tokenizer: Tokenizer) -> Iterator[tuple[str, str, float]]:
+    """Each fed token's text, why it is still cached, and in what share of layers and heads."""
+    policy, answer = score.example
+    prompt, fed = answer["prompt_tokens"], answer["prompt_tokens"] + answer["tokens"][:-1]
+    _, first, window = policy.limits(len(prompt)) if policy else (0, 0, len(fed))
+    for index, (token, share) in enumerate(
+        zip(fed, answer["kept_share"] or [1] * len(fed), strict=False)
+    ):
+        reason = "chosen"
+        if not share:
+            reason = "evicted"
+        elif index < first:
+            reason = "question" if policy.keeps_prompt and index < len(prompt) else "sink"
+        elif index >= len(fed) - window or score.policy == "streaming":
+            reason = "recent" if policy else "all"
+        yield tokenizer.token_text(token), reason, share

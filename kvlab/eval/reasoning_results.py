@@ -1,0 +1,70 @@
+"""What a reasoning evaluation finds."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+HEADINGS = (
+    "Data",
+    "Policy",
+    "Budget",
+    "Accuracy",
+    "95% interval",
+    "Problems",
+    "Peak cache",
+    "Tokens/s",
+)
+
+
+@dataclass(frozen=True)
+class Score:
+    data: str
+    policy: str
+    budget: int | None
+    accuracy: float  # pass@1: the mean over problems and samples
+    interval: tuple[float, float]
+    problems: int  # that were scored
+    without_gold: int
+    unfinished: int = 0  # answers that ran out of tokens
+    answers_evicted: int = 0
+    peak_cache_tokens: int | None = None
+    decode_tokens_per_s: float | None = None
+    example: Any = field(default=None, repr=False)  # (the policy, its first answer)
+
+    def row(self) -> tuple[str, ...]:
+        """Under `HEADINGS`."""
+        sizes = (self.budget, self.problems, self.peak_cache_tokens, self.decode_tokens_per_s)
+        budget, *rest = ("" if x is None else f"{x:,.0f}" for x in sizes)
+        interval = "{:.1%} to {:.1%}".format(*self.interval)
+        return (self.data, self.policy, budget, f"{self.accuracy:.1%}", interval, *rest)
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    accuracy: float  # of the first of `scores`
+    problems: int
+    scores: list[Score]
+    report: Path | None
+
+    def notes(self) -> list[str]:
+        counts = {
+            "without_gold": "rows have no gold answer, and were not scored",
+            "unfinished": "answers ran out of tokens",
+            "answers_evicted": "answers were too long to keep within the budget",
+        }
+        return [
+            f"{score.data}, {score.policy} {score.budget or ''}".strip() + f": {count} {meaning}."
+            for score in self.scores
+            for name, meaning in counts.items()
+            if (count := getattr(score, name))
+        ]
+
+
+def wilson_interval(correct: Sequence[bool], problems: int) -> tuple[float, float]:
+    """At 95%. Samples of one problem count as one observation, which errs on the wide side."""
+    mean, spread = sum(correct) / len(correct), 1.959964**2 / problems
+    half = math.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
+    low, high = ((mean + spread / 2 + sign * half) / (1 + spread) for sign in (-1, 1))
+    return max(low, 0.0), min(high, 1.0)

@@ -1,0 +1,85 @@
+"""Has a model answer problems, and writes each batch's answers down before it goes on."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from kvlab import files, hosts
+from kvlab.data.grading import END_OF_THINKING, START_OF_THINKING, is_correct
+from kvlab.data.problems import Problem
+from kvlab.inference import budgeted
+from kvlab.inference.generation import generate
+from kvlab.inference.prompts import encode
+from kvlab.model.decoder import Decoder
+from kvlab.progress import progress_bar
+from kvlab.retention import Policy
+
+Answer = dict[str, Any]
+_MOST_SAMPLES = 1 << 10
+
+
+def answer_problems(
+    model: Decoder,
+    problems: Sequence[Problem],
+    path: Path,
+    *,
+    samples: int,
+    batch_size: int,
+    raw: bool,
+    policy: Policy | None,
+    options: Mapping[str, Any],
+    progress: bool,
+) -> list[Answer]:
+    """Skips what `path` already holds, and problems without a gold answer.
+
+    `options` are for `generate`. A sample's random numbers do not depend on its batch.
+    """
+    prompts = {
+        i: encode(model, x.prompt, raw) for i, x in enumerate(problems) if x.gold is not None
+    }
+    budgeted.check_policy(model, policy, map(len, prompts.values()))
+    wanted = [(index, sample) for index in prompts for sample in range(samples)]
+    with hosts.together():
+        done = {(row["problem"], row["sample"]): row for row in files.read_log(path)}
+    if hosts.is_first():
+        files.write_log(path, done.values())  # without a line that a kill cut off
+    missing = sorted(
+        (key for key in wanted if key not in done), key=lambda key: len(prompts[key[0]])
+    )
+    with progress_bar(path.stem, len(wanted), progress) as show:
+        for first in range(0, len(missing), batch_size):
+            keys = missing[first : first + batch_size]
+            result = generate(
+                model,
+                [prompts[index] for index, _ in keys],
+                policy=policy,
+                streams=[index * _MOST_SAMPLES + sample for index, sample in keys],
+                **options,
+            )
+            for (index, sample), output in zip(keys, result.outputs, strict=True):
+                thinking = _opens_thinking(model, prompts[index].tolist())
+                done[index, sample] = {
+                    "problem": index,
+                    "sample": sample,
+                    "correct": is_correct(problems[index], output.text or "", thinking),
+                    "response": output.text,
+                    "finish_reason": output.finish_reason,
+                    "answer_evicted": output.answer_evicted,
+                    "batch_peak_cache_tokens": result.peak_cache_tokens,
+                    "batch_tokens_per_s": result.decode_tokens_per_s,
+                    "prompt_tokens": prompts[index].tolist(),
+                    "tokens": output.tokens,
+                    "kept_share": output.kept_share if (index, sample) == wanted[0] else None,
+                }
+            if hosts.is_first():
+                with files.writing(path), path.open("a", encoding="utf-8") as file:
+                    file.writelines(json.dumps(done[key]) + "\n" for key in keys)
+            right = [done[key]["correct"] for key in wanted if key in done]
+            show(len(right), f"{sum(right)} right")
+    return [done[key] for key in wanted]
+
+
+def _opens_thinking(model: Decoder, prompt: list[int]) -> bool:
+    ending = "".join(map(model.require_tokenizer().token_text, prompt[-12:]))
+    return START_OF_THINKING in ending.rpartition(END_OF_THINKING)[2]

@@ -1,0 +1,155 @@
+"""Feeding tokens to a model whose cache a policy keeps within a budget."""
+
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from kvlab.attention import Context, SoftmaxAttention
+from kvlab.errors import KvlabError
+from kvlab.model.decoder import Cache, Decoder
+from kvlab.model.packing import Rows, default_positions, reorder
+from kvlab.retention import Policy
+from kvlab.retention import ledger as ledgers
+from kvlab.retention.ledger import Ledger
+from kvlab.sharding import follows_mesh
+
+
+class Kept(NamedTuple):
+    """A cache, with all that its policy knows. Without a policy, only `cache` is in use."""
+
+    cache: Cache
+    ledgers: dict[int, Ledger]  # by layer
+    memory: Any
+    prompt_length: Int[Array, " batch"]
+    peak: Int[Array, ""]  # the most slots that a decode step has attended to
+    lost_answer: Bool[Array, " batch"]
+
+
+def softmax_layers(model: Decoder) -> dict[int, SoftmaxAttention]:
+    layers = {index: block.attention for index, block in enumerate(model.blocks)}
+    return {index: x for index, x in layers.items() if isinstance(x, SoftmaxAttention)}
+
+
+def require_softmax(model: Decoder) -> None:
+    if not softmax_layers(model):
+        raise KvlabError(
+            "This model has no softmax layer, so its state never grows and there is nothing to "
+            "evict. Use it without a policy."
+        )
+
+
+def check_policy(model: Decoder, policy: Policy | None, prompt_lengths: Any) -> None:
+    if policy is None:
+        return
+    if not isinstance(policy, Policy):
+        raise KvlabError(f"Expected a policy such as kvlab.H2O(budget=256), not {policy!r}.")
+    require_softmax(model)
+    for length in sorted(set(prompt_lengths), reverse=True):
+        policy.check_prompt(int(length))
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4), keep_unused=True)
+@follows_mesh
+def begin(
+    model: Decoder, memory: Any, prompt_length: Array, policy: Policy | None, capacity: int
+) -> Kept:
+    """`memory` is from `policy.begin`."""
+    batch, layers = len(prompt_length), softmax_layers(model).items()
+    empty = {i: Ledger.empty(x, policy, batch, capacity) for i, x in layers} if policy else {}
+    cache = model.init_cache(batch, capacity)
+    return Kept(cache, empty, memory, prompt_length, jnp.zeros((), int), jnp.zeros(batch, bool))
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5), donate_argnums=1)
+@follows_mesh
+def read(
+    model: Decoder, kept: Kept, tokens: Rows, real: Array, policy: Policy | None, first: bool
+) -> tuple[Float[Array, "batch vocab"], Kept]:
+    """Feeds a piece of the prompts, padded on the right, and then cuts to the budget."""
+    hidden, kept = _feed(model, kept, tokens, real, policy, in_prompt=True, cache_is_empty=first)
+    last = reorder(hidden, real.sum(axis=1, keepdims=True) - 1)[:, 0]
+    if policy is not None:
+        kept = _make_room(model, kept, policy, jnp.ones(len(tokens), bool), only_one=False)
+    return model.logits(last), kept
+
+
+@functools.partial(jax.jit, static_argnums=1)
+@follows_mesh
+def shrink(kept: Kept, capacity: int) -> Kept:
+    """Frees the room that reading the prompts took."""
+    layers = [
+        x.first(capacity) if i in kept.ledgers else x for i, x in enumerate(kept.cache.layers)
+    ]
+    cut = {i: replace(x, notes=x.notes.first(capacity)) for i, x in kept.ledgers.items()}
+    return kept._replace(cache=replace(kept.cache, layers=tuple(layers)), ledgers=cut)
+
+
+@follows_mesh
+def step(
+    model: Decoder, kept: Kept, token: Array, running: Array, policy: Policy | None
+) -> tuple[Float[Array, "batch vocab"], Kept]:
+    """Makes room in the running rows, and feeds each its token."""
+    if policy is not None:
+        only_one = policy.at_once == 1 and "queries" not in policy.needs
+        kept = _make_room(model, kept, policy, running, only_one)
+    hidden, kept = _feed(model, kept, token[:, None], running[:, None], policy, in_prompt=False)
+    return model.logits(hidden[:, 0]), kept._replace(
+        peak=jnp.maximum(kept.peak, filled(model, kept))
+    )
+
+
+def filled(model: Decoder, kept: Kept) -> Array:
+    """The most slots in use in any row."""
+    layer = min(softmax_layers(model), default=None)
+    return jnp.zeros((), int) if layer is None else kept.cache.layers[layer].lengths.max()
+
+
+def _feed(
+    model: Decoder,
+    kept: Kept,
+    tokens: Rows,
+    real: Array,
+    policy: Policy | None,
+    in_prompt: bool,
+    cache_is_empty: bool = False,
+) -> tuple[Array, Kept]:
+    ids, taps = real.astype(jnp.int32), set[str]()
+    if policy is not None:
+        taps = {"mass", "queries"} & policy.needs | ({"inputs"} if policy.moves_sinks else set())
+    hidden, cache, found = model.hidden_states(
+        tokens, ids, cache=kept.cache, cache_is_empty=cache_is_empty, taps=taps
+    )
+    assert cache is not None
+    if policy is None:
+        return hidden, kept._replace(cache=cache)
+    context = Context(default_positions(ids, kept.cache.next_position), ids)
+    rating, memory = policy.rate(kept.memory, hidden, tokens, in_prompt)
+    updated = {
+        index: ledger.record(context, tokens, rating, {name: found[name][index] for name in taps})
+        for index, ledger in kept.ledgers.items()
+    }
+    return hidden, kept._replace(cache=cache, ledgers=updated, memory=memory)
+
+
+def _make_room(model: Decoder, kept: Kept, policy: Policy, running: Array, only_one: bool) -> Kept:
+    def full(kept: Kept) -> Array:
+        lengths = next(iter(kept.ledgers.values())).notes.lengths
+        return running & (lengths >= policy.limits(kept.prompt_length)[0])
+
+    def evict(kept: Kept) -> Kept:
+        rows = ledgers.Rows(kept.cache.next_position, kept.prompt_length, full(kept))
+        layers, updated, lost = list(kept.cache.layers), {}, kept.lost_answer
+        for index, ledger in kept.ledgers.items():
+            updated[index], layers[index], lost_here = ledger.evict(
+                softmax_layers(model)[index], layers[index], policy, rows, only_one
+            )
+            lost |= lost_here
+        cache = replace(kept.cache, layers=tuple(layers))
+        return kept._replace(cache=cache, ledgers=updated, lost_answer=lost)
+
+    # It runs at most once. Unlike a conditional, a loop never copies the cache to skip its body.
+    return jax.lax.while_loop(lambda kept: full(kept).any(), evict, kept)

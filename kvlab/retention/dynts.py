@@ -1,0 +1,97 @@
+"""DynTS (Guo et al., arXiv 2601.18383)."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kvlab.errors import KvlabError
+from kvlab.retention.base import PerRow, Policy, Scores, Slots, register
+from kvlab.retention.marker import automaton
+from kvlab.retention.predictor import Predictor, load_predictor
+
+
+class _Memory(NamedTuple):
+    predictor: Predictor
+    automaton: Array
+    matched: Array  # per row, characters of the answer's marker
+
+
+@register("dynts")
+@dataclass(frozen=True, kw_only=True)
+class DynTS(Policy):
+    """Keeps the question, the answer, the latest tokens, and the thoughts predicted to matter.
+
+    When the budget fills, `keep_share` of the other tokens stay, in all layers and heads alike.
+    """
+
+    predictor: Predictor | str | Path | None = None  # or the folder that `train_dynts` wrote
+    keep_share: float = 0.4
+    answer_marker: str | None = None  # None: the one that the predictor was trained with
+
+    needs = frozenset({"rating"})
+    keeps_prompt = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.predictor is None:
+            raise KvlabError("DynTS needs a --predictor. Make one with kvlab train-dynts.")
+        if not 0 <= self.keep_share < 1:
+            raise KvlabError(f"--keep-share must be from 0 to below 1, not {self.keep_share}.")
+
+    def _loaded(self) -> Predictor:
+        given = self.predictor
+        return given if isinstance(given, Predictor) else load_predictor(str(given))
+
+    def identity(self) -> list[Any]:
+        predictor = self._loaded()
+        weights = [
+            hashlib.sha256(np.asarray(x).data).hexdigest() for x in jax.tree.leaves(predictor)
+        ]
+        return [repr(replace(self, predictor="")), predictor.answer_marker, weights]
+
+    def begin(self, model: Any, batch: int) -> _Memory:
+        predictor = self._loaded()
+        if predictor.model != model.fingerprint():
+            raise KvlabError(
+                "The predictor was trained for another model. Use that model, or make a predictor "
+                "for this one with kvlab train-dynts."
+            )
+        marker = self.answer_marker or predictor.answer_marker
+        table = automaton(marker, model.require_tokenizer(), model.config.vocab_size)
+        return jax.device_get(_Memory(predictor, table, jnp.zeros(batch, jnp.int32)))  # type: ignore[arg-type]
+
+    def rate(
+        self, memory: _Memory, hidden: Array, tokens: Array, in_prompt: bool
+    ) -> tuple[Array, _Memory]:
+        if in_prompt:  # where an instruction may well name the marker
+            return jnp.zeros(tokens.shape), memory
+        matched = memory.automaton[memory.matched, tokens[:, 0]]
+        answering = matched[:, None] == len(memory.automaton) - 1
+        rating = jnp.where(answering, jnp.inf, memory.predictor(hidden))
+        return rating, memory._replace(matched=matched)
+
+    def score(self, slots: Slots) -> Scores:
+        return slots.rating
+
+    def default_window(self, room: Any) -> Any:
+        return room // 3
+
+    @property
+    def at_once(self) -> None:
+        return None
+
+    def keep(self, slots: Slots) -> PerRow:
+        def count(which: Array) -> Array:
+            return jnp.sum((which & slots.filled)[:, :1], axis=2, keepdims=True)
+
+        others = ~slots.protected
+        share = jnp.floor(self.keep_share * count(others) + 1e-3).astype(jnp.int32)
+        return count(slots.protected) + jnp.maximum(
+            share, count(others & (slots.rating == jnp.inf))
+        )

@@ -1,0 +1,59 @@
+"""R-KV (Cai et al., arXiv 2505.24133)."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from kvlab.errors import KvlabError
+from kvlab.kernels_pallas.tiles import einsum
+from kvlab.retention.base import Scores, Slots, register
+from kvlab.retention.observing import ObservingPolicy
+
+_SIMILAR = 0.5
+_ROWS_AT_ONCE = 256
+
+
+@register("rkv")
+@dataclass(frozen=True, kw_only=True)
+class RKV(ObservingPolicy):
+    """Keeps the latest tokens, and those that they attend to and that other keys do not repeat."""
+
+    pool: int = 7
+    importance_weight: float = 0.1  # the paper's lambda
+
+    needs = frozenset({"queries", "keys"})
+    usual_window = 8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.importance_weight <= 1:
+            raise KvlabError(
+                f"importance_weight must be from 0 to 1, not {self.importance_weight}."
+            )
+
+    def score(self, slots: Slots) -> Scores:
+        older = slots.filled & (slots.positions < slots.now - self.queries_kept)
+        votes = jax.nn.softmax(slots.logits.max(axis=2), where=older[:, :, None]).mean(axis=2)
+        per_head = jnp.vectorize(_redundancy, signature="(s,k),(s)->(s)")
+        redundancy = per_head(slots.keys, slots.filled[:, :, None]).mean(axis=2)
+        weight = self.importance_weight
+        return weight * self.pooled(votes, jax.lax.max) - (1 - weight) * redundancy
+
+
+def _redundancy(
+    keys: Float[Array, "slot key"], filled: Bool[Array, " slot"]
+) -> Float[Array, " slot"]:
+    """A softmax of each key's mean cosine to the others. A key's newest look-alike is let off."""
+    keys, index = jnp.where(filled[:, None], keys, 0).astype(jnp.float32), jnp.arange(len(keys))
+    keys /= jnp.linalg.norm(keys, axis=1, keepdims=True) + 1e-8
+
+    def newest_look_alike(row: Array) -> tuple[Array, Array]:
+        cosines = einsum("sk,k->s", keys, keys[row], jnp.float32)
+        column = jnp.max(jnp.where((cosines > _SIMILAR) & (index != row), index, -1))
+        return column, jnp.where(column >= 0, cosines[column], 0)
+
+    columns, cosines = jax.lax.map(newest_look_alike, index, batch_size=_ROWS_AT_ONCE)
+    sums = jnp.sum(keys * (keys.sum(axis=0) - keys), axis=1).at[columns].add(-cosines)
+    return jax.nn.softmax(sums / filled.sum(), where=filled)

@@ -1,0 +1,31 @@
+"""StreamingLLM (Xiao et al., arXiv 2309.17453)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from kvlab.errors import KvlabError
+from kvlab.retention.base import Policy, Scores, Slots, register
+
+
+@register("streaming")
+@dataclass(frozen=True, kw_only=True)
+class StreamingLLM(Policy):
+    """Keeps the first tokens and the latest.
+
+    With `by_slot`, as in the paper, attention sees no gap where tokens were evicted, so a rotary
+    model can run past its trained length.
+    """
+
+    sinks: int = 4
+    by_slot: bool = False
+
+    def score(self, slots: Slots) -> Scores:
+        return slots.positions
+
+    @property
+    def moves_sinks(self) -> bool:
+        return self.by_slot and self.sinks > 0
+
+    def begin(self, model: Any, batch: int) -> None:
+        if self.by_slot and model.config.position_kind == "learned":
+            raise KvlabError("Learned positions cannot be moved once cached. Leave out --by-slot.")

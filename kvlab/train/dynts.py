@@ -1,0 +1,194 @@
+"""`train_dynts`: from problems to a saved predictor, in stages that each resume."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx
+
+from kvlab import files, hosts
+from kvlab.checkpoints.models import loaded
+from kvlab.checkpoints.run_folder import RunFolder
+from kvlab.configs import io
+from kvlab.configs.fields import check_count, check_seed
+from kvlab.configs.training import TrainConfig
+from kvlab.data import sums
+from kvlab.data.grading import END_OF_THINKING, is_correct
+from kvlab.data.problems import Problem, read_problems, read_responses
+from kvlab.errors import KvlabError
+from kvlab.inference import budgeted
+from kvlab.inference.answering import Answer, answer_problems
+from kvlab.inference.prompts import encode
+from kvlab.kernels_pallas.tiles import round_up
+from kvlab.model.decoder import Decoder
+from kvlab.progress import progress_bar
+from kvlab.retention.marker import answer_start, automaton
+from kvlab.retention.predictor import Predictor, save_predictor
+from kvlab.sharding import MeshLike, batch_shards, mesh_of
+from kvlab.train import predictor as fitting
+from kvlab.train.importance import Labelled, Trace
+from kvlab.train.loop import Trainer
+from kvlab.train.predictor import Quality
+
+_HELD_OUT_EVERY, _BATCH_ROWS = 10, 16
+
+
+@dataclass(frozen=True)
+class PredictorRun:
+    rank_correlation: float  # on held-out traces
+    top_recall: float
+    by_position: Quality  # of a predictor that knows only the position
+    traces: int
+    usable_traces: int  # right, and with thinking before the marker
+    without_gold: int
+    out: Path
+
+
+def train_dynts(
+    model: Decoder | str | Path,
+    data: str | Path,
+    out: str | Path,
+    *,
+    responses: str | Path | None = None,
+    answer_marker: str | None = None,
+    limit: int | None = None,
+    samples: int = 1,
+    max_tokens: int = 1024,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    instruction: str | None = None,
+    raw: bool = False,
+    epochs: int = 15,
+    learning_rate: float = 5e-4,
+    seed: int = 0,
+    batch_size: int = 16,
+    mesh: MeshLike | None = None,
+    progress: bool = True,
+) -> PredictorRun:
+    """Samples traces, keeps the right ones, labels them, and trains DynTS's predictor.
+
+    Args:
+        out: Where each stage is saved. It is then the `predictor` of `kvlab.DynTS`.
+        responses: A JSONL file with a `response` for each problem, to use instead of sampling.
+        answer_marker: The text at which an answer starts. By default `</think>`.
+        max_tokens: The most tokens in a sampled trace.
+        Others: As for `reasoning`.
+    """
+    check_seed(seed)
+    counts = {"limit": limit, "samples": samples, "epochs": epochs, "batch_size": batch_size}
+    for name, count in io.given(counts | {"max_tokens": max_tokens}).items():
+        check_count(name, count)
+    io.from_dict({"train.learning_rate": learning_rate})
+    problems, model = read_problems(data, "train", limit, seed, instruction), loaded(model, mesh)
+    budgeted.require_softmax(model)
+    marker = answer_marker or (sums.MARKER if data == sums.NAME else END_OF_THINKING)
+    table = automaton(marker, model.require_tokenizer(), model.config.vocab_size)
+    given = None if responses is None else _given(model, problems, Path(responses), limit, raw)
+    options = {"max_new_tokens": max_tokens, "seed": seed}
+    options |= io.given({"temperature": temperature, "top_k": top_k, "top_p": top_p})
+    fingerprint, texts = model.fingerprint(), [problems, [x["response"] for x in given or ()]]
+    identity = {
+        "task": "dynts",
+        "model": fingerprint,
+        "raw": raw,
+        "data": files.digest(repr(texts)),
+    }
+    folder = RunFolder(out, identity | options, {})
+    with folder.claim():
+        answers = given or answer_problems(
+            model,
+            problems,
+            folder.path / "traces.jsonl",
+            samples=samples,
+            batch_size=batch_size,
+            raw=raw,
+            policy=None,
+            options=options,
+            progress=progress,
+        )
+        traces = _usable(answers, table, marker)
+        train, held_out = _label_all(model, traces, folder.path / "labels", progress)
+        on = mesh_of(model)
+        rows = round_up(_BATCH_ROWS, batch_shards(on))
+        steps = max(epochs * len(fitting.rows_of(train)) // rows, 1)
+        every = {"val_every": max(steps // 5, 1), "checkpoint_every": max(steps // 5, 500)}
+        config = TrainConfig(steps=steps, batch_size=rows, learning_rate=learning_rate, **every)  # type: ignore[arg-type]
+        stage = {
+            "labels": files.digest([x.path.name for x in train]),
+            "steps": steps,
+            "rate": learning_rate,
+        }
+
+        def new() -> Predictor:
+            return Predictor(model.config.width, fingerprint, marker, nnx.Rngs(seed))
+
+        task = fitting.predictor_task(new, train, held_out, rows, seed, on)
+        run = RunFolder(folder.path / f"training-{files.digest(stage)}", stage, {})
+        predictor = jax.tree.map(
+            hosts.fetch, Trainer(task, config, run, on, None, progress).run().model
+        )
+        if hosts.is_first():
+            save_predictor(predictor, folder.path)
+    quality = fitting.predictor_quality(predictor, held_out)
+    return PredictorRun(
+        quality.rank_correlation,
+        quality.top_recall,
+        fitting.position_quality(train, held_out),
+        traces=len(answers),
+        usable_traces=len(train) + len(held_out),
+        without_gold=sum(problem.gold is None for problem in problems),
+        out=folder.path,
+    )
+
+
+def _given(
+    model: Decoder, problems: list[Problem], path: Path, limit: int | None, raw: bool
+) -> list[Answer]:
+    tokenizer = model.require_tokenizer()
+    return [
+        {
+            "problem": index,
+            "response": text,
+            "correct": is_correct(problems[index], text),
+            "prompt_tokens": encode(model, problems[index].prompt, raw).tolist(),
+            "tokens": tokenizer.encode(text, add_special_tokens=False).tolist(),
+        }
+        for index, text in enumerate(read_responses(path, len(problems), limit))
+        if problems[index].gold is not None
+    ]
+
+
+def _usable(answers: list[Answer], table: np.ndarray, marker: str) -> list[list[Trace]]:
+    """By problem, so that no problem is on both sides of the split."""
+    traces: dict[int, list[Trace]] = {}
+    for answer in answers:
+        prompt, tokens = answer["prompt_tokens"], answer["tokens"]
+        if answer["correct"] and (start := answer_start(table, tokens) or 0) >= 2:
+            trace = Trace(np.array(prompt + tokens), slice(len(prompt), len(prompt) + start))
+            traces.setdefault(answer["problem"], []).append(trace)
+    if len(traces) < 2:
+        right = sum(answer["correct"] for answer in answers)
+        raise KvlabError(
+            f"Of {len(answers)} traces, {right} are right, and those of {len(traces)} problems "
+            f"have thinking before {marker!r}. It takes two to learn from. Name the "
+            "--answer-marker, or raise --limit, --samples or --max-tokens, or use easier problems."
+        )
+    return list(traces.values())
+
+
+def _label_all(
+    model: Decoder, traces: list[list[Trace]], folder: Path, progress: bool
+) -> tuple[list[Labelled], list[Labelled]]:
+    """The training traces, and the held-out ones."""
+    train: list[Labelled] = []
+    held_out: list[Labelled] = []
+    with progress_bar("Labelling", len(traces), progress) as show:
+        for number, of_one_problem in enumerate(traces):
+            for trace in of_one_problem:
+                name = files.digest([trace.tokens.tolist(), str(trace.thinking)], length=20)
+                labelled = Labelled.make(model, trace, folder / f"{name}.safetensors")
+                (train if number % _HELD_OUT_EVERY else held_out).append(labelled)
+            show(number + 1)
+    return train, held_out

@@ -1,0 +1,71 @@
+"""DynTS's labels: how much attention a trace's answer pays to each of its thinking tokens."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from jaxtyping import Array, Float
+
+from kvlab import files, hosts
+from kvlab.inference.prompts import bucket
+from kvlab.model.decoder import Decoder
+
+
+class Trace(NamedTuple):
+    tokens: np.ndarray
+    thinking: slice  # the answer is all that follows it
+
+
+def label(model: Decoder, trace: Trace) -> dict[str, np.ndarray]:
+    """Each thinking token's last hidden state, and log(1 + its attention / the thinking's mean).
+
+    The ratio does not depend on the model's depth or the trace's length, and the logarithm keeps a
+    few huge values from taking over the loss.
+    """
+    length = len(trace.tokens)
+    index = np.arange(min(bucket(length), max(length, model.config.position_limit)))[None]
+    tokens, real = np.pad(trace.tokens, (0, index.size - length))[None], index < length
+    found = _hidden_and_mass(model, tokens, real, index >= trace.thinking.stop)
+    hidden, mass = (hosts.fetch(x)[0, trace.thinking] for x in found)
+    return {"hidden": hidden, "importance": np.log1p(mass / max(mass.mean(), 1e-30))}
+
+
+@jax.jit
+def _hidden_and_mass(
+    model: Decoder, tokens: Array, real: Array, is_answer: Array
+) -> tuple[Float[Array, "batch time width"], Float[Array, "batch time"]]:
+    hidden, _, taps = model.hidden_states(
+        tokens,
+        real.astype(jnp.int32),
+        cache=model.init_cache(*tokens.shape),
+        cache_is_empty=True,
+        taps=["mass"],
+        mass_weights=is_answer,
+    )
+    return hidden, jnp.stack([mass.sum(axis=1) for mass in taps["mass"].values()]).sum(axis=0)
+
+
+class Labelled(NamedTuple):
+    """One trace's labels on disk. All of them together may not fit in memory."""
+
+    path: Path
+    length: int
+
+    @classmethod
+    def make(cls, model: Decoder, trace: Trace, path: Path) -> "Labelled":
+        if "" in hosts.gather("stored" * path.exists()):
+            arrays = label(model, trace)
+            with hosts.together():
+                if hosts.is_first():
+                    files.write_bytes(path, safetensors.numpy.save(arrays))
+        return cls(path, trace.thinking.stop - trace.thinking.start)
+
+    def read(self, start: int = 0, count: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        part = slice(start, min(start + (count or self.length), self.length))
+        with safetensors.safe_open(self.path, "numpy") as file:
+            return file.get_slice("hidden")[part].astype(np.float32), file.get_slice("importance")[
+                part
+            ]

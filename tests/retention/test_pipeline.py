@@ -1,0 +1,137 @@
+"""From problems to a predictor to an evaluation."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kvlab
+from kvlab.data.tokenizers import load_tokenizer
+from kvlab.inference import answering
+from kvlab.retention.marker import answer_start, automaton
+from kvlab.train import importance
+from tests.checkpoints.huggingface import cases
+from tests.cli.support import run, run_json
+from tests.kernels_pallas.support import assert_close
+from tests.retention import oracle
+from tests.support import files_in, random_model, random_tokens, small_config, write_word_tokenizer
+
+pytestmark = pytest.mark.xdist_group("pipeline")
+WORDS = ["<end>", "</think>", "<b>", *map(str, range(26))]
+PAPER = Path(__file__).parents[2] / "experiments" / "dynts-paper.yaml"
+
+
+def write_lines(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    """A tiny model of the R1 distils' family, with problems and given traces. Two are unusable."""
+    monkeypatch.chdir(tmp_path)
+    cases.write_folder(
+        Path("model"), cases.published_config("qwen2"), cases.recorded_tensors("qwen2")
+    )
+    write_word_tokenizer(Path("model"), WORDS)
+    write_lines("problems.jsonl", [{"problem": f"<b> {n}", "answer": n or ""} for n in range(24)])
+    thoughts = (" ".join(map(str, row)) for row in random_tokens(24, 20, vocab_size=26))
+    write_lines(
+        "given.jsonl", [{"response": f"{x} </think> {max(n, 2)}"} for n, x in enumerate(thoughts)]
+    )
+
+
+TRAIN = ("train-dynts", "--model", "model", "--data", "problems.jsonl", "--out", "predictor")
+
+
+def test_labels_are_the_answers_attention_to_each_thought():
+    model, tokens = random_model(small_config(attention="gqa")), random_tokens(30)
+    run = oracle.Run(model, None, 99, 0, 0, None, groups=2)
+    run.follow(tokens[:22], 22)
+    before = sum(layer.mass.sum(axis=0) for layer in run.layers)
+    for token in tokens[22:]:
+        run.feed(token)
+    mass = (sum(layer.mass.sum(axis=0) for layer in run.layers) - before)[5:22]
+    labels = importance.label(model, importance.Trace(tokens, slice(5, 22)))
+    assert_close(labels["importance"], np.log1p(mass / mass.mean()), 1e-5)
+
+
+def test_a_marker_is_found_across_and_inside_tokens(tmp_path):
+    write_word_tokenizer(tmp_path, ["x", "#", "a##", "###", "b####c"])
+    table = automaton("####", load_tokenizer(tmp_path), 5)
+    found = [answer_start(table, x) for x in ([0, 2, 1, 1], [3, 0, 1], [0, 4, 0], [1, 3])]
+    assert found == [3, None, 1, 1]
+
+
+@pytest.mark.usefixtures("workplace")
+def test_the_papers_config_runs_on_a_tiny_model_with_a_trained_predictor(capsys, monkeypatch):
+    command = (*TRAIN, "--responses", "given.jsonl", "--instruction", "", "--epochs", 200)
+    trained = run_json(capsys, *command, "--learning-rate", 0.01)
+    assert (trained["traces"], trained["usable_traces"], trained["without_gold"]) == (23, 22, 1)
+    losses = [
+        row["loss"]
+        for row in map(json.loads, next(Path().glob("*/training-*/metrics.jsonl")).open())
+    ]
+    assert losses[-1] < losses[0] / 2
+    with monkeypatch.context() as patch:
+        patch.setattr(importance, "label", None)
+        assert run_json(capsys, *command, "--learning-rate", 0.01) == trained
+
+    small = (
+        "--model",
+        "model",
+        "--predictor",
+        "predictor",
+        "--data",
+        "problems.jsonl",
+        "--limit",
+        3,
+    )
+    small += ("--budget", 12, "--max-new-tokens", 30, "--instruction", "")
+    result = run_json(capsys, "eval", "reasoning", "--config", PAPER, *small)
+    peaks = {score["policy"]: score["peak_cache_tokens"] for score in result["scores"]}
+    assert peaks.pop("full") > 12
+    assert peaks == dict.fromkeys(["streaming", "h2o", "snapkv", "rkv", "dynts"], 12)
+    assert (result["problems"], result["scores"][0]["without_gold"]) == (2, 1)
+    page = Path(result["report"]).read_text()
+    assert '<span class="question" style="--share: 1.0">&lt;b&gt;</span>' in page
+    assert page.count("<svg") == 2
+
+
+@pytest.mark.usefixtures("workplace")
+def test_an_evaluation_resumes_with_the_same_answers_at_any_batch_size(monkeypatch):
+    def answers(out, **options):
+        kvlab.reasoning(
+            "model", "problems.jsonl", limit=5, temperature=1, max_new_tokens=8, out=out, **options
+        )
+        rows = map(json.loads, next(Path(out).glob("*/full.jsonl")).open())
+        return {row["problem"]: row["tokens"] for row in rows}
+
+    whole = answers("out", batch_size=4)
+    log = next(Path("out").glob("*/full.jsonl"))
+    log.write_text(log.read_text()[:-20])
+    batches, generate = [], answering.generate
+    monkeypatch.setattr(
+        answering, "generate", lambda m, x, **k: batches.append(len(x)) or generate(m, x, **k)
+    )
+    assert (answers("out", batch_size=4), batches) == (whole, [1])
+    before = files_in(Path("out"))
+    with pytest.raises(kvlab.KvlabError, match="seed is 0 there and 1 here"):
+        answers("out", seed=1)
+    assert files_in(Path("out")) == before
+
+
+@pytest.mark.usefixtures("workplace")
+def test_given_responses_are_graded_and_rows_without_gold_are_counted(capsys):
+    command = ("eval", "reasoning", "--data", "problems.jsonl", "--responses", "given.jsonl")
+    result = run_json(capsys, *command)
+    assert (result["accuracy"], result["problems"]) == (pytest.approx(22 / 23), 23)
+    assert "1 rows have no gold answer" in run(capsys, *command).out
+    write_lines("given.jsonl", [{"response": "1"}])
+    assert "1 responses for 24 problems" in run(capsys, *command, status=2).err
+
+
+@pytest.mark.usefixtures("workplace")
+def test_no_usable_trace_gets_a_remedy(capsys):
+    flags = ("--responses", "given.jsonl", "--answer-marker", "####")
+    assert "22 are right" in run(capsys, *TRAIN, *flags, status=2).err

@@ -1,0 +1,213 @@
+"""Each policy against its NumPy version, in kept slots and in logits."""
+
+import functools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import kvlab
+import tests.plugin  # noqa: F401
+from kvlab.inference import budgeted
+from kvlab.inference.prompts import read_prompts
+from kvlab.retention import Policy, make_policy
+from kvlab.retention.predictor import Predictor
+from tests.kernels_pallas.support import assert_close
+from tests.retention import oracle
+from tests.support import forward, random_model, random_tokens, small_config
+
+BUDGET, MARKER = 16, "##"
+TOKENS = random_tokens(3, 50, vocab_size=26) + ord("a")
+TOKENS[0, 30:32] = TOKENS[1, 2:4] = TOKENS[2, 47:49] = ord("#")  # row 1's is in its prompt
+YARN = {"kind": "yarn", "factor": 4, "original_context": 16}
+step = jax.jit(budgeted.step, static_argnums=4)
+
+
+@functools.cache
+def model_of(attention):
+    layers = 2 if attention in ("gqa", "kimi-linear") else 1
+    config = small_config(attention=attention, num_layers=layers, vocab_size=257, rope_scaling=YARN)
+    return random_model(config)
+
+
+@functools.cache
+def predictor_of(model):
+    return Predictor(40, model.fingerprint(), MARKER, nnx.Rngs(0))
+
+
+def policy_of(name, model, budget=BUDGET):
+    extra = {"predictor": predictor_of(model)} if name == "dynts" else {}
+    return make_policy(
+        name.removesuffix("-by-slot"), budget=budget, by_slot="slot" in name, **extra
+    )
+
+
+def oracle_of(name, model, prompt_length):
+    groups = 2 if model.config.attention == "gqa" else 1
+    if name != "dynts":
+        first, window, keep = {"h2o": (0, 8, 15), "snapkv": (0, 4, 14), "rkv": (0, 4, 14)}.get(
+            name, (4, 0, 15)
+        )
+        score = getattr(oracle, name.removesuffix("-by-slot"))
+        return oracle.Run(model, score, BUDGET, first, window, keep, groups, by_slot="slot" in name)
+
+    def rate(x, fed):
+        for layer in predictor_of(model).layers:
+            x = np.logaddexp(0, x @ np.float64(layer.kernel[...]))
+        return np.inf if MARKER.encode() in bytes(map(int, fed[prompt_length:])) else x[0]
+
+    def keep(kept, safe, scores):
+        answers = sum(scores[t] == np.inf for t in kept if t not in safe)
+        return min(len(safe) + max(int(0.4 * (len(kept) - len(safe))), answers), BUDGET - 1)
+
+    window = (BUDGET - prompt_length) // 3
+    return oracle.Run(model, oracle.dynts, BUDGET, prompt_length, window, keep, groups, rate)
+
+
+def follow(model, policy, lengths, chunk=None):
+    """Feeds all of TOKENS. Rows with longer prompts end sooner."""
+    prompts, rows = [row[:n] for row, n in zip(TOKENS, lengths, strict=True)], np.arange(3)
+    logits, kept, _ = read_prompts(model, prompts, 64, chunk, policy)
+    history = [logits]
+    for index in np.array(lengths) + np.arange(50 - min(lengths))[:, None]:
+        logits, kept = step(model, kept, TOKENS[rows, np.minimum(index, 49)], index < 50, policy)
+        history.append(logits)
+    return [np.array(history)[: 51 - n, row] for row, n in enumerate(lengths)], kept
+
+
+def check(name, attention, lengths, chunk=None):
+    model = model_of(attention)
+    logits, kept = follow(model, policy_of(name, model), lengths, chunk)
+    for row, length in enumerate(lengths):
+        run = oracle_of(name, model, length)
+        assert_close(logits[row], run.follow(TOKENS[row], length, chunk), 2e-5, f"row {row}")
+        for layer, ledger in zip(run.layers, kept.ledgers.values(), strict=True):
+            notes = {
+                key: np.asarray(x)[row, :, 0, : len(layer.kept[0])]
+                for key, x in ledger.notes.parts.items()
+            }
+            assert ledger.notes.lengths[row] == len(layer.kept[0])
+            assert np.sort(notes["position"]).tolist() == layer.kept
+            if name == "h2o":
+                assert_close(
+                    notes["mass"], np.take_along_axis(layer.mass, notes["position"], 1), 1e-5
+                )
+    assert (kept.peak, kept.cache.layers[0].capacity) == (BUDGET, BUDGET)
+    return kept
+
+
+NAMES = ["streaming", "streaming-by-slot", "h2o", "snapkv", "rkv"]
+
+
+@pytest.mark.parametrize("attention", ["gqa", "mla", "lrkv"])
+@pytest.mark.parametrize("name", NAMES)
+def test_prompts_under_at_and_over_the_budget(name, attention):
+    check(name, attention, [1, 16, 27])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_chunked_prompt_is_cut_between_its_pieces(name):
+    check(name, "gqa", [5, 20, 41], chunk=6)
+
+
+@pytest.mark.parametrize("attention", ["gqa", "mla", "lrkv"])
+def test_dynts_with_a_long_answer_a_long_question_and_no_answer(attention):
+    kept = check("dynts", attention, [3, 11, 5])
+    assert kept.lost_answer.tolist() == [True, False, False]
+
+
+def test_a_variant_from_outside_gets_policies_too():
+    check("snapkv", "tied", [1, 16, 27])
+
+
+@pytest.mark.parametrize("name", [*NAMES, "dynts"])
+def test_under_the_budget_a_hybrid_equals_the_full_cache(name):
+    model = model_of("kimi-linear")
+    logits, _ = follow(model, policy_of(name, model, budget=50), [1, 12, 13])
+    for row, full in zip(logits, forward(model, TOKENS), strict=True):
+        assert_close(row, full[-len(row) :], 2e-5)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Constant(Policy):
+    value: float
+
+    def score(self, slots):
+        return jnp.where(slots.protected, -jnp.inf, self.value)
+
+
+@pytest.mark.parametrize("value", [0.0, float("inf"), float("nan")])
+def test_sinks_and_window_survive_any_scores(value):
+    policy = Constant(budget=8, sinks=2, window=3, value=value)
+    result = kvlab.generate(
+        model_of("kimi-linear"), ["a" * 20], policy=policy, max_new_tokens=80, ignore_eos=True
+    )
+    assert np.flatnonzero(result.outputs[0].kept_share).tolist() == [0, 1, *range(93, 99)]
+
+
+def test_generation_frees_memory_and_carries_nothing_between_calls():
+    model, options = model_of("gqa"), {"max_new_tokens": 30, "policy": kvlab.H2O(budget=BUDGET)}
+    prompts = ["five!", "twenty tokens, or so"]
+    batched = kvlab.generate(model, prompts, **options)
+    alone = [kvlab.generate(model, prompt, **options).outputs[0] for prompt in prompts]
+    assert batched.outputs == alone
+    assert (batched.peak_cache_tokens, batched.peak_cache_bytes) == (
+        16,
+        model.init_cache(2, 16).nbytes,
+    )
+    chunked = kvlab.generate(model, "long " * 100, prefill_chunk=8, **options)
+    assert chunked.prefill_cache_bytes == model.init_cache(1, 16 + 8).nbytes
+
+
+def test_a_budget_beyond_the_prompt_is_each_rows_own():
+    policy = kvlab.StreamingLLM(budget=6, beyond_prompt=True)
+    result = kvlab.generate(
+        model_of("gqa"), ["abc", "a" * 20], policy=policy, max_new_tokens=30, ignore_eos=True
+    )
+    assert [sum(output.kept_share) for output in result.outputs] == [9, 26]
+
+
+def test_perplexity_under_a_policy_is_that_of_decoding(tmp_path):
+    (tmp_path / "a.txt").write_bytes(bytes(TOKENS[0, :40].tolist()))
+    model = model_of("gqa")
+    logits = oracle_of("h2o", model, 1).follow(TOKENS[0, :39], 1)
+    expected = -np.log(oracle.softmax(logits)[np.arange(39), TOKENS[0, 1:40]]).mean()
+    kept, full = (
+        kvlab.perplexity(model, tmp_path, context=40, policy=x)
+        for x in (kvlab.H2O(budget=16), None)
+    )
+    assert kept.loss == pytest.approx(expected, rel=1e-5)
+    assert abs(kept.loss - full.loss) > 0.01
+
+
+@pytest.mark.parametrize("name", ["h2o", "snapkv", "streaming-by-slot"])
+def test_a_step_under_a_policy_never_holds_a_second_cache(name):
+    model = random_model(small_config(attention="mha", num_layers=4, head_dim=128))
+    policy = policy_of(name, model, budget=4096)
+    kept = jax.eval_shape(lambda: budgeted.begin(model, None, np.ones(2, int), policy, 4096))
+    donating = jax.jit(budgeted.step, static_argnums=4, donate_argnums=1)
+    compiled = donating.lower(model, kept, np.ones(2, int), np.ones(2, bool), policy).compile()
+    most = 0.4 if name == "snapkv" else 0.1  # an eviction also reads a layer's keys
+    assert compiled.memory_analysis().temp_size_in_bytes < most * kept.cache.nbytes
+
+
+@pytest.mark.parametrize(
+    ("attention", "make", "message"),
+    [
+        ("gqa", lambda: kvlab.StreamingLLM(budget=4), r"sinks \(4 tokens\).*by at least 1"),
+        ("gqa", lambda: kvlab.H2O(budget=8, window=9), "window of 9"),
+        ("gqa", lambda: policy_of("dynts", model_of("gqa"), 10), r"question \(10 tokens\)"),
+        ("gqa", lambda: policy_of("dynts", model_of("mla")), "another model"),
+        ("gqa", lambda: kvlab.DynTS(budget=16), "train-dynts"),
+        ("gqa", lambda: make_policy("h2o"), "needs a --budget"),
+        ("gqa", lambda: make_policy("full", budget=8), "--budget has no effect"),
+        ("gqa", lambda: make_policy("h20", budget=8), "Did you mean 'h2o'"),
+        ("kda", lambda: kvlab.H2O(budget=8), "no softmax layer"),
+    ],
+)
+def test_a_policy_that_cannot_work_is_refused(attention, make, message):
+    with pytest.raises(kvlab.KvlabError, match=message):
+        kvlab.generate(model_of(attention), "ten tokens", policy=make())
