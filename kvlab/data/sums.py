@@ -1,9 +1,9 @@
 """A constructed reasoning task, whose answer depends on a few results from early in a long trace.
 
-    47215?a=1!b:1,c=3!d:0,e=4!f:9,g=9!h:3, ... ####1349
+    43210044?a=2!b:1,c=3!d:0,e=0!f:4,g=3!h:3, ... ####2303.
 
-The question is five digits. The results, marked with `=`, are their running sums modulo 10, and
-the answer repeats them. The other steps are random digits that look much the same.
+The question is four pairs of digits. The results, marked with `=`, are each pair's sum modulo 5,
+and the answer repeats them. The other steps are random digits that look much the same.
 """
 
 import random
@@ -12,16 +12,18 @@ from collections.abc import Iterator
 
 NAME = "generated:sums"
 MARKER = "####"
-# With its end of text, a trace is 160 bytes, and so fills one row of the `tiny-reasoner` preset
-_STEPS = (string.ascii_lowercase + string.ascii_uppercase)[:36]
+_BASE, _DIGITS = 5, 8
+# With its end of text, a trace is then 160 bytes: one row of the `tiny-reasoner` preset.
+_STEPS = string.ascii_letters[:35]
 _SPLITS = {"test": slice(0, 5000), "train": slice(5000, None)}
 
 
 def problems(split: str) -> Iterator[tuple[str, str]]:
     """Questions and their answers. No question is in both splits."""
-    for number in random.Random(0).sample(range(100_000), 100_000)[_SPLITS[split]]:
-        digits = [int(digit) for digit in f"{number:05}"]
-        yield f"{number:05}?", "".join(str(sum(digits[:n]) % 10) for n in range(2, 6))
+    for number in random.Random(0).sample(range(_BASE**_DIGITS), 50_000)[_SPLITS[split]]:
+        digits = [number // _BASE**place % _BASE for place in range(_DIGITS)]
+        results = ((a + b) % _BASE for a, b in zip(digits[::2], digits[1::2], strict=True))
+        yield "".join(map(str, digits)) + "?", "".join(map(str, results))
 
 
 def traces() -> Iterator[str]:
@@ -30,6 +32,6 @@ def traces() -> Iterator[str]:
     for question, answer in problems("train"):
         results = dict(zip(_STEPS[::2], answer, strict=False))
         steps = (
-            f"{x}={results[x]}!" if x in results else f"{x}:{noise.randrange(10)}," for x in _STEPS
+            f"{x}={results[x]}!" if x in results else f"{x}:{noise.randrange(_BASE)}," for x in _STEPS
         )
-        yield f"{question}{''.join(steps)}{MARKER}{answer}\n"
+        yield f"{question}{''.join(steps)}{MARKER}{answer}.\n"

@@ -10,11 +10,11 @@ HEADINGS = (
     "Data",
     "Policy",
     "Budget",
-    "Accuracy",
+    "Pass@1",
     "95% interval",
-    "Problems",
+    "Rows",
     "Peak cache",
-    "Tokens/s",
+    "Tok/s",
 )
 
 
@@ -37,7 +37,7 @@ class Score:
         """Under `HEADINGS`."""
         sizes = (self.budget, self.problems, self.peak_cache_tokens, self.decode_tokens_per_s)
         budget, *rest = ("" if x is None else f"{x:,.0f}" for x in sizes)
-        interval = "{:.1%} to {:.1%}".format(*self.interval)
+        interval = "{:.1f}-{:.1f}".format(*(100 * x for x in self.interval))
         return (self.data, self.policy, budget, f"{self.accuracy:.1%}", interval, *rest)
 
 

@@ -93,5 +93,5 @@ def test_the_interval_by_hand():
 def test_the_generated_task():
     test, train = (dict(sums.problems(split)) for split in ("test", "train"))
     assert not test.keys() & train.keys()
-    assert (test | train)["47215?"] == "1349"
+    assert next(iter(test.items())) == ('40403422?', '4424')
     assert len(next(sums.traces())) + 1 == kvlab.preset("tiny-reasoner").context

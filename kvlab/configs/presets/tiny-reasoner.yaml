@@ -8,7 +8,7 @@ width: 64
 head_dim: 16
 mlp_width: 192
 train:
-  steps: 2000
+  steps: 1500
   muon_learning_rate: 0.02
   warmup_steps: 30
   val_every: 250
