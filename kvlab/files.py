@@ -121,10 +121,11 @@ def _csv_rows(path: Path) -> Iterator[tuple[str, Any]]:
     reader = csv.DictReader(io.StringIO(text), delimiter=delimiter, strict=True)
     try:
         for row in reader:
+            if not any(str(value or "").strip() for value in row.values()):
+                continue
             if None in row or None in row.values():
                 raise csv.Error("the row and the header differ in length")
-            if any(value.strip() for value in row.values()):
-                yield f"line {reader.line_num}", row
+            yield f"line {reader.line_num}", row
     except csv.Error as error:
         raise KvlabError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from error
 

@@ -1,5 +1,6 @@
 """The `kvlab` command."""
 
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -46,6 +47,8 @@ app.add_typer(_group("Measure a model.", perplexity, reasoning), name="eval")
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     _keep_compiled_programs()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what a terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="kvlab")
     except KvlabError as error:

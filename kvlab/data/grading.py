@@ -17,7 +17,9 @@ def is_correct(problem: Problem, response: str, already_thinking: bool = False) 
         return False  # it ran out of tokens before it answered
     stated = _last_boxed(answer)
     if stated is None and (marked := re.findall(r"(?m)####[ \t]*(.*)$", answer)):
-        stated = marked[-1].rstrip(". ") if re.match(r"[-$\d]", marked[-1]) else None  # not a heading
+        stated = (
+            marked[-1].rstrip(". ") if re.match(r"[-$\d]", marked[-1]) else None
+        )  # not a heading
     if problem.options:
         return _letter(answer if stated is None else stated) == problem.gold
     if _squeezed(answer if stated is None else stated) == _squeezed(problem.gold):

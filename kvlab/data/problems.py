@@ -107,6 +107,6 @@ def _text(value: Any) -> str:
 
 def _plain(answer: str) -> str:
     """1,080 and 025 and 70.0 as they are usually written."""
-    if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+", answer):
-        return answer.replace(",", "")
+    if re.fullmatch(r"-?[1-9]\d{0,2}([,\s]\d{3})+", answer):
+        return re.sub(r"[,\s]", "", answer)
     return str(int(whole[1])) if (whole := re.fullmatch(r"(-?\d+)(\.0*)?", answer)) else answer

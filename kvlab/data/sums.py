@@ -32,6 +32,7 @@ def traces() -> Iterator[str]:
     for question, answer in problems("train"):
         results = dict(zip(_STEPS[::2], answer, strict=False))
         steps = (
-            f"{x}={results[x]}!" if x in results else f"{x}:{noise.randrange(_BASE)}," for x in _STEPS
+            f"{x}={results[x]}!" if x in results else f"{x}:{noise.randrange(_BASE)},"
+            for x in _STEPS
         )
         yield f"{question}{''.join(steps)}{MARKER}{answer}.\n"

@@ -37,6 +37,11 @@ def test_gold_answers_in_every_kind_of_file(tmp_path, name):
     assert problems[0].prompt == 'Say; "what",\nthen?'
 
 
+def test_blank_rows_and_spaced_thousands_in_a_spreadsheet(tmp_path):
+    (tmp_path / "a.csv").write_text("question,answer\n  \nWhat?,1\u00a0080\n,\n", "utf-8")
+    assert read_problems(tmp_path / "a.csv", "test", None, 0, "") == [Problem("What?", "1080")]
+
+
 def test_gpqas_options_are_shuffled_by_the_seed(tmp_path):
     row = {"Question": "Which?", "Correct Answer": "this"} | {
         f"Incorrect Answer {n}": f"no {n}" for n in "123"
@@ -93,5 +98,5 @@ def test_the_interval_by_hand():
 def test_the_generated_task():
     test, train = (dict(sums.problems(split)) for split in ("test", "train"))
     assert not test.keys() & train.keys()
-    assert next(iter(test.items())) == ('40403422?', '4424')
+    assert next(iter(test.items())) == ("40403422?", "4424")
     assert len(next(sums.traces())) + 1 == kvlab.preset("tiny-reasoner").context
