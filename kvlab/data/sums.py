@@ -1,9 +1,9 @@
 """A constructed reasoning task, whose answer depends on a few results from early in a long trace.
 
-    43210044?a=2!b:1,c=3!d:0,e=0!f:4,g=3!h:3, ... ####2303.
+    43210044?a=C,b:14,c=I,d:03,e=K,f:40,g=S,h:32,i:00, ... z:21,\\boxed{CIKS}
 
-The question is four pairs of digits. The results, marked with `=`, are each pair's sum modulo 5,
-and the answer repeats them. The other steps are random digits that look much the same.
+The question is four pairs of digits. Each result, marked with `=`, is a pair's sum modulo 5,
+written in five letters of its own. The answer repeats them. The other steps are random digits.
 """
 
 import random
@@ -11,10 +11,10 @@ import string
 from collections.abc import Iterator
 
 NAME = "generated:sums"
-MARKER = "####"
+MARKER = "\\boxed"
 _BASE, _DIGITS = 5, 8
-# With its end of text, a trace is then 160 bytes: one row of the `tiny-reasoner` preset.
-_STEPS = string.ascii_letters[:35]
+_LABELS = string.ascii_lowercase
+_JUMP_CHANCE = 0.3
 _SPLITS = {"test": slice(0, 5000), "train": slice(5000, None)}
 
 
@@ -22,17 +22,31 @@ def problems(split: str) -> Iterator[tuple[str, str]]:
     """Questions and their answers. No question is in both splits."""
     for number in random.Random(0).sample(range(_BASE**_DIGITS), 50_000)[_SPLITS[split]]:
         digits = [number // _BASE**place % _BASE for place in range(_DIGITS)]
-        results = ((a + b) % _BASE for a, b in zip(digits[::2], digits[1::2], strict=True))
-        yield "".join(map(str, digits)) + "?", "".join(map(str, results))
+        pairs = enumerate(zip(digits[::2], digits[1::2], strict=True))
+        results = (string.ascii_uppercase[_BASE * n + (a + b) % _BASE] for n, (a, b) in pairs)
+        yield "".join(map(str, digits)) + "?", "".join(results)
 
 
 def traces() -> Iterator[str]:
     """Each training question with its working and its answer."""
     noise = random.Random(1)
     for question, answer in problems("train"):
-        results = dict(zip(_STEPS[::2], answer, strict=False))
+        results = dict(zip(_LABELS[:_DIGITS:2], answer, strict=True))
         steps = (
-            f"{x}={results[x]}!" if x in results else f"{x}:{noise.randrange(_BASE)},"
-            for x in _STEPS
+            f"{x}={results[x]}," if x in results else f"{x}:{noise.randrange(100):02},"
+            for x in _labels(noise)
         )
-        yield f"{question}{''.join(steps)}{MARKER}{answer}.\n"
+        yield f"{question}{''.join(steps)}{MARKER}{{{answer}}}"
+
+
+def _labels(noise: random.Random) -> Iterator[str]:
+    """In order, with random jumps after the results. Greedy decoding takes none of them.
+
+    Without them a model tells its place from the size of its cache, and any eviction derails it.
+    """
+    place = 0
+    while place < len(_LABELS) - 1:
+        yield _LABELS[place]
+        jumps = place >= _DIGITS - 1 and noise.random() < _JUMP_CHANCE
+        place = noise.randrange(_DIGITS, len(_LABELS)) if jumps else place + 1
+    yield _LABELS[-1]

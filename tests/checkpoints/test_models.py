@@ -42,6 +42,7 @@ def test_saving_never_overwrites(saved):
     assert files_in(path) == before
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Orbax's reads
 def test_a_truncated_checkpoint_is_named(saved):
     largest = max(files_in(saved[1]), key=lambda path: path.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:100])

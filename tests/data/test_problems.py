@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import pyarrow
 import pyarrow.parquet
@@ -98,5 +99,6 @@ def test_the_interval_by_hand():
 def test_the_generated_task():
     test, train = (dict(sums.problems(split)) for split in ("test", "train"))
     assert not test.keys() & train.keys()
-    assert next(iter(test.items())) == ("40403422?", "4424")
-    assert len(next(sums.traces())) + 1 == kvlab.preset("tiny-reasoner").context
+    assert next(iter(test.items())) == ("40403422?", "EJMT")
+    question, trace = next(sums.traces()).split("?")
+    assert "".join(re.findall(r"=(.)", trace)) == trace[-5:-1] == train[f"{question}?"]

@@ -1,14 +1,14 @@
 # Learns the task of `--data generated:sums` on a CPU.
 format_version: 1
 preset: tiny
-context: 160
-max_positions: 256
+context: 256
 num_layers: 3
 width: 64
 head_dim: 16
 mlp_width: 192
 train:
-  steps: 1500
+  steps: 1200
+  batch_size: 8
   muon_learning_rate: 0.02
   warmup_steps: 30
   val_every: 250
