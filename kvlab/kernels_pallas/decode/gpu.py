@@ -44,8 +44,11 @@ def attend(
                 mask = filled & (iota((size, block), 0) < ref.shape[1])
 
                 def load(group: Array | int) -> Array:
-                    group += 0 * split  # JAX 0.10's interpreter fails on a constant index
-                    return pltriton.load(ref.at[group, pl.ds(0, size), slots], mask=mask, other=0)
+                    # Not a constant: JAX 0.10's interpreter fails on a constant index, and 0.12
+                    # refuses a constant slice that overhangs.
+                    zero = 0 * split
+                    tile_ref = ref.at[group + zero, pl.ds(zero, size), slots]
+                    return pltriton.load(tile_ref, mask=mask, other=0)
 
                 return tile.Part.of(ref, load)
 
