@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import kvlab
+from kvlab.model.decoder import abstract_model
 from kvlab.model.router import balance_loss
 from kvlab.model.weights import named_arrays
 from tests.kernels_pallas.support import assert_close
@@ -77,3 +78,13 @@ def test_the_kimi_linear_preset_has_the_published_size():
     size = kvlab.model_size(kvlab.preset("kimi-linear-48b", dtype="bfloat16"))
     assert size.params == pytest.approx(49.1e9, rel=0.002)
     assert size.cache_bytes_per_token == 7 * 2 * (512 + 64)
+
+
+def test_a_forward_pass_needs_no_more_scratch_memory_with_more_layers():
+    def scratch(layers):
+        model = abstract_model(kvlab.preset("tiny-moe", num_layers=layers))
+        hidden = jax.jit(lambda model, tokens: model.hidden_states(tokens).hidden)
+        compiled = hidden.lower(model, jax.ShapeDtypeStruct((64, 64), "int32")).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert scratch(6) < 1.2 * scratch(2)

@@ -27,7 +27,8 @@ def multiply(x: Array, weights: Array, sizes: Array, transposed: bool) -> Array:
         block = (dot_nt if transposed else dot)(block, weights[tiles.group[tile]], x.dtype)
         return lax.dynamic_update_slice_in_dim(out, block.astype(x.dtype), tiles.start[tile], 0)
 
-    out = jnp.zeros((rows + size, weights.shape[1 if transposed else 2]), x.dtype)
+    # Not zeros: XLA would allocate every layer's at once, before the first layer runs.
+    out = jnp.broadcast_to(x[:, :1], (rows + size, weights.shape[1 if transposed else 2]))
     return lax.fori_loop(0, tiles.used, add_tile, out)[:rows]
 
 
