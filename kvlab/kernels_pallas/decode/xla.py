@@ -1,5 +1,13 @@
-"""Decode attention as a loop over blocks, which ends at the longest row's last filled slot."""
+"""Decode attention in XLA: over the whole cache at once, or over its filled blocks.
 
+XLA copies a slice before it multiplies it, so a block costs several times more for each slot.
+Blocks are for a cache that is mostly empty, for keys that are rebuilt, and for when an empty slot
+held something that is not finite.
+"""
+
+from collections.abc import Sequence
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -8,16 +16,25 @@ from kvlab.kernels_pallas.decode.tile import Running
 from kvlab.kernels_pallas.tiles import cos_sin, einsum, row_sum, softmax_block
 
 _BLOCK = 256
+_BLOCK_COST = 4  # of a slot in a block, over one in the whole cache
+
+Carry = tuple[Running, Array | None]
 
 
-def attend(
-    scores: Scores, values: Values, lengths: Array, keep_logits: bool
-) -> tuple[Running, Array | None]:
+def attend(scores: Scores, values: Values, lengths: Array, keep_logits: bool) -> Carry:
     batch, heads, _ = scores.queries[0].shape
-    capacity = scores.keys[0].shape[-1]
+    capacity, parts = scores.keys[0].shape[-1], value_parts(scores, values)
     block = min(_BLOCK, capacity)
 
-    def fold(index: Array, carry: tuple[Running, Array | None]) -> tuple[Running, Array | None]:
+    def nothing() -> Carry:
+        logits = jnp.zeros((batch, heads, capacity), jnp.float32) if keep_logits else None
+        return Running.empty((batch, heads), [v.shape[2] for v in parts]), logits
+
+    def whole() -> Carry:
+        logits, filled = _logits(scores), jnp.arange(capacity) < lengths[:, None, None]
+        return _update(nothing()[0], logits, filled, parts), logits if keep_logits else None
+
+    def fold(index: Array, carry: Carry) -> Carry:
         running, all_logits = carry
         # A ragged last block is moved back to fit, and its slots already seen are masked.
         start = jnp.minimum(index * block, capacity - block)
@@ -28,25 +45,42 @@ def attend(
             return lax.dynamic_slice_in_dim(x, start, block, axis=3)
 
         logits = _logits(scores.map(unchanged, read, unchanged))
-        weights, rescale, peak = softmax_block(logits, filled, running.peak)
-        sums = tuple(
-            rescale * previous
-            + _by_group("bghs,bgws->bghw", weights, jnp.where(filled[:, None], read(part), 0))
-            for previous, part in zip(running.sums, value_parts(scores, values), strict=True)
-        )
         if all_logits is not None:
             all_logits = lax.dynamic_update_slice_in_dim(all_logits, logits, start, axis=2)
-        return Running(peak, rescale * running.total + row_sum(weights), sums), all_logits
+        masked = [jnp.where(filled[:, None], read(part), 0) for part in parts]
+        return _update(running, logits, filled, masked), all_logits
 
-    running = Running.empty((batch, heads), [v.shape[2] for v in value_parts(scores, values)])
-    logits = jnp.zeros((batch, heads, capacity), jnp.float32) if keep_logits else None
-    return lax.fori_loop(0, (lengths.max() + block - 1) // block, fold, (running, logits))
+    blocks = (lengths.max() + block - 1) // block
+    if not isinstance(scores, DotScores):
+        return lax.fori_loop(0, blocks, fold, nothing())
+    if capacity <= _BLOCK_COST * block:
+        done, (running, logits) = jnp.array(True), whole()
+    else:
+        done = _BLOCK_COST * block * blocks >= capacity
+        running, logits = lax.cond(done, whole, nothing)
+    done &= jnp.isfinite(sum(x.sum() for x in running.sums))
+    running = jax.tree.map(lambda x, empty: jnp.where(done, x, empty), running, nothing()[0])
+    return lax.fori_loop(0, jnp.where(done, 0, blocks), fold, (running, logits))
 
 
-def _by_group(spec: str, per_head: Array, cached: Array) -> Array:
-    batch, heads, width = per_head.shape
-    grouped = per_head.reshape(batch, cached.shape[1], -1, width)
-    return einsum(spec, grouped, cached, cached.dtype).reshape(batch, heads, -1)
+def _update(running: Running, logits: Array, filled: Array, parts: Sequence[Array]) -> Running:
+    weights, rescale, peak = softmax_block(logits, filled, running.peak)
+
+    def weighted_sum(part: Array) -> Array:
+        # With the cache on the right, a CPU would repack it first. The barrier keeps XLA from
+        # swapping the operands to save the transpose.
+        grouped = weights.reshape(len(part), part.shape[1], -1, part.shape[3])
+        total = lax.optimization_barrier(einsum("bgws,bghs->bgwh", part, grouped, part.dtype))
+        return total.mT.reshape(*weights.shape[:2], -1)
+
+    sums = tuple(rescale * x + weighted_sum(y) for x, y in zip(running.sums, parts, strict=True))
+    return Running(peak, rescale * running.total + row_sum(weights), sums)
+
+
+def _product(query: Array, keys: Array) -> Array:
+    batch, heads, width = query.shape
+    grouped = query.reshape(batch, keys.shape[1], -1, width)
+    return einsum("bghw,bgws->bghs", grouped, keys, keys.dtype).reshape(batch, heads, -1)
 
 
 def _logits(scores: Scores) -> Array:
@@ -60,9 +94,7 @@ def _logits(scores: Scores) -> Array:
             key_scale = lax.rsqrt(jnp.mean(k * k, axis=2, keepdims=True) + scores.epsilon)
             k *= scores.gain
         keys = tuple((k * x).astype(dtype) for x in cos_sin(scores.positions * scores.frequencies))
-    logits, *others = (
-        _by_group("bghw,bgws->bghs", q, k) for q, k in zip(scores.queries, keys, strict=True)
-    )
+    logits, *others = (_product(q, k) for q, k in zip(scores.queries, keys, strict=True))
     logits = sum(others, logits)
     if key_scale is not None:
         logits *= jnp.repeat(key_scale[:, :, 0], logits.shape[1] // key_scale.shape[1], axis=1)
