@@ -11,6 +11,7 @@ from kvlab.data.problems import Problem
 from kvlab.inference import budgeted
 from kvlab.inference.generation import generate
 from kvlab.inference.prompts import encode
+from kvlab.inference.text import Output
 from kvlab.model.decoder import Decoder
 from kvlab.progress import progress_bar
 from kvlab.retention import Policy
@@ -59,11 +60,12 @@ def answer_problems(
             )
             for (index, sample), output in zip(keys, result.outputs, strict=True):
                 thinking = _opens_thinking(model, prompts[index].tolist())
+                response = _with_thinking_tags(model, output)
                 done[index, sample] = {
                     "problem": index,
                     "sample": sample,
-                    "correct": is_correct(problems[index], output.text or "", thinking),
-                    "response": output.text,
+                    "correct": is_correct(problems[index], response, thinking),
+                    "response": response,
                     "finish_reason": output.finish_reason,
                     "answer_evicted": output.answer_evicted,
                     "batch_peak_cache_tokens": result.peak_cache_tokens,
@@ -83,3 +85,15 @@ def answer_problems(
 def _opens_thinking(model: Decoder, prompt: list[int]) -> bool:
     ending = "".join(map(model.require_tokenizer().token_text, prompt[-12:]))
     return START_OF_THINKING in ending.rpartition(END_OF_THINKING)[2]
+
+
+def _with_thinking_tags(model: Decoder, output: Output) -> str:
+    """Where they are special tokens, they are missing from the output's text."""
+    tokenizer, pieces, start = model.require_tokenizer(), [], 0
+    tokens = output.tokens[:-1] if output.finish_reason == "stop" else output.tokens
+    for index, token in enumerate(tokens):
+        tag = tokenizer.token_text(token)
+        if tag in (START_OF_THINKING, END_OF_THINKING) and not tokenizer.decode([token]):
+            pieces += [tokenizer.decode(tokens[start:index]), tag]
+            start = index + 1
+    return "".join([*pieces, tokenizer.decode(tokens[start:])]) if pieces else output.text or ""

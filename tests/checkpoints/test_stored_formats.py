@@ -3,9 +3,11 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import kvlab
+from kvlab.retention.predictor import load_predictor
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 
@@ -22,3 +24,10 @@ def test_a_format_1_run_resumes_from_step_3_to_where_it_once_ended(tmp_path):
     run = kvlab.fit(FORMAT_1 / "config.yaml", FORMAT_1 / "text.txt", out=out)
     assert run.val_loss == pytest.approx(5.658629, abs=1e-3)
     assert (out / "metrics.jsonl").read_text().splitlines()[:3] == first_rows
+
+
+def test_a_format_1_predictor_fits_its_model_and_rates_as_when_written():
+    predictor = load_predictor(FORMAT_1 / "predictor")
+    model = kvlab.load(FORMAT_1 / "run", "float32")
+    assert (predictor.model, predictor.answer_marker) == (model.fingerprint(), "####")
+    assert predictor(np.ones(model.config.width)) == pytest.approx(0.586091, abs=1e-5)

@@ -9,6 +9,8 @@ import pytest
 import kvlab
 from kvlab.data.tokenizers import load_tokenizer
 from kvlab.inference import answering
+from kvlab.inference.generation import Generation
+from kvlab.inference.text import Output
 from kvlab.retention.marker import answer_start, automaton
 from kvlab.train import importance
 from tests.checkpoints.huggingface import cases
@@ -135,3 +137,19 @@ def test_given_responses_are_graded_and_rows_without_gold_are_counted(capsys):
 def test_no_usable_trace_gets_a_remedy(capsys):
     flags = ("--responses", "given.jsonl", "--answer-marker", "####")
     assert "22 are right" in run(capsys, *TRAIN, *flags, status=2).err
+
+
+def test_an_end_of_thinking_that_is_a_special_token_is_graded_as_one(tmp_path, monkeypatch):
+    write_word_tokenizer(tmp_path, WORDS, chat_template="{{ messages[0].content }} <think>")
+    definition = json.loads((tmp_path / "tokenizer.json").read_text())
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    definition["added_tokens"] = [{"id": 1, "content": "</think>", "special": True, **flags}]
+    definition["model"]["vocab"]["<think>"] = len(WORDS)
+    (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
+    model = random_model(small_config())
+    model.tokenizer, tokens = load_tokenizer(tmp_path), [WORDS.index("7"), 1, WORDS.index("4"), 0]
+    output = Output(model.tokenizer.decode(tokens[:-1]), tokens, "stop")
+    assert output.text == "7 4"
+    monkeypatch.setattr(answering, "generate", lambda *_, **__: Generation([output], 1, 1, 1, 1))
+    write_lines(tmp_path / "problems.jsonl", [{"problem": "2", "answer": 4}])
+    assert kvlab.reasoning(model, tmp_path / "problems.jsonl", out=tmp_path / "out").accuracy == 1

@@ -211,3 +211,13 @@ def test_a_step_under_a_policy_never_holds_a_second_cache(name):
 def test_a_policy_that_cannot_work_is_refused(attention, make, message):
     with pytest.raises(kvlab.KvlabError, match=message):
         kvlab.generate(model_of(attention), "ten tokens", policy=make())
+
+
+def test_after_200_steps_by_slot_a_layer_sees_the_kept_tokens_as_a_fresh_text():
+    model, tokens = model_of("mha"), random_tokens(1, 216, vocab_size=257)
+    policy = policy_of("streaming-by-slot", model)
+    logits, kept, _ = read_prompts(model, [tokens[0, :16]], 200, None, policy)
+    for token in tokens.T[16:]:
+        logits, kept = step(model, kept, token, np.array([True]), policy)
+    fresh = forward(model, np.hstack([tokens[:, :4], tokens[:, -12:]]))
+    assert_close(logits, fresh[:, -1], 1e-4)
