@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kvlab.configs.io import write_config as write_config
     from kvlab.errors import KvlabError as KvlabError
     from kvlab.eval.comparison import compare as compare
+    from kvlab.eval.pca import pca as pca
     from kvlab.eval.perplexity import perplexity as perplexity
     from kvlab.eval.reasoning import reasoning as reasoning
     from kvlab.hosts import join_hosts as join_hosts
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from kvlab.retention import DynTS as DynTS
     from kvlab.retention import SnapKV as SnapKV
     from kvlab.retention import StreamingLLM as StreamingLLM
+    from kvlab.train.compress import compress as compress
     from kvlab.train.dynts import train_dynts as train_dynts
     from kvlab.train.language_model import fit as fit
     from kvlab.train.planning import plan as plan
@@ -43,6 +45,7 @@ _HOMES = {
     "KvlabError": "errors",
     "build": "model.decoder",
     "compare": "eval.comparison",
+    "compress": "train.compress",
     "decode_step": "inference.steps",
     "export": "checkpoints.models",
     "fit": "train.language_model",
@@ -50,6 +53,7 @@ _HOMES = {
     "join_hosts": "hosts",
     "load": "checkpoints.models",
     "model_size": "model.size",
+    "pca": "eval.pca",
     "perplexity": "eval.perplexity",
     "plan": "train.planning",
     "prefill": "inference.steps",

@@ -38,9 +38,11 @@ class RMSNorm(nnx.Module):
 
     def __init__(self, width: int, epsilon: float) -> None:
         self.gain = nnx.Param(jnp.ones(width))
-        self.epsilon = epsilon
+        self.epsilon: float | None = epsilon  # None leaves only the gain
 
     def inverse_rms(self, x: Array) -> Array:
+        if self.epsilon is None:
+            return jnp.ones_like(x[..., :1], jnp.float32)
         mean_square = jnp.mean(jnp.square(x.astype(jnp.float32)), axis=-1, keepdims=True)
         return jax.lax.rsqrt(mean_square + self.epsilon)
 

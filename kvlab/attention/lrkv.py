@@ -33,7 +33,8 @@ class Residual(nnx.Module):
 
     def __init__(self, rank: int, config: AttentionConfig, rngs: nnx.Rngs) -> None:
         self.groups = config.lrkv.num_kv_heads or config.num_heads
-        self.down = linear(config.width, self.groups * rank, config, rngs, _FACTOR_INIT_SCALE)
+        outputs, role = self.groups * rank, "qkv" if config.lrkv.residual_bias else None
+        self.down = linear(config.width, outputs, config, rngs, _FACTOR_INIT_SCALE, role=role)
         init = nnx.initializers.normal(_FACTOR_INIT_SCALE * rank**-0.5)
         self.kernel = nnx.Param(init(rngs.params(), (self.groups, rank, config.head_dim)))
 

@@ -1,5 +1,7 @@
 """Multi-head latent attention (DeepSeek-V2, arXiv 2405.04434)."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -10,6 +12,7 @@ from kvlab.attention.layers import RMSNorm, linear, optional, qk_norm, split_hea
 from kvlab.attention.rope import mla_sharpening, rotate
 from kvlab.attention.softmax import Attend, Inputs, Positions, SoftmaxAttention
 from kvlab.configs.attention import AttentionConfig
+from kvlab.configs.rope import Rope
 from kvlab.kernels_pallas import DotScores
 from kvlab.kernels_pallas.tiles import einsum
 
@@ -32,9 +35,10 @@ class MLA(SoftmaxAttention):
             linear(config.width, bottleneck, config, rngs, role="qkv") if bottleneck else None
         )
         self.query_latent_norm = RMSNorm(bottleneck, mla.latent_epsilon) if bottleneck else None
-        self.query = linear(bottleneck or config.width, heads * key_dim, config, rngs)
+        inputs, role = bottleneck or config.width, "qkv" if mla.query_bias else None
+        self.query = linear(inputs, heads * key_dim, config, rngs, role=role)
         self.down = linear(config.width, mla.latent + mla.rope_dim, config, rngs, role="qkv")
-        self.latent_norm = RMSNorm(mla.latent, mla.latent_epsilon)
+        self.latent_norm = RMSNorm(mla.latent, mla.latent_epsilon) if mla.latent_norm else None
         self.key_up = linear(mla.latent, heads * config.head_dim, config, rngs)
         self.value_up = linear(mla.latent, heads * value_dim, config, rngs)
         self.query_norm = qk_norm(key_dim, config)
@@ -47,18 +51,18 @@ class MLA(SoftmaxAttention):
         plain, rotary = jnp.split(q, [config.head_dim], axis=-1)
         if self.key_norm is not None:
             plain = (plain * self.key_norm.gain[: config.head_dim]).astype(q.dtype)
-        return jnp.concatenate([plain, rotate(rotary, positions, config.rope)], axis=-1)
+        return jnp.concatenate([plain, rotate(rotary, positions, self._rope)], axis=-1)
 
     def compress(self, x: Inputs, positions: Positions) -> Entries:
         config = self.config
         latent, rotary = jnp.split(self.down(x)[:, :, None], [config.mla.latent], axis=-1)
-        entries = {"latent": self.latent_norm(latent)}
+        entries = {"latent": optional(self.latent_norm, latent)}
         if self.key_norm is not None:
             keys = self._keys(entries["latent"], rotary)
             entries["key_scale"] = self.key_norm.inverse_rms(keys).astype(x.dtype)
             rotary = (rotary * self.key_norm.gain[config.head_dim :]).astype(x.dtype)
         if config.mla.rope_dim:
-            entries["rotary_key"] = rotate(rotary, positions, config.rope)
+            entries["rotary_key"] = rotate(rotary, positions, self._rope)
         return entries
 
     def expand(self, entries: Entries, positions: Positions) -> tuple[Array, Array]:
@@ -84,6 +88,11 @@ class MLA(SoftmaxAttention):
         return einsum(
             "bhl,lhv->bhv", latent, split_heads(self.value_up.kernel[...], heads), x.dtype
         )
+
+    @property
+    def _rope(self) -> Rope | None:
+        rope, pairs = self.config.rope, self.config.mla.rope_pairs
+        return replace(rope, borrowed=(self.config.head_dim, pairs)) if rope and pairs else rope
 
     def _keys(self, latent: Array, rotary: Array) -> Array:
         heads = self.config.num_heads

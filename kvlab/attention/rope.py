@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +33,9 @@ def quarter_turn(x: Array, rope: Rope) -> Array:
 
 def frequencies(width: int, rope: Rope) -> Float[np.ndarray, " width"]:
     """One per channel. Always float32: bf16 cannot tell position 256 from 257."""
+    if rope.borrowed:
+        head_dim, pairs = rope.borrowed
+        return np.tile(frequencies(head_dim, replace(rope, borrowed=None))[list(pairs)], 2)
     rotated = rope.rotated(width)
     plain = rope.base ** -np.linspace(0, 1, rotated // 2, endpoint=False)
     slowed = _slowed_share(plain, rope)

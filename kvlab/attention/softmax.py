@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from kvlab.attention.base import Attention, Context
 from kvlab.attention.cache import Entries, SlotCache
-from kvlab.attention.layers import linear
+from kvlab.attention.layers import RMSNorm, linear
 from kvlab.attention.mass import attention_mass
 from kvlab.configs.attention import AttentionConfig
 from kvlab.kernels_pallas import DotScores, causal_attention, decode_attention
@@ -21,6 +21,12 @@ Inputs = Float[Array, "batch time width"]
 Positions = Int[Array, "batch time"]
 # `decode_attention` over the filled slots: from scores and value parts to each part's sum.
 Attend = Callable[[Scores, Sequence[Array] | None], tuple[Array, ...]]
+
+
+class Projections(NamedTuple):
+    query: Float[Array, "width head key"]
+    key: Float[Array, "width group key"]
+    value: Float[Array, "width group value"]
 
 
 class SoftmaxAttention(Attention):
@@ -108,6 +114,19 @@ class SoftmaxAttention(Attention):
             # Compiled code cannot raise, and a dropped token must not pass for an answer.
             out = jnp.where(updated.lengths[:, None, None] > updated.capacity, jnp.nan, out)
         return out, updated, taps
+
+    def projections(self) -> Projections:
+        """Each head's effective projections at position 0, with norms reduced to their gains."""
+        exact = nnx.clone(self)
+        for _, module in nnx.iter_modules(exact):
+            if isinstance(module, RMSNorm):
+                module.epsilon = None
+            elif isinstance(module, nnx.Linear):
+                module.dtype, module.precision = jnp.float32, jax.lax.Precision.HIGHEST
+        width = self.config.width
+        x, positions = jnp.eye(width + 1, width)[None], jnp.zeros((1, width + 1), jnp.int32)
+        parts = exact.queries(x, positions), *exact.expand(exact.compress(x, positions), positions)
+        return Projections(*(part[0, :-1] - part[0, -1] for part in parts))  # without the biases
 
     def mixing_flops(self, length: int) -> float:
         keys = self.shapes_of(type(self).queries).size

@@ -49,6 +49,8 @@ def load(
 
     def read(step: int) -> Decoder:
         description = checkpoints.description(step)
+        if "config" not in description:
+            raise KvlabError(f"{path} is a stage of a run. Finish the run, and give its folder.")
         config = io.from_dict(description["config"] | {"dtype": dtype}, str(path))
         own = description["tokenizer"] and tokenizer_from_dict(description["tokenizer"])
         shapes = jax.eval_shape(for_inference, abstract_model(config, other or own))

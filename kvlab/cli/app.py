@@ -8,8 +8,10 @@ from collections.abc import Callable
 import typer
 
 from kvlab.cli.compare import compare
+from kvlab.cli.compress import compress
 from kvlab.cli.export import export
 from kvlab.cli.generate import generate
+from kvlab.cli.pca import pca
 from kvlab.cli.perplexity import perplexity
 from kvlab.cli.plan import plan
 from kvlab.cli.reasoning import reasoning
@@ -38,6 +40,8 @@ app = _group(
     train,
     train_dynts,
     generate,
+    compress,
+    pca,
     export,
     plan,
 )
@@ -55,7 +59,7 @@ def main(arguments: list[str] | None = None) -> None:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
     except RuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+        if not any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")):
             raise
         remedy = "Lower --batch-size or the lengths, or use --dtype bfloat16 or a --mesh."
         print(f"Error: {str(error).splitlines()[0]} {remedy}", file=sys.stderr)

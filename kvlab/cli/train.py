@@ -21,6 +21,9 @@ def train(
     data_dir: options.DataDir = None,
     steps: options.Steps = None,
     checkpoint_every: Annotated[int | None, Option(help="Steps between checkpoints.")] = None,
+    learn_ranks: Annotated[
+        bool, Option("--learn-ranks", help="Move LRKV's ranks between layers, keeping their sum.")
+    ] = False,
     seed: options.Seed = 0,
     batch_size: options.BatchSize = None,
     dtype: options.Dtype = None,
@@ -53,6 +56,7 @@ def train(
         steps=steps,
         batch_size=batch_size,
         checkpoint_every=checkpoint_every,
+        learn_ranks=learn_ranks or None,
         dtype=dtype,
         settings=options.parse_settings(settings) | source,
         seed=seed,

@@ -28,9 +28,21 @@ class MLAConfig:
     value_dim: Count | None = None  # None: head_dim
     query_latent: Count | None = None  # None: no bottleneck
     latent_epsilon: Positive = 1e-6  # of the norms of both latents
+    # A converted model needs these three.
+    latent_norm: bool = True
+    query_bias: bool = False
+    rope_pairs: tuple[CountOrZero, ...] = ()  # each rotary pair turns like this pair of a head
 
     def check(self, layer: AttentionConfig) -> None:
         layer.check_rotatable("mla.rope_dim", self.rope_dim)
+        pairs = layer.rope.rotated(layer.head_dim) // 2 if layer.rope else 0
+        if self.rope_pairs and (
+            2 * len(self.rope_pairs) != self.rope_dim or max(self.rope_pairs) >= pairs
+        ):
+            raise KvlabError(
+                f"mla.rope_pairs must list {self.rope_dim // 2} of a head's {pairs} rotated pairs, "
+                "counted from 0. Correct it, or leave it out."
+            )
 
 
 @dataclass(frozen=True, kw_only=True, config=RULES)
@@ -39,6 +51,7 @@ class LRKVConfig:
     value_rank: CountOrZero | tuple[CountOrZero, ...] = 8
     num_kv_heads: Count | None = None  # how many residuals; None: one per head
     rotary: Literal["rebuild", "factored"] = "rebuild"
+    residual_bias: bool = False  # for a converted model whose heads had biases of their own
 
     def check(self, layer: AttentionConfig) -> None:
         _check_divides("lrkv.num_kv_heads", self.num_kv_heads or 1, "num_heads", layer.num_heads)

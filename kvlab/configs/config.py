@@ -30,6 +30,7 @@ class Config:
     mlp: Literal["gelu", "swiglu"] = "gelu"
     mlp_width: Count = 512
     match_params: bool = False  # resizes each MLP so that its layer is as large as with MHA
+    layer_mlp_widths: tuple[Count, ...] = ()  # one for each layer, instead of the two above
     positions: Literal["auto", "rope", "learned", "none"] = "auto"
     rope_base: Positive = 10_000.0
     rope_share: Annotated[Positive, Field(le=1)] = 1.0  # of a head's channels
@@ -61,6 +62,8 @@ class Config:
                     f"lrkv.{side}_rank lists {len(ranks)} ranks for {self.num_layers} layers. "
                     "Give one number, or one for each layer."
                 )
+        if len(self.layer_mlp_widths) not in (0, self.num_layers):
+            raise KvlabError(f"layer_mlp_widths must list {self.num_layers} widths, or none.")
         if self.position_kind == "learned" and self.context > self.position_limit:
             raise KvlabError(
                 f"context = {self.context} is past the {self.position_limit} learned positions "

@@ -37,6 +37,8 @@ class Rope:
     base: float
     share: float = 1.0  # of a vector's channels, from the first
     scaling: RopeScaling = dataclasses.field(default_factory=RopeScaling)
+    # A head's width, and for each pair the pair of that head whose frequency it takes.
+    borrowed: tuple[int, tuple[int, ...]] | None = None
 
     def rotated(self, width: int) -> int:
-        return int(width * self.share) // 2 * 2
+        return width if self.borrowed else int(width * self.share) // 2 * 2

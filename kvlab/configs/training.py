@@ -33,6 +33,7 @@ class TrainConfig:
     warmup_steps: CountOrZero = 100  # at most half of the run
     decay: Literal["cosine", "linear", "constant"] = "cosine"
     final_rate_share: Fraction = 0.1
+    learn_ranks: bool = False  # moves LRKV's ranks between layers in the first half of the run
     log_every: Count = 10
     val_every: Count = 500
     val_tokens: Count = 1_000_000

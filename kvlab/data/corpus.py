@@ -78,12 +78,18 @@ class Corpus:
 
 
 def load_corpus(
-    data: str | Path | None, config: Config, tokenizer: Tokenizer | None = None
+    data: str | Path | None, config: Config, tokenizer: Tokenizer | None = None, least: int = 0
 ) -> Corpus:
+    """`least` is how many training tokens a calibration needs."""
     source = find_source(data, config.data)
     tokenizer = tokenizer or load_tokenizer(config.data.tokenizer)
     files = open_token_files(source, tokenizer, config.data)
     train, held_out = (PackedRows(*x, config.context) for x in (files.train, files.validation))
+    if len(train.tokens) < least:
+        raise KvlabError(
+            f"{source.name} has {len(train.tokens):,} tokens once {config.data.val_share:.0%} are "
+            f"held out, and calibrating this model needs at least {least:,}. Add text."
+        )
     if len(train.tokens) <= config.context or len(held_out.tokens) <= len(held_out.ends):
         raise KvlabError(
             f"{source.name} has only {len(train.tokens) + len(held_out.tokens)} tokens: too few to "

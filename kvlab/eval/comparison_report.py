@@ -6,9 +6,11 @@ import numpy as np
 import yaml
 from matplotlib.figure import Figure
 
+from kvlab import plots
 from kvlab.configs import io
-from kvlab.eval import plots
 from kvlab.eval.comparison_results import HEADINGS, Comparison
+from kvlab.eval.diversity import analyse_heads
+from kvlab.eval.pca_report import diversity_figure
 from kvlab.files import write_text
 from kvlab.train.language_model import Run
 
@@ -29,8 +31,16 @@ def write_report(comparison: Comparison, runs: Mapping[str, list[Run]], data: st
         settings=yaml.safe_dump(settings, sort_keys=False),
         curves=plots.svg(_curves(runs, unit)),
         trade_off=plots.svg(_trade_off(comparison, config.context, unit)),
+        diversity=_diversity(runs),
     )
     write_text(comparison.report, page)
+
+
+def _diversity(runs: Mapping[str, list[Run]]) -> str | None:
+    """Of each variant's first seed."""
+    models = [analyse_heads(name, seeds[0].model) for name, seeds in runs.items()]
+    models = [model for model in models if model.layers]
+    return plots.svg(diversity_figure(models)) if models else None
 
 
 def _curves(runs: Mapping[str, list[Run]], unit: str) -> Figure:

@@ -1,9 +1,7 @@
 """`perplexity`: how well a model predicts text, window by window."""
 
 import functools
-import itertools
 import math
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,13 +13,13 @@ from jaxtyping import Array, Float, Int
 from kvlab.checkpoints.models import loaded
 from kvlab.configs import io
 from kvlab.configs.fields import check_count
-from kvlab.data.sources import Document, find_source
+from kvlab.data.sources import find_source
 from kvlab.errors import KvlabError
+from kvlab.eval.windows import cut_windows, default_context, window_batches
 from kvlab.hosts import fetch
 from kvlab.inference import budgeted
 from kvlab.inference.budgeted import Kept
 from kvlab.inference.prompts import read_prompts
-from kvlab.kernels_pallas.tiles import power_of_two, round_up
 from kvlab.model.decoder import Decoder
 from kvlab.model.losses import token_losses
 from kvlab.model.size import model_size
@@ -29,9 +27,7 @@ from kvlab.progress import progress_bar
 from kvlab.retention import Policy
 from kvlab.sharding import MeshLike, batch_shards, mesh_of
 
-_TOKENS_PER_BATCH = 2048
 _DECODED_ROWS = 16
-_LONGEST_DEFAULT_CONTEXT = 1024
 
 
 @dataclass(frozen=True)
@@ -76,17 +72,17 @@ def perplexity(
     choices = {"text_field": text_field, "split": split, "tfds_dir": data_dir and str(data_dir)}
     documents = find_source(data, io.from_dict({"data": choices}).data).documents()
     model = loaded(model, mesh)
-    context = context or min(model.config.position_limit, _LONGEST_DEFAULT_CONTEXT)
+    context = context or default_context(model)
     model.check_length(context)
     budgeted.check_policy(model, policy, [1])
-    windows = [x for x in _windows(model, documents, context, max_tokens) if len(x) > 1]
+    windows = [x for x in cut_windows(model, documents, context, max_tokens) if len(x) > 1]
     if not windows:
         raise KvlabError(f"No document in {data} has two tokens, so none can be scored. Add text.")
     tokens, done = sum(len(window) - 1 for window in windows), 0
     shards = batch_shards(mesh_of(model))
     sums: list[float] = []
     with progress_bar("Scoring", tokens, progress) as show:
-        for rows, lengths in _batches(
+        for rows, lengths in window_batches(
             windows, context, batch_size or (_DECODED_ROWS if policy else None), shards
         ):
             model.check_inputs(rows)
@@ -125,33 +121,3 @@ def decoded_losses(
         return total, *budgeted.step(model, kept, token, index + 1 < lengths, policy)
 
     return jax.lax.fori_loop(1, lengths.max(), score, (jnp.zeros(len(rows)), logits, kept))[0]
-
-
-def _windows(
-    model: Decoder, documents: Iterable[Document], context: int, budget: int | None
-) -> Iterator[np.ndarray]:
-    tokenizer = model.require_tokenizer()
-    for document in documents:
-        tokens = tokenizer.encode("".join(document))[:budget]
-        yield from np.split(tokens, range(context, len(tokens), context))
-        if budget is not None and not (budget := budget - len(tokens)):
-            return
-
-
-def _batches(
-    windows: list[np.ndarray], context: int, batch_size: int | None, shards: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Short windows go together, in a few shapes."""
-
-    def width(window: np.ndarray) -> int:
-        return min(power_of_two(len(window), at_least=64), context)
-
-    for size, group in itertools.groupby(sorted(windows, key=len), key=width):
-        alike = list(group)
-        batch = batch_size or shards * max(_TOKENS_PER_BATCH // size, 1)
-        batch = round_up(min(batch, len(alike)), shards)
-        for first in range(0, len(alike), batch):
-            rows, lengths = np.zeros((batch, size), np.int32), np.zeros(batch, np.int32)
-            for index, window in enumerate(alike[first : first + batch]):
-                rows[index, : len(window)], lengths[index] = window, len(window)
-            yield rows, lengths

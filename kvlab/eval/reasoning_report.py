@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.figure import Figure
 
+from kvlab import plots
 from kvlab.data.tokenizers import Tokenizer
-from kvlab.eval import plots
 from kvlab.eval.reasoning_results import HEADINGS, Reasoning, Score
 from kvlab.files import write_text
 

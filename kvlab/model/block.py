@@ -30,7 +30,9 @@ class Block(nnx.Module):
             self.mlp = MixtureOfExperts(config.moe, layer, rngs)
         else:
             hidden = config.mlp_width
-            if config.match_params:
+            if config.layer_mlp_widths:
+                hidden = config.layer_mlp_widths[index]
+            elif config.match_params:
                 hidden = _matching_width(config, layer, count_params(self.attention))
             self.mlp = MLP(config.mlp, hidden, layer, rngs)
 

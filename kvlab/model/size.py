@@ -1,6 +1,7 @@
 """How large a model and its cache are, read from their arrays' shapes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
@@ -8,6 +9,7 @@ from kvlab.attention import SlotCache
 from kvlab.configs.config import Config
 from kvlab.model.block import count_params
 from kvlab.model.decoder import Decoder, abstract_model
+from kvlab.model.mlp import MLP
 from kvlab.model.weights import named_arrays
 
 
@@ -40,3 +42,13 @@ def training_flops(model: Decoder) -> float:
         weights += share * x.size * (x.ndim > 1)
     mixing = sum(block.attention.mixing_flops(config.context) for block in model.blocks)
     return 3 * (2 * weights + mixing)
+
+
+def pinned_mlp_widths(config: Config) -> dict[str, Any]:
+    """Settings that keep the MLPs as `match_params` made them, whatever the attention becomes."""
+    if config.layer_mlp_widths or not config.match_params:
+        return {}
+    mlps = [block.mlp for block in abstract_model(config).blocks]
+    widths = [x.up.out_features if isinstance(x, MLP) else config.mlp_width for x in mlps]
+    sizes = {"layer_mlp_widths": widths} if len(set(widths)) > 1 else {"mlp_width": widths[0]}
+    return {"match_params": False, **sizes}

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -25,11 +26,13 @@ from kvlab.model.block import count_params
 from kvlab.model.decoder import Decoder, abstract_model, build
 from kvlab.model.losses import token_losses
 from kvlab.model.parallel import check_batch, mesh_for
-from kvlab.model.size import model_size, training_flops
-from kvlab.sharding import MeshLike
+from kvlab.model.ranks import rank_settings, ranks_of, truncated
+from kvlab.model.size import model_size, pinned_mlp_widths, training_flops
+from kvlab.sharding import MeshLike, weight_shardings
 from kvlab.train.log import Metrics
 from kvlab.train.loop import Task, Trainer
 from kvlab.train.pretrained import Pretrained
+from kvlab.train.ranks import check_searchable, search_ranks, search_steps, write_rank_plot
 from kvlab.train.tracking import Tracker
 
 # These leave a run's result as it is, to rounding, so they may change when it resumes.
@@ -67,6 +70,7 @@ def fit(
     steps: int | None = None,
     batch_size: int | None = None,
     checkpoint_every: int | None = None,
+    learn_ranks: bool | None = None,
     dtype: str | None = None,
     settings: Mapping[str, Any] | None = None,
     seed: int = 0,
@@ -85,6 +89,7 @@ def fit(
             applies, changed by what `config` and the other arguments state.
         tokenizer: A hub name, a folder or a tokenizer.json, instead of the config's or model's.
         attention, steps, batch_size, checkpoint_every, dtype: Change those settings.
+        learn_ranks: Moves LRKV's ranks between layers and sides, keeping their sum.
         settings: Changes any others, such as `{"lrkv.key_rank": 4}`.
         seed: Of the weights and of the order of the batches.
         out: The folder for checkpoints and metrics, which may be in gs://. None saves nothing.
@@ -98,6 +103,7 @@ def fit(
         "train.steps": steps,
         "train.batch_size": batch_size,
         "train.checkpoint_every": checkpoint_every,
+        "train.learn_ranks": learn_ranks,
     }
     changes = io.flatten(settings or {}) | io.given(named)
     start = None
@@ -110,6 +116,11 @@ def fit(
         )
     else:
         raise KvlabError("Name a preset such as tiny, a YAML file, or a --model to start from.")
+    if config.train.learn_ranks and (start or not config.lrkv_ranks):
+        raise KvlabError(
+            "Ranks are learned for a new model with --attention lrkv. For a trained one, use "
+            "kvlab compress --ranks learned."
+        )
     mesh = training_mesh(config, mesh)
     corpus = load_corpus(data, config, start.tokenizer if start else None)
     return Job(config, corpus, seed, out, mesh, start).run(progress, wandb)
@@ -138,6 +149,8 @@ class Job:
         self.config = dataclasses.replace(config, vocab_size=vocab_size)
         self.corpus, self.seed, self.mesh, self.start = corpus, seed, mesh, start
         self.shapes = abstract_model(self.config, corpus.tokenizer)
+        if config.train.learn_ranks and config.lrkv_ranks:
+            check_searchable(config, config.train)
         self.shapes.check_inputs(np.array([[corpus.largest_id]]))
         this_run = identity(self.config, corpus, seed)
         this_run |= {"initial_weights_hash": start.fingerprint} if start else {}
@@ -147,32 +160,57 @@ class Job:
             self.folder = None if out is None else RunFolder(out, this_run, DEFAULT_SETTINGS)
 
     def run(self, progress: bool, wandb: str | None = None) -> Run:
-        config, corpus, settings = self.config, self.corpus, self.config.train
-        name = config.attention
+        task = self._task(self.shapes, functools.partial(self._init, self.config))
+        trainer = Trainer(task, self.config.train, self.folder, self.mesh, None, progress)
+        earlier: list[Metrics] = []
+        if self.config.train.learn_ranks and self.config.lrkv_ranks:
+            trainer, earlier = self._after_rank_search(trainer)
+        shapes = trainer.task.shapes
+        tracker = self._tracker(wandb, shapes.config) if wandb else None
+        outcome = dataclasses.replace(trainer, tracker=tracker).run()
+        if earlier and self.folder:
+            write_rank_plot(shapes.config, self.folder.path)
+        out, metrics = self.folder.path if self.folder else None, earlier + outcome.metrics
+        steps, params = self.config.train.steps, count_params(shapes)
+        return Run(steps, outcome.val_loss, params, out, outcome.model, metrics)
+
+    def _after_rank_search(self, trainer: Trainer) -> tuple[Trainer, list[Metrics]]:
+        start = ranks_of(self.config)
+        used = np.array(self.config.layer_variants)[:, None] == "lrkv"
+        held = used * np.full_like(start, min(2 * start.max(), self.config.head_dim))
+        changes = (
+            pinned_mlp_widths(self.config) | rank_settings(held) | {"train.learn_ranks": False}
+        )
+        wide = abstract_model(io.resolve(self.config, changes), self.corpus.tokenizer)
+        task = self._task(wide, functools.partial(self._init, wide.config))
+        search, ranks = search_ranks(dataclasses.replace(trainer, task=task), wide.config, start)
+        model = truncated(search.model, ranks)
+        model = jax.device_put(model, weight_shardings(model, self.mesh))
+        task = self._task(abstract_model(model.config, model.tokenizer), lambda: model)
+        first_step = search_steps(trainer.config)
+        return dataclasses.replace(trainer, task=task, first_step=first_step), search.metrics
+
+    def _task(self, shapes: Decoder, init: Callable[[], Decoder]) -> Task:
+        corpus, settings, name = self.corpus, self.config.train, self.config.attention
         name = name if isinstance(name, str) else "+".join(dict.fromkeys(name))
-        task = Task(
+        return Task(
             label=f"{name}, seed {self.seed}",
-            shapes=self.shapes,
-            init=self._init,
+            shapes=shapes,
+            init=init,
             loss=next_token_loss,
             train_batches=functools.partial(corpus.train_batches, settings.batch_size, self.seed),
             validation_batches=functools.partial(corpus.validation_batches, settings.val_tokens),
-            description=describe(self.shapes),
-            tokens_per_row=config.context,
-            flops_per_token=training_flops(self.shapes),
+            description=describe(shapes),
+            tokens_per_row=self.config.context,
+            flops_per_token=training_flops(shapes),
         )
-        tracker = self._tracker(wandb) if wandb else None
-        outcome = Trainer(task, settings, self.folder, self.mesh, tracker, progress).run()
-        out, params = self.folder.path if self.folder else None, count_params(self.shapes)
-        return Run(settings.steps, outcome.val_loss, params, out, outcome.model, outcome.metrics)
 
-    def _init(self) -> Decoder:
+    def _init(self, config: Config) -> Decoder:
         if self.start:
-            return self.start.build(self.config, self.mesh)
-        return build(self.config, self.seed, tokenizer=self.corpus.tokenizer, mesh=self.mesh)
+            return self.start.build(config, self.mesh)
+        return build(config, self.seed, tokenizer=self.corpus.tokenizer, mesh=self.mesh)
 
-    def _tracker(self, project: str) -> Tracker:
-        config = self.config
+    def _tracker(self, project: str, config: Config) -> Tracker:
         facts = {"seed": self.seed, "corpus": self.corpus.name}
         facts |= dataclasses.asdict(model_size(config))
         return Tracker(project, io.to_dict(config) | facts, config.lrkv_ranks)

@@ -38,6 +38,7 @@ class Task:
     description: dict[str, Any]  # what a checkpoint says of the model
     tokens_per_row: int
     flops_per_token: float
+    fixed: tuple[Any, ...] = ()  # further arguments of the loss, which do not train
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,12 @@ class Trainer:
     mesh: Mesh | None = None
     tracker: Tracker | None = None
     progress: bool = False
+    # For a run in stages, which share one schedule and one order of batches.
+    first_step: int = 0
+    last_step: int | None = None
 
     def run(self) -> Outcome:
-        """Trains to `config.steps`, from the folder's newest sound checkpoint if it has one."""
+        """Trains to the last step, from the folder's newest sound checkpoint if it has one."""
         try:
             with self.folder.claim() if self.folder else contextlib.nullcontext():
                 return self._run()
@@ -69,10 +73,14 @@ class Trainer:
                 f"{error} {kept} Try a lower learning rate or more warm-up, with another --out."
             ) from None
 
+    @property
+    def _end(self) -> int:
+        return self.last_step or self.config.steps
+
     def _run(self) -> Outcome:
         task, config, folder = self.task, self.config, self.folder
         start, model, optimizer = self._starting_point()
-        if folder and start == config.steps:
+        if folder and start == self._end:
             return Outcome(
                 model, folder.checkpoints.description(start)["val_loss"], folder.metrics()
             )
@@ -83,24 +91,24 @@ class Trainer:
             if folder:
                 save = stack.enter_context(folder.checkpoints.writer(config.keep_checkpoints))
             show = stack.enter_context(progress_bar(task.label, config.steps, self.progress))
-            for step in range(start + 1, config.steps + 1):
+            for step in range(start + 1, self._end + 1):
                 batch = batches.place(next(stream), config.batch_size, self.mesh)
                 model, optimizer, metrics = train_step(
-                    task.loss, config, model, optimizer, batch, step - 1
+                    task.loss, config, model, optimizer, batch, step - 1, *task.fixed
                 )
                 log.add(step, metrics)
                 show(step)
-                last, stopping, val_loss = step == config.steps, should_stop(), None
+                last, stopping, val_loss = step == self._end, should_stop(), None
                 if last or step % config.val_every == 0:
                     with log.off_the_clock():
-                        val_loss = self._validate(model)
+                        val_loss = self.validate(model)
                     log.flush(val_loss=val_loss)
                     show(step, f"validation loss {val_loss:.3f}")
                 if folder and (last or stopping or step % config.checkpoint_every == 0):
                     log.flush()
                     with log.off_the_clock():
                         # A step's loss precedes its update, so it cannot vouch for these weights.
-                        check_finite(step, {"val_loss": self._validate(model, most_batches=1)})
+                        check_finite(step, {"val_loss": self.validate(model, most_batches=1)})
                         folder.before_saving()
                         description = task.description | {"val_loss": val_loss}
                         save(step, description, weights=model, optimizer=optimizer)
@@ -112,25 +120,25 @@ class Trainer:
         return Outcome(model, val_loss, log.rows)
 
     def _starting_point(self) -> tuple[int, Any, Any]:
-        init = functools.partial(init_optimizer, self.config)
+        init = functools.partial(init_optimizer, self.config, steps_taken=self.first_step)
         if not (self.folder and (checkpoints := self.folder.checkpoints).steps()):
             model = self.task.init()
-            return 0, model, sharding.create(init, self.mesh, model)
+            return self.first_step, model, sharding.create(init, self.mesh, model)
 
         def read(step: int) -> tuple[int, Any, Any]:
             model = checkpoints.read(step, "weights", self.task.shapes, self.mesh)
-            if step == self.config.steps:
+            if step == self._end:
                 return step, model, None
             shapes = jax.eval_shape(init, self.task.shapes)
             return step, model, checkpoints.read(step, "optimizer", shapes, self.mesh)
 
         return checkpoints.read_newest(read)
 
-    def _validate(self, model: Any, most_batches: int | None = None) -> float:
+    def validate(self, model: Any, most_batches: int | None = None) -> float:
         size = self.config.batch_size // self.config.microbatches(sharding.batch_shards(self.mesh))
         stream = self.task.validation_batches(size, batches.local_rows(size, self.mesh))
         placed = (batches.place(x, size, self.mesh) for x in itertools.islice(stream, most_batches))
-        return mean_loss(self.task.loss, model, placed)
+        return mean_loss(self.task.loss, model, placed, *self.task.fixed)
 
     @contextlib.contextmanager
     def _log(self, start: int) -> Iterator[Log]:
@@ -154,11 +162,11 @@ class Trainer:
                 tracker.finish(log.rows, failed)
 
 
-def mean_loss(loss: Loss, model: Any, stream: Iterable[Any]) -> float:
-    sums = jax.device_get([_summed_loss(loss, model, batch) for batch in stream])
+def mean_loss(loss: Loss, model: Any, stream: Iterable[Any], *fixed: Any) -> float:
+    sums = jax.device_get([_summed_loss(loss, model, batch, *fixed) for batch in stream])
     return math.fsum(x["loss"] for x in sums) / max(sum(int(x["count"]) for x in sums), 1)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _summed_loss(loss: Loss, model: Any, batch: Any) -> dict[str, jax.Array]:
-    return loss(model, batch, False)[1]
+def _summed_loss(loss: Loss, model: Any, batch: Any, *fixed: Any) -> dict[str, jax.Array]:
+    return loss(model, batch, False, *fixed)[1]

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import optax
 
 from kvlab.configs.training import TrainConfig
-from kvlab.model.weights import named_arrays
+from kvlab.model.weights import name_of, named_arrays
 
 
 def rate_share(config: TrainConfig) -> Callable[[Any], Any]:
@@ -21,8 +22,11 @@ def rate_share(config: TrainConfig) -> Callable[[Any], Any]:
     return optax.join_schedules([lambda count: (count + 1) / max(warmup, 1), decay], [warmup])
 
 
-def init_optimizer(config: TrainConfig, model: Any) -> Any:
-    return make_optimizer(config).init(named_arrays(model))
+def init_optimizer(config: TrainConfig, model: Any, steps_taken: int = 0) -> Any:
+    def count(path: jax.tree_util.KeyPath, x: Any) -> Any:
+        return x + steps_taken if name_of(path).endswith("count") else x
+
+    return jax.tree.map_with_path(count, make_optimizer(config).init(named_arrays(model)))
 
 
 def make_optimizer(config: TrainConfig) -> Any:

@@ -14,17 +14,23 @@ from kvlab.configs.training import TrainConfig
 from kvlab.model.weights import named_arrays, with_arrays
 from kvlab.train.optimizer import make_optimizer, rate_share
 
-# (model, batch, remat) -> the summed objective, and sums to report: at least the "loss" and the
-# "count" of what all of them sum over.
-Loss = Callable[[Any, Any, bool], tuple[Array, dict[str, Array]]]
+# (model, batch, remat, *fixed) -> the summed objective, and sums to report: at least the "loss"
+# and the "count" of what all of them sum over.
+Loss = Callable[..., tuple[Array, dict[str, Array]]]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
 @sharding.follows_mesh
 def train_step(
-    loss: Loss, config: TrainConfig, model: Any, optimizer: Any, batch: Any, steps_taken: Array
+    loss: Loss,
+    config: TrainConfig,
+    model: Any,
+    optimizer: Any,
+    batch: Any,
+    steps_taken: Array,
+    *fixed: Any,
 ) -> tuple[Any, Any, dict[str, Array]]:
-    means, gradients = mean_loss_and_gradients(loss, config, model, batch)
+    means, gradients = mean_loss_and_gradients(loss, config, model, batch, *fixed)
     weights = named_arrays(model)
     updates, optimizer = make_optimizer(config).update(gradients, optimizer, weights)
     metrics = means | {
@@ -37,12 +43,12 @@ def train_step(
 
 @sharding.follows_mesh
 def mean_loss_and_gradients(
-    loss: Loss, config: TrainConfig, model: Any, batch: Any
+    loss: Loss, config: TrainConfig, model: Any, batch: Any, *fixed: Any
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """Sums over microbatches and divides once, so that each token weighs the same."""
 
     def summed(piece: Any) -> Any:
-        gradients, sums = jax.grad(loss, has_aux=True)(model, piece, config.remat)
+        gradients, sums = jax.grad(loss, has_aux=True)(model, piece, config.remat, *fixed)
         return sharding.constrain_weights(gradients), sums
 
     def cut(x: Array) -> Array:  # each piece takes rows from every device

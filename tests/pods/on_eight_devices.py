@@ -153,3 +153,22 @@ def test_training_and_scoring_on_a_mesh_equal_one_device_and_compile_once(tmp_pa
 def test_a_mesh_that_does_not_fit_is_told_what_would(options, message):
     with pytest.raises(kvlab.KvlabError, match=message):
         kvlab.fit(trainable_config(), **options)
+
+
+def test_compressing_pca_and_the_predictor_on_a_mesh_equal_one_device(tmp_path):
+    (text := tmp_path / "text.txt").write_text(TEXT)
+    problems = "".join(
+        f'{{"problem": "{n}", "answer": 1, "response": "{n} is # 1"}}\n' for n in range(9)
+    )
+    (given := tmp_path / "problems.jsonl").write_text(problems)
+    model, found = random_model(trainable_config()), []
+    for name, mesh in (("one", None), ("eight", "fsdp=4,tensor=2")):
+        on = {"mesh": mesh, "out": tmp_path / name}
+        sizes = {"calibration_tokens": 4096, "batch_size": 8, "steps": 4}
+        small = kvlab.compress(model, text, cache_ratio=0.75, ranks="learned", **sizes, **on)
+        (layer,) = kvlab.pca(small.model, data=text, max_tokens=128).models[0].layers
+        on |= {"out": tmp_path / f"{name}-predictor", "responses": given, "answer_marker": "#"}
+        predictor = kvlab.train_dynts(model, given, **on)
+        found.append([layer.effective_rank, layer.keys.effective_rank, predictor.rank_correlation])
+        found[-1].append(small.kl)
+    np.testing.assert_allclose(found[1], found[0], rtol=0.05)

@@ -2,11 +2,14 @@
 
 import io
 import zlib
+from pathlib import Path
 from typing import Any
 
 import jinja2
 import matplotlib as mpl
 from matplotlib.figure import Figure
+
+from kvlab.files import write_bytes
 
 _COLOURS = {
     "mha": "#444444",
@@ -52,7 +55,18 @@ def svg(figure: Figure) -> str:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
+def write_png(figure: Figure, path: Path) -> None:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=110, metadata={"Software": None})
+    write_bytes(path, image.getvalue())
+
+
+def plain(text: str) -> str:
+    """A label that Matplotlib neither reads as a formula nor leaves out of a legend."""
+    return "\u200b" * text.startswith("_") + text.replace("$", r"\$")
+
+
 def page(template: str, **content: Any) -> str:
     """Everything is escaped, unless the template marks it safe."""
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("kvlab.eval"), autoescape=True)
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("kvlab"), autoescape=True)
     return templates.get_template(template).render(**content)

@@ -1,0 +1,109 @@
+"""Each policy's KL from the full cache, while a model is fed GSM8K's own solutions.
+
+    python -m benchmarks.retention_kl MODEL gsm8k_train.jsonl gsm8k_test.jsonl --out FOLDER
+
+DynTS's predictor learns from the first file, and the second is scored.
+"""
+
+import argparse
+import functools
+import itertools
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import kvlab
+from benchmarks.results import Results
+from kvlab import files
+from kvlab.inference import budgeted
+from kvlab.inference.prompts import encode, read_prompts
+from kvlab.model.decoder import Decoder
+from kvlab.retention import Policy
+from kvlab.retention.base import make_policy
+from kvlab.retention.marker import answer_start, automaton
+
+MARKER = "####"
+step = jax.jit(budgeted.step, static_argnums=4, donate_argnums=1)
+
+
+def read(path: Path, field: str, count: int) -> list[str]:
+    return list(itertools.islice(files.read_field(path, field, "Give GSM8K's own files."), count))
+
+
+def predictions(
+    model: Decoder, prompts: list[np.ndarray], solutions: list[np.ndarray], policy: Policy | None
+) -> Any:
+    """Yields the log-probabilities before each token of the solutions."""
+    lengths = np.array([len(x) for x in solutions])
+    tokens = np.stack([np.pad(x, (0, lengths.max() - len(x))) for x in solutions])
+    logits, kept, _ = read_prompts(model, prompts, lengths.max(), None, policy)
+    for index in range(lengths.max()):
+        yield jax.nn.log_softmax(logits)
+        logits, kept = step(model, kept, tokens[:, index], index + 1 < lengths, policy)
+
+
+@jax.jit
+def divergence(full: Array, ours: Array) -> Array:
+    return jnp.sum(jnp.exp(full) * (full - ours), axis=-1)
+
+
+def mean_and_error(sums: np.ndarray, counts: np.ndarray) -> dict[str, float]:
+    """Per token, with the standard error over solutions."""
+    mean = sums.sum() / counts.sum()
+    error = np.std(sums - mean * counts, ddof=1) * len(sums) ** 0.5 / counts.sum()
+    return {"kl": float(mean), "error": float(error), "tokens": int(counts.sum())}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    for name in ("train", "test"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--out", type=Path, required=True)
+    for name, default in {"budget": 32, "solutions": 32, "traces": 100}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    args = parser.parse_args()
+    model = kvlab.load(args.model)
+    tokenizer, predictor = model.require_tokenizer(), args.out / "predictor"
+    keys = ("model", "budget", "solutions", "traces")
+    results = Results(args.out / "results.json", {key: getattr(args, key) for key in keys})
+
+    def train() -> dict[str, Any]:
+        responses = args.out / "responses.jsonl"
+        files.write_log(
+            responses, ({"response": x} for x in read(args.train, "answer", args.traces))
+        )
+        options: dict[str, Any] = {"answer_marker": MARKER, "limit": args.traces, "instruction": ""}
+        run = kvlab.train_dynts(model, args.train, predictor, responses=responses, **options)
+        own = {"rank_correlation": run.rank_correlation, "top_recall": run.top_recall}
+        return own | {"by_position": vars(run.by_position)}
+
+    results.get("predictor", train)
+    prompts = [encode(model, x, raw=False) for x in read(args.test, "question", args.solutions)]
+    answers = read(args.test, "answer", args.solutions)
+    solutions = [tokenizer.encode(x, add_special_tokens=False) for x in answers]
+    table = automaton(MARKER, tokenizer, model.config.vocab_size)
+    lengths = np.array([len(x) for x in solutions])
+    starts = np.array([answer_start(table, x.tolist()) for x in solutions])
+    index = np.arange(lengths.max())[:, None]
+    parts = {"solution": index < lengths, "final_answer": (index > starts) & (index < lengths)}
+    full = functools.cache(lambda: list(predictions(model, prompts, solutions, None)))
+
+    def measure(name: str) -> dict[str, Any]:
+        own = predictor if name == "dynts" else None
+        policy = make_policy(name, budget=args.budget, beyond_prompt=True, predictor=own)
+        kl = np.array(list(map(divergence, full(), predictions(model, prompts, solutions, policy))))
+        return {
+            key: mean_and_error(kl.sum(axis=0, where=x), x.sum(axis=0)) for key, x in parts.items()
+        }
+
+    for name in ("dynts", "streaming", "h2o", "snapkv", "rkv"):
+        results.get(name, functools.partial(measure, name))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""`kvlab compress`."""
+
+from typing import Annotated
+
+from typer import Option
+
+import kvlab
+from kvlab.cli import options
+from kvlab.cli.output import print_json
+
+
+def compress(
+    model: options.Model,
+    cache_ratio: Annotated[float, Option(help="The most to cache, as a share of the model's.")],
+    out: Annotated[str, Option(help="The run folder to write.")],
+    data: options.Data = None,
+    method: Annotated[str, Option(help="lrkv, mla or gqa.")] = "lrkv",
+    ranks: Annotated[
+        str | None, Option(help="For lrkv: uniform, greedy (default) or learned.")
+    ] = None,
+    steps: Annotated[int, Option(help="Of distilling. 0 skips it.")] = 0,
+    calibration_tokens: Annotated[int, Option(help="How much text to calibrate on.")] = 16_384,
+    context: Annotated[int | None, Option(help="Tokens in a row. Default: up to 1,024.")] = None,
+    settings: options.Settings = None,
+    tokenizer: options.Tokenizer = None,
+    seed: options.Seed = 0,
+    batch_size: options.BatchSize = None,
+    dtype: options.Dtype = None,
+    mesh: options.Mesh = None,
+    coordinator: options.Coordinator = None,
+    num_processes: options.NumProcesses = None,
+    process_id: options.ProcessId = None,
+    plugins: options.Plugins = None,
+    json: options.Json = False,
+) -> None:
+    """Convert an MHA or GQA model so that it caches less. The same command again resumes it.
+
+    Example: kvlab compress --model openai-community/gpt2 --data text/ --cache-ratio 0.5 --out small
+    """
+    options.join(coordinator, num_processes, process_id)
+    result = kvlab.compress(
+        kvlab.load(model, dtype, tokenizer=tokenizer, mesh=mesh),
+        data,
+        cache_ratio=cache_ratio,
+        method=method,
+        ranks=ranks,
+        steps=steps,
+        calibration_tokens=calibration_tokens,
+        context=context,
+        batch_size=batch_size,
+        settings=options.parse_settings(settings),
+        seed=seed,
+        out=out,
+    )
+    if json:
+        print_json(result)
+        return
+    print(
+        f"The cache is {result.cache_ratio:.1%} of the original's: "
+        f"{result.cache_bytes_per_token:,} bytes per token.\n"
+        f"Held-out KL from the original: {result.kl:.4f} nats per token."
+    )
+    for side, by_layer in result.ranks.items():
+        print(f"{side}: {by_layer}")
+    if result.linear_layers:
+        print(f"These layers are linear, and were left as they are: {result.linear_layers}")
+    print(f"Saved in {result.out}")

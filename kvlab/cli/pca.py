@@ -1,0 +1,58 @@
+"""`kvlab pca`."""
+
+from typing import Annotated
+
+from typer import Option
+
+import kvlab
+from kvlab.cli import options
+from kvlab.cli.output import print_json, print_table
+
+_HEADINGS = ("Layer", "Effective heads", "Untrained", "Heads for 90%", "Keys", "Values")
+
+
+def pca(
+    model: Annotated[list[str], Option(help="A Hugging Face name or a folder. Repeatable.")],
+    out: Annotated[str, Option(help="The folder for the numbers and figures.")] = "runs/pca",
+    data: options.Data = None,
+    max_tokens: Annotated[int, Option(help="For the spectra on text. 0 skips them.")] = 8192,
+    text_field: Annotated[str, Option(help="Of JSONL and TFDS records.")] = "text",
+    seed: options.Seed = 0,
+    dtype: options.Dtype = None,
+    mesh: options.Mesh = None,
+    plugins: options.Plugins = None,
+    json: options.Json = False,
+) -> None:
+    """Measure how diverse the heads are, and how compressible the keys and values.
+
+    Example: kvlab pca --model runs/mha --model runs/lrkv --out runs/pca
+    """
+    result = kvlab.pca(
+        model,
+        data=data,
+        max_tokens=max_tokens,
+        text_field=text_field,
+        seed=seed,
+        dtype=dtype,
+        out=out,
+        mesh=mesh,
+    )
+    if json:
+        print_json(result)
+        return
+    for analysis in result.models:
+        print(analysis.name)
+        rows = [
+            (
+                str(layer.layer),
+                *(f"{x.effective_rank:.2f}" for x in (layer, layer.at_init)),
+                str(layer.components_90),
+                *(
+                    f"{x.components_90} of {len(x.cumulative_variance)}" if x else ""
+                    for x in (layer.keys, layer.values)
+                ),
+            )
+            for layer in analysis.layers
+        ]
+        print_table(_HEADINGS, rows)
+    print(f"Keys and Values count the components that reach 90%. Figures and JSON: {result.out}")

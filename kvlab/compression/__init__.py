@@ -1,0 +1,1 @@
+"""Converting a trained model so that it caches less."""

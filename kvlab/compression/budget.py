@@ -1,0 +1,29 @@
+"""From a share of a model's cache to the values that a token may store."""
+
+import math
+from numbers import Real
+
+import jax.numpy as jnp
+
+from kvlab.configs.config import Config
+from kvlab.errors import KvlabError
+from kvlab.model.decoder import Decoder, resolve_dtype
+from kvlab.model.size import model_size
+
+
+def cached_values(config: Config) -> int:
+    return (
+        model_size(config).cache_bytes_per_token // jnp.dtype(resolve_dtype(config.dtype)).itemsize
+    )
+
+
+def values_allowed(model: Decoder, ratio: float, least: int, most: int, method: str) -> int:
+    whole = cached_values(model.config)
+    # Rounded outwards at the top, so that the figures in the message work.
+    low, high = (math.ceil(1e4 * values / whole - 1e-9) / 1e4 for values in (least, most))
+    if not (isinstance(ratio, Real) and least <= ratio * whole + 1e-6 and ratio <= high):
+        raise KvlabError(
+            f"As {method}, this model's cache can be from {low:g} to {high:g} of what it is, not "
+            f"{ratio!r}. Choose a --cache-ratio in that range, or another --method."
+        )
+    return min(math.floor(ratio * whole + 1e-6), most)

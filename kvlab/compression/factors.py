@@ -1,0 +1,145 @@
+"""Fits groups of heads as basis_g (shared + up_g down_g), where the model can absorb the basis.
+
+Without the basis the fit is poor, since any change to a head's keys can be undone in its
+queries, and to its values in the output projection. RoPE leaves one rotation and scale for each
+pair of channels. QK-norm and an output gate leave nothing.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kvlab.compression.calibration import Statistics, roots
+from kvlab.compression.source import Arrays, Layer, linear_arrays
+
+_ROUNDS = 60
+_COVERED_WEIGHT = 0.003  # the shared part still serves a little what a residual covers
+_LEAST_USE = 0.2  # of the shared part by any group. It bounds the size of the cached residuals.
+
+
+@dataclass(frozen=True)
+class Factors:
+    """The residuals' columns are in order of importance, so any first few make a good fit."""
+
+    basis: np.ndarray  # [group, head_dim, head_dim]
+    shared: np.ndarray  # [head_dim, width + 1]
+    up: np.ndarray  # [group, head_dim, rank]
+    down: np.ndarray  # [group, rank, width + 1]
+    gains: np.ndarray  # [rank]: twice the nats that each column saves
+
+    def first(self, rank: int) -> "Factors":
+        return replace(self, up=self.up[..., :rank], down=self.down[:, :rank])
+
+    @property
+    def projection(self) -> np.ndarray:
+        return self.basis @ (self.shared + self.up @ self.down)
+
+
+def fit_factors(
+    layer: Layer, statistics: Statistics, side: str, rank: int, groups: slice = slice(None)
+) -> Factors:
+    """All columns, with the shared part that suits the first `rank`."""
+    config = layer.config
+    fixed = config.qk_norm if side == "key" else config.output_gate
+    rotated = config.rope.rotated(config.head_dim) if config.rope and side == "key" else 0
+    constant = "fitted" if "qkv" in config.biases else "absent"
+    whiten, restore = statistics.whitening(constant if fixed or rotated else "free")
+    weights = getattr(layer, side)[groups] @ whiten
+    root, inverse_root = roots(statistics.metrics[side][groups])
+    if fixed or rotated or config.head_dim > config.width:
+        basis, shared = _align_pairs(weights, root, rank, None if fixed else rotated)
+    else:
+        basis, shared = _align_freely(root @ weights, rank)
+        basis = inverse_root @ basis
+    _, values, down = np.linalg.svd(root @ (weights - basis @ shared), full_matrices=False)
+    up = (np.linalg.solve(basis, weights) - shared) @ down.mT
+    missing = ((0, 0), (0, config.head_dim - down.shape[1]), (0, 0))  # if heads are wider than x
+    up, down = np.pad(up.mT, missing).mT, np.pad(down, missing)
+    gains = np.pad(np.sum(values**2, axis=0), missing[1])
+    # The cached factors have unit variance. This gives them the size of what they replace.
+    size = (
+        1.0
+        if fixed
+        else np.sqrt(
+            np.mean(np.sum(weights**2, axis=-1)) / np.mean(np.sum(shared**2, axis=-1)) + 1e-30
+        )
+    )
+    return Factors(basis / size, size * shared @ restore, size * up, down @ restore, gains)
+
+
+def absorbing_arrays(
+    layer: Layer,
+    statistics: Statistics,
+    key_basis: np.ndarray,
+    value_basis: np.ndarray,
+    values: np.ndarray,
+) -> Arrays:
+    """The query and output projections that undo the bases. `values` is the fitted projection."""
+    constant = (layer.value - values) @ statistics.mean
+    output = value_basis.mT[:, None] @ layer.output
+    return linear_arrays("query", key_basis.mT[:, None] @ layer.query) | {
+        "output.kernel": output.reshape(-1, layer.config.width),
+        "output.bias": layer.output_bias
+        + np.einsum("gv,ghvw->w", constant, layer.output) * (not layer.config.output_gate),
+    }
+
+
+def _uncovered(squares: np.ndarray, rank: int) -> np.ndarray:
+    """Weighs down the outputs that a residual would take care of. `squares` is error error^T."""
+    covered = np.linalg.eigh(squares)[1][..., squares.shape[1] - rank :]
+    return np.eye(squares.shape[1]) - (1 - _COVERED_WEIGHT) * covered @ covered.mT
+
+
+def _align_freely(targets: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    """Alternates between the residuals and a step of subspace iteration for the shared part."""
+    size, width = targets.shape[1:]
+    stacked, squares = targets.reshape(-1, width), targets @ targets.mT
+    shared = np.linalg.eigh(stacked.T @ stacked)[1][:, -size:].T
+    for _ in range(_ROUNDS if rank else 0):
+        used = (stacked @ shared.T).reshape(-1, size, size)
+        used = _uncovered(squares - used @ used.mT, rank) @ used
+        shared = np.linalg.qr(stacked.T @ used.reshape(-1, size))[0].T
+    outputs, scales, inputs = np.linalg.svd(targets, full_matrices=False)
+    left, cosines, right = np.linalg.svd(inputs @ shared.T)
+    scales = np.maximum(scales, 1e-6 * scales.max() + 1e-30)
+    used = (left * np.maximum(cosines, _LEAST_USE)[:, None]) @ right
+    return (outputs * scales[:, None]) @ used, shared
+
+
+def _align_pairs(
+    weights: np.ndarray, root: np.ndarray, rank: int, rotated: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Alternating least squares. With `rotated` None, every basis stays the identity."""
+    groups, size, _ = weights.shape
+    basis, metric = np.tile(np.eye(size), (groups, 1, 1)), root @ root
+    for number in range(_ROUNDS + 1):
+        weighted = basis.mT @ metric
+        shared = np.linalg.solve((weighted @ basis).sum(axis=0), (weighted @ weights).sum(axis=0))
+        if number == _ROUNDS:
+            break
+        if number >= _ROUNDS // 10:  # unaligned heads would mislead the residuals
+            errors = root @ (weights - basis @ shared)
+            metric = root @ _uncovered(errors @ errors.mT, rank) @ root
+        if rotated is not None:
+            basis = _best_rotations(weights, shared, metric, rotated)
+    return basis, shared
+
+
+def _best_rotations(
+    weights: np.ndarray, shared: np.ndarray, metric: np.ndarray, rotated: int
+) -> np.ndarray:
+    """A complex number for each rotated pair, and a real one for each other channel."""
+    size, half = len(shared), rotated // 2
+    turn = np.zeros((size, size))
+    turn[half:rotated, :half], turn[:half, half:rotated] = np.eye(half), -np.eye(half)
+    number = np.r_[:half, :half, half : size - half]  # that each channel takes
+    ties = np.kron(np.eye(2), np.eye(size - half)[number])
+    terms = np.vstack([shared, turn @ shared])
+    normal = ties.T @ (np.tile(metric, (2, 2)) * (terms @ terms.T)) @ ties
+    known = np.sum(np.tile(metric @ weights, (2, 1)) * terms, axis=-1) @ ties
+    ridge = (1e-12 * normal.max() + 1e-60) * np.eye(ties.shape[1])
+    real, imaginary = np.split(np.linalg.solve(normal + ridge, known[..., None])[..., 0], 2, axis=1)
+    lengths, phases = np.hypot(real, imaginary), np.arctan2(imaginary, real)
+    lengths = np.maximum(lengths / (np.sqrt(np.mean(lengths**2, axis=0)) + 1e-30), _LEAST_USE)
+    real, imaginary = ((lengths * f(phases))[:, number, None] for f in (np.cos, np.sin))
+    return real * np.eye(size) + imaginary * turn

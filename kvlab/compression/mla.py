@@ -1,0 +1,156 @@
+"""Conversion to MLA: one whitened SVD over the keys and values of all heads.
+
+RoPE cannot pass through the latent. As in TransMLA (Meng et al., arXiv 2502.07864), each
+frequency's channels are mixed across heads so that a few hold most of it, and only those still
+rotate. Here any frequency may keep any number, so that a full cache keeps the logits.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+
+from kvlab.attention.rope import amplify, frequencies
+from kvlab.compression.budget import cached_values, values_allowed
+from kvlab.compression.calibration import Statistics, roots
+from kvlab.compression.source import (
+    SIDES,
+    Arrays,
+    Layer,
+    assemble,
+    converted_config,
+    grouped_layers,
+    linear_arrays,
+)
+from kvlab.errors import KvlabError
+from kvlab.model.decoder import Decoder
+
+_SPLITS_TRIED = 9
+
+
+def cache_width(model: Decoder, ratio: float) -> int:
+    """Of the latent and the rotary part together."""
+    if model.config.qk_norm or model.config.attention_gate:
+        raise KvlabError("QK-norm and gated heads do not convert to MLA. Use --method lrkv or gqa.")
+    layers, least = len(grouped_layers(model)), 3 if model.config.position_kind == "rope" else 1
+    return (
+        values_allowed(model, ratio, least * layers, cached_values(model.config), "MLA") // layers
+    )
+
+
+def to_mla(model: Decoder, statistics: Mapping[int, Statistics], width: int) -> Decoder:
+    config, sources = model.config, grouped_layers(model)
+
+    def each() -> Iterator[_Rotary]:  # one at a time, since a large model's would not fit
+        for index, layer in sources.items():
+            yield _Rotary.of(Layer.read(layer), statistics[index], config.context)
+
+    # Layers share one config, so they rotate the same components.
+    costs = np.sum([rotary.costs for rotary in each()], axis=0)
+    order = np.argsort(-costs, axis=None, stable=True)
+    most = min(len(order), (width - 1) // 2)
+    counts = np.unique(np.linspace(0, most, _SPLITS_TRIED).round().astype(int))
+    if len(counts) > 1:
+        totals = sum(np.array([x.cost(order[:n], width - 2 * n) for n in counts]) for x in each())
+        counts = counts[[np.argmin(totals)]]
+    kept = np.sort(order[: counts[0]])
+    latent = width - 2 * len(kept)
+    settings = {
+        "attention_scale": next(iter(sources.values())).scale,
+        "mla": {
+            "latent": latent,
+            "rope_dim": 2 * len(kept),
+            "rope_pairs": (kept // costs.shape[1]).tolist(),
+            "value_dim": None,
+            "query_latent": None,
+            "latent_norm": False,
+            "query_bias": "qkv" in config.biases,
+        },
+    }
+    layers = {index: x.arrays(kept, latent) for index, x in zip(sources, each(), strict=True)}
+    return assemble(model, converted_config(model, "mla", settings), layers)
+
+
+@dataclass(frozen=True)
+class _Rotary:
+    """A layer whose keys are split, for each frequency, into principal components over heads."""
+
+    layer: Layer
+    statistics: Statistics
+    components: np.ndarray  # complex [pair, component, width + 1]
+    shares: np.ndarray  # complex [pair, group, component]: the way back to the heads
+    mean_turn: np.ndarray  # complex [pair]: what stands in for a rotation that is dropped
+    costs: np.ndarray  # [pair, component]: of dropping it
+
+    @classmethod
+    def of(cls, layer: Layer, statistics: Statistics, context: int) -> "_Rotary":
+        rope, size = layer.config.rope, layer.config.head_dim
+        half = rope.rotated(size) // 2 if rope else 0
+        speeds, gain = np.zeros(0), 1.0
+        if rope and half:
+            speeds, gain = frequencies(size, rope)[:half], float(amplify(jnp.ones(size), rope)[0])
+        distances = np.geomspace(1, context, 256).round() - 1  # attention spreads about like this
+        mean_turn = np.exp(-1j * speeds[:, None] * distances).mean(axis=1)
+        keys = (layer.key[:, :half] + 1j * layer.key[:, half : 2 * half]).swapaxes(0, 1)
+        diagonal = np.einsum("gii->ig", statistics.metrics["key"])
+        scales = np.sqrt((diagonal[:half] + diagonal[half : 2 * half]) / 2)[..., None]
+        weighted = scales * keys
+        energies, vectors = np.linalg.eigh(weighted @ statistics.moments @ weighted.conj().mT)
+        energies, vectors = energies[:, ::-1], vectors[..., ::-1]
+        size_of = np.sqrt(np.mean(scales**2, axis=1, keepdims=True))  # keeps keys their own size
+        return cls(
+            layer,
+            statistics,
+            vectors.conj().mT @ weighted / size_of,
+            vectors * size_of / scales,
+            gain**2 * mean_turn,
+            np.maximum(energies, 0) * (1 - np.abs(mean_turn[:, None]) ** 2),
+        )
+
+    def cost(self, kept: np.ndarray, latent: int) -> float:
+        targets = self._targets(self._plain(kept))
+        energies = np.linalg.eigvalsh(targets.T @ targets)
+        return self.costs.sum() - self.costs.flat[kept].sum() + energies[:-latent].sum()
+
+    def arrays(self, kept: np.ndarray, latent: int) -> Arrays:
+        layer, plain = self.layer, self._plain(kept)
+        whiten, restore = self._whitening
+        targets = self._targets(plain)
+        directions = np.linalg.eigh(targets.T @ targets)[1][:, ::-1][:, :latent]
+        directions = np.pad(directions, ((0, 0), (0, latent - directions.shape[1])))
+        down, heads = directions.T @ restore, layer.query.shape[1]
+        ups = {side: plain[side] @ whiten @ directions for side in SIDES}
+        constant = (layer.value - ups["value"] @ down) @ self.statistics.mean
+
+        pairs, components = np.unravel_index(kept, self.costs.shape) if len(kept) else (kept, kept)
+        half, keys = len(self.costs), self.components[pairs, components]
+        queries = layer.query[:, :, pairs] + 1j * layer.query[:, :, half + pairs]
+        queries *= self.shares[pairs, :, components].conj().T[:, None, :, None]
+        queries = np.concatenate([layer.query, queries.real, queries.imag], axis=2)
+        return {
+            **linear_arrays("query", queries),
+            **linear_arrays("down", np.vstack([down, keys.real, keys.imag])),
+            **{
+                f"{s}_up.kernel": np.repeat(x, heads, 0).reshape(-1, latent).T
+                for s, x in ups.items()
+            },
+            "output.bias": layer.output_bias + np.einsum("gv,ghvw->w", constant, layer.output),
+        }
+
+    def _plain(self, kept: np.ndarray) -> Arrays:
+        """What goes through the latent."""
+        dropped = ~np.isin(np.arange(self.costs.size), kept).reshape(self.costs.shape)
+        rest = self.mean_turn[:, None, None] * (self.shares * dropped[:, None]) @ self.components
+        rest = rest.swapaxes(0, 1)
+        keys = np.concatenate([rest.real, rest.imag, self.layer.key[:, 2 * len(dropped) :]], axis=1)
+        return {"key": keys, "value": self.layer.value}
+
+    @functools.cached_property
+    def _whitening(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.statistics.whitening("free")
+
+    def _targets(self, plain: Arrays) -> np.ndarray:
+        weighted = np.concatenate([roots(self.statistics.metrics[s])[0] @ plain[s] for s in SIDES])
+        return weighted.reshape(-1, weighted.shape[-1]) @ self._whitening[0]

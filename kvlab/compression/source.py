@@ -1,0 +1,108 @@
+"""The model that is converted: its grouped layers as plain matrices, and the way back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from kvlab.attention import AttentionConfig, SoftmaxAttention
+from kvlab.attention.grouped import GQA
+from kvlab.configs import io
+from kvlab.configs.config import Config
+from kvlab.errors import KvlabError
+from kvlab.hosts import fetch
+from kvlab.model.decoder import Decoder, abstract_model, for_inference
+from kvlab.model.size import pinned_mlp_widths
+from kvlab.model.weights import named_arrays, with_arrays
+from kvlab.sharding import mesh_of, weight_shardings
+
+SIDES = ("key", "value")
+Arrays = dict[str, np.ndarray]
+
+
+def grouped_layers(model: Decoder) -> dict[int, GQA]:
+    """Those that a conversion replaces. They must be all of the model's softmax layers."""
+    layers = {}
+    for index, block in enumerate(model.blocks):
+        if isinstance(block.attention, GQA):
+            layers[index] = block.attention
+        elif isinstance(block.attention, SoftmaxAttention):
+            raise KvlabError(
+                f"Layer {index} has {model.config.layer_variants[index]} attention, and only MHA, "
+                "GQA and MQA convert. Compress the model that this one came from, if there is one."
+            )
+    if not layers:
+        raise KvlabError(
+            "This model has only linear layers, whose state never grows. Use it as it is."
+        )
+    if len({layer.groups for layer in layers.values()}) > 1:
+        raise KvlabError("This model's layers differ in their KV heads. Use one where they agree.")
+    return layers
+
+
+@dataclass(frozen=True)
+class Layer:
+    """In float64. A projection's last input is a constant 1, so its last column is its bias."""
+
+    config: AttentionConfig
+    query: np.ndarray  # [group, head, head_dim, width + 1]
+    key: np.ndarray  # [group, head_dim, width + 1]
+    value: np.ndarray
+    output: np.ndarray  # [group, head, head_dim, width]
+    output_bias: np.ndarray
+    key_gain: np.ndarray | None  # of QK-norm
+
+    @classmethod
+    def read(cls, layer: GQA) -> "Layer":
+        config = layer.config
+        arrays = {name: fetch(x).astype(np.float64) for name, x in named_arrays(layer).items()}
+
+        def affine(name: str, *heads: int) -> np.ndarray:
+            kernel = arrays[f"{name}.kernel"]
+            joined = np.vstack([kernel, arrays.get(f"{name}.bias", 0 * kernel[0])])
+            return joined.T.reshape(layer.groups, *heads, config.head_dim, config.width + 1)
+
+        return cls(
+            config,
+            affine("query", -1),
+            affine("key"),
+            affine("value"),
+            arrays["output.kernel"].reshape(layer.groups, -1, config.head_dim, config.width),
+            arrays.get("output.bias", np.zeros(config.width)),
+            arrays.get("key_norm.gain"),
+        )
+
+
+def linear_arrays(name: str, affine: np.ndarray) -> Arrays:
+    """From [..., width + 1] to a kernel and a bias."""
+    matrix = affine.reshape(-1, affine.shape[-1]).T
+    return {f"{name}.kernel": matrix[:-1], f"{name}.bias": matrix[-1]}
+
+
+def converted_config(model: Decoder, variant: str, settings: Mapping[str, Any]) -> Config:
+    config, layers = model.config, grouped_layers(model)
+    variants = [variant if i in layers else x for i, x in enumerate(config.layer_variants)]
+    changes = {
+        "attention": variant if len(layers) == len(variants) else variants,
+        "max_positions": config.position_limit,
+        "train.learn_ranks": False,
+        # It takes the constant that a fit to centred inputs leaves in the values.
+        "biases": sorted({*config.biases, *([] if config.attention_gate else ["output"])}),
+    }
+    return io.resolve(config, changes | pinned_mlp_widths(config) | dict(settings))
+
+
+def assemble(model: Decoder, config: Config, layers: Mapping[int, Arrays]) -> Decoder:
+    """A new model, which shares every array that `layers` does not replace."""
+    shapes = jax.eval_shape(for_inference, abstract_model(config, model.tokenizer))
+    wanted = named_arrays(shapes)
+    new = {
+        name: np.asarray(x, wanted[name].dtype)
+        for index, arrays in layers.items()
+        for ending, x in arrays.items()
+        if (name := f"blocks.{index}.attention.{ending}") in wanted
+    }
+    new = jax.device_put(new, weight_shardings(new, mesh_of(model)))
+    return with_arrays(shapes, named_arrays(model) | new)

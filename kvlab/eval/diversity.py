@@ -1,0 +1,107 @@
+"""How different a layer's heads are, by PCA of their query-key forms (arXiv 2601.11471)."""
+
+import functools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from kvlab.attention import AttentionConfig, SoftmaxAttention
+from kvlab.hosts import fetch
+from kvlab.inference.budgeted import softmax_layers
+from kvlab.kernels_pallas.tiles import einsum
+from kvlab.model.decoder import Decoder
+
+_ROUNDING = 1e-6  # of float32 cosines: less variance than this, per component, is none
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spectrum:
+    cumulative_variance: list[float]  # the share that the first 1, 2, ... components explain
+    effective_rank: float  # the exponential of the shares' entropy; 0 if nothing varies
+    components_90: int  # that reach 90%
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerAnalysis(Spectrum):
+    """Its own fields are those of the centred heads, whose effective rank is at most heads - 1."""
+
+    layer: int
+    uncentred: Spectrum
+    at_init: Spectrum  # centred, for new weights
+    keys: Spectrum | None = None  # on text, over all KV heads' channels, before RoPE
+    values: Spectrum | None = None
+
+
+@dataclass(frozen=True)
+class ModelAnalysis:
+    name: str
+    attention: str  # the variant of its first softmax layer
+    layers: list[LayerAnalysis]  # the softmax ones
+
+
+def spectrum(covariance: np.ndarray, scale: float | None = None) -> Spectrum:
+    """`scale` is what a variance is judged to be nothing against. By default, the mean one."""
+    variances = np.linalg.eigvalsh(covariance)[::-1]
+    variances[variances <= _ROUNDING * (scale or abs(variances.mean()))] = 0
+    if not variances.any():
+        return Spectrum(
+            cumulative_variance=[1.0] * len(variances), effective_rank=0.0, components_90=0
+        )
+    shares = variances[variances > 0] / variances.sum()
+    running = np.cumsum(variances) / np.cumsum(variances)[-1]
+    return Spectrum(
+        cumulative_variance=running.tolist(),
+        effective_rank=float(np.exp(-np.sum(shares * np.log(shares)))),
+        components_90=int(np.sum(running < 0.9 - 1e-9)) + 1,
+    )
+
+
+def analyse_heads(name: str, model: Decoder, seed: int = 0) -> ModelAnalysis:
+    layers, fresh = [], {}
+    for index, layer in softmax_layers(model).items():
+        cosines = _cosines(_gram(layer))
+        # Layers of the same shapes share a baseline. Making a large one takes seconds.
+        kind = (type(layer), *(x.shape for x in jax.tree.leaves(layer)))
+        if kind not in fresh:
+            fresh[kind] = _centred(_cosines(_gram_at_init(type(layer), layer.config, seed)))
+        centred, uncentred = _centred(cosines), spectrum(cosines, 1)
+        layers.append(
+            LayerAnalysis(**vars(centred), layer=index, uncentred=uncentred, at_init=fresh[kind])
+        )
+    variant = model.config.layer_variants[layers[0].layer] if layers else ""
+    return ModelAnalysis(name, variant, layers)
+
+
+def _centred(cosines: np.ndarray) -> Spectrum:
+    centring = np.eye(len(cosines)) - 1 / len(cosines)
+    return spectrum(centring @ cosines @ centring, len(cosines))
+
+
+def _cosines(gram: Array) -> np.ndarray:
+    products = fetch(gram).astype(np.float64)
+    lengths = np.sqrt(np.maximum(np.diag(products), 1e-100))
+    return products / np.outer(lengths, lengths)
+
+
+def _gram(layer: SoftmaxAttention) -> Float[Array, "head head"]:
+    query, key, _ = layer.projections()
+    return _inner_products(query, jnp.repeat(key, query.shape[1] // key.shape[1], axis=1))
+
+
+@jax.jit
+def _inner_products(query: Array, key: Array) -> Float[Array, "head head"]:
+    """Of the forms Q K^T, which are never built: <A_i, A_j> = sum of Q_i^T Q_j * K_i^T K_j."""
+    cross = functools.partial(einsum, "wa,whb->hab", dtype=jnp.float32)
+
+    def row(head: Array) -> Array:
+        return jnp.sum(cross(query[:, head], query) * cross(key[:, head], key), axis=(1, 2))
+
+    return jax.lax.map(row, jnp.arange(query.shape[1]))
+
+
+def _gram_at_init(variant: type[SoftmaxAttention], config: AttentionConfig, seed: int) -> Array:
+    return _gram(variant(config, nnx.Rngs(seed)))

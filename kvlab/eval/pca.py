@@ -1,0 +1,142 @@
+"""`pca`: head diversity from a model's weights, and the spectra of its keys and values on text."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kvlab import files, hosts, plots
+from kvlab.checkpoints.models import load, loaded
+from kvlab.configs import io
+from kvlab.configs.fields import check_count, check_seed
+from kvlab.data.sources import Source, find_source
+from kvlab.errors import KvlabError
+from kvlab.eval.diversity import ModelAnalysis, analyse_heads, spectrum
+from kvlab.eval.pca_report import diversity_figure, spectra_figure
+from kvlab.eval.windows import cut_windows, default_context, window_batches
+from kvlab.inference.budgeted import softmax_layers
+from kvlab.kernels_pallas.tiles import einsum
+from kvlab.model.decoder import Decoder
+from kvlab.progress import progress_bar
+from kvlab.sharding import MeshLike, batch_shards, follows_mesh, mesh_of
+
+FORMAT_VERSION = 1
+Model = Decoder | str | Path
+
+
+@dataclass(frozen=True)
+class Analysis:
+    models: list[ModelAnalysis]
+    out: Path | None
+
+
+def pca(
+    model: Model | Sequence[Model] | Mapping[str, Model],
+    *,
+    data: str | Path | None = None,
+    max_tokens: int = 8192,
+    text_field: str = "text",
+    seed: int = 0,
+    dtype: str | None = None,
+    out: str | Path | None = None,
+    mesh: MeshLike | None = None,
+    progress: bool = True,
+) -> Analysis:
+    """Analyses every softmax layer of one model or of several, which load one at a time.
+
+    Args:
+        model: A dict gives each its name in the figures.
+        data: Text for the spectra of keys and values. By default, Python's standard library.
+        max_tokens: How much of it to read. With 0, or without a tokenizer, there are no spectra.
+        seed: Of the untrained baseline.
+        dtype: Of the models that it loads.
+        out: A folder for pca.json, diversity.png and spectra.png. None writes nothing.
+    """
+    check_seed(seed)
+    check_count("max_tokens", max_tokens, least=0)
+    if not (named := _named(model)):
+        raise KvlabError("There is no model to analyse. Give at least one --model.")
+    source = find_source(data, io.from_dict({"data.text_field": text_field}).data)
+    folder = None if out is None else Path(out).expanduser()
+    if folder and not (files.is_vacant(folder) or (folder / "pca.json").is_file()):
+        raise KvlabError(f"{folder} exists and holds no earlier PCA. Choose another --out.")
+    analyses = []
+    for name, given in named:
+        one = loaded(given, mesh) if isinstance(given, Decoder) else load(given, dtype, mesh=mesh)
+        if not softmax_layers(one):
+            raise KvlabError(
+                f"{name} has no softmax layer, and so no keys to analyse. Leave it out."
+            )
+        analysis = analyse_heads(name, one, seed)
+        if max_tokens and (one.tokenizer or data is not None):
+            analysis = _with_spectra(analysis, one, source, max_tokens, progress)
+        analyses.append(analysis)
+    if folder and hosts.is_first():
+        content = {"models": [dataclasses.asdict(x) for x in analyses]}
+        files.write_versioned(folder / "pca.json", content, FORMAT_VERSION)
+        plots.write_png(diversity_figure(analyses), folder / "diversity.png")
+        (folder / "spectra.png").unlink(missing_ok=True)
+        if measured := [x for x in analyses if x.layers[0].keys]:
+            plots.write_png(spectra_figure(measured), folder / "spectra.png")
+    return Analysis(analyses, folder)
+
+
+def _named(models: Any) -> list[tuple[str, Model]]:
+    if isinstance(models, Mapping):
+        return list(models.items())
+    listed = [models] if isinstance(models, Model) else list(models)
+    return [
+        ("+".join(dict.fromkeys(x.config.layer_variants)) if isinstance(x, Decoder) else str(x), x)
+        for x in listed
+    ]
+
+
+def _with_spectra(
+    analysis: ModelAnalysis, model: Decoder, source: Source, max_tokens: int, progress: bool
+) -> ModelAnalysis:
+    context = default_context(model)
+    windows = [x for x in cut_windows(model, source.documents(), context, max_tokens) if len(x)]
+    tokens, done = sum(map(len, windows)), 0
+    if tokens < (least := 2 * model.config.width):
+        raise KvlabError(
+            f"The spectra of {analysis.name} need at least {least:,} tokens, and {tokens:,} were "
+            f"read from {source.name}. Add text, raise --max-tokens, or set it to 0."
+        )
+    total: Any = None
+    with progress_bar(analysis.name, tokens, progress) as show:
+        for rows, lengths in window_batches(windows, context, None, batch_shards(mesh_of(model))):
+            model.check_inputs(rows)
+            sums = jax.tree.map(
+                lambda x: hosts.fetch(x).astype(float), _moments(model, rows, lengths)
+            )
+            total = sums if total is None else jax.tree.map(np.add, total, sums)
+            show(done := done + int(lengths.sum()))
+    spectra = jax.tree.map(
+        lambda x: spectrum(x[:-1, :-1] - np.outer(x[-1, :-1], x[-1, :-1]) / tokens), total
+    )
+    layers = [dataclasses.replace(layer, **spectra[layer.layer]) for layer in analysis.layers]
+    return dataclasses.replace(analysis, layers=layers)
+
+
+@jax.jit
+@follows_mesh
+def _moments(model: Decoder, rows: Array, lengths: Array) -> dict[int, dict[str, Array]]:
+    """Sums of outer products of the channels and a constant 1."""
+    real, origin = jnp.arange(rows.shape[1]) < lengths[:, None], jnp.zeros(rows.shape, jnp.int32)
+    inputs = model.hidden_states(rows, real.astype(jnp.int32), taps=["inputs"]).taps["inputs"]
+
+    def moments(heads: Array) -> Array:
+        x = jnp.concatenate([heads.reshape(*rows.shape, -1), real[..., None]], axis=-1)
+        return einsum("bti,btj->ij", x * real[..., None], x, jnp.float32)
+
+    sums = {}
+    for index, layer in softmax_layers(model).items():
+        keys, values = layer.expand(layer.compress(inputs[index], origin), origin)
+        sums[index] = {"keys": moments(keys), "values": moments(values)}
+    return sums

@@ -1,0 +1,59 @@
+"""The figures of a PCA."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from kvlab import plots
+from kvlab.configs.names import HYBRIDS
+from kvlab.eval.diversity import ModelAnalysis
+
+_MARKERS = "os^Dv<>"
+
+
+def diversity_figure(models: Sequence[ModelAnalysis]) -> Figure:
+    """The LRKV paper's figure, with each model's untrained curve dotted."""
+    figure, axes = plots.panels(3, width=4)
+    for place, (ax, title) in enumerate(zip(axes, ("First", "Middle", "Last"), strict=True)):
+        shown = set()
+        for model, style in _styled(models):
+            layer = model.layers[(0, len(model.layers) // 2, -1)[place]]
+            counts = range(1, len(layer.cumulative_variance) + 1)
+            ax.plot(counts, layer.cumulative_variance, **style)
+            ax.plot(counts, layer.at_init.cumulative_variance, ":", lw=1, color=style["color"])
+            shown.add(layer.layer)
+        ax.plot([], ":", color="grey", label="Untrained")
+        ax.axhline(0.9, color="grey", ls="--", lw=1, label="90%")
+        number = f" ({min(shown)})" if len(shown) == 1 else ""
+        ax.set(title=f"{title} layer{number}", xlabel="Components", ylim=(0, 1.03))
+        ax.locator_params(axis="x", integer=True)
+    axes[0].set_ylabel("Cumulative variance of the heads")
+    axes[-1].legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
+
+
+def spectra_figure(models: Sequence[ModelAnalysis]) -> Figure:
+    """The lower a layer stands, the less it loses by compression."""
+    figure, axes = plots.panels(2)
+    for ax, side in zip(axes, ("keys", "values"), strict=True):
+        for model, style in _styled(models):
+            spectra = [getattr(layer, side) for layer in model.layers]
+            shares = [100 * x.components_90 / len(x.cumulative_variance) for x in spectra]
+            ax.plot([layer.layer for layer in model.layers], shares, **style)
+        ax.set(title=side.title(), xlabel="Layer", ylim=(0, None))
+        ax.locator_params(axis="x", integer=True)
+    axes[0].set_ylabel("Components for 90% of the variance (%)")
+    axes[-1].legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
+
+
+def _styled(models: Sequence[ModelAnalysis]) -> Iterator[tuple[ModelAnalysis, dict[str, Any]]]:
+    """A colour for each variant, and a marker for each of its models."""
+    colours: list[Any] = []
+    for model in models:
+        colour = plots.colour(model.name if model.name in HYBRIDS else model.attention)
+        marker = _MARKERS[colours.count(colour) % len(_MARKERS)]
+        colours.append(colour)
+        label = plots.plain(model.name if len(model.name) <= 32 else "…" + model.name[-31:])
+        yield model, {"color": colour, "marker": marker, "ms": 4, "lw": 1.3, "label": label}

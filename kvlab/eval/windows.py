@@ -1,0 +1,47 @@
+"""Documents as consecutive windows of tokens, and those as batches."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from kvlab.data.sources import Document
+from kvlab.kernels_pallas.tiles import power_of_two, round_up
+from kvlab.model.decoder import Decoder
+
+_TOKENS_PER_BATCH = 2048
+_LONGEST_DEFAULT_CONTEXT = 1024
+
+
+def default_context(model: Decoder) -> int:
+    return min(model.config.position_limit, _LONGEST_DEFAULT_CONTEXT)
+
+
+def cut_windows(
+    model: Decoder, documents: Iterable[Document], context: int, budget: int | None
+) -> Iterator[np.ndarray]:
+    tokenizer = model.require_tokenizer()
+    for document in documents:
+        tokens = tokenizer.encode("".join(document))[:budget]
+        yield from np.split(tokens, range(context, len(tokens), context))
+        if budget is not None and not (budget := budget - len(tokens)):
+            return
+
+
+def window_batches(
+    windows: list[np.ndarray], context: int, batch_size: int | None, shards: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Short windows go together, in a few shapes."""
+
+    def width(window: np.ndarray) -> int:
+        return min(power_of_two(len(window), at_least=64), context)
+
+    for size, group in itertools.groupby(sorted(windows, key=len), key=width):
+        alike = list(group)
+        batch = batch_size or shards * max(_TOKENS_PER_BATCH // size, 1)
+        batch = round_up(min(batch, len(alike)), shards)
+        for first in range(0, len(alike), batch):
+            rows, lengths = np.zeros((batch, size), np.int32), np.zeros(batch, np.int32)
+            for index, window in enumerate(alike[first : first + batch]):
+                rows[index, : len(window)], lengths[index] = window, len(window)
+            yield rows, lengths

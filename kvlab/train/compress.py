@@ -1,0 +1,210 @@
+"""`compress`: calibrates, converts, distils and saves."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvlab import hosts
+from kvlab.checkpoints.models import describe, load, loaded
+from kvlab.checkpoints.run_folder import RunFolder
+from kvlab.compression import gqa, lrkv, mla
+from kvlab.compression.budget import cached_values
+from kvlab.compression.calibration import Statistics, calibrate
+from kvlab.compression.source import grouped_layers
+from kvlab.configs import io
+from kvlab.configs.fields import check_count, check_seed
+from kvlab.data.corpus import Batch, Corpus, load_corpus
+from kvlab.errors import KvlabError, unknown
+from kvlab.model.decoder import Decoder
+from kvlab.model.parallel import check_batch
+from kvlab.model.size import model_size
+from kvlab.progress import progress_bar
+from kvlab.sharding import MeshLike, batch_shards, mesh_of
+from kvlab.train import batches
+from kvlab.train.distillation import Distillation
+from kvlab.train.ranks import write_rank_plot
+
+_METHODS, _RANKS = ("lrkv", "mla", "gqa"), ("uniform", "greedy", "learned")
+_TOKENS_PER_CHANNEL = 4  # the least from which a covariance means something
+_TOKENS_PER_BATCH = 1024
+_LONGEST_DEFAULT_CONTEXT = 1024
+_DISTILLING = {"learning_rate": 3e-3, "weight_decay": 0, "decay": "linear", "val_tokens": 2048}
+
+# From the statistics to the model, and to the ranks that it starts at if they are to be learned.
+Converter = Callable[[Mapping[int, Statistics]], tuple[Decoder, np.ndarray | None]]
+
+
+@dataclass(frozen=True)
+class Compression:
+    cache_ratio: float  # measured, against the source model
+    cache_bytes_per_token: int
+    ranks: dict[str, list[int]]  # LRKV's key_rank and value_rank, by layer
+    kl: float  # from the source model on held-out text, in nats per token
+    linear_layers: list[int]  # left as they were
+    out: Path | None
+    model: Decoder = field(repr=False)
+
+
+def compress(
+    model: Decoder | str | Path,
+    data: str | Path | None = None,
+    *,
+    cache_ratio: float,
+    method: str = "lrkv",
+    ranks: str | None = None,
+    steps: int = 0,
+    calibration_tokens: int = 16_384,
+    context: int | None = None,
+    batch_size: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    out: str | Path | None = None,
+    mesh: MeshLike | None = None,
+    progress: bool = True,
+) -> Compression:
+    """Converts an MHA or GQA model so that it caches less. The same call with `out` resumes.
+
+    Args:
+        data: Text to calibrate and distil on, as for `fit`. Some is held out.
+        cache_ratio: The most that the result may cache, as a share of what `model` does.
+        method: "lrkv", "mla" or "gqa".
+        ranks: For LRKV: "uniform", "greedy" (the default) or "learned", which needs steps.
+        steps: Of distilling the attention layers from `model`.
+        context: Tokens in a row. By default the model's, up to 1,024.
+        batch_size: Rows in a step. By default about 1,024 tokens for each device.
+        settings: Changes those of `train` and `data`, such as `{"train.learning_rate": 1e-3}`.
+        out: The run folder to write. None saves nothing.
+    """
+    check_seed(seed)
+    check_count("steps", steps, least=0)
+    ranks = _checked_ranks(method, ranks, steps)
+    changes = io.flatten(settings or {})
+    if stray := [key for key in changes if not key.startswith(("train.", "data."))]:
+        raise KvlabError(f"compress cannot change {stray[0]}. Set only train.* and data.*.")
+    model = loaded(model, mesh)
+    convert = converter(model, method, ranks, cache_ratio)
+    distilling = prepare(model, data, steps, context, batch_size, changes, seed, progress)
+    least = _TOKENS_PER_CHANNEL * model.config.width
+    check_count("calibration_tokens", calibration_tokens, least)
+    identity = {
+        "task": "compress",
+        "model": model.fingerprint(),
+        "data_hash": distilling.corpus.fingerprint[:16],
+        **{"method": method, "ranks": ranks, "cache_ratio": float(cache_ratio), "steps": steps},
+        **{"calibration_tokens": calibration_tokens, "context": distilling.corpus.train.context},
+        **{"batch_size": distilling.config.batch_size, "settings": repr(sorted(changes.items()))},
+        "seed": seed,
+    }
+    with hosts.together():
+        folder = None if out is None else RunFolder(out, identity, {})
+    with folder.claim() if folder else contextlib.nullcontext():
+        if folder and folder.checkpoints.steps():
+            student = load(folder.path, model.dtype, mesh=mesh_of(model))
+            kl = folder.checkpoints.description(steps)["kl"]
+        else:
+            rows = calibration_batches(model, distilling.corpus, calibration_tokens, seed, progress)
+            student, start_ranks = convert(calibrate(model, rows, seed))
+            if steps:
+                stage = folder and RunFolder(folder.path / "distilling", {"task": "distilling"}, {})
+                student, kl = distilling.run(student, start_ranks, stage)
+            else:
+                kl = distilling.divergence(student)
+            if folder:
+                with folder.checkpoints.writer(keep=1) as save:
+                    save(steps, describe(student) | {"kl": kl}, weights=student)
+        if folder and student.config.lrkv_ranks:
+            write_rank_plot(student.config, folder.path)
+    return Compression(
+        cached_values(student.config) / cached_values(model.config),
+        model_size(student.config).cache_bytes_per_token,
+        student.config.lrkv_ranks,
+        kl,
+        sorted(set(range(model.config.num_layers)) - grouped_layers(model).keys()),
+        folder.path if folder else None,
+        student,
+    )
+
+
+def converter(model: Decoder, method: str, ranks: str | None, ratio: float) -> Converter:
+    """Checks the budget now, before any work."""
+    if method == "mla":
+        width = mla.cache_width(model, ratio)
+        return lambda statistics: (mla.to_mla(model, statistics, width), None)
+    if method == "gqa":
+        count = gqa.kv_heads(model, ratio)
+        return lambda statistics: (gqa.to_gqa(model, statistics, count), None)
+    total, size = lrkv.total_rank(model, ratio), model.config.head_dim
+
+    def to_lrkv(statistics: Mapping[int, Statistics]) -> tuple[Decoder, np.ndarray | None]:
+        if ranks == "uniform":
+            return lrkv.to_lrkv(model, statistics, lrkv.uniform_ranks(model, total)), None
+        start = lrkv.greedy_ranks(model, statistics, total)
+        if ranks == "greedy":
+            return lrkv.to_lrkv(model, statistics, start), None
+        held = np.zeros_like(start)
+        layers = list(grouped_layers(model))
+        held[layers] = np.minimum(start[layers] + max(size // 8, 2), size)
+        return lrkv.to_lrkv(model, statistics, start, held), start
+
+    return to_lrkv
+
+
+def prepare(
+    model: Decoder,
+    data: str | Path | None,
+    steps: int,
+    context: int | None,
+    batch_size: int | None,
+    changes: Mapping[str, Any],
+    seed: int,
+    progress: bool,
+) -> Distillation:
+    """The source model's own training settings do not apply."""
+    if context is None:
+        context = min(model.config.context, _LONGEST_DEFAULT_CONTEXT)
+    check_count("context", context, least=2)
+    model.check_length(context)
+    mesh = mesh_of(model)
+    if batch_size is None:
+        batch_size = batch_shards(mesh) * max(_TOKENS_PER_BATCH // context, 1)
+    train = {"steps": max(steps, 1), "batch_size": batch_size, "warmup_steps": steps // 10}
+    defaults = {"context": context, "train": _DISTILLING | train}
+    config = io.from_dict(io.flatten(defaults) | dict(changes))
+    check_batch(config.train.batch_size, mesh)
+    least = max(_TOKENS_PER_CHANNEL * model.config.width, context + 1)
+    corpus = load_corpus(data, config, model.require_tokenizer(), least)
+    model.check_inputs(np.array([[corpus.largest_id]]))
+    return Distillation(model, corpus, config.train, seed, progress)
+
+
+def calibration_batches(
+    model: Decoder, corpus: Corpus, tokens: int, seed: int, progress: bool
+) -> Iterator[Batch]:
+    mesh, context = mesh_of(model), corpus.train.context
+    size = batch_shards(mesh) * max(_TOKENS_PER_BATCH // context, 1)
+    count = -(-min(tokens, len(corpus.train.tokens)) // (size * context))
+    # Another order than distilling's, which so starts on fresh text.
+    stream = corpus.train_batches(size, seed ^ 1, 0, batches.local_rows(size, mesh))
+    with progress_bar("Calibrating", count, progress) as show:
+        for done, batch in enumerate(itertools.islice(stream, count), start=1):
+            yield batches.place(batch, size, mesh)
+            show(done)
+
+
+def _checked_ranks(method: str, ranks: str | None, steps: int) -> str | None:
+    if method not in _METHODS:
+        raise KvlabError(unknown("method", str(method), _METHODS))
+    if ranks is not None and ranks not in _RANKS:
+        raise KvlabError(unknown("kind of ranks", str(ranks), _RANKS))
+    if method != "lrkv":
+        if ranks not in (None, "uniform"):
+            raise KvlabError(f"Only LRKV has ranks by layer. Leave --ranks out for {method}.")
+        return None
+    if ranks == "learned" and steps < 2:
+        raise KvlabError("Learning ranks takes distilling. Give --steps, or use --ranks greedy.")
+    return ranks or "greedy"

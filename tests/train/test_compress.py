@@ -1,0 +1,125 @@
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+import kvlab
+from kvlab.model.weights import named_arrays
+from tests.cli.support import run, run_json
+from tests.kernels_pallas.support import assert_close
+from tests.support import (
+    TEXT,
+    assert_same_arrays,
+    files_in,
+    forward,
+    random_model,
+    random_tokens,
+    trainable_config,
+)
+
+QUICK = {"context": 16, "calibration_tokens": 1024, "batch_size": 8, "progress": False}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compress")
+    (folder / "text.txt").write_text(TEXT)
+    kvlab.save(random_model(trainable_config(num_heads=4)), folder / "source")
+    return folder
+
+
+def compress(folder, **options):
+    return kvlab.compress(folder / "source", folder / "text.txt", **QUICK | options)
+
+
+def test_the_command_writes_an_ordinary_run_and_leaves_the_source_alone(folder, tmp_path, capsys):
+    before, out = files_in(folder), tmp_path / "small"
+    command = (
+        "compress",
+        "--model",
+        folder / "source",
+        "--data",
+        folder / "text.txt",
+        "--out",
+        out,
+    )
+    command += ("--cache-ratio", 0.5, "--calibration-tokens", 1024, "--batch-size", 8)
+    result = run_json(capsys, *command)
+    model = kvlab.load(out)
+    assert result["cache_ratio"] == 0.5
+    assert result["ranks"] == model.config.lrkv_ranks
+    assert result["cache_bytes_per_token"] == 2 * 4 * 8 * 4 / 2
+    assert (out / "ranks.png").exists()
+    assert run_json(capsys, *command) == result
+    assert "holds a different run" in run(capsys, *command, "--steps", 2, status=2).err
+    assert "Choose another --out" in run(capsys, *command, "--out", folder / "source", status=2).err
+    assert files_in(folder) == before
+    kept = kvlab.generate(model, ["Line 1 says"], policy=kvlab.H2O(budget=8), max_new_tokens=9)
+    assert kept.peak_cache_tokens == 8
+    assert kvlab.fit(model=out, data=folder / "text.txt", steps=1).step == 1
+
+
+def test_the_top_of_the_stated_range_keeps_the_logits(folder):
+    with pytest.raises(kvlab.KvlabError, match=r"from 0.25 to 1.25 of") as refused:
+        compress(folder, cache_ratio=0.2)
+    result = compress(folder, cache_ratio=float(re.search(r"to (\S+) of", str(refused.value))[1]))
+    tokens = random_tokens(2, 16)
+    assert_close(
+        forward(result.model, tokens), forward(kvlab.load(folder / "source"), tokens), 2e-4
+    )
+    assert abs(result.kl) < 1e-5
+
+
+@pytest.mark.parametrize(("method", "ranks"), [("lrkv", "learned"), ("mla", None)])
+def test_distilling_lowers_the_kl_trains_only_attention_and_resumes(
+    folder, tmp_path, method, ranks
+):
+    plain = compress(folder, cache_ratio=0.5, method=method)
+    options = {"cache_ratio": 0.5, "method": method, "ranks": ranks, "steps": 60, "out": tmp_path}
+    distilled = compress(folder, **options)
+    assert distilled.kl < 0.9 * plain.kl
+    assert distilled.cache_ratio == 0.5
+    for name, x in named_arrays(kvlab.load(folder / "source")).items():
+        if ".attention." not in name:
+            np.testing.assert_array_equal(named_arrays(distilled.model)[name], x)
+    if ranks:  # as if it had been killed after the search
+        for later in ("checkpoints", "distilling/checkpoints"):
+            shutil.rmtree(tmp_path / later)
+        assert_same_arrays(compress(folder, **options).model, distilled.model)
+
+
+def test_linear_layers_are_left_and_named(folder):
+    source = random_model(trainable_config(num_layers=2, attention=["gdn", "mha"]))
+    result = kvlab.compress(source, folder / "text.txt", cache_ratio=0.7, method="gqa", **QUICK)
+    assert (result.linear_layers, result.cache_ratio, result.ranks) == ([0], 0.5, {})
+    assert_same_arrays(result.model.blocks[0], source.blocks[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cache_ratio": 1.3}, "from 0.25 to 1.25"),
+        ({"cache_ratio": float("nan")}, "from 0.25 to 1.25"),
+        ({"cache_ratio": 0.1, "method": "gqa"}, "As GQA, .* from 0.25 to 1 "),
+        ({"cache_ratio": 0, "method": "mla"}, "As MLA, .* from 0.0469 to 1 "),
+        ({"method": "mal"}, "Did you mean 'mla'"),
+        ({"ranks": "learned"}, "Give --steps"),
+        ({"ranks": "greedy", "method": "mla"}, "Only LRKV has ranks"),
+        ({"calibration_tokens": 100}, "at least 128"),
+        ({"settings": {"width": 8}}, "cannot change width"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_written(folder, tmp_path, options, message):
+    with pytest.raises(kvlab.KvlabError, match=message):
+        compress(folder, **{"cache_ratio": 0.5} | options, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_too_little_text_and_models_that_do_not_convert_are_refused(folder, tmp_path):
+    (tmp_path / "short.txt").write_text(TEXT[:100])
+    with pytest.raises(kvlab.KvlabError, match="needs at least 128"):
+        kvlab.compress(folder / "source", tmp_path / "short.txt", cache_ratio=0.5)
+    for attention, message in {"mla": "only MHA, GQA and MQA", "gdn": "only linear"}.items():
+        with pytest.raises(kvlab.KvlabError, match=message):
+            kvlab.compress(random_model(trainable_config(attention=attention)), cache_ratio=0.5)
