@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from kvlab.eval.perplexity import perplexity as perplexity
     from kvlab.eval.reasoning import reasoning as reasoning
     from kvlab.hosts import join_hosts as join_hosts
+    from kvlab.inference.experts.policies import ExpertPolicy as ExpertPolicy
+    from kvlab.inference.experts.recording import record_routes as record_routes
+    from kvlab.inference.experts.replay import replay_routes as replay_routes
     from kvlab.inference.generation import generate as generate
     from kvlab.inference.steps import decode_step as decode_step
     from kvlab.inference.steps import prefill as prefill
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
     from kvlab.train.dynts import train_dynts as train_dynts
     from kvlab.train.language_model import fit as fit
     from kvlab.train.planning import plan as plan
+    from kvlab.train.routes import train_routes as train_routes
 
 _HOMES = {
     "DynTS": "retention",
@@ -42,6 +46,7 @@ _HOMES = {
     "SnapKV": "retention",
     "StreamingLLM": "retention",
     "Config": "configs.config",
+    "ExpertPolicy": "inference.experts.policies",
     "KvlabError": "errors",
     "build": "model.decoder",
     "compare": "eval.comparison",
@@ -60,8 +65,11 @@ _HOMES = {
     "preset": "configs.io",
     "read_config": "configs.io",
     "reasoning": "eval.reasoning",
+    "record_routes": "inference.experts.recording",
+    "replay_routes": "inference.experts.replay",
     "save": "checkpoints.models",
     "train_dynts": "train.dynts",
+    "train_routes": "train.routes",
     "write_config": "configs.io",
 }
 __all__ = list(_HOMES)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from flax import nnx
 
 from kvlab import hosts
 from kvlab.checkpoints.huggingface import reader, writer
@@ -15,8 +16,9 @@ from kvlab.data.tokenizers import load_tokenizer, tokenizer_from_dict
 from kvlab.errors import KvlabError
 from kvlab.files import as_path, check_vacant, is_remote
 from kvlab.model.decoder import Decoder, abstract_model, for_inference
+from kvlab.model.offloading import NO_MESH, expert_names, move_experts_to_host
 from kvlab.model.parallel import mesh_for
-from kvlab.sharding import MeshLike, weight_shardings
+from kvlab.sharding import MeshLike, mesh_of, weight_shardings
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ def load(
     *,
     tokenizer: str | Path | None = None,
     mesh: MeshLike | None = None,
+    experts_on_host: bool = False,
 ) -> Decoder:
     """Reads a model with its tokenizer. No code from it is run.
 
@@ -40,12 +43,26 @@ def load(
         dtype: "float32" or "bfloat16". By default float32 on a CPU, and bfloat16 elsewhere.
         tokenizer: A hub name, a folder or a tokenizer.json, to use instead of the model's own.
         mesh: Such as "tensor=4", or "auto" for all devices. Each gets only its own part.
+        experts_on_host: Puts no expert on the device. The model then runs with `expert_slots`.
     """
+    if experts_on_host and mesh is not None:
+        raise KvlabError(NO_MESH)
+    model = _read(source, dtype, tokenizer, mesh, experts_on_host)
+    return move_experts_to_host(model) if experts_on_host else model
+
+
+def _read(
+    source: str | Path,
+    dtype: str | None,
+    tokenizer: str | Path | None,
+    mesh: MeshLike | None,
+    experts_on_host: bool,
+) -> Decoder:
     dtype = io.from_dict({"dtype": dtype or "auto"}).dtype
     other = None if tokenizer is None else load_tokenizer(tokenizer)
     path = reader.download(str(source)) if is_hub_name(source) else as_path(source)
     if not is_remote(path) and (path / "config.json").is_file():
-        return reader.read_model(path, str(source), dtype, other, mesh)
+        return reader.read_model(path, str(source), dtype, other, mesh, experts_on_host)
 
     def read(step: int) -> Decoder:
         description = checkpoints.description(step)
@@ -54,7 +71,8 @@ def load(
         config = io.from_dict(description["config"] | {"dtype": dtype}, str(path))
         own = description["tokenizer"] and tokenizer_from_dict(description["tokenizer"])
         shapes = jax.eval_shape(for_inference, abstract_model(config, other or own))
-        return checkpoints.read(step, "weights", shapes, mesh_for(config, mesh))
+        on_host = expert_names(shapes) if experts_on_host else ()
+        return checkpoints.read(step, "weights", shapes, mesh_for(config, mesh), on_host)
 
     if path.name.isdecimal() and path.parent.name == "checkpoints" and path.is_dir():
         checkpoints = Checkpoints(path.parent.parent)
@@ -67,10 +85,17 @@ def load(
     return checkpoints.read_newest(read)
 
 
-def loaded(model: Decoder | str | Path, mesh: MeshLike | None = None) -> Decoder:
-    """For functions that take a model or whatever `load` takes."""
+def loaded(
+    model: Decoder | str | Path, mesh: MeshLike | None = None, experts_on_host: bool = False
+) -> Decoder:
+    """For functions that take a model or whatever `load` takes. The model is left as it is."""
     if not isinstance(model, Decoder):
-        return load(model, mesh=mesh)
+        return load(model, mesh=mesh, experts_on_host=experts_on_host)
+    if experts_on_host:
+        if mesh is not None or mesh_of(model) is not None:
+            raise KvlabError(NO_MESH)
+        return model if model.host_experts else move_experts_to_host(nnx.clone(model))
+    model.require_resident()
     if mesh is None:
         return model
     return jax.device_put(model, weight_shardings(model, mesh_for(model.config, mesh)))
@@ -78,7 +103,7 @@ def loaded(model: Decoder | str | Path, mesh: MeshLike | None = None) -> Decoder
 
 def save(model: Decoder, path: str | Path) -> None:
     """Writes the weights, config and tokenizer to a new or empty folder."""
-    path = as_path(path)
+    path, model = as_path(path), model.require_resident()
     with hosts.together():
         check_vacant(path)
     with Checkpoints(path).writer(keep=1) as write:

@@ -3,11 +3,12 @@
 import contextlib
 import logging
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from kvlab import hosts
 from kvlab.errors import KvlabError, check_version
@@ -92,8 +93,13 @@ class Checkpoints:
         check_version(description.pop("format_version", None), FORMAT_VERSION, str(path))
         return description
 
-    def read(self, step: int, name: str, like: Tree, mesh: Any = None) -> Tree:
-        """Fills a tree of shapes, already sharded. Its dtypes win over the stored ones."""
+    def read(
+        self, step: int, name: str, like: Tree, mesh: Any = None, on_host: Collection[str] = ()
+    ) -> Tree:
+        """Fills a tree of shapes, already sharded. Its dtypes win over the stored ones.
+
+        The arrays named in `on_host` come as NumPy's.
+        """
         wanted = named_arrays(like)
         with self._reading(step) as (orbax, path):
             stored = orbax.metadata(path, checkpointable_name=name).metadata
@@ -104,10 +110,11 @@ class Checkpoints:
                     f"{path} does not fit the code that reads it: {key} has shape {found} there "
                     f"and {needed} here. If a variant of your own has changed, restore its code."
                 )
-        targets = {
+        targets: dict[str, Any] = {
             key: jax.ShapeDtypeStruct(wanted[key].shape, wanted[key].dtype, sharding=sharding)
             for key, sharding in weight_shardings(wanted, mesh).items()
         }
+        targets |= {key: np.empty(wanted[key].shape, wanted[key].dtype) for key in on_host}
         with hosts.together(DamagedCheckpoint), self._reading(step) as (orbax, path):
             arrays = orbax.load(path, targets, checkpointable_name=name)
         # Orbax does not notice a changed byte inside an array.

@@ -11,10 +11,12 @@ from kvlab.cli.compare import compare
 from kvlab.cli.compress import compress
 from kvlab.cli.export import export
 from kvlab.cli.generate import generate
+from kvlab.cli.groups import with_groups
 from kvlab.cli.pca import pca
 from kvlab.cli.perplexity import perplexity
 from kvlab.cli.plan import plan
 from kvlab.cli.reasoning import reasoning
+from kvlab.cli.routes import record_routes, replay_routes, train_routes
 from kvlab.cli.train import train
 from kvlab.cli.train_dynts import train_dynts
 from kvlab.errors import KvlabError
@@ -30,7 +32,7 @@ def _group(summary: str, *commands: Callable[..., None]) -> typer.Typer:
         rich_markup_mode=None,
     )
     for command in commands:
-        group.command()(command)
+        group.command()(with_groups(command))
     return group
 
 
@@ -42,6 +44,9 @@ app = _group(
     generate,
     compress,
     pca,
+    train_routes,
+    record_routes,
+    replay_routes,
     export,
     plan,
 )

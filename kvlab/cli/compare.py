@@ -5,12 +5,13 @@ from typing import Annotated
 from typer import Option
 
 import kvlab
-from kvlab.cli import options
+from kvlab.cli import groups, options
 from kvlab.cli.output import print_json, print_table
 from kvlab.eval.comparison_results import DEFAULT_VARIANTS, HEADINGS
 
 
 def compare(
+    *,
     variants: Annotated[str, Option(help="Names, separated by commas.")] = DEFAULT_VARIANTS,
     preset: Annotated[str, Option(help="A preset's name or a YAML file.")] = "tiny",
     data: options.Data = None,
@@ -22,8 +23,7 @@ def compare(
     settings: options.Settings = None,
     out: Annotated[str | None, Option(help="Default: a folder under runs/.")] = None,
     mesh: options.Mesh = None,
-    plugins: options.Plugins = None,
-    json: options.Json = False,
+    common: groups.Common,
 ) -> None:
     """Train attention variants on the same batches, and report loss, cache and speed.
 
@@ -42,7 +42,7 @@ def compare(
         out=out,
         mesh=mesh,
     )
-    if json:
+    if common.json:
         print_json(result)
         return
     print_table(HEADINGS, result.rows())

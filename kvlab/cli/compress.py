@@ -5,11 +5,12 @@ from typing import Annotated
 from typer import Option
 
 import kvlab
-from kvlab.cli import options
+from kvlab.cli import groups, options
 from kvlab.cli.output import print_json
 
 
 def compress(
+    *,
     model: options.Model,
     cache_ratio: Annotated[float, Option(help="The most to cache, as a share of the model's.")],
     out: Annotated[str, Option(help="The run folder to write.")],
@@ -22,24 +23,20 @@ def compress(
     calibration_tokens: Annotated[int, Option(help="How much text to calibrate on.")] = 16_384,
     context: Annotated[int | None, Option(help="Tokens in a row. Default: up to 1,024.")] = None,
     settings: options.Settings = None,
-    tokenizer: options.Tokenizer = None,
+    loading: groups.Loading,
     seed: options.Seed = 0,
     batch_size: options.BatchSize = None,
-    dtype: options.Dtype = None,
     mesh: options.Mesh = None,
-    coordinator: options.Coordinator = None,
-    num_processes: options.NumProcesses = None,
-    process_id: options.ProcessId = None,
-    plugins: options.Plugins = None,
-    json: options.Json = False,
+    hosts: groups.Hosts,
+    common: groups.Common,
 ) -> None:
     """Convert an MHA or GQA model so that it caches less. The same command again resumes it.
 
     Example: kvlab compress --model openai-community/gpt2 --data text/ --cache-ratio 0.5 --out small
     """
-    options.join(coordinator, num_processes, process_id)
+    hosts.join()
     result = kvlab.compress(
-        kvlab.load(model, dtype, tokenizer=tokenizer, mesh=mesh),
+        loading.load(model, mesh),
         data,
         cache_ratio=cache_ratio,
         method=method,
@@ -52,7 +49,7 @@ def compress(
         seed=seed,
         out=out,
     )
-    if json:
+    if common.json:
         print_json(result)
         return
     print(

@@ -29,15 +29,14 @@ def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
     return parse_overrides(assignments or ())
 
 
-def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
-    """Every process of a job computes the result, and only the first prints it."""
-    from kvlab import hosts
+def parse_names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
-    hosts.join_hosts(coordinator, num_processes, process_id)
-    if hosts.is_joined():
-        results = os.dup(1) if hosts.is_first() else os.open(os.devnull, os.O_WRONLY)
-        sys.stdout = os.fdopen(results, "w")
-        os.dup2(2, 1)  # the collectives' libraries print there
+
+def parse_numbers(flag: str, text: str) -> list[int]:
+    if not all(number.isdecimal() for number in parse_names(text)):
+        raise KvlabError(f"{flag} takes numbers such as 128,256, not {text!r}.")
+    return [int(number) for number in parse_names(text)]
 
 
 Attention = Annotated[str | None, Option(help="A variant or a hybrid, such as mla.")]
@@ -49,7 +48,6 @@ Data = Annotated[
 Dtype = Annotated[
     str | None, Option(help="float32 or bfloat16. Default: float32 on a CPU, else bfloat16.")
 ]
-Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Model = Annotated[
     str, Option(help="A Hugging Face name, a folder in that format, or a run folder.")
 ]
@@ -72,31 +70,12 @@ Tokenizer = Annotated[
     str | None, Option(help="A hub name, folder or tokenizer.json, instead of the model's own.")
 ]
 Mesh = Annotated[str | None, Option(help="Sizes of data, fsdp, expert and tensor: data=2,fsdp=4.")]
-Coordinator = Annotated[
-    str | None, Option(help="HOST:PORT of process 0. Cloud TPU and Slurm need none.")
-]
-NumProcesses = Annotated[int | None, Option(help="With --coordinator: how many there are.")]
-ProcessId = Annotated[int | None, Option(help="With --coordinator: which this is, from 0.")]
 DataDir = Annotated[str | None, Option(help="The folder of prepared TFDS datasets.")]
-Policy = Annotated[str, Option(help="full, streaming, h2o, snapkv, rkv, dynts or your own.")]
-Budget = Annotated[int | None, Option(help="The most tokens that a decode step attends to.")]
-Sinks = Annotated[int | None, Option(help="First tokens that always stay.")]
-Window = Annotated[int | None, Option(help="Latest tokens that always stay.")]
-BySlot = Annotated[bool, Option("--by-slot", help="For streaming: number positions by slot.")]
-BeyondPrompt = Annotated[bool, Option("--beyond-prompt", help="Add each prompt to its budget.")]
-Predictor = Annotated[str | None, Option(help="For dynts: the folder from train-dynts.")]
-KeepShare = Annotated[float | None, Option(help="For dynts: the share of thoughts that stays.")]
+TextField = Annotated[str, Option(help="Of JSONL and TFDS records.")]
 AnswerMarker = Annotated[str | None, Option(help="The text at which an answer starts.")]
-Raw = Annotated[bool, Option("--raw", help="Do not apply the chat template.")]
 MaxNewTokens = Annotated[int, Option(help="The most tokens for each prompt.")]
-Temperature = Annotated[float | None, Option(help="0 is greedy. Default: the model's.")]
-TopK = Annotated[int | None, Option(help="Sample from the K likeliest tokens.")]
-TopP = Annotated[float | None, Option(help="Sample from this much of the mass.")]
 PrefillChunk = Annotated[int | None, Option(help="Read prompts in pieces this long.")]
-Rows = Annotated[int, Option(help="Answers that decode together.")]
-Limit = Annotated[int | None, Option(help="Take only the first problems.")]
-Samples = Annotated[int, Option(help="Answers to each problem.")]
-Responses = Annotated[str | None, Option(help="JSONL with a `response` for each problem.")]
-Instruction = Annotated[
-    str | None, Option(help="Follows each question. Default: a request for a boxed answer.")
+ExpertSlots = Annotated[
+    int | None, Option(help="Keep the experts on the host, and this many a layer on the device.")
 ]
+RoutePredictor = Annotated[str | None, Option(help="The folder from train-routes.")]

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -23,6 +24,12 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*row)
     Console(markup=False).print(table)
+
+
+def print_traffic(experts: Any) -> None:
+    if experts is not None:
+        moved = f"{experts.bytes_moved:,} bytes moved"
+        print(f"Experts: {experts.hit_ratio:.1%} hits, {moved}", file=sys.stderr)
 
 
 def _plain(value: Any) -> Any:

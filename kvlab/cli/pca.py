@@ -5,23 +5,23 @@ from typing import Annotated
 from typer import Option
 
 import kvlab
-from kvlab.cli import options
+from kvlab.cli import groups, options
 from kvlab.cli.output import print_json, print_table
 
 _HEADINGS = ("Layer", "Effective heads", "Untrained", "Heads for 90%", "Keys", "Values")
 
 
 def pca(
+    *,
     model: Annotated[list[str], Option(help="A Hugging Face name or a folder. Repeatable.")],
     out: Annotated[str, Option(help="The folder for the numbers and figures.")] = "runs/pca",
     data: options.Data = None,
     max_tokens: Annotated[int, Option(help="For the spectra on text. 0 skips them.")] = 8192,
-    text_field: Annotated[str, Option(help="Of JSONL and TFDS records.")] = "text",
+    text_field: options.TextField = "text",
     seed: options.Seed = 0,
     dtype: options.Dtype = None,
     mesh: options.Mesh = None,
-    plugins: options.Plugins = None,
-    json: options.Json = False,
+    common: groups.Common,
 ) -> None:
     """Measure how diverse the heads are, and how compressible the keys and values.
 
@@ -37,7 +37,7 @@ def pca(
         out=out,
         mesh=mesh,
     )
-    if json:
+    if common.json:
         print_json(result)
         return
     for analysis in result.models:

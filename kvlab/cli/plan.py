@@ -6,11 +6,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 import kvlab
-from kvlab.cli import options
+from kvlab.cli import groups, options
 from kvlab.cli.output import print_json
 
 
 def plan(
+    *,
     config: Annotated[str, Argument(metavar="PRESET_OR_YAML", help="Such as lrkv-6.3b.")],
     topology: Annotated[str, Option(help="Such as v5e:16x16 or v5p:4x4x4.")],
     attention: options.Attention = None,
@@ -18,8 +19,7 @@ def plan(
     dtype: options.Dtype = None,
     settings: options.Settings = None,
     mesh: options.Mesh = None,
-    plugins: options.Plugins = None,
-    json: options.Json = False,
+    common: groups.Common,
 ) -> None:
     """Compile the training step for a TPU pod, without one, and report whether it fits.
 
@@ -35,7 +35,7 @@ def plan(
         settings=options.parse_settings(settings),
         mesh=mesh,
     )
-    if json:
+    if common.json:
         print_json(result)
         return
     axes = ",".join(f"{axis}={size}" for axis, size in result.mesh.items())

@@ -6,11 +6,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 import kvlab
-from kvlab.cli import options
+from kvlab.cli import groups, options
 from kvlab.cli.output import print_json
 
 
 def train(
+    *,
     config: Annotated[str | None, Argument(metavar="PRESET_OR_YAML", help="Such as tiny.")] = None,
     model: Annotated[str | None, Option(help="Start from this hub model or folder.")] = None,
     tokenizer: options.Tokenizer = None,
@@ -31,11 +32,8 @@ def train(
     out: Annotated[str | None, Option(help="Default: runs/PRESET-ATTENTION.")] = None,
     wandb: Annotated[str | None, Option(metavar="PROJECT", help="Also log to wandb.")] = None,
     mesh: options.Mesh = None,
-    coordinator: options.Coordinator = None,
-    num_processes: options.NumProcesses = None,
-    process_id: options.ProcessId = None,
-    plugins: options.Plugins = None,
-    json: options.Json = False,
+    hosts: groups.Hosts,
+    common: groups.Common,
 ) -> None:
     """Train a language model. The same command again resumes it.
 
@@ -43,7 +41,7 @@ def train(
     """
     from kvlab.configs.io import given
 
-    options.join(coordinator, num_processes, process_id)
+    hosts.join()
     source = given({"data.text_field": text_field, "data.split": split, "data.tfds_dir": data_dir})
     name = Path(model or config or "").name.removesuffix(".yaml")
     name += "-tuned" if model else f"-{attention}" if attention else ""
@@ -64,7 +62,7 @@ def train(
         mesh=mesh,
         wandb=wandb,
     )
-    if json:
+    if common.json:
         print_json(run)
     else:
         print(f"Step {run.step}: validation loss {run.val_loss:.4f}, {run.params:,} parameters.")

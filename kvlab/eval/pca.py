@@ -16,10 +16,11 @@ from kvlab.checkpoints.models import load, loaded
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
 from kvlab.data.sources import Source, find_source
+from kvlab.data.windows import cut_windows
 from kvlab.errors import KvlabError
 from kvlab.eval.diversity import ModelAnalysis, analyse_heads, spectrum
 from kvlab.eval.pca_report import diversity_figure, spectra_figure
-from kvlab.eval.windows import cut_windows, default_context, window_batches
+from kvlab.eval.windows import default_context, window_batches
 from kvlab.inference.budgeted import softmax_layers
 from kvlab.kernels_pallas.tiles import einsum
 from kvlab.model.decoder import Decoder
@@ -101,7 +102,11 @@ def _with_spectra(
     analysis: ModelAnalysis, model: Decoder, source: Source, max_tokens: int, progress: bool
 ) -> ModelAnalysis:
     context = default_context(model)
-    windows = [x for x in cut_windows(model, source.documents(), context, max_tokens) if len(x)]
+    windows = [
+        x
+        for x in cut_windows(model.require_tokenizer(), source.documents(), context, max_tokens)
+        if len(x)
+    ]
     tokens, done = sum(map(len, windows)), 0
     if tokens < (least := 2 * model.config.width):
         raise KvlabError(

@@ -4,21 +4,26 @@ import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from kvlab.checkpoints.models import loaded
 from kvlab.configs import io
 from kvlab.configs.fields import check_count
 from kvlab.data.sources import find_source
+from kvlab.data.windows import cut_windows
 from kvlab.errors import KvlabError
-from kvlab.eval.windows import cut_windows, default_context, window_batches
+from kvlab.eval.windows import default_context, window_batches
 from kvlab.hosts import fetch
 from kvlab.inference import budgeted
-from kvlab.inference.budgeted import Kept
+from kvlab.inference.budgeted import Forward, Kept
+from kvlab.inference.experts.driver import ExpertCache, with_expert_cache
+from kvlab.inference.experts.policies import ExpertPolicy
+from kvlab.inference.experts.pool import Traffic
+from kvlab.inference.experts.predictor import RoutePredictor
 from kvlab.inference.prompts import read_prompts
 from kvlab.model.decoder import Decoder
 from kvlab.model.losses import token_losses
@@ -37,6 +42,7 @@ class Perplexity:
     tokens: int  # that were scored
     context: int
     cache_bytes_per_token: int
+    experts: Traffic | None = None  # with `expert_slots`
 
 
 def perplexity(
@@ -50,6 +56,9 @@ def perplexity(
     text_field: str = "text",
     split: str = "test",
     data_dir: str | Path | None = None,
+    expert_slots: int | None = None,
+    expert_policy: str | ExpertPolicy | None = None,
+    route_predictor: RoutePredictor | str | Path | None = None,
     mesh: MeshLike | None = None,
     progress: bool = True,
 ) -> Perplexity:
@@ -64,6 +73,7 @@ def perplexity(
         batch_size: Windows at a time, which changes only memory and speed.
         text_field: Of JSONL and TFDS records.
         split, data_dir: Of a TFDS dataset.
+        expert_slots, expert_policy, route_predictor: As for `generate`.
         mesh: Such as "fsdp=4". By default, wherever the model is.
     """
     for name, count in io.given({"context": context, "max_tokens": max_tokens}).items():
@@ -71,11 +81,15 @@ def perplexity(
     check_count("batch_size", 1 if batch_size is None else batch_size)
     choices = {"text_field": text_field, "split": split, "tfds_dir": data_dir and str(data_dir)}
     documents = find_source(data, io.from_dict({"data": choices}).data).documents()
-    model = loaded(model, mesh)
+    model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
     context = context or default_context(model)
     model.check_length(context)
     budgeted.check_policy(model, policy, [1])
-    windows = [x for x in cut_windows(model, documents, context, max_tokens) if len(x) > 1]
+    windows = [
+        x
+        for x in cut_windows(model.require_tokenizer(), documents, context, max_tokens)
+        if len(x) > 1
+    ]
     if not windows:
         raise KvlabError(f"No document in {data} has two tokens, so none can be scored. Add text.")
     tokens, done = sum(len(window) - 1 for window in windows), 0
@@ -86,16 +100,31 @@ def perplexity(
             windows, context, batch_size or (_DECODED_ROWS if policy else None), shards
         ):
             model.check_inputs(rows)
-            if policy is None:
-                sums.extend(fetch(window_losses(model, rows, lengths)))
-            else:
-                first, kept, _ = read_prompts(model, list(rows[:, :1]), rows.shape[1], None, policy)
-                sums.extend(fetch(decoded_losses(model, first, kept, rows, lengths, policy)))
+            sums.extend(fetch(_losses(model, rows, lengths, policy, experts)))
             show(done := done + int(np.maximum(lengths - 1, 0).sum()))
     if not math.isfinite(loss := math.fsum(sums) / tokens):
         raise KvlabError("The loss is not finite. Check the weights, or try --dtype float32.")
     cache = model_size(model.config).cache_bytes_per_token
-    return Perplexity(math.exp(loss), loss, tokens, context, cache)
+    return Perplexity(
+        math.exp(loss), loss, tokens, context, cache, experts.traffic if experts else None
+    )
+
+
+def _losses(
+    model: Decoder, rows: Any, lengths: Any, policy: Policy | None, experts: ExpertCache | None
+) -> Float[Array, " batch"]:
+    if policy is None:
+        if experts is None:
+            return window_losses(model, rows, lengths)
+        real = np.arange(rows.shape[1]) < lengths[:, None]
+        return _summed(model, experts(model, rows, real.astype(np.int32)).hidden, rows, real)
+    first, kept, _ = read_prompts(model, list(rows[:, :1]), rows.shape[1], None, policy, experts)
+    if experts is None:
+        return decoded_losses(model, first, kept, rows, lengths, policy)
+    carry = (jnp.zeros(len(rows)), first, kept)
+    for index in range(1, lengths.max()):
+        carry = _score_and_feed(model, rows, lengths, policy, experts, index, carry)
+    return carry[0]
 
 
 @jax.jit
@@ -103,7 +132,11 @@ def window_losses(
     model: Decoder, rows: Int[Array, "batch time"], lengths: Int[Array, " batch"]
 ) -> Float[Array, " batch"]:
     real = jnp.arange(rows.shape[1]) < lengths[:, None]
-    hidden = model.hidden_states(rows, real.astype(jnp.int32)).hidden
+    return _summed(model, model.hidden_states(rows, real.astype(jnp.int32)).hidden, rows, real)
+
+
+@jax.jit
+def _summed(model: Decoder, hidden: Array, rows: Array, real: Array) -> Float[Array, " batch"]:
     return jnp.sum(token_losses(model, hidden[:, :-1], rows[:, 1:]), axis=1, where=real[:, 1:])
 
 
@@ -112,12 +145,21 @@ def decoded_losses(
     model: Decoder, logits: Array, kept: Kept, rows: Array, lengths: Array, policy: Policy
 ) -> Float[Array, " batch"]:
     """`logits` follow each row's first token, which `kept` holds."""
+    step = functools.partial(_score_and_feed, model, rows, lengths, policy, Decoder.hidden_states)
+    return jax.lax.fori_loop(1, lengths.max(), step, (jnp.zeros(len(rows)), logits, kept))[0]
 
-    def score(index: Array, carry: tuple[Array, Array, Kept]) -> tuple[Array, Array, Kept]:
-        total, logits, kept = carry
-        token = rows[:, index]
-        chosen = jnp.take_along_axis(jax.nn.log_softmax(logits), token[:, None], axis=1)[:, 0]
-        total -= jnp.where(index < lengths, chosen, 0)
-        return total, *budgeted.step(model, kept, token, index + 1 < lengths, policy)
 
-    return jax.lax.fori_loop(1, lengths.max(), score, (jnp.zeros(len(rows)), logits, kept))[0]
+def _score_and_feed(
+    model: Decoder,
+    rows: Array,
+    lengths: Array,
+    policy: Policy,
+    forward: Forward,
+    index: Any,
+    carry: tuple[Array, Array, Kept],
+) -> tuple[Array, Array, Kept]:
+    total, logits, kept = carry
+    token = rows[:, index]
+    chosen = jnp.take_along_axis(jax.nn.log_softmax(logits), token[:, None], axis=1)[:, 0]
+    total -= jnp.where(index < lengths, chosen, 0)
+    return total, *budgeted.step(model, kept, token, index + 1 < lengths, policy, forward)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from kvlab import files, hosts
-from kvlab.checkpoints.models import loaded
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs import io
 from kvlab.configs.fields import check_count
@@ -17,6 +16,10 @@ from kvlab.eval.reasoning_report import write_report
 from kvlab.eval.reasoning_results import Reasoning, Score, wilson_interval
 from kvlab.inference import budgeted
 from kvlab.inference.answering import Answer, answer_problems
+from kvlab.inference.experts.driver import with_expert_cache
+from kvlab.inference.experts.policies import ExpertPolicy
+from kvlab.inference.experts.pool import Traffic
+from kvlab.inference.experts.predictor import RoutePredictor
 from kvlab.inference.prompts import encode
 from kvlab.model.decoder import Decoder
 from kvlab.retention import Policy
@@ -40,6 +43,9 @@ def reasoning(
     prefill_chunk: int | None = None,
     seed: int = 0,
     batch_size: int = 16,
+    expert_slots: int | None = None,
+    expert_policy: str | ExpertPolicy | None = None,
+    route_predictor: RoutePredictor | str | Path | None = None,
     mesh: MeshLike | None = None,
     out: str | Path | None = None,
     progress: bool = True,
@@ -70,18 +76,25 @@ def reasoning(
             raise KvlabError("--responses grades one answer to each row of one --data file.")
         score = _grade(*sets[0], Path(str(responses)), limit)
         return Reasoning(score.accuracy, score.problems, [score], None)
-    model = loaded(model, mesh)
+    model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
     lengths = [len(encode(model, x.prompt, raw)) for _, problems in sets for x in problems]
     for chosen in policies:  # all before any runs
         budgeted.check_policy(model, chosen, lengths)
         if chosen:
             chosen.begin(model, 1)
-    options = {"max_new_tokens": max_new_tokens, "seed": seed, "prefill_chunk": prefill_chunk}
+    options: dict[str, Any] = {
+        "max_new_tokens": max_new_tokens,
+        "seed": seed,
+        "prefill_chunk": prefill_chunk,
+    }
     options |= io.given({"temperature": temperature, "top_k": top_k, "top_p": top_p})
     identity = {"task": "reasoning", "model": model.fingerprint(), "dtype": model.dtype, "raw": raw}
     identity |= options
+    if experts:  # they change no answer, so a run may resume with others
+        options |= {"expert_slots": expert_slots, "expert_policy": experts.pool.policy}
+        options |= {"route_predictor": experts.predictor}
     folder = RunFolder(out or f"runs/reasoning-{files.digest(identity)}", identity, {})
-    scores = []
+    scores, traffic = [], list[Traffic]()
     with folder.claim():
         for source, (name, problems) in zip(sources, sets, strict=True):
             whole = read_problems(source, "test", None, seed, instruction)  # so `limit` may grow
@@ -102,10 +115,15 @@ def reasoning(
                     policy=chosen,
                     options=options,
                     progress=progress,
+                    on_traffic=traffic.append,
                 )
                 scores.append(_summarise(name, problems, chosen, answers))
         result = Reasoning(
-            scores[0].accuracy, scores[0].problems, scores, folder.path / "report.html"
+            scores[0].accuracy,
+            scores[0].problems,
+            scores,
+            folder.path / "report.html",
+            Traffic.total(traffic) if experts else None,
         )
         if hosts.is_first():
             write_report(result, model.require_tokenizer())

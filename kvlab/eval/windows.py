@@ -1,11 +1,10 @@
-"""Documents as consecutive windows of tokens, and those as batches."""
+"""Windows of text as batches."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
-from kvlab.data.sources import Document
 from kvlab.kernels_pallas.tiles import power_of_two, round_up
 from kvlab.model.decoder import Decoder
 
@@ -15,17 +14,6 @@ _LONGEST_DEFAULT_CONTEXT = 1024
 
 def default_context(model: Decoder) -> int:
     return min(model.config.position_limit, _LONGEST_DEFAULT_CONTEXT)
-
-
-def cut_windows(
-    model: Decoder, documents: Iterable[Document], context: int, budget: int | None
-) -> Iterator[np.ndarray]:
-    tokenizer = model.require_tokenizer()
-    for document in documents:
-        tokens = tokenizer.encode("".join(document))[:budget]
-        yield from np.split(tokens, range(context, len(tokens), context))
-        if budget is not None and not (budget := budget - len(tokens)):
-            return
 
 
 def window_batches(

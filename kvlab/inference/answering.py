@@ -1,7 +1,7 @@
 """Has a model answer problems, and writes each batch's answers down before it goes on."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from kvlab import files, hosts
 from kvlab.data.grading import END_OF_THINKING, START_OF_THINKING, is_correct
 from kvlab.data.problems import Problem
 from kvlab.inference import budgeted
+from kvlab.inference.experts.pool import Traffic
 from kvlab.inference.generation import generate
 from kvlab.inference.prompts import encode
 from kvlab.inference.text import Output
@@ -31,6 +32,7 @@ def answer_problems(
     policy: Policy | None,
     options: Mapping[str, Any],
     progress: bool,
+    on_traffic: Callable[[Traffic], None] | None = None,
 ) -> list[Answer]:
     """Skips what `path` already holds, and problems without a gold answer.
 
@@ -58,6 +60,8 @@ def answer_problems(
                 streams=[index * _MOST_SAMPLES + sample for index, sample in keys],
                 **options,
             )
+            if on_traffic and result.experts:
+                on_traffic(result.experts)
             for (index, sample), output in zip(keys, result.outputs, strict=True):
                 thinking = _opens_thinking(model, prompts[index].tolist())
                 response = _with_thinking_tags(model, output)

@@ -1,6 +1,7 @@
 """Feeding tokens to a model whose cache a policy keeps within a budget."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,12 +11,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kvlab.attention import Context, SoftmaxAttention
 from kvlab.errors import KvlabError
-from kvlab.model.decoder import Cache, Decoder
+from kvlab.model.decoder import Cache, Decoder, Pass
 from kvlab.model.packing import Rows, default_positions, reorder
 from kvlab.retention import Policy
 from kvlab.retention import ledger as ledgers
 from kvlab.retention.ledger import Ledger
 from kvlab.sharding import follows_mesh
+
+Forward = Callable[..., Pass]  # `Decoder.hidden_states`, or what stands in for it
 
 
 class Kept(NamedTuple):
@@ -64,17 +67,26 @@ def begin(
     return Kept(cache, empty, memory, prompt_length, jnp.zeros((), int), jnp.zeros(batch, bool))
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5), donate_argnums=1)
 @follows_mesh
-def read(
-    model: Decoder, kept: Kept, tokens: Rows, real: Array, policy: Policy | None, first: bool
+def read_with(
+    forward: Forward,
+    model: Decoder,
+    kept: Kept,
+    tokens: Rows,
+    real: Array,
+    policy: Policy | None,
+    first: bool,
 ) -> tuple[Float[Array, "batch vocab"], Kept]:
     """Feeds a piece of the prompts, padded on the right, and then cuts to the budget."""
-    hidden, kept = _feed(model, kept, tokens, real, policy, in_prompt=True, cache_is_empty=first)
-    last = reorder(hidden, real.sum(axis=1, keepdims=True) - 1)[:, 0]
+    logits, kept = _feed(forward, model, kept, tokens, real, policy, True, first)
     if policy is not None:
-        kept = _make_room(model, kept, policy, jnp.ones(len(tokens), bool), only_one=False)
-    return model.logits(last), kept
+        kept = _make_room(model, kept, jnp.ones(len(tokens), bool), policy, False)
+    return logits, kept
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5), donate_argnums=1)
+def read(model: Decoder, kept: Kept, *rest: Any) -> tuple[Float[Array, "batch vocab"], Kept]:
+    return read_with(Decoder.hidden_states, model, kept, *rest)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -90,16 +102,21 @@ def shrink(kept: Kept, capacity: int) -> Kept:
 
 @follows_mesh
 def step(
-    model: Decoder, kept: Kept, token: Array, running: Array, policy: Policy | None
+    model: Decoder,
+    kept: Kept,
+    token: Array,
+    running: Array,
+    policy: Policy | None,
+    forward: Forward = Decoder.hidden_states,
 ) -> tuple[Float[Array, "batch vocab"], Kept]:
     """Makes room in the running rows, and feeds each its token."""
     if policy is not None:
         only_one = policy.at_once == 1 and "queries" not in policy.needs
-        kept = _make_room(model, kept, policy, running, only_one)
-    hidden, kept = _feed(model, kept, token[:, None], running[:, None], policy, in_prompt=False)
-    return model.logits(hidden[:, 0]), kept._replace(
-        peak=jnp.maximum(kept.peak, filled(model, kept))
+        kept = _make_room(model, kept, running, policy, only_one)
+    logits, kept = _feed(
+        forward, model, kept, token[:, None], running[:, None], policy, False, False
     )
+    return logits, kept._replace(peak=jnp.maximum(kept.peak, filled(model, kept)))
 
 
 def filled(model: Decoder, kept: Kept) -> Array:
@@ -109,33 +126,61 @@ def filled(model: Decoder, kept: Kept) -> Array:
 
 
 def _feed(
+    forward: Forward,
     model: Decoder,
     kept: Kept,
     tokens: Rows,
     real: Array,
     policy: Policy | None,
     in_prompt: bool,
-    cache_is_empty: bool = False,
+    cache_is_empty: bool,
 ) -> tuple[Array, Kept]:
+    """Returns the logits after each row's last token."""
     ids, taps = real.astype(jnp.int32), set[str]()
     if policy is not None:
         taps = {"mass", "queries"} & policy.needs | ({"inputs"} if policy.moves_sinks else set())
-    hidden, cache, found = model.hidden_states(
-        tokens, ids, cache=kept.cache, cache_is_empty=cache_is_empty, taps=taps
+    context = Context(default_positions(ids, kept.cache.next_position), ids)
+    hidden, cache, found = forward(
+        model, tokens, ids, cache=kept.cache, cache_is_empty=cache_is_empty, taps=taps
     )
     assert cache is not None
-    if policy is None:
-        return hidden, kept._replace(cache=cache)
-    context = Context(default_positions(ids, kept.cache.next_position), ids)
-    rating, memory = policy.rate(kept.memory, hidden, tokens, in_prompt)
+    if policy is not None:
+        noted = _note(kept.ledgers, kept.memory, context, tokens, hidden, found, policy, in_prompt)
+        kept = kept._replace(ledgers=noted[0], memory=noted[1])
+    return _last_logits(model, hidden, context), kept._replace(cache=cache)
+
+
+# These three are compiled by themselves when the host drives the layers.
+
+
+@jax.jit
+def _last_logits(model: Decoder, hidden: Array, context: Context) -> Array:
+    if hidden.shape[1] > 1:
+        hidden = reorder(hidden, context.lengths[:, None] - 1)
+    return model.logits(hidden[:, 0])
+
+
+@functools.partial(jax.jit, static_argnums=(6, 7), donate_argnums=0)
+def _note(
+    ledgers: dict[int, Ledger],
+    memory: Any,
+    context: Context,
+    tokens: Rows,
+    hidden: Array,
+    taps: dict[str, dict[int, Array]],
+    policy: Policy,
+    in_prompt: bool,
+) -> tuple[dict[int, Ledger], Any]:
+    rating, memory = policy.rate(memory, hidden, tokens, in_prompt)
     updated = {
-        index: ledger.record(context, tokens, rating, {name: found[name][index] for name in taps})
-        for index, ledger in kept.ledgers.items()
+        index: ledger.record(context, tokens, rating, {name: taps[name][index] for name in taps})
+        for index, ledger in ledgers.items()
     }
-    return hidden, kept._replace(cache=cache, ledgers=updated, memory=memory)
+    return updated, memory
 
 
-def _make_room(model: Decoder, kept: Kept, policy: Policy, running: Array, only_one: bool) -> Kept:
+@functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=1)
+def _make_room(model: Decoder, kept: Kept, running: Array, policy: Policy, only_one: bool) -> Kept:
     def full(kept: Kept) -> Array:
         lengths = next(iter(kept.ledgers.values())).notes.lengths
         return running & (lengths >= policy.limits(kept.prompt_length)[0])

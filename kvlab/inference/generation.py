@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kvlab.checkpoints.models import loaded
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
 from kvlab.configs.sampling import SamplingConfig
@@ -18,6 +18,10 @@ from kvlab.errors import KvlabError
 from kvlab.hosts import fetch
 from kvlab.inference import budgeted
 from kvlab.inference.budgeted import Kept
+from kvlab.inference.experts.driver import ExpertCache, with_expert_cache
+from kvlab.inference.experts.policies import ExpertPolicy
+from kvlab.inference.experts.pool import Traffic
+from kvlab.inference.experts.predictor import RoutePredictor
 from kvlab.inference.loop import Decoding, choose_next, decode_until, halt
 from kvlab.inference.prompts import Prompt, encode, read_prompts
 from kvlab.inference.text import Output, Transcript
@@ -36,6 +40,7 @@ class Generation:
     peak_cache_bytes: int  # that decoding allocated for a whole batch
     prefill_cache_bytes: int  # that reading the prompts did
     decode_tokens_per_s: float | None  # without prefill and compiling; None if no step ran
+    experts: Traffic | None = None  # with `expert_slots`
 
 
 def generate(
@@ -55,6 +60,9 @@ def generate(
     streams: Sequence[int] | None = None,
     batch_size: int | None = None,
     prefill_chunk: int | None = None,
+    expert_slots: int | None = None,
+    expert_policy: str | ExpertPolicy | None = None,
+    route_predictor: RoutePredictor | str | Path | None = None,
     mesh: MeshLike | None = None,
     on_text: Callable[[int, str], None] | None = None,
 ) -> Generation:
@@ -73,6 +81,9 @@ def generate(
         batch_size: How many prompts decode together. By default, all.
         prefill_chunk: Reads prompts this many tokens at a time, which bounds prefill's memory.
             A policy then evicts between the pieces.
+        expert_slots: Keeps the experts on the host, and this many a layer on the device.
+        expert_policy: Which those are, such as "lru" or "expertflow". It never changes a token.
+        route_predictor: For "expertflow": the folder that `train_routes` wrote.
         mesh: Such as "tensor=4". By default, wherever the model is.
         on_text: Called with a prompt's index and each new piece of its text.
     """
@@ -80,7 +91,7 @@ def generate(
     counts = {"max_new_tokens": max_new_tokens, "batch_size": batch_size}
     for name, count in io.given(counts | {"prefill_chunk": prefill_chunk}).items():
         check_count(name, count)
-    model = loaded(model, mesh)
+    model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
     stop = [stop] if isinstance(stop, str) else list(stop)
     if not all(isinstance(x, str) and x for x in stop) or (stop and model.tokenizer is None):
         raise KvlabError("Each stop must be a string that is not empty, and needs a tokenizer.")
@@ -102,15 +113,34 @@ def generate(
         top_p=top_p,
         repetition_penalty=repetition_penalty,
     )
-    job = _Job(model, policy, sampling, max_new_tokens, stop, seed, streams, prefill_chunk, on_text)
+    job = _Job(
+        model,
+        policy,
+        sampling,
+        max_new_tokens,
+        stop,
+        seed,
+        streams,
+        prefill_chunk,
+        on_text,
+        experts,
+    )
     size = batch_size or len(encoded)
+    size = experts.rows_at_once(size) if experts else size
     outputs = [
         output
         for first in range(0, len(encoded), size)
         for output in job.run(encoded[first : first + size], first)
     ]
     speed = job.decoded / job.seconds if job.decoded else None
-    return Generation(outputs, job.peak_tokens, job.peak_bytes, job.prefill_bytes, speed)
+    return Generation(
+        outputs,
+        job.peak_tokens,
+        job.peak_bytes,
+        job.prefill_bytes,
+        speed,
+        experts.traffic if experts else None,
+    )
 
 
 def _sampling(
@@ -151,6 +181,7 @@ class _Job:
     streams: Sequence[int]
     prefill_chunk: int | None
     on_text: Callable[[int, str], None] | None
+    experts: ExpertCache | None
     peak_tokens: int = 0
     peak_bytes: int = 0
     prefill_bytes: int = 0
@@ -189,7 +220,7 @@ class _Job:
         """Prefills, chooses the first tokens, and compiles the loop."""
         batch, new = len(prompts), round_up(self.max_new_tokens, 32)
         logits, kept, reading = read_prompts(
-            self.model, prompts, new, self.prefill_chunk, self.policy
+            self.model, prompts, new, self.prefill_chunk, self.policy, self.experts
         )
         self.prefill_bytes = max(self.prefill_bytes, reading)
         seen = None
@@ -207,12 +238,16 @@ class _Job:
             seen=seen,
         )
         state = choose_next(state, logits, self.sampling)
-        state = decode_until(self.model, state, 0, self.sampling, self.policy)
+        state = self._until(state, 0)
         return jax.block_until_ready(state)
+
+    def _until(self, state: Decoding, count: int) -> Decoding:
+        drive: Any = self.experts.decode_until if self.experts else decode_until
+        return drive(self.model, state, count, self.sampling, self.policy)
 
     def _decode(self, state: Decoding, count: int) -> Decoding:
         started = time.perf_counter()
-        state = decode_until(self.model, state, count, self.sampling, self.policy)
+        state = self._until(state, count)
         if not state.finite:
             raise KvlabError(
                 f"The logits for new token {np.max(state.counts)} are NaN or infinite. Check the "

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from kvlab.configs.sampling import SamplingConfig
 from kvlab.inference import budgeted
-from kvlab.inference.budgeted import Kept
+from kvlab.inference.budgeted import Forward, Kept
 from kvlab.inference.sampling import sample
 from kvlab.model.decoder import Decoder
 from kvlab.retention import Policy
@@ -69,13 +69,21 @@ def decode_until(
     model: Decoder, state: Decoding, count: int, config: SamplingConfig, policy: Policy | None
 ) -> Decoding:
     """Decodes until each row has `count` new tokens or has stopped. Any count compiles once."""
+    step = functools.partial(advance, model, config=config, policy=policy)
+    return _readable(jax.lax.while_loop(functools.partial(unfinished, count=count), step, state))
 
-    def unfinished(state: Decoding) -> Array:
-        return state.finite & jnp.any(state.running & (state.counts < count))
 
-    def step(state: Decoding) -> Decoding:
-        newest = jnp.take_along_axis(state.tokens, state.counts[:, None] - 1, axis=1)
-        logits, kept = budgeted.step(model, state.kept, newest[:, 0], state.running, policy)
-        return choose_next(state._replace(kept=kept), logits, config)
+def unfinished(state: Decoding, count: int) -> Array:
+    return state.finite & jnp.any(state.running & (state.counts < count))
 
-    return _readable(jax.lax.while_loop(unfinished, step, state))
+
+def advance(
+    model: Decoder,
+    state: Decoding,
+    config: SamplingConfig,
+    policy: Policy | None,
+    forward: Forward = Decoder.hidden_states,
+) -> Decoding:
+    newest = jnp.take_along_axis(state.tokens, state.counts[:, None] - 1, axis=1)
+    logits, kept = budgeted.step(model, state.kept, newest[:, 0], state.running, policy, forward)
+    return choose_next(state._replace(kept=kept), logits, config)

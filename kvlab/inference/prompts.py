@@ -1,5 +1,6 @@
 """Prompts as token ids, read into a cache."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from kvlab.data import chat
 from kvlab.errors import KvlabError
 from kvlab.files import is_unicode
 from kvlab.inference import budgeted
-from kvlab.inference.budgeted import Kept
+from kvlab.inference.budgeted import Forward, Kept
 from kvlab.kernels_pallas.tiles import power_of_two, round_up
 from kvlab.model.decoder import Decoder
 from kvlab.retention import Policy
@@ -63,8 +64,13 @@ def read_prompts(
     room: int,
     chunk: int | None,
     policy: Policy | None,
+    forward: Forward | None = None,
 ) -> Prefilled:
-    """Fills a cache that can take `room` more tokens, `chunk` at a time or else all at once."""
+    """Fills a cache that can take `room` more tokens, `chunk` at a time or else all at once.
+
+    With a `forward` of its own, the host drives the layers.
+    """
+    read: Any = functools.partial(budgeted.read_with, forward) if forward else budgeted.read
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
     longest = bucket(int(lengths.max()))
     size, capacity = min(chunk or longest, longest), longest + room
@@ -78,10 +84,10 @@ def read_prompts(
     memory = policy.begin(model, len(prompts)) if policy else None
     kept = budgeted.begin(model, memory, lengths, policy, reading)
     peak_bytes = kept.cache.nbytes
-    logits, kept = budgeted.read(model, kept, tokens[:, :size], real[:, :size], policy, True)
+    logits, kept = read(model, kept, tokens[:, :size], real[:, :size], policy, True)
     for start in range(size, real.shape[1], size):
         piece = np.s_[:, start : start + size]
-        latest, kept = budgeted.read(model, kept, tokens[piece], real[piece], policy, False)
+        latest, kept = read(model, kept, tokens[piece], real[piece], policy, False)
         logits = jnp.where(real[:, start, None], latest, logits)
     return Prefilled(
         logits, kept if reading == capacity else budgeted.shrink(kept, capacity), peak_bytes

@@ -1,6 +1,6 @@
 """One pre-norm layer of the decoder."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
@@ -13,10 +13,19 @@ from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
 from kvlab.model.experts import MixtureOfExperts
 from kvlab.model.mlp import MATRICES, MLP
+from kvlab.model.router import Routes
 from kvlab.sharding import constrain
 
 
+class Midway(NamedTuple):
+    residual: Array
+    normed: Array
+    routes: Routes | None
+
+
 class Block(nnx.Module):
+    """Its two stages can be compiled apart, so that the host can hear the router between them."""
+
     def __init__(self, config: Config, index: int, dtype: str, rngs: nnx.Rngs) -> None:
         layer = config.layer(index, dtype)
         # A stream of its own, so that the rest of the model starts alike in every variant.
@@ -40,17 +49,35 @@ class Block(nnx.Module):
         self, x: Array, context: Context, cache: Any = None
     ) -> tuple[Array, Any, dict[str, Array]]:
         """Returns the outputs, the updated cache, and the taps that this layer has."""
+        midway, cache, taps = self.attend_and_route(x, context, cache)
+        return self.feed_forward(midway), cache, taps
+
+    def attend_and_route(
+        self, x: Array, context: Context, cache: Any
+    ) -> tuple[Midway, Any, dict[str, Array]]:
         inputs = self.attention_norm(x)
         mixed, cache, taps = self.attention.tapped(inputs, context, cache)
-        taps["inputs"] = inputs
-        x = constrain(x + self.residual_scale * mixed, "batch")
-        if isinstance(self.mlp, MLP):
-            out = self.mlp(self.mlp_norm(x))
-        else:
-            out, routes = self.mlp(self.mlp_norm(x), context.segment_ids != 0)
+        midway = self.route(
+            constrain(x + self.residual_scale * mixed, "batch"), context.segment_ids
+        )
+        taps |= {"inputs": inputs, "midway": midway.residual}
+        if routes := midway.routes:
             taps |= {"routes": routes.experts, "balance_loss": routes.balance_loss}
-        taps = {name: tap for name, tap in taps.items() if name in context.taps}
-        return constrain(x + self.residual_scale * out, "batch"), cache, taps
+        return midway, cache, {name: tap for name, tap in taps.items() if name in context.taps}
+
+    def route(self, x: Array, segment_ids: Array) -> Midway:
+        normed = self.mlp_norm(x)
+        routes = None if isinstance(self.mlp, MLP) else self.mlp.router(normed, segment_ids != 0)
+        return Midway(x, normed, routes)
+
+    def feed_forward(self, midway: Midway, routed: Array | None = None) -> Array:
+        """`routed` is the experts' part, if it was computed elsewhere."""
+        if isinstance(self.mlp, MLP):
+            out = self.mlp(midway.normed)
+        else:
+            assert midway.routes is not None
+            out = self.mlp(midway.normed, midway.routes, routed)
+        return constrain(midway.residual + self.residual_scale * out, "batch")
 
 
 def count_params(module: nnx.Module) -> int:

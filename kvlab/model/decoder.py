@@ -1,7 +1,7 @@
 """The decoder: embeddings, blocks that each name their attention, and the output head."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,12 +22,13 @@ from kvlab.kernels_pallas.backend import target_platform
 from kvlab.kernels_pallas.segments import renumber
 from kvlab.kernels_pallas.tiles import einsum
 from kvlab.model.block import Block
+from kvlab.model.host_experts import NOT_RESIDENT, HostExperts, Store
 from kvlab.model.packing import Rows, default_positions, padding_last, reorder
 from kvlab.model.parallel import mesh_for
 from kvlab.model.weights import checksums, name_of, named_arrays
 from kvlab.sharding import MeshLike, constrain, create, entering_layer, follows_mesh
 
-_TOKEN_TAPS = {"inputs", "queries", "routes"}
+_TOKEN_TAPS = {"inputs", "midway", "queries", "routes"}
 _TAPS = {*_TOKEN_TAPS, "mass", "balance_loss"}
 
 
@@ -112,14 +113,16 @@ class Decoder(nnx.Module):
         remat: bool = False,
         taps: Collection[str] = (),
         mass_weights: Array | None = None,
+        run_block: Callable[..., Any] = Block.__call__,
     ) -> Pass:
         """The states after the final norm, and the cache with these tokens added.
 
         `cache_is_empty` promises that there is nothing to attend to in the cache, which saves
-        reading it. `remat` recomputes each block in the backward pass. `taps` names what to
-        return from inside each layer that has it:
+        reading it. `remat` recomputes each block in the backward pass, and `run_block` stands in
+        for calling it. `taps` names what to return from inside each layer that has it:
 
             inputs [batch, time, width]: to its attention, after the norm
+            midway [batch, time, width]: the residual stream after its attention
             queries [batch, time, head, key]
             mass [batch, head, slot]: the attention that the cache's slots get from these tokens,
                 each weighted by `mass_weights`. It needs a cache, and one document to a row.
@@ -154,7 +157,7 @@ class Decoder(nnx.Module):
 
         x, layers = self._embed(tokens, context), []
         tapped: dict[str, dict[int, Array]] = {name: {} for name in taps}
-        run_block = jax.checkpoint(Block.__call__) if remat else Block.__call__
+        run_block = jax.checkpoint(run_block) if remat else run_block
         for index, block in enumerate(self.blocks):
             layer = None if cache is None else cache.layers[index]
             x, layer, found = run_block(*entering_layer(block, x), context, layer)
@@ -178,8 +181,22 @@ class Decoder(nnx.Module):
         return self.config.sampling.stop_tokens or (() if eos is None else (eos,))
 
     def fingerprint(self) -> str:
-        """Of the weights. It is the same in either dtype and on any mesh."""
-        return digest(sorted(checksums(named_arrays(self), "bfloat16").items()), 16)
+        """Of the weights. It is the same in either dtype, and wherever they are."""
+        sums = checksums(named_arrays(self), "bfloat16")
+        for index, store in self.host_experts.items():
+            sums |= {f"blocks.{index}.mlp.experts.{name}": x for name, x in store.checksums.items()}
+        return digest(sorted(sums.items()), 16)
+
+    @property
+    def host_experts(self) -> dict[int, Store]:
+        """By layer. Empty unless the experts were left on the host."""
+        experts = (getattr(block.mlp, "experts", None) for block in self.blocks)
+        return {index: x.store for index, x in enumerate(experts) if isinstance(x, HostExperts)}
+
+    def require_resident(self) -> "Decoder":
+        if self.host_experts:
+            raise KvlabError(NOT_RESIDENT)
+        return self
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

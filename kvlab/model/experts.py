@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from kvlab.attention import AttentionConfig, linear
 from kvlab.configs.experts import MoEConfig
 from kvlab.kernels_pallas import grouped_matmul
+from kvlab.model.host_experts import HostExperts
 from kvlab.model.mlp import MLP
 from kvlab.model.router import Router, Routes
 from kvlab.sharding import on_shards
@@ -48,23 +49,27 @@ def _partial_sum(
     rows = jax.nn.silu(grouped_matmul(rows, gate, sizes)) * grouped_matmul(rows, up, sizes)
     rows = grouped_matmul(rows, down, sizes)
     # Back in the order of choice, so that a token's sum does not depend on its batch.
-    rows = rows[jnp.argsort(order)].reshape(*experts.shape, -1)
-    return jnp.sum(rows * weights[..., None], axis=2)[None, None]
+    return weighted_sum(rows[jnp.argsort(order)], weights)[None, None]
+
+
+def weighted_sum(rows: Float[Array, "row width"], weights: Array) -> Hidden:
+    """From a row for each token and choice."""
+    return jnp.sum(rows.reshape(*weights.shape, -1) * weights[..., None], axis=2)
 
 
 class MixtureOfExperts(nnx.Module):
     def __init__(self, config: MoEConfig, layer: AttentionConfig, rngs: nnx.Rngs) -> None:
         self.router = Router(layer.width, config, rngs)
-        self.experts = Experts(config, layer, rngs)
+        self.experts: Experts | HostExperts = Experts(config, layer, rngs)
         shared = config.shared_width
         self.shared = MLP("swiglu", shared, layer, rngs) if shared else None
         gated = shared and config.shared_gate
         self.shared_gate = linear(layer.width, 1, layer, rngs) if gated else None
 
-    def __call__(self, x: Hidden, real: Bool[Array, "batch time"]) -> tuple[Hidden, Routes]:
-        routes = self.router(x, real)
-        out = self.experts(x, routes)
+    def __call__(self, x: Hidden, routes: Routes, routed: Hidden | None = None) -> Hidden:
+        """`routed` is the experts' part, if it was computed elsewhere."""
+        out = self.experts(x, routes) if routed is None else routed
         if self.shared is not None:
             gate = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x))
             out += gate * self.shared(x)
-        return out, routes
+        return out

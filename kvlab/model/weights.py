@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 Tree = TypeVar("Tree")
 
@@ -22,12 +23,20 @@ def with_arrays(tree: Tree, arrays: Mapping[str, Any]) -> Tree:
     return jax.tree.map_with_path(lambda path, _: arrays[name_of(path)], tree)
 
 
-def checksums(arrays: Mapping[str, jax.Array], dtype: str | None = None) -> dict[str, int]:
+def checksums(arrays: Mapping[str, Any], dtype: str | None = None) -> dict[str, int]:
     """Of each array's bits, after rounding to `dtype`. They are the same on any mesh."""
-    return {name: int(x) for name, x in jax.device_get(_sums_of_bits(arrays, dtype)).items()}
+    on_host = {name: x for name, x in arrays.items() if isinstance(x, np.ndarray)}
+    on_device = {name: x for name, x in arrays.items() if name not in on_host}
+    sums = jax.device_get(_sums_of_bits(on_device, dtype))
+    sums |= {name: _sum_of_bits(x, dtype) for name, x in on_host.items()}
+    return {name: int(x) for name, x in sums.items()}
+
+
+def _sum_of_bits(x: Any, dtype: str | None) -> Any:
+    x = x.astype(dtype or x.dtype)
+    return x.view(f"uint{8 * x.itemsize}").sum(dtype="uint32")
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _sums_of_bits(arrays: Mapping[str, jax.Array], dtype: str | None) -> dict[str, jax.Array]:
-    rounded = {name: x.astype(dtype or x.dtype) for name, x in arrays.items()}
-    return {n: x.view(f"uint{8 * x.itemsize}").sum(dtype="uint32") for n, x in rounded.items()}
+    return {name: _sum_of_bits(x, dtype) for name, x in arrays.items()}

@@ -33,7 +33,7 @@ _METHODS, _RANKS = ("lrkv", "mla", "gqa"), ("uniform", "greedy", "learned")
 _TOKENS_PER_CHANNEL = 4  # the least from which a covariance means something
 _TOKENS_PER_BATCH = 1024
 _LONGEST_DEFAULT_CONTEXT = 1024
-_DISTILLING = {"learning_rate": 3e-3, "weight_decay": 0, "decay": "linear", "val_tokens": 2048}
+_DISTILLING = {"learning_rate": 1.5e-4, "weight_decay": 0, "decay": "linear", "val_tokens": 2048}
 
 # From the statistics to the model, and to the ranks that it starts at if they are to be learned.
 Converter = Callable[[Mapping[int, Statistics]], tuple[Decoder, np.ndarray | None]]

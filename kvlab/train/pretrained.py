@@ -26,7 +26,7 @@ class Pretrained:
         if isinstance(source, Decoder):
             if tokenizer is not None:
                 raise KvlabError("The model is already loaded. Give `tokenizer` to kvlab.load.")
-            model, self._config = source, source.config
+            model, self._config = source.require_resident(), source.config
         else:
             model = load(source, "float32", tokenizer=tokenizer, mesh=mesh)
             self._config = io.resolve(model.config, {"dtype": "auto"})

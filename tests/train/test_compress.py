@@ -76,7 +76,14 @@ def test_distilling_lowers_the_kl_trains_only_attention_and_resumes(
     folder, tmp_path, method, ranks
 ):
     plain = compress(folder, cache_ratio=0.5, method=method)
-    options = {"cache_ratio": 0.5, "method": method, "ranks": ranks, "steps": 60, "out": tmp_path}
+    options = {
+        "cache_ratio": 0.5,
+        "method": method,
+        "ranks": ranks,
+        "steps": 60,
+        "settings": {"train.learning_rate": 0.01},
+        "out": tmp_path,
+    }
     distilled = compress(folder, **options)
     assert distilled.kl < 0.9 * plain.kl
     assert distilled.cache_ratio == 0.5

@@ -27,6 +27,7 @@ from kvlab.data.tokenizers import (
 from kvlab.errors import KvlabError
 from kvlab.files import read_json
 from kvlab.model.decoder import Decoder, abstract_model, for_inference
+from kvlab.model.offloading import expert_names
 from kvlab.model.parallel import mesh_for
 from kvlab.model.weights import named_arrays, with_arrays
 from kvlab.sharding import MeshLike, weight_shardings
@@ -43,8 +44,14 @@ def download(name: str) -> Path:
 
 
 def read_model(
-    folder: Path, source: str, dtype: str, tokenizer: Tokenizer | None, mesh: MeshLike | None
+    folder: Path,
+    source: str,
+    dtype: str,
+    tokenizer: Tokenizer | None,
+    mesh: MeshLike | None,
+    experts_on_host: bool,
 ) -> Decoder:
+    """Experts that stay on the host come as NumPy arrays."""
     stored, config = _read_config(folder, source)
     if tokenizer is None and (folder / "tokenizer.json").exists():
         tokenizer = read_tokenizer(folder / "tokenizer.json")
@@ -63,11 +70,16 @@ def read_model(
         _check_spare(links, tensors, settings)
     except KvlabError as error:
         raise KvlabError(f"{source}: {error}") from None
-    arrays, shardings = {}, weight_shardings(shapes, mesh_for(config, mesh))
+    on_host = expert_names(model) if experts_on_host else ()
+    arrays: dict[str, Any] = {}
+    shardings = weight_shardings(shapes, mesh_for(config, mesh))
     # The largest first, so that its passing copies come while little else is in memory.
     for link in sorted(links, key=lambda link: -sum(shapes[name].size for name in link.ours)):
         for name, x in link.read(lambda name: tensors[name].read(), shapes).items():
-            arrays[name] = _place(x, shapes[name].dtype, shardings[name])
+            if name in on_host:
+                arrays[name] = np.ascontiguousarray(x, shapes[name].dtype)
+            else:
+                arrays[name] = _place(x, shapes[name].dtype, shardings[name])
     return with_arrays(model, arrays)
 
 

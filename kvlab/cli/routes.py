@@ -1,0 +1,134 @@
+"""`kvlab train-routes`, `record-routes` and `replay-routes`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+import kvlab
+from kvlab.cli import groups, options
+from kvlab.cli.output import print_json, print_table
+
+_HEADINGS = ("Policy", "Slots", "Hit ratio", "GB moved", "Modelled stall (s)", "Modelled time (s)")
+
+
+def train_routes(
+    *,
+    model: options.Model,
+    data: Annotated[str, Option(help="Text as for train, or a trace from record-routes.")],
+    out: Annotated[str, Option(help="The folder for the routes and the predictor.")],
+    max_tokens: Annotated[int, Option(help="How much of the text to read.")] = 100_000,
+    epochs: Annotated[int, Option(help="Passes over the routes.")] = 10,
+    learning_rate: Annotated[float, Option(help="Of AdamW.")] = 2e-3,
+    text_field: options.TextField = "text",
+    expert_slots: options.ExpertSlots = None,
+    seed: options.Seed = 0,
+    loading: groups.Loading,
+    common: groups.Common,
+) -> None:
+    """Train ExpertFlow's route predictor for a model. The same command again resumes it.
+
+    Example: kvlab train-routes --model M --data text/ --max-tokens 50000 --out runs/routes
+    """
+    result = kvlab.train_routes(
+        loading.load(model, expert_slots=expert_slots),
+        data,
+        out,
+        max_tokens=max_tokens,
+        epochs=epochs,
+        learning_rate=learning_rate,
+        text_field=text_field,
+        expert_slots=expert_slots,
+        seed=seed,
+    )
+    if common.json:
+        print_json(result)
+        return
+    print(
+        f"Held-out recall: {result.recall:.1%}. Always guessing the most frequent experts: "
+        f"{result.frequent_recall:.1%}."
+    )
+    if result.early_router_recall is not None:
+        print(f"The next layer's router, applied early: {result.early_router_recall:.1%}.")
+    print(f"Saved in {result.out}")
+
+
+def record_routes(
+    *,
+    model: options.Model,
+    texts: groups.Prompts,
+    out: Annotated[str, Option(help="A new .safetensors file.")],
+    max_new_tokens: options.MaxNewTokens = 128,
+    sampling: groups.Sampling,
+    batch_size: options.BatchSize = None,
+    expert_slots: options.ExpertSlots = None,
+    route_predictor: options.RoutePredictor = None,
+    loading: groups.Loading,
+    common: groups.Common,
+) -> None:
+    """Generate, and record which experts each token used.
+
+    Example: kvlab record-routes --model M --prompts prompts.txt --out routes.safetensors
+    """
+    prompts = texts.read()
+    result = kvlab.record_routes(
+        loading.load(model, expert_slots=expert_slots),
+        prompts,
+        out,
+        max_new_tokens=max_new_tokens,
+        batch_size=batch_size,
+        expert_slots=expert_slots,
+        route_predictor=route_predictor,
+        **vars(sampling),
+    )
+    if common.json:
+        print_json(result)
+    else:
+        print(f"Saved {result.tokens:,} tokens of {result.sequences:,} sequences in {result.out}")
+
+
+def replay_routes(
+    *,
+    trace: Annotated[str, Argument(help="From record-routes.")],
+    expert_slots: Annotated[str, Option(help="For each layer. Numbers, separated by commas.")],
+    expert_policy: Annotated[
+        str | None, Option(help="Names, separated by commas. Default: all.")
+    ] = None,
+    batch_size: Annotated[int, Option(help="Rows that decode together.")] = 1,
+    expert_bytes: Annotated[int | None, Option(help="Of one expert. Default: as recorded.")] = None,
+    link_gb_per_s: Annotated[float, Option(help="From the host to the device.")] = 25.0,
+    layer_us: Annotated[float, Option(help="Microseconds for a layer's attention.")] = 200.0,
+    expert_us: Annotated[float, Option(help="Microseconds for each expert that runs.")] = 20.0,
+    token_us: Annotated[float, Option(help="Microseconds for each token in an expert.")] = 0.05,
+    common: groups.Common,
+) -> None:
+    """Size an expert cache from recorded routes, without the model or the hardware.
+
+    Example: kvlab replay-routes routes.safetensors --expert-slots 4,8,16 --link-gb-per-s 12
+    """
+    result = kvlab.replay_routes(
+        trace,
+        options.parse_numbers("--expert-slots", expert_slots),
+        expert_policy=None if expert_policy is None else options.parse_names(expert_policy),
+        batch_size=batch_size,
+        expert_bytes=expert_bytes,
+        link_gb_per_s=link_gb_per_s,
+        layer_us=layer_us,
+        expert_us=expert_us,
+        token_us=token_us,
+    )
+    if common.json:
+        print_json(result)
+        return
+    rows = [
+        (
+            x.policy,
+            str(x.slots),
+            f"{x.hit_ratio:.1%}",
+            *(
+                f"{y:,.3f}"
+                for y in (x.bytes_moved / 1e9, x.modelled_stall_seconds, x.modelled_seconds)
+            ),
+        )
+        for x in result.runs
+    ]
+    print_table(_HEADINGS, rows)

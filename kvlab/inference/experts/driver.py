@@ -1,0 +1,168 @@
+"""Steps through a model's layers from the host, which must hear each router."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kvlab.attention import Context
+from kvlab.checkpoints.models import loaded
+from kvlab.configs.fields import check_count
+from kvlab.configs.sampling import SamplingConfig
+from kvlab.errors import KvlabError
+from kvlab.inference import loop
+from kvlab.inference.experts import policies, scheduler
+from kvlab.inference.experts.policies import ExpertPolicy
+from kvlab.inference.experts.pool import Pool, Traffic, distinct
+from kvlab.inference.experts.predictor import WINDOW, RoutePredictor, predict, predictor_for
+from kvlab.inference.experts.slots import Slots
+from kvlab.model.block import Block, Midway
+from kvlab.model.decoder import Cache, Decoder, Pass
+from kvlab.model.experts import weighted_sum
+from kvlab.retention import Policy
+from kvlab.sharding import MeshLike
+
+
+def with_expert_cache(
+    model: Decoder | str | Path,
+    mesh: MeshLike | None,
+    slots: int | None,
+    policy: str | ExpertPolicy | None,
+    predictor: RoutePredictor | str | Path | None,
+) -> tuple[Decoder, "ExpertCache | None"]:
+    """The loaded model, and an empty cache for its experts if there are slots."""
+    if slots is None:
+        if policy is not None or predictor is not None:
+            raise KvlabError("--expert-policy and --route-predictor need --expert-slots. Add it.")
+        return loaded(model, mesh), None
+    check_count("expert_slots", slots)
+    chosen = policies.expert_policy(policy or ("expertflow" if predictor else policies.DEFAULT))
+    if chosen.forecast == "perfect":
+        raise KvlabError("Only a replay knows the routes in advance. Use kvlab replay-routes.")
+    if chosen.forecast == "predictor" and predictor is None:
+        raise KvlabError("expertflow needs a --route-predictor. Make one with kvlab train-routes.")
+    model = loaded(model, mesh, experts_on_host=True)
+    checked = None if predictor is None else predictor_for(model, predictor)
+    return model, ExpertCache(model, slots, chosen, checked)
+
+
+class ExpertCache:
+    """Stands in for `Decoder.hidden_states`, for rows that are padded on the right."""
+
+    def __init__(
+        self, model: Decoder, slots: int, policy: ExpertPolicy, predictor: RoutePredictor | None
+    ) -> None:
+        stores = model.host_experts
+        self.slots, self.predictor = Slots(list(stores.values())), predictor
+        self.pool = Pool(self.slots, policy, len(stores), model.config.moe.num_experts, slots)
+        self._blocks = [model.blocks[index] for index in stores]
+        self._numbers = {id(block): number for number, block in enumerate(self._blocks)}
+        self._batch_size: int | None = None
+        self._recent = np.zeros((0, WINDOW - 1), np.int32)
+
+    @property
+    def traffic(self) -> Traffic:
+        return self.pool.traffic
+
+    def rows_at_once(self, batch_size: int) -> int:
+        """The scheduler takes two batches, and runs at most `batch_size` rows in a pass."""
+        self._batch_size = batch_size if self.pool.policy.schedule else None
+        return batch_size * (1 + self.pool.policy.schedule)
+
+    def decode_until(
+        self,
+        model: Decoder,
+        state: loop.Decoding,
+        count: int,
+        config: SamplingConfig,
+        policy: Policy | None,
+    ) -> loop.Decoding:
+        """As in `loop`, where a count of 0 only compiles."""
+        if count == 0:
+            running, idle = state.running, state._replace(running=jnp.zeros_like(state.running))
+            state = loop.advance(model, idle, config, policy, self)._replace(running=running)
+            self.slots.compile_runs()
+        while loop.unfinished(state, count):
+            state = loop.advance(model, state, config, policy, self)
+        return state
+
+    def __call__(
+        self,
+        model: Decoder,
+        tokens: Any,
+        segment_ids: Any,
+        cache: Cache | None = None,
+        **options: Any,
+    ) -> Pass:
+        real, chances = np.asarray(segment_ids) != 0, None
+        if self.pool.policy.forecast == "predictor":
+            fresh = cache is None or options.get("cache_is_empty", False)
+            chances = self._predict(model, np.asarray(tokens), real, fresh)
+        passes = []
+        # The other half rides along as padding, so that no attention cache has to move.
+        for part in scheduler.batches(chances, real, self._batch_size):
+            if part.any():
+                self.pool.begin(None if chances is None else chances[part])
+            hidden, cache, taps = model.hidden_states(
+                tokens,
+                jnp.asarray(part, jnp.int32),
+                cache=cache,
+                run_block=self._run_block,
+                **options,
+            )
+            passes.append((hidden, taps))
+        hidden, taps = passes[0] if len(passes) == 1 else _merged(part.any(axis=1), *passes)
+        return Pass(hidden, cache, taps)
+
+    def _predict(
+        self, model: Decoder, tokens: np.ndarray, real: np.ndarray, fresh: bool
+    ) -> np.ndarray:
+        assert self.predictor is not None
+        if fresh:
+            self._recent = np.full((len(tokens), WINDOW - 1), -1, np.int32)
+        text = np.hstack([self._recent, np.where(real, tokens, -1)])
+        latest = real.sum(axis=1, keepdims=True) + np.arange(WINDOW - 1)
+        self._recent = np.take_along_axis(text, latest, axis=1)
+        return np.asarray(predict(self.predictor, model.embedding[...], text))
+
+    def _run_block(
+        self, block: Block, x: Array, context: Context, cache: Any
+    ) -> tuple[Array, Any, Any]:
+        midway, cache, taps = _attend_and_route(block, x, context, cache)
+        if midway.routes is None:
+            return _feed_forward(block, midway, None), cache, taps
+        number, guess = self._numbers[id(block)], None
+        if self.pool.policy.forecast == "router" and number + 1 < len(self._blocks):
+            guess = early_routes(self._blocks[number + 1], midway.residual, context.segment_ids)
+        experts, guess = jax.device_get((midway.routes.experts, guess))
+        self.slots.begin(midway.normed, experts)
+        if len(needed := distinct(experts)):
+            self.pool.serve(number, needed, None if guess is None else distinct(guess))
+        return _feed_forward(block, midway, self.slots.outputs), cache, taps
+
+
+@jax.jit
+def early_routes(block: Block, earlier: Array, segment_ids: Array) -> Array:
+    routes = block.route(earlier, segment_ids).routes
+    assert routes is not None
+    return routes.experts
+
+
+_attend_and_route = jax.jit(Block.attend_and_route, donate_argnums=3)
+
+
+@jax.jit
+def _feed_forward(block: Block, midway: Midway, outputs: Array | None) -> Array:
+    if outputs is None or midway.routes is None:
+        return block.feed_forward(midway)
+    return block.feed_forward(
+        midway, weighted_sum(outputs, midway.routes.weights).astype(outputs.dtype)
+    )
+
+
+@jax.jit
+def _merged(in_second: Array, first: Any, second: Any) -> Any:
+    return jax.tree.map(lambda x, y: jnp.where(in_second, y.T, x.T).T, first, second)

@@ -1,0 +1,50 @@
+"""What each way of caching experts consists of. The router always decides what runs."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from kvlab.errors import KvlabError, unknown
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertPolicy:
+    """Its parts can be combined freely, as for an ablation.
+
+    A forecast says which experts the coming layers will need:
+
+        none       nothing, and the least recently used expert goes first
+        history    those that recent passes needed
+        all        every one
+        router     what the next layer's router says of this layer's state
+        predictor  what the route predictor says of the tokens
+        perfect    the true ones, which only a replay knows
+    """
+
+    forecast: Literal["none", "history", "all", "router", "predictor", "perfect"]
+    shared: bool = True  # one pool for all layers, and not one each
+    schedule: bool = False  # whether it divides two batches anew, by their forecasts
+    ahead: int = 1  # the layers that it loads for in advance
+    threshold: float = 0.5  # the chance of being needed from which an expert is loaded in advance
+
+
+POLICIES = {
+    "lru": ExpertPolicy(forecast="none", shared=False, ahead=0),  # Cache-MoE, arXiv 2312.17238
+    "history": ExpertPolicy(forecast="history"),
+    "prefetch-all": ExpertPolicy(forecast="all"),
+    "early-router": ExpertPolicy(forecast="router"),
+    "expertflow": ExpertPolicy(forecast="predictor", schedule=True),  # arXiv 2410.17954
+    "perfect": ExpertPolicy(forecast="perfect", schedule=True),
+}
+DEFAULT = "early-router"
+
+
+def expert_policy(policy: str | ExpertPolicy) -> ExpertPolicy:
+    if not isinstance(policy, ExpertPolicy):
+        if policy not in POLICIES:
+            raise KvlabError(unknown("expert policy", str(policy), POLICIES))
+        return POLICIES[policy]
+    if policy.forecast not in (known := {x.forecast for x in POLICIES.values()}):
+        raise KvlabError(unknown("forecast", str(policy.forecast), known))
+    if policy.schedule and policy.forecast not in ("predictor", "perfect"):
+        raise KvlabError("Scheduling needs each token's routes. Use the forecast 'predictor'.")
+    return policy

@@ -1,0 +1,87 @@
+"""ExpertFlow's route predictor: a small transformer that reads only tokens, and its folder."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from kvlab.attention import Context
+from kvlab.attention.layers import RMSNorm
+from kvlab.checkpoints.side_models import read_record, read_weights, write_side_model
+from kvlab.configs.config import Config
+from kvlab.errors import KvlabError
+from kvlab.model.block import Block
+from kvlab.model.decoder import Decoder
+
+FORMAT_VERSION = 1
+WINDOW = 16  # the tokens that a prediction sees, its own included
+_NAME = "route-predictor"
+_BODY = Config(num_layers=2, width=128, num_heads=4, head_dim=32, mlp_width=512)
+
+
+class RoutePredictor(nnx.Module):
+    """It takes the model's own embeddings, and so can judge tokens that it never met."""
+
+    def __init__(self, width: int, layers: int, experts: int, model: str, rngs: nnx.Rngs) -> None:
+        self.model, self.layers, self.experts = model, layers, experts  # `model` is its fingerprint
+        self.input_norm, self.output_norm = RMSNorm(width, 1e-12), RMSNorm(_BODY.width, 1e-6)
+        self.inward = nnx.Linear(width, _BODY.width, rngs=rngs)
+        self.blocks = nnx.List(Block(_BODY, i, "float32", rngs) for i in range(_BODY.num_layers))
+        self.outward = nnx.Linear(_BODY.width, layers * experts, rngs=rngs)
+
+    def embed(self, table: Array, tokens: Array) -> Array:
+        """Token -1 stands before the start of a text."""
+        rows = table[tokens].astype(jnp.float32) * (tokens >= 0)[..., None]
+        return self.inward(self.input_norm(rows))
+
+    def mix(self, x: Float[Array, "row window width"]) -> Array:
+        ones = jnp.ones(x.shape[:2], jnp.int32)
+        for block in self.blocks:
+            x = block(x, Context(ones.cumsum(axis=1), ones))[0]
+        return x
+
+    def logits(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows layer expert"]:
+        return self.outward(self.output_norm(x)).reshape(*x.shape[:-1], self.layers, self.experts)
+
+
+@jax.jit
+def predict(
+    predictor: RoutePredictor, table: Array, tokens: Int[Array, "batch lead_and_time"]
+) -> Float[Array, "batch time layer expert"]:
+    """The chances for all but each row's first WINDOW - 1 tokens."""
+
+    def of_row(row: Array) -> Array:
+        windows = np.arange(len(row) - WINDOW + 1)[:, None] + np.arange(WINDOW)
+        return predictor.logits(predictor.mix(predictor.embed(table, row)[windows])[:, -1])
+
+    rows_at_once = max(256 // (tokens.shape[1] - WINDOW + 1), 1)
+    return jax.nn.sigmoid(jax.lax.map(of_row, tokens, batch_size=rows_at_once))
+
+
+def save_route_predictor(predictor: RoutePredictor, folder: Path) -> None:
+    write_side_model(folder, _NAME, {"model": predictor.model}, predictor, FORMAT_VERSION)
+
+
+def new_predictor(model: Decoder, fingerprint: str, seed: int) -> RoutePredictor:
+    config = model.config
+    layers = sum(map(config.moe.is_sparse, range(config.num_layers)))
+    return RoutePredictor(config.width, layers, config.moe.num_experts, fingerprint, nnx.Rngs(seed))
+
+
+def predictor_for(model: Decoder, given: RoutePredictor | str | Path) -> RoutePredictor:
+    """Loads it if need be, and refuses another model's."""
+    if isinstance(given, RoutePredictor):
+        owner = given.model
+    else:
+        owner = read_record(given, _NAME, FORMAT_VERSION, "train-routes").get("model", "")
+    if owner != model.fingerprint():
+        raise KvlabError(
+            "The route predictor was trained for another model. Use that model, or make a "
+            "predictor for this one with kvlab train-routes."
+        )
+    if isinstance(given, RoutePredictor):
+        return given
+    return read_weights(given, _NAME, jax.eval_shape(lambda: new_predictor(model, owner, 0)))

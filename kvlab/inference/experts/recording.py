@@ -1,0 +1,107 @@
+"""`record_routes`: generates, and writes down where every token went."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kvlab.errors import KvlabError
+from kvlab.inference.experts.driver import ExpertCache, early_routes, with_expert_cache
+from kvlab.inference.experts.predictor import WINDOW, RoutePredictor, predict, predictor_for
+from kvlab.inference.experts.traces import Routed, Trace, write_trace
+from kvlab.inference.generation import generate
+from kvlab.inference.prompts import Prompt, bucket, encode
+from kvlab.model.decoder import Decoder
+from kvlab.model.offloading import mixtures
+
+_TAPS = ("routes", "midway")
+
+
+@dataclass(frozen=True)
+class Recording:
+    sequences: int
+    tokens: int
+    out: Path | None
+    trace: Trace = field(repr=False)
+
+
+def record_routes(
+    model: Decoder | str | Path,
+    prompts: str | Sequence[Prompt],
+    out: str | Path | None = None,
+    *,
+    raw: bool = False,
+    expert_slots: int | None = None,
+    route_predictor: RoutePredictor | str | Path | None = None,
+    **options: Any,
+) -> Recording:
+    """Continues each prompt, and reads the whole text again for its routes.
+
+    Args:
+        out: A new file, for `replay_routes` and `train_routes`.
+        route_predictor: Its predictions go into the trace, so that expertflow can be replayed.
+        Others: As for `generate`, but with the full attention cache.
+    """
+    path = None if out is None else Path(out).expanduser()
+    if path and path.exists():
+        raise KvlabError(f"{path} exists. Choose another --out, or delete it.")
+    if options.get("policy"):
+        raise KvlabError("Routes are recorded with the full attention cache. Leave the policy out.")
+    model, experts = with_expert_cache(model, None, expert_slots, None, None)
+    mixtures(model)
+    predictor = None if route_predictor is None else predictor_for(model, route_predictor)
+    encoded = [encode(model, x, raw) for x in ([prompts] if isinstance(prompts, str) else prompts)]
+    outputs = generate(model, encoded, expert_slots=expert_slots, **options).outputs
+    sequences = [
+        read_routes(model, np.r_[prompt, output.tokens[:-1]], len(prompt), experts)
+        for prompt, output in zip(encoded, outputs, strict=True)
+    ]
+    trace = trace_of(model, sequences)
+    trace = with_predictions(trace, model, predictor) if predictor else trace
+    if path:
+        write_trace(trace, path)
+    return Recording(len(sequences), sum(len(x.tokens) for x in sequences), path, trace)
+
+
+def trace_of(model: Decoder, sequences: list[Routed]) -> Trace:
+    moe = model.config.moe
+    size = 3 * model.config.width * moe.width * jnp.dtype(model.dtype).itemsize
+    return Trace(model.fingerprint(), moe.num_experts, size, sequences)
+
+
+def read_routes(
+    model: Decoder, tokens: np.ndarray, prompt_length: int, experts: ExpertCache | None
+) -> Routed:
+    length, layers = len(tokens), list(mixtures(model))
+    ids = (np.arange(bucket(length)) < length).astype(np.int32)[None]
+    row = np.pad(tokens, (0, ids.size - length)).astype(np.int32)[None]
+    taps = experts(model, row, ids, taps=_TAPS).taps if experts else _taps(model, row, ids)
+    routes = [taps["routes"][index] for index in layers]
+    early = [
+        early_routes(model.blocks[index], taps["midway"][before], ids)
+        for before, index in itertools.pairwise(layers)
+    ]
+    both = np.array([routes, [0 * routes[0] - 1, *early]], np.int16)[:, :, 0, :length].swapaxes(
+        1, 2
+    )
+    return Routed(row[0, :length], both[0], both[1], np.array(prompt_length))
+
+
+@jax.jit
+def _taps(model: Decoder, row: jax.Array, ids: jax.Array) -> dict[str, dict[int, jax.Array]]:
+    return model.hidden_states(row, ids, taps=_TAPS).taps
+
+
+def with_predictions(trace: Trace, model: Decoder, predictor: RoutePredictor) -> Trace:
+    def chances(tokens: np.ndarray) -> np.ndarray:
+        row = np.pad(tokens, (WINDOW - 1, bucket(len(tokens)) - len(tokens)), constant_values=-1)
+        return np.asarray(predict(predictor, model.embedding[...], row[None]))[0, : len(tokens)]
+
+    return replace(
+        trace, sequences=[x._replace(chances=chances(x.tokens)) for x in trace.sequences]
+    )

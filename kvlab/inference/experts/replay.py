@@ -1,0 +1,157 @@
+"""`replay_routes`: runs recorded routes through the real policies, on a modelled device."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvlab.configs.fields import check_count
+from kvlab.errors import KvlabError
+from kvlab.inference.experts import policies, scheduler
+from kvlab.inference.experts.policies import ExpertPolicy
+from kvlab.inference.experts.pool import Pool, distinct
+from kvlab.inference.experts.traces import Routed, Trace, read_trace
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A link that copies one expert at a time, beside a device that runs one thing at a time."""
+
+    link_gb_per_s: float = 25.0
+    layer_us: float = 200.0  # for a layer's attention and router
+    expert_us: float = 20.0  # for each expert that runs
+    token_us: float = 0.05  # for each token in each expert
+
+    def __post_init__(self) -> None:
+        if not (all(0 <= x < math.inf for x in vars(self).values()) and self.link_gb_per_s):
+            raise KvlabError("Give a link speed above 0, and times of at least 0.")
+
+
+@dataclass(frozen=True)
+class Replayed:
+    policy: str
+    slots: int
+    hit_ratio: float
+    bytes_moved: int
+    modelled_stall_seconds: float
+    modelled_seconds: float
+
+
+@dataclass(frozen=True)
+class Replay:
+    runs: list[Replayed]
+    hardware: Hardware
+    expert_bytes: int
+
+
+def replay_routes(
+    trace: Trace | str | Path,
+    expert_slots: int | Sequence[int],
+    *,
+    expert_policy: str | Sequence[str] | Mapping[str, ExpertPolicy] | None = None,
+    batch_size: int = 1,
+    expert_bytes: int | None = None,
+    **hardware: float,
+) -> Replay:
+    """Hits and bytes are those that `generate` would have. Times are modelled.
+
+    Args:
+        trace: From `record_routes`.
+        expert_slots, expert_policy: One or several. By default, every policy that the trace allows.
+        expert_bytes: By default as recorded. Halve a float32 recording's to model bf16.
+        hardware: Any of link_gb_per_s (25), layer_us (200), expert_us (20) and token_us (0.05).
+    """
+    trace = trace if isinstance(trace, Trace) else read_trace(trace)
+    predicted, machine = trace.sequences[0].chances is not None, Hardware(**hardware)
+    if expert_policy is None:
+        expert_policy = [name for name in policies.POLICIES if predicted or name != "expertflow"]
+    names = [expert_policy] if isinstance(expert_policy, str) else expert_policy
+    given = names if isinstance(names, Mapping) else {name: name for name in names}
+    chosen = {name: policies.expert_policy(x) for name, x in given.items()}
+    if not predicted and any(x.forecast == "predictor" for x in chosen.values()):
+        raise KvlabError("This trace has no predictions. Record it with a --route-predictor.")
+    size = trace.expert_bytes if expert_bytes is None else expert_bytes
+    check_count("batch_size", batch_size)
+    check_count("expert_bytes", size)
+    runs = []
+    for slots, name in itertools.product(np.atleast_1d(expert_slots).tolist(), chosen):
+        clock = _Timeline(machine, size)
+        pool = Pool(clock, chosen[name], trace.sequences[0].routes.shape[1], trace.experts, slots)
+        _play(trace, pool, clock, batch_size)
+        traffic = (pool.traffic.hit_ratio, pool.traffic.bytes_moved)
+        runs.append(Replayed(name, slots, *traffic, clock.stalled / 1e6, clock.device_free / 1e6))
+    return Replay(runs, machine, size)
+
+
+def _play(trace: Trace, pool: Pool, clock: "_Timeline", batch_size: int) -> None:
+    policy = pool.policy
+    for step, real in _steps(trace.sequences, batch_size * (1 + policy.schedule)):
+        chances = step.chances if policy.forecast == "predictor" else None
+        if policy.forecast == "perfect":
+            chances = (step.routes[..., None] == np.arange(trace.experts)).any(axis=-2)
+        for part in scheduler.batches(chances, real, batch_size):
+            clock.begin_pass()
+            pool.begin(None if chances is None else chances[part])
+            routes, early = step.routes[part], step.early[part]
+            for layer in range(layers := routes.shape[1]):
+                clock.route(routes[:, layer])
+                guesses = policy.forecast == "router" and layer + 1 < layers
+                pool.serve(
+                    layer,
+                    distinct(routes[:, layer]),
+                    distinct(early[:, layer + 1]) if guesses else None,
+                )
+
+
+def _steps(sequences: list[Routed], rows: int) -> Iterator[tuple[Routed, np.ndarray]]:
+    """Each batch's prompts and then its decode steps, as [row, time, ...] with a mask."""
+    for first in range(0, len(sequences), rows):
+        batch = sequences[first : first + rows]
+        lengths = np.array([[len(x.tokens)] for x in batch])
+        prompts = np.array([[x.prompt_length] for x in batch])
+        index = np.arange(prompts.max()) + 0 * prompts
+        yield _at(batch, index), index < prompts
+        for count in range((lengths - prompts).max()):
+            yield _at(batch, prompts + count), prompts + count < lengths
+
+
+def _at(batch: list[Routed], index: np.ndarray) -> Routed:
+    def taken(name: str) -> Any:
+        if getattr(batch[0], name) is None:
+            return None
+        pairs = zip(batch, index, strict=True)
+        return np.stack([getattr(x, name).take(i, axis=0, mode="clip") for x, i in pairs])
+
+    return Routed(taken("tokens"), taken("routes"), taken("early"), np.array(0), taken("chances"))
+
+
+class _Timeline:
+    """In microseconds. The host takes no time, and can act once it has heard a router."""
+
+    def __init__(self, hardware: Hardware, expert_bytes: int) -> None:
+        self._hardware, self.expert_bytes = hardware, expert_bytes
+        self._heard = self._link_free = self.device_free = self.stalled = 0.0
+        self._slot_free: dict[int, float] = defaultdict(float)
+
+    def begin_pass(self) -> None:
+        self._heard = self.device_free
+
+    def route(self, experts: np.ndarray) -> None:
+        self._heard = self.device_free = self.device_free + self._hardware.layer_us
+        self._tokens = np.bincount(experts.ravel())
+
+    def load(self, slot: int, layer: int, expert: int) -> None:
+        start = max(self._heard, self._link_free, self._slot_free[slot])
+        copying = self.expert_bytes / self._hardware.link_gb_per_s / 1e3
+        self._slot_free[slot] = self._link_free = start + copying
+
+    def run(self, slot: int, expert: int) -> None:
+        start = max(self.device_free, self._slot_free[slot])
+        self.stalled += start - self.device_free
+        running = self._hardware.expert_us + self._hardware.token_us * int(self._tokens[expert])
+        self._slot_free[slot] = self.device_free = start + running

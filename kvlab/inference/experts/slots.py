@@ -1,0 +1,58 @@
+"""The device's slots. Each has its own arrays, so that a copy never waits for another's run."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from kvlab.kernels_pallas.tiles import dot, power_of_two
+from kvlab.model.host_experts import Store
+
+
+class Slots:
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self._stores, self.held = stores, dict[int, tuple[Array, ...]]()
+        self._device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        self._last_run: dict[int, Array] = {}
+        self.expert_bytes = sum(x.nbytes for x in stores[0].experts[0])
+
+    def begin(self, x: Float[Array, "batch time width"], experts: Int[np.ndarray, "..."]) -> None:
+        """Sets the layer call that the runs are for. `outputs` has a row per token and choice."""
+        self._x, self._choices = x, experts.ravel()
+        self.outputs = jnp.zeros((experts.size, x.shape[-1]), x.dtype, device=self._device)
+
+    def load(self, slot: int, layer: int, expert: int) -> None:
+        # Queued work would keep the old weights alive beside the new.
+        jax.block_until_ready((self._last_run.pop(slot, None), self.held.get(slot)))
+        for x in self.held.pop(slot, ()):
+            x.delete()
+        host = self._stores[layer].experts[expert]
+        self.held[slot] = jax.device_put(host, self._device, may_alias=False)
+
+    def run(self, slot: int, expert: int) -> None:
+        self._run(slot, np.flatnonzero(self._choices == expert))
+
+    def compile_runs(self) -> None:
+        """For any number of this call's tokens."""
+        tokens = self._x.size // self._x.shape[-1]
+        for size in {power_of_two(count, at_least=1) for count in range(1, tokens + 1)}:
+            self._run(next(iter(self.held)), np.full(size, len(self._choices)))
+
+    def _run(self, slot: int, rows: np.ndarray) -> None:
+        padded = np.full(power_of_two(len(rows), at_least=1), len(self._choices), np.int32)
+        padded[: len(rows)] = rows
+        self.outputs, self._last_run[slot] = _expert(self.outputs, self._x, padded, self.held[slot])
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _expert(outputs: Array, x: Array, rows: Array, kernels: Any) -> tuple[Array, Array]:
+    """Also returns something small to wait for, since the outputs are donated on."""
+    x = x.reshape(-1, x.shape[-1])
+    x = x.at[rows // (len(outputs) // len(x))].get(mode="clip")
+    gate, up = (dot(x, kernel, x.dtype).astype(x.dtype) for kernel in kernels[:2])
+    y = dot(jax.nn.silu(gate) * up, kernels[2], x.dtype).astype(x.dtype)
+    return outputs.at[rows].set(y, mode="drop"), y[0, 0]

@@ -1,0 +1,44 @@
+"""A layer's experts, in host memory."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from kvlab.errors import KvlabError
+from kvlab.model.weights import checksums
+
+KERNELS = ("gate_kernel", "up_kernel", "down_kernel")
+NOT_RESIDENT = (
+    "This model's experts are on the host. Give expert_slots to generate or to an evaluation, and "
+    "for anything else load it without experts_on_host."
+)
+
+
+class Store:
+    """Pinned arrays, which a device can copy by itself. Not a pytree, so that no jit moves them."""
+
+    def __init__(self, stacks: Mapping[str, Any]) -> None:
+        pinned = jax.sharding.SingleDeviceSharding(
+            jax.local_devices()[0], memory_kind="pinned_host"
+        )
+        each = zip(*(np.asarray(stacks[name]) for name in KERNELS), strict=True)
+        self.experts = jax.block_until_ready([jax.device_put(x, pinned) for x in each])
+
+    @functools.cached_property
+    def checksums(self) -> dict[str, int]:
+        """Those of the stacks in bf16."""
+        arrays = (dict(zip(KERNELS, map(np.asarray, x), strict=True)) for x in self.experts)
+        sums = [checksums(x, "bfloat16") for x in arrays]
+        return {name: sum(x[name] for x in sums) % 2**32 for name in KERNELS}
+
+
+class HostExperts(nnx.Module):
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def __call__(self, *inputs: Any) -> jax.Array:
+        raise KvlabError(NOT_RESIDENT)

@@ -1,0 +1,31 @@
+"""Takes a model's experts off the device."""
+
+from kvlab.errors import KvlabError
+from kvlab.model.decoder import Decoder
+from kvlab.model.experts import MixtureOfExperts
+from kvlab.model.host_experts import KERNELS, HostExperts, Store
+from kvlab.model.weights import named_arrays
+
+NO_MESH = "The expert cache runs on one device. Leave out --mesh, or use its expert axis instead."
+
+
+def mixtures(model: Decoder) -> dict[int, MixtureOfExperts]:
+    """By layer."""
+    mlps = enumerate(block.mlp for block in model.blocks)
+    if not (found := {index: x for index, x in mlps if isinstance(x, MixtureOfExperts)}):
+        raise KvlabError(
+            "This model is dense: it has no experts to cache or routes to predict. Leave out "
+            "--expert-slots, or use a mixture of experts."
+        )
+    return found
+
+
+def expert_names(model: Decoder) -> set[str]:
+    return {f"blocks.{index}.mlp.experts.{name}" for index in mixtures(model) for name in KERNELS}
+
+
+def move_experts_to_host(model: Decoder) -> Decoder:
+    """In place, so that only one layer's are ever held twice."""
+    for mixture in mixtures(model).values():
+        mixture.experts = HostExperts(Store(named_arrays(mixture.experts)))
+    return model

@@ -1,0 +1,226 @@
+"""`train_routes`: from text or a route trace to ExpertFlow's predictor."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array
+
+from kvlab import files
+from kvlab.checkpoints.run_folder import RunFolder
+from kvlab.configs import io
+from kvlab.configs.fields import check_count, check_seed
+from kvlab.data.sources import find_source
+from kvlab.data.windows import cut_windows
+from kvlab.errors import KvlabError
+from kvlab.inference.experts import recording
+from kvlab.inference.experts.driver import ExpertCache, with_expert_cache
+from kvlab.inference.experts.predictor import (
+    WINDOW,
+    RoutePredictor,
+    new_predictor,
+    save_route_predictor,
+)
+from kvlab.inference.experts.traces import Routed, Trace, read_trace, write_trace
+from kvlab.model.block import count_params
+from kvlab.model.decoder import Decoder
+from kvlab.model.offloading import mixtures
+from kvlab.progress import progress_bar
+from kvlab.train.loop import Task, Trainer
+
+_HELD_OUT_EVERY, _ROWS, _LONGEST_SEQUENCE = 10, 32, 256
+
+
+@dataclass(frozen=True)
+class RouteRun:
+    recall: float  # on held-out text: the share of a token's experts among as many predicted
+    frequent_recall: float  # of always guessing each layer's most frequent experts
+    early_router_recall: float | None  # in all but the first layer
+    tokens: int
+    params: int
+    out: Path
+
+
+def train_routes(
+    model: Decoder | str | Path,
+    data: str | Path | Trace,
+    out: str | Path,
+    *,
+    max_tokens: int = 100_000,
+    epochs: int = 10,
+    learning_rate: float = 2e-3,
+    text_field: str = "text",
+    expert_slots: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> RouteRun:
+    """Records routes and trains the predictor on them. Both stages are saved, and resume.
+
+    Args:
+        data: Text as for `fit`, or a .safetensors trace from `record_routes`.
+        out: It is then the `route_predictor` of `generate`.
+        max_tokens: How much of the text to read, from its start.
+        expert_slots: For a model that does not fit the device.
+    """
+    check_seed(seed)
+    for name, count in {"max_tokens": max_tokens, "epochs": epochs}.items():
+        check_count(name, count)
+    settings = io.from_dict({"train.learning_rate": learning_rate, "data.text_field": text_field})
+    model, experts = with_expert_cache(model, None, expert_slots, None, None)
+    mixtures(model)
+    fingerprint = model.fingerprint()
+    given = data
+    if not isinstance(data, Trace) and str(data).endswith(".safetensors"):
+        given = read_trace(data)
+    if isinstance(given, Trace):
+        if given.model != fingerprint:
+            raise KvlabError("The trace is of another model. Record one with kvlab record-routes.")
+        texts = [x.tokens for x in given.sequences]
+    else:
+        documents = find_source(given, settings.data).documents()
+        context = min(model.config.position_limit, _LONGEST_SEQUENCE)
+        texts = [
+            x
+            for x in cut_windows(model.require_tokenizer(), documents, context, max_tokens)
+            if len(x)
+        ]
+    if len(texts) < 2:
+        raise KvlabError(
+            "It takes two sequences to train on one and hold one out. Add text or prompts, or "
+            "raise --max-tokens."
+        )
+    identity = {
+        "task": "routes",
+        "model": fingerprint,
+        "data": files.digest([x.tolist() for x in texts]),
+    }
+    folder = RunFolder(out, identity, {})
+    with folder.claim():
+        trace = (
+            given
+            if isinstance(given, Trace)
+            else _recorded(model, texts, experts, folder.path, progress)
+        )
+        train = [x for n, x in enumerate(trace.sequences) if n % _HELD_OUT_EVERY]
+        held_out = replace(trace, sequences=trace.sequences[::_HELD_OUT_EVERY])
+        steps = max(epochs * sum(len(x.tokens) for x in train) // (_ROWS * WINDOW), 1)
+        config = replace(
+            settings.train,
+            steps=steps,
+            batch_size=_ROWS,
+            weight_decay=0.1,
+            val_every=max(steps // 5, 1),
+        )
+        stage = {"steps": steps, "rate": learning_rate, "seed": seed}
+        run = RunFolder(folder.path / f"training-{files.digest(stage)}", stage, {})
+        task = _task(model, fingerprint, train, held_out.sequences, seed)
+        predictor = Trainer(task, config, run, None, None, progress).run().model
+        save_route_predictor(predictor, folder.path)
+    scores = recalls(recording.with_predictions(held_out, model, predictor), train)
+    return RouteRun(*scores, sum(map(len, texts)), count_params(predictor), folder.path)
+
+
+def recalls(trace: Trace, train: Sequence[Routed]) -> tuple[float, float, float | None]:
+    """Of the trace's predictions, of the experts most frequent in `train`, and of early routers."""
+    routes, early, chances = (
+        np.concatenate([getattr(x, name) for x in trace.sequences])
+        for name in ("routes", "early", "chances")
+    )
+
+    def recall(guess: np.ndarray) -> np.ndarray:
+        return (routes[..., None] == guess[..., None, :]).any(axis=-1)
+
+    def best(scores: np.ndarray) -> np.ndarray:
+        return np.argsort(-scores, axis=-1)[..., : routes.shape[-1]]
+
+    early_recall = float(recall(early)[:, 1:].mean()) if routes.shape[1] > 1 else None
+    usual = _frequencies(train, trace.experts)
+    return float(recall(best(chances)).mean()), float(recall(best(usual)).mean()), early_recall
+
+
+def _frequencies(sequences: Sequence[Routed], experts: int) -> np.ndarray:
+    routes = np.concatenate([x.routes for x in sequences]).swapaxes(0, 1)
+    return np.array([np.bincount(x.ravel(), minlength=experts) / len(x) for x in routes])
+
+
+def _recorded(
+    model: Decoder,
+    texts: list[np.ndarray],
+    experts: ExpertCache | None,
+    folder: Path,
+    progress: bool,
+) -> Trace:
+    if not (path := folder / "routes.safetensors").exists():
+        sequences = []
+        with progress_bar("Recording routes", len(texts), progress) as show:
+            for tokens in texts:
+                sequences.append(recording.read_routes(model, tokens, len(tokens), experts))
+                show(len(sequences))
+        write_trace(recording.trace_of(model, sequences), path)
+    return read_trace(path)
+
+
+def _task(
+    model: Decoder, fingerprint: str, train: list[Routed], held_out: list[Routed], seed: int
+) -> Task:
+    def joined(sequences: list[Routed]) -> tuple[np.ndarray, np.ndarray]:
+        """Each sequence after a window of -1, as the predictor meets it."""
+        tokens, routes = zip(*((x.tokens, x.routes) for x in sequences), strict=True)
+        return (
+            np.concatenate([np.pad(x, (WINDOW - 1, 0), constant_values=-1) for x in tokens]),
+            np.concatenate([np.pad(x, ((WINDOW - 1, 0), (0, 0), (0, 0))) for x in routes]),
+        )
+
+    def train_batches(start: int, rows: Sequence[int]) -> Iterator[Any]:
+        tokens, routes = joined(train)
+        for step in itertools.count(start):
+            firsts = np.random.default_rng([seed, step]).integers(
+                len(tokens) - WINDOW + 1, size=(_ROWS, 1)
+            )
+            yield tokens[firsts + np.arange(WINDOW)], routes[firsts + np.arange(WINDOW)]
+
+    def validation_batches(size: int, rows: Sequence[int]) -> Iterator[Any]:
+        tokens, routes = joined(held_out)
+        for first in range(0, len(tokens), size * WINDOW):
+            index = first + np.arange(size * WINDOW).reshape(size, WINDOW)
+            index *= index < len(tokens)  # the first token is padding
+            yield tokens[index], routes[index]
+
+    def init() -> RoutePredictor:
+        predictor = new_predictor(model, fingerprint, seed)
+        usual = np.clip(_frequencies(train, predictor.experts), 1e-3, 1 - 1e-3).ravel()
+        predictor.outward.bias = nnx.Param(jnp.log(usual / (1 - usual)))
+        predictor.outward.kernel[...] *= 0.1
+        return predictor
+
+    shapes = jax.eval_shape(lambda: new_predictor(model, fingerprint, seed))
+    return Task(
+        label="Route predictor",
+        shapes=shapes,
+        init=init,
+        loss=_cross_entropy,
+        train_batches=train_batches,
+        validation_batches=validation_batches,
+        description={},
+        tokens_per_row=WINDOW,
+        flops_per_token=6 * count_params(shapes),
+        fixed=(model.embedding[...],),
+    )
+
+
+def _cross_entropy(
+    predictor: RoutePredictor, batch: Any, remat: bool, table: Array
+) -> tuple[Array, dict[str, Array]]:
+    tokens, routes = batch
+    logits = predictor.logits(predictor.mix(predictor.embed(table, tokens)))
+    chosen = jax.nn.one_hot(routes, predictor.experts).sum(axis=-2)
+    losses = optax.sigmoid_binary_cross_entropy(logits, chosen).mean(axis=(2, 3))
+    loss = jnp.sum(losses, where=tokens >= 0)
+    return loss, {"loss": loss, "count": jnp.sum(tokens >= 0)}

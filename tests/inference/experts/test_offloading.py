@@ -1,0 +1,202 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from flax import nnx
+
+import kvlab
+from kvlab.inference.experts import slots
+from kvlab.inference.experts.driver import with_expert_cache
+from kvlab.inference.experts.predictor import new_predictor
+from kvlab.retention.predictor import Predictor
+from tests.checkpoints.huggingface import cases
+from tests.cli.support import run, run_json
+from tests.kernels_pallas.support import assert_close
+from tests.support import TEXT, compiles, random_model, random_tokens, small_config
+
+pytestmark = pytest.mark.xdist_group("offloading")
+MOE = {"num_experts": 8, "top_k": 3, "width": 12, "shared_width": 6, "dense_layers": [1]}
+PROMPTS = [row[:n].tolist() for row, n in zip(random_tokens(6, 9), (9, 3, 7, 1, 8, 5), strict=True)]
+RUN = {"max_new_tokens": 10, "batch_size": 3, "ignore_eos": True}
+LIVE = ["lru", "history", "prefetch-all", "early-router", "expertflow"]
+
+
+@functools.cache
+def model():
+    attention = ["gqa", "gdn", "gqa"]
+    return random_model(small_config(attention=attention, num_layers=3, moe=MOE, vocab_size=257))
+
+
+@functools.cache
+def wrong_predictor():
+    return new_predictor(model(), model().fingerprint(), seed=0)
+
+
+@functools.cache
+def recorded():
+    return kvlab.record_routes(model(), PROMPTS, route_predictor=wrong_predictor(), **RUN).trace
+
+
+def tokens_of(result):
+    return [output.tokens for output in result.outputs]
+
+
+@pytest.mark.parametrize("count", [1, 3, 8])
+@pytest.mark.parametrize("policy", LIVE)
+def test_every_policy_gives_the_resident_tokens_and_its_replay_the_same_traffic(policy, count):
+    cache = {"expert_slots": count, "expert_policy": policy}
+    result = kvlab.generate(model(), PROMPTS, **RUN, **cache, route_predictor=wrong_predictor())
+    assert tokens_of(result) == tokens_of(kvlab.generate(model(), PROMPTS, **RUN))
+    (replayed,) = kvlab.replay_routes(recorded(), **cache, batch_size=3).runs
+    assert replayed.hit_ratio == result.experts.hit_ratio
+    assert replayed.bytes_moved == result.experts.bytes_moved
+    if count == 8:
+        assert result.experts.bytes_moved <= 2 * 8 * 3 * 40 * 12 * 4
+
+
+@pytest.mark.parametrize("name", ["h2o", "snapkv"])
+def test_the_scheduler_works_with_eviction_chunks_and_sampling(name):
+    policy = kvlab.retention.make_policy(name, budget=8)
+    options = RUN | {"policy": policy, "prefill_chunk": 4, "temperature": 1.0, "batch_size": 6}
+    expected = kvlab.generate(model(), PROMPTS, **options)
+    options |= {"batch_size": 3, "expert_slots": 2, "route_predictor": wrong_predictor()}
+    assert kvlab.generate(model(), PROMPTS, **options).outputs == expected.outputs
+
+
+@pytest.mark.parametrize("policy", [None, kvlab.StreamingLLM(budget=8)])
+def test_perplexity_is_the_resident_models(tmp_path, policy):
+    (text := tmp_path / "text.txt").write_text(TEXT[:60])
+    resident, offloaded = (
+        kvlab.perplexity(model(), text, policy=policy, expert_slots=count) for count in (None, 2)
+    )
+    assert offloaded.loss == pytest.approx(resident.loss, rel=1e-5)
+    assert offloaded.experts.misses > 0
+
+
+def experts_on_the_device(shapes):
+    return sum(x.shape in shapes and x.sharding.memory_kind == "device" for x in jax.live_arrays())
+
+
+def test_the_device_never_holds_more_than_the_slots_from_loading_on(tmp_path, monkeypatch):
+    odd = random_model(small_config(moe={"num_experts": 7, "top_k": 3, "width": 11}))
+    kvlab.save(odd, tmp_path)
+    expected, fingerprint = (
+        tokens_of(kvlab.generate(odd, PROMPTS[:1], max_new_tokens=4)),
+        odd.fingerprint(),
+    )
+    stacks, counts = experts_on_the_device({(7, 11, 40)}), []
+    store, load = kvlab.model.offloading.Store, slots.Slots.load
+
+    def watched_store(arrays):
+        assert experts_on_the_device({(7, 11, 40)}) == stacks
+        return store(arrays)
+
+    def watched_load(*arguments):
+        load(*arguments)
+        counts.append(experts_on_the_device({(11, 40)}))
+
+    monkeypatch.setattr(kvlab.model.offloading, "Store", watched_store)
+    monkeypatch.setattr(slots.Slots, "load", watched_load)
+    offloaded = kvlab.load(tmp_path, experts_on_host=True)
+    assert (experts_on_the_device({(11, 40)}), offloaded.fingerprint()) == (0, fingerprint)
+    assert (
+        tokens_of(kvlab.generate(offloaded, PROMPTS[:1], max_new_tokens=4, expert_slots=2))
+        == expected
+    )
+    assert max(counts) == 4
+    for misuse in (lambda x: x(random_tokens(1, 2)), lambda x: kvlab.save(x, tmp_path / "lost")):
+        with pytest.raises(kvlab.KvlabError, match="experts are on the host"):
+            misuse(offloaded)
+
+
+def test_nothing_compiles_while_decoding_is_timed():
+    options = {"expert_slots": 2, "max_new_tokens": 9, "ignore_eos": True}
+    with compiles() as compiled:
+        seen = []
+        kvlab.generate(
+            model(), PROMPTS[:5], **options, on_text=lambda *_: seen.append(len(compiled))
+        )
+    assert not {"jit(_expert)", "jit(attend_and_route)"} & set(compiled[seen[0] :])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "mixtral",
+        "granitemoe",
+        "qwen3_moe",
+        "qwen3_next",
+        "deepseek_v2",
+        "deepseek_v3",
+        "kimi_linear",
+    ],
+)
+def test_every_family_loads_to_the_host_and_gives_transformers_logits(case, tmp_path):
+    cases.write_folder(tmp_path, cases.published_config(case), cases.recorded_tensors(case))
+    offloaded, cache = with_expert_cache(tmp_path, None, 2, None, None)
+    hidden = cache(offloaded, cases.TOKENS, np.ones_like(cases.TOKENS)).hidden
+    assert_close(offloaded.logits(hidden), safetensors.numpy.load_file(cases.LOGITS)[case], 1e-4)
+
+
+def test_the_commands_train_record_replay_and_generate(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    kvlab.save(model(), "model")
+    (tmp_path / "text.txt").write_text(TEXT[:1200])
+    train = ("train-routes", "--model", "model", "--out", "routes", "--epochs", 30)
+    trained = run_json(capsys, *train, "--data", "text.txt")
+    assert trained["recall"] > trained["frequent_recall"] + 0.1
+    common = ("--model", "model", "--prompt", TEXT[-70:], "--max-new-tokens", 3)
+    common += ("--route-predictor", "routes")
+    assert run_json(capsys, "record-routes", *common, "--out", "t.safetensors")["tokens"] == 72
+    replayed = run_json(capsys, "replay-routes", "t.safetensors", "--expert-slots", "2,4")["runs"]
+    assert len(replayed) == 12
+    live = run_json(capsys, "generate", *common, "--expert-slots", 2)["experts"]
+    assert (replayed[4]["policy"], replayed[4]["bytes_moved"]) == (
+        "expertflow",
+        live["bytes_moved"],
+    )
+    assert "exists" in run(capsys, "record-routes", *common, "--out", "text.txt", status=2).err
+    assert (
+        "as a route trace"
+        in run(capsys, "replay-routes", "text.txt", "--expert-slots", 1, status=2).err
+    )
+    other = random_model(model().config, seed=1)
+    with pytest.raises(kvlab.KvlabError, match="trained for another model"):
+        kvlab.generate(other, "a", expert_slots=2, route_predictor="routes")
+    with pytest.raises(kvlab.KvlabError, match="trace is of another model"):
+        kvlab.train_routes(other, "t.safetensors", "elsewhere")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"expert_slots": 0}, "at least 1"),
+        ({"expert_policy": "lru"}, "need --expert-slots"),
+        ({"expert_slots": 1, "expert_policy": "lur"}, "Did you mean 'lru'"),
+        ({"expert_slots": 1, "expert_policy": "expertflow"}, "kvlab train-routes"),
+        ({"expert_slots": 1, "expert_policy": "perfect"}, "Only a replay"),
+        ({"expert_slots": 1, "route_predictor": "nowhere"}, "Found no route-predictor.json"),
+        ({"expert_slots": 1, "mesh": "data=1"}, "one device"),
+    ],
+)
+def test_bad_settings_are_refused(options, message):
+    with pytest.raises(kvlab.KvlabError, match=message):
+        kvlab.generate(model(), PROMPTS, **options)
+
+
+def test_a_dense_model_is_refused():
+    with pytest.raises(kvlab.KvlabError, match="is dense"):
+        kvlab.generate(random_model(small_config()), PROMPTS, expert_slots=2)
+
+
+def test_a_mixture_converted_to_lrkv_decodes_under_dynts_with_its_experts_offloaded(tmp_path):
+    (text := tmp_path / "text.txt").write_text(TEXT)
+    small = kvlab.compress(model(), text, cache_ratio=0.75, calibration_tokens=1024).model
+    predictor = Predictor(40, small.fingerprint(), "##", nnx.Rngs(0))
+    options = {"policy": kvlab.DynTS(budget=16, predictor=predictor), "max_new_tokens": 24}
+    offloaded = kvlab.generate(small, PROMPTS[:2], **options, expert_slots=2)
+    assert offloaded.outputs == kvlab.generate(small, PROMPTS[:2], **options).outputs
+    assert small.config.layer_variants == ("lrkv", "gdn", "lrkv")
+    assert (offloaded.peak_cache_tokens, offloaded.experts.misses > 0) == (16, True)
