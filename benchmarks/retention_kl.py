@@ -22,6 +22,7 @@ from kvlab import files
 from kvlab.inference import budgeted
 from kvlab.inference.prompts import encode, read_prompts
 from kvlab.model.decoder import Decoder
+from kvlab.records import read_field
 from kvlab.retention import Policy
 from kvlab.retention.base import make_policy
 from kvlab.retention.marker import answer_start, automaton
@@ -31,7 +32,7 @@ step = jax.jit(budgeted.step, static_argnums=4, donate_argnums=1)
 
 
 def read(path: Path, field: str, count: int) -> list[str]:
-    return list(itertools.islice(files.read_field(path, field, "Give GSM8K's own files."), count))
+    return list(itertools.islice(read_field(path, field, "Give GSM8K's own files."), count))
 
 
 def predictions(

@@ -27,6 +27,12 @@ _COLOURS = {
     "snapkv": "#009e73",
     "rkv": "#cc79a7",
     "dynts": "#d55e00",
+    "lru": "#444444",
+    "history": "#e69f00",
+    "prefetch-all": "#56b4e9",
+    "early-router": "#009e73",
+    "expertflow": "#d55e00",
+    "perfect": "#bbbbbb",
 }
 
 
@@ -35,10 +41,11 @@ def colour(method: str) -> Any:
     return _COLOURS.get(method) or others(zlib.crc32(method.encode()) % others.N)
 
 
-def panels(count: int, width: float = 5) -> tuple[Figure, list[Any]]:
-    """A row of axes. It leaves pyplot, and so a notebook's own figures, alone."""
-    figure = Figure(figsize=(width * count, 3.8), layout="constrained")
-    axes = list(figure.subplots(1, count, squeeze=False)[0])
+def panels(count: int, width: float = 5, stacked: bool = False) -> tuple[Figure, list[Any]]:
+    """A row or a column of axes. It leaves pyplot, and so a notebook's own figures, alone."""
+    rows, columns = (count, 1) if stacked else (1, count)
+    figure = Figure(figsize=(width * columns, 3.8 * rows), layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False).flat)
     for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)
         ax.grid(alpha=0.25)

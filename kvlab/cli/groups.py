@@ -15,7 +15,8 @@ from typer import Option
 import kvlab
 from kvlab.cli import options
 from kvlab.errors import KvlabError
-from kvlab.files import holds_records, read_field, read_text
+from kvlab.records import holds_records, read_field
+from kvlab.text_files import read_text
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -17,7 +17,7 @@ def _use_as_defaults(context: Context, path: Path | None) -> None:
         return
     from kvlab.configs.io import read_yaml
 
-    flags = {key.replace("-", "_"): value for key, value in read_yaml(path).items()}
+    flags = read_yaml(path)
     known = {str(parameter.name) for parameter in context.command.params}
     if stray := flags.keys() - known:
         raise KvlabError(f"{path}: {unknown('flag', min(stray), known)}")

@@ -10,7 +10,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError, check_version, unknown
-from kvlab.files import read_text, write_text
+from kvlab.files import write_text
+from kvlab.records import field_name
+from kvlab.text_files import read_text
 
 FORMAT_VERSION = 1
 _PRESETS = {path.stem: path for path in (Path(__file__).parent / "presets").glob("*.yaml")}
@@ -140,11 +142,13 @@ def _read_settings(path: Path) -> dict[str, Any]:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where YAML would silently keep the last."""
+    """Takes a key in any case. Refuses a repeated one, of which YAML would keep the last."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen: list[Any] = []
         for key, _ in node.value:
+            if isinstance(key.value, str):
+                key.value = field_name(key.value)
             if key.value in seen:
                 problem = f"{key.value!r} is set twice"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)

@@ -12,9 +12,10 @@ from typing import Any
 
 from kvlab.data import sums
 from kvlab.errors import KvlabError
-from kvlab.files import read_field, read_rows
+from kvlab.records import read_field, read_rows
 
 INSTRUCTION = "\nReason step by step, and put your final answer within \\boxed{}."
+_FIELDS = ("problem", "question", "answer", "correct_answer", "options")
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,8 @@ def read_problems(
         pairs = itertools.islice(sums.problems(split), limit)
         return [Problem(question + (instruction or ""), answer) for question, answer in pairs]
     problems = []
-    for index, (place, row) in enumerate(
-        itertools.islice(read_rows(Path(data).expanduser()), limit)
-    ):
-        fields = {str(key).strip().lower(): value for key, value in row.items()}
+    rows = read_rows(Path(data).expanduser(), _FIELDS)
+    for index, (place, fields) in enumerate(itertools.islice(rows, limit)):
         try:
             question, gold, options = _parse(fields, random.Random(f"{seed} {index}"))
         except KvlabError as error:
@@ -68,8 +67,8 @@ def _parse(
         raise KvlabError(
             f"no `problem` or `question` text among {list(fields)}. Add or rename one."
         )
-    if "correct answer" in fields:  # GPQA
-        names = ["correct answer", *(f"incorrect answer {n}" for n in (1, 2, 3))]
+    if "correct_answer" in fields:  # GPQA
+        names = ["correct_answer", *(f"incorrect_answer_{n}" for n in (1, 2, 3))]
         if not all(texts := [_text(fields.get(name)) for name in names]):
             raise KvlabError(
                 "expected a Correct Answer and Incorrect Answers 1 to 3. Complete them."

@@ -11,7 +11,8 @@ from pathlib import Path
 from kvlab.configs.training import DataConfig
 from kvlab.data import sums, tfds
 from kvlab.errors import KvlabError
-from kvlab.files import holds_records, read_blocks, read_field
+from kvlab.records import holds_records, read_field
+from kvlab.text_files import read_blocks
 
 DEFAULT_DATA = "the source of Python's standard library"
 

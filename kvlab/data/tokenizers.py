@@ -12,7 +12,8 @@ import numpy as np
 
 from kvlab.data import hub
 from kvlab.errors import KvlabError
-from kvlab.files import read_json, read_text
+from kvlab.files import read_json
+from kvlab.text_files import read_text
 
 TOKENIZER_FILES = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),

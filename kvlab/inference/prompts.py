@@ -10,12 +10,12 @@ from jaxtyping import Array, Float
 
 from kvlab.data import chat
 from kvlab.errors import KvlabError
-from kvlab.files import is_unicode
 from kvlab.inference import budgeted
 from kvlab.inference.budgeted import Forward, Kept
 from kvlab.kernels_pallas.tiles import power_of_two, round_up
 from kvlab.model.decoder import Decoder
 from kvlab.retention import Policy
+from kvlab.text_files import is_unicode
 
 Prompt = str | chat.Messages | Sequence[int] | np.ndarray
 

@@ -22,7 +22,7 @@ def test_a_folder_gives_its_files_and_records_in_order(tmp_path):
     assert read_documents(f"{tmp_path}/*.txt", "text") == ["first"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_files_from_windows_read_the_same(tmp_path, encoding):
     (tmp_path / "a.txt").write_bytes("naïve\r\ncafé\r\n".encode(encoding))
     assert read_documents(tmp_path, "text") == ["naïve\ncafé\n"]
@@ -37,7 +37,7 @@ def test_a_line_separator_inside_a_record_does_not_end_it(tmp_path):
     ("name", "content", "message"),
     [
         ("a.txt", b"", "Found no text"),
-        ("a.txt", b"fine\ncaf\xe9", "line 2: not UTF-8"),
+        ("a.txt", b"caf\xc3\xa9\ncaf\xe9", "line 2: not UTF-8"),
         ("a.bin", b"a\0b", "NUL bytes"),
         ("a.txt.gz", gzip.compress(b"some text")[:-9], "Cannot read"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2: not JSON"),

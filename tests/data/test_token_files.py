@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import kvlab
-from kvlab import files
+from kvlab import files, text_files
 from kvlab.data import token_files
 from kvlab.data.corpus import load_corpus
 from kvlab.data.tokenizers import load_tokenizer
@@ -43,7 +43,7 @@ def test_a_truncated_token_file_is_made_again(data):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_blocks_split_no_word_character_or_line_ending(tmp_path, monkeypatch, encoding):
-    monkeypatch.setattr(files, "_BLOCK_BYTES", 37)
+    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 37)
     write_word_tokenizer(tmp_path, ["<end>", "naïve", "€uro"])
     (tmp_path / "text.txt").write_bytes(("naïve €uro\r\n" * 100).encode(encoding))
     corpus = load_corpus(tmp_path / "text.txt", CONFIG, load_tokenizer(tmp_path))
@@ -62,7 +62,7 @@ def test_ids_past_16_bits_survive(tmp_path):
 
 @pytest.mark.parametrize("name", ["one.txt", "many.jsonl"])
 def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(files, "_BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 1 << 16)
     peaks = []
     for copies in (100, 1000):
         (tmp_path / name).write_text((json.dumps({"text": TEXT}) + "\n") * copies)

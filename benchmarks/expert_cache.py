@@ -1,0 +1,153 @@
+"""Expert policies against Cache-MoE: measured on this machine, and modelled for a stated link.
+
+    python -m benchmarks.expert_cache MODEL --translation wmt16.jsonl --summarisation xsum.jsonl \\
+        --out FOLDER
+
+Either file may be a folder of prose instead. The predictor learns from other prompts than are
+reported. Each stage is saved, and the same command resumes.
+"""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+import time
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+import kvlab
+from benchmarks.expert_prompts import INSTRUCTIONS, prompts
+from benchmarks.results import Results
+from kvlab import plots
+from kvlab.checkpoints.models import loaded
+from kvlab.inference.experts.policies import POLICIES
+from kvlab.inference.experts.traces import Trace, read_trace
+from kvlab.model.decoder import Decoder
+from kvlab.train.routes import recalls
+
+SLOTS, BATCHES = (1, 3, 4, 12), (1, 4, 8, 16)
+TABLE_BATCH = 4
+changed = functools.partial(dataclasses.replace, POLICIES["expertflow"])
+ABLATIONS = {
+    "without the scheduler": changed(schedule=False),
+    "without the shared pool": changed(shared=False),
+    "without the predictor": changed(forecast="history", schedule=False),
+}
+
+
+def recorded(model: Decoder, texts: list[str], path: Path, **options: Any) -> Trace:
+    if not path.exists():
+        kvlab.record_routes(model, texts, path, batch_size=32, temperature=0, **options)
+    return read_trace(path)
+
+
+def replayed(model: Decoder, trace: Trace, slots: int, batch: int, policies: Any) -> dict[str, Any]:
+    """As bf16, whatever was recorded."""
+    size = 2 * trace.expert_bytes // jnp.dtype(model.dtype).itemsize
+    options: dict[str, Any] = {"expert_policy": policies, "batch_size": batch, "expert_bytes": size}
+    runs = kvlab.replay_routes(trace, slots, **options).runs
+    return {run.policy: dict(list(vars(run).items())[2:]) for run in runs}
+
+
+def measured(
+    model: Decoder, texts: list[str], slots: int, new: int, predictor: Path
+) -> dict[str, Any]:
+    """The policies take turns in one process. Each must give the resident model's tokens."""
+    offloaded = loaded(model, experts_on_host=True)
+    run = functools.partial(kvlab.generate, prompts=texts, batch_size=TABLE_BATCH, temperature=0)
+    settings: dict[str, Any] = {"resident": {"model": model}}
+    for name in (name for name in POLICIES if name != "perfect"):
+        settings[name] = {"model": offloaded, "expert_slots": slots, "expert_policy": name}
+    settings["expertflow"]["route_predictor"] = predictor
+    rows, expected = {}, None
+    for name, options in settings.items():
+        if name in ("resident", "lru", "expertflow"):  # the others' shapes are LRU's
+            run(**options, max_new_tokens=2)
+        started = time.perf_counter()
+        result = run(**options, max_new_tokens=new)
+        rows[name] = {
+            "seconds": time.perf_counter() - started,
+            "decode_tokens_per_s": result.decode_tokens_per_s,
+        }
+        rows[name] |= vars(result.experts) if result.experts else {}
+        if result.outputs != (expected := expected or result.outputs):
+            raise SystemExit(f"{name} changed the tokens.")
+    return rows
+
+
+def draw(rows: dict[str, Any], path: Path) -> None:
+    figure, axes = plots.panels(2, width=10, stacked=True)
+    cells, shown = list(itertools.product(SLOTS, BATCHES)), list(POLICIES)[1:]
+    for ax, task in zip(axes, INSTRUCTIONS, strict=True):
+        times = [
+            {k: x["modelled_seconds"] for k, x in rows[f"{task} {s} {b}"].items()} for s, b in cells
+        ]
+        for place, name in enumerate(shown):
+            where = np.arange(len(cells)) + 0.17 * (place - 2)
+            heights = [x["lru"] / x[name] for x in times]
+            ax.bar(where, heights, 0.17, color=plots.colour(name), label=name)
+        ax.axhline(1, color=plots.colour("lru"), lw=1)
+        ax.set_xticks(range(len(cells)), [f"{slots},{batch}" for slots, batch in cells])
+        ax.set(title=task.title(), ylabel="Modelled speed-up over Cache-MoE")
+    axes[1].set_xlabel("Slots per layer, batch")
+    figure.legend(
+        *axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False
+    )
+    plots.write_png(figure, path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    for task in INSTRUCTIONS:
+        parser.add_argument(f"--{task}", required=True)
+    parser.add_argument("--out", type=Path, required=True)
+    for name, default in {"train-prompts": 32, "test-prompts": 32, "new-tokens": 32}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--untimed", action="store_true", help="Leave out the measured runs.")
+    args = parser.parse_args()
+    keys = ("model", "train_prompts", "test_prompts", "new_tokens")
+    results = Results(args.out / "results.json", {key: getattr(args, key) for key in keys})
+    model, predictor = kvlab.load(args.model), args.out / "predictor"
+    quarter, count = max(model.config.moe.num_experts // 4, 1), args.test_prompts
+    texts = {x: prompts(x, getattr(args, x), count + args.train_prompts) for x in INSTRUCTIONS}
+    record = functools.partial(recorded, model, max_new_tokens=args.new_tokens)
+    train = record(
+        [x for task in texts.values() for x in task[count:]], args.out / "train.safetensors"
+    )
+    kvlab.train_routes(model, train, predictor)
+    for task in INSTRUCTIONS:
+        trace = record(
+            texts[task][:count], args.out / f"{task}.safetensors", route_predictor=predictor
+        )
+        results.get(f"{task} recall", functools.partial(new_token_recalls, trace, train))
+        for slots, batch in itertools.product(SLOTS, BATCHES):
+            results.get(
+                f"{task} {slots} {batch}",
+                functools.partial(replayed, model, trace, slots, batch, POLICIES),
+            )
+        results.get(
+            f"{task} table",
+            functools.partial(replayed, model, trace, quarter, TABLE_BATCH, POLICIES | ABLATIONS),
+        )
+    draw(results.rows, args.out / "experts.png")
+    if not args.untimed:
+        some = texts["translation"][: 2 * TABLE_BATCH]
+        results.get("measured", lambda: measured(model, some, quarter, args.new_tokens, predictor))
+
+
+def new_token_recalls(trace: Trace, train: Trace) -> dict[str, Any]:
+    """Not of the prompts, whose chat template the predictor knows by heart."""
+    names = ("tokens", "routes", "early", "chances")
+    new = [
+        x._replace(**{n: getattr(x, n)[x.prompt_length :] for n in names}) for x in trace.sequences
+    ]
+    scores = recalls(dataclasses.replace(trace, sequences=new), train.sequences)
+    return dict(zip(("predictor", "most_frequent", "early_router"), scores, strict=True))
+
+
+if __name__ == "__main__":
+    main()

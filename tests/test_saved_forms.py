@@ -1,0 +1,109 @@
+"""Files as people save them give the clean file's result, in every reader."""
+
+import csv
+import gzip
+import io
+import json
+
+import pytest
+
+import kvlab
+from kvlab import text_files
+from kvlab.cli.groups import Prompts
+from kvlab.configs.training import DataConfig
+from kvlab.data.problems import read_problems, read_responses
+from kvlab.data.sources import find_source
+
+TEXTS = ["Zoë’s café; 2, or “3”?", 'Two\nlines, "quoted"']  # noqa: RUF001
+READERS = {
+    "text": lambda path: ["".join(x) for x in find_source(path, DataConfig()).documents()],
+    "prompt": lambda path: Prompts(prompts=path).read(),
+    "response": lambda path: read_responses(path, 2, None),
+    "question": lambda path: [x.prompt for x in read_problems(path, "test", None, 0, "")],
+}
+
+
+def table(field, delimiter=","):
+    text = io.StringIO()
+    rows = [(field, "answer"), *((x, 1) for x in TEXTS)]
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+def records(field):
+    return [json.dumps({field: x, "answer": 1}, ensure_ascii=False) for x in TEXTS]
+
+
+LAYOUTS = {
+    "plain.jsonl": lambda field: "\n".join(records(field)),
+    "blank-rows.jsonl": lambda field: "\n" + "\n \n".join(records(field)) + "\n\n",
+    "array.jsonl": lambda field: "\n[\n" + ",\n".join(records(field)) + "]",
+    "other-case.jsonl": lambda field: "\n".join(records(f" {field.upper()} ")),
+    "plain.csv": table,
+    "semicolons.CSV": lambda field: table(field.title(), ";"),
+    "tabs.csv": lambda field: table(field, "\t"),
+    "tabs.tsv": lambda field: table(field, "\t"),
+    "blank-rows.csv": lambda field: "\n" + table(field).replace(",1\n", ",1\n,\n\n"),
+    "title.csv": lambda field: "Export, of; May\n\n" + table(field, ";"),
+    "title-like-a-field.csv": lambda field: f"{field},\n" + table(field),
+    "separator-line.csv": lambda field: "sep=;\n" + table(field, ";"),
+}
+ENCODINGS = {
+    "utf-8": str.encode,
+    "mark": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "gzip": lambda text: gzip.compress(text.encode("cp1252")),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("field", READERS)
+def test_every_layout_in_every_encoding(tmp_path, field, layout):
+    for name, encode in ENCODINGS.items():
+        path = tmp_path / (layout + ".gz" * (name == "gzip"))
+        path.write_bytes(encode(LAYOUTS[layout](field)))
+        assert READERS[field](path) == TEXTS, name
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_config(tmp_path, encoding):
+    text = "# café\nPreset: tiny\n\nNum Layers: 2\ntrain:\n  learning-rate: 1e-3\n"
+    (tmp_path / "a.yaml").write_bytes(ENCODINGS[encoding](text))
+    expected = kvlab.preset("tiny", num_layers=2, train={"learning_rate": 0.001})
+    assert kvlab.read_config(tmp_path / "a.yaml") == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("before", range(13, 18))
+def test_the_first_accent_may_stand_anywhere_in_a_later_block(
+    tmp_path, monkeypatch, encoding, before
+):
+    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 8)
+    text = "a" * before + "€ and é\n"
+    (tmp_path / "a.txt").write_text(text, encoding)
+    assert text_files.read_text(tmp_path / "a.txt") == text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"text\n\xcf\xf0\xe8\xe2\xe5\xf2", "line 2: not UTF-8"),
+        ("text\né\n".encode("cp1252") + "é".encode(), "line 2: not UTF-8"),
+        (b"Title\ntext,Text\na,b", "line 2: two fields are named 'text'"),
+        (b"Title\ntext,id\na,1\nb,c,2", "line 4: the row and the header differ"),
+        (b'text\n"open', "line 2: unexpected end"),
+        (b"body;id\na;1", r"no field 'text' among \['body', 'id'\]"),
+    ],
+    ids=range(6),
+)
+def test_what_is_ambiguous_is_refused_with_its_line(tmp_path, content, message):
+    (tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(kvlab.KvlabError, match=f"a.csv.*{message}"):
+        READERS["text"](tmp_path / "a.csv")
+
+
+def test_a_field_may_be_far_longer_than_the_csv_modules_default(tmp_path):
+    (tmp_path / "a.csv").write_text("text\n" + "word " * 500_000)
+    assert READERS["text"](tmp_path / "a.csv") == ["word " * 500_000]
