@@ -10,7 +10,6 @@ import argparse
 import functools
 import itertools
 import math
-import time
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +22,12 @@ import kvlab
 from benchmarks.results import Results
 from kvlab.compression import lrkv
 from kvlab.compression.budget import cached_values
-from kvlab.compression.calibration import calibrate
 from kvlab.compression.source import grouped_layers
 from kvlab.configs.training import DataConfig
 from kvlab.data.sources import find_source
+from kvlab.files import digest
 from kvlab.model.decoder import Decoder
-from kvlab.train.compress import calibration_batches, converter, prepare
+from kvlab.train.compress import converter, measure, prepare
 
 
 @jax.jit
@@ -67,15 +66,16 @@ def main() -> None:
     args = parser.parse_args()
     model = kvlab.load(args.model)
     keys = ("model", "steps", "context", "windows", "calibration_tokens")
-    results = Results(args.out, {key: getattr(args, key) for key in keys})
     distilling = prepare(model, args.train, args.steps, args.context, 1, {}, 0, False)
     sources = {"held_out": args.held_out, "python": None}
     texts = {name: Text(model, data, args.context, args.windows) for name, data in sources.items()}
+    scored = digest([x.tolist() for text in texts.values() for x in text.rows])
+    data = {"train": distilling.corpus.fingerprint[:16], "scored": scored}
+    results = Results(args.out, {key: getattr(args, key) for key in keys} | data)
 
     @functools.cache
     def statistics() -> Any:
-        rows = calibration_batches(model, distilling.corpus, args.calibration_tokens, 0, False)
-        return calibrate(model, rows, 0)
+        return measure(model, distilling.corpus, args.calibration_tokens, 0, False)
 
     @functools.lru_cache(maxsize=1)
     def convert(name: str, ratio: float) -> tuple[Decoder, np.ndarray | None]:
@@ -88,13 +88,11 @@ def main() -> None:
         scores = {name: text.score(student) for name, text in texts.items()}
         return {"cache_ratio": ratio, **scores, "ranks": student.config.lrkv_ranks}
 
-    def measure(name: str, ratio: float, distil: bool) -> dict[str, Any]:
+    def row(name: str, ratio: float, distil: bool) -> dict[str, Any]:
         student, start_ranks = convert(name, ratio)
         if not distil:
             return score(student)
-        started = time.monotonic()
-        student, _ = distilling.run(student, start_ranks, None)
-        return {"seconds": round(time.monotonic() - started)} | score(student)
+        return score(distilling.run(student, start_ranks, None)[0])
 
     results.get("original", lambda: score(model))
     layers, head_dim = grouped_layers(model), model.config.head_dim
@@ -107,7 +105,7 @@ def main() -> None:
             if (ratio == args.ratios[0] and name != "gqa") if distil else name != "learned":
                 label = f"{ratio} {name}{' distilled' * distil}"
                 budget = ratio if name == "gqa" else equal
-                results.get(label, functools.partial(measure, name, budget, distil))
+                results.get(label, functools.partial(row, name, budget, distil))
 
 
 if __name__ == "__main__":

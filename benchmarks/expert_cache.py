@@ -23,6 +23,7 @@ from benchmarks.expert_prompts import INSTRUCTIONS, prompts
 from benchmarks.results import Results
 from kvlab import plots
 from kvlab.checkpoints.models import loaded
+from kvlab.files import digest
 from kvlab.inference.experts.policies import POLICIES
 from kvlab.inference.experts.traces import Trace, read_trace
 from kvlab.model.decoder import Decoder
@@ -40,7 +41,9 @@ ABLATIONS = {
 
 def recorded(model: Decoder, texts: list[str], path: Path, **options: Any) -> Trace:
     if not path.exists():
-        kvlab.record_routes(model, texts, path, batch_size=32, temperature=0, **options)
+        kvlab.record_routes(
+            model, texts, path, batch_size=32, temperature=0, ignore_eos=True, **options
+        )
     return read_trace(path)
 
 
@@ -57,15 +60,16 @@ def measured(
 ) -> dict[str, Any]:
     """The policies take turns in one process. Each must give the resident model's tokens."""
     offloaded = loaded(model, experts_on_host=True)
-    run = functools.partial(kvlab.generate, prompts=texts, batch_size=TABLE_BATCH, temperature=0)
+    run = functools.partial(
+        kvlab.generate, prompts=texts, batch_size=TABLE_BATCH, temperature=0, ignore_eos=True
+    )
     settings: dict[str, Any] = {"resident": {"model": model}}
     for name in (name for name in POLICIES if name != "perfect"):
         settings[name] = {"model": offloaded, "expert_slots": slots, "expert_policy": name}
     settings["expertflow"]["route_predictor"] = predictor
     rows, expected = {}, None
     for name, options in settings.items():
-        if name in ("resident", "lru", "expertflow"):  # the others' shapes are LRU's
-            run(**options, max_new_tokens=2)
+        run(**options, max_new_tokens=(new - 1) // 32 * 32 + 1)  # compiles the same shapes
         started = time.perf_counter()
         result = run(**options, max_new_tokens=new)
         rows[name] = {
@@ -110,10 +114,11 @@ def main() -> None:
     parser.add_argument("--untimed", action="store_true", help="Leave out the measured runs.")
     args = parser.parse_args()
     keys = ("model", "train_prompts", "test_prompts", "new_tokens")
-    results = Results(args.out / "results.json", {key: getattr(args, key) for key in keys})
     model, predictor = kvlab.load(args.model), args.out / "predictor"
     quarter, count = max(model.config.moe.num_experts // 4, 1), args.test_prompts
     texts = {x: prompts(x, getattr(args, x), count + args.train_prompts) for x in INSTRUCTIONS}
+    settings = {key: getattr(args, key) for key in keys} | {"data": digest(texts)}
+    results = Results(args.out / "results.json", settings)
     record = functools.partial(recorded, model, max_new_tokens=args.new_tokens)
     train = record(
         [x for task in texts.values() for x in task[count:]], args.out / "train.safetensors"
@@ -123,7 +128,7 @@ def main() -> None:
         trace = record(
             texts[task][:count], args.out / f"{task}.safetensors", route_predictor=predictor
         )
-        results.get(f"{task} recall", functools.partial(new_token_recalls, trace, train))
+        results.get(f"{task} recall", functools.partial(recalls, trace, train.sequences))
         for slots, batch in itertools.product(SLOTS, BATCHES):
             results.get(
                 f"{task} {slots} {batch}",
@@ -133,20 +138,12 @@ def main() -> None:
             f"{task} table",
             functools.partial(replayed, model, trace, quarter, TABLE_BATCH, POLICIES | ABLATIONS),
         )
+        twice = functools.partial(replayed, model, trace, quarter, 2 * TABLE_BATCH, "lru")
+        results.get(f"{task} at twice the batch", twice)
     draw(results.rows, args.out / "experts.png")
     if not args.untimed:
         some = texts["translation"][: 2 * TABLE_BATCH]
         results.get("measured", lambda: measured(model, some, quarter, args.new_tokens, predictor))
-
-
-def new_token_recalls(trace: Trace, train: Trace) -> dict[str, Any]:
-    """Not of the prompts, whose chat template the predictor knows by heart."""
-    names = ("tokens", "routes", "early", "chances")
-    new = [
-        x._replace(**{n: getattr(x, n)[x.prompt_length :] for n in names}) for x in trace.sequences
-    ]
-    scores = recalls(dataclasses.replace(trace, sequences=new), train.sequences)
-    return dict(zip(("predictor", "most_frequent", "early_router"), scores, strict=True))
 
 
 if __name__ == "__main__":

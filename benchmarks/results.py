@@ -20,14 +20,19 @@ class Results:
         stored = read_versioned(path, FORMAT_VERSION) if path.exists() else {}
         check_same_run(path, stored.get("settings", settings), settings)
         self.rows: dict[str, Any] = stored.get("rows", {})
+        if not stored:  # at once, so that whatever is saved beside it is tied to these settings
+            self._write()
 
     def get(self, name: str, measure: Callable[[], Any]) -> Any:
         if name not in self.rows:
             self.rows[name] = measure()
-            content = {"machine": machine(), "settings": self.settings, "rows": self.rows}
-            write_versioned(self.path, content, FORMAT_VERSION)
+            self._write()
         print(name, self.rows[name], flush=True)
         return self.rows[name]
+
+    def _write(self) -> None:
+        content = {"machine": machine(), "settings": self.settings, "rows": self.rows}
+        write_versioned(self.path, content, FORMAT_VERSION)
 
 
 def machine() -> dict[str, Any]:

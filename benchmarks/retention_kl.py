@@ -71,7 +71,12 @@ def main() -> None:
     model = kvlab.load(args.model)
     tokenizer, predictor = model.require_tokenizer(), args.out / "predictor"
     keys = ("model", "budget", "solutions", "traces")
-    results = Results(args.out / "results.json", {key: getattr(args, key) for key in keys})
+    data = files.digest(
+        [read(args.train, "answer", args.traces), read(args.test, "answer", args.solutions)]
+    )
+    results = Results(
+        args.out / "results.json", {key: getattr(args, key) for key in keys} | {"data": data}
+    )
 
     def train() -> dict[str, Any]:
         responses = args.out / "responses.jsonl"

@@ -99,6 +99,7 @@ def replay_routes(
     layer_us: Annotated[float, Option(help="Microseconds for a layer's attention.")] = 200.0,
     expert_us: Annotated[float, Option(help="Microseconds for each expert that runs.")] = 20.0,
     token_us: Annotated[float, Option(help="Microseconds for each token in an expert.")] = 0.05,
+    predictor_us: Annotated[float, Option(help="Microseconds for the route predictor.")] = 200.0,
     common: groups.Common,
 ) -> None:
     """Size an expert cache from recorded routes, without the model or the hardware.
@@ -115,6 +116,7 @@ def replay_routes(
         layer_us=layer_us,
         expert_us=expert_us,
         token_us=token_us,
+        predictor_us=predictor_us,
     )
     if common.json:
         print_json(result)

@@ -42,13 +42,11 @@ def uniform_ranks(model: Decoder, total: int) -> np.ndarray:
 def greedy_ranks(model: Decoder, statistics: Mapping[int, Statistics], total: int) -> np.ndarray:
     """Buys the columns that save the most KL, wherever they are."""
     uniform = uniform_ranks(model, total)
-    # A fit makes the columns up to its own rank look better, and the later ones worse.
-    suited = uniform.max() // 2
     gains = np.full((*uniform.shape, model.config.head_dim), -1.0)
     for index, source in grouped_layers(model).items():
         layer = Layer.read(source)
         for place, side in enumerate(SIDES):
-            gains[index, place] = fit_factors(layer, statistics[index], side, suited).gains
+            gains[index, place] = fit_factors(layer, statistics[index], side, uniform.max()).gains
     best = np.argsort(-gains, axis=None, stable=True)[:total]
     return np.bincount(best // gains.shape[-1], minlength=uniform.size).reshape(uniform.shape)
 

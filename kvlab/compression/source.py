@@ -97,6 +97,10 @@ def converted_config(model: Decoder, variant: str, settings: Mapping[str, Any]) 
 def assemble(model: Decoder, config: Config, layers: Mapping[int, Arrays]) -> Decoder:
     """A new model, which shares every array that `layers` does not replace."""
     shapes = jax.eval_shape(for_inference, abstract_model(config, model.tokenizer))
+    return filled(shapes, model, layers)
+
+
+def filled(shapes: Decoder, model: Decoder, layers: Mapping[int, Arrays]) -> Decoder:
     wanted = named_arrays(shapes)
     new = {
         name: np.asarray(x, wanted[name].dtype)

@@ -1,10 +1,12 @@
 """Chat templates. They come from checkpoints, so they run only in Jinja's sandbox."""
 
+import contextlib
+import contextvars
 import datetime
 import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jinja2.sandbox
@@ -12,6 +14,17 @@ import jinja2.sandbox
 from kvlab.errors import KvlabError
 
 Messages = Sequence[Mapping[str, Any]]
+_NOW = contextvars.ContextVar[datetime.datetime | None]("now", default=None)
+
+
+@contextlib.contextmanager
+def dated(now: datetime.datetime) -> Iterator[None]:
+    """Some templates put the date in every prompt."""
+    token = _NOW.set(now)
+    try:
+        yield
+    finally:
+        _NOW.reset(token)
 
 
 def render(template: str, messages: Messages, special_tokens: Mapping[str, str]) -> str:
@@ -39,7 +52,9 @@ def _compiled(template: str) -> jinja2.Template:
     )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     sandbox.globals["raise_exception"] = _refuse
-    sandbox.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+    sandbox.globals["strftime_now"] = lambda form: (_NOW.get() or datetime.datetime.now()).strftime(
+        form
+    )
     # {% generation %} only marks text for training, so a block that does nothing stands in.
     return sandbox.from_string(re.sub(r"(\{%-?\s*(?:end)?)generation\b", r"\1with", template))
 

@@ -95,10 +95,10 @@ def perplexity(
     tokens, done = sum(len(window) - 1 for window in windows), 0
     shards = batch_shards(mesh_of(model))
     sums: list[float] = []
+    batch_size = batch_size or (_DECODED_ROWS if policy else None)
+    batch_size = experts.rows_at_once(batch_size) if experts and batch_size else batch_size
     with progress_bar("Scoring", tokens, progress) as show:
-        for rows, lengths in window_batches(
-            windows, context, batch_size or (_DECODED_ROWS if policy else None), shards
-        ):
+        for rows, lengths in window_batches(windows, context, batch_size, shards):
             model.check_inputs(rows)
             sums.extend(fetch(_losses(model, rows, lengths, policy, experts)))
             show(done := done + int(np.maximum(lengths - 1, 0).sum()))

@@ -15,13 +15,14 @@ from kvlab.errors import KvlabError
 from kvlab.eval.reasoning_report import write_report
 from kvlab.eval.reasoning_results import Reasoning, Score, wilson_interval
 from kvlab.inference import budgeted
-from kvlab.inference.answering import Answer, answer_problems
+from kvlab.inference.answering import Answer, answer_problems, first_day, model_identity
 from kvlab.inference.experts.driver import with_expert_cache
 from kvlab.inference.experts.policies import ExpertPolicy
 from kvlab.inference.experts.pool import Traffic
 from kvlab.inference.experts.predictor import RoutePredictor
 from kvlab.inference.prompts import encode
 from kvlab.model.decoder import Decoder
+from kvlab.model.weights import checksums, named_arrays
 from kvlab.retention import Policy
 from kvlab.sharding import MeshLike
 
@@ -67,7 +68,12 @@ def reasoning(
     ).items():
         check_count(name, count)
     sources = [data] if isinstance(data, str | Path) else list(data)
-    sets = [(Path(x).name, read_problems(x, "test", limit, seed, instruction)) for x in sources]
+    names = [Path(x).name for x in sources]
+    names = names if len(set(names)) == len(names) else list(map(str, sources))
+    sets = [
+        (name, read_problems(x, "test", limit, seed, instruction))
+        for name, x in zip(names, sources, strict=True)
+    ]
     policies = list(policy) if isinstance(policy, Sequence) else [policy]
     if (model is None) == (responses is None) or not (sets and policies):
         raise KvlabError("Give --data, and either a --model or --responses to grade.")
@@ -88,17 +94,22 @@ def reasoning(
         "prefill_chunk": prefill_chunk,
     }
     options |= io.given({"temperature": temperature, "top_k": top_k, "top_p": top_p})
-    identity = {"task": "reasoning", "model": model.fingerprint(), "dtype": model.dtype, "raw": raw}
+    identity = {"task": "reasoning", "raw": raw, **model_identity(model)}
     identity |= options
-    if experts:  # they change no answer, so a run may resume with others
+    offloading = ""
+    if experts:  # they change no answer, but they are what the speed and the traffic measure
+        weights = experts.predictor and checksums(named_arrays(experts.predictor))
+        offloading = f"-experts-{files.digest([expert_slots, repr(experts.pool.policy), weights])}"
         options |= {"expert_slots": expert_slots, "expert_policy": experts.pool.policy}
         options |= {"route_predictor": experts.predictor}
     folder = RunFolder(out or f"runs/reasoning-{files.digest(identity)}", identity, {})
     scores, traffic = [], list[Traffic]()
-    with folder.claim():
+    with folder.claim(), first_day(folder.path):
         for source, (name, problems) in zip(sources, sets, strict=True):
             whole = read_problems(source, "test", None, seed, instruction)  # so `limit` may grow
-            place = folder.path / f"{name.replace(':', '-')}-{files.digest(repr(whole))}"
+            place = (
+                folder.path / f"{Path(source).name.replace(':', '-')}-{files.digest(repr(whole))}"
+            )
             for chosen in policies:
                 stem = (
                     f"{chosen.name}-{chosen.budget}-{files.digest(chosen.identity())}"
@@ -108,15 +119,16 @@ def reasoning(
                 answers = answer_problems(
                     model,
                     problems,
-                    place / f"{stem}.jsonl",
+                    place / f"{stem}{offloading}.jsonl",
                     samples=samples,
                     batch_size=batch_size,
                     raw=raw,
                     policy=chosen,
                     options=options,
                     progress=progress,
-                    on_traffic=traffic.append,
+                    rows_at_once=experts.rows_at_once(batch_size) if experts else None,
                 )
+                traffic += [Traffic(**x["batch_experts"]) for x in answers if "batch_experts" in x]
                 scores.append(_summarise(name, problems, chosen, answers))
         result = Reasoning(
             scores[0].accuracy,

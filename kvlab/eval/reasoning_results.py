@@ -47,7 +47,7 @@ class Reasoning:
     problems: int
     scores: list[Score]
     report: Path | None
-    experts: Any = None  # with `expert_slots`: the `Traffic` of the answers that this call made
+    experts: Any = None  # with `expert_slots`: the `Traffic` of all the answers
 
     def notes(self) -> list[str]:
         counts = {

@@ -1,15 +1,19 @@
 """Has a model answer problems, and writes each batch's answers down before it goes on."""
 
+import datetime
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from kvlab import files, hosts
+from kvlab.configs import io
+from kvlab.configs.config import Config
+from kvlab.data import chat
 from kvlab.data.grading import END_OF_THINKING, START_OF_THINKING, is_correct
 from kvlab.data.problems import Problem
 from kvlab.inference import budgeted
-from kvlab.inference.experts.pool import Traffic
 from kvlab.inference.generation import generate
 from kvlab.inference.prompts import encode
 from kvlab.inference.text import Output
@@ -19,6 +23,24 @@ from kvlab.retention import Policy
 
 Answer = dict[str, Any]
 _MOST_SAMPLES = 1 << 10
+
+
+def model_identity(model: Decoder) -> dict[str, Any]:
+    """All of a model that decides its answers. Defaults are left out, so that new ones may come."""
+    usual, own = (io.flatten(io.to_dict(config)) for config in (Config(), model.config))
+    idle = ("train.", "data.", "dtype", "context")
+    settings = {key: x for key, x in own.items() if x != usual[key] and not key.startswith(idle)}
+    tokenizer = files.digest(model.require_tokenizer().to_dict())
+    return {"model": model.fingerprint(), "dtype": model.dtype, "tokenizer": tokenizer, **settings}
+
+
+def first_day(folder: Path) -> AbstractContextManager[None]:
+    """Has chat templates keep the date on which the folder was begun."""
+    path = folder / "date.txt"
+    with hosts.together():
+        if hosts.is_first() and not path.exists():
+            files.write_text(path, datetime.datetime.now().isoformat(timespec="seconds"))
+    return chat.dated(datetime.datetime.fromisoformat(path.read_text().strip()))
 
 
 def answer_problems(
@@ -32,7 +54,7 @@ def answer_problems(
     policy: Policy | None,
     options: Mapping[str, Any],
     progress: bool,
-    on_traffic: Callable[[Traffic], None] | None = None,
+    rows_at_once: int | None = None,
 ) -> list[Answer]:
     """Skips what `path` already holds, and problems without a gold answer.
 
@@ -50,18 +72,18 @@ def answer_problems(
     missing = sorted(
         (key for key in wanted if key not in done), key=lambda key: len(prompts[key[0]])
     )
+    size = rows_at_once or batch_size
     with progress_bar(path.stem, len(wanted), progress) as show:
-        for first in range(0, len(missing), batch_size):
-            keys = missing[first : first + batch_size]
+        for first in range(0, len(missing), size):
+            keys = missing[first : first + size]
             result = generate(
                 model,
                 [prompts[index] for index, _ in keys],
                 policy=policy,
+                batch_size=batch_size,
                 streams=[index * _MOST_SAMPLES + sample for index, sample in keys],
                 **options,
             )
-            if on_traffic and result.experts:
-                on_traffic(result.experts)
             for (index, sample), output in zip(keys, result.outputs, strict=True):
                 thinking = _opens_thinking(model, prompts[index].tolist())
                 response = _with_thinking_tags(model, output)
@@ -78,6 +100,8 @@ def answer_problems(
                     "tokens": output.tokens,
                     "kept_share": output.kept_share if (index, sample) == wanted[0] else None,
                 }
+            if result.experts:
+                done[keys[0]]["batch_experts"] = vars(result.experts)
             if hosts.is_first():
                 with files.writing(path), path.open("a", encoding="utf-8") as file:
                     file.writelines(json.dumps(done[key]) + "\n" for key in keys)

@@ -1,6 +1,7 @@
 """A layer's experts, in host memory."""
 
 import functools
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,7 +20,7 @@ NOT_RESIDENT = (
 
 
 class Store:
-    """Pinned arrays, which a device can copy by itself. Not a pytree, so that no jit moves them."""
+    """Pinned arrays, which a device can copy by itself."""
 
     def __init__(self, stacks: Mapping[str, Any]) -> None:
         pinned = jax.sharding.SingleDeviceSharding(
@@ -37,8 +38,19 @@ class Store:
 
 
 class HostExperts(nnx.Module):
+    """The store is no attribute, or each compiled program's key would keep it alive."""
+
     def __init__(self, store: Store) -> None:
-        self.store = store
+        _STORES[self] = store
+
+    @property
+    def store(self) -> Store:
+        if self not in _STORES:
+            raise KvlabError("A copy of a model has none of its host's experts. Use the original.")
+        return _STORES[self]
 
     def __call__(self, *inputs: Any) -> jax.Array:
         raise KvlabError(NOT_RESIDENT)
+
+
+_STORES = weakref.WeakKeyDictionary[HostExperts, Store]()

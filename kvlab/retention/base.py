@@ -1,7 +1,9 @@
 """The interface of a policy. A policy only scores slots; shared code does the evicting."""
 
 import abc
+import contextlib
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
@@ -95,6 +97,9 @@ class Policy(abc.ABC):
 
     def identity(self) -> list[Any]:
         """All that decides its choices, so that saved answers are reused only for the same."""
+        if not type(self).__module__.startswith("kvlab."):  # a user's own may have been edited
+            with contextlib.suppress(OSError, TypeError):
+                return [repr(self), inspect.getsource(type(self))]
         return [repr(self)]
 
     def limits(self, prompt_length: Any) -> tuple[Any, Any, Any]:

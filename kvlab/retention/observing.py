@@ -25,7 +25,8 @@ class ObservingPolicy(Policy):
             raise KvlabError(f"pool must be odd, so that it has a centre, not {self.pool}.")
 
     def default_window(self, room: Any) -> int:
-        return max(min(self.usual_window, self.budget // 4), 1)
+        share = self.budget if self.beyond_prompt else self.budget // 4  # a prompt adds room
+        return max(min(self.usual_window, share), 1)
 
     @property
     def queries_kept(self) -> int:

@@ -1,25 +1,28 @@
 """`compress`: calibrates, converts, distils and saves."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from kvlab import hosts
 from kvlab.checkpoints.models import describe, load, loaded
-from kvlab.checkpoints.run_folder import RunFolder
+from kvlab.checkpoints.run_folder import RunFolder, check_same_run
+from kvlab.checkpoints.store import Checkpoints
 from kvlab.compression import gqa, lrkv, mla
 from kvlab.compression.budget import cached_values
 from kvlab.compression.calibration import Statistics, calibrate
+from kvlab.compression.sensitivity import scaled_by_trial
 from kvlab.compression.source import grouped_layers
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
 from kvlab.data.corpus import Batch, Corpus, load_corpus
 from kvlab.errors import KvlabError, unknown
+from kvlab.files import digest
 from kvlab.model.decoder import Decoder
 from kvlab.model.parallel import check_batch
 from kvlab.model.size import model_size
@@ -27,6 +30,7 @@ from kvlab.progress import progress_bar
 from kvlab.sharding import MeshLike, batch_shards, mesh_of
 from kvlab.train import batches
 from kvlab.train.distillation import Distillation
+from kvlab.train.language_model import FREE_SETTINGS
 from kvlab.train.ranks import write_rank_plot
 
 _METHODS, _RANKS = ("lrkv", "mla", "gqa"), ("uniform", "greedy", "learned")
@@ -94,31 +98,31 @@ def compress(
     identity = {
         "task": "compress",
         "model": model.fingerprint(),
+        "dtype": model.dtype,
         "data_hash": distilling.corpus.fingerprint[:16],
-        **{"method": method, "ranks": ranks, "cache_ratio": float(cache_ratio), "steps": steps},
-        **{"calibration_tokens": calibration_tokens, "context": distilling.corpus.train.context},
-        **{"batch_size": distilling.config.batch_size, "settings": repr(sorted(changes.items()))},
+        "method": method,
+        "ranks": ranks,
+        "cache_ratio": float(cache_ratio),
+        "calibration_tokens": calibration_tokens,
+        "context": distilling.corpus.train.context,
         "seed": seed,
     }
+
+    def converted() -> tuple[Decoder, np.ndarray | None]:
+        return convert(measure(model, distilling.corpus, calibration_tokens, seed, progress))
+
     with hosts.together():
         folder = None if out is None else RunFolder(out, identity, {})
-    with folder.claim() if folder else contextlib.nullcontext():
-        if folder and folder.checkpoints.steps():
-            student = load(folder.path, model.dtype, mesh=mesh_of(model))
-            kl = folder.checkpoints.description(steps)["kl"]
-        else:
-            rows = calibration_batches(model, distilling.corpus, calibration_tokens, seed, progress)
-            student, start_ranks = convert(calibrate(model, rows, seed))
-            if steps:
-                stage = folder and RunFolder(folder.path / "distilling", {"task": "distilling"}, {})
-                student, kl = distilling.run(student, start_ranks, stage)
-            else:
-                kl = distilling.divergence(student)
-            if folder:
-                with folder.checkpoints.writer(keep=1) as save:
-                    save(steps, describe(student) | {"kl": kl}, weights=student)
-        if folder and student.config.lrkv_ranks:
-            write_rank_plot(student.config, folder.path)
+    if folder:
+        with folder.claim():
+            student, kl = _in_folder(folder, converted, distilling, steps)
+    else:
+        student, start_ranks = converted()
+        student, kl = (
+            distilling.run(student, start_ranks, None)
+            if steps
+            else (student, distilling.divergence(student))
+        )
     return Compression(
         cached_values(student.config) / cached_values(model.config),
         model_size(student.config).cache_bytes_per_token,
@@ -128,6 +132,52 @@ def compress(
         folder.path if folder else None,
         student,
     )
+
+
+def _in_folder(
+    folder: RunFolder,
+    converted: Callable[[], tuple[Decoder, np.ndarray | None]],
+    distilling: Distillation,
+    steps: int,
+) -> tuple[Decoder, float]:
+    """Until the result is saved, other settings of distilling may go on from the conversion."""
+    teacher = distilling.teacher
+    settings = {f"train.{key}": x for key, x in vars(distilling.config).items()} | {
+        "train.steps": steps
+    }
+    settings = {key: x for key, x in settings.items() if key not in FREE_SETTINGS}
+
+    def stage(
+        path: Path, step: int, make: Callable[[], tuple[Decoder, dict[str, Any]]]
+    ) -> tuple[Decoder, dict[str, Any]]:
+        if not (checkpoints := Checkpoints(path)).steps():
+            model, facts = make()
+            with checkpoints.writer(keep=1) as save:
+                save(step, describe(model) | facts, weights=model)
+            return model, facts
+        return load(path, teacher.dtype, mesh=mesh_of(teacher)), checkpoints.description(
+            checkpoints.steps()[-1]
+        )
+
+    def conversion() -> tuple[Decoder, dict[str, Any]]:
+        student, start = converted()
+        return student, {"start_ranks": None if start is None else start.tolist()}
+
+    def result() -> tuple[Decoder, dict[str, Any]]:
+        if steps:
+            student, facts = stage(folder.path / "converted", 0, conversion)
+            start = facts["start_ranks"] and np.array(facts["start_ranks"])
+            run = RunFolder(folder.path / f"distilling-{digest(settings)}", settings, {})
+            student, kl = distilling.run(student, start, run)
+        else:
+            kl = distilling.divergence(student := converted()[0])
+        return student, {"kl": kl, "distilling": settings}
+
+    student, facts = stage(folder.path, steps, result)
+    check_same_run(folder.path, settings | facts["distilling"], settings)
+    if student.config.lrkv_ranks:
+        write_rank_plot(student.config, folder.path)
+    return student, facts["kl"]
 
 
 def converter(model: Decoder, method: str, ranks: str | None, ratio: float) -> Converter:
@@ -182,18 +232,28 @@ def prepare(
     return Distillation(model, corpus, config.train, seed, progress)
 
 
-def calibration_batches(
+def measure(
     model: Decoder, corpus: Corpus, tokens: int, seed: int, progress: bool
-) -> Iterator[Batch]:
+) -> dict[int, Statistics]:
     mesh, context = mesh_of(model), corpus.train.context
     size = batch_shards(mesh) * max(_TOKENS_PER_BATCH // context, 1)
     count = -(-min(tokens, len(corpus.train.tokens)) // (size * context))
     # Another order than distilling's, which so starts on fresh text.
     stream = corpus.train_batches(size, seed ^ 1, 0, batches.local_rows(size, mesh))
-    with progress_bar("Calibrating", count, progress) as show:
-        for done, batch in enumerate(itertools.islice(stream, count), start=1):
-            yield batches.place(batch, size, mesh)
-            show(done)
+    rows = [batches.place(batch, size, mesh) for batch in itertools.islice(stream, count)]
+    with progress_bar("Calibrating", count + 1, progress) as show:
+
+        def shown() -> Iterator[Batch]:
+            for done, batch in enumerate(rows, start=1):
+                yield batch
+                show(done)
+
+        statistics = calibrate(model, shown(), seed)
+        # Each trial is a pass of its own, so it takes a sixteenth of the text.
+        few = [jax.tree.map(lambda x: x[::2], batch) for batch in rows[::8]]
+        statistics = scaled_by_trial(model, statistics, few)
+        show(count + 1)
+    return statistics
 
 
 def _checked_ranks(method: str, ranks: str | None, steps: int) -> str | None:

@@ -18,7 +18,7 @@ from kvlab.data.grading import END_OF_THINKING, is_correct
 from kvlab.data.problems import Problem, read_problems, read_responses
 from kvlab.errors import KvlabError
 from kvlab.inference import budgeted
-from kvlab.inference.answering import Answer, answer_problems
+from kvlab.inference.answering import Answer, answer_problems, first_day, model_identity
 from kvlab.inference.prompts import encode
 from kvlab.kernels_pallas.tiles import round_up
 from kvlab.model.decoder import Decoder
@@ -86,26 +86,22 @@ def train_dynts(
     marker = answer_marker or (sums.MARKER if data == sums.NAME else END_OF_THINKING)
     table = automaton(marker, model.require_tokenizer(), model.config.vocab_size)
     given = None if responses is None else _given(model, problems, Path(responses), limit, raw)
-    options = {"max_new_tokens": max_tokens, "seed": seed}
+    options = {"seed": seed}
     options |= io.given({"temperature": temperature, "top_k": top_k, "top_p": top_p})
-    fingerprint, texts = model.fingerprint(), [problems, [x["response"] for x in given or ()]]
-    identity = {
-        "task": "dynts",
-        "model": fingerprint,
-        "raw": raw,
-        "data": files.digest(repr(texts)),
-    }
-    folder = RunFolder(out, identity | options, {})
-    with folder.claim():
+    # A larger `limit` or `max_tokens` goes on in the same folder.
+    whole = files.digest(repr(read_problems(data, "train", None, seed, instruction)))
+    identity = {"task": "dynts", "raw": raw, "data": whole, **model_identity(model)}
+    fingerprint, folder = identity["model"], RunFolder(out, identity | options, {})
+    with folder.claim(), first_day(folder.path):
         answers = given or answer_problems(
             model,
             problems,
-            folder.path / "traces.jsonl",
+            folder.path / f"traces-{max_tokens}.jsonl",
             samples=samples,
             batch_size=batch_size,
             raw=raw,
             policy=None,
-            options=options,
+            options=options | {"max_new_tokens": max_tokens},
             progress=progress,
         )
         traces = _usable(answers, table, marker)
@@ -119,6 +115,7 @@ def train_dynts(
             "labels": files.digest([x.path.name for x in train]),
             "steps": steps,
             "rate": learning_rate,
+            "marker": marker,
         }
 
         def new() -> Predictor:

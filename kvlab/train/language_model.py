@@ -36,7 +36,7 @@ from kvlab.train.ranks import check_searchable, search_ranks, search_steps, writ
 from kvlab.train.tracking import Tracker
 
 # These leave a run's result as it is, to rounding, so they may change when it resumes.
-_FREE_SETTINGS = {
+FREE_SETTINGS = {
     *("train.microbatch_size", "train.remat", "train.log_every", "train.val_every"),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.peak_tflops", "data.tfds_dir"),
 }
@@ -44,7 +44,7 @@ _FREE_SETTINGS = {
 
 def _fixed_settings(config: Config) -> dict[str, Any]:
     settings = io.flatten(io.to_dict(config))
-    return {key: value for key, value in settings.items() if key not in _FREE_SETTINGS}
+    return {key: value for key, value in settings.items() if key not in FREE_SETTINGS}
 
 
 DEFAULT_SETTINGS = _fixed_settings(Config())

@@ -128,9 +128,13 @@ def train_routes(
 
 
 def recalls(trace: Trace, train: Sequence[Routed]) -> tuple[float, float, float | None]:
-    """Of the trace's predictions, of the experts most frequent in `train`, and of early routers."""
+    """Of the trace's predictions, of the experts most frequent in `train`, and of early routers.
+
+    Where tokens were generated, only those count: a chat template is easy to learn by heart.
+    """
+    held_out, train = _generated(trace.sequences), _generated(train)
     routes, early, chances = (
-        np.concatenate([getattr(x, name) for x in trace.sequences])
+        np.concatenate([getattr(x, name) for x in held_out])
         for name in ("routes", "early", "chances")
     )
 
@@ -143,6 +147,14 @@ def recalls(trace: Trace, train: Sequence[Routed]) -> tuple[float, float, float 
     early_recall = float(recall(early)[:, 1:].mean()) if routes.shape[1] > 1 else None
     usual = _frequencies(train, trace.experts)
     return float(recall(best(chances)).mean()), float(recall(best(usual)).mean()), early_recall
+
+
+def _generated(sequences: Sequence[Routed]) -> Sequence[Routed]:
+    def cut(x: Routed) -> Routed:
+        by_token = {name: y for name, y in x._asdict().items() if np.ndim(y)}
+        return x._replace(**{name: y[x.prompt_length :] for name, y in by_token.items()})
+
+    return [cut(x) for x in sequences if len(x.tokens) > x.prompt_length] or sequences
 
 
 def _frequencies(sequences: Sequence[Routed], experts: int) -> np.ndarray:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import kvlab
-from kvlab import files, text_files
+from kvlab import text_files
 from kvlab.data import token_files
 from kvlab.data.corpus import load_corpus
 from kvlab.data.tokenizers import load_tokenizer
@@ -48,7 +48,7 @@ def test_blocks_split_no_word_character_or_line_ending(tmp_path, monkeypatch, en
     (tmp_path / "text.txt").write_bytes(("naïve €uro\r\n" * 100).encode(encoding))
     corpus = load_corpus(tmp_path / "text.txt", CONFIG, load_tokenizer(tmp_path))
     assert all_tokens(corpus).tolist() == [1, 2] * 100 + [0]
-    assert files.read_text(tmp_path / "text.txt") == "naïve €uro\n" * 100
+    assert text_files.read_text(tmp_path / "text.txt") == "naïve €uro\n" * 100
 
 
 def test_ids_past_16_bits_survive(tmp_path):

@@ -153,3 +153,17 @@ def test_an_end_of_thinking_that_is_a_special_token_is_graded_as_one(tmp_path, m
     monkeypatch.setattr(answering, "generate", lambda *_, **__: Generation([output], 1, 1, 1, 1))
     write_lines(tmp_path / "problems.jsonl", [{"problem": "2", "answer": 4}])
     assert kvlab.reasoning(model, tmp_path / "problems.jsonl", out=tmp_path / "out").accuracy == 1
+
+
+@pytest.mark.usefixtures("workplace")
+def test_saved_answers_keep_their_date_and_belong_to_their_tokenizer():
+    write_word_tokenizer(Path("model"), WORDS, chat_template="{{ strftime_now('%y') }}")
+    options = {"max_new_tokens": 8, "out": "out"}
+    kvlab.reasoning("model", "problems.jsonl", limit=2, **options)
+    Path("out/date.txt").write_text("2011-01-01")
+    kvlab.reasoning("model", "problems.jsonl", limit=3, **options)
+    last = json.loads(next(Path("out").glob("*/full.jsonl")).read_text().splitlines()[-1])
+    assert last["prompt_tokens"] == [WORDS.index("11")]
+    write_word_tokenizer(Path("model"), WORDS, chat_template="1")
+    with pytest.raises(kvlab.KvlabError, match="tokenizer is"):
+        kvlab.reasoning("model", "problems.jsonl", limit=3, **options)

@@ -221,3 +221,8 @@ def test_after_200_steps_by_slot_a_layer_sees_the_kept_tokens_as_a_fresh_text():
         logits, kept = step(model, kept, token, np.array([True]), policy)
     fresh = forward(model, np.hstack([tokens[:, :4], tokens[:, -12:]]))
     assert_close(logits, fresh[:, -1], 1e-4)
+
+
+def test_snapkv_keeps_its_papers_window_when_the_prompt_adds_to_the_budget():
+    assert kvlab.SnapKV(budget=64).queries_kept == 16
+    assert kvlab.SnapKV(budget=64, beyond_prompt=True).queries_kept == 32

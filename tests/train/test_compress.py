@@ -73,7 +73,7 @@ def test_the_top_of_the_stated_range_keeps_the_logits(folder):
 
 @pytest.mark.parametrize(("method", "ranks"), [("lrkv", "learned"), ("mla", None)])
 def test_distilling_lowers_the_kl_trains_only_attention_and_resumes(
-    folder, tmp_path, method, ranks
+    folder, tmp_path, monkeypatch, method, ranks
 ):
     plain = compress(folder, cache_ratio=0.5, method=method)
     options = {
@@ -81,7 +81,7 @@ def test_distilling_lowers_the_kl_trains_only_attention_and_resumes(
         "method": method,
         "ranks": ranks,
         "steps": 60,
-        "settings": {"train.learning_rate": 0.01},
+        "settings": {"train.learning_rate": 0.01, "train.checkpoint_every": 40},
         "out": tmp_path,
     }
     distilled = compress(folder, **options)
@@ -90,16 +90,20 @@ def test_distilling_lowers_the_kl_trains_only_attention_and_resumes(
     for name, x in named_arrays(kvlab.load(folder / "source")).items():
         if ".attention." not in name:
             np.testing.assert_array_equal(named_arrays(distilled.model)[name], x)
-    if ranks:  # as if it had been killed after the search
-        for later in ("checkpoints", "distilling/checkpoints"):
-            shutil.rmtree(tmp_path / later)
-        assert_same_arrays(compress(folder, **options).model, distilled.model)
+    # As if it had been killed at step 40.
+    shutil.rmtree(tmp_path / "checkpoints")
+    shutil.rmtree(next(tmp_path.glob("distilling-*/checkpoints/60")))
+    monkeypatch.setattr("kvlab.train.compress.measure", None)
+    assert_same_arrays(compress(folder, **options).model, distilled.model)
 
 
 def test_linear_layers_are_left_and_named(folder):
-    source = random_model(trainable_config(num_layers=2, attention=["gdn", "mha"]))
+    source = random_model(
+        trainable_config(num_layers=2, attention=["gdn", "mha"], dtype="bfloat16")
+    )
     result = kvlab.compress(source, folder / "text.txt", cache_ratio=0.7, method="gqa", **QUICK)
     assert (result.linear_layers, result.cache_ratio, result.ranks) == ([0], 0.5, {})
+    assert 0 < result.kl < 1
     assert_same_arrays(result.model.blocks[0], source.blocks[0])
 
 

@@ -69,8 +69,8 @@ class ExpertCache:
 
     def rows_at_once(self, batch_size: int) -> int:
         """The scheduler takes two batches, and runs at most `batch_size` rows in a pass."""
-        self._batch_size = batch_size if self.pool.policy.schedule else None
-        return batch_size * (1 + self.pool.policy.schedule)
+        self._batch_size = batch_size
+        return self.pool.policy.rows_at_once(batch_size)
 
     def decode_until(
         self,
@@ -82,8 +82,16 @@ class ExpertCache:
     ) -> loop.Decoding:
         """As in `loop`, where a count of 0 only compiles."""
         if count == 0:
-            running, idle = state.running, state._replace(running=jnp.zeros_like(state.running))
-            state = loop.advance(model, idle, config, policy, self)._replace(running=running)
+            # An idle step leaves the cache as it is, but not these.
+            running, seen, memory = jax.tree.map(
+                jnp.copy, (state.running, state.seen, state.kept.memory)
+            )
+            state = loop.advance(
+                model, state._replace(running=running & False), config, policy, self
+            )
+            state = state._replace(
+                running=running, seen=seen, kept=state.kept._replace(memory=memory)
+            )
             self.slots.compile_runs()
         while loop.unfinished(state, count):
             state = loop.advance(model, state, config, policy, self)

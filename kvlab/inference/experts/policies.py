@@ -26,6 +26,10 @@ class ExpertPolicy:
     ahead: int = 1  # the layers that it loads for in advance
     threshold: float = 0.5  # the chance of being needed from which an expert is loaded in advance
 
+    def rows_at_once(self, batch_size: int) -> int:
+        """Two single rows can be divided in only one way, and would spoil each other's cache."""
+        return batch_size * (2 if self.schedule and batch_size > 1 else 1)
+
 
 POLICIES = {
     "lru": ExpertPolicy(forecast="none", shared=False, ahead=0),  # Cache-MoE, arXiv 2312.17238

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ class Hardware:
     layer_us: float = 200.0  # for a layer's attention and router
     expert_us: float = 20.0  # for each expert that runs
     token_us: float = 0.05  # for each token in each expert
+    predictor_us: float = 200.0  # for each call of the route predictor
 
     def __post_init__(self) -> None:
         if not (all(0 <= x < math.inf for x in vars(self).values()) and self.link_gb_per_s):
@@ -64,7 +65,8 @@ def replay_routes(
         trace: From `record_routes`.
         expert_slots, expert_policy: One or several. By default, every policy that the trace allows.
         expert_bytes: By default as recorded. Halve a float32 recording's to model bf16.
-        hardware: Any of link_gb_per_s (25), layer_us (200), expert_us (20) and token_us (0.05).
+        hardware: Any of link_gb_per_s (25), layer_us (200), expert_us (20), token_us (0.05) and
+            predictor_us (200).
     """
     trace = trace if isinstance(trace, Trace) else read_trace(trace)
     predicted, machine = trace.sequences[0].chances is not None, Hardware(**hardware)
@@ -78,21 +80,33 @@ def replay_routes(
     size = trace.expert_bytes if expert_bytes is None else expert_bytes
     check_count("batch_size", batch_size)
     check_count("expert_bytes", size)
-    runs = []
-    for slots, name in itertools.product(np.atleast_1d(expert_slots).tolist(), chosen):
+
+    def run(name: str, policy: ExpertPolicy, slots: int) -> Replayed:
         clock = _Timeline(machine, size)
-        pool = Pool(clock, chosen[name], trace.sequences[0].routes.shape[1], trace.experts, slots)
+        pool = Pool(clock, policy, trace.sequences[0].routes.shape[1], trace.experts, slots)
         _play(trace, pool, clock, batch_size)
         traffic = (pool.traffic.hit_ratio, pool.traffic.bytes_moved)
-        runs.append(Replayed(name, slots, *traffic, clock.stalled / 1e6, clock.device_free / 1e6))
+        return Replayed(name, slots, *traffic, clock.stalled / 1e6, clock.device_free / 1e6)
+
+    runs = []
+    for slots, (name, policy) in itertools.product(
+        np.atleast_1d(expert_slots).tolist(), chosen.items()
+    ):
+        tries = [run(name, policy, slots)]
+        if policy is policies.POLICIES["perfect"] and batch_size > 1:  # scheduling can also hurt
+            tries.append(run(name, replace(policy, schedule=False), slots))
+        runs.append(min(tries, key=lambda x: x.modelled_seconds))
     return Replay(runs, machine, size)
 
 
 def _play(trace: Trace, pool: Pool, clock: "_Timeline", batch_size: int) -> None:
     policy = pool.policy
-    for step, real in _steps(trace.sequences, batch_size * (1 + policy.schedule)):
-        chances = step.chances if policy.forecast == "predictor" else None
-        if policy.forecast == "perfect":
+    for step, real in _steps(trace.sequences, policy.rows_at_once(batch_size)):
+        chances = None
+        if policy.forecast == "predictor":
+            chances = step.chances
+            clock.predict()
+        elif policy.forecast == "perfect":
             chances = (step.routes[..., None] == np.arange(trace.experts)).any(axis=-2)
         for part in scheduler.batches(chances, real, batch_size):
             clock.begin_pass()
@@ -137,6 +151,9 @@ class _Timeline:
         self._hardware, self.expert_bytes = hardware, expert_bytes
         self._heard = self._link_free = self.device_free = self.stalled = 0.0
         self._slot_free: dict[int, float] = defaultdict(float)
+
+    def predict(self) -> None:
+        self.device_free += self._hardware.predictor_us
 
     def begin_pass(self) -> None:
         self._heard = self.device_free

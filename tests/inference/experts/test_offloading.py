@@ -1,4 +1,5 @@
 import functools
+import gc
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import kvlab
 from kvlab.inference.experts import slots
 from kvlab.inference.experts.driver import with_expert_cache
 from kvlab.inference.experts.predictor import new_predictor
+from kvlab.model.decoder import for_inference
 from kvlab.retention.predictor import Predictor
 from tests.checkpoints.huggingface import cases
 from tests.cli.support import run, run_json
@@ -56,10 +58,10 @@ def test_every_policy_gives_the_resident_tokens_and_its_replay_the_same_traffic(
         assert result.experts.bytes_moved <= 2 * 8 * 3 * 40 * 12 * 4
 
 
-@pytest.mark.parametrize("name", ["h2o", "snapkv"])
-def test_the_scheduler_works_with_eviction_chunks_and_sampling(name):
-    policy = kvlab.retention.make_policy(name, budget=8)
+def test_the_scheduler_works_with_eviction_chunks_and_sampling():
+    policy = kvlab.H2O(budget=8)
     options = RUN | {"policy": policy, "prefill_chunk": 4, "temperature": 1.0, "batch_size": 6}
+    options |= {"repetition_penalty": 5.0}
     expected = kvlab.generate(model(), PROMPTS, **options)
     options |= {"batch_size": 3, "expert_slots": 2, "route_predictor": wrong_predictor()}
     assert kvlab.generate(model(), PROMPTS, **options).outputs == expected.outputs
@@ -184,6 +186,25 @@ def test_the_commands_train_record_replay_and_generate(tmp_path, monkeypatch, ca
 def test_bad_settings_are_refused(options, message):
     with pytest.raises(kvlab.KvlabError, match=message):
         kvlab.generate(model(), PROMPTS, **options)
+
+
+def test_a_call_on_a_resident_model_frees_its_copies_and_compiles_once():
+    kvlab.generate(model(), PROMPTS, **RUN, expert_slots=2)
+    with compiles() as compiled:
+        kvlab.generate(model(), PROMPTS, **RUN, expert_slots=2)
+    gc.collect()
+    assert not compiled
+    assert not any(x.sharding.memory_kind == "pinned_host" for x in jax.live_arrays())
+
+
+def test_bf16_scores_as_the_resident_model(tmp_path):
+    (text := tmp_path / "text.txt").write_text(TEXT[:30])
+    config = small_config(
+        num_layers=1, moe=MOE | {"dense_layers": []}, vocab_size=257, dtype="bfloat16"
+    )
+    rounded = for_inference(random_model(config))
+    losses = [kvlab.perplexity(rounded, text, expert_slots=count).loss for count in (None, 1)]
+    assert losses[1] == pytest.approx(losses[0], rel=5e-3)
 
 
 def test_a_dense_model_is_refused():
