@@ -99,9 +99,11 @@ def main() -> None:
     parts = {"solution": index < lengths, "final_answer": (index > starts) & (index < lengths)}
     full = functools.cache(lambda: list(predictions(model, prompts, solutions, None)))
 
-    def measure(name: str) -> dict[str, Any]:
+    def measure(name: str, **settings: Any) -> dict[str, Any]:
         own = predictor if name == "dynts" else None
-        policy = make_policy(name, budget=args.budget, beyond_prompt=True, predictor=own)
+        policy = make_policy(
+            name, budget=args.budget, beyond_prompt=True, predictor=own, **settings
+        )
         kl = np.array(list(map(divergence, full(), predictions(model, prompts, solutions, policy))))
         return {
             key: mean_and_error(kl.sum(axis=0, where=x), x.sum(axis=0)) for key, x in parts.items()
@@ -109,6 +111,10 @@ def main() -> None:
 
     for name in ("dynts", "streaming", "h2o", "snapkv", "rkv"):
         results.get(name, functools.partial(measure, name))
+    # To tell DynTS's choices from its window, and from the room that the question takes.
+    wide = {"window": args.budget * 3 // 4, "keep_share": 0.8}
+    results.get("dynts, wide window", functools.partial(measure, "dynts", **wide))
+    results.get("dynts, only a window", functools.partial(measure, "dynts", window=args.budget))
 
 
 if __name__ == "__main__":

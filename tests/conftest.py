@@ -1,7 +1,12 @@
 import atexit
+import gc
 import importlib.metadata
 import os
+import sys
 import tempfile
+from pathlib import Path
+
+import pytest
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
@@ -14,3 +19,13 @@ if importlib.metadata.version("jax").startswith("0.10."):
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
 if not os.path.exists("/dev/nvidiactl"):  # noqa: PTH110
     os.environ.setdefault("XLA_FLAGS", _FLAGS)
+
+
+@pytest.fixture(autouse=True)
+def _bounded_compiled_programs():
+    """Each maps memory of its own, and past 65,530 maps Linux makes the compiler crash."""
+    yield
+    maps = Path("/proc/self/maps")
+    if "jax" in sys.modules and maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        sys.modules["jax"].clear_caches()
+        gc.collect()

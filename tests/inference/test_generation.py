@@ -135,11 +135,18 @@ def test_a_full_or_donated_cache_is_refused():
 
 @pytest.mark.parametrize("attention", ["gqa", "mla", "lrkv"])
 def test_a_step_never_copies_the_cache(attention):
-    model = abstract_model(small_config(attention=attention))
+    """Its scratch holds each head's logits. Any cached part is several times larger than those."""
+    wide = {
+        "head_dim": 64,
+        "mla": {"latent": 96, "rope_dim": 64},
+        "lrkv": {"key_rank": 16, "value_rank": 16},
+    }
+    model = abstract_model(small_config(attention=attention, **wide))
 
     def scratch_bytes(capacity):
         cache = jax.eval_shape(lambda model: model.init_cache(2, capacity), model)
         step = compiled_extend.lower(model, cache, np.ones((2, 1), np.int32), None, False)
         return step.compile().memory_analysis().temp_size_in_bytes
 
-    assert scratch_bytes(65536) == scratch_bytes(1024)
+    logits = 2 * 6 * 65536 * 4
+    assert scratch_bytes(65536) <= scratch_bytes(1024) + 3 * logits
