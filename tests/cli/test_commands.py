@@ -43,7 +43,7 @@ def test_compare_reports_and_a_rerun_trains_only_what_is_new(capsys):
     assert one == first["variants"]["mha"]["val_loss"] != two
     assert second["variants"]["mha"]["val_loss_std"] == pytest.approx(abs(one - two) / 2**0.5)
     page = Path(second["report"]).read_text()
-    assert page.count("<svg") == 2
+    assert page.count("<svg") == 3
     assert f"{(one + two) / 2:.3f} ±" in page
     assert "&lt;b&gt;text.txt" in page
     assert "<script" not in page

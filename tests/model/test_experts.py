@@ -40,7 +40,7 @@ def test_a_sigmoid_router_with_groups_and_a_gated_shared_expert_matches_a_float6
         routed = 2.5 * scores[chosen] / scores[chosen].sum() @ np.array(outs)
         return routed + sigmoid(token @ w["shared_gate.kernel"]) * shared
 
-    out, _ = jax.jit(type(layer).__call__)(layer, x, np.ones((2, 9), bool))
+    out = jax.jit(lambda layer, x: layer(x, layer.router(x, np.ones((2, 9), bool))))(layer, x)
     assert_close(out, np.apply_along_axis(expected, 2, x), 1e-5)
 
 
