@@ -8,8 +8,7 @@ from typing import Any
 
 import jax
 
-from kvlab.checkpoints.run_folder import check_same_run
-from kvlab.files import read_versioned, write_versioned
+from kvlab.files import check_same_run, read_versioned, write_versioned
 
 FORMAT_VERSION = 1
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kvlab.eval.pca import pca as pca
     from kvlab.eval.perplexity import perplexity as perplexity
     from kvlab.eval.reasoning import reasoning as reasoning
+    from kvlab.eval.recall import recall as recall
     from kvlab.hosts import join_hosts as join_hosts
     from kvlab.inference.experts.policies import ExpertPolicy as ExpertPolicy
     from kvlab.inference.experts.recording import record_routes as record_routes
@@ -65,6 +66,7 @@ _HOMES = {
     "preset": "configs.io",
     "read_config": "configs.io",
     "reasoning": "eval.reasoning",
+    "recall": "eval.recall",
     "record_routes": "inference.experts.recording",
     "replay_routes": "inference.experts.replay",
     "save": "checkpoints.models",

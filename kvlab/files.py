@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -114,3 +114,16 @@ def new_folder(path: Path) -> Iterator[Path]:
             yield Path(partial)
             for file in Path(partial).iterdir():
                 file.rename(path / file.name)
+
+
+def check_same_run(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    differences = [
+        f"{key} is {stored.get(key)!r} there and {wanted.get(key)!r} here"
+        for key in {**stored, **wanted}
+        if stored.get(key) != wanted.get(key)
+    ]
+    if differences:
+        raise KvlabError(
+            f"{folder} holds a different run: {'; '.join(differences)}. Choose another --out. "
+            "To train on from its weights, also pass it as --model."
+        )

@@ -12,6 +12,7 @@ import filelock
 from kvlab import files, hosts
 from kvlab.checkpoints.store import Checkpoints
 from kvlab.errors import KvlabError
+from kvlab.files import check_same_run
 
 FORMAT_VERSION = 1
 
@@ -107,16 +108,3 @@ class RunFolder:
                 raise KvlabError(
                     f"Another run is writing to {self.path}. Stop it, or choose another --out."
                 ) from None
-
-
-def check_same_run(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    differences = [
-        f"{key} is {stored.get(key)!r} there and {wanted.get(key)!r} here"
-        for key in {**stored, **wanted}
-        if stored.get(key) != wanted.get(key)
-    ]
-    if differences:
-        raise KvlabError(
-            f"{folder} holds a different run: {'; '.join(differences)}. Choose another --out. "
-            "To train on from its weights, also pass it as --model."
-        )

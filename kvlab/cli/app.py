@@ -16,6 +16,7 @@ from kvlab.cli.pca import pca
 from kvlab.cli.perplexity import perplexity
 from kvlab.cli.plan import plan
 from kvlab.cli.reasoning import reasoning
+from kvlab.cli.recall import recall
 from kvlab.cli.routes import record_routes, replay_routes, train_routes
 from kvlab.cli.train import train
 from kvlab.cli.train_dynts import train_dynts
@@ -50,7 +51,7 @@ app = _group(
     export,
     plan,
 )
-app.add_typer(_group("Measure a model.", perplexity, reasoning), name="eval")
+app.add_typer(_group("Measure a model.", perplexity, reasoning, recall), name="eval")
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -102,7 +102,7 @@ class Prompts:
 
 @dataclass
 class Sampling:
-    raw: Annotated[bool, Option("--raw", help="Do not apply the chat template.")] = False
+    raw: options.Raw = False
     temperature: Annotated[float | None, Option(help="0 is greedy. Default: the model's.")] = None
     top_k: Annotated[int | None, Option(help="Sample from the K likeliest tokens.")] = None
     top_p: Annotated[float | None, Option(help="Sample from this much of the mass.")] = None

@@ -60,6 +60,7 @@ Plugins = Annotated[
         help="Import a module with your own variants or policies. Repeatable.",
     ),
 ]
+Raw = Annotated[bool, Option("--raw", help="Do not apply the chat template.")]
 Seed = Annotated[int, Option(help="The random seed.")]
 Settings = Annotated[
     list[str] | None,

@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvlab.configs.config import Config
+from kvlab.configs.fields import check_count
+from kvlab.data import recall
 from kvlab.data.sources import find_source
 from kvlab.data.token_files import open_token_files, release
 from kvlab.data.tokenizers import Tokenizer, load_tokenizer
 from kvlab.errors import KvlabError
+from kvlab.files import digest
 
 
 class Batch(NamedTuple):
@@ -43,13 +46,36 @@ class PackedRows:
 
 
 @dataclass(frozen=True)
+class RecallRows:
+    """New examples of any length up to the context, packed. Only their answers are scored."""
+
+    task: str
+    split: str
+    vocab: int
+    context: int
+
+    def __len__(self) -> int:
+        return 2**31 - 1
+
+    def __getitem__(self, row: int) -> Batch:
+        rng, used = recall.random_for(self.split, row), 0
+        tokens, ids, answers = np.zeros((3, self.context + 1), np.int32)
+        while (room := self.context - used) >= recall.SHORTEST:
+            length = min(int(rng.integers(recall.SHORTEST, self.context + 1)), room)
+            example = recall.TASKS[self.task](rng, length, self.vocab)
+            place = np.s_[used : (used := used + len(example.tokens))]
+            tokens[place], answers[place], ids[place] = *example, ids.max() + 1
+        return Batch(tokens[:-1], ids[:-1], tokens[1:], answers[1:] == 1)
+
+
+@dataclass(frozen=True)
 class Corpus:
     """A batch is the same on any number of hosts. `rows` are those of it that this one reads."""
 
     name: str
     tokenizer: Tokenizer
-    train: PackedRows
-    validation: PackedRows
+    train: PackedRows | RecallRows
+    validation: PackedRows | RecallRows
     largest_id: int
     fingerprint: str
 
@@ -81,6 +107,8 @@ def load_corpus(
     data: str | Path | None, config: Config, tokenizer: Tokenizer | None = None, least: int = 0
 ) -> Corpus:
     """`least` is how many training tokens a calibration needs."""
+    if not least and (task := recall.task_named(data)):
+        return _recall_corpus(task, config, tokenizer)
     source = find_source(data, config.data)
     tokenizer = tokenizer or load_tokenizer(config.data.tokenizer)
     files = open_token_files(source, tokenizer, config.data)
@@ -96,6 +124,18 @@ def load_corpus(
             f"fill a row of {config.context} and hold some out. Add text, or lower `context`."
         )
     return Corpus(source.name, tokenizer, train, held_out, files.largest_id, files.fingerprint)
+
+
+def _recall_corpus(task: str, config: Config, tokenizer: Tokenizer | None) -> Corpus:
+    vocab = config.vocab_size
+    if tokenizer is None:  # a new model's vocabulary grows to hold its tokenizer's
+        tokenizer = load_tokenizer(config.data.tokenizer)
+        vocab = max(vocab, tokenizer.vocab_size)
+    check_count("context", config.context, least=recall.SHORTEST)
+    recall.TASKS[task](recall.random_for("train"), config.context, vocab)  # it may refuse
+    train, held_out = (RecallRows(task, x, vocab, config.context) for x in ("train", "validation"))
+    fingerprint = digest([x.tolist() for x in train[0]], 16)
+    return Corpus(f"generated:{task}", tokenizer, train, held_out, vocab - 1, fingerprint)
 
 
 def _stack(rows: Sequence[Batch]) -> Batch:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvlab.configs.training import DataConfig
-from kvlab.data import sums, tfds
+from kvlab.data import recall, sums, tfds
 from kvlab.errors import KvlabError
 from kvlab.records import holds_records, read_field
 from kvlab.text_files import read_blocks
@@ -52,6 +52,8 @@ def find_source(data: str | Path | None, config: DataConfig) -> Source:
         return Source(DEFAULT_DATA, files, lambda: map(_read_python, files))
     if data == sums.NAME:
         return Source(sums.NAME, [Path(sums.__file__)], lambda: ([x] for x in sums.traces()))
+    if recall.task_named(data):
+        raise KvlabError(f"{data} is token ids, for train and compare. Here, give text.")
     if isinstance(data, str) and data.startswith("tfds:"):
         folder = tfds.find_folder(data.removeprefix("tfds:"), config.tfds_dir)
         texts = lambda: ([text] for text in tfds.read_texts(folder, config))  # noqa: E731

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from kvlab.checkpoints.run_folder import check_same_run
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.configs.fields import check_count
@@ -17,7 +16,7 @@ from kvlab.data.corpus import Corpus, load_corpus
 from kvlab.errors import KvlabError
 from kvlab.eval.comparison_report import write_report
 from kvlab.eval.comparison_results import DEFAULT_VARIANTS, Comparison, VariantResult, ranking_note
-from kvlab.files import digest, is_vacant, read_versioned, write_versioned
+from kvlab.files import check_same_run, digest, is_vacant, read_versioned, write_versioned
 from kvlab.inference.generation import generate
 from kvlab.model.decoder import for_inference
 from kvlab.model.size import model_size
@@ -116,9 +115,8 @@ def _decode_speed(run: Run, corpus: Corpus) -> float:
     """Tokens per second over the second half of the context: the best of a few tries."""
     model = jax.device_put(for_inference(run.model))
     half = max(model.config.context // 2, 2)
-    prompts = np.resize(
-        corpus.validation.tokens[: _TIMED_ROWS * half], (_TIMED_ROWS, half - 1)
-    ).astype(np.int32)
+    text = next(corpus.validation_batches(_TIMED_ROWS * half, 1)).tokens
+    prompts = np.resize(text, (_TIMED_ROWS, half - 1))
     tries = (
         generate(model, prompts, max_new_tokens=half, ignore_eos=True) for _ in range(_TIMINGS)
     )

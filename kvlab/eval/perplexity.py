@@ -1,6 +1,5 @@
 """`perplexity`: how well a model predicts text, window by window."""
 
-import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,11 +18,11 @@ from kvlab.errors import KvlabError
 from kvlab.eval.windows import default_context, window_batches
 from kvlab.hosts import fetch
 from kvlab.inference import budgeted
-from kvlab.inference.budgeted import Forward, Kept
 from kvlab.inference.experts.driver import ExpertCache, with_expert_cache
 from kvlab.inference.experts.policies import ExpertPolicy
 from kvlab.inference.experts.pool import Traffic
 from kvlab.inference.experts.predictor import RoutePredictor
+from kvlab.inference.forcing import decoded
 from kvlab.inference.prompts import read_prompts
 from kvlab.model.decoder import Decoder
 from kvlab.model.losses import token_losses
@@ -119,12 +118,8 @@ def _losses(
         real = np.arange(rows.shape[1]) < lengths[:, None]
         return _summed(model, experts(model, rows, real.astype(np.int32)).hidden, rows, real)
     first, kept, _ = read_prompts(model, list(rows[:, :1]), rows.shape[1], None, policy, experts)
-    if experts is None:
-        return decoded_losses(model, first, kept, rows, lengths, policy)
-    carry = (jnp.zeros(len(rows)), first, kept)
-    for index in range(1, lengths.max()):
-        carry = _score_and_feed(model, rows, lengths, policy, experts, index, carry)
-    return carry[0]
+    found = decoded(model, first, kept, rows[:, 1:], lengths - 1, policy, experts)
+    return -found.log_probability.sum(axis=1)
 
 
 @jax.jit
@@ -138,28 +133,3 @@ def window_losses(
 @jax.jit
 def _summed(model: Decoder, hidden: Array, rows: Array, real: Array) -> Float[Array, " batch"]:
     return jnp.sum(token_losses(model, hidden[:, :-1], rows[:, 1:]), axis=1, where=real[:, 1:])
-
-
-@functools.partial(jax.jit, static_argnums=5)
-def decoded_losses(
-    model: Decoder, logits: Array, kept: Kept, rows: Array, lengths: Array, policy: Policy
-) -> Float[Array, " batch"]:
-    """`logits` follow each row's first token, which `kept` holds."""
-    step = functools.partial(_score_and_feed, model, rows, lengths, policy, Decoder.hidden_states)
-    return jax.lax.fori_loop(1, lengths.max(), step, (jnp.zeros(len(rows)), logits, kept))[0]
-
-
-def _score_and_feed(
-    model: Decoder,
-    rows: Array,
-    lengths: Array,
-    policy: Policy,
-    forward: Forward,
-    index: Any,
-    carry: tuple[Array, Array, Kept],
-) -> tuple[Array, Array, Kept]:
-    total, logits, kept = carry
-    token = rows[:, index]
-    chosen = jnp.take_along_axis(jax.nn.log_softmax(logits), token[:, None], axis=1)[:, 0]
-    total -= jnp.where(index < lengths, chosen, 0)
-    return total, *budgeted.step(model, kept, token, index + 1 < lengths, policy, forward)

@@ -52,6 +52,14 @@ def bucket(length: int) -> int:
     return size if size <= 128 else round_up(length, size // 8)
 
 
+def padded(rows: Sequence[np.ndarray], width: int) -> tuple[np.ndarray, np.ndarray]:
+    """On the right. Also returns which tokens are real."""
+    real = np.arange(width) < np.array([len(row) for row in rows])[:, None]
+    tokens = np.zeros(real.shape, np.int32)
+    tokens[real] = np.concatenate(rows)
+    return tokens, real
+
+
 class Prefilled(NamedTuple):
     logits: Float[Array, "batch vocab"]
     kept: Kept
@@ -78,9 +86,7 @@ def read_prompts(
     if policy is not None:
         capacity = min(capacity, policy.limits(longest)[0])
         reading = max(capacity, min(capacity + size, longest))
-    real = np.arange(round_up(int(lengths.max()), size)) < lengths[:, None]
-    tokens = np.zeros(real.shape, np.int32)
-    tokens[real] = np.concatenate(prompts)
+    tokens, real = padded(prompts, round_up(int(lengths.max()), size))
     memory = policy.begin(model, len(prompts)) if policy else None
     kept = budgeted.begin(model, memory, lengths, policy, reading)
     peak_bytes = kept.cache.nbytes

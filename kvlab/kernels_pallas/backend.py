@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import jax
 
@@ -51,10 +51,23 @@ def choose(implementation: Implementation | None) -> Backend:
 
 def target_platform() -> str:
     """The platform being compiled for. A mesh can name one that this machine lacks."""
-    device = jax.sharding.get_abstract_mesh().abstract_device or jax.default_device.value
+    device = _named_device()
     platform = device if isinstance(device, str) else getattr(device, "platform", None)
     platform = platform or jax.default_backend()
     return "gpu" if platform == "cuda" else platform
+
+
+def target_kind() -> str:
+    """Likewise, the device's model, such as "NVIDIA H100 80GB HBM3"."""
+    return getattr(_named_device(), "device_kind", None) or jax.local_devices()[0].device_kind
+
+
+def has_tf32() -> bool:
+    return _triton_obstacle() is None
+
+
+def _named_device() -> Any:
+    return jax.sharding.get_abstract_mesh().abstract_device or jax.default_device.value
 
 
 def _obstacle(accelerator: str) -> str | None:

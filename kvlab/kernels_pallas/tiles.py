@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from kvlab.kernels_pallas.backend import target_platform
+from kvlab.kernels_pallas.backend import has_tf32, target_platform
 
 # Finite, so that a row with nothing to attend to gives no NaN.
 MASKED = -1e30
+# A GPU has an instruction for exp2, and takes about eight for exp.
+LOG2_E = math.log2(math.e)
 
 
 def precision_for(dtype: DTypeLike) -> lax.Precision:
@@ -24,13 +26,26 @@ def _operand(x: Array, dtype: DTypeLike) -> Array:
     return x.astype(dtype).astype(jnp.float32 if target_platform() == "cpu" else dtype)
 
 
-def _contract(axes: tuple[int, int], a: Array, b: Array, dtype: DTypeLike = jnp.float32) -> Array:
-    """Multiplies with operands rounded to `dtype`, and sums in float32."""
+def _contract(
+    axes: tuple[int, int], a: Array, b: Array, dtype: DTypeLike = jnp.float32, fine: bool = False
+) -> Array:
+    """Multiplies with operands rounded to `dtype`, and sums in float32.
+
+    `fine` asks for more bits than bf16's: TF32 on a GPU, and float32 elsewhere.
+    """
+    precision: Any = precision_for(jnp.float32 if fine else dtype)
+    if target_platform() == "gpu" and has_tf32():
+        # Full precision would bypass the tensor cores. Three TF32 products keep 21 bits.
+        if dtype == jnp.float32:
+            precision = lax.DotAlgorithmPreset.TF32_TF32_F32_X3
+        elif fine:
+            precision = lax.Precision.HIGH
+    dtype = jnp.float32 if fine else dtype
     return lax.dot_general(
         _operand(a, dtype),
         _operand(b, dtype),
         (((axes[0],), (axes[1],)), ((), ())),
-        precision=precision_for(dtype),
+        precision=precision,
         preferred_element_type=jnp.float32,
     )
 
@@ -76,7 +91,7 @@ def cos_sin(angle: Array) -> tuple[Array, Array]:
 
     XLA's own are scalar library calls on a CPU, which it repeats for every head.
     """
-    turns = jnp.round(angle * (0.5 / math.pi))
+    turns = jnp.floor(angle * (0.5 / math.pi) + 0.5)
     coarse = 6.28125  # 2 pi to 8 bits, so that its multiples are exact (Cody and Waite)
     x = (angle - turns * coarse) - turns * (2 * math.pi - coarse)
 

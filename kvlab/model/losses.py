@@ -1,6 +1,7 @@
 """Losses over the vocabulary that never hold all of a batch's logits."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,22 @@ PerToken = Float[Array, "batch time"]
 def token_losses(model: Decoder, hidden: Hidden, targets: Int[Array, "batch time"]) -> PerToken:
     """Each target's negative log-likelihood, in nats."""
     return _in_blocks(lambda x, y: _surprise(_logits(model, x), y), model, hidden, targets)
+
+
+class Verdicts(NamedTuple):
+    """On each target."""
+
+    log_probability: Any
+    is_greedy: Any
+
+
+def verdicts_of(logits: Array, targets: Array) -> Verdicts:
+    return Verdicts(-_surprise(logits, targets), logits.argmax(axis=-1) == targets)
+
+
+@follows_mesh
+def token_verdicts(model: Decoder, hidden: Hidden, targets: Int[Array, "batch time"]) -> Verdicts:
+    return _in_blocks(lambda x, y: verdicts_of(_logits(model, x), y), model, hidden, targets)
 
 
 @follows_mesh
@@ -55,7 +72,7 @@ def _surprise(logits: Array, targets: Array) -> Array:
     return jax.nn.logsumexp(logits, axis=-1) - jnp.sum(logits, axis=-1, where=chosen)
 
 
-def _in_blocks(function: Callable[..., Array], model: Decoder, *inputs: Array) -> PerToken:
+def _in_blocks(function: Callable[..., Any], model: Decoder, *inputs: Array) -> Any:
     """Blocks run along time, so that each device keeps its own rows."""
     batch, time = inputs[0].shape[:2]
     rows = max(_LOGITS_AT_ONCE // model.config.vocab_size // _LEAST_ROWS, 1) * _LEAST_ROWS
@@ -68,4 +85,4 @@ def _in_blocks(function: Callable[..., Array], model: Decoder, *inputs: Array) -
         return x.reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1)
 
     out = jax.lax.map(jax.checkpoint(lambda x: function(*x)), tuple(map(blocks, inputs)))
-    return out.swapaxes(0, 1).reshape(batch, -1)[:, :time]
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch, -1)[:, :time], out)

@@ -11,7 +11,7 @@ import numpy as np
 
 from kvlab import hosts
 from kvlab.checkpoints.models import describe, load, loaded
-from kvlab.checkpoints.run_folder import RunFolder, check_same_run
+from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.checkpoints.store import Checkpoints
 from kvlab.compression import gqa, lrkv, mla
 from kvlab.compression.budget import cached_values
@@ -20,9 +20,9 @@ from kvlab.compression.sensitivity import scaled_by_trial
 from kvlab.compression.source import grouped_layers
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
-from kvlab.data.corpus import Batch, Corpus, load_corpus
+from kvlab.data.corpus import Batch, Corpus, PackedRows, load_corpus
 from kvlab.errors import KvlabError, unknown
-from kvlab.files import digest
+from kvlab.files import check_same_run, digest
 from kvlab.model.decoder import Decoder
 from kvlab.model.parallel import check_batch
 from kvlab.model.size import model_size
@@ -237,6 +237,7 @@ def measure(
 ) -> dict[int, Statistics]:
     mesh, context = mesh_of(model), corpus.train.context
     size = batch_shards(mesh) * max(_TOKENS_PER_BATCH // context, 1)
+    assert isinstance(corpus.train, PackedRows)  # only text is loaded for calibration
     count = -(-min(tokens, len(corpus.train.tokens)) // (size * context))
     # Another order than distilling's, which so starts on fresh text.
     stream = corpus.train_batches(size, seed ^ 1, 0, batches.local_rows(size, mesh))

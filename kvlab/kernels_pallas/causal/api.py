@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kvlab.kernels_pallas.backend import Backend, Implementation, choose
-from kvlab.kernels_pallas.causal import gpu, reference, xla
+from kvlab.kernels_pallas.causal import reference, xla
 from kvlab.kernels_pallas.segments import renumber
 from kvlab.sharding import on_shards
 
@@ -74,6 +74,8 @@ def _run(q: Array, k: Array, v: Array, segment_ids: Array, scale: float, backend
 
         out = tpu.attend(*inputs, backend.interpret)
     elif backend.name == "gpu":
+        from kvlab.kernels_pallas.causal import gpu
+
         out = gpu.attend(*inputs, backend.interpret)
     else:
         out = (reference if backend.name == "reference" else xla).attend(*inputs)

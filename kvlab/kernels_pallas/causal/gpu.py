@@ -1,4 +1,4 @@
-"""cuDNN's flash attention where it applies, and blocks where it does not."""
+"""cuDNN's flash attention where it applies, and kvlab's where it does not."""
 
 import functools
 
@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kvlab.kernels_pallas.causal import xla
+from kvlab.kernels_pallas.causal import flash
 
 
 def attend(
     q: Array, k: Array, v: Array, segment_ids: Array, scale: float, interpret: bool
 ) -> Array:
     def blocks(q: Array, k: Array, v: Array) -> Array:
-        return xla.attend(q, k, v, segment_ids, scale).astype(q.dtype)
+        return flash.attend(q, k, v, segment_ids, scale, interpret)
 
     width = q.shape[-1]
     shapes_fit = q.shape[1] == k.shape[1] > 1 and v.shape[-1] == width <= 128 and width % 8 == 0

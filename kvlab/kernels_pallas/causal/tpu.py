@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
+from kvlab.kernels_pallas.blocks import TPU
 from kvlab.kernels_pallas.tiles import pad_to, power_of_two, round_up
 
 
@@ -13,7 +14,7 @@ def attend(
 ) -> Array:
     _, time, heads, _ = q.shape
     past = k.shape[1] - time
-    block = min(512, power_of_two(time, at_least=128))
+    block = min(TPU.causal_tokens, power_of_two(time, at_least=128))
     queries = round_up(time, block)
     keys = round_up(past + queries, block)
     kernel = splash.make_splash_mha_single_device(

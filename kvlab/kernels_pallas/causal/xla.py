@@ -4,20 +4,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from kvlab.kernels_pallas.blocks import xla_blocks
 from kvlab.kernels_pallas.causal import reference
 from kvlab.kernels_pallas.tiles import MASKED, einsum, pad_to, round_up, row_sum, softmax_block
-
-BLOCK = 512
 
 
 def attend(q: Array, k: Array, v: Array, segment_ids: Array, scale: float) -> Array:
     batch, time, heads, width = q.shape
     length, groups = k.shape[1:3]
-    if time * length <= BLOCK * BLOCK:
+    block = xla_blocks().causal_tokens
+    if time * length <= block * block:
         return reference.attend(q, k, v, segment_ids, scale)
 
     def blocks(x: Array) -> Array:
-        size = min(BLOCK, x.shape[1])
+        size = min(block, x.shape[1])
         x = pad_to(x, 1, round_up(x.shape[1], size))
         return x.reshape(x.shape[0], -1, size, *x.shape[2:]).swapaxes(0, 1)
 

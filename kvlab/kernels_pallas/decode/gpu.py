@@ -1,6 +1,12 @@
-"""Decode attention as a Pallas Triton kernel: each row's filled slots are split among programs."""
+"""Decode attention as a Pallas Triton kernel.
 
-from typing import Any
+A program takes a block of heads, and every nth block of one row's slots, so that programs which
+run together read neighbouring memory. Their softmaxes are merged afterwards.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,114 +14,184 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
+from kvlab.kernels_pallas import triton
+from kvlab.kernels_pallas.blocks import Launch, gpu_blocks
 from kvlab.kernels_pallas.decode import tile
-from kvlab.kernels_pallas.decode.scores import Scores, Values, unchanged, value_parts
-from kvlab.kernels_pallas.tiles import iota, pad_to, power_of_two, round_up
+from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged, value_parts
+from kvlab.kernels_pallas.tiles import iota, pad_to, power_of_two
 
-_PROGRAMS = 256  # about two for each multiprocessor of an H100
-_BLOCK_BYTES = 48 << 10  # of shared memory, for one group of each cached array
+
+class Plan(NamedTuple):
+    heads: int  # in a program
+    slots: int  # in a block
+    splits: int
+    launch: Launch
+
+
+def _plan(scores: Scores, values: Values) -> Plan:
+    """As many heads as share something cached, while their block fits shared memory."""
+    batch, heads, _ = scores.queries[0].shape
+    table = gpu_blocks().decode_rebuilt
+    if isinstance(scores, DotScores):
+        table = gpu_blocks().decode_two_parts if scores.keys[1:] else gpu_blocks().decode_one_part
+    cached = (*scores.keys, *(values or ()))
+    sizes = [heads // x.shape[1] for x in cached]
+
+    def block_bytes(count: int, slots: int) -> int:
+        tiles = sum(
+            pl.cdiv(count, size) * power_of_two(x.shape[2]) * x.itemsize
+            for x, size in zip(cached, sizes, strict=True)
+        )
+        if isinstance(scores, DotScores):
+            return tiles * slots
+        # The weights are held once, and the cache's tiles twice.
+        return tiles * slots + pl.cdiv(count, sizes[1]) * _padded(scores.up[0]).nbytes // 2
+
+    # A program's sums stay in registers, and its queries in shared memory.
+    row_bytes = sum(power_of_two(q.shape[2]) * cached[0].itemsize for q in scores.queries)
+    most = min(max(sizes), table.heads, max(table.heads * 1152 // row_bytes, 16))
+    counts = [
+        count
+        for count in range(most, 0, -1)
+        if heads % count == 0 and all(count % size == 0 or size % count == 0 for size in sizes)
+    ]
+    slots, room = table.slots, table.kibibytes << 10
+    count = next(n for n in counts if block_bytes(n, slots) <= max(room, block_bytes(1, slots)))
+    while slots > 16 and block_bytes(count, slots) > room:
+        slots //= 2
+    splits = max(table.programs // (batch * heads // count), 1)
+    launch = Launch(8 if count > 32 else table.warps, table.stages)
+    return Plan(count, slots, min(splits, pl.cdiv(cached[0].shape[-1], slots)), launch)
 
 
 def attend(
     scores: Scores, values: Values, lengths: Array, keep_logits: bool, interpret: bool
 ) -> tuple[tile.Running, Array | None]:
     batch, heads, _ = scores.queries[0].shape
-    capacity = scores.keys[0].shape[-1]
+    capacity, plan = scores.keys[0].shape[-1], _plan(scores, values)
     widths = [part.shape[2] for part in value_parts(scores, values)]
-    tile_widths = [_tile_size(width) for width in widths]
-    slot_bytes = sum(_tile_size(x.shape[2]) * x.itemsize for x in (*scores.keys, *(values or ())))
-    block = next((size for size in (64, 32) if size * slot_bytes <= _BLOCK_BYTES), 16)
-    rows = min(power_of_two(heads), 32)
-    padded_heads = round_up(heads, rows)
-    splits = min(pl.cdiv(capacity, block), pl.cdiv(_PROGRAMS, batch * padded_heads // rows))
+    rows, teams = power_of_two(plan.heads), heads // plan.heads
+    key_scale = None
+    if isinstance(scores, DotScores) and scores.key_scale is not None:
+        key_scale = jnp.repeat(scores.key_scale, heads // scores.key_scale.shape[1], axis=1)
+        key_scale = key_scale.reshape(batch, teams, plan.heads, capacity)
+        scores = replace(scores, key_scale=None)
 
-    def kernel(length: Any, scores: Any, values: Any, running: Any, logits: Any) -> None:
-        length, split = length[...], pl.program_id(1)
-        these_heads = tile.Heads(pl.program_id(2) * rows, rows, heads)
-        scores = scores.map(lambda ref: ref[...], unchanged, unchanged)
+    def place(program: Array) -> tuple[Array, Array, Array]:
+        rest, team = divmod(program, teams)
+        row, split = divmod(rest, plan.splits)
+        return row, team, split
 
-        def fold(index: Array, running: tile.Running) -> tile.Running:
-            slots = pl.ds(index * block, block)
-            filled = index * block + iota((1, block), 1) < length
+    def spec(shape: tuple, index: Callable[..., tuple]) -> pl.BlockSpec:
+        return pl.BlockSpec(shape, lambda program: index(*place(program)))
 
-            def part(ref: Any) -> tile.Part:
-                # The cache is never padded; its tiles are, as they load.
-                size = _tile_size(ref.shape[1])
-                mask = filled & (iota((size, block), 0) < ref.shape[1])
+    def per_team(x: Any) -> pl.BlockSpec:
+        return spec((None, None, *x.shape[2:]), lambda row, team, _: (row, team, 0, 0))
 
-                def load(group: Array | int) -> Array:
-                    # Not a constant: JAX 0.10's interpreter fails on a constant index, and 0.12
-                    # refuses a constant slice that overhangs.
-                    zero = 0 * split
-                    tile_ref = ref.at[group + zero, pl.ds(zero, size), slots]
-                    return pltriton.load(tile_ref, mask=mask, other=0)
-
-                return tile.Part.of(ref, load)
-
-            tiles = scores.map(unchanged, part, unchanged)
-            parts = value_parts(tiles, values and tuple(map(part, values)))
-            running, block_logits = tile.update(running, tiles, parts, filled, these_heads)
-            if keep_logits:
-                mask = jnp.broadcast_to(filled, block_logits.shape)
-                pltriton.store(logits.at[:, slots], block_logits, mask=mask)
-            return running
-
-        blocks = pl.cdiv(length, block)
-        share = pl.cdiv(blocks, splits)
-        end = jnp.minimum((split + 1) * share, blocks)
-        result = lax.fori_loop(split * share, end, fold, tile.Running.empty((rows,), tile_widths))
-        for ref, value in zip(jax.tree.leaves(running), jax.tree.leaves(result), strict=True):
-            ref[...] = value
-
-    def per_head(x: Any) -> pl.BlockSpec:
-        return pl.BlockSpec((None, rows, x.shape[2]), lambda row, _, head: (row, head, 0))
-
-    def per_row(x: Array) -> pl.BlockSpec:
-        return pl.BlockSpec((None, *x.shape[1:]), lambda row, *_: (row, *[0] * (x.ndim - 1)))
-
-    def whole(x: Array) -> pl.BlockSpec:
-        return pl.BlockSpec(x.shape, lambda *_: (0, 0, 0))
+    def per_group(x: Array) -> pl.BlockSpec:
+        """The groups that a team's heads use, of a cached array or a weight."""
+        groups, rest = x.shape[-3], x.shape[-2:]
+        share, repeats = max(groups // teams, 1), max(teams // groups, 1)
+        if x.ndim == 3:
+            return spec((share, *rest), lambda _, team, __: (team // repeats, 0, 0))
+        return spec((None, share, *rest), lambda row, team, _: (row, team // repeats, 0, 0))
 
     def per_split(x: Array) -> pl.BlockSpec:
-        return pl.BlockSpec((None, None, rows, x.shape[3]), lambda *program: (*program, 0))
+        return spec((None, None, None, *x.shape[3:]), lambda *program: (*program, 0, 0))
 
-    scores = scores.map(lambda x: pad_to(_pad(x, 2), 1, padded_heads), unchanged, _pad_weight)
-    running = jax.eval_shape(lambda: tile.Running.empty((batch, splits, padded_heads), tile_widths))
-    logits = (
-        jax.ShapeDtypeStruct((batch, padded_heads, capacity), jnp.float32) if keep_logits else None
+    def kernel(*refs: Any) -> None:
+        _fold_slots(plan, place(pl.program_id(0))[2], *refs)
+
+    def by_team(query: Array) -> Array:
+        return _padded(query.reshape(batch, teams, plan.heads, -1))
+
+    scores = scores.map(by_team, unchanged, lambda x: pad_to(x, 1, power_of_two(x.shape[1])))
+    if not isinstance(scores, DotScores):
+        scores = replace(scores, up=_padded(scores.up))
+    running = jax.eval_shape(
+        lambda: tile.Running.empty((batch, teams, plan.splits, rows), [*map(power_of_two, widths)])
     )
-    running, logits = pl.pallas_call(
+    logits: Any = jax.ShapeDtypeStruct((batch, teams, plan.heads, capacity), jnp.float32)
+    logits = logits if keep_logits else None
+    running, logits = triton.call(
         kernel,
+        "decode_attention",
+        plan.launch,
+        interpret,
         out_shape=(running, logits),
-        grid=(batch, splits, padded_heads // rows),
+        grid=(batch * teams * plan.splits,),
         in_specs=[
-            per_row(lengths),
-            scores.map(per_head, per_row, whole),
-            jax.tree.map(per_row, values),
+            spec((None,), lambda row, *_: (row,)),
+            scores.map(per_team, per_group, per_group),
+            jax.tree.map(per_group, values),
+            jax.tree.map(per_team, key_scale),
         ],
-        out_specs=(jax.tree.map(per_split, running), jax.tree.map(per_head, logits)),
-        compiler_params=pltriton.CompilerParams(num_warps=8, num_stages=2),
-        interpret=interpret,
-        name="decode_attention",
-    )(lengths, scores, values)
-    return _merge(running, heads, widths), None if logits is None else logits[:, :heads]
+        out_specs=(jax.tree.map(per_split, running), jax.tree.map(per_team, logits)),
+    )(lengths, scores, values, key_scale)
+    logits = None if logits is None else logits.reshape(batch, heads, capacity)
+    return _merge(running, plan.heads, widths), logits
+
+
+def _fold_slots(plan: Plan, split: Array, *refs: Any) -> None:
+    length, scores, values, key_scale, running, logits = refs
+    length, capacity, block = length[...], scores.keys[0].shape[-1], plan.slots
+    rows = power_of_two(plan.heads)
+    scores = scores.map(lambda ref: ref[...], unchanged, unchanged)
+    # Not a constant: JAX 0.10's interpreter fails on a constant index, and 0.12 refuses a
+    # constant slice that overhangs.
+    zero = 0 * split
+
+    def fold(index: Array, running: tile.Running, ragged: bool) -> tile.Running:
+        # A mask that ends at any slot would make Triton load one value at a time. So only the
+        # ragged block has one, which ends at the capacity, and is cleaned after it is loaded.
+        slots, slot = pl.ds(index * block, block), index * block + iota((1, block), 1)
+
+        def inside(count: int, size: int) -> Array | None:
+            mask = iota((size, block), 0) < count
+            return mask & (slot < capacity) if ragged else mask if count < size else None
+
+        def load(ref: Any, size: int, *group: Array) -> Array:
+            mask = inside(ref.shape[-2], size)
+            other = None if mask is None else 0
+            x = pltriton.load(ref.at[*group, pl.ds(zero, size), slots], mask=mask, other=other)
+            return jnp.where(slot < length, x, 0) if ragged else x
+
+        def part(ref: Any) -> tile.Part:
+            size = 1 if jnp.issubdtype(ref.dtype, jnp.integer) else power_of_two(ref.shape[1])
+            return tile.Part.of(ref, lambda group: load(ref, size, group + zero))
+
+        tiles = scores.map(unchanged, part, unchanged)
+        parts = value_parts(tiles, values and tuple(map(part, values)))
+        if key_scale is not None:  # already a row for each head
+            tiles = replace(tiles, key_scale=tile.Part(1, 1, lambda _: load(key_scale, rows)))
+        heads = tile.Heads(rows, plan.heads, unroll=True)
+        running, found = tile.update(running, tiles, parts, slot < length, heads)
+        if logits is not None:
+            pltriton.store(
+                logits.at[pl.ds(zero, rows), slots], found, mask=inside(plan.heads, rows)
+            )
+        return running
+
+    whole = length // block
+    result = tile.Running.empty((rows,), [ref.shape[1] for ref in running.sums])
+    steps = pl.cdiv(whole - split, plan.splits)
+    result = lax.fori_loop(0, steps, lambda i, x: fold(split + i * plan.splits, x, False), result)
+    has_ragged = (whole % plan.splits == split) & (whole * block < length)
+    result = lax.cond(has_ragged, lambda x: fold(whole, x, True), unchanged, result)
+    for ref, value in zip(jax.tree.leaves(running), jax.tree.leaves(result), strict=True):
+        ref[...] = value
 
 
 def _merge(splits: tile.Running, heads: int, widths: list[int]) -> tile.Running:
-    splits = jax.tree.map(lambda x: x[:, :, :heads], splits)
-    peak = splits.peak.max(axis=1)
-    rescale = jnp.exp(splits.peak - peak[:, None])
-    sums = [jnp.sum(rescale * x[..., :w], axis=1) for x, w in zip(splits.sums, widths, strict=True)]
-    return tile.Running(peak, jnp.sum(rescale * splits.total, axis=1), tuple(sums))
+    """From [batch, team, split, padded head, padded width]."""
+    splits = jax.tree.map(lambda x: x[:, :, :, :heads], splits)
+    peak = splits.peak.max(axis=2)
+    rescale = jnp.exp(splits.peak - peak[:, :, None])
+    sums = [jnp.sum(rescale * x[..., :w], axis=2) for x, w in zip(splits.sums, widths, strict=True)]
+    merged = tile.Running(peak, jnp.sum(rescale * splits.total, axis=2), tuple(sums))
+    return jax.tree.map(lambda x: x.reshape(len(x), -1, x.shape[3]), merged)
 
 
-def _tile_size(width: int) -> int:
-    return 1 if width == 1 else power_of_two(width)
-
-
-def _pad(x: Array, axis: int) -> Array:
-    return pad_to(x, axis, _tile_size(x.shape[axis]))
-
-
-def _pad_weight(x: Array) -> Array:
-    return _pad(_pad(x, 1), 2)
+def _padded(x: Array) -> Array:
+    """Its last two axes, to tile sizes."""
+    return pad_to(pad_to(x, -2, power_of_two(x.shape[-2])), -1, power_of_two(x.shape[-1]))

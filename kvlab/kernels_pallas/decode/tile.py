@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kvlab.kernels_pallas.decode.scores import DotScores
-from kvlab.kernels_pallas.tiles import MASKED, dot, dot_nt, iota, row_sum, softmax_block
+from kvlab.kernels_pallas.tiles import MASKED, cos_sin, dot, dot_nt, iota, row_sum, softmax_block
 
 
 class Part(NamedTuple):
@@ -32,28 +32,24 @@ class Part(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """Rows `first` to `first + rows` of `total` heads. Any past the total are padding."""
-
-    first: Array | int
     rows: int
     total: int
+    unroll: bool = False
 
     def sum_over_groups(
         self, groups: int, term: Callable[[Array | int, Array], Array], start: Array
     ) -> Array:
-        """Adds up term(group, which rows belong to it) for the groups that these heads use."""
-        size = self.total // groups
-        head = self.first + iota((self.rows, 1), 0)
+        """Adds up term(group, which rows belong to it)."""
+        size, head = self.total // groups, iota((self.rows, 1), 0)
 
         def add(group: Array | int, total: Array) -> Array:
             return total + term(group, (head >= group * size) & (head < (group + 1) * size))
 
-        if groups == 1:
-            return add(0, start)
-        if self.rows >= self.total:
-            return lax.fori_loop(0, groups, add, start)
-        end = jnp.minimum((self.first + self.rows - 1) // size + 1, groups)
-        return lax.fori_loop(self.first // size, end, add, start)
+        if self.unroll:  # Triton pipelines only the innermost loop's loads
+            for group in range(groups):
+                start = add(group, start)
+            return start
+        return add(0, start) if groups == 1 else lax.fori_loop(0, groups, add, start)
 
 
 class Running(NamedTuple):
@@ -115,8 +111,7 @@ def _dot_logits(scores: Any, heads: Heads, zeros: Array) -> Array:
 
 
 def _rebuilt_logits(scores: Any, heads: Heads, zeros: Array) -> Array:
-    angle = scores.frequencies[0] * scores.positions.load(0).astype(jnp.float32)
-    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    cos, sin = cos_sin(scores.frequencies[0] * scores.positions.load(0).astype(jnp.float32))
     if scores.gain is not None:
         cos, sin = scores.gain[0] * cos, scores.gain[0] * sin
     shared = scores.shared.load(0)

@@ -8,13 +8,12 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from kvlab.kernels_pallas.blocks import TPU
 from kvlab.kernels_pallas.decode import tile
 from kvlab.kernels_pallas.decode.scores import Scores, Values, unchanged, value_parts
 from kvlab.kernels_pallas.tiles import iota
 
 _LANES = 128
-_MOST_SLOTS = 1024
-_BLOCK_BYTES = 2 << 20  # double buffered, this leaves most of a v5e's 16 MiB of scoped VMEM
 
 
 def attend(
@@ -24,7 +23,9 @@ def attend(
     capacity = scores.keys[0].shape[-1]
     widths = [part.shape[2] for part in value_parts(scores, values)]
     slot_bytes = sum(x[0, ..., 0].nbytes for x in (*scores.keys, *(values or ())))
-    block = min(capacity, _MOST_SLOTS, max(_BLOCK_BYTES // slot_bytes // _LANES, 1) * _LANES)
+    block = min(
+        capacity, TPU.decode_slots, max(TPU.decode_bytes // slot_bytes // _LANES, 1) * _LANES
+    )
 
     def kernel(lengths: Any, scores: Any, values: Any, running: Any, logits: Any) -> None:
         length, start = lengths[pl.program_id(0)], pl.program_id(1) * block
@@ -51,7 +52,7 @@ def attend(
                 tiles,
                 value_parts(tiles, values and tuple(map(part, values))),
                 filled,
-                tile.Heads(0, heads, heads),
+                tile.Heads(heads, heads),
             )
             jax.tree.map(_assign, running, updated)
             if keep_logits:

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from kvlab.kernels_pallas.blocks import xla_blocks
 from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged, value_parts
 from kvlab.kernels_pallas.decode.tile import Running
 from kvlab.kernels_pallas.tiles import cos_sin, einsum, row_sum, softmax_block
 
-_BLOCK = 256
 _BLOCK_COST = 4  # of a slot in a block, over one in the whole cache
 
 Carry = tuple[Running, Array | None]
@@ -24,7 +24,7 @@ Carry = tuple[Running, Array | None]
 def attend(scores: Scores, values: Values, lengths: Array, keep_logits: bool) -> Carry:
     batch, heads, _ = scores.queries[0].shape
     capacity, parts = scores.keys[0].shape[-1], value_parts(scores, values)
-    block = min(_BLOCK, capacity)
+    block = min(xla_blocks().decode_slots, capacity)
 
     def nothing() -> Carry:
         logits = jnp.zeros((batch, heads, capacity), jnp.float32) if keep_logits else None

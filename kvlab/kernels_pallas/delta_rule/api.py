@@ -19,9 +19,6 @@ from kvlab.sharding import on_shards
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
-# exp() of this is already 0 in float32, and unlike -inf it can be multiplied by a mask.
-_LOWEST_LOG_DECAY = -1e4
-
 
 def gated_delta_rule(
     q: Float[Array, "batch time head key"],
@@ -77,7 +74,7 @@ def _run(
     dtype = jnp.result_type(q, k, v, float)
     operand_dtype = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
     q, k, v = (x.astype(operand_dtype) for x in (q, k, v))
-    g = jnp.maximum(g.astype(jnp.float32), _LOWEST_LOG_DECAY).reshape(batch, time, heads, -1)
+    g = g.astype(jnp.float32).reshape(batch, time, heads, -1)
     beta = beta.astype(jnp.float32)
     state = jnp.zeros((batch, heads, key, v.shape[-1])) if state is None else state
     document = jnp.zeros((batch, time), jnp.int32)
@@ -89,11 +86,11 @@ def _run(
     if backend.name == "reference":
         out, state = reference.recurrence(*inputs)
     else:
-        out, state = chunked.run(_driver(backend), *inputs)
+        out, state = chunked.run(_driver(backend, heads), *inputs)
     return out.astype(dtype), state
 
 
-def _driver(backend: Backend) -> Driver:
+def _driver(backend: Backend, heads: int) -> Driver:
     if backend.name == "tpu":
         from kvlab.kernels_pallas.delta_rule.tpu import TpuDriver
 
@@ -101,7 +98,7 @@ def _driver(backend: Backend) -> Driver:
     if backend.name == "gpu":
         from kvlab.kernels_pallas.delta_rule.gpu import GpuDriver
 
-        return GpuDriver(backend.interpret)
+        return GpuDriver(heads, backend.interpret)
     return XlaDriver()
 
 

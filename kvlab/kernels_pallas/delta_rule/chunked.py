@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kvlab.kernels_pallas.delta_rule import tile
+from kvlab.kernels_pallas.delta_rule import gradients, tile
 from kvlab.kernels_pallas.delta_rule.driver import Driver, Tiles
 from kvlab.kernels_pallas.delta_rule.xla import XlaDriver
 from kvlab.kernels_pallas.tiles import pad_to, power_of_two, round_up
@@ -28,7 +28,8 @@ def run(
     batch, time, heads, key = k.shape
     value, per_channel = v.shape[-1], g.shape[-1] > 1
     key_width, value_width = driver.padded_width(key), driver.padded_width(value)
-    size = 1 if time == 1 else min(driver.chunk_size(per_channel), power_of_two(time))
+    largest = driver.chunk_size(max(key_width, value_width) * k.itemsize)
+    size = 1 if time == 1 else min(largest, power_of_two(time))
     length = round_up(time, size)
 
     def tiled(x: Array, width: int) -> Array:
@@ -49,46 +50,72 @@ def run(
         document = pad_to(document, 1, length, mode="edge").reshape(batch, -1, 1, size)
         incoming = jnp.pad(document[:, :-1, :, -1:], ((0, 0), (1, 0), (0, 0), (0, 0)))
         document = jnp.repeat(document - incoming, heads, axis=0)
-        state, out = _chunks(driver, scale, state, tile.Chunk(q, k, v, g, beta, document))
+        state, out = _chunks(driver, scale, state, tile.Chunk(q, k, g, beta, document), v)
     out = out.reshape(batch, heads, length, value_width).swapaxes(1, 2)[:, :time, :, :value]
     state = state.reshape(batch, heads, key_width, value_width)[..., :key, :value]
     return out.astype(v.dtype), state
 
 
+def _per_channel(g: Array) -> bool:
+    """A decay that the channels share lies in a row."""
+    return g.shape[2] > 1
+
+
+def _prepare(
+    driver: Driver, scale: float, chunks: tile.Chunk, for_backward: bool
+) -> tuple[tile.Transition, tile.Solved | None]:
+    def solve(*inputs: Any) -> Tiles:
+        matrices, solved = tile.solve(*inputs, scale=scale, dtype=k.dtype)  # type: ignore[misc]
+        return matrices, solved if for_backward else None
+
+    q, k, g, beta, document = chunks
+    pair = functools.partial(tile.pair, scale=scale)
+    inputs, whole = (document, q, k, g), 1 if _per_channel(g) else 4
+    scores, edges = driver.map("pair", pair, inputs[:whole], inputs[whole:])
+    matrices, solved = driver.map("solve", solve, (scores, beta, document))
+    return tile.Transition(edges, *matrices), solved
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _chunks(driver: Driver, scale: float, state: Array, chunks: tile.Chunk) -> tuple[Array, Array]:
+def _chunks(
+    driver: Driver, scale: float, state: Array, chunks: tile.Chunk, v: Array
+) -> tuple[Array, Array]:
     # A kernel's unused outputs are still written, so drop them inside it.
     def advance(*inputs: Any) -> tuple[Array, Array]:
         state, (out, _, _) = tile.advance(*inputs)
         return state, out
 
-    transitions, values = driver.map(lambda chunk: tile.prepare(chunk, scale)[:2], chunks)
-    return driver.scan(advance, state, transitions, values)
+    transitions, _ = _prepare(driver, scale, chunks, for_backward=False)
+    return driver.scan(advance, state, transitions, v)
 
 
 def _chunks_forward(
-    driver: Driver, scale: float, state: Array, chunks: tile.Chunk
+    driver: Driver, scale: float, state: Array, chunks: tile.Chunk, v: Array
 ) -> tuple[tuple[Array, Array], Tiles]:
-    transitions, values, solved = driver.map(functools.partial(tile.prepare, scale=scale), chunks)
-    state, (out, written, states) = driver.scan(tile.advance, state, transitions, values)
-    return (state, out), (chunks, transitions, solved, written, states)
+    transitions, solved = _prepare(driver, scale, chunks, for_backward=True)
+    state, (out, errors, states) = driver.scan(tile.advance, state, transitions, v)
+    return (state, out), (chunks, transitions, solved, errors, states)
 
 
 def _chunks_backward(
     driver: Driver, scale: float, saved: Tiles, cotangents: tuple[Array, Array]
-) -> tuple[Array, tile.Chunk]:
-    chunks, transitions, solved, written, states = saved
+) -> tuple[Array, tile.Chunk, Array]:
+    (q, k, g, beta, document), transitions, solved, errors, states = saved
     d_state, d_out = cotangents
     d_state, (d_written, d_states) = driver.scan(
-        tile.advance_backward, d_state, transitions, d_out, reverse=True
+        gradients.advance_backward, d_state, transitions, d_out, reverse=True
     )
-    # Plain batched matmuls, which XLA does as well as a kernel would.
-    d_transitions = XlaDriver().map(
-        tile.transition_gradient, states, written, d_out, d_written, d_states
+    d_pairs, d_edges, dv, d_beta = driver.map(
+        "solve_backward",
+        functools.partial(gradients.solve_backward, scale=scale),
+        (solved, beta, document, states, errors, d_out, d_written, d_states),
     )
-    prepare_backward = functools.partial(tile.prepare_backward, scale=scale)
-    gradients = driver.map(prepare_backward, chunks, solved, written, d_transitions, d_written)
-    return d_state, tile.Chunk._make((*gradients, None))
+    inputs, whole = (document, d_pairs, g, q, k, d_edges), 2 if _per_channel(g) else 3
+    dq, dk, dg = driver.map(
+        "decay_backward", gradients.decay_backward, inputs[:whole], inputs[whole:]
+    )
+    dg = dg if dg.shape == g.shape else dg.reshape(*g.shape[:3], -1, g.shape[3]).sum(axis=3)
+    return d_state, tile.Chunk._make((dq, dk, dg, d_beta, None)), dv
 
 
 _chunks.defvjp(_chunks_forward, _chunks_backward)

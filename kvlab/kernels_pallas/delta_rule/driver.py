@@ -1,23 +1,29 @@
 """The two loops that a back end supplies to run the functions in `tile`."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import jax
 from jax import Array
 
 Tiles = Any  # a pytree of arrays shaped [sequence, chunk, rows, columns]
+Stage = Literal["pair", "solve", "solve_backward", "decay_backward"]
 
 
 class Driver(Protocol):
-    def chunk_size(self, per_channel: bool) -> int:
+    def chunk_size(self, row_bytes: int) -> int:
         """Tokens per chunk; a power of two."""
 
     def padded_width(self, width: int) -> int:
         """The size to which a key or value axis must be padded."""
 
-    def map(self, function: Callable[..., Tiles], *tiles: Tiles) -> Tiles:
-        """Applies `function` to every chunk, in any order."""
+    def map(
+        self, stage: Stage, function: Callable[..., Tiles], tiles: Tiles, columns: Tiles = ()
+    ) -> Tiles:
+        """Calls function(*tiles, *columns) for every chunk, in any order.
+
+        A back end may split the last axis of `columns`, and lay the parts' outputs side by side.
+        """
 
     def scan(
         self,

@@ -7,44 +7,75 @@ from typing import Any
 import jax
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pltriton
 
-from kvlab.kernels_pallas.delta_rule.driver import Tiles, load, map_shapes, scan_shapes, store
+from kvlab.kernels_pallas import triton
+from kvlab.kernels_pallas.blocks import gpu_blocks, shrunk
+from kvlab.kernels_pallas.delta_rule.driver import (
+    Stage,
+    Tiles,
+    load,
+    map_shapes,
+    scan_shapes,
+    store,
+)
 from kvlab.kernels_pallas.tiles import power_of_two
-
-_VALUE_BLOCK = 32
 
 
 @dataclass(frozen=True)
 class GpuDriver:
+    """Its kernels see tiles as [batch, chunk, row, head, column], the order that tokens come in.
+
+    XLA then cancels the transposes into tiles and back, and no input or output is copied.
+    """
+
+    heads: int
     interpret: bool
 
-    def chunk_size(self, per_channel: bool) -> int:
-        return 32
+    def chunk_size(self, row_bytes: int) -> int:
+        return shrunk(gpu_blocks().delta_chunk, row_bytes)
 
     def padded_width(self, width: int) -> int:
         return power_of_two(width)
 
-    def map(self, function: Callable[..., Tiles], *tiles: Tiles) -> Tiles:
+    def map(
+        self, stage: Stage, function: Callable[..., Tiles], tiles: Tiles, columns: Tiles = ()
+    ) -> Tiles:
         def kernel(inputs: Tiles, outputs: Tiles) -> None:
             store(outputs, function(*load(inputs)))
 
         sequences, chunks = jax.tree.leaves(tiles)[0].shape[:2]
+        parts = 1
+        if columns:
+            parts = pl.cdiv(columns[0].shape[-1], getattr(gpu_blocks(), f"delta_{stage}_columns"))
 
-        def spec(x: Array) -> pl.BlockSpec:
-            return pl.BlockSpec((None, None, *x.shape[2:]), lambda i: (*divmod(i, chunks), 0, 0))
+        def resized(tiles: Tiles, factor: float) -> Tiles:
+            def one(x: Array) -> jax.ShapeDtypeStruct:
+                return jax.ShapeDtypeStruct((*x.shape[:3], round(x.shape[3] * factor)), x.dtype)
 
-        shapes = map_shapes(function, *tiles)
-        return pl.pallas_call(
+            return jax.tree.map(one, tiles)
+
+        def spec(x: Array, split: bool) -> pl.BlockSpec:
+            def place(program: Array) -> tuple[Array | int, ...]:
+                rest, part = divmod(program, parts)
+                rest, head = divmod(rest, self.heads)
+                return *divmod(rest, chunks), 0, head, part if split else 0
+
+            shape = (None, None, x.shape[2], None, x.shape[3] // (parts if split else 1))
+            return pl.BlockSpec(shape, place)
+
+        whole, split = _specs(spec)
+        shapes = resized(map_shapes(function, *tiles, *resized(columns, 1 / parts)), parts)
+        (outputs,) = triton.call(
             kernel,
-            out_shape=[shapes],
-            grid=(sequences * chunks,),  # only a grid's first axis may pass 65,535
-            in_specs=[jax.tree.map(spec, tiles)],
-            out_specs=[jax.tree.map(spec, shapes)],
-            compiler_params=pltriton.CompilerParams(num_warps=8, num_stages=1),
-            interpret=self.interpret,
-            name="delta_rule_map",
-        )(tiles)[0]
+            f"delta_rule_{stage}",
+            getattr(gpu_blocks(), f"delta_{stage}"),
+            self.interpret,
+            out_shape=[jax.eval_shape(self._by_token, shapes)],
+            grid=(sequences * chunks * parts,),  # only a grid's first axis may pass 65,535
+            in_specs=[(*whole(tiles), *split(columns))],
+            out_specs=[split(shapes)],
+        )(self._by_token((*tiles, *columns)))
+        return self._by_head(outputs)
 
     def scan(
         self,
@@ -55,7 +86,8 @@ class GpuDriver:
         reverse: bool = False,
     ) -> tuple[Array, Tiles]:
         sequences, chunks, _, width = values.shape
-        block = min(width, _VALUE_BLOCK)
+        block = min(width, gpu_blocks().delta_columns)
+        parts = width // block
 
         def kernel(initial: Any, inputs: Tiles, final: Any, outputs: Tiles) -> None:
             def advance(step: Array, state: Array) -> Array:
@@ -66,24 +98,52 @@ class GpuDriver:
 
             final[...] = lax.fori_loop(0, chunks, advance, initial[...])
 
-        def whole(x: Array) -> pl.BlockSpec:
-            return pl.BlockSpec((None, *x.shape[1:]), lambda sequence, _: (sequence, 0, 0, 0))
+        def spec(x: Array, split: bool) -> pl.BlockSpec:
+            def place(program: Array) -> tuple[Array | int, ...]:
+                sequence, part = divmod(program, parts)
+                row, head = divmod(sequence, self.heads)
+                return row, 0, 0, head, part if split else 0
 
-        def split(x: Array) -> pl.BlockSpec:
-            middle = (0,) * (x.ndim - 2)
-            return pl.BlockSpec(
-                (None, *x.shape[1:-1], block), lambda sequence, part: (sequence, *middle, part)
-            )
+            return pl.BlockSpec((None, *x.shape[1:3], None, block if split else x.shape[3]), place)
 
-        shapes = scan_shapes(function, state, tiles, values)
-        return pl.pallas_call(
+        whole, split = _specs(spec)
+        state_spec = pl.BlockSpec(
+            (None, state.shape[1], block), lambda program: (program // parts, 0, program % parts)
+        )
+        final, shapes = scan_shapes(function, state, tiles, values)
+        state, outputs = triton.call(
             kernel,
-            out_shape=shapes,
-            grid=(sequences, width // block),
-            in_specs=[split(state), (jax.tree.map(whole, tiles), split(values))],
-            out_specs=jax.tree.map(split, shapes),
+            "delta_rule_scan",
+            gpu_blocks().delta_scan,
+            self.interpret,
+            out_shape=(final, jax.eval_shape(self._by_token, shapes)),
+            grid=(sequences * parts,),
+            in_specs=[state_spec, (whole(tiles), split(values))],
+            out_specs=(state_spec, split(shapes)),
             input_output_aliases={0: 0},
-            compiler_params=pltriton.CompilerParams(num_warps=8, num_stages=2),
-            interpret=self.interpret,
-            name="delta_rule_scan",
-        )(state, (tiles, values))
+        )(state, self._by_token((tiles, values)))
+        return state, self._by_head(outputs)
+
+    def _by_token(self, tiles: Tiles) -> Tiles:
+        def move(x: Array) -> Array:
+            _, chunks, rows, columns = x.shape
+            x = x.reshape(-1, self.heads, chunks * rows, columns).swapaxes(1, 2)
+            return x.reshape(-1, chunks, rows, self.heads, columns)
+
+        return jax.tree.map(move, tiles)
+
+    def _by_head(self, tiles: Tiles) -> Tiles:
+        def move(x: Array) -> Array:
+            _, chunks, rows, _, columns = x.shape
+            x = x.reshape(-1, chunks * rows, self.heads, columns).swapaxes(1, 2)
+            return x.reshape(-1, chunks, rows, columns)
+
+        return jax.tree.map(move, tiles)
+
+
+def _specs(spec: Callable[[Array, bool], pl.BlockSpec]) -> list[Callable[[Tiles], Tiles]]:
+    """For tiles that a program takes whole, and for those whose columns are split."""
+    return [
+        lambda tiles: jax.tree.map(lambda x: spec(x, False), tiles),
+        lambda tiles: jax.tree.map(lambda x: spec(x, True), tiles),
+    ]

@@ -3,9 +3,12 @@
     qk[i, j] = sum_d q[i, d] k[j, d] exp(g[j + 1, d] + ... + g[i, d])    for i >= j
     kk[i, j] = the same with k[i] in place of q[i]                       for i > j
 
+Both are triangles, so one matrix holds them: qk + kk^T.
+
 Writing the exponential as exp(G_i) exp(-G_j), with G the running sum, overflows under strong
 decay. Here each exponent is a plain sum of g's, so it is never positive and nothing cancels.
-`g` is [chunk, key], or [chunk, 1] for a scalar decay.
+`g` is [chunk, key], or [chunk, 1] for a scalar decay. It comes in base 2, and its gradient
+leaves in base e.
 """
 
 import jax.numpy as jnp
@@ -14,16 +17,23 @@ from jax.typing import DTypeLike
 
 from kvlab.kernels_pallas.tiles import dot, dot_nt, dot_tn, iota, row_sum
 
+Gradients = tuple[Array, Array, Array]
+
 
 def grid(size: int) -> tuple[Array, Array]:
-    return iota((size, size), 0), iota((size, size), 1)
+    return iota((size, 1), 0), iota((1, size), 1)
 
 
-def sum_over(mask: Array, x: Array) -> Array:
+def sum_over(mask: Array, x: Array, dtype: DTypeLike) -> Array:
     """Row i is the sum of the x[j] where mask[i, j]. A TPU kernel has no cumsum."""
     if x.shape[1] == 1:
         return row_sum(jnp.where(mask, x.T, 0.0))
-    return dot(jnp.where(mask, 1.0, 0.0), x)
+    ones = jnp.where(mask, 1.0, 0.0)
+    if dtype == jnp.float32:
+        return dot(ones, x)
+    # Two bf16 terms keep 16 bits. The first is cut, since XLA drops a cast there and back.
+    high = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & -(1 << 16), x.dtype)
+    return dot(ones, x - high, dtype) + dot(ones, high, dtype)
 
 
 def levels(size: int) -> int:
@@ -31,74 +41,76 @@ def levels(size: int) -> int:
 
 
 def level_pairs(size: int, level: Array) -> Array:
-    """Marks i in an odd block of 2**level tokens and j in the block before it.
-
-    Each pair i > j is marked at exactly one level.
-    """
+    """Marks i and j in partner blocks of 2**level tokens. Each i != j is marked at one level."""
     i, j = grid(size)
-    return (((i ^ j) >> level) == 1) & (i > j)
+    return (i >> level) == ((j >> level) ^ 1)
+
+
+def _is_odd(i: Array, level: Array) -> Array:
+    """Whether its block is the later of two partners."""
+    return ((i >> level) & 1) == 1
 
 
 def _to_border(i: Array, j: Array, level: Array) -> Array:
     """Marks the tokens j whose decay lies between i and the border with its partner block."""
-    odd = ((i >> level) & 1) == 1
-    return ((i >> level) == (j >> level)) & ((odd & (j <= i)) | (~odd & (j > i)))
+    odd, start = _is_odd(i, level), (i >> level) << level
+    return (j >= jnp.where(odd, start, i + 1)) & (j <= jnp.where(odd, i, start + (1 << level) - 1))
 
 
-def _scalar_decay(g: Array) -> Array:
+def _scalar_decay(g: Array, dtype: DTypeLike) -> Array:
+    """Between any two tokens, in either order."""
     i, j = grid(g.shape[0])
-    return jnp.exp(sum_over(i >= j, jnp.where(i > j, g, 0.0)))
+    exponent = sum_over(i >= j, jnp.where(i > j, g, 0.0), dtype)
+    return jnp.exp2(exponent + exponent.T)
 
 
-def forward(q: Array, k: Array, g: Array, dtype: DTypeLike) -> tuple[Array, Array]:
-    size = q.shape[0]
+def _level_operands(q: Array, k: Array, g: Array, level: Array) -> tuple[Array, Array, Array]:
+    """Across one border the decay splits into a factor for each side.
+
+    Only the later block needs its queries, so the earlier one's rows compute kk^T.
+    """
+    i, j = grid(q.shape[0])
+    decay = jnp.exp2(sum_over(_to_border(i, j, level), g, k.dtype))
+    return jnp.where(_is_odd(i, level), q, k) * decay, k * decay, decay
+
+
+def forward(q: Array, k: Array, g: Array) -> Array:
+    size, dtype = q.shape[0], k.dtype
     i, j = grid(size)
     if g.shape[1] == 1:
-        decay = _scalar_decay(g)
-        qk, kk = dot_nt(q, k, dtype) * decay, dot_nt(k, k, dtype) * decay
-        return jnp.where(i >= j, qk, 0.0), jnp.where(i > j, kk, 0.0)
+        return jnp.where(i >= j, dot_nt(q, k, dtype), dot_nt(k, k, dtype)) * _scalar_decay(g, dtype)
 
-    def add_level(level: Array, scores: tuple[Array, Array]) -> tuple[Array, Array]:
-        # Across one border the decay splits into a factor for each side.
-        decay = jnp.exp(sum_over(_to_border(*grid(size), level), g))
-        pairs, keys = level_pairs(size, level), k * decay
-        return (
-            jnp.where(pairs, dot_nt(q * decay, keys, dtype), scores[0]),
-            jnp.where(pairs, dot_nt(keys, keys, dtype), scores[1]),
-        )
+    def add_level(level: Array, scores: Array) -> Array:
+        left, right, _ = _level_operands(q, k, g, level)
+        return jnp.where(level_pairs(size, level), dot_nt(left, right, dtype), scores)
 
-    diagonal = jnp.where(i == j, row_sum(q * k), 0.0)
-    return lax.fori_loop(0, levels(size), add_level, (diagonal, jnp.zeros_like(diagonal)))
+    diagonal = jnp.where(i == j, row_sum(q.astype(jnp.float32) * k), 0.0)
+    return lax.fori_loop(0, levels(size), add_level, diagonal)
 
 
-def backward(
-    q: Array, k: Array, g: Array, d_qk: Array, d_kk: Array, dtype: DTypeLike
-) -> tuple[Array, Array, Array]:
-    """Gradients of q, k and g."""
-    size = q.shape[0]
+def backward(q: Array, k: Array, g: Array, d_scores: Array, so_far: Gradients) -> Gradients:
+    """Adds to the gradients of q, k and g."""
+    size, dtype = q.shape[0], k.dtype
     i, j = grid(size)
-
-    def products(q: Array, k: Array, d_qk: Array, d_kk: Array) -> tuple[Array, Array]:
-        return dot(d_qk, k, dtype), dot_tn(d_qk, q, dtype) + dot(d_kk + d_kk.T, k, dtype)
-
     if g.shape[1] == 1:
-        decay = _scalar_decay(g)
-        d_qk, d_kk = jnp.where(i >= j, d_qk * decay, 0.0), jnp.where(i > j, d_kk * decay, 0.0)
+        d_scores *= _scalar_decay(g, dtype)
+        d_qk, d_kk = jnp.where(i >= j, d_scores, 0.0), jnp.where(i > j, d_scores.T, 0.0)
         d_exponent = d_qk * dot_nt(q, k, dtype) + d_kk * dot_nt(k, k, dtype)
-        dg = row_sum(jnp.where(i > j, sum_over(i <= j, d_exponent), 0.0))
-        return *products(q, k, d_qk, d_kk), dg
-
-    def add_level(level: Array, grads: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        i, j = grid(size)
-        decay = jnp.exp(sum_over(_to_border(i, j, level), g))
-        pairs = level_pairs(size, level)
-        dq, dk = products(
-            q * decay, k * decay, jnp.where(pairs, d_qk, 0.0), jnp.where(pairs, d_kk, 0.0)
+        return (
+            so_far[0] + dot(d_qk, k, dtype),
+            so_far[1] + dot_tn(d_qk, q, dtype) + dot(d_kk + d_kk.T, k, dtype),
+            so_far[2] + row_sum(jnp.where(i > j, sum_over(i <= j, d_exponent, dtype), 0.0)),
         )
-        dq, dk = dq * decay, dk * decay
-        dg = sum_over(_to_border(j, i, level), q * dq + k * dk)
+
+    def add_level(level: Array, grads: Gradients) -> Gradients:
+        i, j = grid(size)
+        left, right, decay = _level_operands(q, k, g, level)
+        d_level, odd = jnp.where(level_pairs(size, level), d_scores, 0), _is_odd(i, level)
+        d_left, d_right = dot(d_level, right, dtype) * decay, dot_tn(d_level, left, dtype) * decay
+        dq, dk = jnp.where(odd, d_left, 0.0), jnp.where(odd, d_right, d_left + d_right)
+        dg = sum_over(_to_border(j, i, level), q * dq + k * dk, dtype)
         return grads[0] + dq, grads[1] + dk, grads[2] + dg
 
-    d_diagonal = row_sum(jnp.where(i == j, d_qk, 0.0))
-    start = (d_diagonal * k, d_diagonal * q, jnp.zeros_like(g))
+    d_diagonal = row_sum(jnp.where(i == j, d_scores.astype(jnp.float32), 0.0))
+    start = (so_far[0] + d_diagonal * k, so_far[1] + d_diagonal * q, so_far[2])
     return lax.fori_loop(0, levels(size), add_level, start)

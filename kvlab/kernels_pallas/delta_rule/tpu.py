@@ -9,23 +9,34 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from kvlab.kernels_pallas.delta_rule.driver import Tiles, load, map_shapes, scan_shapes, store
+from kvlab.kernels_pallas.blocks import TPU
+from kvlab.kernels_pallas.delta_rule.driver import (
+    Stage,
+    Tiles,
+    load,
+    map_shapes,
+    scan_shapes,
+    store,
+)
 
 
 @dataclass(frozen=True)
 class TpuDriver:
     interpret: bool
 
-    def chunk_size(self, per_channel: bool) -> int:
-        return 64
+    def chunk_size(self, row_bytes: int) -> int:
+        return TPU.delta_chunk
 
     def padded_width(self, width: int) -> int:
         return width
 
-    def map(self, function: Callable[..., Tiles], *tiles: Tiles) -> Tiles:
+    def map(
+        self, stage: Stage, function: Callable[..., Tiles], tiles: Tiles, columns: Tiles = ()
+    ) -> Tiles:
         def kernel(inputs: Tiles, outputs: Tiles) -> None:
             store(outputs, function(*load(inputs)))
 
+        tiles = (*tiles, *columns)
         shapes = map_shapes(function, *tiles)
         return pl.pallas_call(
             kernel,
@@ -33,7 +44,7 @@ class TpuDriver:
             grid=jax.tree.leaves(tiles)[0].shape[:2],
             in_specs=[_chunk_specs(tiles)],
             out_specs=[_chunk_specs(shapes)],
-            **self._options(chunk_axis="parallel", name="delta_rule_map"),
+            **self._options(chunk_axis="parallel", name=f"delta_rule_{stage}"),
         )(tiles)[0]
 
     def scan(

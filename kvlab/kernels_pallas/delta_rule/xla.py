@@ -6,20 +6,22 @@ from dataclasses import dataclass
 import jax
 from jax import Array, lax
 
-from kvlab.kernels_pallas.backend import target_platform
-from kvlab.kernels_pallas.delta_rule.driver import Tiles
+from kvlab.kernels_pallas.blocks import xla_blocks
+from kvlab.kernels_pallas.delta_rule.driver import Stage, Tiles
 
 
 @dataclass(frozen=True)
 class XlaDriver:
-    def chunk_size(self, per_channel: bool) -> int:
-        return 16 if target_platform() == "cpu" else 64
+    def chunk_size(self, row_bytes: int) -> int:
+        return xla_blocks().delta_chunk
 
     def padded_width(self, width: int) -> int:
         return width
 
-    def map(self, function: Callable[..., Tiles], *tiles: Tiles) -> Tiles:
-        return jax.vmap(jax.vmap(function))(*tiles)
+    def map(
+        self, stage: Stage, function: Callable[..., Tiles], tiles: Tiles, columns: Tiles = ()
+    ) -> Tiles:
+        return jax.vmap(jax.vmap(function))(*tiles, *columns)
 
     def scan(
         self,

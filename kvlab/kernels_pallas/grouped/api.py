@@ -10,13 +10,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kvlab.kernels_pallas.backend import Backend, Implementation, choose
+from kvlab.kernels_pallas.blocks import TPU
 from kvlab.kernels_pallas.grouped import reference, xla
 from kvlab.kernels_pallas.tiles import pad_to, precision_for, round_up
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
-
-_TPU_ROWS = 512  # the compiler's ragged product takes whole tiles, and is dense otherwise
 
 
 def grouped_matmul(
@@ -47,7 +46,7 @@ def _run(x: Array, weights: Array, sizes: Array, backend: Backend) -> Array:
     if backend.name == "reference":
         out = reference.multiply(x, weights, sizes)
     elif backend.name == "tpu":
-        rows = pad_to(x, 0, round_up(len(x), _TPU_ROWS))
+        rows = pad_to(x, 0, round_up(len(x), TPU.grouped_rows))
         out = lax.ragged_dot(rows, weights.astype(x.dtype), sizes, precision_for(x.dtype))[: len(x)]
     else:
         out = _tiled(backend, x, weights, sizes)
@@ -74,7 +73,7 @@ def _forward(backend: Backend, *inputs: Array) -> tuple[Array, tuple[Array, ...]
 def _backward(backend: Backend, inputs: tuple[Array, ...], d_out: Array) -> tuple[Any, ...]:
     x, weights, sizes = inputs
     d_x = _kernel(backend, "multiply")(d_out, weights, sizes, transposed=True)
-    return d_x, _kernel(backend, "outer_sums")(x, d_out, sizes).astype(weights.dtype), None
+    return d_x, _kernel(backend, "outer_sums")(x, d_out, sizes, weights.dtype), None
 
 
 _tiled.defvjp(_forward, _backward)

@@ -8,87 +8,96 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
+from kvlab.kernels_pallas import triton
+from kvlab.kernels_pallas.blocks import gpu_blocks
 from kvlab.kernels_pallas.grouped.schedule import schedule
-from kvlab.kernels_pallas.tiles import dot, dot_nt, dot_tn, iota, pad_to, power_of_two, round_up
-
-_BLOCK = 64
-_PARAMS = pltriton.CompilerParams(num_warps=4, num_stages=2)
+from kvlab.kernels_pallas.tiles import dot, dot_nt, dot_tn, iota, power_of_two
 
 
 def multiply(x: Array, weights: Array, sizes: Array, transposed: bool, interpret: bool) -> Array:
     rows, inputs = x.shape
     outputs = weights.shape[1 if transposed else 2]
-    size = min(power_of_two(rows // len(sizes) + 1), _BLOCK)
-    tiles, x = schedule(sizes, rows, size), _padded(x)
+    height, width, depth = _tile(x, weights)
+    height = min(power_of_two(rows // len(sizes) + 1), height)
+    tiles, columns = schedule(sizes, rows, height), pl.cdiv(outputs, width)
 
     def kernel(group: Any, start: Any, end: Any, x: Any, weights: Any, out: Any) -> None:
         group, start, end = group[...], start[...], end[...]
-        these_rows, column = pl.ds(start, size), pl.program_id(1) * _BLOCK
+        these_rows, these_columns = (start, height), (pl.program_id(0) % columns * width, width)
 
         def add(step: Array, total: Array) -> Array:
-            corner = (column, step * _BLOCK) if transposed else (step * _BLOCK, column)
-            block = _load_weights(weights, group, corner)
-            left = x[these_rows, pl.ds(step * _BLOCK, _BLOCK)]
-            return total + (dot_nt if transposed else dot)(left, block, x.dtype)
+            inner = (step * depth, depth)
+            left = _load(x, these_rows, inner, end=end)
+            if transposed:
+                return total + dot_nt(left, _load(weights, group, these_columns, inner), x.dtype)
+            return total + dot(left, _load(weights, group, inner, these_columns), x.dtype)
 
-        steps = (start < end).astype(jnp.int32) * pl.cdiv(inputs, _BLOCK)
-        total = lax.fori_loop(0, steps, add, jnp.zeros((size, _BLOCK), jnp.float32))
-        place, inside = (these_rows, pl.ds(column, _BLOCK)), start + iota(total.shape, 0) < end
-        pltriton.store(out.at[place], total.astype(out.dtype), mask=inside)
+        steps = (start < end).astype(jnp.int32) * pl.cdiv(inputs, depth)
+        total = lax.fori_loop(0, steps, add, jnp.zeros((height, width), jnp.float32))
+        _store(total, out, these_rows, these_columns, end=end)
 
-    per_tile = pl.BlockSpec((None,), lambda tile, _: (tile,))
-    return pl.pallas_call(
+    # Programs that run together share a tile of rows, and mostly a group's matrix.
+    per_tile = pl.BlockSpec((None,), lambda program: (program // columns,))
+    return triton.call(
         kernel,
-        out_shape=jax.ShapeDtypeStruct((len(x), round_up(outputs, _BLOCK)), x.dtype),
-        grid=(len(tiles.group), pl.cdiv(outputs, _BLOCK)),
+        "grouped_matmul",
+        gpu_blocks().grouped,
+        interpret,
+        out_shape=jax.ShapeDtypeStruct((rows, outputs), x.dtype),
+        grid=(len(tiles.group) * columns,),
         in_specs=[per_tile] * 3 + [pl.BlockSpec()] * 2,
-        compiler_params=_PARAMS,
-        interpret=interpret,
-        name="grouped_matmul",
-    )(tiles.group, tiles.start, tiles.end, x, weights)[:rows, :outputs]
+    )(tiles.group, tiles.start, tiles.end, x, weights)
 
 
-def outer_sums(x: Array, y: Array, sizes: Array, interpret: bool) -> Array:
-    """x.T @ y over each group's rows, in float32."""
+def outer_sums(x: Array, y: Array, sizes: Array, dtype: Any, interpret: bool) -> Array:
+    """x.T @ y over each group's rows."""
+    height, width, depth = _tile(x, y)
 
     def kernel(size: Any, end: Any, x: Any, y: Any, out: Any) -> None:
         size, end = size[...], end[...]
+        inputs, outputs = (pl.program_id(1) * height, height), (pl.program_id(0) * width, width)
 
         def add(step: Array, total: Array) -> Array:
-            start = end - size + step * _BLOCK
-            inside = start + iota(total.shape, 0) < end
-            left, right = (jnp.where(inside, z[pl.ds(start, _BLOCK), :], 0) for z in (x, y))
-            return total + dot_tn(left, right, x.dtype)
+            rows = (end - size + step * depth, depth)
+            return total + dot_tn(
+                _load(x, rows, inputs, end=end), _load(y, rows, outputs, end=end), x.dtype
+            )
 
-        out[...] = lax.fori_loop(0, pl.cdiv(size, _BLOCK), add, jnp.zeros(out.shape, jnp.float32))
+        zeros = jnp.zeros((height, width), jnp.float32)
+        _store(lax.fori_loop(0, pl.cdiv(size, depth), add, zeros), out, inputs, outputs)
 
-    left, right = _padded(x), _padded(y)
-    per_group = pl.BlockSpec((None,), lambda group, *_: (group,))
-    return pl.pallas_call(
+    shape = (len(sizes), x.shape[1], y.shape[1])
+    per_group = pl.BlockSpec((None,), lambda *program: program[2:])
+    return triton.call(
         kernel,
-        out_shape=jax.ShapeDtypeStruct((len(sizes), left.shape[1], right.shape[1]), jnp.float32),
-        grid=(len(sizes), left.shape[1] // _BLOCK, right.shape[1] // _BLOCK),
-        in_specs=[
-            per_group,
-            per_group,
-            pl.BlockSpec((len(left), _BLOCK), lambda _, row, column: (0, row)),
-            pl.BlockSpec((len(right), _BLOCK), lambda _, row, column: (0, column)),
-        ],
-        out_specs=pl.BlockSpec((None, _BLOCK, _BLOCK), lambda *program: program),
-        compiler_params=_PARAMS,
-        interpret=interpret,
-        name="grouped_outer_sums",
-    )(sizes, jnp.cumsum(sizes), left, right)[:, : x.shape[1], : y.shape[1]]
+        "grouped_outer_sums",
+        gpu_blocks().grouped,
+        interpret,
+        out_shape=jax.ShapeDtypeStruct(shape, dtype),
+        grid=(pl.cdiv(shape[2], width), pl.cdiv(shape[1], height), len(sizes)),
+        in_specs=[per_group, per_group, pl.BlockSpec(), pl.BlockSpec()],
+        out_specs=pl.BlockSpec((None, *shape[1:]), lambda *program: (program[2], 0, 0)),
+    )(sizes, jnp.cumsum(sizes), x, y)
 
 
-def _padded(x: Array) -> Array:
-    """So that a tile may start at any row."""
-    return pad_to(pad_to(x, 0, len(x) + _BLOCK), 1, round_up(x.shape[1], _BLOCK))
+def _tile(*operands: Array) -> tuple[int, int, int]:
+    height, width, depth = gpu_blocks().grouped_tile
+    return height, width, depth * 2 // max(x.itemsize for x in operands)
 
 
-def _load_weights(weights: Any, group: Array, corner: tuple[Array, Array]) -> Array:
-    """The weights are too large to pad, so their tiles are masked."""
-    row, column = (first + iota((_BLOCK, _BLOCK), axis) for axis, first in enumerate(corner))
-    inside = (row < weights.shape[1]) & (column < weights.shape[2])
-    tile = weights.at[group, pl.ds(corner[0], _BLOCK), pl.ds(corner[1], _BLOCK)]
-    return pltriton.load(tile, mask=inside, other=0)
+def _window(ref: Any, *index: Any, end: Array | None = None) -> tuple[Any, Array]:
+    """The last two indices are (start, size). A tile may overhang the matrix, or row `end`."""
+    *group, rows, columns = index
+    row, column = rows[0] + iota((rows[1], 1), 0), columns[0] + iota((1, columns[1]), 1)
+    inside = (row < (ref.shape[-2] if end is None else end)) & (column < ref.shape[-1])
+    return ref.at[*group, pl.ds(*rows), pl.ds(*columns)], inside
+
+
+def _load(ref: Any, *index: Any, end: Array | None = None) -> Array:
+    window, inside = _window(ref, *index, end=end)
+    return pltriton.load(window, mask=inside, other=0)
+
+
+def _store(x: Array, ref: Any, *index: Any, end: Array | None = None) -> None:
+    window, inside = _window(ref, *index, end=end)
+    pltriton.store(window, x.astype(ref.dtype), mask=inside)

@@ -4,6 +4,7 @@ import math
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from kvlab.kernels_pallas.grouped.schedule import schedule
 from kvlab.kernels_pallas.tiles import dot, dot_nt, dot_tn, pad_to, power_of_two
@@ -32,8 +33,8 @@ def multiply(x: Array, weights: Array, sizes: Array, transposed: bool) -> Array:
     return lax.fori_loop(0, tiles.used, add_tile, out)[:rows]
 
 
-def outer_sums(x: Array, y: Array, sizes: Array) -> Array:
-    """x.T @ y over each group's rows, in float32."""
+def outer_sums(x: Array, y: Array, sizes: Array, dtype: DTypeLike) -> Array:
+    """x.T @ y over each group's rows."""
     rows, size = len(x), _tile_rows(len(x), len(sizes))
     tiles, padded = schedule(sizes, rows, size), [pad_to(z, 0, rows + size) for z in (x, y)]
 
@@ -47,4 +48,4 @@ def outer_sums(x: Array, y: Array, sizes: Array) -> Array:
         return lax.dynamic_update_index_in_dim(out, total, group, 0)
 
     out = jnp.zeros((len(sizes), x.shape[1], y.shape[1]), jnp.float32)
-    return lax.fori_loop(0, tiles.used, add_tile, out)
+    return lax.fori_loop(0, tiles.used, add_tile, out).astype(dtype)

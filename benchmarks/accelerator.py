@@ -1,0 +1,158 @@
+"""Checks every kernel on this device, and times it against XLA, its floor and any peer.
+
+    python -m benchmarks.accelerator --out FOLDER
+
+It needs only JAX and NumPy, takes under ten minutes, resumes, and fails if a kernel is wrong. On a
+CPU the kernels are the XLA paths, and the sizes are smaller.
+"""
+
+import argparse
+import functools
+import importlib.util
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import kernel_peers
+from benchmarks.kernel_cases import Case, causal, decode, delta_rule, grouped
+from benchmarks.results import Results
+from benchmarks.timing import ceilings, device_profile, in_turns, relative_error
+from kvlab.kernels_pallas.backend import choose
+
+TOLERANCES = {"float32": 1e-4, "bfloat16": 0.02}  # relative RMS, of the worst output or gradient
+
+
+def checks(dtype: str) -> dict[str, Case]:
+    """At ragged sizes."""
+    forms = {"gqa": 3, "mla": 512, "factored": 46, "rebuilt": 46}
+    return {
+        "KDA": delta_rule(2, 300, 3, True, dtype).with_backward(),
+        "GDN": delta_rule(2, 300, 3, False, dtype).with_backward(),
+        "KDA step": delta_rule(2, 1, 3, True, dtype),
+        "causal": causal(2, 700, 3, 3, 192, dtype).with_backward(),
+        "experts": grouped(700, 9, 200, 300, dtype).with_backward(),
+    } | {f"decode {x}": decode(x, 2, 1100, 6, size, True, dtype) for x, size in forms.items()}
+
+
+def timings(shrink: int) -> dict[str, Case]:
+    time, slots = 8192 // shrink, 32768 // shrink
+    both_ways = {
+        "KDA": delta_rule(1, time, 24),
+        "GDN": delta_rule(1, time, 24, per_channel=False),
+        "Causal, one document": causal(2, time // 2, 32, 1),
+        "Causal, four documents": causal(2, time // 2, 32, 4),
+        "Experts": grouped(4 * time, 256 // shrink, 2304, 1024),
+    }
+    cases: dict[str, Case] = {}
+    for name, case in both_ways.items():
+        cases |= {name: case, f"{name}, with backward": case.with_backward()}
+    return cases | {
+        "KDA, float32": delta_rule(1, time, 24, dtype="float32"),
+        "KDA step, batch 128": delta_rule(128 // shrink, 1, 32),
+        "Experts, 8 rows": grouped(8, 256 // shrink, 2304, 1024),
+        "Decode MHA": decode("gqa", 8, slots, 32, 32),
+        "Decode GQA 32/8": decode("gqa", 16, slots, 32, 8),
+        "Decode GQA 32/8, with mass": decode("gqa", 16, slots, 32, 8, mass=True),
+        "Decode GQA 32/8, 512 slots": decode("gqa", 1, 512, 32, 8),
+        "Decode MQA": decode("gqa", 128, slots, 32, 1),
+        "Decode MLA 6 heads, latent 128": decode("mla", 128, slots, 6, 128),
+        "Decode MLA 32 heads, latent 512": decode("mla", 64, slots, 32, 512),
+        "Decode LRKV 6 heads, rank 46": decode("factored", 32, slots, 6, 46),
+        "Decode LRKV 32 heads, rank 54": decode("factored", 8, slots, 32, 54),
+        "Decode LRKV 32 heads, rebuilt": decode("rebuilt", 8, slots, 32, 54),
+    }
+
+
+def prepared(case: Case, *implementations: str) -> tuple[Any, dict[str, Any]]:
+    return jax.jit(case.inputs).lower().compile(), {x: case.compiled(x) for x in implementations}
+
+
+def check(case: Case, dtype: str, kernel: str) -> dict[str, Any]:
+    make, run = prepared(case, kernel)
+    inputs = make()
+    wide = jax.tree.map(lambda x: x.astype("float32") if x.dtype == jnp.bfloat16 else x, inputs)
+    expected = jax.jit(functools.partial(case.run, "reference"))(*wide)
+    error = relative_error(run[kernel](*inputs), expected)
+    return {"error": error, "passed": error <= TOLERANCES[dtype]}
+
+
+def measure(name: str, case: Case, ready: Any, limits: dict[str, float]) -> dict[str, Any]:
+    make, compiled = ready.result()
+    inputs = make()
+    work: dict[str, Any] = {x: functools.partial(run, *inputs) for x, run in compiled.items()}
+    work |= kernel_peers.peers(name, inputs)
+    first, *others = work
+    results = (kernel_peers.as_jax(kernel_peers.wait(work[x]())) for x in others)
+    errors = {x: relative_error(y, work[first]()) for x, y in zip(others, results, strict=True)}
+    floors = case.bytes / limits["copy_bytes_per_s"], case.flops / limits["flops_per_s"]
+    return {
+        "seconds": in_turns(work, wait=kernel_peers.wait),
+        "memory_floor": floors[0],
+        "arithmetic_floor": floors[1],
+        "differences": errors,
+        "passed": all(x <= TOLERANCES["bfloat16"] for x in errors.values()),
+        "kernels": device_profile(work[first]) if first == "gpu" else {},
+    }
+
+
+def draw(rows: dict[str, Any], path: Path) -> None:
+    from kvlab import plots
+
+    timed = {name: row for name, row in rows.items() if "seconds" in row}
+    figure, (ax,) = plots.panels(1, width=8)
+    figure.set_figheight(1.5 + 0.26 * len(timed))
+    for contender in dict.fromkeys(x for row in timed.values() for x in row["seconds"]):
+        places, ratios = zip(
+            *(
+                (i, row["seconds"][contender] / max(row["memory_floor"], row["arithmetic_floor"]))
+                for i, row in enumerate(timed.values())
+                if contender in row["seconds"]
+            ),
+            strict=True,
+        )
+        label = "kvlab's Pallas" if contender in ("gpu", "tpu") else contender
+        ax.scatter(ratios, places, label=label, color=plots.colour(label))
+    ax.set_yticks(range(len(timed)), list(timed))
+    ax.set(xscale="log", xlabel="Time over its floor", title=jax.devices()[0].device_kind)
+    ax.invert_yaxis()
+    figure.legend(loc="outside lower center", ncols=6, frameon=False)
+    plots.write_png(figure, path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--only", default="", help="A part of the rows' names.")
+    parser.add_argument("--shrink", type=int, help="Divides the sizes, for a smaller device.")
+    args = parser.parse_args()
+    kernel = choose(None).name
+    shrink = args.shrink or (32 if jax.default_backend() == "cpu" else 1)
+    results = Results(args.out / "accelerator.json", {"shrink": shrink})
+    limits = results.get("ceilings", lambda: ceilings("bfloat16"))
+    cases = {name: case for name, case in timings(shrink).items() if args.only in name}
+    contenders = dict.fromkeys((kernel, "xla"))
+    with ThreadPoolExecutor() as pool:  # compiles side by side, and ends before anything is timed
+        checked = {
+            name: pool.submit(check, case, dtype, kernel)
+            for dtype in TOLERANCES
+            for form, case in checks(dtype).items()
+            if args.only in (name := f"check {form}, {dtype}") and name not in results.rows
+        }
+        ready = {
+            x: pool.submit(prepared, cases[x], *contenders) for x in cases - results.rows.keys()
+        }
+    for name, job in checked.items():
+        results.get(name, job.result)
+    for name in (name for name in cases if name in ready):
+        results.get(name, functools.partial(measure, name, cases[name], ready[name], limits))
+    if cases and all(map(importlib.util.find_spec, ("matplotlib", "jinja2"))):
+        draw(results.rows, args.out / "accelerator.png")
+    if failed := [name for name, row in results.rows.items() if not row.get("passed", True)]:
+        raise SystemExit(f"Wrong on this device: {', '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""Random inputs for each kernel, at any size, with the work that they demand."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kvlab import kernels_pallas as kernels
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str
+    inputs: Callable[[], tuple]
+    run: Callable[..., Any]  # of the implementation and the inputs
+    flops: float
+    skipped_bytes: int = 0  # of the inputs, that need not be read
+
+    def compiled(self, implementation: str) -> Callable[..., Any]:
+        run = jax.jit(functools.partial(self.run, implementation))
+        return run.lower(*jax.eval_shape(self.inputs)).compile()
+
+    @property
+    def bytes(self) -> int:
+        """Each input read once, and each output written once."""
+        inputs = jax.eval_shape(self.inputs)
+        arrays = jax.tree.leaves(
+            (inputs, jax.eval_shape(functools.partial(self.run, "xla"), *inputs))
+        )
+        return sum(x.size * x.dtype.itemsize for x in arrays) - self.skipped_bytes
+
+    def with_backward(self) -> "Case":
+        def run(implementation: str, *inputs: Array) -> Any:
+            return with_gradients(functools.partial(self.run, implementation), *inputs)
+
+        return replace(self, run=run, flops=3 * self.flops)
+
+
+def with_gradients(function: Callable[..., Any], *inputs: Array) -> Any:
+    """The outputs, and the gradient of half their sum of squares."""
+    outputs, pull_back = jax.vjp(function, *inputs)
+    return outputs, [x for x in pull_back(outputs) if x.dtype != jax.dtypes.float0]
+
+
+def _normal(seed: int, shape: tuple[int, ...], dtype: Any, scale: float = 1.0) -> Array:
+    # Of a flat shape, which compiles several times faster.
+    flat = jax.random.normal(jax.random.key(seed), (math.prod(shape),))
+    return (scale * flat).astype(dtype).reshape(shape)
+
+
+def delta_rule(
+    batch: int, time: int, heads: int, per_channel: bool = True, dtype: str = "bfloat16"
+) -> Case:
+    """Heads of 128, and log decays down to -5, which every peer allows."""
+    shape = (batch, time, heads, 128)
+
+    def inputs() -> tuple:
+        q, k = (_normal(seed, shape, "float32") for seed in (0, 1))
+        q, k = ((x / jnp.linalg.norm(x, axis=-1, keepdims=True)).astype(dtype) for x in (q, k))
+        g = -5 * jax.nn.sigmoid(_normal(2, shape[: 3 + per_channel], "float32", 2) - 4)
+        beta = jax.nn.sigmoid(_normal(3, shape[:3], "float32"))
+        state = _normal(5, (batch, heads, 128, 128), "float32")
+        return q, k, _normal(4, shape, dtype), g, beta, state
+
+    def run(implementation: Any, *inputs: Array) -> Any:
+        q, k, v, g, beta, state = inputs
+        return kernels.gated_delta_rule(q, k, v, g, beta, None, state, None, implementation)
+
+    return Case("delta", inputs, run, 3 * 2 * math.prod(shape) * 128)
+
+
+def decode(
+    form: str,
+    batch: int,
+    slots: int,
+    heads: int,
+    size: int,
+    mass: bool = False,
+    dtype: str = "bfloat16",
+) -> Case:
+    """`size` is GQA's groups, MLA's latent or LRKV's rank. All but the last 3 slots are filled."""
+    parts = {"gqa": [(size, 128)], "mla": [(1, size), (1, 64)]}.get(form, [(1, 128), (heads, size)])
+
+    def inputs() -> tuple:
+        keys, values = (
+            tuple(_normal(seed + i, (batch, *x, slots), dtype) for i, x in enumerate(parts))
+            for seed in (0, 2)
+        )
+        queries = tuple(_normal(4, (batch, heads, width), dtype, width**-0.5) for _, width in parts)
+        scores: Any = kernels.DotScores(queries, keys)
+        if form == "rebuilt":
+            first, second = jnp.split(queries[0], 2, axis=-1)
+            scores = kernels.RebuiltScores(
+                queries[0],
+                jnp.concatenate([second, -first], axis=-1),
+                shared=keys[0],
+                residual=keys[1],
+                positions=jnp.broadcast_to(jnp.arange(slots), (batch, 1, 1, slots)),
+                up=_normal(5, (heads, 128, size), dtype, size**-0.5),
+                frequencies=jnp.tile(1e4 ** -jnp.linspace(0, 1, 64), 2)[None, :, None],
+            )
+        return scores, None if form == "mla" else values, jnp.full(batch, slots - 3)
+
+    def run(implementation: Any, *inputs: Any) -> Any:
+        return kernels.decode_attention(*inputs, return_mass=mass, implementation=implementation)
+
+    per_head = 2 * sum(width for _, width in parts) + (128 * size if form == "rebuilt" else 0)
+    return Case("decode", inputs, run, 2 * batch * slots * heads * per_head)
+
+
+def causal(
+    batch: int, time: int, heads: int, documents: int, key: int = 128, dtype: str = "bfloat16"
+) -> Case:
+    borders = np.sort(np.random.default_rng(0).integers(1, time, (batch, documents - 1)))
+    lengths = np.diff(borders, prepend=0, append=time)
+
+    def inputs() -> tuple:
+        qkv = (_normal(i, (batch, time, heads, x), dtype) for i, x in enumerate((key, key, 128)))
+        return *qkv, 1 + jnp.sum(jnp.arange(time)[:, None] >= borders[:, None], axis=2)
+
+    def run(implementation: Any, q: Array, k: Array, v: Array, ids: Array) -> Array:
+        return kernels.causal_attention(q, k, v, segment_ids=ids, implementation=implementation)
+
+    return Case("causal", inputs, run, float(heads * (key + 128) * np.sum(lengths**2)))
+
+
+def grouped(rows: int, groups: int, width: int, outputs: int, dtype: str = "bfloat16") -> Case:
+    sizes = np.random.default_rng(0).multinomial(rows, np.full(groups, 1 / groups))
+
+    def inputs() -> tuple:
+        weights = _normal(1, (groups, width, outputs), dtype, width**-0.5)
+        return _normal(0, (rows, width), dtype), weights, jnp.asarray(sizes)
+
+    def run(implementation: Any, *inputs: Array) -> Array:
+        return kernels.grouped_matmul(*inputs, implementation=implementation)
+
+    unused = int(np.sum(sizes == 0)) * width * outputs * jnp.dtype(dtype).itemsize
+    return Case("grouped", inputs, run, 2 * rows * width * outputs, unused)

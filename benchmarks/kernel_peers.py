@@ -1,0 +1,58 @@
+"""Others' kernels for the same cases, where they are installed and run on this device."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from benchmarks.kernel_cases import with_gradients
+
+
+def fla_kda(bounded: bool, *inputs: Array) -> Callable[[], Any]:
+    """flash-linear-attention, on the same memory. `bounded` promises log decays above -5."""
+    import torch
+    from fla.ops.kda import chunk_kda
+
+    *tokens, state = map(torch.from_dlpack, jax.block_until_ready(inputs))
+    options = {"initial_state": state, "output_final_state": True, "safe_gate": bounded}
+    return torch.no_grad()(functools.partial(chunk_kda, *tokens, **options))
+
+
+def wait(result: Any) -> Any:
+    if isinstance(jax.tree.leaves(result)[0], jax.Array):
+        return jax.block_until_ready(result)
+    import torch
+
+    torch.cuda.synchronize()
+    return result
+
+
+def as_jax(result: Any) -> Any:
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.from_dlpack(x), result)
+
+
+def cudnn(q: Array, k: Array, v: Array, _: Array) -> Array:
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+
+
+def peers(name: str, inputs: tuple) -> dict[str, Callable[[], Any]]:
+    """For the row of `benchmarks.accelerator` with this name."""
+    on_gpu, backward = jax.default_backend() == "gpu", name.endswith("backward")
+    found: dict[str, Callable[[], Any]] = {}
+
+    def add(peer: str, function: Callable[..., Any]) -> None:
+        function = functools.partial(with_gradients, function) if backward else function
+        found[peer] = functools.partial(jax.jit(function), *inputs)
+
+    if name == "KDA" and on_gpu and importlib.util.find_spec("fla"):
+        found["fla"] = fla_kda(False, *inputs)
+        found["fla, bounded gate"] = fla_kda(True, *inputs)
+    if name.startswith("Causal, one document") and on_gpu:
+        add("cuDNN", cudnn)
+    if name == "Experts, 8 rows":
+        add("ragged_dot", lax.ragged_dot)
+    return found

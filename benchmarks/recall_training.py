@@ -1,0 +1,55 @@
+"""Trains each variant on each recall task, on the same batches, and scores it by length.
+
+python -m benchmarks.recall_training --out FOLDER [--workers 15]
+"""
+
+import argparse
+import itertools
+import time
+from pathlib import Path
+from typing import Any
+
+import kvlab
+from benchmarks.results import Results
+from benchmarks.side_by_side import run_all
+from kvlab.data.recall import TASKS
+
+VARIANTS = ("kda", "gdn", "mla", "gdn-h", "kimi-linear")
+LENGTHS = (64, 128, 256)
+SETTINGS = {
+    **{"context": 256, "width": 256, "num_heads": 2, "head_dim": 128, "mlp_width": 512},
+    "mla": {"latent": 128, "rope_dim": 32},
+    "train": {"batch_size": 64, "muon_learning_rate": 0.01, "learning_rate": 0.003},
+}
+
+
+def train_and_score(variant: str, task: str, steps: int, out: Path) -> dict[str, Any]:
+    started = time.perf_counter()
+    run = kvlab.fit(
+        "tiny",
+        f"generated:{task}",
+        attention=variant,
+        steps=steps,
+        settings=SETTINGS | {"train.val_every": steps // 4, "train.warmup_steps": 50},
+        out=out / f"{variant}-{task}",
+    )
+    seconds = time.perf_counter() - started
+    scores = kvlab.recall(run.model, task, LENGTHS, samples=256, batch_size=256, progress=False)
+    return {"accuracy": scores.accuracy, "val_loss": run.val_loss, "seconds": seconds}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--workers", type=int, default=1)
+    args = parser.parse_args()
+    pairs = list(itertools.product(VARIANTS, TASKS))
+    rows = run_all(train_and_score, [(*x, args.steps, args.out) for x in pairs], args.workers)
+    results = Results(args.out / "recall.json", {"steps": args.steps})
+    for pair, row in zip(pairs, rows, strict=True):
+        results.get(" ".join(pair), row.copy)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""Clocks for work on any device, and the two ceilings that it is held against."""
+
+import collections
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Work = Callable[[], Any]
+
+
+def in_turns(
+    contenders: Mapping[str, Work],
+    rounds: int = 5,
+    round_seconds: float = 0.02,
+    wait: Callable[[Any], Any] = jax.block_until_ready,
+) -> dict[str, float]:
+    """Each one's median seconds per call, after a first call that compiles."""
+
+    def clock(work: Work, calls: int) -> float:
+        started = time.perf_counter()
+        for _ in range(calls):
+            result = work()
+        wait(result)
+        return (time.perf_counter() - started) / calls
+
+    calls, times = {}, collections.defaultdict(list)
+    for name, work in contenders.items():
+        clock(work, 1)
+        calls[name] = max(1, round(round_seconds / clock(work, 1)))
+    for _ in range(rounds):
+        for name, work in contenders.items():
+            times[name].append(clock(work, calls[name]))
+    return {name: statistics.median(x) for name, x in times.items()}
+
+
+def device_profile(work: Work, calls: int = 3) -> dict[str, float]:
+    """Seconds per call in each of a GPU's kernels, the longest first."""
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            jax.block_until_ready([work() for _ in range(calls)])
+        data = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    seconds: dict[str, float] = collections.defaultdict(float)
+    for plane in (plane for plane in data.planes if "GPU" in plane.name):
+        for line in (line for line in plane.lines if line.name.startswith("Stream")):
+            for event in line.events:
+                seconds[event.name[:40]] += event.duration_ns * 1e-9 / calls
+    return dict(sorted(seconds.items(), key=lambda item: -item[1]))
+
+
+def ceilings(dtype: str) -> dict[str, float]:
+    """Bytes per second of a copy (read plus written) and of a read, and FLOP/s of a product."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    key = jax.random.key(0)
+    square = jax.random.normal(key, (size, size), dtype)
+    large = jnp.tile(
+        jax.random.normal(key, (size, size), jnp.float32), (1 << 28) // size**2
+    ).ravel()
+    rows, vector = large.reshape(-1, 1024), jnp.ones(1024)
+    state, negate = [large + 0], jax.jit(jnp.negative, donate_argnums=0)
+    product = jax.jit(jnp.matmul)
+
+    def copy() -> Any:  # in place, or a CPU would be timed on mapping new pages
+        state[0] = negate(state[0])
+        return state[0]
+
+    seconds = in_turns(
+        {
+            "copy": copy,
+            "read": lambda: product(rows, vector),
+            "dot": lambda: product(square, square),
+        }
+    )
+    return {
+        "copy_bytes_per_s": 2 * large.nbytes / seconds["copy"],
+        "read_bytes_per_s": large.nbytes / seconds["read"],
+        "flops_per_s": 2 * size**3 / seconds["dot"],
+    }
+
+
+def relative_error(found: Any, expected: Any) -> float:
+    """The largest relative RMS over two trees of arrays. NaN if either has one."""
+    errors = jax.tree.map(_relative_rms, jax.tree.leaves(found), jax.tree.leaves(expected))
+    return float(np.max(errors))
+
+
+@jax.jit
+def _relative_rms(found: jax.Array, expected: jax.Array) -> jax.Array:
+    found, expected = found.astype(jnp.float32).ravel(), expected.astype(jnp.float32).ravel()
+    return jnp.linalg.norm(found - expected) / jnp.linalg.norm(expected)

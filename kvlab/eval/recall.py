@@ -1,0 +1,150 @@
+"""`recall`: accuracy by length, on generated tasks."""
+
+import bisect
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvlab.configs import io
+from kvlab.configs.fields import check_count, check_seed
+from kvlab.data import recall as token_tasks
+from kvlab.data import ruler
+from kvlab.errors import KvlabError, unknown
+from kvlab.inference import budgeted
+from kvlab.inference.experts.driver import with_expert_cache
+from kvlab.inference.experts.policies import ExpertPolicy
+from kvlab.inference.experts.pool import Traffic
+from kvlab.inference.experts.predictor import RoutePredictor
+from kvlab.inference.forcing import force
+from kvlab.inference.generation import generate
+from kvlab.inference.prompts import encode
+from kvlab.model.decoder import Decoder
+from kvlab.progress import progress_bar
+from kvlab.retention import Policy
+from kvlab.sharding import MeshLike
+
+_TOKENS_PER_REFERENCE = 16
+
+
+@dataclass(frozen=True)
+class Recall:
+    task: str
+    accuracy: dict[int, float]  # by length: the mean share of an example's answers that are right
+    standard_error: dict[int, float | None]  # over the examples
+    samples: int
+    experts: Traffic | None = None  # with `expert_slots`
+
+
+def recall(
+    model: Decoder | str | Path,
+    task: str,
+    lengths: int | Sequence[int],
+    *,
+    policy: Policy | None = None,
+    samples: int = 64,
+    raw: bool = False,
+    prefill_chunk: int | None = None,
+    seed: int = 0,
+    batch_size: int = 8,
+    expert_slots: int | None = None,
+    expert_policy: str | ExpertPolicy | None = None,
+    route_predictor: RoutePredictor | str | Path | None = None,
+    mesh: MeshLike | None = None,
+    progress: bool = True,
+) -> Recall:
+    """Scores `samples` new examples at each length. Every model and policy gets the same ones.
+
+    Args:
+        task: "mqar", "palindrome" or "stack", for a model trained on "generated:TASK". Or, for one
+            that reads text, "needle", "needle-multikey", "needle-multivalue", "needle-multiquery",
+            "variable-tracking", "common-words" or "frequent-words".
+        lengths: In tokens, with the answer.
+        Others: As for `generate`. Decoding is greedy.
+    """
+    if task not in (known := token_tasks.TASKS.keys() | ruler.TASKS.keys()):
+        raise KvlabError(unknown("task", task, known))
+    lengths = list(dict.fromkeys(np.atleast_1d(lengths).tolist()))
+    for length in lengths or [0]:
+        check_count("Each length", length, least=token_tasks.SHORTEST)
+    counts = {"samples": samples, "batch_size": batch_size, "prefill_chunk": prefill_chunk}
+    for name, count in io.given(counts).items():
+        check_count(name, count)
+    check_seed(seed)
+    model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
+    model.check_length(max(lengths))
+    size = experts.rows_at_once(batch_size) if experts else batch_size
+    traffic: list[Traffic] = []
+
+    def pose(length: int, index: int) -> tuple[np.ndarray, Any]:
+        rng = functools.partial(token_tasks.random_for, "test", seed, length, index)
+        if task in ruler.TASKS:
+            return _fitted(model, task, rng, length, raw)
+        example = token_tasks.TASKS[task](rng(), length, model.config.vocab_size)
+        first = example.answers.argmax() - 1  # so that every answer comes from a decode step
+        return example.tokens[:first], token_tasks.Example(*(x[first:] for x in example))
+
+    def score(prompts: Sequence[np.ndarray], posed: Sequence[Any]) -> list[float]:
+        if task in token_tasks.TASKS:
+            found = force(model, prompts, [x.tokens for x in posed], policy, experts, prefill_chunk)
+            return [float(x.is_greedy[y.answers].mean()) for x, y in zip(found, posed, strict=True)]
+        result = generate(
+            model,
+            prompts,
+            policy=policy,
+            max_new_tokens=_answer_tokens(posed[0]),
+            temperature=0,
+            repetition_penalty=1,  # it would punish the very copying that is asked for
+            batch_size=batch_size,
+            prefill_chunk=prefill_chunk,
+            expert_slots=expert_slots,
+            expert_policy=expert_policy,
+            route_predictor=experts.predictor if experts else None,
+        )
+        traffic.extend([result.experts] if result.experts else [])
+        return [x.score(y.text or "") for x, y in zip(posed, result.outputs, strict=True)]
+
+    examples = {length: [pose(length, index) for index in range(samples)] for length in lengths}
+    budgeted.check_policy(model, policy, (len(x) for rows in examples.values() for x, _ in rows))
+    scores: dict[int, list[float]] = {length: [] for length in lengths}
+    with progress_bar(task, len(lengths) * samples, progress) as show:
+        for length, rows in examples.items():
+            for first in range(0, samples, size):
+                scores[length] += score(*zip(*rows[first : first + size], strict=True))
+                show(sum(map(len, scores.values())))
+    return Recall(
+        task,
+        {length: statistics.fmean(x) for length, x in scores.items()},
+        {n: statistics.stdev(x) / samples**0.5 if samples > 1 else None for n, x in scores.items()},
+        samples,
+        Traffic.total([experts.traffic, *traffic]) if experts else None,
+    )
+
+
+def _answer_tokens(question: ruler.Question) -> int:
+    return _TOKENS_PER_REFERENCE * len(question.references)
+
+
+def _fitted(
+    model: Decoder, task: str, rng: Callable[[], np.random.Generator], length: int, raw: bool
+) -> tuple[np.ndarray, ruler.Question]:
+    """With as much filler as leaves room for the answer."""
+
+    def pose(size: int) -> tuple[np.ndarray, ruler.Question]:
+        question, tokenizer = ruler.TASKS[task](rng(), size), model.require_tokenizer()
+        in_turns = tokenizer.chat_template and not raw
+        opening = tokenizer.encode(question.opening if in_turns else f"\n{question.opening}", False)
+        return np.concatenate([encode(model, question.prompt, raw), opening]), question
+
+    def needed(size: int) -> int:
+        tokens, question = pose(size)
+        return len(tokens) + _answer_tokens(question)
+
+    if needed(0) > length:
+        raise KvlabError(f"{task} needs about {needed(0)} tokens here. Give longer --lengths.")
+    # Lengths need not rise with the size, but the search ends just past one that fits.
+    return pose(max(bisect.bisect(range(length), length, key=needed) - 1, 0))

@@ -1,0 +1,108 @@
+"""Block sizes: one table for each device. `python -m benchmarks.tune_blocks` searches them."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+
+from kvlab.kernels_pallas.backend import target_kind, target_platform
+
+
+class Launch(NamedTuple):
+    """Of a Triton kernel."""
+
+    warps: int
+    stages: int = 1  # of loads in flight
+
+
+class Decode(NamedTuple):
+    slots: int
+    kibibytes: int  # of the cache in one block, which limits the heads in a program
+    heads: int
+    programs: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class XlaBlocks:
+    delta_chunk: int = 64
+    decode_slots: int = 256
+    causal_tokens: int = 512
+
+
+@dataclass(frozen=True)
+class TpuBlocks:
+    delta_chunk: int = 64
+    decode_slots: int = 1024
+    decode_bytes: int = 2 << 20  # double buffered, this leaves most of a v5e's 16 MiB of VMEM
+    causal_tokens: int = 512
+    grouped_rows: int = 512  # the compiler's ragged product takes whole tiles, or is dense
+
+
+@dataclass(frozen=True)
+class GpuBlocks:
+    """For heads of 128 in bf16; see `shrunk`. The defaults fit an L4's 99 KiB of shared memory."""
+
+    delta_chunk: int = 32
+    delta_columns: int = 32  # values in a program of the scan
+    delta_pair_columns: int = 32  # keys in a program of the pair scores
+    delta_decay_backward_columns: int = 32
+    delta_pair: Launch = Launch(4)
+    delta_solve: Launch = Launch(4)
+    delta_scan: Launch = Launch(4, 2)
+    delta_solve_backward: Launch = Launch(4)
+    delta_decay_backward: Launch = Launch(4)
+    decode_one_part: Decode = Decode(64, 40, 32, 512, 4, 2)
+    decode_two_parts: Decode = Decode(64, 40, 16, 512, 4, 2)
+    decode_rebuilt: Decode = Decode(32, 32, 16, 512, 8, 2)
+    causal_tokens: tuple[int, int] = (64, 32)  # that a program owns, and that it takes at a step
+    causal: Launch = Launch(4, 2)
+    causal_backward_tokens: tuple[int, int] = (64, 32)
+    causal_backward: Launch = Launch(4, 2)
+    grouped_tile: tuple[int, int, int] = (64, 128, 64)  # rows, outputs, depth
+    grouped: Launch = Launch(4, 2)
+
+
+CPU = XlaBlocks(delta_chunk=16)
+TPU = TpuBlocks()
+GPUS = {
+    "H100": GpuBlocks(
+        delta_chunk=64,
+        delta_scan=Launch(4, 3),
+        delta_pair_columns=64,
+        decode_one_part=Decode(128, 100, 64, 1056, 4, 2),
+        decode_two_parts=Decode(64, 100, 64, 1056, 4, 2),
+        decode_rebuilt=Decode(32, 200, 16, 1056, 8, 2),
+        causal_tokens=(64, 64),
+        causal=Launch(4, 3),
+        causal_backward_tokens=(64, 64),
+        grouped_tile=(128, 256, 64),
+        grouped=Launch(8, 3),
+    )
+}
+
+_tried = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def trying(blocks: GpuBlocks) -> Iterator[None]:
+    """Uses these in place of the table's."""
+    with _tried(blocks):
+        yield
+
+
+def gpu_blocks() -> GpuBlocks:
+    known = (blocks for name, blocks in GPUS.items() if name in target_kind())
+    return _tried.value or next(known, GpuBlocks())
+
+
+def xla_blocks() -> XlaBlocks:
+    return CPU if target_platform() == "cpu" else XlaBlocks()
+
+
+def shrunk(tokens: int, row_bytes: int) -> int:
+    """Fewer tokens in a block, where a row of it is larger than 128 bf16 values."""
+    return max(16, min(tokens, tokens * 256 // row_bytes))
