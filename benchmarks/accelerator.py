@@ -144,14 +144,21 @@ def main() -> None:
         ready = {
             x: pool.submit(prepared, cases[x], *contenders) for x in cases - results.rows.keys()
         }
-    for name, job in checked.items():
-        results.get(name, job.result)
-    for name in (name for name in cases if name in ready):
-        results.get(name, functools.partial(measure, name, cases[name], ready[name], limits))
+    jobs: dict[str, Any] = {name: job.result for name, job in checked.items()}
+    for name in reversed([name for name in cases if name in ready]):  # KDA's peer tunes for long
+        jobs[name] = functools.partial(measure, name, cases[name], ready[name], limits)
+    failed = []
+    for name, job in jobs.items():
+        try:
+            results.get(name, job)
+        except Exception as error:  # the other kernels are still worth knowing about
+            print(name, f"could not run: {error!r:.500}", flush=True)
+            failed.append(name)
     if cases and all(map(importlib.util.find_spec, ("matplotlib", "jinja2"))):
         draw(results.rows, args.out / "accelerator.png")
-    if failed := [name for name, row in results.rows.items() if not row.get("passed", True)]:
-        raise SystemExit(f"Wrong on this device: {', '.join(failed)}.")
+    failed += [name for name, row in results.rows.items() if not row.get("passed", True)]
+    if failed:
+        raise SystemExit(f"Failed on this device: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

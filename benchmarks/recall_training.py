@@ -35,6 +35,7 @@ def train_and_score(variant: str, task: str, steps: int, out: Path) -> dict[str,
     )
     seconds = time.perf_counter() - started
     scores = kvlab.recall(run.model, task, LENGTHS, samples=256, batch_size=256, progress=False)
+    print(variant, task, scores.accuracy, flush=True)
     return {"accuracy": scores.accuracy, "val_loss": run.val_loss, "seconds": seconds}
 
 

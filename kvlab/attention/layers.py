@@ -1,12 +1,18 @@
 """Projections and norms. Parameters are float32, and are cast to the model's dtype in use."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from kvlab.configs.attention import AttentionConfig
+from kvlab.kernels_pallas.blocks import xla_blocks
 from kvlab.kernels_pallas.tiles import precision_for
+from kvlab.sharding import current_mesh
+
+_DEPTH = 16
 
 
 def linear(
@@ -29,8 +35,20 @@ def linear(
         dtype=config.dtype,
         precision=precision_for(jnp.dtype(config.dtype)),
         kernel_init=nnx.initializers.normal(init_scale * inputs**-0.5),
+        dot_general=_project,
         rngs=rngs,
     )
+
+
+def _project(x: Array, kernel: Array, *dimensions: Any, **options: Any) -> Array:
+    """For a few rows, a CPU spends longer repacking a whole matrix than reading it."""
+    rows, few = x.size // len(kernel), xla_blocks().few_rows
+    if not 1 < rows <= few or len(kernel) % _DEPTH or current_mesh() or x.dtype != jnp.float32:
+        return jax.lax.dot_general(x, kernel, *dimensions, **options)
+    pieces = x.reshape(rows, -1, _DEPTH).swapaxes(0, 1) @ kernel.reshape(
+        -1, _DEPTH, kernel.shape[1]
+    )
+    return pieces.sum(axis=0).reshape(*x.shape[:-1], -1)
 
 
 class RMSNorm(nnx.Module):

@@ -29,8 +29,10 @@ class Decode(NamedTuple):
 @dataclass(frozen=True)
 class XlaBlocks:
     delta_chunk: int = 64
+    delta_span: int | None = None  # tokens whose chunks are prepared together; None: all
     decode_slots: int = 256
-    causal_tokens: int = 512
+    causal_tokens: tuple[int, int] = (512, 512)  # queries, keys
+    few_rows: int = 0  # up to which a projection is multiplied in thin pieces
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class GpuBlocks:
     grouped: Launch = Launch(4, 2)
 
 
-CPU = XlaBlocks(delta_chunk=16)
+CPU = XlaBlocks(delta_chunk=16, delta_span=64, causal_tokens=(128, 256), few_rows=8)
 TPU = TpuBlocks()
 GPUS = {
     "H100": GpuBlocks(

@@ -19,6 +19,7 @@ from kvlab.data.tokenizers import ByteTokenizer, Tokenizer
 from kvlab.errors import KvlabError, unknown
 from kvlab.files import digest
 from kvlab.kernels_pallas.backend import target_platform
+from kvlab.kernels_pallas.blocks import xla_blocks
 from kvlab.kernels_pallas.segments import renumber
 from kvlab.kernels_pallas.tiles import einsum
 from kvlab.model.block import Block
@@ -92,7 +93,12 @@ class Decoder(nnx.Module):
     @follows_mesh
     def logits(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
         table = self.embedding if self.unembedding is None else self.unembedding
-        logits = einsum("...w,vw->...v", hidden, self._gathered(table), jnp.dtype(self.dtype))
+        matrix, dtype = self._gathered(table), jnp.dtype(self.dtype)
+        if hidden.ndim == 2 and len(hidden) <= 4 * xla_blocks().few_rows:
+            # On the left, a CPU does not repack it. The barrier keeps XLA from swapping them back.
+            logits = jax.lax.optimization_barrier(einsum("vw,bw->vb", matrix, hidden, dtype)).T
+        else:
+            logits = einsum("...w,vw->...v", hidden, matrix, dtype)
         return logits / self.config.logit_divisor
 
     @functools.partial(jax.jit, static_argnames=("batch", "capacity"), keep_unused=True)

@@ -35,13 +35,18 @@ def model_size(config: Config) -> ModelSize:
 
 def training_flops(model: Decoder) -> float:
     """Per token, forward and backward, as the model defines them: nothing recomputed counts."""
+    return 3 * forward_flops(model, model.config.context)
+
+
+def forward_flops(model: Decoder, length: int) -> float:
+    """Per token of a row this long."""
     config = model.config
     weights = float(config.vocab_size * config.width)  # the head; a look-up is free
     for name, x in named_arrays(model.blocks).items():
         share = config.moe.top_k / config.moe.num_experts if ".experts." in name else 1
         weights += share * x.size * (x.ndim > 1)
-    mixing = sum(block.attention.mixing_flops(config.context) for block in model.blocks)
-    return 3 * (2 * weights + mixing)
+    mixing = sum(block.attention.mixing_flops(length) for block in model.blocks)
+    return 2 * weights + mixing
 
 
 def pinned_mlp_widths(config: Config) -> dict[str, Any]:

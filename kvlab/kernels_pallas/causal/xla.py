@@ -1,55 +1,67 @@
 """Attention in blocks, with an online softmax. The backward pass recomputes each block."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from kvlab.kernels_pallas.blocks import xla_blocks
 from kvlab.kernels_pallas.causal import reference
-from kvlab.kernels_pallas.tiles import MASKED, einsum, pad_to, round_up, row_sum, softmax_block
+from kvlab.kernels_pallas.tiles import MASKED, einsum, pad_to, round_up, row_sum
+
+_WHOLE = 512 * 512  # logits up to which one product is quicker
 
 
 def attend(q: Array, k: Array, v: Array, segment_ids: Array, scale: float) -> Array:
     batch, time, heads, width = q.shape
     length, groups = k.shape[1:3]
-    block = xla_blocks().causal_tokens
-    if time * length <= block * block:
+    if time * length <= _WHOLE:
         return reference.attend(q, k, v, segment_ids, scale)
 
-    def blocks(x: Array) -> Array:
-        size = min(block, x.shape[1])
-        x = pad_to(x, 1, round_up(x.shape[1], size))
-        return x.reshape(x.shape[0], -1, size, *x.shape[2:]).swapaxes(0, 1)
+    def blocks(x: Array, size: int) -> Array:
+        """From [batch, time, ...] to [block, batch, ..., time in the block, width]."""
+        size = min(size, x.shape[1])
+        x = pad_to(x, 1, round_up(x.shape[1], size)).reshape(len(x), -1, size, *x.shape[2:])
+        return jnp.moveaxis(x, (1, 2), (0, -2 if x.ndim > 3 else -1))
 
-    index = jnp.arange(length)[None]
-    keys = tuple(map(blocks, (k, v, index, segment_ids)))
+    index, (query_block, key_block) = jnp.arange(length)[None], xla_blocks().causal_tokens
+    keys = tuple(blocks(x, key_block) for x in (k, v, index, segment_ids))
 
     @jax.checkpoint
     def attend_block(queries: tuple[Array, ...]) -> Array:
         q, query_index, query_ids = queries
+        q = q.reshape(batch, groups, -1, width)  # a group's heads and tokens, as one matrix
+        scaled = q.dtype == jnp.float32  # which saves a pass over the logits; bf16 would round
+        q = scale * q if scaled else q
 
         @jax.checkpoint
         def fold(running: tuple[Array, ...], keys: tuple[Array, ...]) -> tuple[tuple, None]:
             k, v, key_index, key_ids = keys
-            mask = reference.visible(query_index[0], key_index[0], query_ids, key_ids)
-            mask &= (key_ids != 0)[:, None, None, None]
+            mask = reference.visible(query_index[0], key_index[0], query_ids, key_ids)[:, 0]
+            mask &= (key_ids != 0)[:, None, None]
 
-            def update(peak: Array, total: Array, out: Array) -> tuple[Array, ...]:
-                logits = scale * einsum("btghw,bsgw->bghts", q, k, q.dtype)
-                weights, rescale, peak = softmax_block(logits, mask, peak)
-                out = rescale * out + einsum("bghts,bsgw->bghtw", weights, v, v.dtype)
-                return peak, rescale * total + row_sum(weights), out
+            def update(masked: bool, peak: Array, total: Array, out: Array) -> tuple[Array, ...]:
+                logits = einsum("bgtw,bgsw->bgts", q, k, q.dtype)
+                logits = logits if scaled else scale * logits
+                if masked:
+                    logits = jnp.where(jnp.tile(mask, (heads // groups, 1)), logits, -jnp.inf)
+                new_peak = lax.stop_gradient(jnp.maximum(peak, logits.max(axis=-1, keepdims=True)))
+                weights, rescale = jnp.exp(logits - new_peak), jnp.exp(peak - new_peak)
+                out = rescale * out + einsum("bgts,bgsw->bgtw", weights, v, v.dtype)
+                return new_peak, rescale * total + row_sum(weights), out
 
-            # Skips the future, other documents and empty slots.
-            return lax.cond(mask.any(), update, lambda *same: same, *running), None
+            # Skips the future, other documents and empty slots, and masks only at their borders.
+            ways: Any = (lambda *same: same, *(functools.partial(update, x) for x in (True, False)))
+            return lax.switch(mask.any().astype(int) + mask.all(), ways, *running), None
 
-        rows = (batch, groups, heads // groups, q.shape[1])
-        zeros = jnp.zeros((*rows, 1), jnp.float32)
-        start = (zeros + MASKED, zeros, jnp.zeros((*rows, v.shape[-1]), jnp.float32))
+        zeros = jnp.zeros((*q.shape[:3], 1), jnp.float32)
+        start = (zeros + MASKED, zeros, jnp.zeros((*q.shape[:3], v.shape[-1]), jnp.float32))
         (_, total, out), _ = lax.scan(fold, start, keys)
-        return (out / jnp.where(total == 0, 1.0, total)).astype(v.dtype)
+        out = (out / jnp.where(total == 0, 1.0, total)).astype(v.dtype)
+        return out.reshape(batch, heads, -1, v.shape[-1])
 
-    grouped = q.reshape(batch, time, groups, -1, width)
-    queries = tuple(map(blocks, (grouped, index[:, -time:], segment_ids[:, -time:])))
-    out = lax.map(attend_block, queries).transpose(1, 0, 4, 2, 3, 5)
+    queries = tuple(blocks(x, query_block) for x in (q, index[:, -time:], segment_ids[:, -time:]))
+    out = lax.map(attend_block, queries).transpose(1, 0, 3, 2, 4)
     return out.reshape(batch, -1, heads, v.shape[-1])[:, :time]

@@ -53,11 +53,9 @@ def attend(scores: Scores, values: Values, lengths: Array, keep_logits: bool) ->
     blocks = (lengths.max() + block - 1) // block
     if not isinstance(scores, DotScores):
         return lax.fori_loop(0, blocks, fold, nothing())
-    if capacity <= _BLOCK_COST * block:
-        done, (running, logits) = jnp.array(True), whole()
-    else:
-        done = _BLOCK_COST * block * blocks >= capacity
-        running, logits = lax.cond(done, whole, nothing)
+    # Even for a small cache: outside a conditional, XLA copies it to fuse its update.
+    done = _BLOCK_COST * block * blocks >= capacity
+    running, logits = lax.cond(done, whole, nothing)
     done &= jnp.isfinite(sum(x.sum() for x in running.sums))
     running = jax.tree.map(lambda x, empty: jnp.where(done, x, empty), running, nothing()[0])
     return lax.fori_loop(0, jnp.where(done, 0, blocks), fold, (running, logits))

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from kvlab.kernels_pallas.backend import Backend, Implementation, choose
-from kvlab.kernels_pallas.delta_rule import chunked, reference
+from kvlab.kernels_pallas.delta_rule import chunked, reference, spans
 from kvlab.kernels_pallas.delta_rule.driver import Driver
-from kvlab.kernels_pallas.delta_rule.xla import XlaDriver
 from kvlab.kernels_pallas.segments import document_index
 from kvlab.sharding import on_shards
 
@@ -85,6 +84,8 @@ def _run(
     inputs = (q, k, v, g, beta, state.astype(jnp.float32), document, scale)
     if backend.name == "reference":
         out, state = reference.recurrence(*inputs)
+    elif backend.name == "xla":
+        out, state = spans.run(*inputs)
     else:
         out, state = chunked.run(_driver(backend, heads), *inputs)
     return out.astype(dtype), state
@@ -95,11 +96,9 @@ def _driver(backend: Backend, heads: int) -> Driver:
         from kvlab.kernels_pallas.delta_rule.tpu import TpuDriver
 
         return TpuDriver(backend.interpret)
-    if backend.name == "gpu":
-        from kvlab.kernels_pallas.delta_rule.gpu import GpuDriver
+    from kvlab.kernels_pallas.delta_rule.gpu import GpuDriver
 
-        return GpuDriver(heads, backend.interpret)
-    return XlaDriver()
+    return GpuDriver(heads, backend.interpret)
 
 
 def _check_shapes(
