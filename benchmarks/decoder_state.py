@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.timing import in_turns
 from kvlab.attention import SlotCache
 from kvlab.configs.sampling import SamplingConfig
 from kvlab.inference import budgeted, loop
@@ -63,6 +64,10 @@ class Decoding:
             "memory_floor": size / limits["read_bytes_per_s"],
             "arithmetic_floor": flops / limits["flops_per_s"],
         }
+
+
+def per_step(runs: dict[str, Decoding], rounds: int) -> dict[str, float]:
+    return {name: x / runs[name].steps for name, x in in_turns(runs, rounds, 0).items()}
 
 
 def _filled(kept: budgeted.Kept, held: int, context: int) -> budgeted.Kept:

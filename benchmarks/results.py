@@ -1,8 +1,9 @@
 """A benchmark's figures, kept as they come so that it can resume."""
 
+import importlib.metadata
 import os
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,21 @@ FORMAT_VERSION = 1
 
 
 class Results:
-    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, settings: Mapping[str, Any], peers: Iterable[str] = ()) -> None:
         self.path, self.settings = path, dict(settings)
         stored = read_versioned(path, FORMAT_VERSION) if path.exists() else {}
         check_same_run(path, stored.get("settings", settings), settings)
+        self.machine = machine() | {name: importlib.metadata.version(name) for name in peers}
+        if stored.get("machine", self.machine) != self.machine:
+            raise SystemExit(f"{path} was measured on {stored['machine']}. Choose another --out.")
         self.rows: dict[str, Any] = stored.get("rows", {})
         if not stored:  # at once, so that whatever is saved beside it is tied to these settings
             self._write()
+
+    @property
+    def hardware(self) -> str:
+        device, cores, jax_version = (self.machine[x] for x in ("device", "cores", "jax"))
+        return (f"{cores} CPU cores" if device == "cpu" else device) + f", JAX {jax_version}"
 
     def get(self, name: str, measure: Callable[[], Any]) -> Any:
         if name not in self.rows:
@@ -30,7 +39,7 @@ class Results:
         return self.rows[name]
 
     def _write(self) -> None:
-        content = {"machine": machine(), "settings": self.settings, "rows": self.rows}
+        content = {"machine": self.machine, "settings": self.settings, "rows": self.rows}
         write_versioned(self.path, content, FORMAT_VERSION)
 
 

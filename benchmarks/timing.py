@@ -33,7 +33,7 @@ def in_turns(
     calls, times = {}, collections.defaultdict(list)
     for name, work in contenders.items():
         clock(work, 1)
-        calls[name] = max(1, round(round_seconds / clock(work, 1)))
+        calls[name] = max(1, round(round_seconds / clock(work, 1))) if round_seconds else 1
     for _ in range(rounds):
         for name, work in contenders.items():
             times[name].append(clock(work, calls[name]))
@@ -88,6 +88,12 @@ def relative_error(found: Any, expected: Any) -> float:
     """The largest relative RMS over two trees of arrays. NaN if either has one."""
     errors = jax.tree.map(_relative_rms, jax.tree.leaves(found), jax.tree.leaves(expected))
     return float(np.max(errors))
+
+
+def require_agreement(found: Any, expected: Any, tolerance: float) -> float:
+    if not (error := relative_error(found, expected)) <= tolerance:
+        raise SystemExit(f"The outputs differ by {error:.1e}, so their times do not compare.")
+    return error
 
 
 @jax.jit
