@@ -1,5 +1,6 @@
 """What all plots share: a colour per method, and the way into a page."""
 
+import base64
 import io
 import zlib
 from pathlib import Path
@@ -33,6 +34,12 @@ _COLOURS = {
     "early-router": "#009e73",
     "expertflow": "#d55e00",
     "perfect": "#bbbbbb",
+    "kvlab": "#0072b2",
+    "kvlab's Pallas": "#0072b2",
+    "xla": "#999999",
+    "fla": "#d55e00",
+    "fla, bounded gate": "#e69f00",
+    "cuDNN": "#009e73",
 }
 
 
@@ -63,9 +70,19 @@ def svg(figure: Figure) -> str:
 
 
 def write_png(figure: Figure, path: Path) -> None:
+    write_bytes(path, _png(figure))
+
+
+def img(figure: Figure) -> str:
+    """The <img> element, for a notebook."""
+    data = base64.b64encode(_png(figure)).decode()
+    return f'<img src="data:image/png;base64,{data}" style="max-width: 100%">'
+
+
+def _png(figure: Figure) -> bytes:
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=110, metadata={"Software": None})
-    write_bytes(path, image.getvalue())
+    return image.getvalue()
 
 
 def plain(text: str) -> str:

@@ -44,6 +44,12 @@ def read_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, dict[s
         yield place, {field_name(key): value for key, value in row.items()}
 
 
+def has_semicolons(path: Path, wanted: Collection[str]) -> bool:
+    """As spreadsheets save a table where the comma is the decimal mark."""
+    top = itertools.islice(read_lines(path), _LONGEST_TITLE + 1)
+    return _kind(path) in (".csv", ".tsv") and _find_header(top, wanted, ",")[1] == ";"
+
+
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
     try:
         return json.loads(text)

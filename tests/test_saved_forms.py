@@ -107,3 +107,12 @@ def test_what_is_ambiguous_is_refused_with_its_line(tmp_path, content, message):
 def test_a_field_may_be_far_longer_than_the_csv_modules_default(tmp_path):
     (tmp_path / "a.csv").write_text("text\n" + "word " * 500_000)
     assert READERS["text"](tmp_path / "a.csv") == ["word " * 500_000]
+
+
+@pytest.mark.parametrize("answer", ["2,5", "1.080", "-1.080,5"])
+def test_a_continental_number_is_not_guessed(tmp_path, answer):
+    path = tmp_path / "a.csv"
+    path.write_text(f"question;answer\na;0.125\nb;{answer}\n")
+    assert read_problems(path, "test", 1, 0, "")[0].gold == "0.125"
+    with pytest.raises(kvlab.KvlabError, match=r"line 3: .* decimal comma"):
+        read_problems(path, "test", None, 0, "")

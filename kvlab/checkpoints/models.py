@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from kvlab import hosts
+from kvlab import display, hosts
 from kvlab.checkpoints.huggingface import reader, writer
 from kvlab.checkpoints.store import Checkpoints
 from kvlab.configs import io
@@ -16,13 +16,14 @@ from kvlab.data.tokenizers import load_tokenizer, tokenizer_from_dict
 from kvlab.errors import KvlabError
 from kvlab.files import as_path, check_vacant, is_remote
 from kvlab.model.decoder import Decoder, abstract_model, for_inference
+from kvlab.model.memory import require_room_for_weights
 from kvlab.model.offloading import NO_MESH, expert_names, move_experts_to_host
 from kvlab.model.parallel import mesh_for
 from kvlab.sharding import MeshLike, mesh_of, weight_shardings
 
 
 @dataclass(frozen=True)
-class Export:
+class Export(display.Shown):
     family: str  # the `model_type` of transformers
     out: Path
 
@@ -72,7 +73,9 @@ def _read(
         own = description["tokenizer"] and tokenizer_from_dict(description["tokenizer"])
         shapes = jax.eval_shape(for_inference, abstract_model(config, other or own))
         on_host = expert_names(shapes) if experts_on_host else ()
-        return checkpoints.read(step, "weights", shapes, mesh_for(config, mesh), on_host)
+        made = mesh_for(config, mesh)
+        require_room_for_weights(shapes, made, on_host)
+        return checkpoints.read(step, "weights", shapes, made, on_host)
 
     if path.name.isdecimal() and path.parent.name == "checkpoints" and path.is_dir():
         checkpoints = Checkpoints(path.parent.parent)

@@ -1,10 +1,12 @@
 """The config of a model and of its training."""
 
+import dataclasses
 from typing import Annotated, Literal
 
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
+from kvlab import display
 from kvlab.configs import names
 from kvlab.configs.attention import AttentionConfig, DeltaConfig, GQAConfig, LRKVConfig, MLAConfig
 from kvlab.configs.experts import MoEConfig
@@ -13,6 +15,8 @@ from kvlab.configs.rope import Rope, RopeScaling
 from kvlab.configs.sampling import SamplingConfig
 from kvlab.configs.training import DataConfig, TrainConfig
 from kvlab.errors import KvlabError
+
+_ALWAYS_SHOWN = ("attention", "context", "num_layers", "width", "num_heads", "head_dim")
 
 
 @dataclass(frozen=True, kw_only=True, config=RULES)
@@ -82,6 +86,16 @@ class Config:
             layer.check_rotatable("head_dim", self.head_dim)
             if variant in sections:
                 sections[variant].check(layer)
+
+    def _repr_html_(self) -> str:
+        """The model's shape, and whatever else is not at its default."""
+        usual, rows = dataclasses.asdict(Config()), []
+        for name, value in dataclasses.asdict(self).items():
+            if isinstance(value, dict):
+                rows += [(f"{name}.{x}", y) for x, y in value.items() if y != usual[name][x]]
+            elif value != usual[name] or name in _ALWAYS_SHOWN:
+                rows.append((name, value))
+        return display.table(rows, ("Setting", "Value"))
 
     @property
     def layer_variants(self) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from kvlab.data import sums
 from kvlab.errors import KvlabError
-from kvlab.records import read_field, read_rows
+from kvlab.records import has_semicolons, read_field, read_rows
 
 INSTRUCTION = "\nReason step by step, and put your final answer within \\boxed{}."
 _FIELDS = ("problem", "question", "answer", "correct_answer", "options")
@@ -33,9 +33,11 @@ def read_problems(
         pairs = itertools.islice(sums.problems(split), limit)
         return [Problem(question + (instruction or ""), answer) for question, answer in pairs]
     problems = []
-    rows = read_rows(Path(data).expanduser(), _FIELDS)
+    path = Path(data).expanduser()
+    rows, semicolons = read_rows(path, _FIELDS), has_semicolons(path, _FIELDS)
     for index, (place, fields) in enumerate(itertools.islice(rows, limit)):
         try:
+            _check_number(_text(fields.get("answer")), semicolons)
             question, gold, options = _parse(fields, random.Random(f"{seed} {index}"))
         except KvlabError as error:
             raise KvlabError(f"{data}, {place}: {error}") from None
@@ -84,6 +86,15 @@ def _parse(
             f"the answer {answer!r} is not the letter of one of the {len(options)} options."
         )
     return question.strip(), answer.upper() or None, options
+
+
+def _check_number(answer: str, semicolons: bool) -> None:
+    continental = r"-?(\d+,\d+|[1-9]\d{0,2}(\.\d{3})+(,\d+)?)"
+    if semicolons and re.fullmatch(continental, answer):
+        raise KvlabError(
+            f"in a file with semicolons, the answer {answer!r} may have a decimal comma or a "
+            "thousands point. Save it with commas between the fields, and a decimal point."
+        )
 
 
 def _options(stored: Any) -> list[str]:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvlab import display
+
 DEFAULT_VARIANTS = "mha,mqa,gqa,mla,lrkv,gdn-h,kimi-linear"
 HEADINGS = ("Variant", "Loss", "Parameters", "Cache B/token", "State B", "Decode tokens/s")
 
@@ -25,6 +27,9 @@ class Comparison:
     note: str
     hardware: str
     report: Path
+
+    def _repr_html_(self) -> str:
+        return display.framed(self.report)
 
     def rows(self) -> list[tuple[str, ...]]:
         """The table under `HEADINGS`."""

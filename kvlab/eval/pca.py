@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from matplotlib.figure import Figure
 
 from kvlab import files, hosts, plots
 from kvlab.checkpoints.models import load, loaded
@@ -35,6 +36,14 @@ Model = Decoder | str | Path
 class Analysis:
     models: list[ModelAnalysis]
     out: Path | None
+
+    def figures(self) -> dict[str, Figure]:
+        measured = [x for x in self.models if x.layers[0].keys]
+        spectra = {"spectra": spectra_figure(measured)} if measured else {}
+        return {"diversity": diversity_figure(self.models)} | spectra
+
+    def _repr_html_(self) -> str:
+        return "".join(map(plots.img, self.figures().values()))
 
 
 def pca(
@@ -78,14 +87,14 @@ def pca(
         if max_tokens and (one.tokenizer or data is not None):
             analysis = _with_spectra(analysis, one, source, max_tokens, progress)
         analyses.append(analysis)
+    result = Analysis(analyses, folder)
     if folder and hosts.is_first():
         content = {"models": [dataclasses.asdict(x) for x in analyses]}
         files.write_versioned(folder / "pca.json", content, FORMAT_VERSION)
-        plots.write_png(diversity_figure(analyses), folder / "diversity.png")
         (folder / "spectra.png").unlink(missing_ok=True)
-        if measured := [x for x in analyses if x.layers[0].keys]:
-            plots.write_png(spectra_figure(measured), folder / "spectra.png")
-    return Analysis(analyses, folder)
+        for name, figure in result.figures().items():
+            plots.write_png(figure, folder / f"{name}.png")
+    return result
 
 
 def _named(models: Any) -> list[tuple[str, Model]]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from kvlab import display
 from kvlab.configs import io
 from kvlab.configs.fields import check_count
 from kvlab.data.sources import find_source
@@ -35,7 +36,7 @@ _DECODED_ROWS = 16
 
 
 @dataclass(frozen=True)
-class Perplexity:
+class Perplexity(display.Shown):
     perplexity: float
     loss: float  # nats per token
     tokens: int  # that were scored

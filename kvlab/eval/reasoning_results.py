@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from kvlab import display
+
 HEADINGS = (
     "Data",
     "Policy",
@@ -48,6 +50,11 @@ class Reasoning:
     scores: list[Score]
     report: Path | None
     experts: Any = None  # with `expert_slots`: the `Traffic` of all the answers
+
+    def _repr_html_(self) -> str:
+        if self.report:
+            return display.framed(self.report)
+        return display.table((score.row() for score in self.scores), HEADINGS)
 
     def notes(self) -> list[str]:
         counts = {

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from kvlab import display
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
 from kvlab.data import recall as token_tasks
@@ -32,7 +33,7 @@ _TOKENS_PER_REFERENCE = 16
 
 
 @dataclass(frozen=True)
-class Recall:
+class Recall(display.Shown):
     task: str
     accuracy: dict[int, float]  # by length: the mean share of an example's answers that are right
     standard_error: dict[int, float | None]  # over the examples

@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kvlab import display
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
 from kvlab.configs.sampling import SamplingConfig
+from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError
 from kvlab.hosts import fetch
 from kvlab.inference import budgeted
@@ -31,6 +33,7 @@ from kvlab.retention import Policy
 from kvlab.sharding import MeshLike
 
 _STEPS_BETWEEN_LOOKS = 8  # for stop strings, which only the host can see
+_SHOWN = 8  # outputs, in a notebook
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,22 @@ class Generation:
     prefill_cache_bytes: int  # that reading the prompts did
     decode_tokens_per_s: float | None  # without prefill and compiling; None if no step ran
     experts: Traffic | None = None  # with `expert_slots`
+    prompt_tokens: Sequence[np.ndarray] = field(default=(), repr=False, compare=False)
+    tokenizer: Tokenizer | None = field(default=None, repr=False, compare=False)
+
+    def _repr_html_(self) -> str:
+        """Under a policy, it shades each token by the share of layers and heads that kept it."""
+        text_of: Any = self.tokenizer.token_text if self.tokenizer else "{} ".format
+        parts = []
+        for prompt, output in zip(self.prompt_tokens[:_SHOWN], self.outputs, strict=False):
+            if output.kept_share is None:
+                parts.append(display.paragraph(output.text or str(output.tokens)))
+            else:
+                texts = map(text_of, [*prompt.tolist(), *output.tokens])
+                parts.append(display.shaded(zip(texts, [*output.kept_share, 1], strict=False)))
+        if len(self.outputs) > _SHOWN:
+            parts.append(display.paragraph(f"… and {len(self.outputs) - _SHOWN:,} more."))
+        return "".join(parts) + display.fields_table(self, without=["outputs"])
 
 
 def generate(
@@ -140,6 +159,8 @@ def generate(
         job.prefill_bytes,
         speed,
         experts.traffic if experts else None,
+        encoded,
+        model.tokenizer,
     )
 
 

@@ -14,7 +14,9 @@ from kvlab.inference import budgeted
 from kvlab.inference.budgeted import Forward, Kept
 from kvlab.kernels_pallas.tiles import power_of_two, round_up
 from kvlab.model.decoder import Decoder
+from kvlab.model.memory import bytes_of, require_room
 from kvlab.retention import Policy
+from kvlab.sharding import mesh_of
 from kvlab.text_files import is_unicode
 
 Prompt = str | chat.Messages | Sequence[int] | np.ndarray
@@ -87,6 +89,9 @@ def read_prompts(
         capacity = min(capacity, policy.limits(longest)[0])
         reading = max(capacity, min(capacity + size, longest))
     tokens, real = padded(prompts, round_up(int(lengths.max()), size))
+    parts = {"weights": model, "cache": Decoder.init_cache.eval_shape(model, len(prompts), reading)}
+    remedy = "Lower --batch-size or --max-new-tokens, or use a --policy with --prefill-chunk."
+    require_room("Decoding", {x: bytes_of(y) for x, y in parts.items()}, mesh_of(model), remedy)
     memory = policy.begin(model, len(prompts)) if policy else None
     kept = budgeted.begin(model, memory, lengths, policy, reading)
     peak_bytes = kept.cache.nbytes

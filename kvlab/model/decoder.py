@@ -24,6 +24,7 @@ from kvlab.kernels_pallas.segments import renumber
 from kvlab.kernels_pallas.tiles import einsum
 from kvlab.model.block import Block
 from kvlab.model.host_experts import NOT_RESIDENT, HostExperts, Store
+from kvlab.model.memory import bytes_of, require_room
 from kvlab.model.packing import Rows, default_positions, padding_last, reorder
 from kvlab.model.parallel import mesh_for
 from kvlab.model.weights import checksums, name_of, named_arrays
@@ -41,7 +42,7 @@ class Cache:
 
     @property
     def nbytes(self) -> int:
-        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self))
+        return bytes_of(self)
 
     def constrained(self) -> "Cache":
         """Split as the kernels read it, so that no step moves it between devices."""
@@ -282,7 +283,10 @@ def build(
     check_seed(seed)
     is_bytes = config.data.tokenizer == "bytes" and config.vocab_size >= ByteTokenizer.vocab_size
     tokenizer = tokenizer or (ByteTokenizer() if is_bytes else None)
-    return create(lambda: Decoder(config, tokenizer, nnx.Rngs(seed)), mesh_for(config, mesh))
+    made = mesh_for(config, mesh)
+    weights = {"float32 weights": bytes_of(abstract_model(config, tokenizer))}
+    require_room("This model", weights, made, "Give a larger mesh, or make it smaller.")
+    return create(lambda: Decoder(config, tokenizer, nnx.Rngs(seed)), made)
 
 
 def abstract_model(config: Config, tokenizer: Tokenizer | None = None) -> Decoder:

@@ -5,16 +5,18 @@ from typing import Any
 
 import jax
 
+from kvlab import display
 from kvlab.attention import SlotCache
 from kvlab.configs.config import Config
 from kvlab.model.block import count_params
 from kvlab.model.decoder import Decoder, abstract_model
+from kvlab.model.memory import bytes_of
 from kvlab.model.mlp import MLP
 from kvlab.model.weights import named_arrays
 
 
 @dataclass(frozen=True)
-class ModelSize:
+class ModelSize(display.Shown):
     params: int
     cache_bytes_per_token: int  # the compressed form, without each slot's 4-byte position
     state_bytes: int  # per sequence, whatever its length
@@ -26,11 +28,7 @@ def model_size(config: Config) -> ModelSize:
     layers = jax.eval_shape(lambda model: model.init_cache(1, 1), model).layers
     slots = [layer.parts for layer in layers if isinstance(layer, SlotCache)]
     states = [layer for layer in layers if not isinstance(layer, SlotCache)]
-    per_token, fixed = (
-        sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
-        for arrays in (slots, states)
-    )
-    return ModelSize(count_params(model), per_token, fixed)
+    return ModelSize(count_params(model), bytes_of(slots), bytes_of(states))
 
 
 def training_flops(model: Decoder) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from kvlab import hosts
+from kvlab import display, hosts, plots
 from kvlab.checkpoints.models import describe, load, loaded
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.checkpoints.store import Checkpoints
@@ -31,7 +31,7 @@ from kvlab.sharding import MeshLike, batch_shards, mesh_of
 from kvlab.train import batches
 from kvlab.train.distillation import Distillation
 from kvlab.train.language_model import FREE_SETTINGS
-from kvlab.train.ranks import write_rank_plot
+from kvlab.train.ranks import rank_figure, write_rank_plot
 
 _METHODS, _RANKS = ("lrkv", "mla", "gqa"), ("uniform", "greedy", "learned")
 _TOKENS_PER_CHANNEL = 4  # the least from which a covariance means something
@@ -44,7 +44,7 @@ Converter = Callable[[Mapping[int, Statistics]], tuple[Decoder, np.ndarray | Non
 
 
 @dataclass(frozen=True)
-class Compression:
+class Compression(display.Shown):
     cache_ratio: float  # measured, against the source model
     cache_bytes_per_token: int
     ranks: dict[str, list[int]]  # LRKV's key_rank and value_rank, by layer
@@ -52,6 +52,9 @@ class Compression:
     linear_layers: list[int]  # left as they were
     out: Path | None
     model: Decoder = field(repr=False)
+
+    def _illustrated(self) -> str:
+        return plots.img(rank_figure(self.model.config)) if self.ranks else ""
 
 
 def compress(

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from kvlab import files, hosts
+from kvlab import display, files, hosts
 from kvlab.checkpoints.models import loaded
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs import io
@@ -35,7 +35,7 @@ _HELD_OUT_EVERY, _BATCH_ROWS = 10, 16
 
 
 @dataclass(frozen=True)
-class PredictorRun:
+class PredictorRun(display.Shown):
     rank_correlation: float  # on held-out traces
     top_recall: float
     by_position: Quality  # of a predictor that knows only the position

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from kvlab import hosts
+from kvlab import display, hosts, plots
 from kvlab.checkpoints.models import describe
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs import io
@@ -25,10 +25,11 @@ from kvlab.files import digest
 from kvlab.model.block import count_params
 from kvlab.model.decoder import Decoder, abstract_model, build
 from kvlab.model.losses import token_losses
+from kvlab.model.memory import bytes_of, require_room
 from kvlab.model.parallel import check_batch, mesh_for
 from kvlab.model.ranks import rank_settings, ranks_of, truncated
 from kvlab.model.size import model_size, pinned_mlp_widths, training_flops
-from kvlab.sharding import MeshLike, weight_shardings
+from kvlab.sharding import MeshLike, batch_shards, weight_shardings
 from kvlab.train.log import Metrics
 from kvlab.train.loop import Task, Trainer
 from kvlab.train.pretrained import Pretrained
@@ -51,13 +52,23 @@ DEFAULT_SETTINGS = _fixed_settings(Config())
 
 
 @dataclass(frozen=True)
-class Run:
+class Run(display.Shown):
     step: int
     val_loss: float  # nats per token
     params: int
     out: Path | None
     model: Decoder = field(repr=False)
     metrics: list[Metrics] = field(repr=False)
+
+    def _illustrated(self) -> str:
+        figure, (ax,) = plots.panels(1)
+        colour = plots.colour(_name(self.model.config))
+        for key, label, style in (("loss", "Training", "-"), ("val_loss", "Validation", "o")):
+            rows = [row for row in self.metrics if key in row]
+            ax.plot([x["step"] for x in rows], [x[key] for x in rows], style, c=colour, label=label)
+        ax.set(xlabel="Step", ylabel="Loss (nats per token)")
+        ax.legend(frameon=False)
+        return plots.img(figure)
 
 
 def fit(
@@ -149,6 +160,7 @@ class Job:
         self.config = dataclasses.replace(config, vocab_size=vocab_size)
         self.corpus, self.seed, self.mesh, self.start = corpus, seed, mesh, start
         self.shapes = abstract_model(self.config, corpus.tokenizer)
+        _require_room(self.shapes, mesh)
         if config.train.learn_ranks and config.lrkv_ranks:
             check_searchable(config, config.train)
         self.shapes.check_inputs(np.array([[corpus.largest_id]]))
@@ -191,10 +203,9 @@ class Job:
         return dataclasses.replace(trainer, task=task, first_step=first_step), search.metrics
 
     def _task(self, shapes: Decoder, init: Callable[[], Decoder]) -> Task:
-        corpus, settings, name = self.corpus, self.config.train, self.config.attention
-        name = name if isinstance(name, str) else "+".join(dict.fromkeys(name))
+        corpus, settings = self.corpus, self.config.train
         return Task(
-            label=f"{name}, seed {self.seed}",
+            label=f"{_name(self.config)}, seed {self.seed}",
             shapes=shapes,
             init=init,
             loss=next_token_loss,
@@ -214,6 +225,21 @@ class Job:
         facts = {"seed": self.seed, "corpus": self.corpus.name}
         facts |= dataclasses.asdict(model_size(config))
         return Tracker(project, io.to_dict(config) | facts, config.lrkv_ranks)
+
+
+def _name(config: Config) -> str:
+    name = config.attention
+    return name if isinstance(name, str) else "+".join(dict.fromkeys(name))
+
+
+def _require_room(shapes: Decoder, mesh: Mesh | None) -> None:
+    config, train, weights = shapes.config, shapes.config.train, bytes_of(shapes)
+    tokens = train.batch_size // train.microbatches(batch_shards(mesh)) * config.context
+    stream = tokens * config.num_layers * config.width * jnp.dtype(shapes.dtype).itemsize
+    parts = {"weights": weights, "optimiser": weights * (2 if train.optimizer == "adamw" else 1)}
+    parts["activations"] = stream * (1 if train.remat else 4)
+    remedy = "Set train.microbatch_size or train.remat, or use a --mesh or a smaller model."
+    require_room("Training", parts, mesh, remedy)
 
 
 def identity(config: Config, corpus: Corpus, seed: int) -> dict[str, Any]:

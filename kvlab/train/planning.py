@@ -11,7 +11,7 @@ from unittest import mock
 
 import jax
 
-from kvlab import sharding
+from kvlab import display, sharding
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.data.corpus import Batch
@@ -36,7 +36,7 @@ _RESERVED_BYTES = 256 << 20  # what the runtime keeps of a v5e
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(display.Shown):
     topology: str
     devices: int
     mesh: dict[str, int]

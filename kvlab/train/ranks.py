@@ -15,8 +15,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from matplotlib.figure import Figure
 
-from kvlab import hosts, sharding
+from kvlab import hosts, plots, sharding
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs.config import Config
 from kvlab.configs.training import TrainConfig
@@ -117,8 +118,11 @@ def _rounded(ranks: np.ndarray, start: np.ndarray, held: np.ndarray) -> np.ndarr
 
 
 def write_rank_plot(config: Config, folder: Path) -> None:
-    from kvlab import plots
+    if hosts.is_first():
+        plots.write_png(rank_figure(config), folder / "ranks.png")
 
+
+def rank_figure(config: Config) -> Figure:
     figure, (ax,) = plots.panels(1, width=7)
     ranks, layers = ranks_of(config), np.arange(config.num_layers)
     for place, (side, alpha) in enumerate({"Keys": 1.0, "Values": 0.4}.items()):
@@ -127,5 +131,4 @@ def write_rank_plot(config: Config, folder: Path) -> None:
     ax.set(title="LRKV's ranks", xlabel="Layer", ylabel=f"Rank, of {config.head_dim}")
     ax.locator_params(integer=True)
     ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
-    if hosts.is_first():
-        plots.write_png(figure, folder / "ranks.png")
+    return figure

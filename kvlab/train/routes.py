@@ -13,7 +13,7 @@ import optax
 from flax import nnx
 from jax import Array
 
-from kvlab import files
+from kvlab import display, files
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
@@ -39,7 +39,7 @@ _HELD_OUT_EVERY, _ROWS, _LONGEST_SEQUENCE = 10, 32, 256
 
 
 @dataclass(frozen=True)
-class RouteRun:
+class RouteRun(display.Shown):
     recall: float  # on held-out text: the share of a token's experts among as many predicted
     frequent_recall: float  # of always guessing each layer's most frequent experts
     early_router_recall: float | None  # in all but the first layer

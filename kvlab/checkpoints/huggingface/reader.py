@@ -27,6 +27,7 @@ from kvlab.data.tokenizers import (
 from kvlab.errors import KvlabError
 from kvlab.files import read_json
 from kvlab.model.decoder import Decoder, abstract_model, for_inference
+from kvlab.model.memory import require_room_for_weights
 from kvlab.model.offloading import expert_names
 from kvlab.model.parallel import mesh_for
 from kvlab.model.weights import named_arrays, with_arrays
@@ -72,7 +73,9 @@ def read_model(
         raise KvlabError(f"{source}: {error}") from None
     on_host = expert_names(model) if experts_on_host else ()
     arrays: dict[str, Any] = {}
-    shardings = weight_shardings(shapes, mesh_for(config, mesh))
+    made = mesh_for(config, mesh)
+    require_room_for_weights(model, made, on_host)
+    shardings = weight_shardings(shapes, made)
     # The largest first, so that its passing copies come while little else is in memory.
     for link in sorted(links, key=lambda link: -sum(shapes[name].size for name in link.ours)):
         for name, x in link.read(lambda name: tensors[name].read(), shapes).items():

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kvlab import display
 from kvlab.errors import KvlabError
 from kvlab.inference.experts.driver import ExpertCache, early_routes, with_expert_cache
 from kvlab.inference.experts.predictor import WINDOW, RoutePredictor, predict, predictor_for
@@ -23,7 +24,7 @@ _TAPS = ("routes", "midway")
 
 
 @dataclass(frozen=True)
-class Recording:
+class Recording(display.Shown):
     sequences: int
     tokens: int
     out: Path | None

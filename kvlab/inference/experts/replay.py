@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from kvlab import display
 from kvlab.configs.fields import check_count
 from kvlab.errors import KvlabError
 from kvlab.inference.experts import policies, scheduler
@@ -44,7 +45,7 @@ class Replayed:
 
 
 @dataclass(frozen=True)
-class Replay:
+class Replay(display.Shown):
     runs: list[Replayed]
     hardware: Hardware
     expert_bytes: int

@@ -1,0 +1,249 @@
+"""A model for EleutherAI's lm-evaluation-harness, under the name `kvlab`.
+
+`python -m kvlab.eval.harness` is the harness's own command line, with that name known.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvlab.checkpoints.models import load
+from kvlab.configs.fields import check_count
+from kvlab.data import chat
+from kvlab.errors import KvlabError, import_extra, unknown
+from kvlab.files import digest
+from kvlab.inference import budgeted
+from kvlab.inference.experts.driver import with_expert_cache
+from kvlab.inference.forcing import force
+from kvlab.inference.generation import generate
+from kvlab.model.decoder import Decoder
+from kvlab.progress import progress_bar
+from kvlab.retention import Policy, make_policy
+from kvlab.sharding import MeshLike
+
+import_extra("lm_eval", "lm-eval")
+from lm_eval import utils  # noqa: E402
+from lm_eval.api.model import TemplateLM  # noqa: E402
+from lm_eval.api.registry import register_model  # noqa: E402
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text  # noqa: E402
+
+_SAMPLING = {"temperature", "top_k", "top_p", "repetition_penalty"}
+_AUTOMATIC_BATCH = 8
+
+
+@register_model("kvlab")
+class KvlabLM(TemplateLM):
+    """Tokenises, truncates and stops as the harness's Hugging Face back end does.
+
+    Args:
+        pretrained: A model, or whatever `load` takes.
+        policy: A policy, or a name whose `budget` and other settings follow.
+        max_length: Longer inputs lose their start. By default, what the model is made for.
+        think_end_token: Only what follows this text is a generation's answer.
+        device, max_batch_size: The harness passes them. JAX chooses the device.
+        Others: As for `load` and `generate`.
+    """
+
+    def __init__(
+        self,
+        pretrained: Decoder | str | Path,
+        *,
+        dtype: str | None = None,
+        tokenizer: str | None = None,
+        batch_size: int | str = _AUTOMATIC_BATCH,
+        max_length: int | None = None,
+        think_end_token: str | None = None,
+        policy: Policy | str | None = None,
+        prefill_chunk: int | None = None,
+        expert_slots: int | None = None,
+        expert_policy: Any = None,
+        route_predictor: Any = None,
+        mesh: MeshLike | None = None,
+        seed: int = 0,
+        device: str | None = None,
+        max_batch_size: int | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        if settings and not isinstance(policy, str):
+            raise KvlabError(
+                f"Unknown argument {min(settings)!r}. If it is a policy's, name the policy."
+            )
+        self.policy = make_policy(policy, **settings) if isinstance(policy, str) else policy
+        if not isinstance(pretrained, Decoder):
+            on_host = expert_slots is not None
+            pretrained = load(
+                pretrained, dtype, tokenizer=tokenizer, mesh=mesh, experts_on_host=on_host
+            )
+        self.model, self.experts = with_expert_cache(
+            pretrained, mesh, expert_slots, expert_policy, route_predictor
+        )
+        self.batch_size = (
+            _AUTOMATIC_BATCH if str(batch_size).startswith("auto") else int(batch_size)
+        )
+        self.max_length = max_length or self.model.config.position_limit
+        check_count("batch_size", self.batch_size)
+        check_count("max_length", self.max_length)
+        self._words, self._think_end = self.model.require_tokenizer(), think_end_token
+        self._options: dict[str, Any] = {
+            "prefill_chunk": prefill_chunk,
+            "seed": seed,
+            "expert_slots": expert_slots,
+            "expert_policy": expert_policy,
+            "route_predictor": self.experts.predictor if self.experts else None,
+        }
+
+    @property
+    def eot_token_id(self) -> int | None:
+        return self._words.eos_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        start = dict(self._words.special_tokens).get("bos_token")
+        if (token := self.tok_encode(start, False)[0] if start else self.eot_token_id) is None:
+            raise KvlabError("The tokenizer has no bos_token or eos_token to start from. Add one.")
+        return token
+
+    @property
+    def tokenizer_name(self) -> str:
+        return digest(self._words.to_dict())
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        return self._words.chat_template if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: chat.Messages, add_generation_prompt: bool = True
+    ) -> str:
+        if not (template := self._words.chat_template):
+            raise KvlabError("This model has no chat template. Leave out --apply_chat_template.")
+        text = chat.render(template, chat_history, dict(self._words.special_tokens))
+        if add_generation_prompt:
+            return text
+        last = chat_history[-1]["content"]  # which the model continues
+        last = last if last in text else last.strip()
+        return text[: text.rindex(last) + len(last)]
+
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
+        if add_special_tokens is None:
+            start = dict(self._words.special_tokens).get("bos_token")
+            add_special_tokens = not (start and string.startswith(start))
+        return self._words.encode(string, add_special_tokens).tolist()
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[Any], disable_tqdm: bool = False, decode_all: bool = False
+    ) -> list[Any]:
+        def cut(context: list[int], continuation: list[int]) -> tuple[np.ndarray, np.ndarray]:
+            if not (context and 0 < len(continuation) <= self.max_length):
+                raise KvlabError(
+                    f"Cannot score {len(continuation)} tokens after {len(context)}. Each needs at "
+                    f"least one, and the continuation at most max_length = {self.max_length}."
+                )
+            whole = np.array((context + continuation)[-self.max_length - 1 :])
+            start = 1 if decode_all else -len(continuation)
+            return whole[:start], whole[start:]
+
+        def score(batch: list[int]) -> list[tuple[float, bool]]:
+            prompts, continuations = zip(*(pairs[index] for index in batch), strict=True)
+            chunk = self._options["prefill_chunk"]
+            found = force(self.model, prompts, continuations, self.policy, self.experts, chunk)
+            wanted = (np.s_[-len(requests[index][2]) :] for index in batch)
+            return [
+                (float(x[part].sum(dtype=np.float64)), bool(greedy[part].all()))
+                for (x, greedy), part in zip(found, wanted, strict=True)
+            ]
+
+        pairs = [cut(context, continuation) for _, context, continuation in requests]
+        budgeted.check_policy(self.model, self.policy, (len(x) for x, _ in pairs))
+        lengths = {index: len(x) + len(y) for index, (x, y) in enumerate(pairs)}
+        scores = self._in_batches("Scoring", score, lengths, not disable_tqdm)
+        for index, (key, *_) in enumerate(requests):
+            if key is not None:
+                self.cache_hook.add_partial("loglikelihood", key, scores[index])
+        return [scores[index] for index in range(len(requests))]
+
+    def loglikelihood_rolling(
+        self, requests: Sequence[Any], disable_tqdm: bool = False
+    ) -> list[float]:
+        owners, windows = [], []
+        for index, request in enumerate(requests):
+            tokens = self.tok_encode(request.args[0])
+            for window in utils.get_rolling_token_windows(
+                tokens, self.prefix_token_id, self.max_length, 1
+            ):
+                owners.append(index)
+                windows.append((None, *utils.make_disjoint_window(window)))
+        # A prompt is read with full attention, which here would let the text pass the policy by.
+        found = self._loglikelihood_tokens(windows, disable_tqdm, decode_all=bool(self.policy))
+        scores = [score for score, _ in found]
+        return np.bincount(np.array(owners, int), scores, len(requests)).tolist()
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        groups: dict[str, dict[int, str]] = {}
+        for index, request in enumerate(requests):
+            context, settings = request.args
+            groups.setdefault(json.dumps(settings, sort_keys=True), {})[index] = context
+        texts: dict[int, str] = {}
+        for settings, contexts in groups.items():
+            texts |= self._generate(contexts, json.loads(settings), not disable_tqdm)
+        for index, request in enumerate(requests):
+            self.cache_hook.add_partial("generate_until", request.args, texts[index])
+        return [texts[index] for index in range(len(requests))]
+
+    def _generate(
+        self, contexts: dict[int, str], given: dict[str, Any], show: bool
+    ) -> dict[int, str]:
+        settings = dict(normalize_gen_kwargs(given))
+        stop, new = [x for x in settings.pop("until") if x], settings.pop("max_gen_toks")
+        if not settings.pop("do_sample"):
+            settings["temperature"] = 0
+        elif "temperature" not in settings:
+            settings["temperature"] = self.model.config.sampling.temperature or 1.0
+        if strangers := settings.keys() - _SAMPLING:
+            raise KvlabError(unknown("generation setting", min(strangers), _SAMPLING))
+        if new >= self.max_length:
+            raise KvlabError(
+                f"max_gen_toks = {new} fills max_length = {self.max_length}. Lower it."
+            )
+        prompts = {i: self.tok_encode(x)[new - self.max_length :] for i, x in contexts.items()}
+
+        def run(batch: list[int]) -> list[str]:
+            result = generate(
+                self.model,
+                [prompts[index] for index in batch],
+                policy=self.policy,
+                max_new_tokens=new,
+                stop=stop,
+                streams=batch,
+                batch_size=self.batch_size,
+                **self._options | settings,
+            )
+            return [
+                postprocess_generated_text(x.text, stop, self._think_end) for x in result.outputs
+            ]
+
+        return self._in_batches("Generating", run, {i: len(x) for i, x in prompts.items()}, show)
+
+    def _in_batches(
+        self, label: str, run: Callable[[list[int]], list[Any]], lengths: dict[int, int], show: bool
+    ) -> dict[int, Any]:
+        """The longest go first, so that lack of memory shows at once."""
+        order = sorted(lengths, key=lambda index: -lengths[index])
+        size = self.experts.rows_at_once(self.batch_size) if self.experts else self.batch_size
+        results: dict[int, Any] = {}
+        with progress_bar(label, len(order), show) as update:
+            for first in range(0, len(order), size):
+                batch = order[first : first + size]
+                results |= zip(batch, run(batch), strict=True)
+                update(len(results))
+        return results
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    cli_evaluate()

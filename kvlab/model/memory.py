@@ -1,0 +1,55 @@
+"""Refuses a job that cannot fit. Estimates are lower bounds, so that none is refused needlessly."""
+
+import math
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from kvlab.errors import KvlabError
+from kvlab.model.weights import named_arrays
+
+
+def bytes_of(tree: Any) -> int:
+    """Of arrays or their shapes."""
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def require_room(job: str, parts: Mapping[str, int], mesh: Mesh | None, remedy: str) -> None:
+    devices, room = mesh.size if mesh else 1, device_memory()
+    if (needed := sum(parts.values()) / devices) > room:
+        listed = ", ".join(f"{name} {_size(size / devices)}" for name, size in parts.items())
+        raise KvlabError(
+            f"{job} needs at least {_size(needed)} on a device ({listed}), which has "
+            f"{_size(room)}. {remedy} If it has more, set KVLAB_MEMORY_GB."
+        )
+
+
+def require_room_for_weights(shapes: Any, mesh: Mesh | None, on_host: Collection[str] = ()) -> None:
+    held = [x for name, x in named_arrays(shapes).items() if name not in on_host]
+    remedy = "Use --dtype bfloat16, a --mesh, or for a mixture of experts --expert-slots."
+    require_room("This model", {"weights": bytes_of(held)}, mesh, remedy)
+
+
+def device_memory() -> float:
+    if stated := os.environ.get("KVLAB_MEMORY_GB"):
+        try:
+            return float(stated) * 1e9
+        except ValueError:
+            raise KvlabError(f"KVLAB_MEMORY_GB must be a number, not {stated!r}.") from None
+    device = jax.local_devices()[0]
+    if device.platform != "cpu":
+        return (device.memory_stats() or {}).get("bytes_limit") or math.inf
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.is_file() else "max"
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(installed, int(limit)) if limit.isdecimal() else installed
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"

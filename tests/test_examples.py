@@ -1,0 +1,125 @@
+"""The manual's examples and the notebooks, with tiny models in place of the hub's."""
+
+import itertools
+import json
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kvlab
+from kvlab.data import hub
+from tests.cli.support import run
+from tests.support import TEXT, trainable_config
+from tests.test_public_surface import commands
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SMALL = {"num_heads": 4, "mlp": "swiglu", "max_positions": 4096, "context": 64}
+
+
+def blocks(page):
+    """Each with whether it runs. Results are too slow for that, and so are pods."""
+    text = page.read_text()
+    for block in re.finditer(r"(?ms)^(<!-- only parsed[^\n]*\n)?```(sh|python)\n(.*?)^```", text):
+        section = [page.stem, *re.findall(r"(?m)^## (.*)", text[: block.start()])][-1]
+        yield block[2], block[3], not (block[1] or section == "Results" or page.stem == "pods")
+
+
+def kvlab_commands(script):
+    lines = re.findall(
+        r"(?m)(?:^|&& |srun |bin/)(kvlab [^'\n]*(?:'.*'.*)?)", script.replace("\\\n", " ")
+    )
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def test_every_flag_in_the_manual_and_the_help_exists():
+    known = {name: {flag for x in y.params for flag in x.opts} for name, y in commands()}
+    scripts = [code for page in PAGES for kind, code, _ in blocks(page) if kind == "sh"]
+    scripts += [command.help.partition("Example: ")[2] for _, command in commands()]
+    lines = [words for script in scripts for words in kvlab_commands(script)]
+    assert len(lines) > 30
+    for words in lines:
+        flags = known[" ".join(words[: 3 if words[1] == "eval" else 2])]
+        assert {word for word in words if word.startswith("--")} <= flags, words
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    kvlab.export(kvlab.build(trainable_config(**SMALL)), folder / "dense")
+    moe = {"num_experts": 16, "top_k": 2, "expert_width": 16}
+    kvlab.export(kvlab.build(trainable_config(**SMALL, moe=moe)), folder / "mixture")
+    return folder
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("corpus/a.txt", "text/a.txt", "speech.txt"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(TEXT)
+    Path("prompts.txt").write_text("One\nTwo\n")
+    Path("gsm8k.jsonl").write_text(json.dumps({"question": "1 + 1?", "answer": "#### 2"}))
+
+
+def shortened(words):
+    limits = {"--steps": "4", "--seeds": "1", "--samples": "1", "--lengths": "256"}
+    words = [limits.get(flag, word) for flag, word in zip(["", *words], words, strict=False)]
+    if words[1] == "compare" or words[1:3] == ["train", "tiny"]:
+        words += ["--steps", "4", "--set", "num_layers=1", "--set", "train.val_tokens=256"]
+        words += ["--variants", "mha"] * ("--variants" not in words and words[1] == "compare")
+        words += ["--data", "corpus/"] * ("--data" not in words)
+    return words[1:]
+
+
+@pytest.mark.examples
+@pytest.mark.usefixtures("workplace")
+@pytest.mark.parametrize(
+    "page", [x for x in PAGES if any(runs for *_, runs in blocks(x))], ids=lambda x: x.stem
+)
+def test_a_page_runs(page, stand_ins, monkeypatch, capsys):
+    stand_in = stand_ins / ("mixture" if page.stem == "experts" else "dense")
+    monkeypatch.setattr(hub, "download", lambda *_: stand_in)
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    names = {"kvlab": kvlab, "model": kvlab.load("MODEL"), "prompts": ["One", "Two"]}
+    names["tokens"] = np.ones((1, 4), int)
+    for kind, code, _ in filter(lambda block: block[2], blocks(page)):
+        if kind == "python":
+            Path("mine.py").write_text(code)
+            runpy.run_path("mine.py", names, "mine")
+        for words in kvlab_commands(code) if kind == "sh" else ():
+            for flag, word in itertools.pairwise(words):
+                if flag == "--model" and word.startswith("runs/") and not Path(word).exists():
+                    kvlab.save(names["model"], word)
+            run(capsys, *shortened(words))
+
+
+@pytest.mark.examples
+@pytest.mark.usefixtures("workplace")
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda x: x.stem)
+def test_a_notebook_runs(path, stand_ins):
+    import nbclient
+    import nbformat
+
+    kvlab.write_config(trainable_config(lrkv={"key_rank": 2, "value_rank": 2}), "small.yaml")
+    small = {"MODEL": str(stand_ins / "dense"), "PRESET": "small.yaml", "DATA": "corpus"}
+    small |= {"VARIANTS": ["lrkv"], "POLICIES": ["h2o"], "STEPS": 6, "SAMPLES": 1, "TOKENS": 512}
+    notebook = nbformat.read(path, 4)
+    (cell,) = (x for x in notebook.cells if "parameters" in x.metadata.get("tags", ()))
+    cell.source += "".join(f"\n{name} = {value!r}" for name, value in small.items())
+    nbclient.NotebookClient(notebook, timeout=600).execute()
+    shown = [x.get("data", {}) for cell in notebook.cells for x in cell.get("outputs", ())]
+    assert any(re.search("<img|<span style", x.get("text/html", "")) for x in shown)
+    nbformat.write(notebook, path.name)
