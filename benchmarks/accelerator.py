@@ -26,15 +26,18 @@ TOLERANCES = {"float32": 1e-4, "bfloat16": 0.02}  # relative RMS, of the worst o
 
 
 def checks(dtype: str) -> dict[str, Case]:
-    """At ragged sizes."""
+    """At ragged sizes, with padding, documents, and rows of any length."""
     forms = {"gqa": 3, "mla": 512, "factored": 46, "rebuilt": 46}
     return {
-        "KDA": delta_rule(2, 300, 3, True, dtype).with_backward(),
-        "GDN": delta_rule(2, 300, 3, False, dtype).with_backward(),
+        "KDA": delta_rule(2, 300, 3, True, dtype, ragged=True).with_backward(),
+        "GDN": delta_rule(2, 300, 3, False, dtype, ragged=True).with_backward(),
         "KDA step": delta_rule(2, 1, 3, True, dtype),
-        "causal": causal(2, 700, 3, 3, 192, dtype).with_backward(),
+        "causal": causal(2, 700, 3, 3, 192, dtype, ragged=True).with_backward(),
         "experts": grouped(700, 9, 200, 300, dtype).with_backward(),
-    } | {f"decode {x}": decode(x, 2, 1100, 6, size, True, dtype) for x, size in forms.items()}
+    } | {
+        f"decode {x}": decode(x, 4, 1100, 6, size, True, dtype, ragged=True)
+        for x, size in forms.items()
+    }
 
 
 def timings(shrink: int) -> dict[str, Case]:
@@ -42,7 +45,7 @@ def timings(shrink: int) -> dict[str, Case]:
     both_ways = {
         "KDA": delta_rule(1, time, 24),
         "GDN": delta_rule(1, time, 24, per_channel=False),
-        "Causal, one document": causal(2, time // 2, 32, 1),
+        "Causal, one document (by cuDNN on a GPU)": causal(2, time // 2, 32, 1),
         "Causal, four documents": causal(2, time // 2, 32, 4),
         "Experts": grouped(4 * time, 256 // shrink, 2304, 1024),
     }
@@ -93,9 +96,8 @@ def measure(name: str, case: Case, ready: Any, limits: dict[str, float]) -> dict
         "memory_floor": floors[0],
         "arithmetic_floor": floors[1],
         "differences": errors,
-        "passed": all(x <= TOLERANCES["bfloat16"] for x in errors.values()),
         "kernels": device_profile(work[first]) if first == "gpu" else {},
-    }
+    } | ({"passed": all(x <= TOLERANCES["bfloat16"] for x in errors.values())} if errors else {})
 
 
 def draw(rows: dict[str, Any], path: Path) -> None:
@@ -113,7 +115,7 @@ def draw(rows: dict[str, Any], path: Path) -> None:
             ),
             strict=True,
         )
-        label = "kvlab's Pallas" if contender in ("gpu", "tpu") else contender
+        label = "kvlab" if contender in ("gpu", "tpu") else contender
         ax.scatter(ratios, places, label=label, color=plots.colour(label))
     ax.set_yticks(range(len(timed)), list(timed))
     ax.set(xscale="log", xlabel="Time over its floor", title=jax.devices()[0].device_kind)

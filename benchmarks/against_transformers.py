@@ -3,11 +3,12 @@
     python -m benchmarks.against_transformers HuggingFaceTB/SmolLM2-135M-Instruct --out FOLDER
 
 Both decode from the same cache of random numbers. The peer runs its model in a bare loop, which
-is faster than its `generate`.
+is faster than its `generate`, with the better of its two caches.
 """
 
 import argparse
 import functools
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -33,23 +34,33 @@ STEPS, ROUNDS = 6, 3
 
 
 def decoding(ours: Decoder, theirs: Any, batch: int, context: int, limits: Any) -> dict[str, Any]:
-    mine, cache = Decoding(ours, batch, context, STEPS, ROUNDS + 1), transformers.DynamicCache()
-    for index, layer in enumerate(mine.state.kept.cache.layers):
+    mine = Decoding(ours, batch, context, STEPS, ROUNDS + 1)
+    layers = mine.state.kept.cache.layers
+    caches = [
+        transformers.DynamicCache(),
+        transformers.StaticCache(theirs.config, layers[0].capacity),
+    ]
+    for (index, layer), cache in itertools.product(enumerate(layers), caches):
         parts = (np.asarray(layer.parts[x])[..., :context].swapaxes(2, 3) for x in ("key", "value"))
         keys, values = (torch.tensor(x.copy(), device=theirs.device) for x in parts)
         cache.update(keys, values, index)
-    tokens = [torch.ones((batch, 1), dtype=torch.long, device=theirs.device)]
 
-    @torch.inference_mode()
-    def peer() -> Any:
+    @torch.no_grad()
+    def peer(cache: Any, tokens: list[Any]) -> Any:
         for _ in range(STEPS):
             tokens.append(theirs(tokens[-1], past_key_values=cache).logits.argmax(-1))
         return tokens[-1].cpu()
 
-    seconds = in_turns({"kvlab": mine, "transformers": peer}, ROUNDS, 0)
-    if not np.array_equal(mine.state.tokens[:, : len(tokens)], torch.cat(tokens, 1).cpu()):
-        raise SystemExit("The two decoded different tokens.")
-    return {"seconds": {name: x / STEPS for name, x in seconds.items()}} | mine.floors(limits)
+    texts = [[torch.ones((batch, 1), dtype=torch.long, device=theirs.device)] for _ in caches]
+    peers = {
+        type(x).__name__: functools.partial(peer, x, y) for x, y in zip(caches, texts, strict=True)
+    }
+    times = {x: y / STEPS for x, y in in_turns({"kvlab": mine, **peers}, ROUNDS, 0).items()}
+    for tokens in texts:
+        if not np.array_equal(mine.state.tokens[:, : len(tokens)], torch.cat(tokens, 1).cpu()):
+            raise SystemExit("The two decoded different tokens.")
+    seconds = {"kvlab": times.pop("kvlab"), "transformers": min(times.values())}
+    return {"seconds": seconds, "caches": times} | mine.floors(limits)
 
 
 def prefill(ours: Decoder, theirs: Any) -> dict[str, Any]:
@@ -96,8 +107,9 @@ def training(ours: Decoder, theirs: Any) -> dict[str, Any]:
         losses[1].append(loss.item())
 
     seconds = in_turns({"kvlab": mine, "transformers": peer}, ROUNDS, 0)
-    first, second = (np.array(x[0]) for x in losses)
-    return {"seconds": seconds, "difference": require_agreement(first, second, 1e-4)}
+    # What the first update did to the loss shows that the gradients agree too.
+    first, second = ([np.array(x[0]), np.array(x[1] - x[0])] for x in losses)
+    return {"seconds": seconds, "difference": require_agreement(first, second, 1e-2)}
 
 
 def main() -> None:

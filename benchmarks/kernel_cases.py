@@ -55,10 +55,16 @@ def _normal(seed: int, shape: tuple[int, ...], dtype: Any, scale: float = 1.0) -
 
 
 def delta_rule(
-    batch: int, time: int, heads: int, per_channel: bool = True, dtype: str = "bfloat16"
+    batch: int,
+    time: int,
+    heads: int,
+    per_channel: bool = True,
+    dtype: str = "bfloat16",
+    ragged: bool = False,
 ) -> Case:
     """Heads of 128, and log decays down to -5, which every peer allows."""
     shape = (batch, time, heads, 128)
+    ids: Any = np.tile(np.arange(time) // 47 % 3, (batch, 1)) if ragged else None
 
     def inputs() -> tuple:
         q, k = (_normal(seed, shape, "float32") for seed in (0, 1))
@@ -70,7 +76,7 @@ def delta_rule(
 
     def run(implementation: Any, *inputs: Array) -> Any:
         q, k, v, g, beta, state = inputs
-        return kernels.gated_delta_rule(q, k, v, g, beta, None, state, None, implementation)
+        return kernels.gated_delta_rule(q, k, v, g, beta, None, state, ids, implementation)
 
     return Case("delta", inputs, run, 3 * 2 * math.prod(shape) * 128)
 
@@ -83,8 +89,9 @@ def decode(
     size: int,
     mass: bool = False,
     dtype: str = "bfloat16",
+    ragged: bool = False,
 ) -> Case:
-    """`size` is GQA's groups, MLA's latent or LRKV's rank. All but the last 3 slots are filled."""
+    """`size` is GQA's groups, MLA's latent or LRKV's rank."""
     parts = {"gqa": [(size, 128)], "mla": [(1, size), (1, 64)]}.get(form, [(1, 128), (heads, size)])
 
     def inputs() -> tuple:
@@ -105,7 +112,8 @@ def decode(
                 up=_normal(5, (heads, 128, size), dtype, size**-0.5),
                 frequencies=jnp.tile(1e4 ** -jnp.linspace(0, 1, 64), 2)[None, :, None],
             )
-        return scores, None if form == "mla" else values, jnp.full(batch, slots - 3)
+        lengths = jnp.linspace(0 if ragged else slots - 3, slots - 3, batch).round().astype(int)
+        return scores, None if form == "mla" else values, lengths
 
     def run(implementation: Any, *inputs: Any) -> Any:
         return kernels.decode_attention(*inputs, return_mass=mass, implementation=implementation)
@@ -115,7 +123,13 @@ def decode(
 
 
 def causal(
-    batch: int, time: int, heads: int, documents: int, key: int = 128, dtype: str = "bfloat16"
+    batch: int,
+    time: int,
+    heads: int,
+    documents: int,
+    key: int = 128,
+    dtype: str = "bfloat16",
+    ragged: bool = False,
 ) -> Case:
     borders = np.sort(np.random.default_rng(0).integers(1, time, (batch, documents - 1)))
     lengths = np.diff(borders, prepend=0, append=time)
@@ -125,6 +139,8 @@ def causal(
         return *qkv, 1 + jnp.sum(jnp.arange(time)[:, None] >= borders[:, None], axis=2)
 
     def run(implementation: Any, q: Array, k: Array, v: Array, ids: Array) -> Array:
+        if ragged:  # after a past, with one group, and with padding for the second document
+            q, k, v, ids = q[:, 50:], k[:, :, :1], v[:, :, :1], jnp.where(ids == 2, 0, ids)
         return kernels.causal_attention(q, k, v, segment_ids=ids, implementation=implementation)
 
     return Case("causal", inputs, run, float(heads * (key + 128) * np.sum(lengths**2)))

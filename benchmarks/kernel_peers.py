@@ -53,6 +53,11 @@ def peers(name: str, inputs: tuple) -> dict[str, Callable[[], Any]]:
         found["fla, bounded gate"] = fla_kda(True, *inputs)
     if name.startswith("Causal, one document") and on_gpu:
         add("cuDNN", cudnn)
-    if name == "Experts, 8 rows":
+    if name in ("Experts", "Experts, 8 rows"):
         add("ragged_dot", lax.ragged_dot)
+        try:
+            jax.block_until_ready(found["ragged_dot"]())
+        except jax.errors.JaxRuntimeError as error:  # it may multiply every row by every group
+            print(f"ragged_dot is left out: {error!s:.100}")
+            del found["ragged_dot"]
     return found

@@ -34,7 +34,7 @@ def against_full(model: Decoder, limits: dict[str, float]) -> dict[str, Any]:
         (kvlab.DynTS(budget=BUDGET, predictor=predictor), 192),
     ]
     runs = {x.name: Decoding(model, BATCH, CONTEXT, steps, ROUNDS + 1, x) for x, steps in cycles}
-    runs["full"] = Decoding(model, BATCH, CONTEXT, 7, ROUNDS + 1)
+    runs["full"] = Decoding(model, BATCH, CONTEXT, 15, ROUNDS + 1)
     floors = {name: run.floors(limits) for name, run in runs.items()}
     return {"seconds": per_step(runs, ROUNDS), "floors": floors}
 
@@ -43,8 +43,7 @@ def ten_times(model: Decoder) -> dict[str, Any]:
     """Under H2O, from a full budget."""
     policy = kvlab.H2O(budget=BUDGET)
     runs = {f"{n} tokens": Decoding(model, BATCH, CONTEXT, n, 2, policy) for n in (8, 80)}
-    seconds = in_turns(runs, 1, 0)
-    return {"seconds": seconds, "bytes": {x: y.state.kept.cache.nbytes for x, y in runs.items()}}
+    return {"seconds": in_turns(runs, 1, 0)}
 
 
 def main() -> None:

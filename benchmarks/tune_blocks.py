@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from filelock import FileLock
 
@@ -80,12 +81,9 @@ def attempt(name: str, changes: dict[str, Any], lock: str) -> dict[str, Any]:
         work = functools.partial(run, *make())
         jax.block_until_ready(work())
         kernels = device_profile(work)  # the host's clock would count the other workers
-        sample = np.asarray(jax.tree.leaves(work())[0][-1], np.float32)
-    return {
-        "seconds": sum(kernels.values()),
-        "kernels": kernels,
-        "norm": float(np.linalg.norm(sample)),
-    }
+        outputs = jax.tree.leaves(work())
+        norms = [float(jnp.linalg.norm(x.ravel().astype("float32"))) for x in outputs]
+    return {"seconds": sum(kernels.values()), "kernels": kernels, "norms": norms}
 
 
 def main() -> None:
@@ -104,6 +102,7 @@ def main() -> None:
     changes = json.loads(args.changes.read_text()) if args.changes else changes
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     deadline, rows = time.monotonic() + args.seconds, []
+    usual: dict[str, list[float]] = {}
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, context.Pool(args.workers) as pool:
         jobs = [
@@ -117,6 +116,10 @@ def main() -> None:
                 row = job.get(max(deadline - time.monotonic(), 0))
             except Exception as error:  # too much shared memory, mostly
                 row = {"error": repr(error)[:300]}
+            if "norms" in row and not np.allclose(
+                row["norms"], usual.setdefault(name, row["norms"]), 1e-3
+            ):
+                row["error"] = "its outputs differ from the first candidate's"
             rows.append({"case": name, "changes": change} | row)
             args.out.write_text(json.dumps(rows, indent=1))
             print(name, change, row.get("error") or f"{1e3 * row['seconds']:.3f} ms", flush=True)

@@ -35,7 +35,6 @@ _COLOURS = {
     "expertflow": "#d55e00",
     "perfect": "#bbbbbb",
     "kvlab": "#0072b2",
-    "kvlab's Pallas": "#0072b2",
     "xla": "#999999",
     "fla": "#d55e00",
     "fla, bounded gate": "#e69f00",

@@ -58,7 +58,7 @@ def test_every_link_in_the_manual_leads_somewhere():
 def stand_ins(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     kvlab.export(kvlab.build(trainable_config(**SMALL)), folder / "dense")
-    moe = {"num_experts": 16, "top_k": 2, "expert_width": 16}
+    moe = {"num_experts": 16, "top_k": 2, "width": 16}
     kvlab.export(kvlab.build(trainable_config(**SMALL, moe=moe)), folder / "mixture")
     return folder
 

@@ -34,3 +34,10 @@ def check_seed(seed: int) -> None:
     check_count("seed", seed, least=0)
     if seed >= 2**32:  # JAX would drop the high bits
         raise KvlabError(f"seed must be below 2**32, not {seed}.")
+
+
+def check_counts(least: int = 1, /, **counts: int | None) -> None:
+    """Those that are not None."""
+    for name, count in counts.items():
+        if count is not None:
+            check_count(name, count, least)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kvlab.checkpoints.models import load
-from kvlab.configs.fields import check_count
+from kvlab.configs.fields import check_counts
 from kvlab.data import chat
 from kvlab.errors import KvlabError, import_extra, unknown
 from kvlab.files import digest
@@ -19,6 +19,7 @@ from kvlab.inference import budgeted
 from kvlab.inference.experts.driver import with_expert_cache
 from kvlab.inference.forcing import force
 from kvlab.inference.generation import generate
+from kvlab.inference.text import Output
 from kvlab.model.decoder import Decoder
 from kvlab.progress import progress_bar
 from kvlab.retention import Policy, make_policy
@@ -32,6 +33,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 
 _SAMPLING = {"temperature", "top_k", "top_p", "repetition_penalty"}
 _AUTOMATIC_BATCH = 8
+_CONTINUE_HERE = "\ue000"  # a character that no template or text uses
 
 
 @register_model("kvlab")
@@ -42,8 +44,8 @@ class KvlabLM(TemplateLM):
         pretrained: A model, or whatever `load` takes.
         policy: A policy, or a name whose `budget` and other settings follow.
         max_length: Longer inputs lose their start. By default, what the model is made for.
-        think_end_token: Only what follows this text is a generation's answer.
-        device, max_batch_size: The harness passes them. JAX chooses the device.
+        think_end_token: Only what follows this text or token is a generation's answer.
+        device, max_batch_size, trust_remote_code: The harness passes them, and they do nothing.
         Others: As for `load` and `generate`.
     """
 
@@ -55,7 +57,7 @@ class KvlabLM(TemplateLM):
         tokenizer: str | None = None,
         batch_size: int | str = _AUTOMATIC_BATCH,
         max_length: int | None = None,
-        think_end_token: str | None = None,
+        think_end_token: str | int | None = None,
         policy: Policy | str | None = None,
         prefill_chunk: int | None = None,
         expert_slots: int | None = None,
@@ -65,6 +67,7 @@ class KvlabLM(TemplateLM):
         seed: int = 0,
         device: str | None = None,
         max_batch_size: int | None = None,
+        trust_remote_code: bool = False,
         **settings: Any,
     ) -> None:
         super().__init__()
@@ -85,16 +88,12 @@ class KvlabLM(TemplateLM):
             _AUTOMATIC_BATCH if str(batch_size).startswith("auto") else int(batch_size)
         )
         self.max_length = max_length or self.model.config.position_limit
-        check_count("batch_size", self.batch_size)
-        check_count("max_length", self.max_length)
         self._words, self._think_end = self.model.require_tokenizer(), think_end_token
-        self._options: dict[str, Any] = {
-            "prefill_chunk": prefill_chunk,
-            "seed": seed,
-            "expert_slots": expert_slots,
-            "expert_policy": expert_policy,
-            "route_predictor": self.experts.predictor if self.experts else None,
-        }
+        check_counts(
+            batch_size=self.batch_size, max_length=self.max_length, prefill_chunk=prefill_chunk
+        )
+        self._options: dict[str, Any] = {"prefill_chunk": prefill_chunk, "seed": seed}
+        self._options["expert_slots"] = self.experts
 
     @property
     def eot_token_id(self) -> int | None:
@@ -119,12 +118,12 @@ class KvlabLM(TemplateLM):
     ) -> str:
         if not (template := self._words.chat_template):
             raise KvlabError("This model has no chat template. Leave out --apply_chat_template.")
-        text = chat.render(template, chat_history, dict(self._words.special_tokens))
+        roles = dict(self._words.special_tokens)
         if add_generation_prompt:
-            return text
-        last = chat_history[-1]["content"]  # which the model continues
-        last = last if last in text else last.strip()
-        return text[: text.rindex(last) + len(last)]
+            return chat.render(template, chat_history, roles)
+        *earlier, last = chat_history  # which the model continues, so its ending is cut off
+        marked = [*earlier, {**last, "content": last["content"] + _CONTINUE_HERE}]
+        return chat.render(template, marked, roles).rpartition(_CONTINUE_HERE)[0]
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
@@ -144,7 +143,9 @@ class KvlabLM(TemplateLM):
                     f"least one, and the continuation at most max_length = {self.max_length}."
                 )
             whole = np.array((context + continuation)[-self.max_length - 1 :])
-            start = 1 if decode_all else -len(continuation)
+            start = 1 if decode_all else len(whole) - len(continuation)
+            if self.policy:  # what follows a prompt is predicted before the policy has cut it
+                start = max(start - 1, 1)
             return whole[:start], whole[start:]
 
         def score(batch: list[int]) -> list[tuple[float, bool]]:
@@ -203,6 +204,8 @@ class KvlabLM(TemplateLM):
             settings["temperature"] = 0
         elif "temperature" not in settings:
             settings["temperature"] = self.model.config.sampling.temperature or 1.0
+        if settings.get("num_beams") == 1:
+            del settings["num_beams"]
         if strangers := settings.keys() - _SAMPLING:
             raise KvlabError(unknown("generation setting", min(strangers), _SAMPLING))
         if new >= self.max_length:
@@ -217,16 +220,24 @@ class KvlabLM(TemplateLM):
                 [prompts[index] for index in batch],
                 policy=self.policy,
                 max_new_tokens=new,
-                stop=stop,
+                stop=() if self._think_end else stop,  # they may well occur in the thinking
                 streams=batch,
                 batch_size=self.batch_size,
                 **self._options | settings,
             )
-            return [
-                postprocess_generated_text(x.text, stop, self._think_end) for x in result.outputs
-            ]
+            return [postprocess_generated_text(self._answer(x), stop, None) for x in result.outputs]
 
         return self._in_batches("Generating", run, {i: len(x) for i, x in prompts.items()}, show)
+
+    def _answer(self, output: Output) -> str:
+        end, text = self._think_end, output.text or ""
+        if isinstance(end, int) and end in output.tokens:
+            text = self._words.decode(
+                output.tokens[len(output.tokens) - output.tokens[::-1].index(end) :]
+            )
+        elif isinstance(end, str):
+            text = text.rpartition(end)[2]
+        return text if end is None else text.lstrip()
 
     def _in_batches(
         self, label: str, run: Callable[[list[int]], list[Any]], lengths: dict[int, int], show: bool

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from kvlab import display
 from kvlab.configs import io
-from kvlab.configs.fields import check_count
+from kvlab.configs.fields import check_counts
 from kvlab.data.sources import find_source
 from kvlab.data.windows import cut_windows
 from kvlab.errors import KvlabError
@@ -76,9 +76,8 @@ def perplexity(
         expert_slots, expert_policy, route_predictor: As for `generate`.
         mesh: Such as "fsdp=4". By default, wherever the model is.
     """
-    for name, count in io.given({"context": context, "max_tokens": max_tokens}).items():
-        check_count(name, count, least=2)
-    check_count("batch_size", 1 if batch_size is None else batch_size)
+    check_counts(2, context=context, max_tokens=max_tokens)
+    check_counts(batch_size=batch_size)
     choices = {"text_field": text_field, "split": split, "tfds_dir": data_dir and str(data_dir)}
     documents = find_source(data, io.from_dict({"data": choices}).data).documents()
     model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)

@@ -8,7 +8,7 @@ from typing import Any
 from kvlab import files, hosts
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs import io
-from kvlab.configs.fields import check_count
+from kvlab.configs.fields import check_counts
 from kvlab.data.grading import is_correct
 from kvlab.data.problems import Problem, read_problems, read_responses
 from kvlab.errors import KvlabError
@@ -63,10 +63,7 @@ def reasoning(
         out: By default a folder under runs/ that is named by the model and the settings.
         Others: As for `generate`.
     """
-    for name, count in io.given(
-        {"limit": limit, "samples": samples, "batch_size": batch_size}
-    ).items():
-        check_count(name, count)
+    check_counts(limit=limit, samples=samples, batch_size=batch_size)
     sources = [data] if isinstance(data, str | Path) else list(data)
     names = [Path(x).name for x in sources]
     names = names if len(set(names)) == len(names) else list(map(str, sources))

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from kvlab import display
-from kvlab.configs import io
-from kvlab.configs.fields import check_count, check_seed
+from kvlab.configs.fields import check_count, check_counts, check_seed
 from kvlab.data import recall as token_tasks
 from kvlab.data import ruler
 from kvlab.errors import KvlabError, unknown
@@ -23,7 +22,7 @@ from kvlab.inference.experts.pool import Traffic
 from kvlab.inference.experts.predictor import RoutePredictor
 from kvlab.inference.forcing import force
 from kvlab.inference.generation import generate
-from kvlab.inference.prompts import encode
+from kvlab.inference.prompts import tokenize
 from kvlab.model.decoder import Decoder
 from kvlab.progress import progress_bar
 from kvlab.retention import Policy
@@ -72,14 +71,11 @@ def recall(
     lengths = list(dict.fromkeys(np.atleast_1d(lengths).tolist()))
     for length in lengths or [0]:
         check_count("Each length", length, least=token_tasks.SHORTEST)
-    counts = {"samples": samples, "batch_size": batch_size, "prefill_chunk": prefill_chunk}
-    for name, count in io.given(counts).items():
-        check_count(name, count)
+    check_counts(samples=samples, batch_size=batch_size, prefill_chunk=prefill_chunk)
     check_seed(seed)
     model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
     model.check_length(max(lengths))
     size = experts.rows_at_once(batch_size) if experts else batch_size
-    traffic: list[Traffic] = []
 
     def pose(length: int, index: int) -> tuple[np.ndarray, Any]:
         rng = functools.partial(token_tasks.random_for, "test", seed, length, index)
@@ -102,11 +98,8 @@ def recall(
             repetition_penalty=1,  # it would punish the very copying that is asked for
             batch_size=batch_size,
             prefill_chunk=prefill_chunk,
-            expert_slots=expert_slots,
-            expert_policy=expert_policy,
-            route_predictor=experts.predictor if experts else None,
+            expert_slots=experts,  # type: ignore[arg-type]
         )
-        traffic.extend([result.experts] if result.experts else [])
         return [x.score(y.text or "") for x, y in zip(posed, result.outputs, strict=True)]
 
     examples = {length: [pose(length, index) for index in range(samples)] for length in lengths}
@@ -122,7 +115,7 @@ def recall(
         {length: statistics.fmean(x) for length, x in scores.items()},
         {n: statistics.stdev(x) / samples**0.5 if samples > 1 else None for n, x in scores.items()},
         samples,
-        Traffic.total([experts.traffic, *traffic]) if experts else None,
+        experts.traffic if experts else None,
     )
 
 
@@ -139,7 +132,7 @@ def _fitted(
         question, tokenizer = ruler.TASKS[task](rng(), size), model.require_tokenizer()
         in_turns = tokenizer.chat_template and not raw
         opening = tokenizer.encode(question.opening if in_turns else f"\n{question.opening}", False)
-        return np.concatenate([encode(model, question.prompt, raw), opening]), question
+        return np.concatenate([tokenize(model, question.prompt, raw), opening]), question
 
     def needed(size: int) -> int:
         tokens, question = pose(size)

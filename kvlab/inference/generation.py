@@ -13,7 +13,7 @@ import numpy as np
 
 from kvlab import display
 from kvlab.configs import io
-from kvlab.configs.fields import check_count, check_seed
+from kvlab.configs.fields import check_counts, check_seed
 from kvlab.configs.sampling import SamplingConfig
 from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError
@@ -107,9 +107,7 @@ def generate(
         on_text: Called with a prompt's index and each new piece of its text.
     """
     check_seed(seed)
-    counts = {"max_new_tokens": max_new_tokens, "batch_size": batch_size}
-    for name, count in io.given(counts | {"prefill_chunk": prefill_chunk}).items():
-        check_count(name, count)
+    check_counts(max_new_tokens=max_new_tokens, batch_size=batch_size, prefill_chunk=prefill_chunk)
     model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
     stop = [stop] if isinstance(stop, str) else list(stop)
     if not all(isinstance(x, str) and x for x in stop) or (stop and model.tokenizer is None):

@@ -24,7 +24,7 @@ Prompt = str | chat.Messages | Sequence[int] | np.ndarray
 
 def encode(model: Decoder, prompt: Prompt, raw: bool) -> np.ndarray:
     is_chat = isinstance(prompt, list | tuple) and any(isinstance(x, Mapping) for x in prompt)
-    tokens = _tokenize(model, prompt, raw) if is_chat or isinstance(prompt, str) else prompt
+    tokens = tokenize(model, prompt, raw) if is_chat or isinstance(prompt, str) else prompt
     tokens = np.asarray(tokens)
     if tokens.ndim != 1:
         raise KvlabError("Give a list of prompts, each of which is text or a list of token ids.")
@@ -34,7 +34,7 @@ def encode(model: Decoder, prompt: Prompt, raw: bool) -> np.ndarray:
     return tokens
 
 
-def _tokenize(model: Decoder, prompt: Any, raw: bool) -> np.ndarray:
+def tokenize(model: Decoder, prompt: Any, raw: bool) -> np.ndarray:
     """Text is a user's turn if the model has a chat template."""
     tokenizer = model.require_tokenizer()
     template = None if raw else tokenizer.chat_template

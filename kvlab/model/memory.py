@@ -19,7 +19,7 @@ def bytes_of(tree: Any) -> int:
 
 
 def require_room(job: str, parts: Mapping[str, int], mesh: Mesh | None, remedy: str) -> None:
-    devices, room = mesh.size if mesh else 1, device_memory()
+    devices, room = mesh.size if mesh else 1, device_memory(mesh)
     if (needed := sum(parts.values()) / devices) > room:
         listed = ", ".join(f"{name} {_size(size / devices)}" for name, size in parts.items())
         raise KvlabError(
@@ -30,17 +30,18 @@ def require_room(job: str, parts: Mapping[str, int], mesh: Mesh | None, remedy: 
 
 def require_room_for_weights(shapes: Any, mesh: Mesh | None, on_host: Collection[str] = ()) -> None:
     held = [x for name, x in named_arrays(shapes).items() if name not in on_host]
-    remedy = "Use --dtype bfloat16, a --mesh, or for a mixture of experts --expert-slots."
+    remedy = "Use a --mesh or, unless it is to train, --dtype bfloat16 or --expert-slots."
     require_room("This model", {"weights": bytes_of(held)}, mesh, remedy)
 
 
-def device_memory() -> float:
+def device_memory(mesh: Mesh | None) -> float:
     if stated := os.environ.get("KVLAB_MEMORY_GB"):
         try:
             return float(stated) * 1e9
         except ValueError:
             raise KvlabError(f"KVLAB_MEMORY_GB must be a number, not {stated!r}.") from None
-    device = jax.local_devices()[0]
+    named = mesh.local_devices[0] if mesh else jax.default_device.value
+    device = named if isinstance(named, jax.Device) else jax.local_devices(backend=named)[0]
     if device.platform != "cpu":
         return (device.memory_stats() or {}).get("bytes_limit") or math.inf
     if not hasattr(os, "sysconf"):

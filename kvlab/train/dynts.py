@@ -11,7 +11,7 @@ from kvlab import display, files, hosts
 from kvlab.checkpoints.models import loaded
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs import io
-from kvlab.configs.fields import check_count, check_seed
+from kvlab.configs.fields import check_counts, check_seed
 from kvlab.configs.training import TrainConfig
 from kvlab.data import sums
 from kvlab.data.grading import END_OF_THINKING, is_correct
@@ -77,9 +77,9 @@ def train_dynts(
         Others: As for `reasoning`.
     """
     check_seed(seed)
-    counts = {"limit": limit, "samples": samples, "epochs": epochs, "batch_size": batch_size}
-    for name, count in io.given(counts | {"max_tokens": max_tokens}).items():
-        check_count(name, count)
+    check_counts(
+        limit=limit, samples=samples, epochs=epochs, batch_size=batch_size, max_tokens=max_tokens
+    )
     io.from_dict({"train.learning_rate": learning_rate})
     problems, model = read_problems(data, "train", limit, seed, instruction), loaded(model, mesh)
     budgeted.require_softmax(model)

@@ -160,7 +160,6 @@ class Job:
         self.config = dataclasses.replace(config, vocab_size=vocab_size)
         self.corpus, self.seed, self.mesh, self.start = corpus, seed, mesh, start
         self.shapes = abstract_model(self.config, corpus.tokenizer)
-        _require_room(self.shapes, mesh)
         if config.train.learn_ranks and config.lrkv_ranks:
             check_searchable(config, config.train)
         self.shapes.check_inputs(np.array([[corpus.largest_id]]))
@@ -170,6 +169,8 @@ class Job:
             raise KvlabError("The hosts differ in their settings or data. Give all the same.")
         with hosts.together():
             self.folder = None if out is None else RunFolder(out, this_run, DEFAULT_SETTINGS)
+        if not (self.folder and config.train.steps in self.folder.checkpoints.steps()):
+            _require_room(self.shapes, mesh)
 
     def run(self, progress: bool, wandb: str | None = None) -> Run:
         task = self._task(self.shapes, functools.partial(self._init, self.config))

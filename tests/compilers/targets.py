@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 TPUS = {"v5e": "v5e:2x2", "v6e": "v6e:2x2"}
 GPUS = {
     "H100": (132, 232448, 233472, "major: 9 feature_extension: ACCELERATED_FEATURES"),
-    "A100": (108, 166912, 167936, "major: 8"),
+    "L4": (58, 101376, 102400, "major: 8 minor: 9"),  # the least shared memory since Ampere
 }
 every_tpu = [pytest.param(name, marks=pytest.mark.tpu_compiler) for name in TPUS]
 every_gpu = [pytest.param(name, marks=pytest.mark.gpu_compiler) for name in GPUS]

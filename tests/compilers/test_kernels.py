@@ -15,7 +15,7 @@ from kvlab.kernels_pallas import (
     gated_delta_rule,
     grouped_matmul,
 )
-from tests.compilers.targets import compile_for, every_gpu, every_tpu, isolated
+from tests.compilers.targets import GPUS, compile_for, every_gpu, every_tpu, isolated
 
 
 def array(*shape, dtype=jnp.bfloat16):
@@ -26,6 +26,7 @@ def compile_kernels(target, at_least, function, *arguments):
     """Also checks that the device's own kernels were chosen, and not the XLA path."""
     text = compile_for(target, function, *arguments).as_text()
     assert len(re.findall(r'custom_call_target="\S*(tpu_custom_call|triton)', text)) >= at_least
+    return text
 
 
 def with_gradients(function):
@@ -49,8 +50,10 @@ def delta_rule(target, per_channel, dtype):
         return x, x, x, g, scalar, state, array(2, time, dtype="int32")
 
     compile_kernels(target, 1, rule, *inputs(1))
-    compile_kernels(target, 2, rule, *inputs(4096))
-    compile_kernels(target, 4, with_gradients(rule), *inputs(4096))
+    compile_kernels(target, 5, with_gradients(rule), *inputs(4096))
+    if target in GPUS and dtype == "bfloat16":  # the kernels read tokens where they lie
+        text = compile_kernels(target, 3, rule, *inputs(4096))
+        assert not re.search(r"= \w+\[[\d,]*,128\]\S* transpose\(", text)
 
 
 def decode_cases(dtype):
@@ -91,14 +94,16 @@ def grouped(target):
         compile_kernels(target, 3, with_gradients(grouped_matmul), rows, weights, sizes)
 
 
-def splash(target):
+def causal(target, dtype):
+    """cuDNN cannot be compiled for without its library, and is not chosen after a past."""
+
     def attend(q, k, v, ids):
         return causal_attention(q, k, v, segment_ids=ids)
 
     for heads, groups, key in ((6, 6, 128), (6, 1, 128), (32, 32, 192), (6, 6, 174), (4, 2, 32)):
-        q, k = array(1, 2048, heads, key), array(1, 2048, groups, key)
-        inputs = (q, k, array(1, 2048, groups, min(key, 128)), array(1, 2048, dtype="int32"))
-        compile_kernels(target, 3, with_gradients(attend), *inputs)
+        q, k = array(1, 2047, heads, key, dtype=dtype), array(1, 2048, groups, key, dtype=dtype)
+        v, ids = array(1, 2048, groups, min(key, 128), dtype=dtype), array(1, 2048, dtype="int32")
+        compile_kernels(target, 3, with_gradients(attend), q, k, v, ids)
 
 
 @pytest.mark.parametrize("target", every_tpu + every_gpu)
@@ -119,6 +124,6 @@ def test_grouped_matmul(target):
     isolated(grouped, target)
 
 
-@pytest.mark.parametrize("target", every_tpu)
-def test_splash_attention(target):
-    isolated(splash, target)
+@pytest.mark.parametrize("target", every_tpu + every_gpu)
+def test_causal_attention(target):
+    isolated(causal, target, "bfloat16")

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import pytest
 
 import kvlab
@@ -53,7 +54,8 @@ def assert_same(ours, theirs):
                 assert (got[0], got[1]) == (pytest.approx(expected[0], abs=1e-3), expected[1])
         else:
             assert ours[0][kind] == pytest.approx(responses, abs=1e-3)
-        assert ours[1][kind] == pytest.approx(theirs[1][kind], rel=1e-3)
+        scores = {name: x for name, x in theirs[1][kind].items() if not isinstance(x, str)}
+        assert {name: ours[1][kind][name] for name in scores} == pytest.approx(scores, rel=1e-3)
 
 
 @pytest.mark.xdist_group("harness")
@@ -65,15 +67,23 @@ def test_smollm2_scores_as_through_the_hugging_face_back_end(chat):
 
 
 def test_policies_and_offloaded_experts_apply(tmp_path):
-    config = trainable_config(
-        max_positions=64, moe={"num_experts": 4, "top_k": 2, "expert_width": 8}
-    )
+    config = trainable_config(max_positions=64, moe={"num_experts": 4, "top_k": 2, "width": 8})
     kvlab.save(kvlab.build(config), tmp_path / "model")
     plain = evaluate("kvlab", base := f"pretrained={tmp_path / 'model'}")
     assert_same(evaluate("kvlab", f"{base},expert_slots=2,policy=h2o,budget=96"), plain)
     tight, _ = evaluate("kvlab", f"{base},policy=h2o,budget=4", kinds=["loglikelihood_rolling"])
     pairs = zip(tight["loglikelihood_rolling"], plain[0]["loglikelihood_rolling"], strict=True)
     assert not any(math.isclose(x, y, abs_tol=1e-3) for x, y in pairs)
+
+
+def test_an_answer_of_one_token_sees_only_what_the_policy_kept():
+    from kvlab.eval.harness import KvlabLM
+
+    model, request = kvlab.build(trainable_config()), (None, list(b"abcdefgh"), [65])
+    policy = kvlab.StreamingLLM(budget=3, sinks=0)
+    ((score, _),) = KvlabLM(model, policy=policy)._loglikelihood_tokens([request])
+    expected = jax.nn.log_softmax(model([list(b"fgh")])[0, -1])[65]  # of one layer, with RoPE
+    assert score == pytest.approx(float(expected), abs=1e-4)
 
 
 def test_a_setting_that_would_be_ignored_is_refused():

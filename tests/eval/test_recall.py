@@ -99,3 +99,9 @@ def test_text_is_generated_and_scored(model):
 def test_what_cannot_be_posed_is_refused(model, task, length, message):
     with pytest.raises(kvlab.KvlabError, match=message):
         kvlab.recall(model, task, length)
+
+
+def test_a_question_is_fitted_to_learned_positions():
+    model = kvlab.build(kvlab.preset("tiny", num_layers=1, positions="learned", max_positions=256))
+    tokens, _ = evaluation._fitted(model, "needle", np.random.default_rng, 256, raw=False)
+    assert 200 < len(tokens) <= 240

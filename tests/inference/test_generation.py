@@ -1,10 +1,13 @@
 import dataclasses
+import re
 
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import kvlab
+from kvlab.attention import linear
 from kvlab.inference.prompts import bucket
 from kvlab.inference.steps import compiled_extend
 from kvlab.model.decoder import abstract_model
@@ -150,3 +153,18 @@ def test_a_step_never_copies_the_cache(attention):
 
     logits = 2 * 6 * 65536 * 4
     assert scratch_bytes(65536) <= scratch_bytes(1024) + 3 * logits
+
+
+def test_one_row_with_a_small_cache_does_not_copy_it_either():
+    model = abstract_model(small_config(attention="gqa"))
+    cache = jax.eval_shape(lambda model: model.init_cache(1, 544), model)
+    step = compiled_extend.lower(model, cache, np.ones((1, 1), np.int32), None, False)
+    assert not re.search(r"f32\[1,2,16,544\]\S* copy\(", step.compile().as_text())
+
+
+@pytest.mark.parametrize("rows", [1, 3, 8, 9])
+def test_a_projection_of_few_rows_is_the_plain_product(rows):
+    layer = linear(48, 20, small_config().layer(0, "float32"), nnx.Rngs(0))
+    x = np.random.default_rng(0).normal(size=(rows, 1, 48))
+    expected = x @ np.asarray(layer.kernel[...], np.float64)
+    np.testing.assert_allclose(layer(x.astype(np.float32)), expected, atol=1e-5)

@@ -55,6 +55,12 @@ def test_cudnn_is_given_only_rows_that_need_no_mask(ids):
     check("gpu", 32, np.repeat(ids, 8)[None], value=16, dtype=jnp.bfloat16, tolerance=0.01)
 
 
+@pytest.mark.parametrize("implementation", ["xla", "gpu"])
+def test_blocks_in_bf16(implementation):
+    ids = np.repeat([1, 2], [100, 500])[None]
+    check(implementation, 600, ids, dtype=jnp.bfloat16, tolerance=0.01)
+
+
 def test_blocks_hold_no_time_by_time_matrix():
     time = 8192
     x = jax.ShapeDtypeStruct((1, time, 1, 16), jnp.float32)

@@ -85,6 +85,17 @@ def test_no_gradient_crosses_documents(implementation, per_channel):
         assert grad[:, 37:88].any(), name
 
 
+@both_decays
+def test_documents_across_the_spans_of_a_long_row(per_channel):
+    ids = np.array([np.repeat([0, 1, 2, 0, 2, 3], [70, 58, 100, 90, 130, 102]), np.ones(550, int)])
+    check("xla", make_inputs(550, per_channel=per_channel, batch=2, heads=1), ids)
+
+
+@both_decays
+def test_wide_heads_are_split_among_a_gpus_programs(per_channel):
+    check("gpu", make_inputs(40, per_channel=per_channel, batch=2, key=128, value=128))
+
+
 def test_pieces_equal_one_call(implementation):
     def run(inputs, cuts):
         tokens = dict(inputs)

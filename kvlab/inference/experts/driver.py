@@ -29,15 +29,18 @@ from kvlab.sharding import MeshLike
 def with_expert_cache(
     model: Decoder | str | Path,
     mesh: MeshLike | None,
-    slots: int | None,
+    slots: "int | ExpertCache | None",
     policy: str | ExpertPolicy | None,
     predictor: RoutePredictor | str | Path | None,
 ) -> tuple[Decoder, "ExpertCache | None"]:
     """The loaded model, and an empty cache for its experts if there are slots."""
+    if isinstance(slots, ExpertCache) and isinstance(model, Decoder):  # a caller's, still warm
+        return model, slots
     if slots is None:
         if policy is not None or predictor is not None:
             raise KvlabError("--expert-policy and --route-predictor need --expert-slots. Add it.")
         return loaded(model, mesh), None
+    assert not isinstance(slots, ExpertCache)
     check_count("expert_slots", slots)
     chosen = policies.expert_policy(policy or ("expertflow" if predictor else policies.DEFAULT))
     if chosen.forecast == "perfect":

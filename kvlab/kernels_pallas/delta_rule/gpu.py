@@ -18,7 +18,10 @@ from kvlab.kernels_pallas.delta_rule.driver import (
     scan_shapes,
     store,
 )
+from kvlab.kernels_pallas.delta_rule.xla import XlaDriver
 from kvlab.kernels_pallas.tiles import power_of_two
+
+_LARGEST_STATE = 32 << 10  # bytes, of which a program can hold two
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,20 @@ class GpuDriver:
             store(outputs, function(*load(inputs)))
 
         sequences, chunks = jax.tree.leaves(tiles)[0].shape[:2]
-        parts = 1
+        table, parts = gpu_blocks(), 1
+        launch, width = {
+            "pair": (table.delta_pair, table.delta_pair_columns),
+            "solve": (table.delta_solve, 0),
+            "solve_backward": (table.delta_solve_backward, 0),
+            "decay_backward": (table.delta_decay_backward, table.delta_decay_backward_columns),
+        }[stage]
         if columns:
-            parts = pl.cdiv(columns[0].shape[-1], getattr(gpu_blocks(), f"delta_{stage}_columns"))
+            parts = pl.cdiv(columns[0].shape[-1], width)
+        elif (
+            stage == "solve_backward"
+            and max(x[0, 0].nbytes for x in jax.tree.leaves(tiles)) > _LARGEST_STATE
+        ):
+            return XlaDriver().map(stage, function, tiles)
 
         def resized(tiles: Tiles, factor: float) -> Tiles:
             def one(x: Array) -> jax.ShapeDtypeStruct:
@@ -68,7 +82,7 @@ class GpuDriver:
         (outputs,) = triton.call(
             kernel,
             f"delta_rule_{stage}",
-            getattr(gpu_blocks(), f"delta_{stage}"),
+            launch,
             self.interpret,
             out_shape=[jax.eval_shape(self._by_token, shapes)],
             grid=(sequences * chunks * parts,),  # only a grid's first axis may pass 65,535
