@@ -143,7 +143,8 @@ def main() -> None:
     draw(results.rows, args.out / "experts.png")
     if not args.untimed:
         some = texts["translation"][: 2 * TABLE_BATCH]
-        results.get("measured", lambda: measured(model, some, quarter, args.new_tokens, predictor))
+        timed = Results(args.out / "measured.json", settings)
+        timed.get("measured", lambda: measured(model, some, quarter, args.new_tokens, predictor))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What earlier releases wrote. The fixtures stay for good: add new ones, and never change these."""
 
+import gzip
 import shutil
 from pathlib import Path
 
@@ -31,3 +32,18 @@ def test_a_format_1_predictor_fits_its_model_and_rates_as_when_written():
     model = kvlab.load(FORMAT_1 / "run", "float32")
     assert (predictor.model, predictor.answer_marker) == (model.fingerprint(), "####")
     assert predictor(np.ones(model.config.width)) == pytest.approx(0.586091, abs=1e-5)
+
+
+def test_a_format_1_route_trace_replays_as_when_written():
+    (run,) = kvlab.replay_routes(FORMAT_1 / "routes/trace.safetensors", 2, expert_policy="lru").runs
+    assert (run.hit_ratio, run.bytes_moved) == (pytest.approx(2 / 3), 4608)
+
+
+def test_a_format_1_route_predictor_fits_its_model_and_predicts_as_when_written(tmp_path):
+    """Its weights are a repeating pattern, so that they pack small."""
+    folder = shutil.copytree(FORMAT_1 / "routes", tmp_path / "routes")
+    weights = gzip.decompress((folder / "route-predictor.safetensors.gz").read_bytes())
+    (folder / "route-predictor.safetensors").write_bytes(weights)
+    options = {"route_predictor": folder, "max_new_tokens": 1}
+    (row,) = kvlab.record_routes(folder / "mixture", ["Line 1"], **options).trace.sequences
+    np.testing.assert_allclose(row.chances[-1, 1], [0.45589, 0.45549, 0.46981, 0.4614], atol=1e-4)

@@ -31,12 +31,14 @@ class ExpertPolicy:
         return batch_size * (2 if self.schedule and batch_size > 1 else 1)
 
 
+# The thresholds were the quickest in replays of Granite on training prompts: a wrong guess takes the
+# link from a copy that is needed.
 POLICIES = {
     "lru": ExpertPolicy(forecast="none", shared=False, ahead=0),  # Cache-MoE, arXiv 2312.17238
-    "history": ExpertPolicy(forecast="history"),
+    "history": ExpertPolicy(forecast="history", threshold=0.9),
     "prefetch-all": ExpertPolicy(forecast="all"),
-    "early-router": ExpertPolicy(forecast="router"),
-    "expertflow": ExpertPolicy(forecast="predictor", schedule=True),  # arXiv 2410.17954
+    "early-router": ExpertPolicy(forecast="router", threshold=0.8),
+    "expertflow": ExpertPolicy(forecast="predictor", schedule=True, threshold=0.8),
     "perfect": ExpertPolicy(forecast="perfect", schedule=True),
 }
 DEFAULT = "early-router"
