@@ -46,21 +46,20 @@ def decoding(ours: Decoder, theirs: Any, batch: int, context: int, limits: Any) 
         cache.update(keys, values, index)
 
     @torch.no_grad()
-    def peer(cache: Any, tokens: list[Any]) -> Any:
-        for _ in range(STEPS):
-            tokens.append(theirs(tokens[-1], past_key_values=cache).logits.argmax(-1))
-        return tokens[-1].cpu()
+    def peer(cache: Any, gaps: list[Any]) -> float:
+        """It is fed kvlab's tokens, so that a tie between two does not part their ways."""
+        tokens = torch.tensor(np.asarray(mine.state.tokens), device=theirs.device).long()
+        for step in range(len(gaps), len(gaps) + STEPS):
+            logits = theirs(tokens[:, step, None], past_key_values=cache).logits[:, 0]
+            gaps.append((logits.amax(1, True) - logits.gather(1, tokens[:, step + 1, None])).max())
+        return float(max(gaps))
 
-    texts = [[torch.ones((batch, 1), dtype=torch.long, device=theirs.device)] for _ in caches]
-    peers = {
-        type(x).__name__: functools.partial(peer, x, y) for x, y in zip(caches, texts, strict=True)
-    }
+    peers = {type(cache).__name__: functools.partial(peer, cache, []) for cache in caches}
     times = {x: y / STEPS for x, y in in_turns({"kvlab": mine, **peers}, ROUNDS, 0).items()}
-    for tokens in texts:
-        if not np.array_equal(mine.state.tokens[:, : len(tokens)], torch.cat(tokens, 1).cpu()):
-            raise SystemExit("The two decoded different tokens.")
+    if not (gap := max(float(x) for run in peers.values() for x in run.args[1])) <= 0.01:
+        raise SystemExit(f"kvlab chose a token whose logit is {gap:.3f} below the peer's best.")
     seconds = {"kvlab": times.pop("kvlab"), "transformers": min(times.values())}
-    return {"seconds": seconds, "caches": times} | mine.floors(limits)
+    return {"seconds": seconds, "caches": times, "logit_gap": gap} | mine.floors(limits)
 
 
 def prefill(ours: Decoder, theirs: Any) -> dict[str, Any]:

@@ -35,11 +35,14 @@ class Decoding:
         room = -(-(steps * calls + 1) // 32) * 32
         self.held = min(context, policy.budget) if policy else context
         memory, prompts = policy and policy.begin(model, batch), np.full(batch, _PROMPT)
-        kept = budgeted.begin(
-            model, memory, prompts, policy, self.held if policy else context + room
-        )
+        capacity = self.held if policy else context + room
+
+        def start(model: Decoder, memory: Any) -> budgeted.Kept:
+            kept = budgeted.begin(model, memory, prompts, policy, capacity)
+            return _filled(kept, self.held, context)
+
         self.state = loop.Decoding(
-            jax.jit(_filled, static_argnums=(1, 2), donate_argnums=0)(kept, self.held, context),
+            jax.jit(start)(model, memory),
             tokens=jnp.ones((batch, room), jnp.int32),
             counts=jnp.ones(batch, jnp.int32),
             running=jnp.ones(batch, bool),
@@ -47,11 +50,15 @@ class Decoding:
             keys=jax.random.split(jax.random.key(0), batch),
             seen=None,
         )
+        self._advance()  # by no step. The state that it returns may compile anew, at the first call
+
+    def _advance(self) -> None:
+        greedy = SamplingConfig(temperature=0)
+        self.state = loop.decode_until(self.model, self.state, self.count, greedy, self.policy)
 
     def __call__(self) -> jax.Array:
         self.count += self.steps
-        greedy = SamplingConfig(temperature=0)
-        self.state = loop.decode_until(self.model, self.state, self.count, greedy, self.policy)
+        self._advance()
         if not self.state.finite or self.count > self.state.tokens.shape[1]:
             raise RuntimeError("The loop stopped early, so its time means nothing.")
         return self.state.counts

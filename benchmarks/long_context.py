@@ -54,8 +54,9 @@ def measure(models: dict[str, Decoder], batch: int, context: int, limits: Any) -
 
 def by_context(models: dict[str, Decoder], context: int, limits: Any) -> dict[str, Any]:
     alone = measure(models, 1, context, limits)
-    hybrids = {name: models[name] for name in HYBRIDS}
-    batched = measure(hybrids, EQUAL_MEMORY, context, limits)["seconds"]
+    batched = {}
+    for name in HYBRIDS:  # one at a time, to fit
+        batched |= measure({name: models[name]}, EQUAL_MEMORY, context, limits)["seconds"]
     return alone | {"equal_memory": {name: x / EQUAL_MEMORY for name, x in batched.items()}}
 
 
