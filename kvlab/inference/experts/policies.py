@@ -31,8 +31,8 @@ class ExpertPolicy:
         return batch_size * (2 if self.schedule and batch_size > 1 else 1)
 
 
-# The thresholds were the quickest in replays of Granite on training prompts: a wrong guess takes the
-# link from a copy that is needed.
+# The thresholds were the quickest in replays of Granite on training prompts: a wrong guess takes
+# the link from a copy that is needed.
 POLICIES = {
     "lru": ExpertPolicy(forecast="none", shared=False, ahead=0),  # Cache-MoE, arXiv 2312.17238
     "history": ExpertPolicy(forecast="history", threshold=0.9),
