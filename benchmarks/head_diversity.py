@@ -1,6 +1,6 @@
 """The LRKV paper's figure of head diversity, from six-head models that it trains.
 
-    python -m benchmarks.head_diversity TEXT --out FOLDER [--workers 7]
+    python -m benchmarks.head_diversity TEXT --out FOLDER [--workers 6]
 
 The ranks and MLA's latent are the same shares of a head as in the paper.
 """
@@ -19,8 +19,7 @@ def models(head: int) -> dict[str, dict[str, Any]]:
         return {"attention": "lrkv", "lrkv.key_rank": rank, "lrkv.value_rank": rank}
 
     named = {"mha": {"attention": "mha"}} | {f"lrkv-{x}": lrkv(x) for x in (head // 8, head // 2)}
-    named |= {name: {"attention": name} for name in ("mqa", "mla", "gqa")}
-    return named | {"lrkv-learned": lrkv(head // 8) | {"train.learn_ranks": True}}
+    return named | {name: {"attention": name} for name in ("mqa", "mla", "gqa")}
 
 
 def train(name: str, args: argparse.Namespace) -> dict[str, Any]:
@@ -30,7 +29,7 @@ def train(name: str, args: argparse.Namespace) -> dict[str, Any]:
     settings |= {"mla.latent": head, "mla.rope_dim": head // 2, "train.val_every": args.steps}
     settings |= {"train.muon_learning_rate": 0.02} | models(head)[name]
     run = kvlab.fit("tiny", args.data, steps=args.steps, settings=settings, out=args.out / name)
-    return {"val_loss": run.val_loss, "params": run.params, "ranks": run.model.config.lrkv_ranks}
+    return {"val_loss": run.val_loss, "params": run.params}
 
 
 def main() -> None:
@@ -45,7 +44,7 @@ def main() -> None:
     results = Results(args.out / "training.json", {})
     for name, row in zip(names, rows, strict=True):
         results.get(name, row.copy)
-    in_figure = {name: args.out / name for name in names[:-1]}
+    in_figure = {name: args.out / name for name in names}
     kvlab.pca(in_figure, data=args.data, max_tokens=2048, dtype="float32", out=args.out / "pca")
 
 
