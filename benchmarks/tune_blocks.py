@@ -40,7 +40,7 @@ CASES = {
     "grouped backward": cases.grouped(49152, 64, 2048, 1536).with_backward(),
 }
 LAUNCHES = [(4, 2), (4, 3), (8, 2), (8, 3)]
-DECODES = [(slots, size, 64, 1056, 4, 2) for slots in (32, 64, 128) for size in (72, 100, 200)]
+DECODES = [(slots, size, 32, 1056, 4, 2) for slots in (32, 64, 128) for size in (72, 100, 200)]
 # Each is tried alone. A file of changes maps a case to a list of {field: value} instead.
 OPTIONS: dict[str, list[Any]] = {
     "delta_chunk": [32, 64],

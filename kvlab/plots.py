@@ -55,6 +55,7 @@ def panels(count: int, width: float = 5, stacked: bool = False) -> tuple[Figure,
     for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)
         ax.grid(alpha=0.25)
+        ax.set_axisbelow(True)
     return figure, axes
 
 

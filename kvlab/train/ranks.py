@@ -129,6 +129,6 @@ def rank_figure(config: Config) -> Figure:
         where = layers + 0.4 * place - 0.2
         ax.bar(where, ranks[:, place], 0.4, color=plots.colour("lrkv"), alpha=alpha, label=side)
     ax.set(title="LRKV's ranks", xlabel="Layer", ylabel=f"Rank, of {config.head_dim}")
-    ax.locator_params(integer=True)
+    ax.locator_params(integer=True, min_n_ticks=1)
     ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure

@@ -30,11 +30,11 @@ def read(path, rows, seed=0):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet"])
 def test_gold_answers_in_every_kind_of_file(tmp_path, name):
-    stored = ["So 540 * 2.\n#### 1,080", "025", "70.0", "", r"$\frac{1}{2}$", "1,2"]
+    stored = ["So 540 * 2.\n#### 1,080", "025", "70.0", "", r"$\frac{1}{2}$", "1, 2"]
     problems = read(
         tmp_path / name, [{"Problem": 'Say; "what",\nthen?', "Answer": x} for x in stored]
     )
-    assert [x.gold for x in problems] == ["1080", "25", "70", None, r"$\frac{1}{2}$", "1,2"]
+    assert [x.gold for x in problems] == ["1080", "25", "70", None, r"$\frac{1}{2}$", "1, 2"]
     assert problems[0].prompt == 'Say; "what",\nthen?'
 
 

@@ -78,7 +78,7 @@ def test_a_trained_model_recalls_until_a_policy_evicts_the_answer():
     settings |= {"train.val_every": 1000, "train.muon_learning_rate": 0.01}
     model = kvlab.fit("tiny", "generated:mqar", steps=200, batch_size=64, settings=settings).model
     assert kvlab.recall(model, "mqar", 8, batch_size=64).accuracy[8] > 0.4  # chance is 1 in 129
-    policy = kvlab.StreamingLLM(budget=2, sinks=0)
+    policy = kvlab.StreamingLLM(budget=2, sinks=1)  # the first key and the query, but no value
     assert kvlab.recall(model, "mqar", 8, batch_size=64, policy=policy).accuracy[8] < 0.1
 
 

@@ -20,6 +20,8 @@ from kvlab.kernels_pallas.decode import tile
 from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged, value_parts
 from kvlab.kernels_pallas.tiles import iota, pad_to, power_of_two
 
+_QUERY_BYTES = 1152  # of the head that the table's count of heads is for: MLA's 576 in bf16
+
 
 class Plan(NamedTuple):
     heads: int  # in a program
@@ -49,7 +51,7 @@ def _plan(scores: Scores, values: Values) -> Plan:
 
     # A program's sums stay in registers, and its queries in shared memory.
     row_bytes = sum(power_of_two(q.shape[2]) * cached[0].itemsize for q in scores.queries)
-    most = min(max(sizes), table.heads, max(table.heads * 1152 // row_bytes, 16))
+    most = min(max(sizes), table.heads, max(table.heads * _QUERY_BYTES // row_bytes, 16))
     counts = [
         count
         for count in range(most, 0, -1)
@@ -60,7 +62,7 @@ def _plan(scores: Scores, values: Values) -> Plan:
     while slots > 16 and block_bytes(count, slots) > room:
         slots //= 2
     splits = max(table.programs // (batch * heads // count), 1)
-    launch = Launch(8 if count > 32 else table.warps, table.stages)
+    launch = Launch(table.warps, table.stages)
     return Plan(count, slots, min(splits, pl.cdiv(cached[0].shape[-1], slots)), launch)
 
 
