@@ -63,7 +63,9 @@ def assert_same(ours, theirs):
 def test_smollm2_scores_as_through_the_hugging_face_back_end(chat):
     arguments = f"pretrained={MODEL},dtype=float32,max_length=48"  # the last row is longer
     options = {"kinds": ["multiple_choice"], "apply_chat_template": True} if chat else {}
-    assert_same(evaluate("kvlab", arguments, **options), evaluate("hf", arguments, **options))
+    # In float32, torch's softmax drifts by 1e-5 a token, which a long text adds up.
+    theirs = evaluate("hf", f"{arguments},softmax_dtype=float64", **options)
+    assert_same(evaluate("kvlab", arguments, **options), theirs)
 
 
 def test_policies_and_offloaded_experts_apply(tmp_path):

@@ -16,7 +16,7 @@ from jax.experimental.pallas import triton as pltriton
 
 from kvlab.kernels_pallas import triton
 from kvlab.kernels_pallas.blocks import Launch, gpu_blocks
-from kvlab.kernels_pallas.decode import tile
+from kvlab.kernels_pallas.decode import tile, xla
 from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged, value_parts
 from kvlab.kernels_pallas.tiles import iota, pad_to, power_of_two
 
@@ -30,8 +30,8 @@ class Plan(NamedTuple):
     launch: Launch
 
 
-def _plan(scores: Scores, values: Values) -> Plan:
-    """As many heads as share something cached, while their block fits shared memory."""
+def _plan(scores: Scores, values: Values) -> Plan | None:
+    """As many heads as share something cached, while their block fits shared memory. Or None."""
     batch, heads, _ = scores.queries[0].shape
     table = gpu_blocks().decode_rebuilt
     if isinstance(scores, DotScores):
@@ -57,10 +57,13 @@ def _plan(scores: Scores, values: Values) -> Plan:
         for count in range(most, 0, -1)
         if heads % count == 0 and all(count % size == 0 or size % count == 0 for size in sizes)
     ]
-    slots, room = table.slots, table.kibibytes << 10
+    # A float32 operand is held as two TF32 terms.
+    slots, room = table.slots, (table.kibibytes << 10) * 2 // cached[0].itemsize
     count = next(n for n in counts if block_bytes(n, slots) <= max(room, block_bytes(1, slots)))
     while slots > 16 and block_bytes(count, slots) > room:
         slots //= 2
+    if block_bytes(count, slots) > room:
+        return None
     splits = max(table.programs // (batch * heads // count), 1)
     launch = Launch(table.warps, table.stages)
     return Plan(count, slots, min(splits, pl.cdiv(cached[0].shape[-1], slots)), launch)
@@ -71,6 +74,8 @@ def attend(
 ) -> tuple[tile.Running, Array | None]:
     batch, heads, _ = scores.queries[0].shape
     capacity, plan = scores.keys[0].shape[-1], _plan(scores, values)
+    if plan is None:
+        return xla.attend(scores, values, lengths, keep_logits)
     widths = [part.shape[2] for part in value_parts(scores, values)]
     rows, teams = power_of_two(plan.heads), heads // plan.heads
     key_scale = None
