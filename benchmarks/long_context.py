@@ -54,7 +54,7 @@ def measure(models: dict[str, Decoder], batch: int, context: int, limits: Any) -
 
 def by_context(models: dict[str, Decoder], context: int, limits: Any) -> dict[str, Any]:
     alone = measure(models, 1, context, limits)
-    batched = {}
+    batched: dict[str, float] = {}
     for name in HYBRIDS:  # one at a time, to fit
         batched |= measure({name: models[name]}, EQUAL_MEMORY, context, limits)["seconds"]
     return alone | {"equal_memory": {name: x / EQUAL_MEMORY for name, x in batched.items()}}

@@ -116,3 +116,9 @@ def test_a_continental_number_is_not_guessed(tmp_path, answer):
     assert read_problems(path, "test", 1, 0, "")[0].gold == "0.125"
     with pytest.raises(kvlab.KvlabError, match=r"line 3: .* decimal comma"):
         read_problems(path, "test", None, 0, "")
+
+
+def test_a_row_of_totals_is_not_scored(tmp_path):
+    (tmp_path / "a.csv").write_text("question,answer\na,1\nTotal,1\n")
+    with pytest.raises(kvlab.KvlabError, match=r"line 3: .* total"):
+        read_problems(tmp_path / "a.csv", "test", None, 0, "")

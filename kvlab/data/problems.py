@@ -69,6 +69,8 @@ def _parse(
         raise KvlabError(
             f"no `problem` or `question` text among {list(fields)}. Add or rename one."
         )
+    if re.fullmatch(r"(?i)\s*(grand )?(total|sum):?\s*", question):
+        raise KvlabError("this is a spreadsheet's total, and no problem. Delete the row.")
     if "correct_answer" in fields:  # GPQA
         names = ["correct_answer", *(f"incorrect_answer_{n}" for n in (1, 2, 3))]
         if not all(texts := [_text(fields.get(name)) for name in names]):

@@ -15,6 +15,7 @@ from kvlab.kernels_pallas import (
     gated_delta_rule,
     grouped_matmul,
 )
+from kvlab.kernels_pallas.grouped.api import TPU_HAS_RAGGED_DOT
 from tests.compilers.targets import GPUS, compile_for, every_gpu, every_tpu, isolated
 
 
@@ -87,12 +88,15 @@ def decode(target, dtype):
 
 def grouped(target):
     """Kimi Linear's experts, for one token and for a training row."""
-    sizes = array(256, dtype="int32")
+    sizes, is_kernel = array(256, dtype="int32"), target in GPUS or TPU_HAS_RAGGED_DOT
     for dtype in ("bfloat16", "float32"):
         weights = array(256, 2304, 1024, dtype=dtype)
-        compile_kernels(target, 1, grouped_matmul, array(8, 2304, dtype=dtype), weights, sizes)
+        token = array(8, 2304, dtype=dtype)
+        compile_kernels(target, is_kernel, grouped_matmul, token, weights, sizes)
         rows = array(8 * 4096, 2304, dtype=dtype)
-        compile_kernels(target, 3, with_gradients(grouped_matmul), rows, weights, sizes)
+        gradient = with_gradients(grouped_matmul)
+        text = compile_kernels(target, 3 * is_kernel, gradient, rows, weights, sizes)
+        assert "[256,32768," not in text  # every row by every group
 
 
 def causal(target, dtype):

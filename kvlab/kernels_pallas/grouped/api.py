@@ -17,6 +17,9 @@ from kvlab.kernels_pallas.tiles import pad_to, precision_for, round_up
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
+# JAX 0.12's TPU compiler multiplies every row by every group instead. 0.11's is unchecked.
+TPU_HAS_RAGGED_DOT = jax.__version_info__ < (0, 11)
+
 
 def grouped_matmul(
     x: Float[Array, "row input"],
@@ -45,7 +48,7 @@ def _run(x: Array, weights: Array, sizes: Array, backend: Backend) -> Array:
     x = jnp.where(used, x, 0)
     if backend.name == "reference":
         out = reference.multiply(x, weights, sizes)
-    elif backend.name == "tpu":
+    elif backend.name == "tpu" and TPU_HAS_RAGGED_DOT:
         rows = pad_to(x, 0, round_up(len(x), TPU.grouped_rows))
         out = lax.ragged_dot(rows, weights.astype(x.dtype), sizes, precision_for(x.dtype))[: len(x)]
     else:
@@ -54,7 +57,7 @@ def _run(x: Array, weights: Array, sizes: Array, backend: Backend) -> Array:
 
 
 def _kernel(backend: Backend, name: str) -> Any:
-    if backend.name == "xla":
+    if backend.name != "gpu":
         return getattr(xla, name)
     from kvlab.kernels_pallas.grouped import gpu
 
