@@ -95,7 +95,9 @@ def grouped(target):
         compile_kernels(target, is_kernel, grouped_matmul, token, weights, sizes)
         rows = array(8 * 4096, 2304, dtype=dtype)
         gradient = with_gradients(grouped_matmul)
-        text = compile_kernels(target, 3 * is_kernel, gradient, rows, weights, sizes)
+        text = compile_kernels(
+            target, 2 * is_kernel + (target in GPUS), gradient, rows, weights, sizes
+        )
         assert "[256,32768," not in text  # every row by every group
 
 

@@ -48,15 +48,21 @@ def _run(x: Array, weights: Array, sizes: Array, backend: Backend) -> Array:
     x = jnp.where(used, x, 0)
     if backend.name == "reference":
         out = reference.multiply(x, weights, sizes)
-    elif backend.name == "tpu" and TPU_HAS_RAGGED_DOT:
-        rows = pad_to(x, 0, round_up(len(x), TPU.grouped_rows))
-        out = lax.ragged_dot(rows, weights.astype(x.dtype), sizes, precision_for(x.dtype))[: len(x)]
     else:
         out = _tiled(backend, x, weights, sizes)
     return jnp.where(used, out, 0)
 
 
+def _ragged(x: Array, weights: Array, sizes: Array, transposed: bool) -> Array:
+    rows = pad_to(x, 0, round_up(len(x), TPU.grouped_rows))
+    matrices = (weights.mT if transposed else weights).astype(x.dtype)
+    return lax.ragged_dot(rows, matrices, sizes, precision_for(x.dtype))[: len(x)]
+
+
 def _kernel(backend: Backend, name: str) -> Any:
+    # Not for the weights' gradient, which the compiler makes dense.
+    if (backend.name, name) == ("tpu", "multiply") and TPU_HAS_RAGGED_DOT:
+        return _ragged
     if backend.name != "gpu":
         return getattr(xla, name)
     from kvlab.kernels_pallas.grouped import gpu
