@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import kvlab
+from kvlab.attention.base import VARIANTS
 from kvlab.data import hub
 from tests.cli.support import run
 from tests.support import TEXT, trainable_config
@@ -93,6 +94,8 @@ def test_a_page_runs(page, stand_ins, monkeypatch, capsys):
     monkeypatch.setattr(hub, "download", lambda *_: stand_in)
     monkeypatch.delitem(sys.modules, "mine", raising=False)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setitem(VARIANTS, "tied", None)  # so that whatever was there comes back
+    del VARIANTS["tied"]  # the manual's example has the name of the tests' own plugin
     names = {"kvlab": kvlab, "model": kvlab.load("MODEL"), "prompts": ["One", "Two"]}
     names["tokens"] = np.ones((1, 4), int)
     for kind, code, _ in filter(lambda block: block[2], blocks(page)):
