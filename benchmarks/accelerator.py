@@ -133,8 +133,8 @@ def main() -> None:
     kernel = choose(None).name
     shrink = args.shrink or (32 if jax.default_backend() == "cpu" else 1)
     results = Results(args.out / "accelerator.json", {"shrink": shrink})
-    limits = results.get("ceilings", lambda: ceilings("bfloat16"))
     cases = {name: case for name, case in timings(shrink).items() if args.only in name}
+    limits = results.get("ceilings", lambda: ceilings("bfloat16")) if cases else {}
     contenders = dict.fromkeys((kernel, "xla"))
     with ThreadPoolExecutor() as pool:  # compiles side by side, and ends before anything is timed
         checked = {

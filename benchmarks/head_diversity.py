@@ -6,11 +6,11 @@ The ranks and MLA's latent are the same shares of a head as in the paper.
 """
 
 import argparse
+import functools
 from pathlib import Path
 from typing import Any
 
 import kvlab
-from benchmarks.results import Results
 from benchmarks.side_by_side import run_all
 
 
@@ -40,10 +40,9 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     names = list(models(args.head_dim))
-    rows = run_all(train, [(name, args) for name in names], args.workers)
-    results = Results(args.out / "training.json", {})
-    for name, row in zip(names, rows, strict=True):
-        results.get(name, row.copy)
+    jobs = {name: functools.partial(train, name, args) for name in names}
+    settings = {x: getattr(args, x) for x in ("data", "steps", "layers", "head_dim")}
+    run_all(jobs, args.workers, args.out / "training.json", settings)
     in_figure = {name: args.out / name for name in names}
     kvlab.pca(in_figure, data=args.data, max_tokens=2048, dtype="float32", out=args.out / "pca")
 

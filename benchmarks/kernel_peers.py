@@ -15,11 +15,16 @@ from benchmarks.kernel_cases import with_gradients
 def fla_kda(bounded: bool, *inputs: Array) -> Callable[[], Any]:
     """flash-linear-attention, on the same memory. `bounded` promises log decays above -5."""
     import torch
-    from fla.ops.kda import chunk_kda
 
     *tokens, state = map(torch.from_dlpack, jax.block_until_ready(inputs))
-    options = {"initial_state": state, "output_final_state": True, "safe_gate": bounded}
-    return torch.no_grad()(functools.partial(chunk_kda, *tokens, **options))
+
+    @torch.no_grad()
+    def run() -> Any:
+        from fla.ops.kda import chunk_kda
+
+        return chunk_kda(*tokens, initial_state=state, output_final_state=True, safe_gate=bounded)
+
+    return run
 
 
 def wait(result: Any) -> Any:
@@ -55,9 +60,10 @@ def peers(name: str, inputs: tuple) -> dict[str, Callable[[], Any]]:
         add("cuDNN", cudnn)
     if name in ("Experts", "Experts, 8 rows"):
         add("ragged_dot", lax.ragged_dot)
+    for peer, work in list(found.items()):
         try:
-            jax.block_until_ready(found["ragged_dot"]())
-        except jax.errors.JaxRuntimeError as error:  # it may multiply every row by every group
-            print(f"ragged_dot is left out: {error!s:.100}")
-            del found["ragged_dot"]
+            wait(work())
+        except Exception as error:  # ragged_dot, for one, may multiply every row by every group
+            print(f"{peer} is left out: {error!r:.300}")
+            del found[peer]
     return found

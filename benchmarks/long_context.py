@@ -9,6 +9,7 @@ The weights are random, and caches start full of random numbers. `--recall` take
 import argparse
 import functools
 import statistics
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,9 @@ def model_of(**settings: Any) -> Decoder:
 
 
 def measure(models: dict[str, Decoder], batch: int, context: int, limits: Any) -> dict[str, Any]:
-    runs = {x: Decoding(model, batch, context, STEPS, ROUNDS + 1) for x, model in models.items()}
+    with ThreadPoolExecutor(1 if ON_CPU else None) as pool:  # to compile side by side
+        begun = pool.map(lambda x: Decoding(x, batch, context, STEPS, ROUNDS + 1), models.values())
+        runs = dict(zip(models, begun, strict=True))
     floors = {name: run.floors(limits) for name, run in runs.items()}
     return {"seconds": per_step(runs, ROUNDS), "floors": floors}
 

@@ -4,13 +4,13 @@ python -m benchmarks.recall_training --out FOLDER [--workers 15]
 """
 
 import argparse
+import functools
 import itertools
 import time
 from pathlib import Path
 from typing import Any
 
 import kvlab
-from benchmarks.results import Results
 from benchmarks.side_by_side import run_all
 from kvlab.data.recall import TASKS
 
@@ -19,11 +19,11 @@ LENGTHS = (64, 128, 256)
 SETTINGS = {
     **{"context": 256, "width": 256, "num_heads": 2, "head_dim": 128, "mlp_width": 512},
     "mla": {"latent": 128, "rope_dim": 32},
-    "train": {"batch_size": 64, "muon_learning_rate": 0.01, "learning_rate": 0.003},
+    "train": {"batch_size": 64, "muon_learning_rate": 0.02, "learning_rate": 0.01},
 }
 
 
-def train_and_score(variant: str, task: str, steps: int, out: Path) -> dict[str, Any]:
+def train_and_score(variant: str, task: str, steps: int) -> dict[str, Any]:
     started = time.perf_counter()
     run = kvlab.fit(
         "tiny",
@@ -31,11 +31,9 @@ def train_and_score(variant: str, task: str, steps: int, out: Path) -> dict[str,
         attention=variant,
         steps=steps,
         settings=SETTINGS | {"train.val_every": steps // 4, "train.warmup_steps": 50},
-        out=out / f"{variant}-{task}",
     )
     seconds = time.perf_counter() - started
     scores = kvlab.recall(run.model, task, LENGTHS, samples=256, batch_size=256, progress=False)
-    print(variant, task, scores.accuracy, flush=True)
     return {"accuracy": scores.accuracy, "val_loss": run.val_loss, "seconds": seconds}
 
 
@@ -45,11 +43,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--workers", type=int, default=1)
     args = parser.parse_args()
-    pairs = list(itertools.product(VARIANTS, TASKS))
-    rows = run_all(train_and_score, [(*x, args.steps, args.out) for x in pairs], args.workers)
-    results = Results(args.out / "recall.json", {"steps": args.steps})
-    for pair, row in zip(pairs, rows, strict=True):
-        results.get(" ".join(pair), row.copy)
+    jobs = {
+        f"{variant} {task}": functools.partial(train_and_score, variant, task, args.steps)
+        for variant, task in itertools.product(VARIANTS, TASKS)
+    }
+    run_all(jobs, args.workers, args.out / "recall.json", {"steps": args.steps})
 
 
 if __name__ == "__main__":

@@ -2,13 +2,24 @@
 
 import multiprocessing
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
 from typing import Any
 
+from benchmarks.results import Results
 
-def run_all(function: Callable[..., Any], jobs: Iterable[tuple], workers: int) -> list[Any]:
-    if workers == 1:
-        return [function(*job) for job in jobs]
+
+def run_all(
+    jobs: Mapping[str, Callable[[], Any]], workers: int, path: Path, settings: Mapping[str, Any]
+) -> None:
+    """Keeps each job's result in `path` as it ends, and skips those that are there."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    with multiprocessing.get_context("spawn").Pool(workers) as pool:
-        return pool.starmap(function, jobs, chunksize=1)
+    results = Results(path, settings)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        names = {pool.submit(job): name for name, job in jobs.items() if name not in results.rows}
+        for job in as_completed(names):
+            if not job.exception():
+                results.get(names[job], job.result)
+    for job in names:
+        job.result()  # raises, now that the others are safe
