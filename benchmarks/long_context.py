@@ -95,10 +95,10 @@ def main() -> None:
     results = Results(args.out / "long_context.json", SHAPES)
     models = {name: model_of(attention=name) for name in (*HYBRIDS, "mla")}
     limits = results.get("ceilings", lambda: ceilings(models["mla"].dtype))
-    for context in reversed(CONTEXTS):
-        results.get(str(context), functools.partial(by_context, models, context, limits))
     rivals = {name: model_of(**settings) for name, settings in AGAINST_MHA.items()}
     results.get("against MHA", lambda: measure(rivals, 1 if ON_CPU else 8, 32768, limits))
+    for context in reversed(CONTEXTS):
+        results.get(str(context), functools.partial(by_context, models, context, limits))
     draw(results, args.recall)
 
 
