@@ -31,6 +31,7 @@ class XlaBlocks:
     delta_chunk: int = 64
     delta_span: int | None = None  # tokens whose chunks are prepared together; None: all
     decode_slots: int = 256
+    decode_long_slots: int | None = None  # in a block of a latent that outgrows the chip's cache
     causal_tokens: tuple[int, int] = (512, 512)  # queries, keys
     few_rows: int = 0  # up to which a projection is multiplied in thin pieces
 
@@ -68,7 +69,9 @@ class GpuBlocks:
     grouped: Launch = Launch(4, 2)
 
 
-CPU = XlaBlocks(delta_chunk=16, delta_span=64, causal_tokens=(128, 256), few_rows=8)
+CPU = XlaBlocks(
+    delta_chunk=16, delta_span=256, decode_long_slots=2048, causal_tokens=(128, 256), few_rows=8
+)
 TPU = TpuBlocks()
 GPUS = {
     "H100": GpuBlocks(

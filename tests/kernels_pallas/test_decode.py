@@ -29,6 +29,11 @@ def test_groups_that_straddle_blocks_of_heads(implementation):
     check(implementation, *make_case("lrkv-scaled", [20], 24, heads=42, groups=7), [20])
 
 
+@pytest.mark.parametrize("lengths", [[16500, 16500], [2049, 0]])
+def test_a_long_latent_in_large_blocks(lengths):
+    check("xla", *make_case("mla", lengths, 16500), lengths)
+
+
 def test_a_gpu_program_folds_several_blocks():
     lengths = [300, 129] * 64
     check("gpu", *make_case("mqa", lengths, 300, heads=1, key=2, value=2), lengths)

@@ -71,8 +71,9 @@ def test_segments_and_padding_anywhere(implementation, per_channel):
 
 @both_decays
 def test_no_gradient_crosses_documents(implementation, per_channel):
-    inputs = make_inputs(128, per_channel=per_channel, heads=1)
-    ids = np.repeat([1, 2, 3], [37, 51, 40])[None]
+    time = 550 if implementation == "xla" else 128  # long enough for its spans
+    inputs = make_inputs(time, per_channel=per_channel, heads=1)
+    ids = np.repeat([1, 2, 3], [37, 51, time - 88])[None]
 
     def second_loss(inputs):
         out, _ = gated_delta_rule(**inputs, segment_ids=ids, implementation=implementation)
@@ -89,6 +90,18 @@ def test_no_gradient_crosses_documents(implementation, per_channel):
 def test_documents_across_the_spans_of_a_long_row(per_channel):
     ids = np.array([np.repeat([0, 1, 2, 0, 2, 3], [70, 58, 100, 90, 130, 102]), np.ones(550, int)])
     check("xla", make_inputs(550, per_channel=per_channel, batch=2, heads=1), ids)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_spans_on_either_side_of_mild_decay(dtype):
+    inputs = make_inputs(550, heads=1)
+    inputs |= {name: inputs[name].astype(dtype) for name in "qkv"}
+    sudden = np.full_like(inputs["g"], -0.01)
+    sudden[:, ::16] = -79
+    last_span_strong = np.where(np.arange(550)[:, None, None] < 512, inputs["g"], -100)
+    for decay in (-4.99, -5.01, -20, sudden, last_span_strong):
+        g = np.full_like(sudden, decay)
+        check("xla", inputs | {"g": g}, **({"tolerances": BF16} if dtype == jnp.bfloat16 else {}))
 
 
 @both_decays

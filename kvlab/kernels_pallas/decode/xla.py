@@ -1,10 +1,11 @@
 """Decode attention in XLA: over the whole cache at once, or over its filled blocks.
 
 XLA copies a slice before it multiplies it, so a block costs several times more for each slot.
-Blocks are for a cache that is mostly empty, for keys that are rebuilt, and for when an empty slot
-held something that is not finite.
+Blocks are for a cache that is mostly empty, for keys that are rebuilt, for when an empty slot held
+something that is not finite, and for a long latent, which the whole form would fetch twice.
 """
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -34,7 +35,7 @@ def attend(scores: Scores, values: Values, lengths: Array, keep_logits: bool) ->
         logits, filled = _logits(scores), jnp.arange(capacity) < lengths[:, None, None]
         return _update(nothing()[0], logits, filled, parts), logits if keep_logits else None
 
-    def fold(index: Array, carry: Carry) -> Carry:
+    def fold(block: int, clean: bool, index: Array, carry: Carry) -> Carry:
         running, all_logits = carry
         # A ragged last block is moved back to fit, and its slots already seen are masked.
         start = jnp.minimum(index * block, capacity - block)
@@ -47,18 +48,23 @@ def attend(scores: Scores, values: Values, lengths: Array, keep_logits: bool) ->
         logits = _logits(scores.map(unchanged, read, unchanged))
         if all_logits is not None:
             all_logits = lax.dynamic_update_slice_in_dim(all_logits, logits, start, axis=2)
-        masked = [jnp.where(filled[:, None], read(part), 0) for part in parts]
-        return _update(running, logits, filled, masked), all_logits
+        tiles = [jnp.where(filled[:, None], read(x), 0) if clean else read(x) for x in parts]
+        return _update(running, logits, filled, tiles), all_logits
 
-    blocks = (lengths.max() + block - 1) // block
+    def in_blocks(block: int, clean: bool, slots: Array, start: Carry) -> Carry:
+        return lax.fori_loop(0, -(-slots // block), functools.partial(fold, block, clean), start)
+
+    longest, long_block = lengths.max(), xla_blocks().decode_long_slots
     if not isinstance(scores, DotScores):
-        return lax.fori_loop(0, blocks, fold, nothing())
-    # Even for a small cache: outside a conditional, XLA copies it to fuse its update.
-    done = _BLOCK_COST * block * blocks >= capacity
-    running, logits = lax.cond(done, whole, nothing)
+        return in_blocks(block, True, longest, nothing())
+    if values is None and long_block and capacity >= 8 * long_block:
+        done, (running, logits) = jnp.array(True), in_blocks(long_block, False, longest, nothing())
+    else:  # even for a small cache: outside a conditional, XLA copies it to fuse its update
+        done = _BLOCK_COST * jnp.maximum(longest, block) >= capacity
+        running, logits = lax.cond(done, whole, nothing)
     done &= jnp.isfinite(sum(x.sum() for x in running.sums))
     running = jax.tree.map(lambda x, empty: jnp.where(done, x, empty), running, nothing()[0])
-    return lax.fori_loop(0, jnp.where(done, 0, blocks), fold, (running, logits))
+    return in_blocks(block, True, jnp.where(done, 0, longest), (running, logits))
 
 
 def _update(running: Running, logits: Array, filled: Array, parts: Sequence[Array]) -> Running:

@@ -23,8 +23,9 @@ def run(
     state: Array,
     document: Array,
     scale: float,
+    mild: bool = False,
 ) -> tuple[Array, Array]:
-    """Takes the arguments of `reference.recurrence`."""
+    """Takes the arguments of `reference.recurrence`. `mild` promises what `mild_pairs` needs."""
     batch, time, heads, key = k.shape
     value, per_channel = v.shape[-1], g.shape[-1] > 1
     key_width, value_width = driver.padded_width(key), driver.padded_width(value)
@@ -50,7 +51,7 @@ def run(
         document = pad_to(document, 1, length, mode="edge").reshape(batch, -1, 1, size)
         incoming = jnp.pad(document[:, :-1, :, -1:], ((0, 0), (1, 0), (0, 0), (0, 0)))
         document = jnp.repeat(document - incoming, heads, axis=0)
-        state, out = _chunks(driver, scale, state, tile.Chunk(q, k, g, beta, document), v)
+        state, out = _chunks(driver, scale, mild, state, tile.Chunk(q, k, g, beta, document), v)
     out = out.reshape(batch, heads, length, value_width).swapaxes(1, 2)[:, :time, :, :value]
     state = state.reshape(batch, heads, key_width, value_width)[..., :key, :value]
     return out.astype(v.dtype), state
@@ -62,43 +63,43 @@ def _per_channel(g: Array) -> bool:
 
 
 def _prepare(
-    driver: Driver, scale: float, chunks: tile.Chunk, for_backward: bool
+    driver: Driver, scale: float, mild: bool, chunks: tile.Chunk, for_backward: bool
 ) -> tuple[tile.Transition, tile.Solved | None]:
     def solve(*inputs: Any) -> Tiles:
         matrices, solved = tile.solve(*inputs, scale=scale, dtype=k.dtype)  # type: ignore[misc]
         return matrices, solved if for_backward else None
 
     q, k, g, beta, document = chunks
-    pair = functools.partial(tile.pair, scale=scale)
+    pair = functools.partial(tile.pair, scale=scale, mild=mild)
     inputs, whole = (document, q, k, g), 1 if _per_channel(g) else 4
     scores, edges = driver.map("pair", pair, inputs[:whole], inputs[whole:])
     matrices, solved = driver.map("solve", solve, (scores, beta, document))
     return tile.Transition(edges, *matrices), solved
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _chunks(
-    driver: Driver, scale: float, state: Array, chunks: tile.Chunk, v: Array
+    driver: Driver, scale: float, mild: bool, state: Array, chunks: tile.Chunk, v: Array
 ) -> tuple[Array, Array]:
     # A kernel's unused outputs are still written, so drop them inside it.
     def advance(*inputs: Any) -> tuple[Array, Array]:
         state, (out, _, _) = tile.advance(*inputs)
         return state, out
 
-    transitions, _ = _prepare(driver, scale, chunks, for_backward=False)
+    transitions, _ = _prepare(driver, scale, mild, chunks, for_backward=False)
     return driver.scan(advance, state, transitions, v)
 
 
 def _chunks_forward(
-    driver: Driver, scale: float, state: Array, chunks: tile.Chunk, v: Array
+    driver: Driver, scale: float, mild: bool, state: Array, chunks: tile.Chunk, v: Array
 ) -> tuple[tuple[Array, Array], Tiles]:
-    transitions, solved = _prepare(driver, scale, chunks, for_backward=True)
+    transitions, solved = _prepare(driver, scale, mild, chunks, for_backward=True)
     state, (out, errors, states) = driver.scan(tile.advance, state, transitions, v)
     return (state, out), (chunks, transitions, solved, errors, states)
 
 
 def _chunks_backward(
-    driver: Driver, scale: float, saved: Tiles, cotangents: tuple[Array, Array]
+    driver: Driver, scale: float, mild: bool, saved: Tiles, cotangents: tuple[Array, Array]
 ) -> tuple[Array, tile.Chunk, Array]:
     (q, k, g, beta, document), transitions, solved, errors, states = saved
     d_state, d_out = cotangents
@@ -112,7 +113,10 @@ def _chunks_backward(
     )
     inputs, whole = (document, d_pairs, g, q, k, d_edges), 2 if _per_channel(g) else 3
     dq, dk, dg = driver.map(
-        "decay_backward", gradients.decay_backward, inputs[:whole], inputs[whole:]
+        "decay_backward",
+        functools.partial(gradients.decay_backward, mild=mild),
+        inputs[:whole],
+        inputs[whole:],
     )
     dg = dg if dg.shape == g.shape else dg.reshape(*g.shape[:3], -1, g.shape[3]).sum(axis=3)
     return d_state, tile.Chunk._make((dq, dk, dg, d_beta, None)), dv

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from kvlab.kernels_pallas.delta_rule import pair_scores, tile
+from kvlab.kernels_pallas.delta_rule import mild_pairs, pair_scores, tile
 from kvlab.kernels_pallas.delta_rule.pair_scores import Gradients, grid, sum_over
 from kvlab.kernels_pallas.delta_rule.tile import Edges, Solved, Transition
 from kvlab.kernels_pallas.tiles import dot, dot_nt, dot_tn, row_sum
@@ -59,7 +59,7 @@ def solve_backward(
 
 
 def decay_backward(
-    document: Array, d_pairs: Array, g: Array, q: Array, k: Array, d: Edges
+    document: Array, d_pairs: Array, g: Array, q: Array, k: Array, d: Edges, mild: bool
 ) -> Gradients:
     """Gradients of q, k and g. The key channels do not interact, but add to a shared decay's."""
     dtype, scalar, (i, j) = k.dtype, g.shape[0] == 1, grid(len(k))
@@ -70,5 +70,6 @@ def decay_backward(
     decay = tile.since_start(g, document, dtype)
     dq, dk_recall = d.read * decay, d.recall * decay
     dg += sum_over(i <= j, per_decay(q * dq + k * dk_recall), dtype)
-    dq, dk, dg = pair_scores.backward(q, k, g, d_pairs, (dq, dk_recall + dk_write, dg))
+    inputs = q, k, g, d_pairs, (dq, dk_recall + dk_write, dg)
+    dq, dk, dg = mild_pairs.backward(*inputs, document) if mild else pair_scores.backward(*inputs)
     return dq.astype(dtype), dk.astype(dtype), dg.T if scalar else dg

@@ -1,13 +1,15 @@
 """The XLA path, a span of tokens at a time, so that a CPU's cache holds all that is in between."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from kvlab.kernels_pallas.blocks import xla_blocks
-from kvlab.kernels_pallas.delta_rule import chunked
+from kvlab.kernels_pallas.delta_rule import chunked, mild_pairs
 from kvlab.kernels_pallas.delta_rule.xla import XlaDriver
-from kvlab.kernels_pallas.tiles import pad_to, round_up
+from kvlab.kernels_pallas.tiles import pad_to
 
 
 def run(
@@ -15,17 +17,30 @@ def run(
 ) -> tuple[Array, Array]:
     """Takes the arguments of `reference.recurrence`."""
     (batch, time), span = document.shape, xla_blocks().delta_span
-    if span is None or time <= 8 * span:
+    if span is None or time <= 2 * span:
         return chunked.run(XlaDriver(), q, k, v, g, beta, state, document, scale)
+    count, heads = -(-time // span), q.shape[2]
 
     def spans(x: Array, **mode: str) -> Array:
-        x = pad_to(x, 1, round_up(time, span), **mode)
-        return x.reshape(batch, -1, span, *x.shape[2:]).swapaxes(0, 1)
+        x = pad_to(x, 1, count * span, **mode)
+        # Flat, or XLA would copy the whole of it into the layout that a span wants.
+        return x.reshape(batch, count, -1).swapaxes(0, 1)
 
-    @jax.checkpoint  # recomputing is quicker than writing it all to memory
+    def through(mild: bool, state: Array, tokens: tuple) -> tuple[Array, Array]:
+        q, k, v, g, beta = (x.reshape(batch, span, heads, -1) for x in tokens[0])
+        out, state = chunked.run(
+            XlaDriver(), q, k, v, g, beta[..., 0], state, tokens[1], scale, mild
+        )
+        return state, out.reshape(batch, -1)
+
     def advance(state: Array, tokens: tuple) -> tuple[Array, Array]:
-        (q, k, v, g, beta), document = tokens
-        return chunked.run(XlaDriver(), q, k, v, g, beta, state, document, scale)[::-1]
+        # Recomputing is quicker than writing it all to memory.
+        quick, general = (jax.checkpoint(functools.partial(through, x)) for x in (True, False))
+        if g.shape[-1] == 1:
+            return general(state, tokens)
+        by_chunk = tokens[0][3].reshape(batch, -1, xla_blocks().delta_chunk, *g.shape[2:])
+        is_mild = jnp.abs(by_chunk).sum(axis=2).max() <= mild_pairs.LARGEST_LOG_DECAY
+        return lax.cond(is_mild, quick, general, state, tokens)
 
     document = spans(document, mode="edge")
     document -= jnp.pad(document[:-1, :, -1:], ((1, 0), (0, 0), (0, 0)))

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from kvlab.kernels_pallas.delta_rule import pair_scores
+from kvlab.kernels_pallas.delta_rule import mild_pairs, pair_scores
 from kvlab.kernels_pallas.delta_rule.pair_scores import grid, level_pairs, levels, sum_over
 from kvlab.kernels_pallas.tiles import LOG2_E, dot, dot_tn
 
@@ -93,11 +93,13 @@ def _invert(lower: Array, dtype: DTypeLike) -> Array:
     return lax.fori_loop(1, levels(size), merge, blocks_of_two)
 
 
-def pair(document: Array, q: Array, k: Array, g: Array, scale: float) -> tuple[Array, Edges]:
+def pair(
+    document: Array, q: Array, k: Array, g: Array, scale: float, mild: bool
+) -> tuple[Array, Edges]:
     """All that reads the keys: the pair scores, which sum over their channels, and the edges."""
     dtype, g = k.dtype, log_decays(g)
     keep = jnp.broadcast_to(overall(g, document), (1, k.shape[1]))
-    scores = pair_scores.forward(q, k, g)
+    scores = (mild_pairs if mild else pair_scores).forward(q, k, g)
     write = (k * until_end(g, document, dtype)).astype(dtype)
     decay = since_start(g, document, dtype)
     return scores, Edges(
