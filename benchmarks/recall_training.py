@@ -1,6 +1,6 @@
 """Trains each variant on each recall task, on the same batches, and scores it by length.
 
-python -m benchmarks.recall_training --out FOLDER [--workers 15]
+python -m benchmarks.recall_training --out FOLDER [--workers 2]
 """
 
 import argparse
@@ -17,9 +17,8 @@ from kvlab.data.recall import TASKS
 VARIANTS = ("kda", "gdn", "mla", "gdn-h", "kimi-linear")
 LENGTHS = (64, 128, 256)
 SETTINGS = {
-    **{"context": 256, "width": 256, "num_heads": 2, "head_dim": 128, "mlp_width": 512},
-    "mla": {"latent": 128, "rope_dim": 32},
-    "train": {"batch_size": 64, "muon_learning_rate": 0.02, "learning_rate": 0.01},
+    **{"context": 256, "num_heads": 2, "head_dim": 64, "mla": {"latent": 64, "rope_dim": 32}},
+    "train": {"batch_size": 8, "muon_learning_rate": 0.02, "warmup_steps": 50, "val_tokens": 8192},
 }
 
 
@@ -30,22 +29,23 @@ def train_and_score(variant: str, task: str, steps: int) -> dict[str, Any]:
         f"generated:{task}",
         attention=variant,
         steps=steps,
-        settings=SETTINGS | {"train.val_every": steps // 4, "train.warmup_steps": 50},
+        settings=SETTINGS | {"train.val_every": steps // 4},
     )
     seconds = time.perf_counter() - started
-    scores = kvlab.recall(run.model, task, LENGTHS, samples=256, batch_size=256, progress=False)
-    return {"accuracy": scores.accuracy, "val_loss": run.val_loss, "seconds": seconds}
+    scores = kvlab.recall(run.model, task, LENGTHS, samples=256, batch_size=32, progress=False)
+    row: dict[str, Any] = {"accuracy": scores.accuracy, "standard_error": scores.standard_error}
+    return row | {"val_loss": run.val_loss, "params": run.params, "seconds": seconds}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--workers", type=int, default=1)
     args = parser.parse_args()
     jobs = {
         f"{variant} {task}": functools.partial(train_and_score, variant, task, args.steps)
-        for variant, task in itertools.product(VARIANTS, TASKS)
+        for task, variant in itertools.product(TASKS, VARIANTS)
     }
     run_all(jobs, args.workers, args.out / "recall.json", {"steps": args.steps})
 

@@ -8,6 +8,7 @@ from flax import nnx
 from jax import Array
 
 from kvlab.configs.attention import AttentionConfig
+from kvlab.kernels_pallas.backend import target_platform
 from kvlab.kernels_pallas.blocks import xla_blocks
 from kvlab.kernels_pallas.tiles import precision_for
 from kvlab.sharding import current_mesh
@@ -41,13 +42,15 @@ def linear(
 
 
 def _project(x: Array, kernel: Array, *dimensions: Any, **options: Any) -> Array:
-    """For a few rows, a CPU spends longer repacking a whole matrix than reading it."""
-    rows, few = x.size // len(kernel), xla_blocks().few_rows
-    if not 1 < rows <= few or len(kernel) % _DEPTH or current_mesh() or x.dtype != jnp.float32:
+    if target_platform() != "cpu" or current_mesh() or x.dtype != jnp.float32:
         return jax.lax.dot_general(x, kernel, *dimensions, **options)
-    pieces = x.reshape(rows, -1, _DEPTH).swapaxes(0, 1) @ kernel.reshape(
-        -1, _DEPTH, kernel.shape[1]
-    )
+    # With two leading axes, XLA would transpose the outputs' gradient to find the kernel's.
+    rows = x.reshape(-1, len(kernel))
+    if not 1 < len(rows) <= xla_blocks().few_rows or len(kernel) % _DEPTH:
+        return (rows @ kernel).reshape(*x.shape[:-1], -1)
+    # For a few rows, a CPU spends longer repacking a whole matrix than reading it.
+    pieces = rows.reshape(len(rows), -1, _DEPTH).swapaxes(0, 1)
+    pieces @= kernel.reshape(-1, _DEPTH, kernel.shape[1])
     return pieces.sum(axis=0).reshape(*x.shape[:-1], -1)
 
 
