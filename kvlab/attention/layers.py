@@ -41,8 +41,12 @@ def linear(
     )
 
 
+def on_one_cpu() -> bool:
+    return target_platform() == "cpu" and not current_mesh()
+
+
 def _project(x: Array, kernel: Array, *dimensions: Any, **options: Any) -> Array:
-    if target_platform() != "cpu" or current_mesh() or x.dtype != jnp.float32:
+    if not on_one_cpu() or x.dtype != jnp.float32:
         return jax.lax.dot_general(x, kernel, *dimensions, **options)
     # With two leading axes, XLA would transpose the outputs' gradient to find the kernel's.
     rows = x.reshape(-1, len(kernel))

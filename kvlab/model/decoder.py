@@ -19,10 +19,9 @@ from kvlab.data.tokenizers import ByteTokenizer, Tokenizer
 from kvlab.errors import KvlabError, unknown
 from kvlab.files import digest
 from kvlab.kernels_pallas.backend import target_platform
-from kvlab.kernels_pallas.blocks import xla_blocks
 from kvlab.kernels_pallas.segments import renumber
-from kvlab.kernels_pallas.tiles import einsum
 from kvlab.model.block import Block
+from kvlab.model.head import Head, gathered
 from kvlab.model.host_experts import NOT_RESIDENT, HostExperts, Store
 from kvlab.model.memory import bytes_of, require_room
 from kvlab.model.packing import Rows, default_positions, padding_last, reorder
@@ -93,14 +92,7 @@ class Decoder(nnx.Module):
 
     @follows_mesh
     def logits(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
-        table = self.embedding if self.unembedding is None else self.unembedding
-        matrix, dtype = self._gathered(table), jnp.dtype(self.dtype)
-        if hidden.ndim == 2 and len(hidden) <= 4 * xla_blocks().few_rows:
-            # On the left, a CPU does not repack it. The barrier keeps XLA from swapping them back.
-            logits = jax.lax.optimization_barrier(einsum("vw,bw->vb", matrix, hidden, dtype)).T
-        else:
-            logits = einsum("...w,vw->...v", hidden, matrix, dtype)
-        return logits / self.config.logit_divisor
+        return head_of(self)(hidden)
 
     @functools.partial(jax.jit, static_argnames=("batch", "capacity"), keep_unused=True)
     @follows_mesh
@@ -244,20 +236,21 @@ class Decoder(nnx.Module):
                 "tokens do not fit. Use fewer, or a model with RoPE."
             )
 
-    def _gathered(self, table: nnx.Param) -> Array:
-        """Whole along the width, or the compiler would split the activations there instead."""
-        return constrain(table[...], "vocab")
-
     def _embed(self, tokens: Rows, context: Context) -> Array:
         def look_up(table: nnx.Param, index: Array) -> Array:
             index = jnp.where(context.segment_ids != 0, index, 0)
-            rows = self._gathered(table).at[index].get(mode="fill", wrap_negative_indices=False)
+            rows = gathered(table[...]).at[index].get(mode="fill", wrap_negative_indices=False)
             return constrain(rows.astype(self.dtype), "batch")
 
         x = self.config.embedding_scale * look_up(self.embedding, tokens)
         if self.position_table is not None:
             x += look_up(self.position_table, context.positions)
         return x
+
+
+def head_of(model: Decoder) -> Head:
+    table = model.embedding if model.unembedding is None else model.unembedding
+    return Head(table[...], model.dtype, model.config.logit_divisor)
 
 
 def resolve_dtype(dtype: str) -> str:

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from kvlab.attention.layers import on_one_cpu
 from kvlab.kernels_pallas.tiles import pad_to, round_up
-from kvlab.model.decoder import Decoder
+from kvlab.model.decoder import Decoder, head_of
+from kvlab.model.head import Head
 from kvlab.sharding import batch_shards, constrain, current_mesh, follows_mesh
 
 _LOGITS_AT_ONCE = 1 << 24
@@ -21,7 +23,21 @@ PerToken = Float[Array, "batch time"]
 @follows_mesh
 def token_losses(model: Decoder, hidden: Hidden, targets: Int[Array, "batch time"]) -> PerToken:
     """Each target's negative log-likelihood, in nats."""
-    return _in_blocks(lambda x, y: _surprise(_logits(model, x), y), model, hidden, targets)
+    return _in_blocks(_losses, head_of(model), hidden, targets)
+
+
+@follows_mesh
+def total_loss(
+    model: Decoder,
+    hidden: Hidden,
+    targets: Int[Array, "batch time"],
+    scored: Bool[Array, "batch time"],
+) -> Array:
+    """The sum of the scored `token_losses`.
+
+    A sum's gradient is known as soon as a block's logits are, so they are not computed twice.
+    """
+    return _total(head_of(model), hidden, targets, scored)
 
 
 class Verdicts(NamedTuple):
@@ -37,52 +53,98 @@ def verdicts_of(logits: Array, targets: Array) -> Verdicts:
 
 @follows_mesh
 def token_verdicts(model: Decoder, hidden: Hidden, targets: Int[Array, "batch time"]) -> Verdicts:
-    return _in_blocks(lambda x, y: verdicts_of(_logits(model, x), y), model, hidden, targets)
+    def verdicts(head: Head, hidden: Array, targets: Array) -> Verdicts:
+        return verdicts_of(_logits(head, hidden), targets)
+
+    return _in_blocks(verdicts, head_of(model), hidden, targets)
 
 
 @follows_mesh
 def sampled_losses(model: Decoder, hidden: Hidden, key: Array) -> PerToken:
     """As `token_losses`, for targets that the model samples."""
 
-    def losses(hidden: Array, quantiles: Array) -> Array:
-        logits = _logits(model, hidden)
+    def losses(head: Head, hidden: Array, quantiles: Array) -> Array:
+        logits = _logits(head, hidden)
         below = jnp.cumsum(jax.nn.softmax(jax.lax.stop_gradient(logits)), axis=-1)
         return _surprise(logits, jnp.sum(below < quantiles[..., None] * below[..., -1:], axis=-1))
 
-    return _in_blocks(losses, model, hidden, jax.random.uniform(key, hidden.shape[:2]))
+    return _in_blocks(losses, head_of(model), hidden, jax.random.uniform(key, hidden.shape[:2]))
 
 
 @follows_mesh
 def divergences(model: Decoder, hidden: Hidden, original: Hidden) -> PerToken:
     """KL(original || this), in nats, of two states that share the model's output head."""
 
-    def kl(hidden: Array, original: Array) -> Array:
-        ours, theirs = (jax.nn.log_softmax(_logits(model, x)) for x in (hidden, original))
+    def kl(head: Head, hidden: Array, original: Array) -> Array:
+        ours, theirs = (jax.nn.log_softmax(_logits(head, x)) for x in (hidden, original))
         return jnp.sum(jnp.exp(theirs) * (theirs - ours), axis=-1)
 
-    return _in_blocks(kl, model, hidden, jax.lax.stop_gradient(original))
+    return _in_blocks(kl, head_of(model), hidden, jax.lax.stop_gradient(original))
 
 
-def _logits(model: Decoder, hidden: Array) -> Array:
-    return constrain(model.logits(hidden), "batch . vocab")
+def _logits(head: Head, hidden: Array) -> Array:
+    return constrain(head(hidden), "batch . vocab")
+
+
+def _is_target(logits: Array, targets: Array) -> Array:
+    return jnp.arange(logits.shape[-1]) == targets[..., None]
 
 
 def _surprise(logits: Array, targets: Array) -> Array:
-    chosen = jnp.arange(logits.shape[-1]) == targets[..., None]
-    return jax.nn.logsumexp(logits, axis=-1) - jnp.sum(logits, axis=-1, where=chosen)
+    if on_one_cpu():  # which would write out the masked logits before it sums them
+        chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
+    else:
+        chosen = jnp.sum(logits, axis=-1, where=_is_target(logits, targets))
+    return jax.nn.logsumexp(logits, axis=-1) - chosen
 
 
-def _in_blocks(function: Callable[..., Any], model: Decoder, *inputs: Array) -> Any:
+def _in_blocks(function: Callable[..., Any], head: Head, *inputs: Array) -> Any:
+    blocks = _split(head, *inputs)
+    if len(blocks[0]) == 1:
+        return function(head, *inputs)
+    out = jax.lax.map(jax.checkpoint(lambda x: function(head, *x)), blocks)
+    return jax.tree.map(lambda x: _join(x, inputs[0].shape[1]), out)
+
+
+def _split(head: Head, *inputs: Array) -> tuple[Array, ...]:
     """Blocks run along time, so that each device keeps its own rows."""
     batch, time = inputs[0].shape[:2]
-    rows = max(_LOGITS_AT_ONCE // model.config.vocab_size // _LEAST_ROWS, 1) * _LEAST_ROWS
-    size = max(rows // max(batch // batch_shards(current_mesh()), 1), 1)
-    if time <= size:
-        return function(*inputs)
+    rows = max(_LOGITS_AT_ONCE // len(head.table) // _LEAST_ROWS, 1) * _LEAST_ROWS
+    size = min(max(rows // max(batch // batch_shards(current_mesh()), 1), 1), time)
+    padded = (pad_to(x, 1, round_up(time, size)) for x in inputs)
+    return tuple(x.reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1) for x in padded)
 
-    def blocks(x: Array) -> Array:
-        x = pad_to(x, 1, round_up(time, size))
-        return x.reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1)
 
-    out = jax.lax.map(jax.checkpoint(lambda x: function(*x)), tuple(map(blocks, inputs)))
-    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch, -1)[:, :time], out)
+def _join(blocks: Array, time: int) -> Array:
+    return blocks.swapaxes(0, 1).reshape(blocks.shape[1], -1, *blocks.shape[3:])[:, :time]
+
+
+def _losses(head: Head, hidden: Array, targets: Array) -> Array:
+    return _surprise(_logits(head, hidden), targets)
+
+
+@jax.custom_vjp
+def _total(head: Head, hidden: Array, targets: Array, scored: Array) -> Array:
+    return jnp.sum(_in_blocks(_losses, head, hidden, targets), where=scored)
+
+
+def _total_with_gradients(head: Head, *inputs: Array) -> tuple[Array, tuple[Head, Array]]:
+    def add(so_far: tuple[Array, Head], block: tuple[Array, ...]) -> tuple[Any, Array]:
+        hidden, targets, scored = block
+        logits, pull_back = jax.vjp(_logits, head, hidden)
+        chances = jnp.exp(logits - jax.nn.logsumexp(logits, axis=-1, keepdims=True))
+        d_logits = jnp.where(scored[..., None], chances - _is_target(logits, targets), 0)
+        d_head, d_hidden = pull_back(d_logits)
+        loss = jnp.sum(_surprise(logits, targets), where=scored)
+        return jax.tree.map(jnp.add, so_far, (loss, d_head)), d_hidden
+
+    start = jnp.float32(0), jax.tree.map(jnp.zeros_like, head)
+    (loss, d_head), d_hidden = jax.lax.scan(add, start, _split(head, *inputs))
+    return loss, (d_head, _join(d_hidden, inputs[0].shape[1]))
+
+
+def _scaled_gradients(gradients: tuple[Head, Array], factor: Array) -> tuple[Any, ...]:
+    return *jax.tree.map(lambda x: (factor * x).astype(x.dtype), gradients), None, None
+
+
+_total.defvjp(_total_with_gradients, _scaled_gradients)

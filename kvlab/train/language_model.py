@@ -24,7 +24,7 @@ from kvlab.errors import KvlabError
 from kvlab.files import digest
 from kvlab.model.block import count_params
 from kvlab.model.decoder import Decoder, abstract_model, build
-from kvlab.model.losses import token_losses
+from kvlab.model.losses import total_loss
 from kvlab.model.memory import bytes_of, require_room
 from kvlab.model.parallel import check_batch, mesh_for
 from kvlab.model.ranks import rank_settings, ranks_of, truncated
@@ -252,7 +252,7 @@ def next_token_loss(model: Decoder, batch: Batch, remat: bool) -> tuple[Array, d
     hidden, _, taps = model.hidden_states(
         batch.tokens, batch.segment_ids, remat=remat, taps=["balance_loss"]
     )
-    loss = jnp.sum(token_losses(model, hidden, batch.targets), where=batch.scored)
+    loss = total_loss(model, hidden, batch.targets, batch.scored)
     sums = {"loss": loss, "count": jnp.sum(batch.scored)}
     if layers := list(taps["balance_loss"].values()):
         sums["balance_loss"] = jnp.sum(jnp.stack(layers).mean(0) * batch.scored.sum(axis=1))

@@ -1,6 +1,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -97,6 +98,30 @@ def test_losses_in_blocks_equal_the_whole_softmax(monkeypatch):
     chosen = np.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
     expected = np.log(np.exp(logits).sum(axis=-1)) - chosen
     assert_close(losses.token_losses(model, hidden, targets), expected, 1e-5)
+
+
+@pytest.mark.parametrize("time", [5, 100])
+def test_the_total_loss_has_the_whole_softmaxs_gradients(monkeypatch, time):
+    monkeypatch.setattr(losses, "_LOGITS_AT_ONCE", 1)
+    model, targets = random_model(small_config(logit_divisor=2.0)), random_tokens(3, time)
+    hidden = np.random.default_rng(0).normal(size=(3, time, 40)).astype(np.float32)
+    scored = targets % 3 != 0
+
+    def plain(model, hidden):
+        logits = hidden @ model.embedding[...].T / 2
+        return 3 * jnp.sum(
+            scored * optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+        )
+
+    def ours(model, hidden):
+        return 3 * losses.total_loss(model, hidden, targets, scored)
+
+    found, expected = (jax.jit(jax.value_and_grad(f, (0, 1)))(model, hidden) for f in (ours, plain))
+    for x, y in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        assert_close(x, y, 1e-5)
+    assert_close(ours(model, hidden), expected[0], 1e-5)
+    # The logits and their two gradients, and no recomputation.
+    assert str(jax.make_jaxpr(jax.grad(ours, (0, 1)))(model, hidden)).count("dot_general") == 3
 
 
 @pytest.mark.parametrize(
