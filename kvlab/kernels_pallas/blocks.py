@@ -42,7 +42,7 @@ class TpuBlocks:
     decode_slots: int = 1024
     decode_bytes: int = 2 << 20  # double buffered, this leaves most of a v5e's 16 MiB of VMEM
     causal_tokens: int = 512
-    grouped_rows: int = 512  # the compiler's ragged product takes whole tiles, or is dense
+    grouped: int = 512  # along each side of a tile, which is about where a v5e's matrix unit fills
 
 
 @dataclass(frozen=True)

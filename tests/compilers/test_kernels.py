@@ -15,7 +15,6 @@ from kvlab.kernels_pallas import (
     gated_delta_rule,
     grouped_matmul,
 )
-from kvlab.kernels_pallas.grouped.api import TPU_HAS_RAGGED_DOT
 from tests.compilers.targets import GPUS, compile_for, every_gpu, every_tpu, isolated
 
 
@@ -88,17 +87,17 @@ def decode(target, dtype):
 
 def grouped(target):
     """Kimi Linear's experts, for one token and for a training row."""
-    sizes, is_kernel = array(256, dtype="int32"), target in GPUS or TPU_HAS_RAGGED_DOT
+    sizes = array(256, dtype="int32")
     for dtype in ("bfloat16", "float32"):
         weights = array(256, 2304, 1024, dtype=dtype)
         token = array(8, 2304, dtype=dtype)
-        compile_kernels(target, is_kernel, grouped_matmul, token, weights, sizes)
+        compile_kernels(target, 1, grouped_matmul, token, weights, sizes)
         rows = array(8 * 4096, 2304, dtype=dtype)
         gradient = with_gradients(grouped_matmul)
-        text = compile_kernels(
-            target, 2 * is_kernel + (target in GPUS), gradient, rows, weights, sizes
-        )
+        text = compile_kernels(target, 3, gradient, rows, weights, sizes)
         assert "[256,32768," not in text  # every row by every group
+    odd = array(5, 200), array(4, 200, 700), array(4, dtype="int32")
+    compile_kernels(target, 3, with_gradients(grouped_matmul), *odd)
 
 
 def causal(target, dtype):

@@ -45,6 +45,17 @@ def test_uneven_and_empty_groups_and_unused_rows(implementation, rows, dtype, to
             assert_close(found, expected, tolerance, f"sizes {sizes}")
 
 
+def test_tpu_tiles_that_overhang_the_matrices():
+    rng, sizes = np.random.default_rng(0), np.array([130, 0, 9])
+    x, weights = (rng.normal(size=x).astype(np.float32) for x in ((140, 520), (3, 520, 530)))
+    with runnable("tpu"):
+        out, pull_back = jax.vjp(lambda *both: grouped_matmul(*both, sizes), x, weights)
+        actual = out, *pull_back(out)
+    expected = float64_product_and_gradients(x, weights, sizes, out)
+    for found, wanted in zip(actual, expected, strict=True):
+        assert_close(found, wanted, 1e-5)
+
+
 @pytest.mark.parametrize("rows", [8, 128, 4096])
 def test_flops_follow_the_rows_and_not_the_groups(rows, monkeypatch):
     """Counted as they run, since the compiler's estimate takes a loop's body only once."""

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from kvlab.kernels_pallas.backend import Backend, Implementation, choose
-from kvlab.kernels_pallas.blocks import TPU
 from kvlab.kernels_pallas.grouped import reference, xla
-from kvlab.kernels_pallas.tiles import pad_to, precision_for, round_up
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
-
-# JAX 0.12's TPU compiler multiplies every row by every group instead. 0.11's is unchecked.
-TPU_HAS_RAGGED_DOT = jax.__version_info__ < (0, 11)
 
 
 def grouped_matmul(
@@ -53,21 +49,11 @@ def _run(x: Array, weights: Array, sizes: Array, backend: Backend) -> Array:
     return jnp.where(used, out, 0)
 
 
-def _ragged(x: Array, weights: Array, sizes: Array, transposed: bool) -> Array:
-    rows = pad_to(x, 0, round_up(len(x), TPU.grouped_rows))
-    matrices = (weights.mT if transposed else weights).astype(x.dtype)
-    return lax.ragged_dot(rows, matrices, sizes, precision_for(x.dtype))[: len(x)]
-
-
 def _kernel(backend: Backend, name: str) -> Any:
-    # Not for the weights' gradient, which the compiler makes dense.
-    if (backend.name, name) == ("tpu", "multiply") and TPU_HAS_RAGGED_DOT:
-        return _ragged
-    if backend.name != "gpu":
+    if backend.name == "xla":
         return getattr(xla, name)
-    from kvlab.kernels_pallas.grouped import gpu
-
-    return functools.partial(getattr(gpu, name), interpret=backend.interpret)
+    module = importlib.import_module(f"{__package__}.{backend.name}")  # Pallas loads only if used
+    return functools.partial(getattr(module, name), interpret=backend.interpret)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -1,0 +1,49 @@
+"""JAX's megablox kernels. The TPU compiler often makes `lax.ragged_dot` a dense product."""
+
+import contextlib
+
+import jax
+from jax import Array
+from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
+from jax.typing import DTypeLike
+
+from kvlab.kernels_pallas.blocks import TPU
+from kvlab.kernels_pallas.tiles import pad_to, power_of_two, precision_for, round_up
+
+
+def multiply(x: Array, weights: Array, sizes: Array, transposed: bool, interpret: bool) -> Array:
+    tile = _tile(x, weights.shape[1 if transposed else 2], len(sizes))
+    sizes = sizes.at[-1].add(sizes.sum() == 0)  # so that the grid is never empty
+    with _precision(x):
+        out = gmm(
+            _in_tiles(x, tile),
+            weights.astype(x.dtype),
+            sizes,
+            x.dtype,
+            tile,
+            transpose_rhs=transposed,
+            interpret=interpret,
+        )
+    return out[: len(x)]
+
+
+def outer_sums(x: Array, y: Array, sizes: Array, dtype: DTypeLike, interpret: bool) -> Array:
+    """x.T @ y over each group's rows."""
+    tile = _tile(x, y.shape[1], len(sizes))
+    with _precision(x):
+        return tgmm(
+            _in_tiles(x, tile).T, _in_tiles(y, tile), sizes, dtype, tile, interpret=interpret
+        )
+
+
+def _tile(x: Array, outputs: int, groups: int) -> tuple[int, int, int]:
+    rows = power_of_two(len(x) // groups, at_least=128)
+    return min(rows, TPU.grouped), min(x.shape[1], TPU.grouped), min(outputs, TPU.grouped)
+
+
+def _in_tiles(x: Array, tile: tuple[int, ...]) -> Array:
+    return pad_to(x, 0, round_up(len(x), tile[0]))
+
+
+def _precision(x: Array) -> contextlib.AbstractContextManager:
+    return jax.default_matmul_precision(precision_for(x.dtype).name.lower())
