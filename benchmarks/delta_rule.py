@@ -26,6 +26,12 @@ def ours(q: Array, k: Array, v: Array, gate: Array, beta: Array) -> Any:
     return gated_delta_rule(q, k, v, BOUND * jax.nn.sigmoid(gate), beta)[0]
 
 
+def ours_at_any_decay(q: Array, k: Array, v: Array, gate: Array, beta: Array) -> Any:
+    """One token in each 64 wipes the state, which the quick path for mild decay cannot take."""
+    wipe = jnp.where(jnp.arange(q.shape[1]) % 64 == 0, -100, 0)[:, None, None]
+    return gated_delta_rule(q, k, v, BOUND * jax.nn.sigmoid(gate) + wipe, beta)[0]
+
+
 def theirs(*inputs: Array) -> Any:
     options = {"use_gate_in_kernel": True, "lower_bound": BOUND, "implementation": "xla_chunked"}
     return kimi_delta_attention(*inputs, a_log=jnp.zeros(HEADS), **options)[0]
@@ -43,7 +49,9 @@ def work(function: Any, time: int, backward: bool) -> Any:
 def against_peer(time: int, backward: bool) -> dict[str, Any]:
     mine, peer = work(ours, time, backward), work(theirs, time, backward)
     error = require_agreement(jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), mine()), peer(), 1e-3)
-    return {"seconds": in_turns({"kvlab": mine, "tokamax": peer}), "difference": error}
+    general = work(ours_at_any_decay, time, backward)
+    contenders = {"kvlab": mine, "kvlab at any decay": general, "tokamax": peer}
+    return {"seconds": in_turns(contenders, rounds=9), "difference": error}
 
 
 def ten_times() -> dict[str, Any]:

@@ -20,6 +20,7 @@ def in_turns(
     rounds: int = 5,
     round_seconds: float = 0.02,
     wait: Callable[[Any], Any] = jax.block_until_ready,
+    pick: Callable[[list[float]], float] = statistics.median,
 ) -> dict[str, float]:
     """Each one's median seconds per call, after a first call that compiles."""
 
@@ -37,7 +38,7 @@ def in_turns(
     for _ in range(rounds):
         for name, work in contenders.items():
             times[name].append(clock(work, calls[name]))
-    return {name: statistics.median(x) for name, x in times.items()}
+    return {name: pick(x) for name, x in times.items()}
 
 
 def device_profile(work: Work, calls: int = 3) -> dict[str, float]:
@@ -55,14 +56,19 @@ def device_profile(work: Work, calls: int = 3) -> dict[str, float]:
 
 
 def ceilings(dtype: str) -> dict[str, float]:
-    """Bytes per second of a copy (read plus written) and of a read, and FLOP/s of a product."""
+    """Bytes per second of a copy (read plus written) and of a read, and FLOP/s of a product.
+
+    Each is the best of several tries, since a busy machine would otherwise flatter every floor.
+    """
     size = 2048 if jax.default_backend() == "cpu" else 8192
     key = jax.random.key(0)
     square = jax.random.normal(key, (size, size), dtype)
     large = jnp.tile(
         jax.random.normal(key, (size, size), jnp.float32), (1 << 28) // size**2
     ).ravel()
-    rows, vector = large.reshape(-1, 1024), jnp.ones(1024)
+    # A CPU gives each matrix-vector product one core, and runs several at once.
+    pieces, vector = jnp.split(large.reshape(-1, 1024), 4), jnp.ones(1024)
+    read = jax.jit(lambda pieces, vector: [x @ vector for x in pieces])
     state, negate = [large + 0], jax.jit(jnp.negative, donate_argnums=0)
     product = jax.jit(jnp.matmul)
 
@@ -73,9 +79,11 @@ def ceilings(dtype: str) -> dict[str, float]:
     seconds = in_turns(
         {
             "copy": copy,
-            "read": lambda: product(rows, vector),
+            "read": lambda: read(pieces, vector),
             "dot": lambda: product(square, square),
-        }
+        },
+        rounds=9,
+        pick=min,
     )
     return {
         "copy_bytes_per_s": 2 * large.nbytes / seconds["copy"],

@@ -1,4 +1,5 @@
 import re
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -82,9 +83,16 @@ def test_a_trained_model_recalls_until_a_policy_evicts_the_answer():
     assert kvlab.recall(model, "mqar", 8, batch_size=64, policy=policy).accuracy[8] < 0.1
 
 
-def test_text_is_generated_and_scored(model):
-    result = kvlab.recall(model, "needle", [200], samples=2)
-    assert (result.accuracy, result.standard_error) == ({200: 0}, {200: 0})
+def test_each_generated_text_is_scored_against_its_own_question(model, monkeypatch):
+    def right_in_the_first_row(model, prompts, **options):
+        first, *others = kvlab.generate(model, prompts, **options).outputs
+        code = re.search(r"is (\d+)", model.tokenizer.decode(prompts[0]))[1]
+        return SimpleNamespace(outputs=[SimpleNamespace(text=first.text + code), *others])
+
+    monkeypatch.setattr(evaluation, "generate", right_in_the_first_row)
+    result = kvlab.recall(model, "needle", [200], samples=4, batch_size=2)
+    assert result.accuracy == {200: 0.5}
+    assert result.standard_error[200] == pytest.approx((1 / 12) ** 0.5)
 
 
 @pytest.mark.parametrize(

@@ -153,6 +153,8 @@ def test_a_step_never_copies_the_cache(attention):
 
     logits = 2 * 6 * 65536 * 4
     assert scratch_bytes(65536) <= scratch_bytes(1024) + 3 * logits
+    if attention == "mla" and jax.default_backend() == "cpu":  # a long latent is read in blocks
+        assert scratch_bytes(8 * 65536) <= 1.1 * scratch_bytes(65536)
 
 
 def test_one_row_with_a_small_cache_does_not_copy_it_either():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from kvlab.kernels_pallas import gated_delta_rule
+from kvlab.kernels_pallas.delta_rule import pair_scores
 from tests.kernels_pallas.delta_rule_oracle import BF16, check, make_inputs
 from tests.kernels_pallas.support import IMPLEMENTATIONS, assert_close, runnable
 
@@ -102,6 +103,15 @@ def test_spans_on_either_side_of_mild_decay(dtype):
     for decay in (-4.99, -5.01, -20, sudden, last_span_strong):
         g = np.full_like(sudden, decay)
         check("xla", inputs | {"g": g}, **({"tolerances": BF16} if dtype == jnp.bfloat16 else {}))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU works in spans")
+def test_only_mild_decay_skips_the_levels(monkeypatch):
+    monkeypatch.setattr(pair_scores, "forward", lambda q, *_: jnp.full((len(q), len(q)), jnp.nan))
+    inputs = make_inputs(513, heads=1, key=22)  # a width that no other test compiles
+    for decay, skipped in ((-4.99, True), (-5.01, False)):
+        out, _ = gated_delta_rule(**inputs | {"g": np.full_like(inputs["g"], decay)})
+        assert np.isfinite(out).all() == skipped
 
 
 @both_decays
