@@ -29,9 +29,10 @@ def checks(dtype: str) -> dict[str, Case]:
     """At ragged sizes, with padding, documents, and rows of any length."""
     forms = {"gqa": 3, "mla": 512, "factored": 46, "rebuilt": 46}
     return {
-        "KDA": delta_rule(2, 300, 3, True, dtype, ragged=True).with_backward(),
+        "KDA": delta_rule(2, 600, 3, True, dtype, ragged=True).with_backward(),
         "GDN": delta_rule(2, 300, 3, False, dtype, ragged=True).with_backward(),
         "KDA step": delta_rule(2, 1, 3, True, dtype),
+        "decode long mla": decode("mla", 2, 16500, 6, 128, True, dtype),
         "causal": causal(2, 700, 3, 3, 192, dtype, ragged=True).with_backward(),
         "experts": grouped(700, 9, 200, 300, dtype).with_backward(),
     } | {

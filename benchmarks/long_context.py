@@ -20,6 +20,7 @@ from benchmarks.decoder_state import Decoding, per_step
 from benchmarks.results import FORMAT_VERSION, Results
 from benchmarks.timing import ceilings
 from kvlab import plots
+from kvlab.data.recall import TASKS
 from kvlab.files import read_versioned
 from kvlab.model.decoder import Decoder, for_inference
 
@@ -57,10 +58,9 @@ def measure(models: dict[str, Decoder], batch: int, context: int, limits: Any) -
 
 def by_context(models: dict[str, Decoder], context: int, limits: Any) -> dict[str, Any]:
     alone = measure(models, 1, context, limits)
-    batched: dict[str, float] = {}
-    for name in HYBRIDS:  # one at a time, to fit
-        batched |= measure({name: models[name]}, EQUAL_MEMORY, context, limits)["seconds"]
-    return alone | {"equal_memory": {name: x / EQUAL_MEMORY for name, x in batched.items()}}
+    # One at a time, to fit.
+    batched = {x: measure({x: models[x]}, EQUAL_MEMORY, context, limits) for x in HYBRIDS}
+    return alone | {"equal_memory": batched}
 
 
 def draw(results: Results, recall: Path | None) -> None:
@@ -70,10 +70,11 @@ def draw(results: Results, recall: Path | None) -> None:
         style = {"color": plots.colour(name), "marker": "o", "ms": 4}
         axes[0].plot(CONTEXTS, [1e3 * x["seconds"][name] for x in rows], label=name, **style)
         if name in HYBRIDS:
-            axes[0].plot(CONTEXTS, [1e3 * x["equal_memory"][name] for x in rows], "--", **style)
+            steps = [x["equal_memory"][name]["seconds"][name] for x in rows]
+            axes[0].plot(CONTEXTS, [1e3 * x / EQUAL_MEMORY for x in steps], "--", **style)
         if recall:
-            scores = read_versioned(recall, FORMAT_VERSION)["rows"].items()
-            quality = [x["accuracy"]["256"] for key, x in scores if key.split()[0] == name]
+            scores = read_versioned(recall, FORMAT_VERSION)["rows"]
+            quality = [scores[f"{name} {task}"]["accuracy"]["256"] for task in TASKS]
             speed_up = rows[-1]["seconds"]["mla"] / rows[-1]["seconds"][name]
             axes[1].plot(speed_up, 100 * statistics.fmean(quality), **style | {"ms": 9})
             axes[1].set(xlabel="Decode speed-up over MLA at 1M tokens, batch 1")

@@ -4,10 +4,13 @@ python -m benchmarks.needle HuggingFaceTB/SmolLM2-135M-Instruct --out FOLDER
 """
 
 import argparse
+import functools
 from pathlib import Path
 
 import kvlab
+from benchmarks.recall_training import plot_accuracy
 from benchmarks.results import Results
+from kvlab import plots
 from kvlab.retention import make_policy
 
 
@@ -28,8 +31,12 @@ def main() -> None:
             model, "needle", args.lengths, policy=policy, samples=args.samples
         ).accuracy
 
+    figure, (ax,) = plots.panels(1)
     for name in ("full", "streaming", "h2o", "snapkv", "rkv"):
-        results.get(name, lambda: accuracy(name))  # noqa: B023
+        plot_accuracy(ax, name, results.get(name, functools.partial(accuracy, name)))
+    ax.set_title(f"One needle, budget {args.budget}; {results.hardware}")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    plots.write_png(figure, results.path.with_suffix(".png"))
 
 
 if __name__ == "__main__":

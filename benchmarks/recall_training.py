@@ -7,11 +7,14 @@ import argparse
 import functools
 import itertools
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import kvlab
+from benchmarks.results import Results
 from benchmarks.side_by_side import run_all
+from kvlab import plots
 from kvlab.data.recall import TASKS
 
 VARIANTS = ("kda", "gdn", "mla", "gdn-h", "kimi-linear")
@@ -37,6 +40,23 @@ def train_and_score(variant: str, task: str, steps: int) -> dict[str, Any]:
     return row | {"val_loss": run.val_loss, "params": run.params, "seconds": seconds}
 
 
+def plot_accuracy(ax: Any, name: str, by_length: Mapping[Any, float]) -> None:
+    percents = [100 * x for x in by_length.values()]
+    ax.plot(list(map(str, by_length)), percents, "o-", label=name, color=plots.colour(name), ms=4)
+    ax.set(xlabel="Tokens", ylabel="Accuracy (%)", ylim=(-3, 103))
+
+
+def draw(results: Results) -> None:
+    figure, axes = plots.panels(len(TASKS), width=3.6)
+    for task, ax in zip(TASKS, axes, strict=True):
+        ax.set_title(task)
+        for variant in VARIANTS:
+            plot_accuracy(ax, variant, results.rows[f"{variant} {task}"]["accuracy"])
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.suptitle(results.hardware)
+    plots.write_png(figure, results.path.with_suffix(".png"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
@@ -47,7 +67,7 @@ def main() -> None:
         f"{variant} {task}": functools.partial(train_and_score, variant, task, args.steps)
         for task, variant in itertools.product(TASKS, VARIANTS)
     }
-    run_all(jobs, args.workers, args.out / "recall.json", {"steps": args.steps})
+    draw(run_all(jobs, args.workers, args.out / "recall.json", SETTINGS | {"steps": args.steps}))
 
 
 if __name__ == "__main__":

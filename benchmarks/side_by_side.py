@@ -12,10 +12,14 @@ from benchmarks.results import Results
 
 def run_all(
     jobs: Mapping[str, Callable[[], Any]], workers: int, path: Path, settings: Mapping[str, Any]
-) -> None:
+) -> Results:
     """Keeps each job's result in `path` as it ends, and skips those that are there."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     results = Results(path, settings)
+    if workers == 1:  # a TPU belongs to one process
+        for name, measure in jobs.items():
+            results.get(name, measure)
+        return results
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         names = {pool.submit(job): name for name, job in jobs.items() if name not in results.rows}
         for job in as_completed(names):
@@ -23,3 +27,4 @@ def run_all(
                 results.get(names[job], job.result)
     for job in names:
         job.result()  # raises, now that the others are safe
+    return results

@@ -49,11 +49,11 @@ def _project(x: Array, kernel: Array, *dimensions: Any, **options: Any) -> Array
     if not on_one_cpu() or x.dtype != jnp.float32:
         return jax.lax.dot_general(x, kernel, *dimensions, **options)
     # With two leading axes, XLA would transpose the outputs' gradient to find the kernel's.
-    rows = x.reshape(-1, len(kernel))
+    rows = x.reshape(-1, x.shape[-1])
     if not 1 < len(rows) <= xla_blocks().few_rows or len(kernel) % _DEPTH:
         return (rows @ kernel).reshape(*x.shape[:-1], -1)
     # For a few rows, a CPU spends longer repacking a whole matrix than reading it.
-    pieces = rows.reshape(len(rows), -1, _DEPTH).swapaxes(0, 1)
+    pieces = rows.reshape(len(rows), len(kernel) // _DEPTH, _DEPTH).swapaxes(0, 1)
     pieces @= kernel.reshape(-1, _DEPTH, kernel.shape[1])
     return pieces.sum(axis=0).reshape(*x.shape[:-1], -1)
 

@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -14,7 +15,7 @@ def _import_plugins(modules: list[str] | None) -> None:
     for module in modules or ():
         # An installed command does not look in the working folder, where a user's file lies.
         folder, name = os.path.split(module.removesuffix(".py"))
-        sys.path.append(folder or ".")
+        sys.path.append(str(Path(folder).resolve()))
         try:
             importlib.import_module(name)
         except (ModuleNotFoundError, ValueError) as error:

@@ -25,7 +25,7 @@ class Head:
             # On the left, a CPU does not repack it. The barrier keeps XLA from swapping them back.
             logits = jax.lax.optimization_barrier(einsum("vw,bw->vb", table, hidden, dtype)).T
         elif on_one_cpu():  # with two leading axes, the backward pass would transpose the logits
-            logits = einsum("bw,vw->bv", hidden.reshape(-1, table.shape[1]), table, dtype)
+            logits = einsum("bw,vw->bv", hidden.reshape(-1, hidden.shape[-1]), table, dtype)
         else:
             logits = einsum("...w,vw->...v", hidden, table, dtype)
         return logits.reshape(*hidden.shape[:-1], -1) / self.divisor

@@ -92,7 +92,9 @@ def _is_target(logits: Array, targets: Array) -> Array:
 
 def _surprise(logits: Array, targets: Array) -> Array:
     if on_one_cpu():  # which would write out the masked logits before it sums them
-        chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
+        chosen = jnp.take_along_axis(logits, targets[..., None], -1, wrap_negative_indices=False)[
+            ..., 0
+        ]
     else:
         chosen = jnp.sum(logits, axis=-1, where=_is_target(logits, targets))
     return jax.nn.logsumexp(logits, axis=-1) - chosen

@@ -146,15 +146,15 @@ def test_a_step_never_copies_the_cache(attention):
     }
     model = abstract_model(small_config(attention=attention, **wide))
 
-    def scratch_bytes(capacity):
-        cache = jax.eval_shape(lambda model: model.init_cache(2, capacity), model)
-        step = compiled_extend.lower(model, cache, np.ones((2, 1), np.int32), None, False)
+    def scratch_bytes(capacity, batch=2):
+        cache = jax.eval_shape(lambda model: model.init_cache(batch, capacity), model)
+        step = compiled_extend.lower(model, cache, np.ones((batch, 1), np.int32), None, False)
         return step.compile().memory_analysis().temp_size_in_bytes
 
     logits = 2 * 6 * 65536 * 4
     assert scratch_bytes(65536) <= scratch_bytes(1024) + 3 * logits
     if attention == "mla" and jax.default_backend() == "cpu":  # a long latent is read in blocks
-        assert scratch_bytes(8 * 65536) <= 1.1 * scratch_bytes(65536)
+        assert scratch_bytes(1 << 20, batch=1) <= 1.1 * scratch_bytes(65536)
 
 
 def test_one_row_with_a_small_cache_does_not_copy_it_either():
@@ -170,3 +170,6 @@ def test_a_projection_of_few_rows_is_the_plain_product(rows):
     x = np.random.default_rng(0).normal(size=(rows, 1, 48))
     expected = x @ np.asarray(layer.kernel[...], np.float64)
     np.testing.assert_allclose(layer(x.astype(np.float32)), expected, atol=1e-5)
+    for width in (16, 96):
+        with pytest.raises(TypeError):
+            layer(np.ones((rows, 1, width), np.float32))

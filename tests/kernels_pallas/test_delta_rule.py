@@ -93,16 +93,13 @@ def test_documents_across_the_spans_of_a_long_row(per_channel):
     check("xla", make_inputs(550, per_channel=per_channel, batch=2, heads=1), ids)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_spans_on_either_side_of_mild_decay(dtype):
+def test_spans_on_either_side_of_mild_decay():
     inputs = make_inputs(550, heads=1)
-    inputs |= {name: inputs[name].astype(dtype) for name in "qkv"}
     sudden = np.full_like(inputs["g"], -0.01)
     sudden[:, ::16] = -79
     last_span_strong = np.where(np.arange(550)[:, None, None] < 512, inputs["g"], -100)
     for decay in (-4.99, -5.01, -20, sudden, last_span_strong):
-        g = np.full_like(sudden, decay)
-        check("xla", inputs | {"g": g}, **({"tolerances": BF16} if dtype == jnp.bfloat16 else {}))
+        check("xla", inputs | {"g": np.full_like(sudden, decay)})
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU works in spans")

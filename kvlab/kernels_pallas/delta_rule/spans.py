@@ -36,7 +36,7 @@ def run(
     def advance(state: Array, tokens: tuple) -> tuple[Array, Array]:
         # Recomputing is quicker than writing it all to memory.
         quick, general = (jax.checkpoint(functools.partial(through, x)) for x in (True, False))
-        if g.shape[-1] == 1:
+        if g.shape[-1] == 1 or k.dtype != jnp.float32:  # in bf16, its gradients would not cancel
             return general(state, tokens)
         by_chunk = tokens[0][3].reshape(batch, -1, xla_blocks().delta_chunk, *g.shape[2:])
         is_mild = jnp.abs(by_chunk).sum(axis=2).max() <= mild_pairs.LARGEST_LOG_DECAY
