@@ -92,7 +92,9 @@ def _logits(scores: Scores) -> Array:
     if isinstance(scores, DotScores):
         keys, key_scale = scores.keys, scores.key_scale
     else:
-        k = scores.shared + einsum("gkr,bgrs->bgks", scores.up, scores.residual, dtype)
+        # With a batch axis of its own, the product comes out in this order, and is not transposed.
+        up = jnp.broadcast_to(scores.up, (len(scores.residual), *scores.up.shape))
+        k = scores.shared + einsum("bgkr,bgrs->bgks", up, scores.residual, dtype)
         key_scale = None
         if scores.gain is not None:
             key_scale = lax.rsqrt(jnp.mean(k * k, axis=2, keepdims=True) + scores.epsilon)
