@@ -24,14 +24,14 @@ def run(
     def spans(x: Array, **mode: str) -> Array:
         x = pad_to(x, 1, count * span, **mode)
         # Flat, or XLA would copy the whole of it into the layout that a span wants.
-        return x.reshape(batch, count, -1).swapaxes(0, 1)
+        return x.reshape(batch, count, -1).swapaxes(0, 1).reshape(count, -1)
 
     def through(mild: bool, state: Array, tokens: tuple) -> tuple[Array, Array]:
         q, k, v, g, beta = (x.reshape(batch, span, heads, -1) for x in tokens[0])
         out, state = chunked.run(
             XlaDriver(), q, k, v, g, beta[..., 0], state, tokens[1], scale, mild
         )
-        return state, out.reshape(batch, -1)
+        return state, out.ravel()
 
     def advance(state: Array, tokens: tuple) -> tuple[Array, Array]:
         # Recomputing is quicker than writing it all to memory.
@@ -42,7 +42,7 @@ def run(
         is_mild = jnp.abs(by_chunk).sum(axis=2).max() <= mild_pairs.LARGEST_LOG_DECAY
         return lax.cond(is_mild, quick, general, state, tokens)
 
-    document = spans(document, mode="edge")
+    document = spans(document, mode="edge").reshape(count, batch, span)
     document -= jnp.pad(document[:-1, :, -1:], ((1, 0), (0, 0), (0, 0)))
     state, out = lax.scan(advance, state, (tuple(map(spans, (q, k, v, g, beta))), document))
-    return out.swapaxes(0, 1).reshape(batch, -1, *v.shape[2:])[:, :time], state
+    return out.reshape(count, batch, -1).swapaxes(0, 1).reshape(batch, -1, *v.shape[2:])[:, :time], state
