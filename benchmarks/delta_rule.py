@@ -55,7 +55,9 @@ def against_peer(time: int, backward: bool) -> dict[str, Any]:
 
 
 def ten_times() -> dict[str, Any]:
-    return {"seconds": in_turns({f"{n} tokens": work(ours, n, False) for n in (2048, 20480)})}
+    return {
+        "seconds_by_length": in_turns({f"{n} tokens": work(ours, n, False) for n in (2048, 20480)})
+    }
 
 
 def main() -> None:

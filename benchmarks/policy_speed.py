@@ -43,7 +43,7 @@ def ten_times(model: Decoder) -> dict[str, Any]:
     """Under H2O, from a full budget."""
     policy = kvlab.H2O(budget=BUDGET)
     runs = {f"{n} tokens": Decoding(model, BATCH, CONTEXT, n, 2, policy) for n in (8, 80)}
-    return {"seconds": in_turns(runs, 1, 0)}
+    return {"seconds_by_length": in_turns(runs, 1, 0)}
 
 
 def main() -> None:

@@ -45,4 +45,6 @@ def run(
     document = spans(document, mode="edge").reshape(count, batch, span)
     document -= jnp.pad(document[:-1, :, -1:], ((1, 0), (0, 0), (0, 0)))
     state, out = lax.scan(advance, state, (tuple(map(spans, (q, k, v, g, beta))), document))
-    return out.reshape(count, batch, -1).swapaxes(0, 1).reshape(batch, -1, *v.shape[2:])[:, :time], state
+    return out.reshape(count, batch, -1).swapaxes(0, 1).reshape(batch, -1, *v.shape[2:])[
+        :, :time
+    ], state
