@@ -4,6 +4,7 @@
 
 The weights are random, and caches start full of random numbers. `--recall` takes the result of
 `benchmarks.recall_training` as the quality. An accelerator gets the paper's attention shapes.
+At 1M tokens the caches take 11 GB on a CPU, and 17 GB in an accelerator's bf16.
 """
 
 import argparse
@@ -26,7 +27,7 @@ from kvlab.model.decoder import Decoder, for_inference
 
 ON_CPU = jax.default_backend() == "cpu"
 CONTEXTS = [4096 * 4**n for n in range(5)]
-ROUNDS, STEPS = 3, 2 if ON_CPU else 16
+ROUNDS, STEPS = 7, 2 if ON_CPU else 16
 SHAPES = {"num_layers": 4, "head_dim": 128, "match_params": False, "mlp": "swiglu"} | (
     {"width": 768, "num_heads": 6, "mlp_width": 2048, "mla": {"latent": 128, "rope_dim": 64}}
     if ON_CPU
@@ -48,19 +49,14 @@ def model_of(**settings: Any) -> Decoder:
     return for_inference(kvlab.build(kvlab.preset("tiny", **SHAPES, **settings)))
 
 
-def measure(models: dict[str, Decoder], batch: int, context: int, limits: Any) -> dict[str, Any]:
+def measure(batches: dict[str, tuple[Decoder, int]], context: int, limits: Any) -> dict[str, Any]:
+    def begin(name: str) -> Decoding:
+        return Decoding(*batches[name], context, STEPS, ROUNDS + 1)
+
     with ThreadPoolExecutor(1 if ON_CPU else None) as pool:  # to compile side by side
-        begun = pool.map(lambda x: Decoding(x, batch, context, STEPS, ROUNDS + 1), models.values())
-        runs = dict(zip(models, begun, strict=True))
+        runs = dict(zip(batches, pool.map(begin, batches), strict=True))
     floors = {name: run.floors(limits) for name, run in runs.items()}
     return {"seconds": per_step(runs, ROUNDS), "floors": floors}
-
-
-def by_context(models: dict[str, Decoder], context: int, limits: Any) -> dict[str, Any]:
-    alone = measure(models, 1, context, limits)
-    # One at a time, to fit.
-    batched = {x: measure({x: models[x]}, EQUAL_MEMORY, context, limits) for x in HYBRIDS}
-    return alone | {"equal_memory": batched}
 
 
 def draw(results: Results, recall: Path | None) -> None:
@@ -70,7 +66,7 @@ def draw(results: Results, recall: Path | None) -> None:
         style = {"color": plots.colour(name), "marker": "o", "ms": 4}
         axes[0].plot(CONTEXTS, [1e3 * x["seconds"][name] for x in rows], label=name, **style)
         if name in HYBRIDS:
-            steps = [x["equal_memory"][name]["seconds"][name] for x in rows]
+            steps = [x["seconds"][f"{name} at equal memory"] for x in rows]
             axes[0].plot(CONTEXTS, [1e3 * x / EQUAL_MEMORY for x in steps], "--", **style)
         if recall:
             scores = read_versioned(recall, FORMAT_VERSION)["rows"]
@@ -96,10 +92,12 @@ def main() -> None:
     results = Results(args.out / "long_context.json", SHAPES)
     models = {name: model_of(attention=name) for name in (*HYBRIDS, "mla")}
     limits = results.get("ceilings", lambda: ceilings(models["mla"].dtype))
-    rivals = {name: model_of(**settings) for name, settings in AGAINST_MHA.items()}
-    results.get("against MHA", lambda: measure(rivals, 1 if ON_CPU else 8, 32768, limits))
+    rivals = {name: (model_of(**x), 1 if ON_CPU else 8) for name, x in AGAINST_MHA.items()}
+    results.get("against MHA", lambda: measure(rivals, 32768, limits))
+    batches = {name: (model, 1) for name, model in models.items()}
+    batches |= {f"{name} at equal memory": (models[name], EQUAL_MEMORY) for name in HYBRIDS}
     for context in reversed(CONTEXTS):
-        results.get(str(context), functools.partial(by_context, models, context, limits))
+        results.get(str(context), functools.partial(measure, batches, context, limits))
     draw(results, args.recall)
 
 
