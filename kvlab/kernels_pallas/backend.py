@@ -10,6 +10,8 @@ import jax
 
 Implementation = Literal["reference", "xla", "tpu", "gpu"]
 
+_NO_TRITON = "this JAX has no Triton back end (install 'jax<0.12.2' to have it)"
+
 # A JAX context, unlike a global, is part of jit's cache key.
 _interpreted = jax.make_user_context(None)
 
@@ -25,6 +27,8 @@ def interpret(accelerator: Literal["tpu", "gpu"]) -> Iterator[None]:
     """Runs that accelerator's kernels in the Pallas interpreter: slowly, but on any machine."""
     if accelerator not in ("tpu", "gpu"):
         raise ValueError(f"Cannot interpret {accelerator!r}: choose 'tpu' or 'gpu'.")
+    if accelerator == "gpu" and not has_triton():
+        raise ValueError(f"Cannot interpret the GPU kernels: {_NO_TRITON}.")
     with _interpreted(accelerator):
         yield
 
@@ -62,6 +66,10 @@ def target_kind() -> str:
     return getattr(_named_device(), "device_kind", None) or jax.local_devices()[0].device_kind
 
 
+def has_triton() -> bool:
+    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+
+
 def has_tf32() -> bool:
     return _triton_obstacle() is None
 
@@ -84,8 +92,8 @@ def _obstacle(accelerator: str) -> str | None:
 
 
 def _triton_obstacle() -> str | None:
-    if importlib.util.find_spec("jax.experimental.pallas.triton") is None:
-        return "this JAX has no Triton back end"
+    if not has_triton():
+        return _NO_TRITON
     for device in jax.local_devices():
         capability = str(getattr(device, "compute_capability", ""))
         major = capability.partition(".")[0]

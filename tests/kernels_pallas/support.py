@@ -4,13 +4,22 @@ import contextlib
 
 import jax
 import numpy as np
+import pytest
 
 from kvlab.kernels_pallas import interpret
+from kvlab.kernels_pallas.backend import has_triton
 
 IMPLEMENTATIONS = ["reference", "xla", "tpu", "gpu"]
 
 
+def need_triton():
+    if not has_triton():
+        pytest.skip("this JAX has no Triton back end")
+
+
 def runnable(implementation):
+    if implementation == "gpu":
+        need_triton()
     if implementation in ("reference", "xla", jax.default_backend()):
         return contextlib.nullcontext()
     return interpret(implementation)

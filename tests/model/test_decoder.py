@@ -13,7 +13,7 @@ from kvlab.kernels_pallas import interpret
 from kvlab.model import losses
 from kvlab.model.decoder import for_inference
 from kvlab.model.weights import named_arrays
-from tests.kernels_pallas.support import assert_close
+from tests.kernels_pallas.support import assert_close, need_triton
 from tests.support import forward, random_model, random_tokens, small_config
 
 VARIANTS = ["mha", "mqa", "gqa", "mla", "lrkv", "gdn", "kda", "gdn-h", "kimi-linear"]
@@ -46,6 +46,8 @@ def test_the_papers_lrkv_caches_808_values_where_mha_caches_1536():
 def test_layers_give_the_same_logits_on_an_accelerators_kernels(accelerator):
     model = random_model(small_config(attention=["kda", "lrkv", "mla"], num_layers=3))
     expected = forward(model, TOKENS)
+    if accelerator == "gpu":
+        need_triton()
     with interpret(accelerator):
         logits, cache = kvlab.prefill(model, TOKENS[:, :-1], model.init_cache(2, 16))
         step = jax.jit(kvlab.decode_step).trace(model, TOKENS[:, -1], cache)
