@@ -33,6 +33,21 @@ def interpret(accelerator: Literal["tpu", "gpu"]) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def for_installed_libtpu() -> Iterator[None]:
+    """For lowering without a TPU, where JAX 0.12.2 writes kernels too new for its own libtpu.
+
+    It looks at libtpu's version only if it believes that it is on a TPU machine.
+    """
+    if jax.__version_info__ < (0, 12, 2):
+        yield
+        return
+    from unittest import mock
+
+    with mock.patch("jax._src.cloud_tpu_init.running_in_cloud_tpu_vm", True, create=True):
+        yield
+
+
 def choose(implementation: Implementation | None) -> Backend:
     """The named implementation, or for None the best one that can run."""
     if implementation is None:

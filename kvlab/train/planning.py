@@ -16,6 +16,7 @@ from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.data.corpus import Batch
 from kvlab.errors import KvlabError, require_extra
+from kvlab.kernels_pallas.backend import for_installed_libtpu
 from kvlab.model.decoder import abstract_model
 from kvlab.model.parallel import check_batch, mesh_for
 from kvlab.model.size import model_size, training_flops
@@ -76,7 +77,8 @@ def plan(
     model, size = abstract_model(config), model_size(config)
     with jax.sharding.use_abstract_mesh(pod.abstract_mesh):
         inputs = _step_inputs(model, pod)
-        lowered = train_step.lower(next_token_loss, config.train, *inputs, 0)
+        with for_installed_libtpu():
+            lowered = train_step.lower(next_token_loss, config.train, *inputs, 0)
         compiled, needed = _memory(lowered)
     available = int(CHIPS[devices[0].device_kind].memory_gib * _UNITS["G"]) - _RESERVED_BYTES
     return Plan(

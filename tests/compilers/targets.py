@@ -9,6 +9,8 @@ import pytest
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from kvlab.kernels_pallas.backend import for_installed_libtpu
+
 TPUS = {"v5e": "v5e:2x2", "v6e": "v6e:2x2"}
 GPUS = {
     "H100": (132, 232448, 233472, "major: 9 feature_extension: ACCELERATED_FEATURES"),
@@ -59,7 +61,7 @@ def compile_for(target, function, *arguments, donate=()):
     arguments = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed), arguments
     )
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), for_installed_libtpu():
         return jax.jit(function, donate_argnums=donate).lower(*arguments).compile()
 
 
