@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -13,18 +14,33 @@ from kvlab.errors import KvlabError, check_version
 from kvlab.records import parse_json
 from kvlab.text_files import read_text
 
+# pathlib turns gs://bucket into gs:/bucket, which must not become a local folder.
+_URL = re.compile(r"([a-z][a-z0-9+.-]+)://?(.*)", re.IGNORECASE | re.DOTALL)
+
 
 def as_path(path: str | Path) -> Path:
-    """Also takes a bucket's path, such as gs://bucket/run."""
-    if not is_remote(path):
+    """Takes a local path or a bucket's, such as gs://bucket/run, and refuses other URLs."""
+    if not (url := _URL.fullmatch(str(path))):
         return Path(path).expanduser()
+    if url[1] != "gs" or not url[2].strip("/"):
+        raise KvlabError(f"Cannot use the URL {path}. Give a local path, or gs://BUCKET/FOLDER.")
     from etils import epath
 
-    return cast(Path, epath.Path(path))
+    return cast(Path, epath.Path(f"gs://{url[2]}"))
+
+
+def local_path(path: str | Path, what: str) -> Path:
+    """Refuses a URL. `what` names the flag or the file, for the message."""
+    if is_remote(path):
+        raise KvlabError(
+            f"{what} must be on a local disk, and {path} is a URL. Give a local path, and copy "
+            "the files with a tool such as `gcloud storage cp`."
+        )
+    return Path(path).expanduser()
 
 
 def is_remote(path: str | Path) -> bool:
-    return "://" in str(path)
+    return bool(_URL.fullmatch(str(path)))
 
 
 def cache_folder() -> Path:
@@ -43,7 +59,22 @@ def read_log(path: Path) -> list[Any]:
 
 
 def write_log(path: Path, rows: Iterable[Any]) -> None:
-    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+    write_bytes(path, _log_lines(rows))
+
+
+def append_log(path: Path, *rows: Any) -> None:
+    """Adds rows to a JSONL file. A bucket rewrites the whole file, so pass a batch at once."""
+    with writing(path):
+        if is_remote(path):  # gcsfs turns an append into an overwrite
+            path.write_bytes((path.read_bytes() if path.exists() else b"") + _log_lines(rows))
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            file.write(_log_lines(rows))
+
+
+def _log_lines(rows: Iterable[Any]) -> bytes:
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
 def digest(content: Any, length: int = 8) -> str:
