@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from kvlab.configs.config import Config
 from kvlab.configs.fields import check_count
 from kvlab.data import recall
-from kvlab.data.sources import find_source
+from kvlab.data.sources import Locations, find_source
 from kvlab.data.token_files import open_token_files, release
 from kvlab.data.tokenizers import Tokenizer, load_tokenizer
 from kvlab.errors import KvlabError
@@ -104,7 +103,7 @@ class Corpus:
 
 
 def load_corpus(
-    data: str | Path | None, config: Config, tokenizer: Tokenizer | None = None, least: int = 0
+    data: Locations | None, config: Config, tokenizer: Tokenizer | None = None, least: int = 0
 ) -> Corpus:
     """`least` is how many training tokens a calibration needs."""
     if not least and (task := recall.task_named(data)):

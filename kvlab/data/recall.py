@@ -75,6 +75,9 @@ TASKS: dict[str, Callable[[np.random.Generator, int, int], Example]] = {
 
 
 def task_named(data: object) -> str | None:
+    """Returns the task that `data` names, as `generated:TASK` or a list of only that."""
+    if isinstance(data, list | tuple) and len(data) == 1:
+        data = data[0]
     return next((task for task in TASKS if data == f"generated:{task}"), None)
 
 

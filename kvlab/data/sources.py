@@ -2,15 +2,17 @@
 
 import glob
 import itertools
+import os
 import sysconfig
 import tokenize
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvlab.configs.training import DataConfig
 from kvlab.data import recall, sums, tfds
 from kvlab.errors import KvlabError
+from kvlab.files import is_remote
 from kvlab.records import holds_records, read_field
 from kvlab.text_files import read_blocks
 
@@ -22,6 +24,7 @@ _NOT_LIBRARY_CODE = {
     *("encodings", "pydoc_data"),
 }
 
+Locations = str | Path | Sequence[str | Path]  # what one `--data` names, or several
 Document = Iterable[str]  # its pieces; only a large text file has more than one
 
 
@@ -46,14 +49,40 @@ class Source:
             raise KvlabError(f"Found no text in {self.name}. Give --data some text files.")
 
 
-def find_source(data: str | Path | None, config: DataConfig) -> Source:
+def find_source(data: Locations | None, config: DataConfig) -> Source:
+    """Returns the documents of every location, in order. All must exist before any is read."""
     if data is None:
         files = _standard_library()
         return Source(DEFAULT_DATA, files, lambda: map(_read_python, files))
+    first, *others = sources = [_find_one(location, config) for location in as_locations(data)]
+    if not others:
+        return first
+    for source in sources:
+        next(source.documents())  # a wrong field or a blank file fails now, not hours in
+    return Source(
+        ", ".join(source.name for source in sources),
+        [path for source in sources for path in source.files],
+        lambda: itertools.chain.from_iterable(source.read() for source in sources),
+    )
+
+
+def as_locations(data: Locations) -> list[str | Path]:
+    """Returns one location or several as a list, which is never empty."""
+    if isinstance(data, str | os.PathLike):
+        return [data]
+    if isinstance(data, Sequence) and data and all(isinstance(x, str | os.PathLike) for x in data):
+        return list(data)
+    raise KvlabError(f"`data` must be a path or a list of paths, not {data!r:.60}.")
+
+
+def _find_one(data: str | Path, config: DataConfig) -> Source:
     if data == sums.NAME:
         return Source(sums.NAME, [Path(sums.__file__)], lambda: ([x] for x in sums.traces()))
     if recall.task_named(data):
-        raise KvlabError(f"{data} is token ids, for train and compare. Here, give text.")
+        raise KvlabError(
+            f"{data} is token ids, which only train and compare take, as their only data. "
+            "Here, give text."
+        )
     if isinstance(data, str) and data.startswith("tfds:"):
         folder = tfds.find_folder(data.removeprefix("tfds:"), config.tfds_dir)
         texts = lambda: ([text] for text in tfds.read_texts(folder, config))  # noqa: E731
@@ -85,6 +114,8 @@ def _files(data: str | Path) -> list[Path]:
     path = Path(data).expanduser()
     if not str(data).strip():
         raise KvlabError("The data path is empty. Give a text file, a folder or a glob.")
+    if is_remote(data):
+        raise KvlabError(f"{data} is a URL, and data is read from a disk. Copy or mount it first.")
     if path.is_file():
         return [path]
     # glob, unlike Path.glob, skips hidden files and takes absolute patterns.

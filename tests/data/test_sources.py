@@ -58,6 +58,34 @@ def test_missing_data_is_named(tmp_path):
         read_documents(tmp_path / "absent", "text")
 
 
+def test_several_locations_are_read_in_the_order_given(tmp_path):
+    (tmp_path / "a.txt").write_text("first")
+    (tmp_path / "b.jsonl").write_text('{"text": "second"}\n{"text": "third"}')
+    both = [tmp_path / "b.jsonl", str(tmp_path / "a.txt")]
+    assert read_documents(both, "text") == ["second", "third", "first"]
+    assert find_source(both, DataConfig()).files == [tmp_path / "b.jsonl", tmp_path / "a.txt"]
+    assert find_source(both[1:], DataConfig()).name == both[1]
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ("absent", "Found no files at absent"),
+        ("blank.txt", "Found no text in blank.txt"),
+        ("other.jsonl", "no field 'text'"),
+        ("generated:mqar", "as their only data"),
+        ("gs://bucket/text", "is a URL"),
+        (7, "a list of paths"),
+    ],
+)
+def test_every_location_is_checked_before_any_is_used(tmp_path, monkeypatch, second, message):
+    monkeypatch.chdir(tmp_path)
+    for name, text in {"a.txt": "first", "blank.txt": " ", "other.jsonl": '{"body": "b"}'}.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(kvlab.KvlabError, match=message):
+        find_source(["a.txt", second], DataConfig())
+
+
 def test_the_default_is_the_standard_library():
     documents = read_documents(None, "text")
     assert any("class ArgumentParser(" in document for document in documents)
