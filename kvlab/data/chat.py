@@ -5,15 +5,18 @@ import contextvars
 import datetime
 import functools
 import json
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+import jinja2.meta
 import jinja2.sandbox
 
 from kvlab.errors import KvlabError
 
 Messages = Sequence[Mapping[str, Any]]
+_SET_BY_KVLAB = {"messages", "add_generation_prompt"}
 _NOW = contextvars.ContextVar[datetime.datetime | None]("now", default=None)
 
 
@@ -27,16 +30,48 @@ def dated(now: datetime.datetime) -> Iterator[None]:
         _NOW.reset(token)
 
 
-def render(template: str, messages: Messages, special_tokens: Mapping[str, str]) -> str:
-    """The conversation, up to where the assistant's next turn begins."""
-    try:
+def render(template: str, messages: Messages, variables: Mapping[str, Any]) -> str:
+    """The conversation, up to where the assistant's next turn begins.
+
+    `variables` are the special tokens and the template's own arguments.
+    """
+    with _running_template():
         return _compiled(template).render(
+            {"tools": None, "documents": None, **variables},
             messages=messages,
             add_generation_prompt=True,
-            tools=None,
-            documents=None,
-            **special_tokens,
         )
+
+
+def variables_read(template: str | None) -> set[str]:
+    """Returns the names that the template takes from its caller."""
+    with _running_template():
+        return jinja2.meta.find_undeclared_variables(_parsed(template or ""))
+
+
+def checked_arguments(template: str | None, arguments: Any) -> dict[str, Any]:
+    """Refuses arguments that cannot be passed or stored, and warns of those with no effect."""
+    try:
+        checked = json.loads(json.dumps({**arguments}))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise KvlabError(
+            "chat_template_args must map names to JSON values, as in "
+            f'{{"enable_thinking": False}}: {error}.'
+        ) from error
+    if reserved := checked.keys() & _SET_BY_KVLAB:
+        raise KvlabError(f"kvlab sets the chat template's {min(reserved)!r} itself. Leave it out.")
+    if unused := ", ".join(sorted(checked.keys() - variables_read(template))):
+        cause = "The model's chat template does not read it" if template else "There is no template"
+        logging.getLogger("kvlab").warning(
+            "The chat template argument %s has no effect. %s.", unused, cause
+        )
+    return checked
+
+
+@contextlib.contextmanager
+def _running_template() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # a template can raise anything
         raise KvlabError(
             f"The model's chat template failed ({type(error).__name__}: {error}). Check the "
@@ -46,6 +81,16 @@ def render(template: str, messages: Messages, special_tokens: Mapping[str, str])
 
 @functools.lru_cache(maxsize=8)
 def _compiled(template: str) -> jinja2.Template:
+    return _sandbox().from_string(_parsed(template))
+
+
+def _parsed(template: str) -> jinja2.nodes.Template:
+    # {% generation %} only marks text for training, so a block that does nothing stands in.
+    return _sandbox().parse(re.sub(r"(\{%-?\s*(?:end)?)generation\b", r"\1with", template))
+
+
+@functools.cache
+def _sandbox() -> jinja2.Environment:
     """With the helpers that transformers gives to templates."""
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -55,8 +100,7 @@ def _compiled(template: str) -> jinja2.Template:
     sandbox.globals["strftime_now"] = lambda form: (_NOW.get() or datetime.datetime.now()).strftime(
         form
     )
-    # {% generation %} only marks text for training, so a block that does nothing stands in.
-    return sandbox.from_string(re.sub(r"(\{%-?\s*(?:end)?)generation\b", r"\1with", template))
+    return sandbox
 
 
 def _refuse(message: str) -> NoReturn:

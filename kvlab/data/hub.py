@@ -14,6 +14,20 @@ def is_hub_name(source: str | Path) -> bool:
     return not (Path(source).exists() or source.startswith("runs/"))
 
 
+def at_revision(source: str | Path, revision: str | None) -> str | Path:
+    """Returns the hub name as NAME@REVISION, or `source` as it is if no revision is given."""
+    if revision is None:
+        return source
+    if not is_hub_name(source):
+        raise KvlabError(f"{source} is not a name on the hub, so it has no revision. Leave it out.")
+    repository, _, named = str(source).partition("@")
+    if named and named != revision:
+        raise KvlabError(f"{source} names another revision than {revision!r}. Give only one.")
+    if not is_hub_name(name := f"{repository}@{revision}"):
+        raise KvlabError(f"{revision!r:.80} is not a revision. Give a branch, a tag or a commit.")
+    return name
+
+
 def download(name: str, files: list[str]) -> Path:
     """The folder that holds those of the files that the repository has."""
     import huggingface_hub

@@ -42,7 +42,9 @@ class TokenFiles(NamedTuple):
     fingerprint: str  # of the tokens, so that the text may move
 
 
-def open_token_files(source: Source, tokenizer: Tokenizer, config: DataConfig) -> TokenFiles:
+def open_token_files(
+    source: Source, tokenizer: Tokenizer, config: DataConfig, data_hash: str | None = None
+) -> TokenFiles:
     """Tokenises first if it must. Of several processes, one does that while the others wait."""
     folder = cache_folder() / "tokens" / _key(source, tokenizer, config)
     try:

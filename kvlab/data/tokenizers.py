@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from kvlab.data import hub
+from kvlab.data import chat, hub
 from kvlab.errors import KvlabError
 from kvlab.files import read_json
 from kvlab.text_files import read_text
@@ -30,6 +31,16 @@ class ByteTokenizer:
     eos_id: ClassVar[int] = 256
     chat_template: ClassVar[None] = None
     special_tokens: ClassVar[tuple[tuple[str, str], ...]] = ()
+    template_variables: ClassVar[Mapping[str, Any]] = {}
+
+    def with_options(
+        self, add_bos_token: bool | None = None, chat_template_args: Mapping[str, Any] | None = None
+    ) -> "ByteTokenizer":
+        """Warns of options that ask for a BOS token or a chat template, since it has neither."""
+        _wants_bos(add_bos_token, available=False)
+        if chat_template_args is not None:
+            chat.checked_arguments(None, chat_template_args)
+        return self
 
     def encode(self, text: str, add_special_tokens: bool = True) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
@@ -45,6 +56,9 @@ class ByteTokenizer:
 
     def to_dict(self) -> dict[str, Any]:
         return {"kind": "bytes"}
+
+    def identity(self) -> dict[str, Any]:
+        return self.to_dict()
 
     def hub_files(self) -> dict[str, Any]:
         """As a BPE that knows no word, and so falls back to bytes."""
@@ -67,6 +81,60 @@ class HuggingFaceTokenizer:
     eos_id: int | None
     chat_template: str | None = field(default=None, repr=False)
     special_tokens: tuple[tuple[str, str], ...] = ()  # such as ("bos_token", "<s>")
+    chat_template_args: str = "{}"  # as JSON, since a model's static fields must be hashable
+
+    def with_options(
+        self, add_bos_token: bool | None = None, chat_template_args: Mapping[str, Any] | None = None
+    ) -> "HuggingFaceTokenizer":
+        """Returns a copy with the options that are not None.
+
+        Args:
+            add_bos_token: Whether plain text starts with the BOS token. A chat template decides
+                that for itself.
+            chat_template_args: Variables for the template, such as {"enable_thinking": False}.
+        """
+        changes: dict[str, Any] = {}
+        if add_bos_token is not None:
+            opening, closing = self.added_ids
+            named = self.backend.token_to_id(dict(self.special_tokens).get("bos_token", ""))
+            bos = opening or ([] if named is None else [named])
+            wanted = bos if _wants_bos(add_bos_token, available=bool(bos)) else []
+            if wanted != opening:
+                changes["definition"] = self._definition_that_adds(wanted, closing)
+        if chat_template_args is not None:
+            given = chat.checked_arguments(self.chat_template, chat_template_args)
+            merged = json.loads(self.chat_template_args) | given
+            changes["chat_template_args"] = json.dumps(dict(sorted(merged.items())))
+        return dataclasses.replace(self, **changes) if changes else self
+
+    def _definition_that_adds(self, opening: list[int], closing: list[int]) -> str:
+        names = {token: self.backend.id_to_token(token) for token in opening + closing}
+
+        def template(sequence: str) -> list[dict[str, Any]]:
+            before, after = (
+                [{"SpecialToken": {"id": names[token], "type_id": 0}} for token in side]
+                for side in (opening, closing)
+            )
+            return [*before, {"Sequence": {"id": sequence, "type_id": 0}}, *after]
+
+        processor = {
+            "type": "TemplateProcessing",
+            "single": template("A"),
+            "pair": template("A") + template("B"),
+            "special_tokens": {x: {"id": x, "ids": [n], "tokens": [x]} for n, x in names.items()},
+        }
+        return json.dumps(json.loads(self.definition) | {"post_processor": processor})
+
+    @cached_property
+    def added_ids(self) -> tuple[list[int], list[int]]:
+        """The ids that the post-processor puts before and after a text, such as BOS and EOS."""
+        bare, whole = (self.backend.encode("a 0", add_special_tokens=x).ids for x in (False, True))
+        start = max(n for n in range(len(whole) + 1) if whole[n : n + len(bare)] == bare)
+        return whole[:start], whole[start + len(bare) :]
+
+    @property
+    def template_variables(self) -> Mapping[str, Any]:
+        return dict(self.special_tokens) | json.loads(self.chat_template_args)
 
     @cached_property
     def backend(self) -> Any:
@@ -94,8 +162,18 @@ class HuggingFaceTokenizer:
         return self.backend.decode([token], skip_special_tokens=False)
 
     def to_dict(self) -> dict[str, Any]:
-        roles = dict(self.special_tokens)
-        return {"kind": "huggingface", **dataclasses.asdict(self), "special_tokens": roles}
+        arguments = json.loads(self.chat_template_args)
+        return {
+            "kind": "huggingface",
+            "definition": self.definition,
+            "eos_id": self.eos_id,
+            "chat_template": self.chat_template,
+            "special_tokens": dict(self.special_tokens),
+        } | ({"chat_template_args": arguments} if arguments else {})
+
+    def identity(self) -> dict[str, Any]:
+        """What a stored result hashes, to tell whether this tokenizer made it."""
+        return self.to_dict()
 
     def hub_files(self) -> dict[str, Any]:
         # The generic class takes tokenizer.json as it is. A family's own would rebuild it.
@@ -107,12 +185,23 @@ class HuggingFaceTokenizer:
 Tokenizer = ByteTokenizer | HuggingFaceTokenizer
 
 
+def _wants_bos(add_bos_token: bool | None, available: bool) -> bool:
+    if not isinstance(add_bos_token, bool | None):
+        raise KvlabError(f"add_bos_token must be True or False, not {add_bos_token!r:.40}.")
+    if add_bos_token and not available:
+        logging.getLogger("kvlab").warning(
+            "add_bos_token has no effect, since the tokenizer has no BOS token."
+        )
+    return bool(add_bos_token)
+
+
 def tokenizer_from_dict(stored: dict[str, Any]) -> Tokenizer:
     if stored["kind"] == "bytes":
         return ByteTokenizer()
     roles = tuple(sorted(stored["special_tokens"].items()))
+    arguments = json.dumps(stored.get("chat_template_args", {}))
     return HuggingFaceTokenizer(
-        stored["definition"], stored["eos_id"], stored["chat_template"], roles
+        stored["definition"], stored["eos_id"], stored["chat_template"], roles, arguments
     )
 
 

@@ -36,8 +36,9 @@ from kvlab.sharding import MeshLike, weight_shardings
 _FLOATS = ("BF16", "F16", "F32", "F64")
 
 
-def download(name: str) -> Path:
+def download(name: str, revision: str | None = None) -> Path:
     """The small files come first, so that an unsupported model costs no large download."""
+    name = str(hub.at_revision(name, revision))
     small = ["config.json", "generation_config.json", shards.INDEX, *TOKENIZER_FILES]
     folder = hub.download(name, small)
     _read_config(folder, name)
