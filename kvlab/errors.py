@@ -2,8 +2,13 @@
 
 import difflib
 import importlib.util
+import re
 from collections.abc import Iterable
+from contextvars import ContextVar
 from typing import Any
+
+# The flags of the running command. In a call from Python there is none.
+command_flags: ContextVar[frozenset[str] | None] = ContextVar("command_flags", default=None)
 
 
 class KvlabError(ValueError):
@@ -16,6 +21,17 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name.lower(), known, n=1)
     remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
     return f"Unknown {kind} {name!r}. {remedy}"
+
+
+def advice(*remedies: str) -> str:
+    """Joins remedies into a sentence, without those that name a flag which the command lacks.
+
+    Each is a lower-case clause, such as "lower --batch-size". One should suit every command.
+    """
+    flags = command_flags.get()
+    usable = [x for x in remedies if flags is None or flags >= set(re.findall(r"--[\w-]+", x))]
+    sentence = ", or ".join(usable)
+    return f"{sentence[0].upper()}{sentence[1:]}." if usable else ""
 
 
 def check_version(found: object, newest: int, what: str) -> None:

@@ -66,6 +66,17 @@ def given(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None}
 
 
+def combine(settings: Mapping[str, Any] | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Joins `settings` and the named arguments that were given. They must not disagree."""
+    flat, named = flatten(settings or {}), given(arguments)
+    for key in flat.keys() & named.keys():
+        if flat[key] != named[key]:
+            raise KvlabError(
+                f"{key!r} is set twice, to {flat[key]!r} and to {named[key]!r}. Remove one."
+            )
+    return flat | named
+
+
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
     """Reads KEY=VALUE strings, whose values are YAML."""
     changes = {}
