@@ -80,7 +80,7 @@ def test_a_config(tmp_path, encoding):
 def test_the_first_accent_may_stand_anywhere_in_a_later_block(
     tmp_path, monkeypatch, encoding, before
 ):
-    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 8)
+    monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", 8)
     text = "a" * before + "€ and é\n"
     (tmp_path / "a.txt").write_text(text, encoding)
     assert text_files.read_text(tmp_path / "a.txt") == text
