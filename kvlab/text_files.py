@@ -12,7 +12,7 @@ from typing import Any
 
 from kvlab.errors import KvlabError
 
-_BLOCK_CHARACTERS = 1 << 20
+_BLOCK_BYTES = 1 << 20
 _GZIP = b"\x1f\x8b"
 # UTF-32 comes first because its mark starts with UTF-16's.
 _MARKED_ENCODINGS = {
@@ -34,12 +34,12 @@ def read_text(path: Path) -> str:
 
 def read_lines(path: Path) -> Iterator[str]:
     """Yields the lines with their ends. Only \\n and \\r end a line."""
-    return _read(path, lambda file: file.readline())
+    return _read(path, iter)
 
 
 def read_blocks(path: Path) -> Iterator[str]:
     """Yields the text in pieces of bounded size. Lines end in \\n."""
-    return _read(path, lambda file: file.read(_BLOCK_CHARACTERS))
+    return _read(path, _blocks)
 
 
 def is_unicode(text: str) -> bool:
@@ -47,14 +47,34 @@ def is_unicode(text: str) -> bool:
     return text.isascii() or not _NOT_UNICODE.search(text)
 
 
-def _read(path: Path, next_piece: Callable[[io.TextIOWrapper], str]) -> Iterator[str]:
+def _blocks(file: io.TextIOWrapper) -> Iterator[str]:
+    """Cuts at multiples of a size in bytes, not in characters.
+
+    Some tokenizers' output depends on the cuts, and a run resumes only on the same tokens.
+    """
+    file.reconfigure(newline="")
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    mark = len("".encode(file.encoding))
+    left = -mark
+    while True:
+        parts, left = [], left + _BLOCK_BYTES
+        while left > 0 and (part := file.read(max(left // 4, 1))):  # up to 4 bytes a character
+            parts.append(part)
+            left -= len(part.encode(file.encoding, "surrogateescape")) - mark
+        if block := newlines.decode("".join(parts), final=not parts):
+            yield block
+        if not parts:
+            return
+
+
+def _read(path: Path, split: Callable[[io.TextIOWrapper], Iterator[str]]) -> Iterator[str]:
     try:
         with _open_bytes(path) as stored:
             file = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == _GZIP else stored
             start = file.peek(4)
             marked = next((x for x, y in _MARKED_ENCODINGS.items() if start.startswith(y)), None)
             with io.TextIOWrapper(file, marked or "utf-8", errors="surrogateescape") as text:
-                yield from _checked(iter(lambda: next_piece(text), ""), path, marked)
+                yield from _checked(split(text), path, marked)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise KvlabError(f"Cannot read {path}: {cause}. Check the path and the file.") from error

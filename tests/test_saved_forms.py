@@ -80,10 +80,21 @@ def test_a_config(tmp_path, encoding):
 def test_the_first_accent_may_stand_anywhere_in_a_later_block(
     tmp_path, monkeypatch, encoding, before
 ):
-    monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", 8)
+    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 8)
     text = "a" * before + "€ and é\n"
     (tmp_path / "a.txt").write_text(text, encoding)
     assert text_files.read_text(tmp_path / "a.txt") == text
+
+
+def test_blocks_are_cut_by_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 8)
+    (tmp_path / "a.txt").write_bytes("éé\r\nab|cdefgh\r\nijklmn€o".encode())
+    assert list(text_files.read_blocks(tmp_path / "a.txt")) == [
+        "éé\nab",
+        "|cdefgh",
+        "\nijklmn€",
+        "o",
+    ]
 
 
 @pytest.mark.parametrize(
