@@ -103,14 +103,23 @@ class Corpus:
 
 
 def load_corpus(
-    data: Locations | None, config: Config, tokenizer: Tokenizer | None = None, least: int = 0
+    data: Locations | None,
+    config: Config,
+    tokenizer: Tokenizer | None = None,
+    least: int = 0,
+    data_hash: str | None = None,
 ) -> Corpus:
-    """`least` is how many training tokens a calibration needs."""
+    """Tokenises `data`, or opens its cached tokens.
+
+    Args:
+        least: How many training tokens a calibration needs.
+        data_hash: The fingerprint of the tokens that a resumed run began with.
+    """
     if not least and (task := recall.task_named(data)):
         return _recall_corpus(task, config, tokenizer)
     source = find_source(data, config.data)
     tokenizer = tokenizer or load_tokenizer(config.data.tokenizer)
-    files = open_token_files(source, tokenizer, config.data)
+    files = open_token_files(source, tokenizer, config.data, data_hash)
     train, held_out = (PackedRows(*x, config.context) for x in (files.train, files.validation))
     if len(train.tokens) < least:
         raise KvlabError(
