@@ -11,19 +11,24 @@ import logging
 import mmap
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import filelock
 import numpy as np
 
 from kvlab.configs.training import DataConfig
+from kvlab.data import token_format_1
+from kvlab.data.encoding import encode_document
 from kvlab.data.sources import Document, Source
-from kvlab.data.tokenizers import Tokenizer
+from kvlab.data.tokenizers import HuggingFaceTokenizer, Tokenizer, ends_with
 from kvlab.errors import KvlabError
-from kvlab.files import cache_folder, read_versioned, write_versioned
+from kvlab.files import cache_folder, local_path, read_json, read_versioned, write_versioned
+from kvlab.progress import progress_bar
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_FORMAT_1_FAULT = "a doubled BOS or EOS token, or a stray token where a large file was cut"
 _SPLITS = ("train", "validation")
 _FILES = [f"{split}.{kind}" for split in _SPLITS for kind in ("tokens", "ends")]
 _LARGE_BYTES = 50 << 20
@@ -45,18 +50,81 @@ class TokenFiles(NamedTuple):
 def open_token_files(
     source: Source, tokenizer: Tokenizer, config: DataConfig, data_hash: str | None = None
 ) -> TokenFiles:
-    """Tokenises first if it must. Of several processes, one does that while the others wait."""
-    folder = cache_folder() / "tokens" / _key(source, tokenizer, config)
+    """Tokenises first if it must. Of several processes, one does that while the others wait.
+
+    `data_hash` starts the fingerprint of a run that is being resumed. If that run began on format
+    1's tokens, it gets those, with a warning.
+    """
+    cache = local_path(cache_folder(), "KVLAB_CACHE")
+    folder = cache / "tokens" / _key(source, tokenizer, config)
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        _ = tokenizer.checked_opening  # its warning holds for cached tokens too
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
-            if not _is_whole(folder):
-                _tokenise(source, tokenizer, config.val_share, folder)
+            _bring_up_to_date(source, tokenizer, config.val_share, folder)
+            files = _mapped(folder)
+            if data_hash and not files.fingerprint.startswith(data_hash):
+                return _as_begun(source, tokenizer, config.val_share, folder, data_hash) or files
+            return files
     except OSError as error:
         raise KvlabError(
             f"Cannot write tokens to {folder}: {error.strerror}. Set KVLAB_CACHE to another folder."
         ) from error
-    stored = read_versioned(folder / "corpus.json", FORMAT_VERSION)
+
+
+def _bring_up_to_date(source: Source, tokenizer: Tokenizer, share: float, folder: Path) -> None:
+    """Keeps files of format 1 if they hold today's tokens, and otherwise sets them aside."""
+    if _is_whole(folder, FORMAT_VERSION):
+        return
+    if not _is_whole(folder, 1):
+        _tokenise(source, tokenizer, share, folder, FORMAT_VERSION)
+        return
+    earlier, aside = _description(folder), _format_1_folder(folder)
+    if not token_format_1.may_differ(source.documents(), tokenizer):
+        write_versioned(folder / "corpus.json", earlier, FORMAT_VERSION)
+        return
+    shutil.rmtree(aside, ignore_errors=True)
+    folder.rename(aside)
+    _tokenise(source, tokenizer, share, folder, FORMAT_VERSION)
+    if _description(folder)["fingerprint"] == earlier["fingerprint"]:
+        shutil.rmtree(aside)
+    else:
+        logging.getLogger("kvlab").warning(
+            "The cached tokens of %s had %s, so it was tokenised again. The old ones are in %s, "
+            "which is safe to delete.",
+            *(source.name, _FORMAT_1_FAULT, aside),
+        )
+
+
+def _as_begun(
+    source: Source, tokenizer: Tokenizer, share: float, folder: Path, data_hash: str
+) -> TokenFiles | None:
+    """Returns format 1's tokens, if they are the ones that a run began on."""
+    if not _is_whole(aside := _format_1_folder(folder), 1):
+        if not token_format_1.may_differ(source.documents(), tokenizer):
+            return None
+        _tokenise(source, tokenizer, share, aside, version=1)
+    if not (files := _mapped(aside)).fingerprint.startswith(data_hash):
+        return None
+    logging.getLogger("kvlab").warning(
+        "An earlier kvlab began this run on tokens of %s that have %s. The run keeps those "
+        "tokens, so that it resumes exactly. Choose another --out to train on corrected ones.",
+        *(source.name, _FORMAT_1_FAULT),
+    )
+    return files
+
+
+def _format_1_folder(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}-format-1")
+
+
+def _description(folder: Path) -> dict[str, Any]:
+    return read_versioned(folder / "corpus.json", FORMAT_VERSION)
+
+
+def _mapped(folder: Path) -> TokenFiles:
+    stored = _description(folder)
 
     def mapped(name: str, dtype: str) -> np.ndarray:
         return np.memmap(folder / name, dtype, "r") if stored["bytes"][name] else np.empty(0, dtype)
@@ -77,8 +145,8 @@ def release(*arrays: np.ndarray) -> None:
 
 def _key(source: Source, tokenizer: Tokenizer, config: DataConfig) -> str:
     settings = [
-        FORMAT_VERSION,
-        tokenizer.to_dict(),
+        1,  # the same in every format, so that older files are found and migrated
+        tokenizer.identity(),
         config.text_field,
         config.split,
         config.val_share,
@@ -90,17 +158,20 @@ def _key(source: Source, tokenizer: Tokenizer, config: DataConfig) -> str:
     return digest.hexdigest()[:24]
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_whole(folder: Path, version: int) -> bool:
     try:
-        sizes = read_versioned(folder / "corpus.json", FORMAT_VERSION)["bytes"]
-        return all((folder / name).stat().st_size == sizes[name] for name in _FILES)
+        stored = read_json(folder / "corpus.json")
+        sizes = {name: (folder / name).stat().st_size for name in _FILES}
+        return stored["format_version"] == version and stored["bytes"] == sizes
     except (KvlabError, OSError, KeyError):
         return False
 
 
-def _tokenise(source: Source, tokenizer: Tokenizer, share: float, folder: Path) -> None:
+def _tokenise(
+    source: Source, tokenizer: Tokenizer, share: float, folder: Path, version: int
+) -> None:
     """Holds out whole documents, evenly spread. Of too few, it holds out each one's end."""
-    if sum(path.stat().st_size for path in source.files) > _LARGE_BYTES:
+    if large := sum(path.stat().st_size for path in source.files) > _LARGE_BYTES:
         logging.getLogger("kvlab").warning("Tokenising %s into %s, once.", source.name, folder)
     period, largest = round(1 / share), 0
     few = sum(1 for _ in itertools.islice(source.documents(), period)) < period
@@ -108,23 +179,22 @@ def _tokenise(source: Source, tokenizer: Tokenizer, share: float, folder: Path) 
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     train, validation = (_SplitWriter(folder / split, dtype) for split in _SPLITS)
-    try:
-        pieces = _encode(source.documents(), tokenizer)
+    with closing(train), closing(validation), progress_bar("Tokenising", None, large) as show:
+        pieces = (token_format_1.encode if version == 1 else _encode)(source.documents(), tokenizer)
         for number, document in itertools.groupby(pieces, key=lambda piece: piece[0]):
             split = validation if number % period == period // 2 and not few else train
             start = split.length
             for _, tokens in document:
                 split.add(tokens)
                 largest = max(largest, int(tokens.max(initial=0)))
-            if tokenizer.eos_id is not None:
-                split.add(np.array([tokenizer.eos_id]))
+                show(train.length + validation.length)
+            eos = tokenizer.eos_id
+            if eos is not None and (version == 1 or not ends_with(tokenizer, tokens, eos)):
+                split.add(np.array([eos]))
             if few:
                 train.move_tail(int(share * (train.length - start)), validation)
                 validation.end_document()
             split.end_document()
-    finally:
-        train.close()
-        validation.close()
     digests = []
     for name in _FILES:
         with (folder / name).open("rb") as file:
@@ -136,13 +206,13 @@ def _tokenise(source: Source, tokenizer: Tokenizer, share: float, folder: Path) 
         "bytes": {name: (folder / name).stat().st_size for name in _FILES},
         "fingerprint": hashlib.sha256(b"".join(digests)).hexdigest(),
     }
-    write_versioned(folder / "corpus.json", description, FORMAT_VERSION)
+    write_versioned(folder / "corpus.json", description, version)
 
 
 def _encode(
     documents: Iterable[Document], tokenizer: Tokenizer
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Each piece's tokens with its document's number. Short documents go in batches."""
+    """Each part's tokens with its document's number. Short documents go in batches."""
     waiting: dict[int, str] = {}
     size = 0
 
@@ -151,13 +221,16 @@ def _encode(
         waiting.clear()
 
     for number, pieces in enumerate(map(iter, documents)):
-        waiting[number] = next(pieces)
-        if (size := size + len(waiting[number])) > _AT_ONCE:
+        text, more = next(pieces), next(pieces, "")
+        if more or len(text) > _AT_ONCE:
+            yield from flush()
+            parts = encode_document(tokenizer, itertools.chain([text, more], pieces))
+            yield from ((number, part) for part in parts)
+            continue
+        waiting[number] = text
+        if (size := size + len(text)) > _AT_ONCE:
             yield from flush()
             size = 0
-        for piece in pieces:
-            yield from flush()
-            yield number, tokenizer.encode(piece, add_special_tokens=False)
     yield from flush()
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,15 +13,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from kvlab.data import chat, hub
+from kvlab.data.special_tokens import config_tokens, has_default, merged_settings, named_tokens
 from kvlab.errors import KvlabError
-from kvlab.files import read_json
+from kvlab.files import local_path, read_json
 from kvlab.text_files import read_text
 
 TOKENIZER_FILES = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("chat_template.jinja", "config.json"),
 ]
-_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class ByteTokenizer:
     eos_id: ClassVar[int] = 256
     chat_template: ClassVar[None] = None
     special_tokens: ClassVar[tuple[tuple[str, str], ...]] = ()
+    added_ids: ClassVar[tuple[list[int], list[int]]] = ([], [])
     template_variables: ClassVar[Mapping[str, Any]] = {}
 
     def with_options(
@@ -53,6 +56,9 @@ class ByteTokenizer:
 
     def token_text(self, token: int) -> str:
         return self.decode([token])
+
+    def is_byte_fallback(self, token: int) -> bool:
+        return False
 
     def to_dict(self) -> dict[str, Any]:
         return {"kind": "bytes"}
@@ -82,6 +88,10 @@ class HuggingFaceTokenizer:
     chat_template: str | None = field(default=None, repr=False)
     special_tokens: tuple[tuple[str, str], ...] = ()  # such as ("bos_token", "<s>")
     chat_template_args: str = "{}"  # as JSON, since a model's static fields must be hashable
+    # Roles that config.json gives ids for, and the tokenizer does not have. See `identity`.
+    overruled_tokens: tuple[tuple[str, str], ...] = field(default=(), compare=False, repr=False)
+    # tokenizer_config.json's add_bos_token, which is not applied, until the user has chosen.
+    stated_add_bos: bool | None = field(default=None, compare=False, repr=False)
 
     def with_options(
         self, add_bos_token: bool | None = None, chat_template_args: Mapping[str, Any] | None = None
@@ -95,6 +105,7 @@ class HuggingFaceTokenizer:
         """
         changes: dict[str, Any] = {}
         if add_bos_token is not None:
+            changes["stated_add_bos"] = None
             opening, closing = self.added_ids
             named = self.backend.token_to_id(dict(self.special_tokens).get("bos_token", ""))
             bos = opening or ([] if named is None else [named])
@@ -148,11 +159,38 @@ class HuggingFaceTokenizer:
         return max(self.backend.get_vocab().values()) + 1
 
     def encode(self, text: str, add_special_tokens: bool = True) -> np.ndarray:
-        encoding = self.backend.encode(text, add_special_tokens=add_special_tokens)
-        return np.asarray(encoding.ids, np.int32)
+        """Adds the post-processor's special tokens, except those that the text already has."""
+        ids = np.asarray(self.backend.encode(text, add_special_tokens=False).ids, np.int32)
+        return self.with_closing(self.with_opening(ids)) if add_special_tokens else ids
 
     def encode_many(self, texts: list[str]) -> list[np.ndarray]:
-        return [np.asarray(x.ids, np.int32) for x in self.backend.encode_batch(texts)]
+        found = self.backend.encode_batch(texts, add_special_tokens=False)
+        return [self.with_closing(self.with_opening(np.asarray(x.ids, np.int32))) for x in found]
+
+    def with_opening(self, ids: np.ndarray) -> np.ndarray:
+        """Prepends the BOS that the tokenizer adds, unless it is there, as in a rendered chat."""
+        opening = self.checked_opening
+        return ids if ids[: len(opening)].tolist() == opening else np.insert(ids, 0, opening)
+
+    def with_closing(self, ids: np.ndarray) -> np.ndarray:
+        """Appends the EOS that the tokenizer adds, unless it is there."""
+        closing = self.added_ids[1]
+        if not closing or ends_with(self, ids, closing[-1]):
+            return ids
+        return np.insert(ids, len(ids), closing)
+
+    @cached_property
+    def checked_opening(self) -> list[int]:
+        """The ids before a plain text. Warns, once, if the tokenizer's files disagree on them."""
+        opening, has_bos = self.added_ids[0], "bos_token" in dict(self.special_tokens)
+        if has_bos and self.stated_add_bos == (not opening):
+            logging.getLogger("kvlab").warning(
+                "tokenizer_config.json has add_bos_token = %s, but tokenizer.json adds %s BOS "
+                "token. kvlab follows tokenizer.json, as transformers 5 does. Choose with "
+                "--add-bos-token or --no-add-bos-token (add_bos_token= in Python and lm-eval).",
+                *(("false", "a") if opening else ("true", "no")),
+            )
+        return opening
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.backend.decode([int(token) for token in tokens])
@@ -160,6 +198,10 @@ class HuggingFaceTokenizer:
     def token_text(self, token: int) -> str:
         """A special token's too."""
         return self.backend.decode([token], skip_special_tokens=False)
+
+    def is_byte_fallback(self, token: int) -> bool:
+        """Whether it is one of SentencePiece's tokens for a byte, such as <0x0A>."""
+        return bool(_BYTE_TOKEN.fullmatch(self.backend.id_to_token(token) or ""))
 
     def to_dict(self) -> dict[str, Any]:
         arguments = json.loads(self.chat_template_args)
@@ -172,8 +214,14 @@ class HuggingFaceTokenizer:
         } | ({"chat_template_args": arguments} if arguments else {})
 
     def identity(self) -> dict[str, Any]:
-        """What a stored result hashes, to tell whether this tokenizer made it."""
-        return self.to_dict()
+        """What a stored result hashes, to tell whether this tokenizer made it.
+
+        Stored hashes include the overruled tokens. These count as a change only if the chat
+        template reads them, since nothing else about a prompt depends on them.
+        """
+        template = self.chat_template or ""
+        unread = [(role, x) for role, x in self.overruled_tokens if role not in template]
+        return self.to_dict() | {"special_tokens": dict(sorted([*self.special_tokens, *unread]))}
 
     def hub_files(self) -> dict[str, Any]:
         # The generic class takes tokenizer.json as it is. A family's own would rebuild it.
@@ -183,6 +231,13 @@ class HuggingFaceTokenizer:
 
 
 Tokenizer = ByteTokenizer | HuggingFaceTokenizer
+
+
+def ends_with(tokenizer: Tokenizer, ids: np.ndarray, token: int) -> bool:
+    """Whether only whitespace follows the token, as a newline follows a chat's last turn."""
+    last = ids[-4:].tolist()[::-1]
+    after = last[: last.index(token)] if token in last else None
+    return after is not None and not any(tokenizer.token_text(x).strip() for x in after)
 
 
 def _wants_bos(add_bos_token: bool | None, available: bool) -> bool:
@@ -210,7 +265,7 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
     if name == "bytes":
         return ByteTokenizer()
     on_hub = hub.is_hub_name(name) and not str(name).endswith(".json")
-    path = hub.download(str(name), TOKENIZER_FILES) if on_hub else Path(name).expanduser()
+    path = hub.download(str(name), TOKENIZER_FILES) if on_hub else local_path(name, "--tokenizer")
     path = path / "tokenizer.json" if path.is_dir() else path
     if not path.is_file():
         raise KvlabError(f"Found no tokenizer.json at {name}. Name a model or folder with one.")
@@ -220,11 +275,18 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
 def read_tokenizer(path: Path) -> HuggingFaceTokenizer:
     """Reads a tokenizer.json, and the special tokens and chat template that lie beside it."""
     folder, stored = path.parent, read_json(path)
-    settings = _optional(folder / "special_tokens_map.json")
-    settings |= _optional(folder / "tokenizer_config.json")
+    settings_path, model = folder / "tokenizer_config.json", _optional(folder / "config.json")
+    token_map = _optional(folder / "special_tokens_map.json")
+    settings = merged_settings(_optional(settings_path), token_map)
     try:
+        named = named_tokens(settings)
         listed = settings.get("added_tokens_decoder", {}).items()
         added = {int(number): {"id": int(number), **token} for number, token in listed}
+    except (KvlabError, AttributeError, TypeError, ValueError) as error:
+        raise KvlabError(
+            f"{settings_path} has malformed special tokens ({error!s:.200}). Restore the file."
+        ) from error
+    try:
         added |= {token["id"]: token for token in stored.get("added_tokens", ())}
         stored["added_tokens"] = [added[number] for number in sorted(added)]
         # A stored truncation or padding would silently cut or stuff every document.
@@ -232,25 +294,31 @@ def read_tokenizer(path: Path) -> HuggingFaceTokenizer:
         backend = HuggingFaceTokenizer(definition, None).backend
     except Exception as error:  # the library raises plain Exceptions
         raise KvlabError(f"{path} is not a Hugging Face tokenizer.json: {error}") from error
-    roles, model = {}, _optional(folder / "config.json")
-    for role in _ROLES:
-        token, number = settings.get(role), model.get(f"{role}_id")
-        number = next(iter(number), None) if isinstance(number, list) else number
-        if not token and isinstance(number, int) and number >= 0:
-            token = backend.id_to_token(number)
-        if token:
-            roles[role] = token["content"] if isinstance(token, dict) else token
-    eos_id = backend.token_to_id(roles["eos_token"]) if "eos_token" in roles else None
-    template = read_chat_template(folder)
-    return HuggingFaceTokenizer(definition, eos_id, template, tuple(sorted(roles.items())))
+    known = config_tokens(model, backend) | named
+    roles = {x for x in known if x in named or has_default(x, settings, model)}
+    stated = settings.get("add_bos_token")
+    return HuggingFaceTokenizer(
+        definition,
+        # Documents need an end in training, even if only config.json names one.
+        backend.token_to_id(known["eos_token"]) if "eos_token" in known else None,
+        read_chat_template(folder),
+        tuple((role, known[role]) for role in sorted(roles)),
+        overruled_tokens=tuple((role, known[role]) for role in sorted(known.keys() - roles)),
+        stated_add_bos=stated if isinstance(stated, bool) else None,
+    )
 
 
 def read_chat_template(folder: Path) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
-    stated = _optional(folder / "tokenizer_config.json").get("chat_template")
-    if isinstance(stated, list):
-        return {entry["name"]: entry["template"] for entry in stated}.get("default")
+    stated = _optional(path := folder / "tokenizer_config.json").get("chat_template")
+    if isinstance(stated, list) and all(isinstance(entry, dict) for entry in stated):
+        stated = {str(entry.get("name")): entry.get("template") for entry in stated}
+    stated = stated.get("default") if isinstance(stated, dict) else stated
+    if not isinstance(stated, str | None):
+        raise KvlabError(
+            f"{path}: chat_template must be text, or a list of named templates. Restore the file."
+        )
     return stated
 
 

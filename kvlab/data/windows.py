@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from kvlab.data.encoding import encode_document
 from kvlab.data.sources import Document
 from kvlab.data.tokenizers import Tokenizer
 
@@ -11,8 +12,14 @@ from kvlab.data.tokenizers import Tokenizer
 def cut_windows(
     tokenizer: Tokenizer, documents: Iterable[Document], context: int, budget: int | None
 ) -> Iterator[np.ndarray]:
+    """Stops reading and tokenising once `budget` tokens are given."""
     for document in documents:
-        tokens = tokenizer.encode("".join(document))[:budget]
-        yield from np.split(tokens, range(context, len(tokens), context))
-        if budget is not None and not (budget := budget - len(tokens)):
-            return
+        tokens = np.empty(0, np.int32)
+        for part in encode_document(tokenizer, document):
+            tokens = np.concatenate([tokens, part[:budget]])
+            *whole, tokens = np.split(tokens, range(context, len(tokens), context))
+            yield from whole
+            if budget is not None and (budget := budget - len(part)) <= 0:
+                yield tokens
+                return
+        yield tokens

@@ -1,4 +1,6 @@
+import hashlib
 import json
+import shutil
 import tracemalloc
 
 import numpy as np
@@ -8,7 +10,10 @@ import kvlab
 from kvlab import text_files
 from kvlab.data import token_files
 from kvlab.data.corpus import load_corpus
+from kvlab.data.sources import find_source
 from kvlab.data.tokenizers import load_tokenizer
+from kvlab.files import cache_folder
+from tests.data.tokenizer_cases import BOS, EOS, write_tokenizer
 from tests.support import TEXT, trainable_config, write_word_tokenizer
 
 CONFIG = trainable_config()
@@ -78,3 +83,74 @@ def test_a_tfrecord_dataset_is_told_how_to_convert(tmp_path):
     (tmp_path / "books" / "1.0.0" / "dataset_info.json").write_text('{"name": "books"}')
     with pytest.raises(kvlab.KvlabError, match=r"tfds build books.*TensorFlow"):
         load_corpus("tfds:books", trainable_config(data={"tfds_dir": str(tmp_path)}))
+
+
+def open_files(tmp_path, tokenizer, data_hash=None):
+    source = find_source(tmp_path / "data.jsonl", CONFIG.data)
+    return token_files.open_token_files(source, tokenizer, CONFIG.data, data_hash)
+
+
+def write_documents(tmp_path, text):
+    (tmp_path / "data.jsonl").write_text((json.dumps({"text": text}) + "\n") * 200)
+
+
+def first_document(files):
+    return files.train.tokens[: files.train.ends[0]].tolist()
+
+
+def cache_in_format_1(tmp_path, tokenizer):
+    """Returns the fingerprint. The folder's name is worked out as format 1 did."""
+    path, data = tmp_path / "data.jsonl", CONFIG.data
+    settings = [1, tokenizer.to_dict(), data.text_field, data.split, data.val_share]
+    status = repr((path.resolve(), path.stat().st_size, path.stat().st_mtime_ns))
+    key = hashlib.sha256((json.dumps(settings) + status).encode()).hexdigest()[:24]
+    (folder := cache_folder() / "tokens" / key).parent.mkdir(exist_ok=True)
+    token_files._tokenise(find_source(path, data), tokenizer, data.val_share, folder, version=1)
+    return json.loads((folder / "corpus.json").read_text())["fingerprint"]
+
+
+@pytest.mark.parametrize("adds", ["<s> $", "<s> $ </s>"])
+@pytest.mark.parametrize("text", ["ok", "<s>ok", "ok</s>", "<s>ok</s>", "<s>ok</s>\n"])
+def test_a_document_has_one_bos_and_one_eos(tmp_path, adds, text):
+    tokenizer = write_tokenizer(tmp_path, "gpt2", adds)
+    write_documents(tmp_path, text)
+    expected = [BOS, tokenizer.backend.token_to_id("ok"), EOS]
+    expected += [tokenizer.backend.token_to_id("Ċ")] * text.endswith("\n")
+    assert first_document(open_files(tmp_path, tokenizer)) == expected
+
+
+def test_a_large_file_has_the_tokens_of_its_whole_text(tmp_path):
+    tokenizer, text = write_tokenizer(tmp_path, adds="<s> $ </s>"), "the ok " * 160_000
+    (tmp_path / "text.txt").write_text(text)
+    corpus = load_corpus(tmp_path / "text.txt", CONFIG, tokenizer)
+    assert all_tokens(corpus).tolist() == tokenizer.backend.encode(text).ids
+
+
+def test_a_sound_cache_of_format_1_is_kept(tmp_path, monkeypatch, caplog):
+    tokenizer = write_tokenizer(tmp_path)
+    write_documents(tmp_path, "ok")
+    fingerprint = cache_in_format_1(tmp_path, tokenizer)
+    monkeypatch.setattr(token_files, "_tokenise", None)
+    assert open_files(tmp_path, tokenizer, fingerprint[:16]).fingerprint == fingerprint
+    assert not caplog.text
+
+
+def test_a_cache_with_doubled_tokens_is_corrected_with_a_warning(tmp_path, caplog):
+    tokenizer = write_tokenizer(tmp_path, "gpt2")
+    write_documents(tmp_path, "<s>ok</s>")
+    cache_in_format_1(tmp_path, tokenizer)
+    for _ in range(2):
+        assert len(first_document(open_files(tmp_path, tokenizer))) == 3
+    assert caplog.text.count("doubled BOS") == 1
+
+
+@pytest.mark.parametrize("cached", [True, False])
+def test_a_run_begun_on_doubled_tokens_keeps_them_with_a_warning(tmp_path, caplog, cached):
+    tokenizer = write_tokenizer(tmp_path, "gpt2")
+    write_documents(tmp_path, "<s>ok</s>")
+    data_hash, ok = cache_in_format_1(tmp_path, tokenizer)[:16], tokenizer.backend.token_to_id("ok")
+    if not cached:
+        shutil.rmtree(cache_folder() / "tokens")
+    assert first_document(open_files(tmp_path, tokenizer, data_hash)) == [BOS, BOS, ok, EOS, EOS]
+    assert "keeps those tokens" in caplog.text
+    assert first_document(open_files(tmp_path, tokenizer, "another run")) == [BOS, ok, EOS]
