@@ -173,7 +173,7 @@ def _sampling(
 
 
 def _special_tokens_among(stop: list[str], model: Decoder) -> tuple[int, ...]:
-    """They leave no text in which to find them."""
+    """Returns the ids of stop strings that are special tokens, which detokenising drops."""
     if model.tokenizer is None:
         return ()
     encoded = (model.tokenizer.encode(text, add_special_tokens=False).tolist() for text in stop)
@@ -214,8 +214,8 @@ class _Job:
         for count in (*range(stride, self.max_new_tokens, stride), self.max_new_tokens):
             state = self._decode(state, count)
             for index, row in enumerate(rows):
-                tokens = np.asarray(state.tokens)[index, : np.asarray(state.counts)[index]].tolist()
-                row.update(tokens, tokens[-1] in self.sampling.stop_tokens)
+                tokens = np.asarray(state.tokens)[index, : np.asarray(state.counts)[index]]
+                row.update(tokens, int(tokens[-1]) in self.sampling.stop_tokens)
                 if self.on_text and (text := row.unshown(final=count == self.max_new_tokens)):
                     self.on_text(first + index, text)
             if all(stopped := [row.stopped for row in rows]):

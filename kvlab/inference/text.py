@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from kvlab.data.tokenizers import Tokenizer
+from kvlab.inference.detokenizer import Detokenizer
 
 
 @dataclass(frozen=True)
@@ -21,46 +24,41 @@ class Transcript:
     def __init__(
         self, tokenizer: Tokenizer | None, prompt: Sequence[int], stop: Sequence[str]
     ) -> None:
-        self._tokenizer, self._stop, self._shown = tokenizer, stop, 0
-        # Some tokenizers drop a text's leading space, so tokens are decoded after a lead-in.
-        self._lead = list(prompt[-4:])
-        if tokenizer and tokenizer.decode(self._lead).endswith("\ufffd"):
-            self._lead = []
-        self.output = Output("" if tokenizer else None, [], "length")
+        self._text = Detokenizer(tokenizer, prompt) if tokenizer else None
+        self._stop, self._tokens, self._shown = stop, list[int](), 0
+        self._cut: int | None = None  # where a stop string begins
+        self.stopped = False
 
     @property
-    def stopped(self) -> bool:
-        return self.output.finish_reason == "stop"
+    def output(self) -> Output:
+        text = (self._text.settled + self._text.pending)[: self._cut] if self._text else None
+        return Output(text, list(self._tokens), "stop" if self.stopped else "length")
 
-    def update(self, tokens: list[int], ends_in_stop_token: bool) -> None:
-        """Takes all of the row's new tokens so far."""
-        if self.stopped:
-            return
-        reason: Literal["stop", "length"] = "stop" if ends_in_stop_token else "length"
-        if self._tokenizer is None:
-            self.output = Output(None, tokens, reason)
-            return
-        text = self._decode(tokens[:-1] if ends_in_stop_token else tokens)
-        if self._cuts(text):
-            counts = range(len(self.output.tokens) + 1, len(tokens) + 1)
-            tokens = next(tokens[:n] for n in counts if self._cuts(self._decode(tokens[:n])))
-            text, reason = text[: min(self._cuts(self._decode(tokens)))], "stop"
-        self.output = Output(text, tokens, reason)
+    def update(self, tokens: Sequence[int] | np.ndarray, ends_in_stop_token: bool) -> None:
+        """Takes all of the row's new tokens so far, and decodes those that it has not seen."""
+        for token in map(int, tokens[len(self._tokens) :]):
+            if self.stopped:
+                return
+            self._tokens.append(token)
+            if ends_in_stop_token and len(self._tokens) == len(tokens):
+                self.stopped = True
+            elif self._text:
+                self._add(self._text, token)
 
     def unshown(self, final: bool) -> str:
-        """New text, less what may yet turn out to be half a character or a stop string."""
-        text = self.output.text or ""
-        if not (final or self.stopped):
-            text = text.rstrip("\ufffd")
+        """Returns new text, less what may yet turn out to be half a character or a stop string."""
+        if final or self.stopped or not self._text:
+            new = (self.output.text or "")[self._shown :]
+        else:
+            new = self._text.settled[self._shown :]
             starts = (stop[:n] for stop in self._stop for n in range(len(stop)))
-            text = text[: len(text) - max(map(len, filter(text.endswith, starts)), default=0)]
-        new, self._shown = text[self._shown :], max(len(text), self._shown)
+            new = new[: len(new) - max(map(len, filter(new.endswith, starts)), default=0)]
+        self._shown += len(new)
         return new
 
-    def _decode(self, tokens: list[int]) -> str:
-        assert self._tokenizer is not None
-        lead, whole = map(self._tokenizer.decode, (self._lead, self._lead + tokens))
-        return whole[len(lead) :] if whole.startswith(lead) else self._tokenizer.decode(tokens)
-
-    def _cuts(self, text: str) -> list[int]:
-        return [text.index(stop) for stop in self._stop if stop in text]
+    def _add(self, text: Detokenizer, token: int) -> None:
+        start = max(len(text.settled) - max(map(len, self._stop), default=0), 0)
+        text.add(token)
+        recent = text.settled[start:] + text.pending
+        if found := [recent.index(stop) for stop in self._stop if stop in recent]:
+            self._cut, self.stopped = start + min(found), True
