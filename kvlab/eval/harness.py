@@ -3,8 +3,11 @@
 `python -m kvlab.eval.harness` is the harness's own command line, with that name known.
 """
 
+import dataclasses
+import itertools
 import json
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +15,10 @@ import numpy as np
 
 from kvlab.checkpoints.models import load
 from kvlab.configs.fields import check_counts
-from kvlab.data import chat
+from kvlab.configs.plugins import import_plugins
+from kvlab.data import chat, hub
 from kvlab.errors import KvlabError, import_extra, unknown
+from kvlab.eval.windows import warn_past_context
 from kvlab.files import digest
 from kvlab.inference import budgeted
 from kvlab.inference.experts.driver import with_expert_cache
@@ -22,6 +27,7 @@ from kvlab.inference.generation import generate
 from kvlab.inference.text import Output
 from kvlab.model.decoder import Decoder
 from kvlab.progress import progress_bar
+from kvlab.records import parse_json
 from kvlab.retention import Policy, make_policy
 from kvlab.sharding import MeshLike
 
@@ -45,6 +51,8 @@ class KvlabLM(TemplateLM):
         policy: A policy, or a name whose `budget` and other settings follow.
         max_length: Longer inputs lose their start. By default, what the model is made for.
         think_end_token: Only what follows this text or token is a generation's answer.
+        enable_thinking: Short for that entry of `chat_template_args`.
+        plugin: A module or .py file to import first, or a list of them, as for --plugin.
         device, max_batch_size, trust_remote_code: The harness passes them, and they do nothing.
         Others: As for `load` and `generate`.
     """
@@ -55,6 +63,11 @@ class KvlabLM(TemplateLM):
         *,
         dtype: str | None = None,
         tokenizer: str | None = None,
+        revision: str | None = None,
+        add_bos_token: bool | None = None,
+        chat_template_args: Mapping[str, Any] | str | None = None,
+        enable_thinking: bool | None = None,
+        plugin: str | Sequence[str] | None = None,
         batch_size: int | str = _AUTOMATIC_BATCH,
         max_length: int | None = None,
         think_end_token: str | int | None = None,
@@ -75,11 +88,17 @@ class KvlabLM(TemplateLM):
             raise KvlabError(
                 f"Unknown argument {min(settings)!r}. If it is a policy's, name the policy."
             )
+        import_plugins([plugin] if isinstance(plugin, str) else plugin)
+        arguments = _template_arguments(chat_template_args, enable_thinking)
         self.policy = make_policy(policy, **settings) if isinstance(policy, str) else policy
+        # The harness reads a revision such as 1000 as a number, and scripts pass "main" always.
+        self._revision = None if revision is None else str(revision)
+        source = "A loaded model" if isinstance(pretrained, Decoder) else pretrained
+        source = hub.at_revision(source, None if revision == "main" else self._revision)
         if not isinstance(pretrained, Decoder):
             on_host = expert_slots is not None
             pretrained = load(
-                pretrained, dtype, tokenizer=tokenizer, mesh=mesh, experts_on_host=on_host
+                source, dtype, tokenizer=tokenizer, mesh=mesh, experts_on_host=on_host
             )
         self.model, self.experts = with_expert_cache(
             pretrained, mesh, expert_slots, expert_policy, route_predictor
@@ -88,7 +107,13 @@ class KvlabLM(TemplateLM):
             _AUTOMATIC_BATCH if str(batch_size).startswith("auto") else int(batch_size)
         )
         self.max_length = max_length or self.model.config.position_limit
-        self._words, self._think_end = self.model.require_tokenizer(), think_end_token
+        self._words = self.model.require_tokenizer().with_options(add_bos_token, arguments)
+        self._add_bos, self._think_end = add_bos_token, think_end_token
+        if self._words.template_variables.get("enable_thinking") and think_end_token is None:
+            logging.getLogger("kvlab").warning(
+                "With enable_thinking and no think_end_token, the thinking is graded as the "
+                "answer. Add think_end_token=</think>."
+            )
         check_counts(
             batch_size=self.batch_size, max_length=self.max_length, prefill_chunk=prefill_chunk
         )
@@ -110,6 +135,22 @@ class KvlabLM(TemplateLM):
     def tokenizer_name(self) -> str:
         return digest(self._words.to_dict())
 
+    def get_model_info(self) -> dict[str, Any]:
+        """Returns what decides the scores, which the harness records under `config`."""
+        settings = self._words.to_dict()
+        return {
+            "model_dtype": self.model.dtype,
+            "model_revision": self._revision,
+            "model_fingerprint": self.model.fingerprint(),
+            "policy": self.policy.name if self.policy else "full",
+            "budget": self.policy.budget if self.policy else None,
+            "policy_settings": _policy_settings(self.policy) if self.policy else {},
+            "prefill_chunk": self._options["prefill_chunk"],
+            "max_length": self.max_length,
+            "add_bos_token": bool(self._words.added_ids[0]),
+            "chat_template_args": settings.get("chat_template_args", {}),
+        }
+
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         return self._words.chat_template if chat_template else None
 
@@ -118,12 +159,12 @@ class KvlabLM(TemplateLM):
     ) -> str:
         if not (template := self._words.chat_template):
             raise KvlabError("This model has no chat template. Leave out --apply_chat_template.")
-        roles = dict(self._words.special_tokens)
+        variables = self._words.template_variables
         if add_generation_prompt:
-            return chat.render(template, chat_history, roles)
+            return chat.render(template, chat_history, variables)
         *earlier, last = chat_history  # which the model continues, so its ending is cut off
         marked = [*earlier, {**last, "content": last["content"] + _CONTINUE_HERE}]
-        return chat.render(template, marked, roles).rpartition(_CONTINUE_HERE)[0]
+        return chat.render(template, marked, variables).rpartition(_CONTINUE_HERE)[0]
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
@@ -131,6 +172,8 @@ class KvlabLM(TemplateLM):
         if add_special_tokens is None:
             start = dict(self._words.special_tokens).get("bos_token")
             add_special_tokens = not (start and string.startswith(start))
+        if add_special_tokens and self._add_bos is not None:  # transformers then adds no EOS
+            return self._words.added_ids[0] + self.tok_encode(string, False)
         return self._words.encode(string, add_special_tokens).tolist()
 
     def _loglikelihood_tokens(
@@ -159,6 +202,7 @@ class KvlabLM(TemplateLM):
             ]
 
         pairs = [cut(context, continuation) for _, context, continuation in requests]
+        self._warn_of_lengths((len(x) + len(y) - 1 for _, x, y in requests))
         budgeted.check_policy(self.model, self.policy, (len(x) for x, _ in pairs))
         lengths = {index: len(x) + len(y) for index, (x, y) in enumerate(pairs)}
         scores = self._in_batches("Scoring", score, lengths, not disable_tqdm)
@@ -212,7 +256,13 @@ class KvlabLM(TemplateLM):
             raise KvlabError(
                 f"max_gen_toks = {new} fills max_length = {self.max_length}. Lower it."
             )
-        prompts = {i: self.tok_encode(x)[new - self.max_length :] for i, x in contexts.items()}
+        whole = {index: self.tok_encode(text) for index, text in contexts.items()}
+        self._warn_of_lengths(len(x) + new for x in whole.values())
+        prompts = {index: tokens[new - self.max_length :] for index, tokens in whole.items()}
+        # The harness stops at the tokenizer's EOS, whichever the model's configs name.
+        eos = "" if self.eot_token_id is None else self._words.token_text(self.eot_token_id)
+        # Stop strings may well occur in the thinking.
+        early = [x for x in ([eos] if self._think_end else [*stop, eos]) if x]
 
         def run(batch: list[int]) -> list[str]:
             result = generate(
@@ -220,7 +270,7 @@ class KvlabLM(TemplateLM):
                 [prompts[index] for index in batch],
                 policy=self.policy,
                 max_new_tokens=new,
-                stop=() if self._think_end else stop,  # they may well occur in the thinking
+                stop=early,
                 streams=batch,
                 batch_size=self.batch_size,
                 **self._options | settings,
@@ -230,14 +280,25 @@ class KvlabLM(TemplateLM):
         return self._in_batches("Generating", run, {i: len(x) for i, x in prompts.items()}, show)
 
     def _answer(self, output: Output) -> str:
-        end, text = self._think_end, output.text or ""
-        if isinstance(end, int) and end in output.tokens:
-            text = self._words.decode(
-                output.tokens[len(output.tokens) - output.tokens[::-1].index(end) :]
-            )
-        elif isinstance(end, str):
-            text = text.rpartition(end)[2]
+        """Decodes the new tokens without their prompt, as the Hugging Face back end does."""
+        stops, end = {self.eot_token_id, *self.model.stop_tokens}, self._think_end
+        tokens = list(itertools.takewhile(lambda token: token not in stops, output.tokens))
+        if isinstance(end, int) and end in tokens:
+            tokens = tokens[len(tokens) - tokens[::-1].index(end) :]
+        text = self._words.decode(tokens)
+        text = text.rpartition(end)[2] if isinstance(end, str) else text
         return text if end is None else text.lstrip()
+
+    def _warn_of_lengths(self, needed: Iterable[int]) -> None:
+        """Takes the positions that each request needs before it is cut."""
+        lengths = list(needed)
+        if cut := [length - self.max_length for length in lengths if length > self.max_length]:
+            logging.getLogger("kvlab").warning(
+                "%d of %d contexts are truncated to fit max_length = %d, and lose up to %d tokens "
+                "from their start. Raise max_length, or use fewer shots or a lower max_gen_toks.",
+                *(len(cut), len(lengths), self.max_length, max(cut)),
+            )
+        warn_past_context(self.model, min(max(lengths, default=0), self.max_length))
 
     def _in_batches(
         self, label: str, run: Callable[[list[int]], list[Any]], lengths: dict[int, int], show: bool
@@ -252,6 +313,23 @@ class KvlabLM(TemplateLM):
                 results |= zip(batch, run(batch), strict=True)
                 update(len(results))
         return results
+
+
+def _template_arguments(given: Any, enable_thinking: bool | None) -> Any:
+    """On the harness's command line, a mapping may arrive as JSON text."""
+    given = parse_json(given, Path("chat_template_args")) if isinstance(given, str) else given
+    if not isinstance(enable_thinking, bool | None):
+        raise KvlabError(f"enable_thinking must be True or False, not {enable_thinking!r:.40}.")
+    if enable_thinking is None or not isinstance(given, Mapping | None):
+        return given
+    return {**(given or {}), "enable_thinking": enable_thinking}
+
+
+def _policy_settings(policy: Policy) -> dict[str, Any]:
+    """Returns JSON values. A predictor's weights and the like are covered by the hash."""
+    values = {x.name: getattr(policy, x.name) for x in dataclasses.fields(policy)}
+    plain = {key: x for key, x in values.items() if isinstance(x, int | float | str | None)}
+    return plain | {"hash": digest(policy.identity())}
 
 
 if __name__ == "__main__":

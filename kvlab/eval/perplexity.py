@@ -1,6 +1,9 @@
 """`perplexity`: how well a model predicts text, window by window."""
 
 import math
+import os
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +16,11 @@ from jaxtyping import Array, Float, Int
 from kvlab import display
 from kvlab.configs import io
 from kvlab.configs.fields import check_counts
-from kvlab.data.sources import find_source
+from kvlab.configs.training import DataConfig
+from kvlab.data.sources import Source, find_source
 from kvlab.data.windows import cut_windows
 from kvlab.errors import KvlabError
-from kvlab.eval.windows import default_context, window_batches
+from kvlab.eval.windows import default_context, warn_past_context, window_batches
 from kvlab.hosts import fetch
 from kvlab.inference import budgeted
 from kvlab.inference.experts.driver import ExpertCache, with_expert_cache
@@ -31,8 +35,10 @@ from kvlab.model.size import model_size
 from kvlab.progress import progress_bar
 from kvlab.retention import Policy
 from kvlab.sharding import MeshLike, batch_shards, mesh_of
+from kvlab.text_files import is_unicode
 
 _DECODED_ROWS = 16
+_LIKE_A_LOCATION = re.compile(r"(tfds|generated):\S+|\S+\.(txt|md|jsonl?|[ct]sv|gz)|[^\s*]*/\*\S*")
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ class Perplexity(display.Shown):
 
 def perplexity(
     model: Decoder | str | Path,
-    data: str | Path,
+    data: str | Path | Sequence[str] | Sequence[Path] | Source,
     *,
     policy: Policy | None = None,
     context: int | None = None,
@@ -66,6 +72,8 @@ def perplexity(
 
     Args:
         data: A text or JSONL file, a folder, a glob or "tfds:NAME". A text file is one document.
+            A list of strings holds the documents themselves, and a list of `Path`s names several
+            locations.
         policy: Scores by decoding, so that each token sees only what the policy kept. A window's
             first token is its prompt.
         context: Tokens in a window. By default 1,024, or what the model is made for if less.
@@ -79,18 +87,21 @@ def perplexity(
     check_counts(2, context=context, max_tokens=max_tokens)
     check_counts(batch_size=batch_size)
     choices = {"text_field": text_field, "split": split, "tfds_dir": data_dir and str(data_dir)}
-    documents = find_source(data, io.from_dict({"data": choices}).data).documents()
+    source = _source_of(data, io.from_dict({"data": choices}).data)
     model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
     context = context or default_context(model)
     model.check_length(context)
     budgeted.check_policy(model, policy, [1])
     windows = [
         x
-        for x in cut_windows(model.require_tokenizer(), documents, context, max_tokens)
+        for x in cut_windows(model.require_tokenizer(), source.documents(), context, max_tokens)
         if len(x) > 1
     ]
     if not windows:
-        raise KvlabError(f"No document in {data} has two tokens, so none can be scored. Add text.")
+        raise KvlabError(
+            f"No document in {source.name} has two tokens, so none can be scored. Add text."
+        )
+    warn_past_context(model, max(map(len, windows)))
     tokens, done = sum(len(window) - 1 for window in windows), 0
     shards = batch_shards(mesh_of(model))
     sums: list[float] = []
@@ -107,6 +118,33 @@ def perplexity(
     return Perplexity(
         math.exp(loss), loss, tokens, context, cache, experts.traffic if experts else None
     )
+
+
+def _source_of(data: Any, config: DataConfig) -> Source:
+    """Tells texts from locations by their type, and refuses texts that seem meant as locations."""
+    if isinstance(data, Source):
+        return data
+    if data is None or isinstance(data, str | os.PathLike):
+        return find_source(data, config)
+    items = list(data) if isinstance(data, Iterable) else []
+    if items and all(isinstance(x, os.PathLike) for x in items):
+        return find_source(items, config)
+    if not items or not all(isinstance(x, str) and is_unicode(x) for x in items):
+        raise KvlabError(
+            "`data` must be a location, a list of Unicode texts or a list of pathlib.Path, not "
+            f"{data!r:.60}."
+        )
+    # Unlike Path's methods, these take a text that is too long to be a file's name.
+    paths = [os.path.expanduser(x) for x in items]  # noqa: PTH111
+    if any(map(os.path.isfile, paths)) or all(
+        os.path.isdir(x) or _LIKE_A_LOCATION.fullmatch(x)  # noqa: PTH112
+        for x in paths
+    ):
+        raise KvlabError(
+            f"A list of strings is scored as texts, but {items!r:.80} seems to name files. Give "
+            "locations as pathlib.Path objects, or put such texts in a JSONL file."
+        )
+    return Source("the given texts", [], lambda: ([text] for text in items))
 
 
 def _losses(

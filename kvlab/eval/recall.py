@@ -15,6 +15,7 @@ from kvlab.configs.fields import check_count, check_counts, check_seed
 from kvlab.data import recall as token_tasks
 from kvlab.data import ruler
 from kvlab.errors import KvlabError, unknown
+from kvlab.eval.windows import warn_past_context
 from kvlab.inference import budgeted
 from kvlab.inference.experts.driver import with_expert_cache
 from kvlab.inference.experts.policies import ExpertPolicy
@@ -75,6 +76,7 @@ def recall(
     check_seed(seed)
     model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
     model.check_length(max(lengths))
+    warn_past_context(model, max(lengths))
     size = experts.rows_at_once(batch_size) if experts else batch_size
 
     def pose(length: int, index: int) -> tuple[np.ndarray, Any]:

@@ -1,6 +1,7 @@
 """Windows of text as batches."""
 
 import itertools
+import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,6 +15,20 @@ _LONGEST_DEFAULT_CONTEXT = 1024
 
 def default_context(model: Decoder) -> int:
     return min(model.config.position_limit, _LONGEST_DEFAULT_CONTEXT)
+
+
+def warn_past_context(model: Decoder, length: int) -> None:
+    """Warns if a sequence is longer than the model was trained or configured for."""
+    limit, scaling = model.config.position_limit, model.config.rope_scaling
+    if scaling.kind == "yarn":  # Qwen's configs keep the unscaled length as their limit
+        limit = max(limit, int(scaling.original_context * scaling.factor))
+    if length > limit:
+        logging.getLogger("kvlab").warning(
+            "Scoring %s tokens at a time, past the model's context of %s. The result includes "
+            "how badly it extrapolates.",
+            f"{length:,}",
+            f"{limit:,}",
+        )
 
 
 def window_batches(

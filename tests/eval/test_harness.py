@@ -1,12 +1,20 @@
 """Through the real lm-evaluation-harness, on tasks that need no download."""
 
+import json
 import math
+import re
+import sys
+import types
 
 import jax
 import pytest
+import safetensors.numpy
 
 import kvlab
-from tests.support import trainable_config
+from kvlab.retention.base import POLICIES
+from tests.data.test_tokenizers import THINKING
+from tests.data.tokenizer_cases import BOS, EOS, UNK, write_tokenizer
+from tests.support import random_model, small_config, trainable_config
 
 pytestmark = pytest.mark.transformers
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -94,3 +102,113 @@ def test_a_setting_that_would_be_ignored_is_refused():
         evaluate("kvlab", {"pretrained": model, "budget": 4})
     with pytest.raises(kvlab.KvlabError, match="num_beams"):
         evaluate("kvlab", {"pretrained": model}, ["generate_until"], gen_kwargs={"num_beams": 2})
+
+
+def request(*arguments):
+    return types.SimpleNamespace(args=arguments)
+
+
+def write_llama(folder, **tokenizer_settings):
+    """Its config.json names a BOS and an EOS of its own, whatever the tokenizer says."""
+    config = small_config(vocab_size=300, num_layers=1, num_heads=4, mlp="swiglu", context=64)
+    kvlab.export(random_model(config), folder)
+    ids = {"bos_token_id": BOS, "eos_token_id": UNK}
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | ids))
+    write_tokenizer(folder, "gpt2", "$", **tokenizer_settings)
+    return str(folder)
+
+
+def both_back_ends(folder, **arguments):
+    from lm_eval.models.huggingface import HFLM
+
+    from kvlab.eval.harness import KvlabLM
+
+    return [kind(folder, dtype="float32", device="cpu", **arguments) for kind in (KvlabLM, HFLM)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments"),
+    [
+        ({"bos_token": None}, {"revision": "main"}),
+        ({"bos_token": None}, {"add_bos_token": True}),
+        ({"add_bos_token": True}, {}),
+        ({"add_bos_token": True}, {"add_bos_token": True}),
+        ({"add_bos_token": True}, {"add_bos_token": False}),
+    ],
+)
+def test_bos_is_that_of_the_hugging_face_back_end(tmp_path, settings, arguments):
+    ours, theirs = both_back_ends(write_llama(tmp_path, **settings), **arguments)
+    texts = [request("the ok"), request("<s>the ok")]
+    expected = theirs.loglikelihood_rolling(texts)
+    assert ours.loglikelihood_rolling(texts) == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("think_end_token", [None, "</think>"])
+def test_generation_stops_at_the_tokenizers_eos(tmp_path, think_end_token):
+    model = kvlab.load(folder := write_llama(tmp_path))
+    asked = [request("Q:", {"until": ["never"], "max_gen_toks": 8, "do_sample": False})]
+    tokens = kvlab.generate(model, "Q:", max_new_tokens=8).outputs[0].tokens
+    # Swapping two rows of the tied embedding makes the model say EOS in place of a later token.
+    later = next(x for x in tokens[1:-1] if x != tokens[0])
+    tensors = safetensors.numpy.load_file(file := tmp_path / "model.safetensors")
+    table = tensors["model.embed_tokens.weight"]
+    table[[EOS, later]] = table[[later, EOS]]
+    safetensors.numpy.save_file(tensors, file, {"format": "pt"})
+    ours, theirs = both_back_ends(folder, think_end_token=think_end_token)
+    expected = model.tokenizer.decode(tokens[: tokens.index(later)])
+    assert ours.generate_until(asked) == theirs.generate_until(asked) == [expected]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{}, {"enable_thinking": False}, {"chat_template_args": {"enable_thinking": False}}],
+)
+def test_template_arguments_are_those_of_the_hugging_face_back_end(tmp_path, arguments):
+    ours, theirs = both_back_ends(write_llama(tmp_path, chat_template=THINKING), **arguments)
+    turn, expected = [{"role": "user", "content": "Hi"}], "Hi" + "<think></think>" * bool(arguments)
+    assert ours.apply_chat_template(turn) == theirs.apply_chat_template(turn) == expected
+
+
+def test_a_truncated_context_is_reported(tmp_path, caplog):
+    from kvlab.eval.harness import KvlabLM
+
+    model = KvlabLM(write_llama(tmp_path), max_length=16)
+    model.loglikelihood([request("x" * 16, "y")])
+    model.loglikelihood_rolling([request("x" * 40)])
+    model.generate_until([request("x" * 8, {"until": [], "max_gen_toks": 8})])
+    assert "truncated" not in caplog.text
+    model.loglikelihood([request("x" * 19, "y"), request("x", "y")])
+    model.generate_until([request("x" * 9, {"until": [], "max_gen_toks": 8})])
+    assert re.search("1 of 2 contexts are truncated.* 3 tokens", caplog.text)
+    assert re.search("1 of 1 contexts are truncated.* 1 tokens", caplog.text)
+
+
+def test_a_plugins_policy_is_used_and_recorded(tmp_path, monkeypatch):
+    from kvlab.eval.harness import KvlabLM
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (plugin := tmp_path / "harness_plugin.py").write_text(
+        "import kvlab.retention as r\n@r.register('mine')\nclass Mine(r.H2O): ...\n"
+    )
+    arguments = f"pretrained={write_llama(tmp_path / 'model')},plugin={plugin},policy=mine,budget=8"
+    try:
+        found = KvlabLM.create_from_arg_string(f"{arguments},sinks=2").get_model_info()
+    finally:
+        POLICIES.pop("mine", None)
+    found = json.loads(json.dumps(found))
+    assert (found["policy"], found["budget"], found["policy_settings"]["sinks"]) == ("mine", 8, 2)
+
+
+def test_a_revision_reaches_the_hub(tmp_path, monkeypatch):
+    import huggingface_hub
+
+    from kvlab.eval.harness import KvlabLM
+
+    folder, asked = write_llama(tmp_path), set()
+    download = lambda name, revision, **_: asked.add((name, revision)) or folder  # noqa: E731
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    KvlabLM.create_from_arg_string("pretrained=some/model,revision=1000")
+    assert asked == {("some/model", "1000")}
+    with pytest.raises(kvlab.KvlabError, match="no revision"):
+        KvlabLM(folder, revision="v2")

@@ -57,3 +57,36 @@ def test_a_windows_logits_are_never_held():
         model, np.zeros((1, 4096), int), jax.numpy.ones(1, int)
     ).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 150_000 * 4 / 6
+
+
+def test_a_list_of_texts_is_scored(model, data):
+    expected = kvlab.perplexity(model, data)
+    for texts in (DOCUMENTS, tuple(DOCUMENTS), iter(DOCUMENTS)):
+        assert kvlab.perplexity(model, texts) == expected
+    assert kvlab.perplexity(model, ["text"]).loss == pytest.approx(losses_of(model, "text").mean())
+    assert kvlab.perplexity(model, ["x" * 5000], max_tokens=32).tokens == 31
+
+
+def test_a_list_of_paths_is_read(model, data):
+    assert kvlab.perplexity(model, [data, data]).tokens == 2 * kvlab.perplexity(model, data).tokens
+
+
+def test_a_list_that_could_be_misread_is_refused(model, data):
+    file = data / "a.jsonl"
+    for given in ([str(file), "text"], [str(data)], ["no/such.txt"], [file, "text"], [], [[1]], 3):
+        with pytest.raises(kvlab.KvlabError, match=r"pathlib\.Path"):
+            kvlab.perplexity(model, given)
+
+
+@pytest.mark.parametrize(
+    ("settings", "text", "warns"),
+    [
+        ({}, TEXT[:64], True),
+        ({}, TEXT[:32], False),
+        ({"rope_scaling": {"kind": "yarn", "factor": 2, "original_context": 32}}, TEXT[:64], False),
+    ],
+)
+def test_scoring_past_the_models_context_is_reported(caplog, settings, text, warns):
+    model = random_model(small_config(vocab_size=257, num_layers=1, **settings))
+    kvlab.perplexity(model, [text], context=64)
+    assert ("past the model's context of 32" in caplog.text) == warns
