@@ -1,12 +1,13 @@
 """From config.json to a config, and from a config to the family that it fits."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from kvlab.checkpoints.huggingface import grouped_families as grouped
 from kvlab.checkpoints.huggingface import latent_families as latent
 from kvlab.checkpoints.huggingface.family import Family, delta_sizes, dense_layers, kv_heads
-from kvlab.checkpoints.huggingface.settings import Settings
+from kvlab.checkpoints.huggingface.settings import Settings, ignored_rope_keys
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
@@ -21,6 +22,11 @@ FAMILIES: dict[str, Family] = {
     )
 }
 _LONGEST_DEFAULT_CONTEXT = 1024
+# Configs carry many keys that change nothing. Those with these words usually change the logits.
+_ARITHMETIC = re.compile(
+    "rope|rotary|alibi|ntk|logn|softcap|clip|multiplier|scal(e|ing|ar)|qk_(layer)?norm|"
+    "attn_factor|attention_factor|temperature_tuning|chunk_attention|attention_chunk|sparse_att"
+)
 _FINE_TUNING = {"learning_rate": 5e-5, "muon_learning_rate": 5e-4, "batch_size": 8, "remat": True}
 
 
@@ -40,13 +46,35 @@ def family_of(stored: Mapping[str, Any]) -> Family:
 def read_config(stored: Mapping[str, Any]) -> Config:
     family = family_of(stored)
     try:
-        settings = family.read(family.complete(stored))
+        _check_counts(hub := family.complete(stored))
+        settings = family.read(hub)
         context = min(settings["max_positions"] or 1 << 30, _LONGEST_DEFAULT_CONTEXT)
         if len(settings.get("moe.dense_layers", ())) >= settings["num_layers"]:
             settings = {key: x for key, x in settings.items() if not key.startswith("moe.")}
-    except (TypeError, AttributeError, ZeroDivisionError) as error:
+    except (TypeError, AttributeError, ArithmeticError) as error:
         raise KvlabError(f"A setting has the wrong type ({error}). Restore the file.") from error
     return io.from_dict(settings | {"context": context, "train": _FINE_TUNING})
+
+
+def ignored_settings(stored: Mapping[str, Any]) -> list[str]:
+    """Returns the keys that no family reads here, though they look as if they change the output."""
+    family = family_of(stored)
+    settings = family.read(hub := family.complete(stored))
+    family.rotates_neighbours(hub)
+    unread = {key for key in stored.keys() - hub.keys_read if stored[key]}
+    suspects = {key for key in unread if _ARITHMETIC.search(key)}
+    if settings["positions"] != "rope":  # such a model's config may still inherit these
+        return sorted(suspects - {"rope_theta", "rope_parameters"})
+    return sorted(suspects) + ignored_rope_keys(hub)
+
+
+def _check_counts(hub: Mapping[str, Any]) -> None:
+    """Families list something for each layer, so these cannot wait for the config's own checks."""
+    if "num_hidden_layers" in hub:
+        io.from_dict({"num_layers": hub["num_hidden_layers"]})
+    for key in ("moe_intermediate_size", "n_shared_experts"):  # their product could repeat a list
+        if not isinstance(hub.get(key), int | float | None):
+            raise KvlabError(f"{key} must be a number, not {hub[key]!r:.40}. Restore the file.")
 
 
 def write_config(config: Config) -> tuple[Family, Settings]:

@@ -95,7 +95,7 @@ class Qwen3MoE(GroupedFamily):
     fixed = {"qk_norm": True}
 
     def read(self, hub: HubConfig) -> Settings:
-        listed, period = hub.get("mlp_only_layers") or (), hub.get("decoder_sparse_step", 1)
+        listed, period = set(hub.get("mlp_only_layers") or ()), hub.get("decoder_sparse_step", 1)
         dense = [i for i in range(hub["num_hidden_layers"]) if i in listed or (i + 1) % period]
         return super().read(hub) | {"moe.dense_layers": dense}
 

@@ -27,7 +27,8 @@ class _LatentFamily(Family):
     def read(self, hub: HubConfig) -> Settings:
         hub.require("num_key_value_heads", hub["num_attention_heads"])
         hub.require("moe_layer_freq", 1)
-        kinds = hub.get("mlp_layer_types") or ["dense"] * hub["first_k_dense_replace"]
+        kinds = hub.get("mlp_layer_types")
+        kinds = kinds or ["dense"] * min(hub["first_k_dense_replace"], hub["num_hidden_layers"])
         return super().read(hub) | {
             "attention": "mla",
             "biases": read_biases(hub),
@@ -134,9 +135,8 @@ class KimiLinear(_LatentFamily):
         linear.require("gate_lower_bound")
         linear.require("use_full_rank_gate", False)
         full = [kind == "full_attention" for kind in hub.get("layer_types") or ()]
-        full = full or [
-            i + 1 in linear["full_attn_layers"] for i in range(hub["num_hidden_layers"])
-        ]
+        listed = set(() if full else linear["full_attn_layers"])
+        full = full or [i + 1 in listed for i in range(hub["num_hidden_layers"])]
         size = linear.get("head_dim") or hub["linear_head_dim"]
         return super().read(hub) | {
             "attention": ["mla" if x else "kda" for x in full],

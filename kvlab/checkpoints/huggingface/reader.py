@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from kvlab.checkpoints.huggingface import configs, names, shards
+from kvlab.checkpoints.huggingface import adapters, configs, names, shards
+from kvlab.checkpoints.huggingface.adapters import refuse_lone_adapter
 from kvlab.checkpoints.huggingface.family import Family
 from kvlab.checkpoints.huggingface.links import Link
 from kvlab.checkpoints.huggingface.settings import HubConfig, read_sampling
@@ -39,8 +40,15 @@ _FLOATS = ("BF16", "F16", "F32", "F64")
 def download(name: str, revision: str | None = None) -> Path:
     """The small files come first, so that an unsupported model costs no large download."""
     name = str(hub.at_revision(name, revision))
-    small = ["config.json", "generation_config.json", shards.INDEX, *TOKENIZER_FILES]
+    small = [
+        "config.json",
+        "generation_config.json",
+        shards.INDEX,
+        adapters.CONFIG,
+        *TOKENIZER_FILES,
+    ]
     folder = hub.download(name, small)
+    refuse_lone_adapter(folder, name, needs_weights=False)
     _read_config(folder, name)
     return hub.download(name, small + shards.shard_names(folder))
 
@@ -54,7 +62,20 @@ def read_model(
     experts_on_host: bool,
 ) -> Decoder:
     """Experts that stay on the host come as NumPy arrays."""
+    refuse_lone_adapter(folder, source)
     stored, config = _read_config(folder, source)
+    tensors = _by_common_name(shards.list_tensors(folder))
+    if len(tensors) < config.num_layers:  # before the layers are built, which takes time
+        raise KvlabError(
+            f"{source}: config.json has {config.num_layers:,} layers, and the weights have only "
+            f"{len(tensors):,} tensors. Check that the two belong together."
+        )
+    adapters.warn_of_adapter(folder, source)
+    if ignored := configs.ignored_settings(stored):
+        logging.getLogger("kvlab").warning(
+            "%s: kvlab ignores %s in config.json. A library that applies this gives other logits.",
+            *(source, _listed(ignored, most=20)),
+        )
     if tokenizer is None and (folder / "tokenizer.json").exists():
         tokenizer = read_tokenizer(folder / "tokenizer.json")
     elif isinstance(tokenizer, HuggingFaceTokenizer) and not tokenizer.chat_template:
@@ -64,7 +85,6 @@ def read_model(
     config = io.resolve(config, {"dtype": dtype, "sampling": sampling, "data.tokenizer": source})
     model = jax.eval_shape(for_inference, abstract_model(config, tokenizer))
     family, shapes = configs.family_of(stored), named_arrays(model)
-    tensors = _by_common_name(shards.list_tensors(folder))
     settings = family.complete(stored)
     links = names.Table(model, family, settings, tensors.__contains__).links()
     try:

@@ -1,5 +1,6 @@
 """The parts of config.json and generation_config.json that families share."""
 
+import functools
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -19,6 +20,7 @@ _ROPE_KEYS = {
         ("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "attention_factor"),
     ),
 }
+_COMMON_ROPE_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "eos_token_id")
 # Generation settings that choose no token. Any other that is not applied gets a warning.
@@ -29,7 +31,18 @@ _HARMLESS = {
 
 
 class HubConfig(dict[str, Any]):
-    """A config.json, whose errors name the key."""
+    """A config.json, whose errors name the key, and which records the keys that were read."""
+
+    @functools.cached_property
+    def keys_read(self) -> set[str]:
+        return set()
+
+    def __getitem__(self, key: str) -> Any:
+        self.keys_read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
 
     def __missing__(self, key: str) -> Any:
         raise KvlabError(f"{key!r} is missing. Restore the file from the model's source.")
@@ -67,6 +80,15 @@ def read_rope(hub: HubConfig, partial: bool) -> Settings:
         "rope_share": rope["partial_rotary_factor"] or 1,
         "rope_scaling": scaling,
     }
+
+
+def ignored_rope_keys(hub: HubConfig) -> list[str]:
+    """Returns the keys that this kind of scaling does not use, such as vLLM's `attn_factor`."""
+    name = "rope_scaling" if hub.get("rope_scaling") else "rope_parameters"
+    needed, optional = _ROPE_KEYS[read_rope(hub, partial=True)["rope_scaling"]["kind"]]
+    known = {*needed, *optional, *_COMMON_ROPE_KEYS, _ORIGINAL_CONTEXT}
+    stated = {key for key, value in (hub.get(name) or {}).items() if value is not None}
+    return [f"{name}.{key}" for key in sorted(stated - known)]
 
 
 def write_rope(config: Config) -> Settings:

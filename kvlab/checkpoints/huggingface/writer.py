@@ -35,6 +35,12 @@ def write_model(model: Decoder, out: Path) -> str:
             "For a qwen2 model, AutoTokenizer always splits text as Qwen does. If the tokenizer "
             "is not Qwen's, load it with PreTrainedTokenizerFast."
         )
+    if model.tokenizer and (arguments := model.tokenizer.to_dict().get("chat_template_args")):
+        logging.getLogger("kvlab").warning(
+            "The Hugging Face format does not store chat template arguments. Pass %s to "
+            "apply_chat_template.",
+            json.dumps(arguments),
+        )
     with new_folder(out) as folder:
         for name, content in files.items():
             write_text(folder / name, json.dumps(content, indent=2) + "\n")
