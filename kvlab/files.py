@@ -1,16 +1,20 @@
-"""Our own files and folders, written so that a kill never leaves half of one."""
+"""Our own files and folders, on a disk or in a bucket. A kill never leaves half of a file."""
 
+import atexit
 import contextlib
+import functools
 import hashlib
 import json
+import logging
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+import uuid
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
-from kvlab.errors import KvlabError, check_version
+from kvlab.errors import KvlabError, advice, check_version
 from kvlab.records import parse_json
 from kvlab.text_files import read_text
 
@@ -26,6 +30,10 @@ def as_path(path: str | Path) -> Path:
         raise KvlabError(f"Cannot use the URL {path}. Give a local path, or gs://BUCKET/FOLDER.")
     from etils import epath
 
+    # gcsfs caches listings for ever, so one host would never see the files that another writes.
+    listings = epath.backend.fsspec_backend.fs("gs://").dircache
+    listings.use_listings_cache = False
+    listings.clear()
     return cast(Path, epath.Path(f"gs://{url[2]}"))
 
 
@@ -43,19 +51,49 @@ def is_remote(path: str | Path) -> bool:
     return bool(_URL.fullmatch(str(path)))
 
 
+def local_copy(path: Path) -> Path:
+    """Returns a local file as it is, and downloads a bucket's to a temporary folder."""
+    if not is_remote(path):
+        return path
+    copy = Path(_downloads().name, digest(str(path), 32), path.name)
+    with reading(path):
+        content = path.read_bytes()
+    write_bytes(copy, content)
+    return copy
+
+
+@functools.cache
+def _downloads() -> tempfile.TemporaryDirectory[str]:
+    folder = tempfile.TemporaryDirectory(prefix="kvlab-")
+    atexit.register(folder.cleanup)
+    return folder
+
+
 def cache_folder() -> Path:
     """For what can be made again: tokenised text and compiled programs."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kvlab")
-    return Path(os.environ.get("KVLAB_CACHE") or usual).expanduser()
+    return local_path(os.environ.get("KVLAB_CACHE") or usual, "KVLAB_CACHE")
 
 
 def read_log(path: Path) -> list[Any]:
-    """A JSONL file that we append to, without a last line that a kill cut off."""
-    *lines, _unfinished = (read_text(path) if path.exists() else "").split("\n")
-    try:
-        return [json.loads(line) for line in lines if line.strip()]
-    except json.JSONDecodeError as error:
-        raise KvlabError(f"{path} is damaged. Move it away to go on.") from error
+    """Reads a JSONL file that we append to, without the rows that a kill or a power cut spoiled."""
+    with reading(path):
+        *lines, _unfinished = (path.read_bytes() if path.exists() else b"").split(b"\n")
+    rows = []
+    for number, line in enumerate(lines, start=1):
+        # After a power cut, NULs stand where the file system had not yet written the data.
+        _, nul, rest = line.rpartition(b"\0")
+        try:
+            row = json.loads(rest)
+        except ValueError:
+            row = None
+        if isinstance(row, dict):
+            rows.append(row)
+        elif line.strip() and not nul:
+            raise KvlabError(f"{path}, line {number}, is damaged. Delete that line to go on.")
+        if nul:
+            logging.getLogger("kvlab").warning("%s, line %d: skipped NUL bytes.", path, number)
+    return rows
 
 
 def write_log(path: Path, rows: Iterable[Any]) -> None:
@@ -83,7 +121,9 @@ def digest(content: Any, length: int = 8) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    if not isinstance(content := parse_json(read_text(path), path), dict):
+    with reading(path):
+        content = parse_json(read_text(path), path)
+    if not isinstance(content, dict):
         raise KvlabError(f"{path} should hold one JSON object. Restore it from a copy.")
     return content
 
@@ -110,29 +150,73 @@ def write_bytes(path: Path, content: bytes) -> None:
             return
         partial = path.with_name(f".{path.name}.partial")
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(content)
-        partial.replace(path)
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())  # or a power cut could leave NULs under the final name
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def reading(path: Path) -> contextlib.AbstractContextManager[None]:
+    return _accessing(path, "read", "Check its permissions.")
+
+
+def writing(path: Path) -> contextlib.AbstractContextManager[None]:
+    return _accessing(path, "write", "Check its permissions and free space.")
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
+def _accessing(path: Path, verb: str, remedy: str) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        raise KvlabError(
-            f"Cannot write {path}: {error.strerror or error}. Check its permissions and free space."
-        ) from error
+    except KvlabError:
+        raise
+    except Exception as error:  # the errors of a bucket's client share no base class
+        if is_remote(path):
+            remedy = "Check the bucket's name, your credentials and the connection."
+        elif not isinstance(error, OSError):
+            raise
+        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error!s:.200}"
+        raise KvlabError(f"Cannot {verb} {path}: {cause}. {remedy}") from error
 
 
-def is_vacant(path: Path) -> bool:
+def is_file(path: Path) -> bool:
+    with reading(path):
+        return path.is_file()
+
+
+def entries(folder: Path) -> list[Path]:
+    """Lists a folder. A missing one is empty, and unlike `glob`, a forbidden one is an error."""
+    with reading(folder):
+        try:
+            # A bucket may list a folder's placeholder object as the folder itself.
+            return sorted(x for x in folder.iterdir() if x != folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+
+def is_vacant(path: Path, ignoring: Collection[str] = ()) -> bool:
     """Whether a folder can be made here, or is here with nothing but hidden files in it."""
-    if not path.exists():
-        return True
-    return path.is_dir() and all(entry.name.startswith(".") for entry in path.iterdir())
+    names = (entry.name for entry in entries(path))
+    return not is_file(path) and all(x.startswith(".") or x in ignoring for x in names)
 
 
-def check_vacant(path: Path) -> None:
-    if not is_vacant(path):
+def check_writable(folder: Path) -> None:
+    """Fails now if writing into this folder would fail after the work. Leaves nothing behind."""
+    with writing(folder):
+        if is_remote(folder):
+            (probe := folder / f".probe-{uuid.uuid4().hex}").write_bytes(b"")
+            probe.unlink()
+        else:
+            nearest = next(x for x in (folder, *folder.absolute().parents) if x.exists())
+            tempfile.TemporaryFile(dir=nearest).close()
+
+
+def check_vacant(path: Path, ignoring: Collection[str] = ()) -> None:
+    if not is_vacant(path, ignoring):
         raise KvlabError(f"{path} exists and is not empty. Choose another folder, or delete it.")
 
 
@@ -154,7 +238,5 @@ def check_same_run(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str,
         if stored.get(key) != wanted.get(key)
     ]
     if differences:
-        raise KvlabError(
-            f"{folder} holds a different run: {'; '.join(differences)}. Choose another --out. "
-            "To train on from its weights, also pass it as --model."
-        )
+        remedy = advice("choose another --out", "pass it as --model to train on from its weights")
+        raise KvlabError(f"{folder} holds a different run: {'; '.join(differences)}. {remedy}")

@@ -1,5 +1,7 @@
 """`load`, `save` and `export`."""
 
+import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,14 +9,15 @@ from typing import Any
 import jax
 from flax import nnx
 
-from kvlab import display, hosts
+from kvlab import display, files, hosts
+from kvlab.checkpoints import store
+from kvlab.checkpoints.checkpoint import METADATA, Checkpoint
 from kvlab.checkpoints.huggingface import reader, writer
 from kvlab.checkpoints.store import Checkpoints
 from kvlab.configs import io
-from kvlab.data.hub import is_hub_name
+from kvlab.data.hub import at_revision, is_hub_name
 from kvlab.data.tokenizers import load_tokenizer, tokenizer_from_dict
 from kvlab.errors import KvlabError
-from kvlab.files import as_path, check_vacant, is_remote
 from kvlab.model.decoder import Decoder, abstract_model, for_inference
 from kvlab.model.memory import require_room_for_weights
 from kvlab.model.offloading import NO_MESH, expert_names, move_experts_to_host
@@ -35,20 +38,29 @@ def load(
     tokenizer: str | Path | None = None,
     mesh: MeshLike | None = None,
     experts_on_host: bool = False,
+    revision: str | None = None,
+    add_bos_token: bool | None = None,
+    chat_template_args: Mapping[str, Any] | None = None,
 ) -> Decoder:
     """Reads a model with its tokenizer. No code from it is run.
 
     Args:
         source: A name on the Hugging Face hub (NAME@REVISION pins it), a folder in that format,
-            a folder that `fit` or `save` wrote, or one checkpoint inside that.
+            a folder that `fit` or `save` wrote, or one of its checkpoints, wherever that lies.
         dtype: "float32" or "bfloat16". By default float32 on a CPU, and bfloat16 elsewhere.
         tokenizer: A hub name, a folder or a tokenizer.json, to use instead of the model's own.
         mesh: Such as "tensor=4", or "auto" for all devices. Each gets only its own part.
         experts_on_host: Puts no expert on the device. The model then runs with `expert_slots`.
+        revision: A branch, tag or commit of a model on the hub.
+        add_bos_token: Whether plain text starts with the BOS token. By default, as the tokenizer
+            says.
+        chat_template_args: Variables for the chat template, such as `{"enable_thinking": False}`.
     """
     if experts_on_host and mesh is not None:
         raise KvlabError(NO_MESH)
-    model = _read(source, dtype, tokenizer, mesh, experts_on_host)
+    model = _read(at_revision(source, revision), dtype, tokenizer, mesh, experts_on_host)
+    if add_bos_token is not None or chat_template_args:
+        model.tokenizer = model.require_tokenizer().with_options(add_bos_token, chat_template_args)
     return move_experts_to_host(model) if experts_on_host else model
 
 
@@ -61,12 +73,13 @@ def _read(
 ) -> Decoder:
     dtype = io.from_dict({"dtype": dtype or "auto"}).dtype
     other = None if tokenizer is None else load_tokenizer(tokenizer)
-    path = reader.download(str(source)) if is_hub_name(source) else as_path(source)
-    if not is_remote(path) and (path / "config.json").is_file():
+    path = reader.download(str(source)) if is_hub_name(source) else files.as_path(source)
+    if files.is_file(path / "config.json"):
+        path = files.local_path(path, "A model in the Hugging Face format")
         return reader.read_model(path, str(source), dtype, other, mesh, experts_on_host)
 
-    def read(step: int) -> Decoder:
-        description = checkpoints.description(step)
+    def read(checkpoint: Checkpoint) -> Decoder:
+        description = checkpoint.description
         if "config" not in description:
             raise KvlabError(f"{path} is a stage of a run. Finish the run, and give its folder.")
         config = io.from_dict(description["config"] | {"dtype": dtype}, str(path))
@@ -75,17 +88,42 @@ def _read(
         on_host = expert_names(shapes) if experts_on_host else ()
         made = mesh_for(config, mesh)
         require_room_for_weights(shapes, made, on_host)
-        return checkpoints.read(step, "weights", shapes, made, on_host)
+        return checkpoint.read("weights", shapes, made, on_host)
 
-    if path.name.isdecimal() and path.parent.name == "checkpoints" and path.is_dir():
-        checkpoints = Checkpoints(path.parent.parent)
-        return read(int(path.name))
+    return _read_checkpoint(path, read)
+
+
+def _read_checkpoint(path: Path, read: Callable[[Checkpoint], Decoder]) -> Decoder:
+    """Reads the checkpoint at `path`, or the newest intact one of the run there."""
     if not (checkpoints := Checkpoints(path)).steps():
-        inside = sorted(path.glob("*/checkpoints")) or sorted(path.glob("*/*/checkpoints"))
-        remedy = "Give a run's --out folder, a folder with a config.json, or a name on the hub."
-        remedy = f"Did you mean {inside[0].parent}?" if inside else remedy
-        raise KvlabError(f"Found no checkpoint in {path}. {remedy}")
-    return checkpoints.read_newest(read)
+        if (single := Checkpoint(path)).exists():
+            return read(single)
+        raise KvlabError(f"Found no checkpoint in {path}. {_where_else(path)}")
+
+    def read_step(step: int) -> Decoder:
+        model = read(checkpoint := checkpoints.at(step))
+        # Only the training loop records `val_loss`. `save` and `compress` write finished models.
+        if "val_loss" in checkpoint.description and step < (steps := model.config.train.steps):
+            logging.getLogger("kvlab").warning(
+                "The run in %s is unfinished: these are the weights of step %d of %d. To finish "
+                "it, run its training command again.",
+                *(path, step, steps),
+            )
+        return model
+
+    return checkpoints.read_newest(read_step)
+
+
+def _where_else(path: Path) -> str:
+    if path.name == store.FOLDER:
+        return f"Did you mean {path.parent}?"
+    remedy = "Give a run's --out folder, a folder with a config.json, or a name on the hub."
+    if files.is_file(path / "run.json"):
+        return f"If its run is unfinished, run the same command again. {remedy}"
+    for pattern in (f"*/{store.FOLDER}", f"*/{METADATA}", f"*/*/{store.FOLDER}"):
+        if inside := sorted(path.glob(pattern)):
+            return f"Did you mean {inside[0].parent}?"
+    return remedy
 
 
 def loaded(
@@ -106,17 +144,19 @@ def loaded(
 
 def save(model: Decoder, path: str | Path) -> None:
     """Writes the weights, config and tokenizer to a new or empty folder."""
-    path, model = as_path(path), model.require_resident()
+    path, model = files.as_path(path), model.require_resident()
+    checkpoints = Checkpoints(path)
     with hosts.together():
-        check_vacant(path)
-    with Checkpoints(path).writer(keep=1) as write:
+        files.check_vacant(path, [store.FOLDER] if checkpoints.holds_only_leftovers() else [])
+    with checkpoints.writer(keep=1) as write:
         write(0, describe(model), weights=model)
 
 
 def export(model: Decoder | str | Path, out: str | Path) -> Export:
     """Writes a new folder that transformers loads, if the model fits one of its families."""
-    out = Path(out).expanduser()
-    check_vacant(out)
+    out = files.local_path(out, "The folder to export to")
+    files.check_vacant(out)
+    files.check_writable(out)
     return Export(writer.write_model(loaded(model), out), out)
 
 

@@ -1,7 +1,6 @@
 """The folder of one training run: what the run is, its metrics, and its checkpoints."""
 
 import contextlib
-import json
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -68,13 +67,12 @@ class RunFolder:
             return
         self._rows.append(row)
         if not files.is_remote(self.path):
-            with files.writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(row) + "\n")
+            files.append_log(self._metrics, row)
 
     def before_saving(self) -> None:
         """A bucket has neither locks nor appends. The run that came last owns it."""
         if files.is_remote(self.path):
-            with hosts.together():
+            with hosts.together(), files.reading(self._owner):
                 if hosts.is_first():
                     if self._owner.read_text() != self._token:
                         raise KvlabError(
@@ -89,7 +87,7 @@ class RunFolder:
         """Returns the stored run's id, if there is one."""
         if files.is_vacant(self.path):
             return None
-        if not self._record.exists():
+        if not files.is_file(self._record):
             raise KvlabError(f"{self.path} exists and is not a run folder. Choose another --out.")
         stored = files.read_versioned(self._record, FORMAT_VERSION)
         run_id = stored.pop("run_id", None)

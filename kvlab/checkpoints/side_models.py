@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
-import safetensors.numpy
 
 from kvlab import files
+from kvlab.array_files import read_arrays, write_arrays
 from kvlab.errors import KvlabError
 from kvlab.model.weights import Tree, named_arrays, with_arrays
 
@@ -15,23 +14,19 @@ from kvlab.model.weights import Tree, named_arrays, with_arrays
 def write_side_model(
     folder: Path, name: str, record: dict[str, Any], model: Any, version: int
 ) -> None:
-    arrays = {key: np.ascontiguousarray(x) for key, x in named_arrays(model).items()}
-    files.write_bytes(folder / f"{name}.safetensors", safetensors.numpy.save(arrays))
+    write_arrays(folder / f"{name}.safetensors", named_arrays(model))
     files.write_versioned(folder / f"{name}.json", record, version)
 
 
 def read_record(folder: str | Path, name: str, newest: int, command: str) -> dict[str, Any]:
-    if not (path := Path(folder, f"{name}.json").expanduser()).is_file():
+    if not files.is_file(path := files.as_path(folder) / f"{name}.json"):
         raise KvlabError(f"Found no {path.name} in {folder}. Make one with kvlab {command}.")
     return files.read_versioned(path, newest)
 
 
 def read_weights(folder: str | Path, name: str, like: Tree) -> Tree:
-    path = Path(folder, f"{name}.safetensors").expanduser()
-    try:
-        arrays = safetensors.numpy.load_file(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise KvlabError(f"{path} is damaged ({error}). Train it again.") from error
+    path = files.as_path(folder) / f"{name}.safetensors"
+    arrays, _ = read_arrays(path, "Train it again.")
     if {n: x.shape for n, x in arrays.items()} != {
         n: x.shape for n, x in named_arrays(like).items()
     }:

@@ -1,42 +1,45 @@
-"""Numbered Orbax checkpoints: named arrays, and a JSON description with a format version."""
+"""A run's numbered checkpoints: saving them, and finding the newest that is intact."""
 
 import contextlib
 import logging
+import shutil
 import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import jax
-import numpy as np
+from kvlab import files, hosts
+from kvlab.checkpoints.checkpoint import (
+    COMMIT_MARKER,
+    Checkpoint,
+    DamagedCheckpoint,
+    with_checksums,
+)
+from kvlab.errors import KvlabError
+from kvlab.model.weights import named_arrays
 
-from kvlab import hosts
-from kvlab.errors import KvlabError, check_version
-from kvlab.files import is_remote
-from kvlab.model.weights import Tree, checksums, named_arrays, with_arrays
-from kvlab.sharding import weight_shardings
-
-FORMAT_VERSION = 1
+FOLDER = "checkpoints"
 _Result = TypeVar("_Result")
-
-
-class DamagedCheckpoint(KvlabError):
-    pass
 
 
 class Checkpoints:
     """The `checkpoints` folder of a run. A step counts only once it is whole."""
 
     def __init__(self, run_folder: Path) -> None:
-        self.folder = (
-            run_folder if is_remote(run_folder) else run_folder.absolute()
-        ) / "checkpoints"
+        self.folder = (run_folder if files.is_remote(run_folder) else run_folder.resolve()) / FOLDER
+
+    def at(self, step: int) -> Checkpoint:
+        return Checkpoint(self.folder / str(step))
 
     def steps(self) -> list[int]:
-        paths = [path for path in self.folder.glob("*") if path.name.isdecimal()]
-        if is_remote(self.folder):  # a bucket cannot rename a folder, so Orbax marks it
-            paths = [path for path in paths if (path / "commit_success.txt").exists()]
-        return sorted(int(path.name) for path in paths)
+        with files.reading(self.folder):
+            paths = [x for x in files.entries(self.folder) if x.name.isdecimal()]
+            return sorted(int(x.name) for x in paths if not _is_unfinished(x))
+
+    def holds_only_leftovers(self) -> bool:
+        """Whether all that is here comes from saves that failed or were killed."""
+        with files.reading(self.folder):
+            return self.folder.is_dir() and all(map(_is_leftover, files.entries(self.folder)))
 
     @contextlib.contextmanager
     def writer(self, keep: int) -> Iterator[Callable[..., None]]:
@@ -48,19 +51,19 @@ class Checkpoints:
 
         def save(step: int, description: Mapping[str, Any], **trees: Any) -> None:
             arrays = {name: named_arrays(tree) for name, tree in trees.items()}
-            sums = {name: checksums(tree) for name, tree in arrays.items()}
-            stored = {"format_version": FORMAT_VERSION, "checksums": sums, **description}
+            metadata = with_checksums(description, arrays)
             with self._writing():
                 checkpointer.wait()
                 checkpointer.save_checkpointables_async(
-                    step, arrays, force=True, custom_metadata=stored
+                    step, arrays, force=True, custom_metadata=metadata
                 )
 
+        with hosts.together(), self._writing():
+            if hosts.is_first():
+                self._clear_unfinished()
         latest = orbax.training.preservation_policies.LatestN(keep)
         with self._writing():
-            checkpointer = orbax.training.Checkpointer(
-                self.folder, preservation_policy=latest, cleanup_tmp_directories=True
-            )
+            checkpointer = orbax.training.Checkpointer(self.folder, preservation_policy=latest)
         try:
             yield save
         finally:
@@ -72,8 +75,7 @@ class Checkpoints:
         *older, step = self.steps()
         while True:
             try:
-                with hosts.together(DamagedCheckpoint):
-                    return read(step)
+                return read(step)
             except DamagedCheckpoint as error:
                 if not older:
                     raise
@@ -83,72 +85,47 @@ class Checkpoints:
     def set_aside_after(self, step: int) -> None:
         """Renames damaged checkpoints, whose steps are about to be saved again."""
         for later in (x for x in self.steps() if x > step):
-            (self.folder / str(later)).rename(
-                self.folder / f"damaged-{later}-{uuid.uuid4().hex[:6]}"
-            )
+            with self._writing():
+                _set_aside(self.folder / str(later))
 
-    def description(self, step: int) -> dict[str, Any]:
-        with self._reading(step) as (orbax, path):
-            description = dict(orbax.checkpointables_metadata(path).custom_metadata)
-        check_version(description.pop("format_version", None), FORMAT_VERSION, str(path))
-        return description
-
-    def read(
-        self, step: int, name: str, like: Tree, mesh: Any = None, on_host: Collection[str] = ()
-    ) -> Tree:
-        """Fills a tree of shapes, already sharded. Its dtypes win over the stored ones.
-
-        The arrays named in `on_host` come as NumPy's.
-        """
-        wanted = named_arrays(like)
-        with self._reading(step) as (orbax, path):
-            stored = orbax.metadata(path, checkpointable_name=name).metadata
-        for key in sorted(wanted.keys() | stored.keys()):
-            found, needed = (tuple(x[key].shape) if key in x else None for x in (stored, wanted))
-            if found != needed:
-                raise KvlabError(
-                    f"{path} does not fit the code that reads it: {key} has shape {found} there "
-                    f"and {needed} here. If a variant of your own has changed, restore its code."
-                )
-        targets: dict[str, Any] = {
-            key: jax.ShapeDtypeStruct(wanted[key].shape, wanted[key].dtype, sharding=sharding)
-            for key, sharding in weight_shardings(wanted, mesh).items()
-        }
-        targets |= {key: np.empty(wanted[key].shape, wanted[key].dtype) for key in on_host}
-        with hosts.together(DamagedCheckpoint), self._reading(step) as (orbax, path):
-            arrays = orbax.load(path, targets, checkpointable_name=name)
-        # Orbax does not notice a changed byte inside an array.
-        expected = self.description(step)["checksums"][name]
-        exact = {key: x for key, x in arrays.items() if x.dtype == stored[key].dtype}
-        if changed := [key for key, total in checksums(exact).items() if total != expected[key]]:
-            raise DamagedCheckpoint(f"The checkpoint {path} is damaged: {changed[0]} has changed.")
-        return with_arrays(like, arrays)
-
-    @contextlib.contextmanager
-    def _reading(self, step: int) -> Iterator[tuple[Any, Path]]:
-        from orbax.checkpoint import v1 as orbax
-
-        path, alone = self.folder / str(step), orbax.Context()
-        if jax.process_count() > 1:  # at Orbax's barriers, the others would wait for a failed host
-            alone.multiprocessing.primary_host = jax.process_index()
-            alone.multiprocessing.active_processes = {jax.process_index()}
-        try:
-            with alone:
-                yield orbax, path
-        except (MemoryError, jax.errors.JaxRuntimeError):
-            raise
-        except Exception as error:  # Orbax and TensorStore raise many kinds
-            raise DamagedCheckpoint(
-                f"Cannot read the checkpoint {path} ({type(error).__name__}: {error!s:.200}). "
-                "Restore it from a copy if you need it."
-            ) from error
+    def _clear_unfinished(self) -> None:
+        """Orbax's own clean-up would delete any folder in a bucket that lacks the marker."""
+        for path in filter(_is_unfinished, files.entries(self.folder)):
+            if not _is_leftover(path):
+                _set_aside(path)
+            elif files.is_remote(path):
+                path.rmtree()  # type: ignore[attr-defined]
+            else:
+                shutil.rmtree(path)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as error:
+        except Exception as error:
+            if not (isinstance(error, OSError | ValueError) or files.is_remote(self.folder)):
+                raise
             raise KvlabError(
                 f"Cannot save a checkpoint in {self.folder}: {error!s:.300}. Earlier ones are "
                 "untouched. Check the folder's permissions and free space, and run again."
             ) from error
+
+
+def _is_unfinished(path: Path) -> bool:
+    """Orbax ends a save by renaming the folder, or in a bucket by writing a marker into it."""
+    if files.is_remote(path):
+        return path.name.isdecimal() and COMMIT_MARKER not in (x.name for x in files.entries(path))
+    return ".orbax-checkpoint-tmp" in path.name
+
+
+def _is_leftover(path: Path) -> bool:
+    """A whole checkpoint that has only lost its marker is no leftover."""
+    return _is_unfinished(path) and not (
+        files.is_remote(path) and Checkpoint(path).was_fully_written()
+    )
+
+
+def _set_aside(path: Path) -> None:
+    kept = path.parent / f"damaged-{path.name}-{uuid.uuid4().hex[:6]}"
+    path.rename(kept)
+    logging.getLogger("kvlab").warning("The damaged checkpoint %s is kept as %s.", path.name, kept)

@@ -13,13 +13,23 @@ from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.configs.fields import check_count
 from kvlab.data.corpus import Corpus, load_corpus
+from kvlab.data.sources import Locations
 from kvlab.errors import KvlabError
 from kvlab.eval.comparison_report import write_report
 from kvlab.eval.comparison_results import DEFAULT_VARIANTS, Comparison, VariantResult, ranking_note
-from kvlab.files import check_same_run, digest, is_vacant, read_versioned, write_versioned
+from kvlab.files import (
+    as_path,
+    check_same_run,
+    digest,
+    is_file,
+    is_vacant,
+    read_versioned,
+    write_versioned,
+)
 from kvlab.inference.generation import generate
 from kvlab.model.decoder import for_inference
 from kvlab.model.size import model_size
+from kvlab.progress import progress_bar
 from kvlab.sharding import MeshLike
 from kvlab.train.language_model import DEFAULT_SETTINGS, Job, Run, identity, training_mesh
 
@@ -31,7 +41,7 @@ def compare(
     variants: str | Sequence[str] = DEFAULT_VARIANTS,
     *,
     preset: Config | str | Path = "tiny",
-    data: str | Path | None = None,
+    data: Locations | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
     dtype: str | None = None,
@@ -56,14 +66,15 @@ def compare(
     if not (names := list(dict.fromkeys(name.strip() for name in names if name.strip()))):
         raise KvlabError("There is no variant to compare. Name some, as in --variants mha,mla.")
     named = {"train.steps": steps, "train.batch_size": batch_size, "dtype": dtype}
-    changes = io.flatten(settings or {}) | io.given(named)
+    changes = io.combine(settings, named)
     if "attention" in changes:
         raise KvlabError("compare sets `attention` itself. Use --variants.")
     configs = {name: io.resolve(preset, changes | {"attention": name}) for name in names}
+    out = None if out is None else as_path(out)
     mesh = training_mesh(configs[names[0]], mesh)
     corpus = load_corpus(data, configs[names[0]])
     shared = identity(configs[names[0]], corpus, seed=0) | {"attention": None}
-    out = Path("runs", f"compare-{digest(shared)}") if out is None else Path(out).expanduser()
+    out = out or Path("runs", f"compare-{digest(shared)}")
     record = _Record(out, shared)
     jobs = {
         name: [
@@ -77,7 +88,11 @@ def compare(
     if record.hardware != _hardware() or not record.speeds.keys() >= runs.keys():
         # Speeds compare only within one sitting, so one new variant has all timed again.
         record.hardware = _hardware()
-        record.speeds = {name: _decode_speed(runs[name][0], corpus) for name in names}
+        record.speeds = {}
+        with progress_bar("Timing decoding", len(names), progress) as show:
+            for name in names:
+                record.speeds[name] = _decode_speed(runs[name][0], corpus)
+                show(len(record.speeds))
         record.write()
     results = {name: _summarise(runs[name], record.speeds[name]) for name in names}
     comparison = Comparison(results, ranking_note(results), record.hardware, out / "report.html")
@@ -90,9 +105,9 @@ class _Record:
 
     def __init__(self, out: Path, shared: dict[str, Any]) -> None:
         self.path, self.shared = out / "comparison.json", shared
-        if not (is_vacant(out) or self.path.is_file()):
+        if not (is_vacant(out) or is_file(self.path)):
             raise KvlabError(f"{out} exists and is not a comparison. Choose another --out.")
-        stored = read_versioned(self.path, FORMAT_VERSION) if self.path.is_file() else {}
+        stored = read_versioned(self.path, FORMAT_VERSION) if is_file(self.path) else {}
         check_same_run(out, DEFAULT_SETTINGS | stored.get("shared", shared), shared)
         self.hardware: str = stored.get("hardware", "")
         self.speeds: dict[str, float] = stored.get("speeds", {})

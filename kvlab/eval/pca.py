@@ -16,7 +16,7 @@ from kvlab import files, hosts, plots
 from kvlab.checkpoints.models import load, loaded
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
-from kvlab.data.sources import Source, find_source
+from kvlab.data.sources import Locations, Source, find_source
 from kvlab.data.windows import cut_windows
 from kvlab.errors import KvlabError
 from kvlab.eval.diversity import ModelAnalysis, analyse_heads, spectrum
@@ -49,7 +49,7 @@ class Analysis:
 def pca(
     model: Model | Sequence[Model] | Mapping[str, Model],
     *,
-    data: str | Path | None = None,
+    data: Locations | None = None,
     max_tokens: int = 8192,
     text_field: str = "text",
     seed: int = 0,
@@ -73,9 +73,11 @@ def pca(
     if not (named := _named(model)):
         raise KvlabError("There is no model to analyse. Give at least one --model.")
     source = find_source(data, io.from_dict({"data.text_field": text_field}).data)
-    folder = None if out is None else Path(out).expanduser()
-    if folder and not (files.is_vacant(folder) or (folder / "pca.json").is_file()):
+    folder = None if out is None else files.as_path(out)
+    if folder and not (files.is_vacant(folder) or files.is_file(folder / "pca.json")):
         raise KvlabError(f"{folder} exists and holds no earlier PCA. Choose another --out.")
+    if folder:
+        files.check_writable(folder)
     analyses = []
     for name, given in named:
         one = loaded(given, mesh) if isinstance(given, Decoder) else load(given, dtype, mesh=mesh)
@@ -91,7 +93,8 @@ def pca(
     if folder and hosts.is_first():
         content = {"models": [dataclasses.asdict(x) for x in analyses]}
         files.write_versioned(folder / "pca.json", content, FORMAT_VERSION)
-        (folder / "spectra.png").unlink(missing_ok=True)
+        with files.writing(folder):
+            (folder / "spectra.png").unlink(missing_ok=True)
         for name, figure in result.figures().items():
             plots.write_png(figure, folder / f"{name}.png")
     return result

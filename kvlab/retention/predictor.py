@@ -5,17 +5,17 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import safetensors.numpy
 from flax import nnx
 from jaxtyping import Array, Float
 
+from kvlab import files
+from kvlab.array_files import first_not_finite, read_arrays, write_arrays
 from kvlab.errors import KvlabError
-from kvlab.files import read_versioned, write_bytes, write_versioned
 from kvlab.kernels_pallas.tiles import einsum
 
 FORMAT_VERSION = 1
 _RECORD, _WEIGHTS = "predictor.json", "predictor.safetensors"
+_REMEDY = "Run kvlab train-dynts again."
 
 
 class Predictor(nnx.Module):
@@ -35,28 +35,46 @@ class Predictor(nnx.Module):
         return x[..., 0]
 
 
+def _parameters(predictor: Predictor) -> dict[str, nnx.Param]:
+    """By their names in the file."""
+    kernels = {str(n): layer.kernel for n, layer in enumerate(predictor.layers)}
+    return kernels | {"input_scale": predictor.input_scale}
+
+
+def _arrays(predictor: Predictor) -> dict[str, Array]:
+    return {name: x.get_value() for name, x in _parameters(predictor).items()}
+
+
+def check_predictor(predictor: Predictor) -> Predictor:
+    """Refuses weights with which every token would get the same rating, NaN."""
+    if name := first_not_finite(_arrays(predictor)):
+        raise KvlabError(f"The predictor's weight {name!r} holds NaN or infinity. {_REMEDY}")
+    return predictor
+
+
 def save_predictor(predictor: Predictor, folder: Path) -> None:
-    arrays = {str(n): np.asarray(layer.kernel[...]) for n, layer in enumerate(predictor.layers)}
-    arrays["input_scale"] = np.asarray(predictor.input_scale[...])
-    write_bytes(folder / _WEIGHTS, safetensors.numpy.save(arrays))
+    write_arrays(folder / _WEIGHTS, _arrays(predictor))
     record = {"model": predictor.model, "answer_marker": predictor.answer_marker}
-    write_versioned(folder / _RECORD, record, FORMAT_VERSION)
+    files.write_versioned(folder / _RECORD, record, FORMAT_VERSION)
 
 
 def load_predictor(folder: str | Path) -> Predictor:
-    folder = Path(folder).expanduser()
-    if not (folder / _RECORD).is_file():
+    folder = files.as_path(folder)
+    if not files.is_file(folder / _RECORD):
         raise KvlabError(f"Found no predictor in {folder}. Make one with kvlab train-dynts.")
-    record = read_versioned(folder / _RECORD, FORMAT_VERSION)
-    try:
-        arrays = safetensors.numpy.load_file(folder / _WEIGHTS)
-        width = len(arrays["input_scale"])
-        predictor = jax.eval_shape(
-            lambda: Predictor(width, record["model"], record["answer_marker"], nnx.Rngs(0))
-        )
-        predictor.input_scale = nnx.Param(jnp.asarray(arrays["input_scale"]))
-        for n, layer in enumerate(predictor.layers):
-            layer.kernel = nnx.Param(jnp.asarray(arrays[str(n)]))
-    except (OSError, KeyError, safetensors.SafetensorError) as error:
-        raise KvlabError(f"{folder} is damaged ({error}). Run kvlab train-dynts again.") from error
+    record = files.read_versioned(folder / _RECORD, FORMAT_VERSION)
+    if not all(isinstance(record.get(key), str) for key in ("model", "answer_marker")):
+        raise KvlabError(f"{folder / _RECORD} is damaged: a field is missing. {_REMEDY}")
+    arrays, _ = read_arrays(folder / _WEIGHTS, _REMEDY)
+    width = max(arrays["input_scale"].size, 1) if "input_scale" in arrays else 1
+    predictor = jax.eval_shape(
+        lambda: Predictor(width, record["model"], record["answer_marker"], nnx.Rngs(0))
+    )
+    for name, parameter in _parameters(predictor).items():
+        if name not in arrays or arrays[name].shape != parameter.shape:
+            raise KvlabError(
+                f"{folder / _WEIGHTS} is damaged: {name!r} is missing or has the wrong shape. "
+                f"{_REMEDY}"
+            )
+        parameter.set_value(jnp.asarray(arrays[name]))
     return predictor

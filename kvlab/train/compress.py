@@ -1,6 +1,7 @@
 """`compress`: calibrates, converts, distils and saves."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 
 from kvlab import display, hosts, plots
+from kvlab.checkpoints.checkpoint import DamagedCheckpoint
 from kvlab.checkpoints.models import describe, load, loaded
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.checkpoints.store import Checkpoints
@@ -21,8 +23,9 @@ from kvlab.compression.source import grouped_layers
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
 from kvlab.data.corpus import Batch, Corpus, PackedRows, load_corpus
+from kvlab.data.sources import Locations
 from kvlab.errors import KvlabError, unknown
-from kvlab.files import check_same_run, digest
+from kvlab.files import as_path, check_same_run, digest
 from kvlab.model.decoder import Decoder
 from kvlab.model.parallel import check_batch
 from kvlab.model.size import model_size
@@ -59,7 +62,7 @@ class Compression(display.Shown):
 
 def compress(
     model: Decoder | str | Path,
-    data: str | Path | None = None,
+    data: Locations | None = None,
     *,
     cache_ratio: float,
     method: str = "lrkv",
@@ -93,6 +96,7 @@ def compress(
     changes = io.flatten(settings or {})
     if stray := [key for key in changes if not key.startswith(("train.", "data."))]:
         raise KvlabError(f"compress cannot change {stray[0]}. Set only train.* and data.*.")
+    out = None if out is None else as_path(out)
     model = loaded(model, mesh)
     convert = converter(model, method, ranks, cache_ratio)
     distilling = prepare(model, data, steps, context, batch_size, changes, seed, progress)
@@ -153,14 +157,19 @@ def _in_folder(
     def stage(
         path: Path, step: int, make: Callable[[], tuple[Decoder, dict[str, Any]]]
     ) -> tuple[Decoder, dict[str, Any]]:
-        if not (checkpoints := Checkpoints(path)).steps():
-            model, facts = make()
-            with checkpoints.writer(keep=1) as save:
-                save(step, describe(model) | facts, weights=model)
-            return model, facts
-        return load(path, teacher.dtype, mesh=mesh_of(teacher)), checkpoints.description(
-            checkpoints.steps()[-1]
-        )
+        if saved := (checkpoints := Checkpoints(path)).steps():
+            try:
+                model = load(path, teacher.dtype, mesh=mesh_of(teacher))
+                return model, checkpoints.at(saved[-1]).description
+            except DamagedCheckpoint as error:
+                logging.getLogger("kvlab").warning("%s This stage runs again.", error)
+            with hosts.together():
+                if hosts.is_first():
+                    checkpoints.set_aside_after(-1)
+        model, facts = make()
+        with checkpoints.writer(keep=1) as save:
+            save(step, describe(model) | facts, weights=model)
+        return model, facts
 
     def conversion() -> tuple[Decoder, dict[str, Any]]:
         student, start = converted()
@@ -209,7 +218,7 @@ def converter(model: Decoder, method: str, ranks: str | None, ratio: float) -> C
 
 def prepare(
     model: Decoder,
-    data: str | Path | None,
+    data: Locations | None,
     steps: int,
     context: int | None,
     batch_size: int | None,

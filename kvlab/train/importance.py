@@ -1,15 +1,17 @@
 """DynTS's labels: how much attention a trace's answer pays to each of its thinking tokens."""
 
+import logging
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
+import safetensors
 from jaxtyping import Array, Float
 
 from kvlab import files, hosts
+from kvlab.array_files import DamagedArrays, read_arrays, write_arrays
 from kvlab.inference.prompts import bucket
 from kvlab.model.decoder import Decoder
 
@@ -48,20 +50,31 @@ def _hidden_and_mass(
     return hidden, jnp.stack([mass.sum(axis=1) for mass in taps["mass"].values()]).sum(axis=0)
 
 
+def _is_intact(path: Path) -> bool:
+    if not files.is_file(path):
+        return False
+    try:
+        read_arrays(path, "The trace is labelled again.")
+    except DamagedArrays as error:
+        logging.getLogger("kvlab").warning("%s", error)
+        return False
+    return True
+
+
 class Labelled(NamedTuple):
-    """One trace's labels on disk. All of them together may not fit in memory."""
+    """One trace's labels on a local disk. All of them together may not fit in memory."""
 
     path: Path
     length: int
 
     @classmethod
     def make(cls, model: Decoder, trace: Trace, path: Path) -> "Labelled":
-        if "" in hosts.gather("stored" * path.exists()):
+        if "" in hosts.gather("stored" * _is_intact(path)):
             arrays = label(model, trace)
             with hosts.together():
                 if hosts.is_first():
-                    files.write_bytes(path, safetensors.numpy.save(arrays))
-        return cls(path, trace.thinking.stop - trace.thinking.start)
+                    write_arrays(path, arrays)
+        return cls(files.local_copy(path), trace.thinking.stop - trace.thinking.start)
 
     def read(self, start: int = 0, count: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         part = slice(start, min(start + (count or self.length), self.length))

@@ -19,9 +19,12 @@ from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.configs.fields import check_seed
+from kvlab.data import recall
 from kvlab.data.corpus import Batch, Corpus, load_corpus
+from kvlab.data.sources import Locations
+from kvlab.data.tokenizers import load_tokenizer
 from kvlab.errors import KvlabError
-from kvlab.files import digest
+from kvlab.files import as_path, digest
 from kvlab.model.block import count_params
 from kvlab.model.decoder import Decoder, abstract_model, build
 from kvlab.model.losses import total_loss
@@ -73,10 +76,11 @@ class Run(display.Shown):
 
 def fit(
     config: Config | str | Path | None = None,
-    data: str | Path | None = None,
+    data: Locations | None = None,
     *,
     model: Decoder | str | Path | None = None,
     tokenizer: str | Path | None = None,
+    add_bos_token: bool | None = None,
     attention: str | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -94,11 +98,12 @@ def fit(
 
     Args:
         config: A config, a preset's name, or a YAML file.
-        data: A text or JSONL file, a folder, a glob or "tfds:NAME". By default, Python's
-            standard library.
+        data: A text or JSONL file, a folder, a glob or "tfds:NAME", or a list of them. By
+            default, Python's standard library.
         model: A model to start from, or whatever `load` takes. It is left unchanged. Its config
             applies, changed by what `config` and the other arguments state.
         tokenizer: A hub name, a folder or a tokenizer.json, instead of the config's or model's.
+        add_bos_token: Whether each document starts with the BOS token, as for `load`.
         attention, steps, batch_size, checkpoint_every, dtype: Change those settings.
         learn_ranks: Moves LRKV's ranks between layers and sides, keeping their sum.
         settings: Changes any others, such as `{"lrkv.key_rank": 4}`.
@@ -116,8 +121,8 @@ def fit(
         "train.checkpoint_every": checkpoint_every,
         "train.learn_ranks": learn_ranks,
     }
-    changes = io.flatten(settings or {}) | io.given(named)
-    start = None
+    changes = io.combine(settings, named)
+    out, start = None if out is None else as_path(out), None
     if model is not None:
         start = Pretrained(model, tokenizer, mesh or "auto")
         config = start.config((io.stated(config) if config else {}) | changes)
@@ -133,7 +138,12 @@ def fit(
             "kvlab compress --ranks learned."
         )
     mesh = training_mesh(config, mesh)
-    corpus = load_corpus(data, config, start.tokenizer if start else None)
+    chosen = start.tokenizer if start else None
+    if add_bos_token is not None:
+        if recall.task_named(data):
+            raise KvlabError(f"{data} is token ids, which take no BOS. Leave that option out.")
+        chosen = (chosen or load_tokenizer(config.data.tokenizer)).with_options(add_bos_token)
+    corpus = load_corpus(data, config, chosen)
     return Job(config, corpus, seed, out, mesh, start).run(progress, wandb)
 
 
@@ -219,7 +229,7 @@ class Job:
 
     def _init(self, config: Config) -> Decoder:
         if self.start:
-            return self.start.build(config, self.mesh)
+            return self.start.build(config, self.corpus.tokenizer, self.mesh)
         return build(config, self.seed, tokenizer=self.corpus.tokenizer, mesh=self.mesh)
 
     def _tracker(self, project: str, config: Config) -> Tracker:

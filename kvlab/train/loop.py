@@ -82,7 +82,7 @@ class Trainer:
         start, model, optimizer = self._starting_point()
         if folder and start == self._end:
             return Outcome(
-                model, folder.checkpoints.description(start)["val_loss"], folder.metrics()
+                model, folder.checkpoints.at(start).description["val_loss"], folder.metrics()
             )
         stream = task.train_batches(start, batches.local_rows(config.batch_size, self.mesh))
         with contextlib.ExitStack() as stack:
@@ -126,11 +126,12 @@ class Trainer:
             return self.first_step, model, sharding.create(init, self.mesh, model)
 
         def read(step: int) -> tuple[int, Any, Any]:
-            model = checkpoints.read(step, "weights", self.task.shapes, self.mesh)
+            checkpoint = checkpoints.at(step)
+            model = checkpoint.read("weights", self.task.shapes, self.mesh)
             if step == self._end:
                 return step, model, None
             shapes = jax.eval_shape(init, self.task.shapes)
-            return step, model, checkpoints.read(step, "optimizer", shapes, self.mesh)
+            return step, model, checkpoint.read("optimizer", shapes, self.mesh)
 
         return checkpoints.read_newest(read)
 

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from kvlab.checkpoints.models import load
 from kvlab.configs import io
 from kvlab.configs.config import Config
+from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError
 from kvlab.model.decoder import Decoder, abstract_model
 from kvlab.model.weights import named_arrays, with_arrays
@@ -50,10 +51,10 @@ class Pretrained:
             raise KvlabError("A loaded model's heads cannot be cut anew. Leave those settings out.")
         return config
 
-    def build(self, config: Config, mesh: Mesh | None) -> Decoder:
+    def build(self, config: Config, tokenizer: Tokenizer, mesh: Mesh | None) -> Decoder:
         if isinstance(self._source, Decoder):  # a copy, because training donates its weights
             arrays = {n: jnp.array(x, jnp.float32) for n, x in named_arrays(self._source).items()}
             arrays = jax.device_put(arrays, weight_shardings(arrays, mesh))
         else:
             arrays = named_arrays(load(self._source, "float32", mesh=mesh))
-        return with_arrays(abstract_model(config, self.tokenizer), arrays)
+        return with_arrays(abstract_model(config, tokenizer), arrays)

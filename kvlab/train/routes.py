@@ -1,6 +1,7 @@
 """`train_routes`: from text or a route trace to ExpertFlow's predictor."""
 
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,10 +15,11 @@ from flax import nnx
 from jax import Array
 
 from kvlab import display, files
+from kvlab.array_files import DamagedArrays
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
-from kvlab.data.sources import find_source
+from kvlab.data.sources import Locations, as_locations, find_source
 from kvlab.data.windows import cut_windows
 from kvlab.errors import KvlabError
 from kvlab.inference.experts import recording
@@ -32,7 +34,6 @@ from kvlab.inference.experts.traces import Routed, Trace, read_trace, write_trac
 from kvlab.model.block import count_params
 from kvlab.model.decoder import Decoder
 from kvlab.model.offloading import mixtures
-from kvlab.progress import progress_bar
 from kvlab.train.loop import Task, Trainer
 
 _HELD_OUT_EVERY, _ROWS, _LONGEST_SEQUENCE = 10, 32, 256
@@ -50,7 +51,7 @@ class RouteRun(display.Shown):
 
 def train_routes(
     model: Decoder | str | Path,
-    data: str | Path | Trace,
+    data: Locations | Trace,
     out: str | Path,
     *,
     max_tokens: int = 100_000,
@@ -64,7 +65,7 @@ def train_routes(
     """Records routes and trains the predictor on them. Both stages are saved, and resume.
 
     Args:
-        data: Text as for `fit`, or a .safetensors trace from `record_routes`.
+        data: Text as for `fit`, or .safetensors traces from `record_routes`.
         out: It is then the `route_predictor` of `generate`.
         max_tokens: How much of the text to read, from its start.
         expert_slots: For a model that does not fit the device.
@@ -73,15 +74,12 @@ def train_routes(
     for name, count in {"max_tokens": max_tokens, "epochs": epochs}.items():
         check_count(name, count)
     settings = io.from_dict({"train.learning_rate": learning_rate, "data.text_field": text_field})
+    out = files.as_path(out)
     model, experts = with_expert_cache(model, None, expert_slots, None, None)
     mixtures(model)
     fingerprint = model.fingerprint()
-    given = data
-    if not isinstance(data, Trace) and str(data).endswith(".safetensors"):
-        given = read_trace(data)
+    given = _given_trace(data, fingerprint)
     if isinstance(given, Trace):
-        if given.model != fingerprint:
-            raise KvlabError("The trace is of another model. Record one with kvlab record-routes.")
         texts = [x.tokens for x in given.sequences]
     else:
         documents = find_source(given, settings.data).documents()
@@ -123,8 +121,24 @@ def train_routes(
         task = _task(model, fingerprint, train, held_out.sequences, seed)
         predictor = Trainer(task, config, run, None, None, progress).run().model
         save_route_predictor(predictor, folder.path)
-    scores = recalls(recording.with_predictions(held_out, model, predictor), train)
+    scores = recalls(recording.with_predictions(held_out, model, predictor, progress), train)
     return RouteRun(*scores, sum(map(len, texts)), count_params(predictor), folder.path)
+
+
+def _given_trace(data: Locations | Trace, fingerprint: str) -> Locations | Trace:
+    """Joins the traces that `data` names into one. Locations of text are returned as they are."""
+    if isinstance(data, Trace):
+        traces = [data]
+    else:
+        locations = as_locations(data)
+        traces = [read_trace(x) for x in locations if str(x).endswith(".safetensors")]
+        if not traces:
+            return data
+        if len(traces) < len(locations):
+            raise KvlabError("--data mixes route traces with text. Give only one of the two kinds.")
+    if any(trace.model != fingerprint for trace in traces):
+        raise KvlabError("The trace is of another model. Record one with kvlab record-routes.")
+    return replace(traces[0], sequences=[x for trace in traces for x in trace.sequences])
 
 
 def recalls(trace: Trace, train: Sequence[Routed]) -> tuple[float, float, float | None]:
@@ -169,14 +183,14 @@ def _recorded(
     folder: Path,
     progress: bool,
 ) -> Trace:
-    if not (path := folder / "routes.safetensors").exists():
-        sequences = []
-        with progress_bar("Recording routes", len(texts), progress) as show:
-            for tokens in texts:
-                sequences.append(recording.read_routes(model, tokens, len(tokens), experts))
-                show(len(sequences))
-        write_trace(recording.trace_of(model, sequences), path)
-    return read_trace(path)
+    if files.is_file(path := folder / "routes.safetensors"):
+        try:
+            return read_trace(path)
+        except DamagedArrays:
+            logging.getLogger("kvlab").warning("%s is damaged, and is recorded again.", path)
+    trace = recording.read_all_routes(model, texts, list(map(len, texts)), experts, progress)
+    write_trace(trace, path)
+    return trace
 
 
 def _task(

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import pytest
 
 import kvlab
-from kvlab.checkpoints import store
+from kvlab.checkpoints import checkpoint
 from kvlab.data.tokenizers import load_tokenizer
 from tests.support import (
     assert_same_arrays,
@@ -52,7 +52,7 @@ def test_a_truncated_checkpoint_is_named(saved):
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(store, "FORMAT_VERSION", 99)
+        patch.setattr(checkpoint, "FORMAT_VERSION", 99)
         kvlab.save(random_model(small_config()), tmp_path)
     with pytest.raises(kvlab.KvlabError, match=r"format version 99.*upgrade"):
         kvlab.load(tmp_path)

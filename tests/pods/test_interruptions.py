@@ -42,6 +42,6 @@ def test_a_run_that_meets_every_mishap_ends_bit_for_bit_the_same(job, tmp_path):
 
     finish(start(*command))
     assert logged(out) == logged(unbroken)
-    first, second = (Checkpoints(run).description(120)["checksums"] for run in (out, unbroken))
+    first, second = (Checkpoints(run).at(120).description["checksums"] for run in (out, unbroken))
     assert first == second  # of the weights and of the optimiser
     assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["100", "120"]

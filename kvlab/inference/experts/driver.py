@@ -38,7 +38,7 @@ def with_expert_cache(
         return model, slots
     if slots is None:
         if policy is not None or predictor is not None:
-            raise KvlabError("--expert-policy and --route-predictor need --expert-slots. Add it.")
+            raise KvlabError("Expert policies and route predictors need --expert-slots. Add it.")
         return loaded(model, mesh), None
     assert not isinstance(slots, ExpertCache)
     check_count("expert_slots", slots)

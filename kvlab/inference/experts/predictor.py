@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from kvlab.array_files import first_not_finite
 from kvlab.attention import Context
 from kvlab.attention.layers import RMSNorm
 from kvlab.checkpoints.side_models import read_record, read_weights, write_side_model
@@ -15,6 +16,7 @@ from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
 from kvlab.model.block import Block
 from kvlab.model.decoder import Decoder
+from kvlab.model.weights import named_arrays
 
 FORMAT_VERSION = 1
 WINDOW = 16  # the tokens that a prediction sees, its own included
@@ -83,5 +85,9 @@ def predictor_for(model: Decoder, given: RoutePredictor | str | Path) -> RoutePr
             "predictor for this one with kvlab train-routes."
         )
     if isinstance(given, RoutePredictor):
+        if name := first_not_finite(named_arrays(given)):
+            raise KvlabError(
+                f"The route predictor's weight {name!r} holds NaN or infinity. Train it again."
+            )
         return given
     return read_weights(given, _NAME, jax.eval_shape(lambda: new_predictor(model, owner, 0)))

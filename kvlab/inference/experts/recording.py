@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kvlab import display
+from kvlab import display, files
 from kvlab.errors import KvlabError
 from kvlab.inference.experts.driver import ExpertCache, early_routes, with_expert_cache
 from kvlab.inference.experts.predictor import WINDOW, RoutePredictor, predict, predictor_for
@@ -19,6 +19,7 @@ from kvlab.inference.generation import generate
 from kvlab.inference.prompts import Prompt, bucket, encode
 from kvlab.model.decoder import Decoder
 from kvlab.model.offloading import mixtures
+from kvlab.progress import progress_bar
 
 _TAPS = ("routes", "midway")
 
@@ -39,6 +40,7 @@ def record_routes(
     raw: bool = False,
     expert_slots: int | None = None,
     route_predictor: RoutePredictor | str | Path | None = None,
+    progress: bool = True,
     **options: Any,
 ) -> Recording:
     """Continues each prompt, and reads the whole text again for its routes.
@@ -48,9 +50,11 @@ def record_routes(
         route_predictor: Its predictions go into the trace, so that expertflow can be replayed.
         Others: As for `generate`, but with the full attention cache.
     """
-    path = None if out is None else Path(out).expanduser()
-    if path and path.exists():
-        raise KvlabError(f"{path} exists. Choose another --out, or delete it.")
+    path = None if out is None else files.as_path(out)
+    if path:
+        files.check_writable(path.parent)
+        if path.exists():
+            raise KvlabError(f"{path} exists. Choose another --out, or delete it.")
     if options.get("policy"):
         raise KvlabError("Routes are recorded with the full attention cache. Leave the policy out.")
     model, experts = with_expert_cache(model, None, expert_slots, None, None)
@@ -58,15 +62,27 @@ def record_routes(
     predictor = None if route_predictor is None else predictor_for(model, route_predictor)
     encoded = [encode(model, x, raw) for x in ([prompts] if isinstance(prompts, str) else prompts)]
     outputs = generate(model, encoded, expert_slots=expert_slots, **options).outputs
-    sequences = [
-        read_routes(model, np.r_[prompt, output.tokens[:-1]], len(prompt), experts)
-        for prompt, output in zip(encoded, outputs, strict=True)
-    ]
-    trace = trace_of(model, sequences)
-    trace = with_predictions(trace, model, predictor) if predictor else trace
+    texts = [np.r_[x, output.tokens[:-1]] for x, output in zip(encoded, outputs, strict=True)]
+    trace = read_all_routes(model, texts, list(map(len, encoded)), experts, progress)
+    trace = with_predictions(trace, model, predictor, progress) if predictor else trace
     if path:
         write_trace(trace, path)
-    return Recording(len(sequences), sum(len(x.tokens) for x in sequences), path, trace)
+    return Recording(len(texts), sum(map(len, texts)), path, trace)
+
+
+def read_all_routes(
+    model: Decoder,
+    texts: Sequence[np.ndarray],
+    prompt_lengths: Sequence[int],
+    experts: ExpertCache | None,
+    progress: bool,
+) -> Trace:
+    sequences = []
+    with progress_bar("Recording routes", len(texts), progress) as show:
+        for tokens, prompt_length in zip(texts, prompt_lengths, strict=True):
+            sequences.append(read_routes(model, tokens, prompt_length, experts))
+            show(len(sequences))
+    return trace_of(model, sequences)
 
 
 def trace_of(model: Decoder, sequences: list[Routed]) -> Trace:
@@ -98,11 +114,16 @@ def _taps(model: Decoder, row: jax.Array, ids: jax.Array) -> dict[str, dict[int,
     return model.hidden_states(row, ids, taps=_TAPS).taps
 
 
-def with_predictions(trace: Trace, model: Decoder, predictor: RoutePredictor) -> Trace:
+def with_predictions(
+    trace: Trace, model: Decoder, predictor: RoutePredictor, progress: bool = False
+) -> Trace:
     def chances(tokens: np.ndarray) -> np.ndarray:
         row = np.pad(tokens, (WINDOW - 1, bucket(len(tokens)) - len(tokens)), constant_values=-1)
         return np.asarray(predict(predictor, model.embedding[...], row[None]))[0, : len(tokens)]
 
-    return replace(
-        trace, sequences=[x._replace(chances=chances(x.tokens)) for x in trace.sequences]
-    )
+    sequences = []
+    with progress_bar("Predicting routes", len(trace.sequences), progress) as show:
+        for sequence in trace.sequences:
+            sequences.append(sequence._replace(chances=chances(sequence.tokens)))
+            show(len(sequences))
+    return replace(trace, sequences=sequences)

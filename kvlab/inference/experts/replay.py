@@ -17,6 +17,7 @@ from kvlab.inference.experts import policies, scheduler
 from kvlab.inference.experts.policies import ExpertPolicy
 from kvlab.inference.experts.pool import Pool, distinct
 from kvlab.inference.experts.traces import Routed, Trace, read_trace
+from kvlab.progress import progress_bar
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def replay_routes(
     expert_policy: str | Sequence[str] | Mapping[str, ExpertPolicy] | None = None,
     batch_size: int = 1,
     expert_bytes: int | None = None,
+    progress: bool = True,
     **hardware: float,
 ) -> Replay:
     """Hits and bytes are those that `generate` would have. Times are modelled.
@@ -90,13 +92,14 @@ def replay_routes(
         return Replayed(name, slots, *traffic, clock.stalled / 1e6, clock.device_free / 1e6)
 
     runs = []
-    for slots, (name, policy) in itertools.product(
-        np.atleast_1d(expert_slots).tolist(), chosen.items()
-    ):
-        tries = [run(name, policy, slots)]
-        if policy is policies.POLICIES["perfect"] and batch_size > 1:  # scheduling can also hurt
-            tries.append(run(name, replace(policy, schedule=False), slots))
-        runs.append(min(tries, key=lambda x: x.modelled_seconds))
+    cases = list(itertools.product(np.atleast_1d(expert_slots).tolist(), chosen.items()))
+    with progress_bar("Replaying", len(cases), progress) as show:
+        for slots, (name, policy) in cases:
+            tries = [run(name, policy, slots)]
+            if policy is policies.POLICIES["perfect"] and batch_size > 1:  # scheduling can hurt
+                tries.append(run(name, replace(policy, schedule=False), slots))
+            runs.append(min(tries, key=lambda x: x.modelled_seconds))
+            show(len(runs))
     return Replay(runs, machine, size)
 
 

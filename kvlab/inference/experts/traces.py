@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import safetensors.numpy
 
-from kvlab.errors import KvlabError, check_version
-from kvlab.files import write_bytes
+from kvlab.array_files import DamagedArrays, read_arrays, write_arrays
+from kvlab.errors import check_version
+from kvlab.files import as_path
 
 FORMAT_VERSION = 1
 
@@ -36,38 +36,28 @@ class Trace:
 
 def write_trace(trace: Trace, path: Path) -> None:
     arrays = {
-        f"{number}.{name}": np.array(x, order="C")
+        f"{number}.{name}": x
         for number, sequence in enumerate(trace.sequences)
         for name, x in sequence._asdict().items()
         if x is not None
     }
     record = vars(trace) | {"format_version": FORMAT_VERSION, "sequences": len(trace.sequences)}
-    write_bytes(path, safetensors.numpy.save(arrays, {"route_trace": json.dumps(record)}))
+    write_arrays(path, arrays, {"route_trace": json.dumps(record)})
 
 
 def read_trace(path: str | Path) -> Trace:
+    remedy = "Make a route trace with kvlab record-routes."
+    arrays, metadata = read_arrays(as_path(path), remedy)
     try:
-        with safetensors.safe_open(Path(path).expanduser(), "numpy") as file:
-            record, names = json.loads((file.metadata() or {})["route_trace"]), set(file.keys())
-            check_version(record.pop("format_version", None), FORMAT_VERSION, str(path))
-            sequences = [
-                Routed(
-                    **{
-                        x: file.get_tensor(f"{n}.{x}")
-                        for x in Routed._fields
-                        if f"{n}.{x}" in names
-                    }
-                )
-                for n in range(record.pop("sequences"))
-            ]
-            return Trace(**record, sequences=sequences)
-    except (
-        OSError,
-        KeyError,
-        TypeError,
-        json.JSONDecodeError,
-        safetensors.SafetensorError,
-    ) as error:
-        raise KvlabError(
-            f"Cannot read {path} as a route trace ({error}). Make one with kvlab record-routes."
-        ) from error
+        record = json.loads(metadata["route_trace"])
+        check_version(record.pop("format_version", None), FORMAT_VERSION, str(path))
+        sequences = [
+            Routed(**{x: arrays[f"{n}.{x}"] for x in Routed._fields if f"{n}.{x}" in arrays})
+            for n in range(record.pop("sequences"))
+        ]
+        trace = Trace(**record, sequences=sequences)
+    except (KeyError, TypeError, json.JSONDecodeError) as error:
+        raise DamagedArrays(f"Cannot read {path} as a route trace ({error}). {remedy}") from error
+    if any(((x.routes < 0) | (x.routes >= trace.experts)).any() for x in sequences):
+        raise DamagedArrays(f"{path} is damaged: it names experts that do not exist. {remedy}")
+    return trace

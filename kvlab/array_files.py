@@ -1,0 +1,65 @@
+"""Our own safetensors files, on a disk or in a bucket. Each carries a checksum in its header."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp  # also teaches NumPy bfloat16
+import numpy as np
+import safetensors.numpy
+
+from kvlab import files
+from kvlab.errors import KvlabError
+
+_CHECKSUM = "sha256"
+
+
+class DamagedArrays(KvlabError):
+    """The file is missing, cut or changed, as opposed to out of reach."""
+
+
+def write_arrays(
+    path: Path, arrays: Mapping[str, Any], metadata: Mapping[str, str] | None = None
+) -> None:
+    tensors, header = {name: np.array(x, order="C") for name, x in arrays.items()}, metadata or {}
+    header = {**header, _CHECKSUM: _checksum(tensors, header)}
+    files.write_bytes(path, safetensors.numpy.save(tensors, header))
+
+
+def read_arrays(path: Path, remedy: str) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """Returns the arrays and the metadata. Refuses NaN, infinity and a wrong checksum.
+
+    Files from the first release have no checksum.
+    """
+    with files.reading(path):
+        if not path.is_file():
+            raise DamagedArrays(f"Found no file at {path}. {remedy}")
+        local = files.local_copy(path)
+        local.open("rb").close()  # safetensors reports a forbidden file as a missing one
+        try:
+            with safetensors.safe_open(local, "numpy") as file:
+                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                metadata = dict(file.metadata() or {})
+        except (safetensors.SafetensorError, TypeError, AttributeError) as error:
+            raise DamagedArrays(f"{path} is damaged ({error}). {remedy}") from error
+    stored = metadata.pop(_CHECKSUM, None)
+    if name := first_not_finite(arrays):
+        raise DamagedArrays(f"{path} is damaged: {name!r} holds NaN or infinity. {remedy}")
+    if stored and stored != _checksum(arrays, metadata):
+        raise DamagedArrays(f"{path} is damaged: its content has changed. {remedy}")
+    return arrays, metadata
+
+
+def first_not_finite(arrays: Mapping[str, Any]) -> str | None:
+    """Returns the name of an array that holds NaN or infinity, if there is one."""
+    floats = (name for name, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating))
+    return next((name for name in floats if not np.isfinite(np.asarray(arrays[name])).all()), None)
+
+
+def _checksum(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> str:
+    contents = [
+        (name, x.dtype.name, x.shape, hashlib.sha256(x.tobytes()).hexdigest())
+        for name, x in sorted(arrays.items())
+    ]
+    return files.digest([contents, sorted(metadata.items())], 64)
