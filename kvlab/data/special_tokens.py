@@ -22,9 +22,10 @@ def named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
     named = {}
     for role in filter(settings.get, ROLES):
         token = settings[role]
-        named[role] = token.get("content") if isinstance(token, dict) else token
-        if not isinstance(named[role], str):
+        text = token.get("content") if isinstance(token, dict) else token
+        if not isinstance(text, str):
             raise KvlabError(f"{role} must be a token's text or null, not {token!r:.60}.")
+        named[role] = text
     return named
 
 

@@ -38,6 +38,7 @@ from kvlab.sharding import MeshLike, batch_shards, mesh_of
 from kvlab.text_files import is_unicode
 
 _DECODED_ROWS = 16
+_MANY_TOKENS = 1 << 21
 _LIKE_A_LOCATION = re.compile(r"(tfds|generated):\S+|\S+\.(txt|md|jsonl?|[ct]sv|gz)|[^\s*]*/\*\S*")
 
 
@@ -92,11 +93,13 @@ def perplexity(
     context = context or default_context(model)
     model.check_length(context)
     budgeted.check_policy(model, policy, [1])
-    windows = [
-        x
-        for x in cut_windows(model.require_tokenizer(), source.documents(), context, max_tokens)
-        if len(x) > 1
-    ]
+    windows, read = [], 0
+    size = sum(path.stat().st_size for path in source.files)
+    slow = min(size, max_tokens or size) > _MANY_TOKENS  # a token has at least a byte
+    with progress_bar("Tokenising", max_tokens, progress and slow) as show:
+        for x in cut_windows(model.require_tokenizer(), source.documents(), context, max_tokens):
+            windows += [x] if len(x) > 1 else []
+            show(read := read + len(x))
     if not windows:
         raise KvlabError(
             f"No document in {source.name} has two tokens, so none can be scored. Add text."
@@ -124,10 +127,10 @@ def _source_of(data: Any, config: DataConfig) -> Source:
     """Tells texts from locations by their type, and refuses texts that seem meant as locations."""
     if isinstance(data, Source):
         return data
-    if data is None or isinstance(data, str | os.PathLike):
+    if data is None or isinstance(data, str | Path):
         return find_source(data, config)
     items = list(data) if isinstance(data, Iterable) else []
-    if items and all(isinstance(x, os.PathLike) for x in items):
+    if items and all(isinstance(x, Path) for x in items):
         return find_source(items, config)
     if not items or not all(isinstance(x, str) and is_unicode(x) for x in items):
         raise KvlabError(

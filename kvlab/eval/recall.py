@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -104,7 +105,12 @@ def recall(
         )
         return [x.score(y.text or "") for x, y in zip(posed, result.outputs, strict=True)]
 
-    examples = {length: [pose(length, index) for index in range(samples)] for length in lengths}
+    examples: dict[int, list[Any]] = {length: [] for length in lengths}
+    fits_text = task in ruler.TASKS  # which tokenises each prompt many times
+    with progress_bar("Writing prompts", len(lengths) * samples, progress and fits_text) as show:
+        for done, (length, index) in enumerate(itertools.product(lengths, range(samples)), 1):
+            examples[length].append(pose(length, index))
+            show(done)
     budgeted.check_policy(model, policy, (len(x) for rows in examples.values() for x, _ in rows))
     scores: dict[int, list[float]] = {length: [] for length in lengths}
     with progress_bar(task, len(lengths) * samples, progress) as show:

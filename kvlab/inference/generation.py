@@ -29,10 +29,12 @@ from kvlab.inference.prompts import Prompt, encode, read_prompts
 from kvlab.inference.text import Output, Transcript
 from kvlab.kernels_pallas.tiles import round_up
 from kvlab.model.decoder import Decoder
+from kvlab.progress import progress_bar
 from kvlab.retention import Policy
 from kvlab.sharding import MeshLike
 
 _STEPS_BETWEEN_LOOKS = 8  # for stop strings, which only the host can see
+_STEPS_BETWEEN_REPORTS = 64
 _SHOWN = 8  # outputs, in a notebook
 
 
@@ -84,6 +86,7 @@ def generate(
     route_predictor: RoutePredictor | str | Path | None = None,
     mesh: MeshLike | None = None,
     on_text: Callable[[int, str], None] | None = None,
+    progress: bool = False,
 ) -> Generation:
     """Continues each prompt.
 
@@ -105,6 +108,7 @@ def generate(
         route_predictor: For "expertflow": the folder that `train_routes` wrote.
         mesh: Such as "tensor=4". By default, wherever the model is.
         on_text: Called with a prompt's index and each new piece of its text.
+        progress: Counts tokens on standard error. A row that stops early counts in full.
     """
     check_seed(seed)
     check_counts(max_new_tokens=max_new_tokens, batch_size=batch_size, prefill_chunk=prefill_chunk)
@@ -144,11 +148,11 @@ def generate(
     )
     size = batch_size or len(encoded)
     size = experts.rows_at_once(size) if experts else size
-    outputs = [
-        output
-        for first in range(0, len(encoded), size)
-        for output in job.run(encoded[first : first + size], first)
-    ]
+    outputs: list[Output] = []
+    with progress_bar("Generating", len(encoded) * max_new_tokens, progress) as show:
+        for first in range(0, len(encoded), size):
+            outputs += job.run(encoded[first : first + size], first, show if progress else None)
+            show(len(outputs) * max_new_tokens)
     speed = job.decoded / job.seconds if job.decoded else None
     return Generation(
         outputs,
@@ -207,10 +211,13 @@ class _Job:
     decoded: int = 0
     seconds: float = 0.0
 
-    def run(self, prompts: list[np.ndarray], first: int) -> list[Output]:
+    def run(
+        self, prompts: list[np.ndarray], first: int, show: Callable[[int], None] | None
+    ) -> list[Output]:
         rows = [Transcript(self.model.tokenizer, p.tolist(), self.stop) for p in prompts]
         state = self._start(prompts, first)
-        stride = 1 if self.on_text else _STEPS_BETWEEN_LOOKS if self.stop else self.max_new_tokens
+        stride = _STEPS_BETWEEN_REPORTS if show else self.max_new_tokens
+        stride = 1 if self.on_text else _STEPS_BETWEEN_LOOKS if self.stop else stride
         for count in (*range(stride, self.max_new_tokens, stride), self.max_new_tokens):
             state = self._decode(state, count)
             for index, row in enumerate(rows):
@@ -218,6 +225,8 @@ class _Job:
                 row.update(tokens, int(tokens[-1]) in self.sampling.stop_tokens)
                 if self.on_text and (text := row.unshown(final=count == self.max_new_tokens)):
                     self.on_text(first + index, text)
+            if show:
+                show(first * self.max_new_tokens + count * len(rows))
             if all(stopped := [row.stopped for row in rows]):
                 break
             state = halt(state, np.array(stopped))

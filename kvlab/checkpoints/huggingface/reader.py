@@ -28,10 +28,11 @@ from kvlab.data.tokenizers import (
 from kvlab.errors import KvlabError
 from kvlab.files import read_json
 from kvlab.model.decoder import Decoder, abstract_model, for_inference
-from kvlab.model.memory import require_room_for_weights
+from kvlab.model.memory import bytes_of, require_room_for_weights
 from kvlab.model.offloading import expert_names
 from kvlab.model.parallel import mesh_for
 from kvlab.model.weights import named_arrays, with_arrays
+from kvlab.progress import progress_bar
 from kvlab.sharding import MeshLike, weight_shardings
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
@@ -98,12 +99,15 @@ def read_model(
     require_room_for_weights(model, made, on_host)
     shardings = weight_shardings(shapes, made)
     # The largest first, so that its passing copies come while little else is in memory.
-    for link in sorted(links, key=lambda link: -sum(shapes[name].size for name in link.ours)):
-        for name, x in link.read(lambda name: tensors[name].read(), shapes).items():
-            if name in on_host:
-                arrays[name] = np.ascontiguousarray(x, shapes[name].dtype)
-            else:
-                arrays[name] = _place(x, shapes[name].dtype, shardings[name])
+    links.sort(key=lambda link: -sum(shapes[name].size for name in link.ours))
+    with progress_bar("Loading", len(shapes), bytes_of(shapes) > shards.SLOW_BYTES) as show:
+        for link in links:
+            for name, x in link.read(lambda name: tensors[name].read(), shapes).items():
+                if name in on_host:
+                    arrays[name] = np.ascontiguousarray(x, shapes[name].dtype)
+                else:
+                    arrays[name] = _place(x, shapes[name].dtype, shardings[name])
+            show(len(arrays))
     return with_arrays(model, arrays)
 
 

@@ -2,7 +2,9 @@
 
 import json
 import logging
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from kvlab.checkpoints.huggingface import configs, names, shards
 from kvlab.checkpoints.huggingface.links import AS_IS, Link
@@ -12,8 +14,10 @@ from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
 from kvlab.files import new_folder, write_text
 from kvlab.model.decoder import Decoder
+from kvlab.model.memory import bytes_of
 from kvlab.model.mlp import MLP
 from kvlab.model.weights import named_arrays
+from kvlab.progress import progress_bar
 
 
 def write_model(model: Decoder, out: Path) -> str:
@@ -44,8 +48,15 @@ def write_model(model: Decoder, out: Path) -> str:
     with new_folder(out) as folder:
         for name, content in files.items():
             write_text(folder / name, json.dumps(content, indent=2) + "\n")
-        tensors = (item for link in links for item in link.write(arrays).items())
-        shards.write_tensors(folder, ((names.published_name(n, family), x) for n, x in tensors))
+        with progress_bar("Writing", len(links), bytes_of(arrays) > shards.SLOW_BYTES) as show:
+
+            def tensors() -> Iterator[tuple[str, Any]]:
+                for done, link in enumerate(links, start=1):
+                    for name, x in link.write(arrays).items():
+                        yield names.published_name(name, family), x
+                    show(done)
+
+            shards.write_tensors(folder, tensors())
     return family.model_type
 
 
