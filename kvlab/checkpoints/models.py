@@ -98,6 +98,8 @@ def _read_checkpoint(path: Path, read: Callable[[Checkpoint], Decoder]) -> Decod
     if not (checkpoints := Checkpoints(path)).steps():
         if (single := Checkpoint(path)).exists():
             return read(single)
+        if not files.is_remote(path):
+            reader.refuse_lone_adapter(path)
         raise KvlabError(f"Found no checkpoint in {path}. {_where_else(path)}")
 
     def read_step(step: int) -> Decoder:

@@ -14,6 +14,14 @@ from kvlab.errors import KvlabError
 from kvlab.files import check_same_run
 
 FORMAT_VERSION = 1
+_RECORD = "run.json"
+
+
+def stored_data_hash(out: Path | None) -> str | None:
+    """Returns the hash of the tokens that the run in `out` began with, if there is a run."""
+    if out is None or not files.is_file(out / _RECORD):
+        return None
+    return files.read_versioned(out / _RECORD, FORMAT_VERSION).get("data_hash")
 
 
 class RunFolder:
@@ -29,7 +37,7 @@ class RunFolder:
         """
         self.path, self._identity, self._defaults = files.as_path(path), identity, defaults
         self.checkpoints = Checkpoints(self.path)
-        self._record, self._metrics = self.path / "run.json", self.path / "metrics.jsonl"
+        self._record, self._metrics = self.path / _RECORD, self.path / "metrics.jsonl"
         self._owner, self._token = self.path / ".owner", uuid.uuid4().hex
         self._rows: list[Mapping[str, float]] = []
         self.run_id = self._check()

@@ -34,6 +34,7 @@ from kvlab.sharding import MeshLike
 from kvlab.train.language_model import DEFAULT_SETTINGS, Job, Run, identity, training_mesh
 
 FORMAT_VERSION = 1
+_RECORD = "comparison.json"
 _TIMED_ROWS, _TIMINGS = 8, 5
 
 
@@ -72,7 +73,7 @@ def compare(
     configs = {name: io.resolve(preset, changes | {"attention": name}) for name in names}
     out = None if out is None else as_path(out)
     mesh = training_mesh(configs[names[0]], mesh)
-    corpus = load_corpus(data, configs[names[0]])
+    corpus = load_corpus(data, configs[names[0]], data_hash=_Record.data_hash(out))
     shared = identity(configs[names[0]], corpus, seed=0) | {"attention": None}
     out = out or Path("runs", f"compare-{digest(shared)}")
     record = _Record(out, shared)
@@ -104,13 +105,20 @@ class _Record:
     """comparison.json: the settings that the folder's runs share, and their decode speeds."""
 
     def __init__(self, out: Path, shared: dict[str, Any]) -> None:
-        self.path, self.shared = out / "comparison.json", shared
+        self.path, self.shared = out / _RECORD, shared
         if not (is_vacant(out) or is_file(self.path)):
             raise KvlabError(f"{out} exists and is not a comparison. Choose another --out.")
         stored = read_versioned(self.path, FORMAT_VERSION) if is_file(self.path) else {}
         check_same_run(out, DEFAULT_SETTINGS | stored.get("shared", shared), shared)
         self.hardware: str = stored.get("hardware", "")
         self.speeds: dict[str, float] = stored.get("speeds", {})
+
+    @staticmethod
+    def data_hash(out: Path | None) -> str | None:
+        """Returns the hash of the tokens that the comparison in `out` began with, if any."""
+        if out is None or not is_file(out / _RECORD):
+            return None
+        return read_versioned(out / _RECORD, FORMAT_VERSION).get("shared", {}).get("data_hash")
 
     def write(self) -> None:
         content = {"shared": self.shared, "hardware": self.hardware, "speeds": self.speeds}

@@ -13,7 +13,7 @@ import numpy as np
 from kvlab import display, hosts, plots
 from kvlab.checkpoints.checkpoint import DamagedCheckpoint
 from kvlab.checkpoints.models import describe, load, loaded
-from kvlab.checkpoints.run_folder import RunFolder
+from kvlab.checkpoints.run_folder import RunFolder, stored_data_hash
 from kvlab.checkpoints.store import Checkpoints
 from kvlab.compression import gqa, lrkv, mla
 from kvlab.compression.budget import cached_values
@@ -99,7 +99,9 @@ def compress(
     out = None if out is None else as_path(out)
     model = loaded(model, mesh)
     convert = converter(model, method, ranks, cache_ratio)
-    distilling = prepare(model, data, steps, context, batch_size, changes, seed, progress)
+    distilling = prepare(
+        model, data, steps, context, batch_size, changes, seed, progress, stored_data_hash(out)
+    )
     least = _TOKENS_PER_CHANNEL * model.config.width
     check_count("calibration_tokens", calibration_tokens, least)
     identity = {
@@ -225,6 +227,7 @@ def prepare(
     changes: Mapping[str, Any],
     seed: int,
     progress: bool,
+    data_hash: str | None = None,
 ) -> Distillation:
     """The source model's own training settings do not apply."""
     if context is None:
@@ -239,7 +242,7 @@ def prepare(
     config = io.from_dict(io.flatten(defaults) | dict(changes))
     check_batch(config.train.batch_size, mesh)
     least = max(_TOKENS_PER_CHANNEL * model.config.width, context + 1)
-    corpus = load_corpus(data, config, model.require_tokenizer(), least)
+    corpus = load_corpus(data, config, model.require_tokenizer(), least, data_hash=data_hash)
     model.check_inputs(np.array([[corpus.largest_id]]))
     return Distillation(model, corpus, config.train, seed, progress)
 

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 
 from kvlab import display, hosts, plots
 from kvlab.checkpoints.models import describe
-from kvlab.checkpoints.run_folder import RunFolder
+from kvlab.checkpoints.run_folder import RunFolder, stored_data_hash
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.configs.fields import check_seed
@@ -143,7 +143,7 @@ def fit(
         if recall.task_named(data):
             raise KvlabError(f"{data} is token ids, which take no BOS. Leave that option out.")
         chosen = (chosen or load_tokenizer(config.data.tokenizer)).with_options(add_bos_token)
-    corpus = load_corpus(data, config, chosen)
+    corpus = load_corpus(data, config, chosen, data_hash=stored_data_hash(out))
     return Job(config, corpus, seed, out, mesh, start).run(progress, wandb)
 
 

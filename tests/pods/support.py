@@ -28,10 +28,10 @@ def start(*arguments, devices=1, **options):
     )
 
 
-def start_hosts(count, *arguments, devices=1):
+def start_hosts(count, *arguments, **options):
     address = f"127.0.0.1:{free_port()}"
     flags = ("--coordinator", address, "--num-processes", count, "--process-id")
-    return [start(*arguments, *flags, index, devices=devices) for index in range(count)]
+    return [start(*arguments, *flags, index, **options) for index in range(count)]
 
 
 def free_port():

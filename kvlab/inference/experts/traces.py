@@ -46,7 +46,7 @@ def write_trace(trace: Trace, path: Path) -> None:
 
 
 def read_trace(path: str | Path) -> Trace:
-    remedy = "Make a route trace with kvlab record-routes."
+    remedy = "It cannot serve as a route trace. Make one with kvlab record-routes."
     arrays, metadata = read_arrays(as_path(path), remedy)
     try:
         record = json.loads(metadata["route_trace"])
@@ -57,7 +57,7 @@ def read_trace(path: str | Path) -> Trace:
         ]
         trace = Trace(**record, sequences=sequences)
     except (KeyError, TypeError, json.JSONDecodeError) as error:
-        raise DamagedArrays(f"Cannot read {path} as a route trace ({error}). {remedy}") from error
+        raise DamagedArrays(f"{path} holds something else ({error}). {remedy}") from error
     if any(((x.routes < 0) | (x.routes >= trace.experts)).any() for x in sequences):
         raise DamagedArrays(f"{path} is damaged: it names experts that do not exist. {remedy}")
     return trace
