@@ -1,28 +1,60 @@
 """Reasoning problems, from the usual benchmarks' files as people have them."""
 
 import itertools
-import json
+import logging
 import random
 import re
-import string
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from kvlab import files
 from kvlab.data import sums
+from kvlab.data.layouts import FIELDS, Row, read_row
+from kvlab.data.options import resolve_keys
 from kvlab.errors import KvlabError
 from kvlab.records import has_semicolons, read_field, read_rows
 
 INSTRUCTION = "\nReason step by step, and put your final answer within \\boxed{}."
-_FIELDS = ("problem", "question", "answer", "correct_answer", "options")
+
+Data = str | Path | Sequence[str | Path]
 
 
 @dataclass(frozen=True)
 class Problem:
+    """A prompt and its gold answer. Run folders store a digest of the repr, which must not grow."""
+
     prompt: str
     gold: str | None  # None where the file has no answer
     options: int = 0  # how many, if the answer is an option's letter
+    option_texts: Sequence[str] = field(default=(), repr=False, compare=False)
+    references: Sequence[str] = field(default=(), repr=False, compare=False)  # to find in an answer
+    any_reference: bool = field(default=False, repr=False, compare=False)  # rather than all of them
+    answer_prefix: str = field(default="", repr=False, compare=False)  # the end of `prompt`
+
+
+class ProblemSet(NamedTuple):
+    """The problems of one `--data`."""
+
+    source: str | Path
+    problems: list[Problem]  # up to the limit
+    total: int
+    digest: str  # of all its problems, so that a larger limit resumes the same run
+
+
+def read_sets(
+    data: Data, split: str, limit: int | None, seed: int, instruction: str | None
+) -> list[ProblemSet]:
+    """Reads and checks every file whole. `limit` applies to each."""
+    sets = []
+    for source in [data] if isinstance(data, str | Path) else data:
+        whole = read_problems(source, split, None, seed, instruction)
+        _require_gold(source, whole[:limit])
+        sets.append(ProblemSet(source, whole[:limit], len(whole), files.digest(repr(whole))))
+    if not sets:
+        raise KvlabError("Give --data at least one file of problems.")
+    return sets
 
 
 def read_problems(
@@ -32,27 +64,24 @@ def read_problems(
     if data == sums.NAME:
         pairs = itertools.islice(sums.problems(split), limit)
         return [Problem(question + (instruction or ""), answer) for question, answer in pairs]
-    problems = []
-    path = Path(data).expanduser()
-    rows, semicolons = read_rows(path, _FIELDS), has_semicolons(path, _FIELDS)
-    for index, (place, fields) in enumerate(itertools.islice(rows, limit)):
-        try:
-            _check_number(_text(fields.get("answer")), semicolons)
-            question, gold, options = _parse(fields, random.Random(f"{seed} {index}"))
-        except KvlabError as error:
-            raise KvlabError(f"{data}, {place}: {error}") from None
-        listed = "".join(
-            f"\n{x}. {y}" for x, y in zip(string.ascii_uppercase, options, strict=False)
+    stream = _rows(data, seed)
+    rows = seen = list(itertools.islice(stream, limit))
+    if any(row.key and not row.key.is_label() for _, row in rows):
+        seen = [*rows, *stream]  # so that `limit` does not change how an index is read
+    letters = resolve_keys({place: row.key for place, row in seen if row.key})
+    problems = [_problem(row, letters.get(place, row.gold), instruction) for place, row in rows]
+    if unused := dict.fromkeys(f"`{name}`" for _, row in rows for name in row.unused):
+        logging.getLogger("kvlab").warning(
+            "%s: the text in %s is not used. If the model needs it, name the field `context`, or "
+            "`choices` if it lists options.",
+            *(data, ", ".join(unused)),
         )
-        ending = INSTRUCTION if instruction is None else instruction
-        problems.append(Problem(question + listed + ending, gold, len(options)))
-    if not any(problem.gold for problem in problems):
-        raise KvlabError(f"{data} has no problem with an answer. Give it an `answer` field.")
+    _require_gold(data, problems)
     return problems
 
 
-def read_responses(path: Path, problems: int, limit: int | None) -> list[str]:
-    responses = list(read_field(path, "response", "Put each answer under that name."))[:limit]
+def read_responses(path: str | Path, problems: int, limit: int | None) -> list[str]:
+    responses = _responses(path)[:limit]
     if len(responses) != problems:
         raise KvlabError(
             f"{path} has {len(responses)} responses for {problems} problems. Give one for each "
@@ -61,64 +90,68 @@ def read_responses(path: Path, problems: int, limit: int | None) -> list[str]:
     return responses
 
 
-def _parse(
-    fields: Mapping[str, Any], shuffler: random.Random
-) -> tuple[str, str | None, Sequence[str]]:
-    question = fields.get("problem") or fields.get("question")
-    if not isinstance(question, str) or not question.strip():
-        raise KvlabError(
-            f"no `problem` or `question` text among {list(fields)}. Add or rename one."
-        )
-    if re.fullmatch(r"(?i)\s*(grand )?(total|sum):?\s*", question):
-        raise KvlabError("this is a spreadsheet's total, and no problem. Delete the row.")
-    if "correct_answer" in fields:  # GPQA
-        names = ["correct_answer", *(f"incorrect_answer_{n}" for n in (1, 2, 3))]
-        if not all(texts := [_text(fields.get(name)) for name in names]):
-            raise KvlabError(
-                "expected a Correct Answer and Incorrect Answers 1 to 3. Complete them."
-            )
-        order = shuffler.sample(range(4), 4)
-        return question.strip(), "ABCD"[order.index(0)], [texts[n] for n in order]
-    answer = _text(fields.get("answer"))
-    if fields.get("options") in (None, ""):
-        return question.strip(), _plain(answer.rpartition("####")[2].strip()) or None, ()
-    options = _options(fields["options"])  # MMLU-Pro
-    if answer and answer.upper() not in set(string.ascii_uppercase[: len(options)]):
-        raise KvlabError(
-            f"the answer {answer!r} is not the letter of one of the {len(options)} options."
-        )
-    return question.strip(), answer.upper() or None, options
+def responses_by_set(
+    path: str | Path, sets: Sequence[ProblemSet], limit: int | None
+) -> list[list[str]]:
+    """Splits one file of responses, which follows the sets' rows in order, with or past `limit`."""
+    if len(sets) == 1:
+        return [read_responses(path, len(sets[0].problems), limit)]
+    responses, taken = _responses(path), [len(x.problems) for x in sets]
+    for counts in (taken, [x.total for x in sets]):
+        if len(responses) == sum(counts):
+            starts = itertools.accumulate(counts, initial=0)
+            return [responses[start : start + n] for start, n in zip(starts, taken, strict=False)]
+    raise KvlabError(
+        f"{path} has {len(responses)} responses for {' + '.join(map(str, taken))} problems. Give "
+        "one for each row of each --data file, in order."
+    )
 
 
-def _check_number(answer: str, semicolons: bool) -> None:
-    continental = r"-?(\d+,\d+|[1-9]\d{0,2}(\.\d{3})+(,\d+)?)"
-    if semicolons and re.fullmatch(continental, answer):
+def _responses(path: str | Path) -> list[str]:
+    path = files.local_path(path, "--responses")
+    return list(read_field(path, "response", "Put each answer under that name."))
+
+
+def _rows(data: str | Path, seed: int) -> Iterator[tuple[str, Row]]:
+    path = files.local_path(data, "--data")
+    rows, semicolons = read_rows(path, FIELDS), has_semicolons(path, FIELDS)
+    for index, (place, fields) in enumerate(rows):
+        try:
+            row = read_row(fields, random.Random(f"{seed} {index}"))
+            if semicolons and not row.options:
+                _check_number(str(fields.get("answer", row.gold)).strip())
+        except KvlabError as error:
+            raise KvlabError(f"{data}, {place}: {error}") from None
+        yield f"{data}, {place}", row
+
+
+def _problem(row: Row, gold: str | None, instruction: str | None) -> Problem:
+    if instruction is None:  # an answer prefix leaves no room for reasoning or a box
+        instruction = "" if row.answer_prefix else INSTRUCTION
+    prompt = row.text + instruction + (f"\n{row.answer_prefix}" if row.answer_prefix else "")
+    return Problem(
+        prompt,
+        gold,
+        len(row.options),
+        row.options,
+        row.references,
+        row.any_reference,
+        row.answer_prefix,
+    )
+
+
+def _require_gold(data: str | Path, problems: Sequence[Problem]) -> None:
+    if not any(problem.gold for problem in problems):
+        raise KvlabError(
+            f"{data} has no problem with an answer in its {len(problems)} rows read. Fill in a "
+            "field named `answer`."
+        )
+
+
+def _check_number(answer: str) -> None:
+    continental = r"-?(\d+,\d+|[1-9]\d{0,2}(\.\d{3})+(,\d+)?)([eE][-+]?\d+|\s?%)?"
+    if re.fullmatch(continental, answer):
         raise KvlabError(
             f"in a file with semicolons, the answer {answer!r} may have a decimal comma or a "
             "thousands point. Save it with commas between the fields, and a decimal point."
         )
-
-
-def _options(stored: Any) -> list[str]:
-    try:
-        options = json.loads(stored) if isinstance(stored, str) else stored
-    except json.JSONDecodeError:
-        options = None
-    if not isinstance(options, list):
-        raise KvlabError('`options` must be a list, such as ["one", "two"].')
-    while options and options[-1] == "N/A":  # some copies pad to ten
-        options = options[:-1]
-    return [_text(option) for option in options]
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, list):
-        return ", ".join(map(_text, value))
-    return "" if value is None or value != value else str(value).strip()
-
-
-def _plain(answer: str) -> str:
-    """1,080 and 025 and 70.0 as they are usually written."""
-    if re.fullmatch(r"-?[1-9]\d{0,2}([,\s]\d{3})+", answer):
-        return re.sub(r"[,\s]", "", answer)
-    return str(int(whole[1])) if (whole := re.fullmatch(r"(-?\d+)(\.0*)?", answer)) else answer

@@ -9,18 +9,23 @@ from kvlab import files, hosts
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs import io
 from kvlab.configs.fields import check_counts
-from kvlab.data.grading import is_correct
-from kvlab.data.problems import Problem, read_problems, read_responses
+from kvlab.data.grading import grade_responses
+from kvlab.data.problems import Problem, read_problems, read_responses, read_sets, responses_by_set
 from kvlab.errors import KvlabError
 from kvlab.eval.reasoning_report import write_report
 from kvlab.eval.reasoning_results import Reasoning, Score, wilson_interval
 from kvlab.inference import budgeted
-from kvlab.inference.answering import Answer, answer_problems, first_day, model_identity
+from kvlab.inference.answering import (
+    Answer,
+    answer_problems,
+    encode_problems,
+    first_day,
+    model_identity,
+)
 from kvlab.inference.experts.driver import with_expert_cache
 from kvlab.inference.experts.policies import ExpertPolicy
 from kvlab.inference.experts.pool import Traffic
 from kvlab.inference.experts.predictor import RoutePredictor
-from kvlab.inference.prompts import encode
 from kvlab.model.decoder import Decoder
 from kvlab.model.weights import checksums, named_arrays
 from kvlab.retention import Policy
@@ -54,9 +59,10 @@ def reasoning(
     """Answers and grades problems. The same call again goes on where it stopped.
 
     Args:
-        data: JSONL, JSON, CSV or Parquet files, or "generated:sums".
+        data: JSONL, JSON, CSV or Parquet files, or "generated:sums". Each is scored apart.
         policy: One, or several to sweep. None is the full cache.
-        responses: A JSONL file with a `response` for each problem, to grade without a model.
+        responses: A JSONL file with a `response` for each row of each file, in order, to grade
+            without a model.
         limit: Takes only each file's first rows.
         samples: Answers to each problem.
         instruction: Follows each question. By default it asks for a boxed answer.
@@ -65,22 +71,29 @@ def reasoning(
     """
     check_counts(limit=limit, samples=samples, batch_size=batch_size)
     sources = [data] if isinstance(data, str | Path) else list(data)
+    policies = list(policy) if isinstance(policy, Sequence) else [policy]
+    if (model is None) == (responses is None) or not (sources and policies):
+        raise KvlabError("Give --data, and either a --model or --responses to grade.")
     names = [Path(x).name for x in sources]
     names = names if len(set(names)) == len(names) else list(map(str, sources))
-    sets = [
-        (name, read_problems(x, "test", limit, seed, instruction))
-        for name, x in zip(names, sources, strict=True)
-    ]
-    policies = list(policy) if isinstance(policy, Sequence) else [policy]
-    if (model is None) == (responses is None) or not (sets and policies):
-        raise KvlabError("Give --data, and either a --model or --responses to grade.")
-    if model is None:
-        if len(sets) > 1 or policies != [None] or samples > 1:
-            raise KvlabError("--responses grades one answer to each row of one --data file.")
-        score = _grade(*sets[0], Path(str(responses)), limit)
-        return Reasoning(score.accuracy, score.problems, [score], None)
+    if responses is not None:
+        if policies != [None] or samples > 1:
+            raise KvlabError(
+                "--responses grades one given answer to each row. Leave out --policy and --samples."
+            )
+        if len(sources) == 1:  # only the rows up to the limit need be valid
+            problems = read_problems(sources[0], "test", limit, seed, instruction)
+            given = [(problems, read_responses(responses, len(problems), limit))]
+        else:
+            sets = read_sets(sources, "test", limit, seed, instruction)
+            texts = responses_by_set(responses, sets, limit)
+            given = [(x.problems, y) for x, y in zip(sets, texts, strict=True)]
+        scores = [_grade(x, *pair, progress) for x, pair in zip(names, given, strict=True)]
+        return Reasoning(scores[0].accuracy, scores[0].problems, scores, None)
+    assert model is not None
+    sets, out = read_sets(sources, "test", limit, seed, instruction), out and files.as_path(out)
     model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
-    lengths = [len(encode(model, x.prompt, raw)) for _, problems in sets for x in problems]
+    lengths = [len(x) for y in sets for x in encode_problems(model, y.problems, raw, progress)]
     for chosen in policies:  # all before any runs
         budgeted.check_policy(model, chosen, lengths)
         if chosen:
@@ -102,11 +115,9 @@ def reasoning(
     folder = RunFolder(out or f"runs/reasoning-{files.digest(identity)}", identity, {})
     scores, traffic = [], list[Traffic]()
     with folder.claim(), first_day(folder.path):
-        for source, (name, problems) in zip(sources, sets, strict=True):
-            whole = read_problems(source, "test", None, seed, instruction)  # so `limit` may grow
-            place = (
-                folder.path / f"{Path(source).name.replace(':', '-')}-{files.digest(repr(whole))}"
-            )
+        for name, (source, problems, _, digest) in zip(names, sets, strict=True):
+            prompts = encode_problems(model, problems, raw, progress)  # with the folder's date
+            place = folder.path / f"{Path(source).name.replace(':', '-')}-{digest}"
             for chosen in policies:
                 stem = (
                     f"{chosen.name}-{chosen.budget}-{files.digest(chosen.identity())}"
@@ -116,10 +127,10 @@ def reasoning(
                 answers = answer_problems(
                     model,
                     problems,
+                    prompts,
                     place / f"{stem}{offloading}.jsonl",
                     samples=samples,
                     batch_size=batch_size,
-                    raw=raw,
                     policy=chosen,
                     options=options,
                     progress=progress,
@@ -151,9 +162,8 @@ def _score(name: str, problems: list[Problem], correct: list[bool], **rest: Any)
     )
 
 
-def _grade(name: str, problems: list[Problem], path: Path, limit: int | None) -> Score:
-    pairs = zip(problems, read_responses(path, len(problems), limit), strict=True)
-    correct = [is_correct(problem, text) for problem, text in pairs if problem.gold is not None]
+def _grade(name: str, problems: list[Problem], responses: list[str], progress: bool) -> Score:
+    correct = list(grade_responses(problems, responses, progress).values())
     return _score(name, problems, correct, policy="given", budget=None)
 
 

@@ -1,11 +1,12 @@
 """Has a model answer problems, and writes each batch's answers down before it goes on."""
 
 import datetime
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from kvlab import files, hosts
 from kvlab.configs import io
@@ -30,7 +31,7 @@ def model_identity(model: Decoder) -> dict[str, Any]:
     usual, own = (io.flatten(io.to_dict(config)) for config in (Config(), model.config))
     idle = ("train.", "data.", "dtype", "context")
     settings = {key: x for key, x in own.items() if x != usual[key] and not key.startswith(idle)}
-    tokenizer = files.digest(model.require_tokenizer().to_dict())
+    tokenizer = files.digest(model.require_tokenizer().identity())
     return {"model": model.fingerprint(), "dtype": model.dtype, "tokenizer": tokenizer, **settings}
 
 
@@ -43,30 +44,50 @@ def first_day(folder: Path) -> AbstractContextManager[None]:
     return chat.dated(datetime.datetime.fromisoformat(path.read_text().strip()))
 
 
+def encode_problems(
+    model: Decoder, problems: Sequence[Problem], raw: bool, progress: bool
+) -> list[np.ndarray]:
+    """Returns each problem's prompt as token ids."""
+    prompts = []
+    with progress_bar("Tokenising", len(problems), progress) as show:
+        for problem in problems:
+            tokens = encode(model, problem.prompt, raw)
+            # In a template that opens the thinking, an answer prefix stays in the user's turn.
+            if problem.answer_prefix and not _opens_thinking(model, tokens.tolist()):
+                tokens = encode(model, problem.prompt, raw, problem.answer_prefix)
+            prompts.append(tokens)
+            show(len(prompts))
+    return prompts
+
+
 def answer_problems(
     model: Decoder,
     problems: Sequence[Problem],
+    prompts: Sequence[np.ndarray],
     path: Path,
     *,
     samples: int,
     batch_size: int,
-    raw: bool,
     policy: Policy | None,
     options: Mapping[str, Any],
     progress: bool,
     rows_at_once: int | None = None,
 ) -> list[Answer]:
-    """Skips what `path` already holds, and problems without a gold answer.
+    """Skips problems without a gold answer. The answers that `path` holds are graded again.
 
     `options` are for `generate`. A sample's random numbers do not depend on its batch.
     """
-    prompts = {
-        i: encode(model, x.prompt, raw) for i, x in enumerate(problems) if x.gold is not None
-    }
-    budgeted.check_policy(model, policy, map(len, prompts.values()))
-    wanted = [(index, sample) for index in prompts for sample in range(samples)]
+    scored = [index for index, problem in enumerate(problems) if problem.gold is not None]
+    budgeted.check_policy(model, policy, (len(prompts[index]) for index in scored))
+    wanted = [(index, sample) for index in scored for sample in range(samples)]
     with hosts.together():
         done = {(row["problem"], row["sample"]): row for row in files.read_log(path)}
+    if stored := [done[key] for key in wanted if key in done]:
+        with progress_bar("Grading stored answers", len(stored), progress) as show:
+            for count, row in enumerate(stored, start=1):
+                thinking = _opens_thinking(model, row["prompt_tokens"])
+                row["correct"] = is_correct(problems[row["problem"]], row["response"], thinking)
+                show(count)
     if hosts.is_first():
         files.write_log(path, done.values())  # without a line that a kill cut off
     missing = sorted(
@@ -74,6 +95,7 @@ def answer_problems(
     )
     size = rows_at_once or batch_size
     with progress_bar(path.stem, len(wanted), progress) as show:
+        show(len(stored))
         for first in range(0, len(missing), size):
             keys = missing[first : first + size]
             result = generate(
@@ -103,8 +125,7 @@ def answer_problems(
             if result.experts:
                 done[keys[0]]["batch_experts"] = vars(result.experts)
             if hosts.is_first():
-                with files.writing(path), path.open("a", encoding="utf-8") as file:
-                    file.writelines(json.dumps(done[key]) + "\n" for key in keys)
+                files.append_log(path, *(done[key] for key in keys))
             right = [done[key]["correct"] for key in wanted if key in done]
             show(len(right), f"{sum(right)} right")
     return [done[key] for key in wanted]

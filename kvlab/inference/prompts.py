@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from kvlab.data import chat
-from kvlab.errors import KvlabError
+from kvlab.errors import KvlabError, advice
 from kvlab.inference import budgeted
 from kvlab.inference.budgeted import Forward, Kept
 from kvlab.kernels_pallas.tiles import power_of_two, round_up
@@ -22,9 +22,10 @@ from kvlab.text_files import is_unicode
 Prompt = str | chat.Messages | Sequence[int] | np.ndarray
 
 
-def encode(model: Decoder, prompt: Prompt, raw: bool) -> np.ndarray:
+def encode(model: Decoder, prompt: Prompt, raw: bool, answer_prefix: str = "") -> np.ndarray:
     is_chat = isinstance(prompt, list | tuple) and any(isinstance(x, Mapping) for x in prompt)
-    tokens = tokenize(model, prompt, raw) if is_chat or isinstance(prompt, str) else prompt
+    is_text = is_chat or isinstance(prompt, str)
+    tokens = tokenize(model, prompt, raw, answer_prefix) if is_text else prompt
     tokens = np.asarray(tokens)
     if tokens.ndim != 1:
         raise KvlabError("Give a list of prompts, each of which is text or a list of token ids.")
@@ -34,13 +35,17 @@ def encode(model: Decoder, prompt: Prompt, raw: bool) -> np.ndarray:
     return tokens
 
 
-def tokenize(model: Decoder, prompt: Any, raw: bool) -> np.ndarray:
-    """Text is a user's turn if the model has a chat template."""
+def tokenize(model: Decoder, prompt: Any, raw: bool, answer_prefix: str = "") -> np.ndarray:
+    """Text is a user's turn if the model has a chat template.
+
+    Its ending `answer_prefix` moves to the start of the assistant's turn.
+    """
     tokenizer = model.require_tokenizer()
     template = None if raw else tokenizer.chat_template
     if template and prompt:
+        prompt = prompt.removesuffix(f"\n{answer_prefix}") if answer_prefix else prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        prompt = chat.render(template, messages, dict(tokenizer.special_tokens))
+        prompt = chat.render(template, messages, tokenizer.template_variables) + answer_prefix
     if not isinstance(prompt, str):
         raise KvlabError("Messages need a chat template, and none is in use. Give plain text.")
     if not is_unicode(prompt):
@@ -90,7 +95,12 @@ def read_prompts(
         reading = max(capacity, min(capacity + size, longest))
     tokens, real = padded(prompts, round_up(int(lengths.max()), size))
     parts = {"weights": model, "cache": Decoder.init_cache.eval_shape(model, len(prompts), reading)}
-    remedy = "Lower --batch-size or --max-new-tokens, or use a --policy with --prefill-chunk."
+    remedy = advice(
+        "lower --batch-size",
+        "lower --max-new-tokens",
+        "use a --policy with --prefill-chunk",
+        "use shorter prompts",
+    )
     require_room("Decoding", {x: bytes_of(y) for x, y in parts.items()}, mesh_of(model), remedy)
     memory = policy.begin(model, len(prompts)) if policy else None
     kept = budgeted.begin(model, memory, lengths, policy, reading)

@@ -1,5 +1,6 @@
 """`train_dynts`: from problems to a saved predictor, in stages that each resume."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,12 +15,17 @@ from kvlab.configs import io
 from kvlab.configs.fields import check_counts, check_seed
 from kvlab.configs.training import TrainConfig
 from kvlab.data import sums
-from kvlab.data.grading import END_OF_THINKING, is_correct
-from kvlab.data.problems import Problem, read_problems, read_responses
+from kvlab.data.grading import END_OF_THINKING, grade_responses
+from kvlab.data.problems import Problem, read_sets, responses_by_set
 from kvlab.errors import KvlabError
 from kvlab.inference import budgeted
-from kvlab.inference.answering import Answer, answer_problems, first_day, model_identity
-from kvlab.inference.prompts import encode
+from kvlab.inference.answering import (
+    Answer,
+    answer_problems,
+    encode_problems,
+    first_day,
+    model_identity,
+)
 from kvlab.kernels_pallas.tiles import round_up
 from kvlab.model.decoder import Decoder
 from kvlab.progress import progress_bar
@@ -47,7 +53,7 @@ class PredictorRun(display.Shown):
 
 def train_dynts(
     model: Decoder | str | Path,
-    data: str | Path,
+    data: str | Path | Sequence[str | Path],
     out: str | Path,
     *,
     responses: str | Path | None = None,
@@ -70,6 +76,7 @@ def train_dynts(
     """Samples traces, keeps the right ones, labels them, and trains DynTS's predictor.
 
     Args:
+        data: One file of problems or several, which train one predictor together.
         out: Where each stage is saved. It is then the `predictor` of `kvlab.DynTS`.
         responses: A JSONL file with a `response` for each problem, to use instead of sampling.
         answer_marker: The text at which an answer starts. By default `</think>`.
@@ -81,29 +88,44 @@ def train_dynts(
         limit=limit, samples=samples, epochs=epochs, batch_size=batch_size, max_tokens=max_tokens
     )
     io.from_dict({"train.learning_rate": learning_rate})
-    problems, model = read_problems(data, "train", limit, seed, instruction), loaded(model, mesh)
+    sets, out = read_sets(data, "train", limit, seed, instruction), files.as_path(out)
+    digests = [x.digest for x in sets]
+    if twice := [x.source for x in sets if digests.count(x.digest) > 1]:
+        raise KvlabError(
+            f"{twice[0]} and {twice[1]} hold the same problems, so held-out problems would be "
+            "trained on. Give one of them."
+        )
+    given = None if responses is None else responses_by_set(responses, sets, limit)
+    model = loaded(model, mesh)
     budgeted.require_softmax(model)
-    marker = answer_marker or (sums.MARKER if data == sums.NAME else END_OF_THINKING)
+    is_generated = all(x.source == sums.NAME for x in sets)
+    marker = answer_marker or (sums.MARKER if is_generated else END_OF_THINKING)
     table = automaton(marker, model.require_tokenizer(), model.config.vocab_size)
-    given = None if responses is None else _given(model, problems, Path(responses), limit, raw)
     options = {"seed": seed}
     options |= io.given({"temperature": temperature, "top_k": top_k, "top_p": top_p})
     # A larger `limit` or `max_tokens` goes on in the same folder.
-    whole = files.digest(repr(read_problems(data, "train", None, seed, instruction)))
-    identity = {"task": "dynts", "raw": raw, "data": whole, **model_identity(model)}
+    identity = {"task": "dynts", "raw": raw, "data": " ".join(digests), **model_identity(model)}
     fingerprint, folder = identity["model"], RunFolder(out, identity | options, {})
     with folder.claim(), first_day(folder.path):
-        answers = given or answer_problems(
-            model,
-            problems,
-            folder.path / f"traces-{max_tokens}.jsonl",
-            samples=samples,
-            batch_size=batch_size,
-            raw=raw,
-            policy=None,
-            options=options | {"max_new_tokens": max_tokens},
-            progress=progress,
-        )
+        answers = []
+        for number, (_, problems, _, digest) in enumerate(sets):
+            prompts = encode_problems(model, problems, raw, progress)
+            if given:
+                found = _given(model, problems, prompts, given[number], progress)
+            else:
+                ending = f"-{digest}" if len(sets) > 1 else ""
+                found = answer_problems(
+                    model,
+                    problems,
+                    prompts,
+                    folder.path / f"traces-{max_tokens}{ending}.jsonl",
+                    samples=samples,
+                    batch_size=batch_size,
+                    policy=None,
+                    options=options | {"max_new_tokens": max_tokens},
+                    progress=progress,
+                )
+            answers += [answer | {"problem": (number, answer["problem"])} for answer in found]
         traces = _usable(answers, table, marker)
         train, held_out = _label_all(model, traces, folder.path / "labels", progress)
         on = mesh_of(model)
@@ -135,31 +157,33 @@ def train_dynts(
         fitting.position_quality(train, held_out),
         traces=len(answers),
         usable_traces=len(train) + len(held_out),
-        without_gold=sum(problem.gold is None for problem in problems),
+        without_gold=sum(problem.gold is None for x in sets for problem in x.problems),
         out=folder.path,
     )
 
 
 def _given(
-    model: Decoder, problems: list[Problem], path: Path, limit: int | None, raw: bool
+    model: Decoder,
+    problems: list[Problem],
+    prompts: list[np.ndarray],
+    responses: list[str],
+    progress: bool,
 ) -> list[Answer]:
     tokenizer = model.require_tokenizer()
     return [
         {
             "problem": index,
-            "response": text,
-            "correct": is_correct(problems[index], text),
-            "prompt_tokens": encode(model, problems[index].prompt, raw).tolist(),
-            "tokens": tokenizer.encode(text, add_special_tokens=False).tolist(),
+            "correct": correct,
+            "prompt_tokens": prompts[index].tolist(),
+            "tokens": tokenizer.encode(responses[index], add_special_tokens=False).tolist(),
         }
-        for index, text in enumerate(read_responses(path, len(problems), limit))
-        if problems[index].gold is not None
+        for index, correct in grade_responses(problems, responses, progress).items()
     ]
 
 
 def _usable(answers: list[Answer], table: np.ndarray, marker: str) -> list[list[Trace]]:
     """By problem, so that no problem is on both sides of the split."""
-    traces: dict[int, list[Trace]] = {}
+    traces: dict[tuple[int, int], list[Trace]] = {}
     for answer in answers:
         prompt, tokens = answer["prompt_tokens"], answer["tokens"]
         if answer["correct"] and (start := answer_start(table, tokens) or 0) >= 2:

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from decimal import Decimal
 
 import pyarrow
 import pyarrow.parquet
@@ -62,32 +63,179 @@ def test_mmlu_pro_lists_the_options_that_it_has(tmp_path):
         read(tmp_path / "a.jsonl", [row | {"answer": "D"}])
 
 
+SHEDS = ["north", "south", "east", "west"]
+CONTEXT, WHICH = "The ladder is in the east shed.", "Which shed holds the ladder?"
+LISTED = f"{WHICH}\nA. north\nB. south\nC. east\nD. west"
+
+
+def columns(form, suffixes="ABCD"):
+    return {form.format(suffix): text for suffix, text in zip(suffixes, SHEDS, strict=True)}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
 @pytest.mark.parametrize(
-    ("gold", "response", "expected"),
+    "fields",
     [
-        ("1080", "First 540.\n#### 1,080", True),
-        ("18", "#### Step 3\nShe makes 18 dollars.", True),
-        ("18", r"It is not 18 but \boxed{19}", False),
-        (r"\frac{1}{2}", r"\boxed{\frac{1}{3}}, no: \boxed{0.5}", True),
-        (r"\frac{\sqrt{3}}{2}", r"\boxed{\frac{\sqrt{3}}{3}}", False),
-        ("18", r"<think>\boxed{18}</think>I cannot say.", False),
-        ("18", r"<think>\boxed{18}", False),
-        ("18", r"\boxed{7}</think>\boxed{18}", True),
-        ("18", "", False),
-        ("1", r"\boxed{x^2 - y^2 = 1}", False),
-        ("1", r"\boxed{x = 1}", True),
-        ("B", r"\boxed{\text{(B)}}", True),
-        ("B", "So the answer is **B**.", True),
-        ("A", "A good guess is hard. The answer is C.", False),
-        ("A", r"\boxed{A, B}", False),
+        columns("choice_{}") | {"answer": "C"},
+        columns("{}") | {"Answer": "c"},
+        columns("Option {}") | {"Correct Answer": "(C)"},
+        columns("option{}", "1234") | {"answer": "3"},
+        columns("ending{}", "0123") | {"label": 2},
+        columns("{}") | {"E": "", "answer": "east"},
+        {"choices": SHEDS, "answer": 2},
+        {"choices": SHEDS, "answer": 2.0},
+        {"choices": SHEDS, "answer": "C. east"},
+        {"options": SHEDS, "answer_index": 2},
+        {"options": SHEDS, "answer": None, "label": "C"},
+        {"options": ["A)north", "B)south", "C)east", "D)west"], "correct": "C"},
     ],
 )
-def test_grading(gold, response, expected):
-    assert is_correct(Problem("", gold, 4 * gold.isalpha()), response) is expected
+def test_layouts_of_options(tmp_path, name, fields):
+    problems = read(tmp_path / name, [{"context": CONTEXT, "question": WHICH} | fields])
+    assert problems == [Problem(f"{CONTEXT}\n\n{LISTED}", "C", 4)]
 
 
-def test_thinking_that_the_template_opened_must_end():
-    assert not is_correct(Problem("", "18"), r"\boxed{18}", already_thinking=True)
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": WHICH, "choices": {"text": SHEDS, "label": [*"ABCD"]}, "answerKey": "C"},
+        {"question": WHICH, "choices": {"text": SHEDS, "label": [*"1234"]}, "answerKey": "3"},
+        {"question": WHICH, "options": columns("{}"), "answer": "east", "answer_idx": "C"},
+        {"question": WHICH, "choices": "['north' 'south'\n 'east' 'west']", "answer": "2"},
+        {"query": WHICH, "choices": SHEDS, "gold": [2]},
+        {
+            "question": {
+                "stem": WHICH,
+                "choices": [{"text": y, "label": x} for x, y in columns("{}").items()],
+            },
+            "answerKey": "C",
+        },
+    ],
+)
+def test_nested_layouts_of_options(tmp_path, row):
+    assert read(tmp_path / "a.jsonl", [row]) == [Problem(LISTED, "C", 4)]
+
+
+def test_hellaswag_and_its_withheld_labels(tmp_path):
+    row = {"ctx": "He climbs and", "endings": ["waves.", "melts."]}
+    first, second = read(tmp_path / "a.jsonl", [row | {"label": "1"}, row | {"label": ""}])
+    prompt = "He climbs and\nWhich ending is the most plausible?\nA. waves.\nB. melts."
+    assert (first, second.gold) == (Problem(prompt, "B", 2), None)
+
+
+def test_mmlus_index_is_no_answer(tmp_path):
+    row = {"question": "Which is prime?", "choices": ["4", "6", "7", "9"], "answer": 2}
+    (problem,) = read(tmp_path / "a.jsonl", [row])
+    assert [x for x in "ABCD234679" if is_correct(problem, rf"\boxed{{{x}}}")] == ["C", "7"]
+
+
+@pytest.mark.parametrize(
+    ("field", "texts", "answers", "expected"),
+    [
+        ("options", SHEDS, [2, 0, 3], "CAD"),
+        ("options", SHEDS, [2, 1, 4], "BAD"),
+        ("choices", SHEDS, [2, 1, 4], "BAD"),
+        ("choices", SHEDS, ["B", "west"], "BD"),
+        ("choices", ["1", "2", "3", "4"], [2, 3], "CD"),
+        ("choices", ["4", "3", "2", "9"], ["2", "9"], "CD"),
+        ("choices", ["O", "A", "B", "AB"], ["B", "AB"], "CD"),
+        ("options", SHEDS, [2, 3], "line 1: .* may be an index from 0 or an index from 1"),
+        ("choices", SHEDS, [0, 4], "line 2: .* index from 1, but each answer before it"),
+        ("choices", SHEDS, [2, 4], "line 2: .* past the last option"),
+        ("choices", SHEDS, [0, 7], "line 2: .* not the letter, index or text"),
+        ("choices", SHEDS, [["A", "C"]], "line 1: .* not the letter, index or text"),
+        ("choices", [1, 2, 3, 4], [2], "line 1: .* may be an option's text or an index"),
+        ("choices", ["1", "2", "3", "4"], ["2"], "line 1: .* may be an option's text or an index"),
+    ],
+)
+def test_the_whole_file_decides_how_answers_name_options(tmp_path, field, texts, answers, expected):
+    path, rows = (
+        tmp_path / "a.jsonl",
+        [{"question": "?", field: texts, "answer": x} for x in answers],
+    )
+    if expected.isupper():
+        assert "".join(x.gold for x in read(path, rows)) == expected
+        assert read_problems(path, "test", 1, 0, "")[0].gold == expected[0]
+    else:
+        with pytest.raises(kvlab.KvlabError, match=expected):
+            read(path, rows)
+
+
+def test_svamps_body_comes_before_its_question(tmp_path):
+    row = {"Body": "Al has 3 figs.", "Question": "How many?", "Equation": "( 3.0 )", "Answer": 3.0}
+    assert read(tmp_path / "a.json", [row]) == [Problem("Al has 3 figs.\n\nHow many?", "3")]
+
+
+def test_operands_are_no_options(tmp_path):
+    row = {"question": "1 + 2?", "a": 1, "b": 2, "answer": 3}
+    assert read(tmp_path / "a.jsonl", [row]) == [Problem("1 + 2?", "3")]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+def test_ruler_needs_every_reference_but_in_its_qa_tasks(tmp_path, name):
+    row = {"context": "Text.", "question": "Codes?", "answer_prefix": "They are"}
+    row |= {"answer": ["0123", "456"]}
+    read(tmp_path / name, [row | {"task": "niah_multivalue"}, row | {"task": "qa_1"}])
+    every, either = read_problems(tmp_path / name, "test", None, 0, None)
+    assert every.prompt == "Text.\n\nCodes?\nThey are"
+    responses = [": 456 and 0123.", r"\boxed{0123, 456}", " 456.", " 01234 and 456.7"]
+    assert [is_correct(every, x) for x in responses] == [True, True, False, False]
+    assert [is_correct(either, x) for x in responses] == [True, False, True, False]
+
+
+def test_longbench_needs_any_of_its_answers(tmp_path):
+    row = {"input": WHICH, "context": CONTEXT, "answers": ["the east shed", "Eastern one"]}
+    (problem,) = read(tmp_path / "a.jsonl", [row])
+    assert problem.prompt == f"{CONTEXT}\n\n{WHICH}"
+    assert is_correct(problem, r"\boxed{\text{East shed}}")
+    assert is_correct(problem, "It is in the eastern one.")
+    assert not is_correct(problem, "It is in the northeast shed.")
+    assert not is_correct(problem, r"\boxed{\text{east shed or west shed}}")
+
+
+def test_long_text_that_is_not_used_is_named_once(tmp_path, caplog):
+    row = {"problem": CONTEXT, "question": CONTEXT, "answer": 1, "subject": "Algebra"}
+    row |= {"solution": "First we look in each of the sheds."}
+    read(tmp_path / "a.jsonl", [row])
+    assert not caplog.messages
+    read(tmp_path / "a.jsonl", [row | {"Background": "There are four sheds here.", "x": SHEDS}] * 3)
+    (message,) = caplog.messages
+    assert "the text in `background`, `x` is not used" in message
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"question": " ", "answer": 1}, "line 2: `question` is empty. Fill it in"),
+        ({"task": "What?", "answer": 1}, "line 2: no `problem` or `question` text"),
+        ({"question": "?", "choices": "a or b", "answer": "A"}, "`choices` must be a list"),
+        ({"question": "?", "options": "[" * 5000, "answer": "A"}, "`options` must be a list"),
+        ({"question": "?", **columns("{}"), "B": "", "answer": "A"}, "option `b` is empty"),
+        ({"question": "?", "choices": [*range(27)], "answer": "A"}, "27 options are too many"),
+    ],
+)
+def test_a_bad_row_gets_its_own_remedy(tmp_path, row, message):
+    with pytest.raises(kvlab.KvlabError, match=message):
+        read(tmp_path / "a.csv", [row])
+
+
+@pytest.mark.parametrize("number", ["0.00001", "1e-19", "6.02e23", "1.08E3"])
+def test_a_json_number_is_a_gold(tmp_path, number):
+    (tmp_path / "a.jsonl").write_text(f'{{"question": "?", "answer": {number}}}')
+    (problem,) = read_problems(tmp_path / "a.jsonl", "test", None, 0, "")
+    assert is_correct(problem, rf"\boxed{{{Decimal(number):f}}}")
+    assert not is_correct(problem, rf"\boxed{{{2 * Decimal(number):f}}}")
+
+
+def test_the_text_whose_digest_names_stored_answers(tmp_path):
+    rows = [{"question": "?", "options": ["x", "y"], "answer": "B"}]
+    rows += [{"question": "?", "answer": x} for x in (0.00001, [1, 2], "1 1/2")]
+    assert repr(read(tmp_path / "a.jsonl", rows)) == (
+        r"[Problem(prompt='?\nA. x\nB. y', gold='B', options=2), "
+        "Problem(prompt='?', gold='1e-05', options=0), "
+        "Problem(prompt='?', gold='1, 2', options=0), "
+        "Problem(prompt='?', gold='1 1/2', options=0)]"
+    )
 
 
 def test_the_interval_by_hand():

@@ -1,0 +1,146 @@
+"""Finds the option that a response to a multiple-choice problem chooses."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from string import ascii_uppercase
+
+from kvlab.data import notation
+
+_NOUN = r"(?:answer|option|choice|letter)"
+_RIGHT = r"(?:correct|right|best|final|closest|most \w+)"
+_ADVERBS = r"(?:(?:\w+ly|therefore|thus|then|hence|indeed|still|also|most|just),? )*"
+_VERB = rf"(?:,? {_ADVERBS}(?:is|(?:would|should|must|will|has to|seems to|appears to) be),?)"
+_ABOUT = r"(?: (?:here|(?:to|for|among|from|of) [^.\n]{1,60}?))?"
+_JOINT = rf"(?:{_ABOUT}{_VERB}\s*[:=-]?|\s*[:=>-])\s*{_ADVERBS}"
+_BEFORE_LETTER = rf"(?i:{_NOUN}\s*:?\s*)?"
+# What follows one of these is the answer. Those of an earlier pattern outrank those of a later.
+_STATEMENTS = (
+    rf"(?i:(?:\banswer|\b{_RIGHT} (?:{_NOUN}|one|statement)){_JOINT}|答案(?:是|为|选)?\s*:?\s*)",
+    rf"(?i:\b(?:choose|select|pick|go with|going with|opt for) |^(?:option|choice){_JOINT}|故?选)",
+    rf"(?i:\b(?:(?:corresponds? to|matches|which is|that is|it is|it's) {_ADVERBS}|so,? |thus,? "
+    rf"|therefore,? |hence,? |(?=answer ))(?=(?:{_NOUN} |\()?\w\)?(?:[.:]|$| \()))",
+)
+_VERDICT = (
+    rf"(?<![\w'])(?<! or )(?<!nor )(?<!and )\(?([A-Z])\)?(?:[,:.]? \([^()\n]*\))? (?i:is "
+    rf"{_ADVERBS}(?:the (?:only )?(?:{_RIGHT} (?:{_NOUN}|one)|answer)|correct|right))\b(?!\?)"
+)
+# A statement that follows one of these words in its clause is not the response's own choice.
+_DISOWNED = (
+    r"(?i)(?:\b(?:if|whether|unless|suppose|assume|assuming|not|never|cannot|wrong|incorrect"
+    r"|tempting|tempted|might|may)|n't)\b[^.,:;!?\n]{0,30}$"
+)
+# After these words, "A" is a label. Before any other, it is the article.
+_AFTER_LABEL = r"(?:because|since|as|which|given|due|for|based|and|but|so|is|here|with|in|by|or)\b"
+_SECOND_LETTER = (
+    rf"\)?(?:,? \(?or (?:\w+ ){{0,2}}\(?[A-Z]\b|\s*(?:,? and |[,/&+]|(?<=\))\s*(?=\()) ?"
+    rf"{_BEFORE_LETTER}\(?[A-Z]\b(?!\)? (?!or |and )[a-z]|'))"
+)
+_NO_SINGLE_CHOICE = "?"
+
+
+def chosen_letter(
+    response: str, boxes: Sequence[tuple[str, int]], count: int, texts: Sequence[str]
+) -> str | None:
+    """Returns the letter that is boxed last, else stated last, else that of a quoted option.
+
+    `boxes` has each box's content and where it ends. Without a `count`, any capital is an option.
+    """
+    reader = _Reader(count, texts)
+    return next(filter(None, reader.candidates(response, boxes)), None)
+
+
+def plain_text(text: str) -> str:
+    """Removes LaTeX and Markdown formatting."""
+    styles = r"\\(?:text\w*|math\w+|boxed|fbox|mbox|bf|rm|left|right|displaystyle)\b"
+    text = re.sub(r"\\[,;:! ]|\\q?quad\b|~", " ", unicodedata.normalize("NFKC", text))
+    text = re.sub(rf"{styles}|\\[()\[\]]|[*${{}}`\"“”]|(?<!\w)_+|_+(?!\w)|(?m:^[ \t]*#+)", "", text)
+    text = re.sub(r"[\[【(]+ ?([A-Za-z]) ?[\]】)]+|(?<!\w)'([A-Z])'", r"(\1\2)", text)
+    return re.sub(r" ?\n ?", "\n", re.sub(r"[^\S\n]+", " ", text)).strip()
+
+
+class _Reader:
+    def __init__(self, count: int, texts: Sequence[str]) -> None:
+        self.letters, self.takes_lowercase = ascii_uppercase[: count or None], count > 0
+        self.texts = [_comparable(text) for text in texts]
+
+    def candidates(self, response: str, boxes: Sequence[tuple[str, int]]) -> Iterator[str | None]:
+        """Yields what each kind of evidence finds, the strongest first."""
+        if boxes:
+            content, end = boxes[-1]
+            last_line = plain_text(response[:end]).rpartition("\n")[2]
+            if len(boxes) > 1 and re.search(r"\b[A-Z]\)?,? (?:or|and) \(?[A-Z]\)?$", last_line):
+                yield _NO_SINGLE_CHOICE
+            yield self.labelled(plain_text(content))
+            yield self.stated(plain_text(response[end:]))
+            yield self.quoted(content)
+            yield from (self.labelled(plain_text(content)) for content, _ in boxes[-2::-1])
+        plain = plain_text(response)
+        yield self.stated(plain)
+        lines = [line for line in plain.splitlines() if line] or [""]
+        found = [self.labelled(line, strict=True) for line in lines]
+        if re.fullmatch(r"\(?[A-Z]\)?\.?", lines[-1]) and not any(found[-2:-1]):
+            yield found[-1]
+        if len(set(filter(None, found))) == 1:  # several would be a list of the options
+            yield found[0] or found[-1]
+        yield self.quoted(response)
+
+    def stated(self, text: str) -> str | None:
+        for rank, pattern in enumerate(_STATEMENTS):
+            found = [
+                (x.start(), self.leading(text[x.end() : x.end() + 500]))
+                for x in re.finditer(f"(?m){pattern}", text)
+            ]
+            if rank == 1:
+                found += [(x.start(), self.leading(x[1])) for x in re.finditer(_VERDICT, text)]
+            for start, letter in sorted(found, key=lambda x: -x[0]):
+                if letter and not re.search(_DISOWNED, text[max(start - 50, 0) : start]):
+                    return letter
+        return None
+
+    def labelled(self, text: str, strict: bool = False) -> str | None:
+        """Reads a box or a line such as "B", "(B) 17" or "B. 17", but not "B = 17"."""
+        text = re.sub(rf"(?i)^(?:the )?(?:{_RIGHT} )?{_NOUN}(?: is)?:? ?", "", text)
+        if strict and re.search(r"(?i)\b(?:incorrect|wrong|not (?:correct|right))\b", text):
+            return self.quoted(text)
+        follows = r"$|[.):]| \(| -+ |, | because | since " + ("" if strict else r"|[,/]| \w")
+        if re.match(rf"\(?[A-Za-z](?:{follows})", text):
+            return self.leading(text)
+        trailing = not strict and re.fullmatch(r"[^()]+ \(([A-Z])\)", text)  # 17 (B)
+        return self.leading(trailing[1]) if trailing else None
+
+    def leading(self, text: str) -> str | None:
+        """Reads the option that `text` starts with, by its letter or its whole text."""
+        line = text.partition("\n")[0]
+        quoted = self.quoted(line) or self.quoted(re.split(r"[.,] | because | since ", line)[0])
+        found = re.match(rf"({_BEFORE_LETTER}\(?)([A-Za-z])(?![A-Za-z\d'^_=]|[.-][a-z]| =)", text)
+        if not found or (letter := found[2].upper()) not in self.letters:
+            return quoted
+        rest, is_marked = text[found.end() :], bool(found[1])
+        if quoted and not is_marked and re.match(r",? \w", rest) and line[2:].strip(". "):
+            is_letter_alone = len(self.texts[ascii_uppercase.index(quoted)]) == 1
+            if not is_letter_alone:
+                return quoted  # "B cells", or "A and B" where that is an option
+        if re.match(_SECOND_LETTER, rest):
+            return _NO_SINGLE_CHOICE
+        following = chr(ord(letter) + 1)
+        if re.match(rf"\)?\?|[.):][^\n]*\n+\(?{following}[.):] ", rest):
+            return None  # a question, or the start of a list of the options
+        if found[2].islower() and not (
+            self.takes_lowercase and re.match(r"\.?(\n|$)|\)|\. ", rest)
+        ):
+            return None
+        is_word = letter in "AI" and re.match(rf" (?!{_AFTER_LABEL})[a-z]", rest)
+        return None if is_word and not is_marked else letter
+
+    def quoted(self, text: str) -> str | None:
+        text = _comparable(text)
+        return (
+            self.letters[self.texts.index(text)] if text and self.texts.count(text) == 1 else None
+        )
+
+
+def _comparable(text: str) -> str:
+    text = re.sub(r"\\[dt]?frac\{(\w+)\}\{(\w+)\}", r"\1/\2", notation.standard(text))
+    text = re.sub(r"(?<=\d)\*(?=\d)|\}\{", " @ ", text)  # so that 2*3 does not become 23
+    return re.sub(r"(?<!\d) | (?!\d)|\\(?=%)", "", plain_text(text).lower()).removesuffix(".")

@@ -1,0 +1,180 @@
+"""Whether two mathematical answers are equal.
+
+math-verify parses them and compares their structure. It rounds to six decimal places, and so finds
+all small numbers equal. Their values are therefore compared here, exactly.
+"""
+
+import re
+import threading
+from typing import Any, NamedTuple
+
+from kvlab.data import notation
+from kvlab.errors import import_extra
+
+_SECONDS = 5
+_DIGITS = 60  # to which irrational values are computed
+# A decimal may stand for a fraction or an irrational number that it rounds within these errors.
+_ABSOLUTE_ERROR, _RELATIVE_ERROR, _LEAST_DIGITS = 5e-7, 5e-5, 4
+_FLOAT_DIGITS = 15  # that a 64-bit float holds
+
+
+class _Value(NamedTuple):
+    number: Any
+    is_decimal: bool  # as it was written
+
+
+def same_math(gold: str, given: str, is_prose: bool = False) -> bool:
+    """With `is_prose`, math-verify finds the answer within `given`."""
+    ambiguous = notation.may_hold_eulers_number(gold) or notation.may_hold_eulers_number(given)
+    return any(
+        _same(notation.standard(form, reading), notation.standard(given, reading), is_prose)
+        for form in {gold, _without_float_noise(gold)}
+        for reading in ([True, False] if ambiguous else [True])
+    )
+
+
+def _same(gold: str, given: str, is_prose: bool) -> bool:
+    if _squeezed(given) == _squeezed(gold):
+        return True
+    if all(re.fullmatch(r"0|-?[1-9]\d*", _squeezed(x)) for x in (gold, given)):
+        return False
+    if not is_prose and "=" not in gold and _is_equation(given):
+        return False  # math-verify would take its right-hand side for the answer
+    if not is_prose and any(x and y and x != y for x, y in _dropped_parts(gold, given)):
+        return False
+    math_verify = import_extra("math_verify", "math")
+    # Its time limits use signals, which only the main thread may set.
+    seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None
+    given = notation.with_math_delimiters(given) if is_prose else _as_latex(given)
+    parsed = [math_verify.parse(x, parsing_timeout=seconds) for x in (_as_latex(gold), given)]
+    if not all(found and not isinstance(found[0], str) for found in parsed):
+        return bool(math_verify.verify(*parsed, timeout_seconds=seconds))  # compares their text
+    try:
+        return math_verify.utils.timeout(seconds)(_same_parsed)(parsed[0][0], parsed[1][0])
+    except (Exception, math_verify.errors.TimeoutException):
+        return False  # SymPy raises many kinds of error for an answer that has no value
+
+
+def _same_parsed(gold: Any, given: Any) -> bool:
+    import sympy
+    from math_verify.grader import sympy_expr_eq
+
+    def equal(a: Any, b: Any, digits: int = _FLOAT_DIGITS) -> bool:
+        return bool(sympy_expr_eq(a, b, float_rounding=6, numeric_precision=digits))
+
+    percent = sympy.UnevaluatedExpr(sympy.Rational(1, 100))
+    if gold.has(percent) != given.has(percent):  # 9% answers a gold of 9, and one of 0.09
+        bare = [x.xreplace({percent: sympy.S.One}) if x.has(percent) else x for x in (gold, given)]
+        if _same_parsed(*bare):
+            return True
+    parts = _parts(gold), _parts(given)
+    symbols = [set().union(*(x.free_symbols for x in side)) for side in parts]
+    point = {x: sympy.Rational(7 + 4 * n, 13) for n, x in enumerate(sorted(symbols[0], key=str))}
+    values = [[_value(x, point) for x in side] for side in parts]
+    comparable = symbols[0] == symbols[1] and len(parts[0]) == len(parts[1]) > 0
+    if not comparable or not all(x.number.is_number for side in values for x in side):
+        return equal(_exact(gold), _exact(given), digits=400)
+    if not isinstance(gold, sympy.Tuple | sympy.Interval | sympy.MatrixBase):
+        values = [sorted(side, key=lambda x: x.number.n(_DIGITS).as_real_imag()) for side in values]
+    if not all(map(_same_value, *values)):
+        return False
+    is_scalar = not symbols[0] and all(isinstance(x, sympy.Expr) for x in (gold, given))
+    if is_scalar and not (gold.is_Matrix or given.is_Matrix):
+        return True
+    return equal(gold, given) or equal(_exact(gold), _exact(given))
+
+
+def _parts(answer: Any) -> list[Any]:
+    """Lists the scalars in a tuple, set, interval or matrix, or that a variable is compared to."""
+    import sympy
+
+    if isinstance(answer, sympy.MatrixBase):
+        return list(answer)
+    if isinstance(answer, sympy.Rel):
+        if answer.lhs.is_Symbol or (isinstance(answer, sympy.Eq) and answer.lhs.is_number):
+            return _parts(answer.rhs)
+        return _parts(answer.lhs) if answer.rhs.is_Symbol else []
+    written = getattr(answer, "_unsorted_args", answer.args)  # the parser keeps their order there
+    if isinstance(answer, sympy.And) and all(isinstance(x, sympy.Eq) for x in answer.args):
+        return _parts(written[-1].rhs)  # x = 1 + 2 = 3
+    if isinstance(answer, sympy.Expr):
+        return [] if answer.is_infinite else [answer]
+    return [part for argument in written for part in _parts(argument)]
+
+
+def _exact(answer: Any) -> Any:
+    import sympy
+
+    return answer.xreplace({x: sympy.Rational(str(x)) for x in answer.atoms(sympy.Float)})
+
+
+def _value(scalar: Any, point: dict[Any, Any]) -> _Value:
+    import sympy
+
+    return _Value(_exact(scalar).doit().subs(point), scalar.has(sympy.Float))
+
+
+def _same_value(gold: _Value, given: _Value) -> bool:
+    if gold.number == given.number:
+        return True
+    difference = gold.number - given.number
+    error, size = abs(difference.n(_DIGITS)), abs(gold.number.n(_DIGITS))
+    if not difference.is_Rational and error <= (size or 1) / 10 ** (_DIGITS - 10):
+        return True
+    if error > _ABSOLUTE_ERROR or error > size * _RELATIVE_ERROR:
+        return False
+    if given.is_decimal and gold.is_decimal:  # only a stored float stands for a longer number
+        return _significant_digits(gold.number) >= _FLOAT_DIGITS - 1 and _rounds(given, error)
+    return _rounds(given, error) or _rounds(gold, error)
+
+
+def _rounds(value: _Value, error: Any) -> bool:
+    """Whether it is a decimal of several digits, which is wrong only past the last of them."""
+    if not value.is_decimal:
+        return False
+    if not value.number.is_Rational:
+        return True  # 0.333333 * pi has no last digit
+    is_long = _significant_digits(value.number) >= _LEAST_DIGITS
+    return is_long and bool(error * 10 ** _places(value.number) < 1 - 1e-9)
+
+
+def _places(decimal: Any) -> int:
+    import sympy
+
+    return max(sympy.multiplicity(factor, decimal.q) for factor in (2, 5))
+
+
+def _significant_digits(decimal: Any) -> int:
+    return len(str(abs(int(decimal * 10 ** _places(decimal))))) if decimal.is_Rational else 0
+
+
+def _without_float_noise(gold: str) -> str:
+    """A JSON file holds 0.1 + 0.2 as 0.30000000000000004."""
+    is_float = re.fullmatch(r"-?\d{1,9}\.\d+(e-\d+)?", gold) and repr(float(gold)) == gold
+    return format(float(gold), f".{_FLOAT_DIGITS}g") if is_float else gold
+
+
+def _dropped_parts(gold: str, given: str) -> list[tuple[list[str], list[str]]]:
+    """Pairs what math-verify ignores in both answers: a base, a unit's power, a.m. or p.m."""
+    patterns = (
+        r"\d\}?_\{?(\d+)",
+        r"(?:cm|inches|[ {]m|ft|units)\}?\^\{?(\d)",
+        r"\d(?:\W|text)*([ap])\.?m\b",
+    )
+    return [(re.findall(x, gold.lower()), re.findall(x, given.lower())) for x in patterns]
+
+
+def _is_equation(text: str) -> bool:
+    """Such as x^2 + y^2 = 1, but not x = 1 or 3 * 6 = 18."""
+    left = re.sub(r"\\text\{[^}]*\}|\\[a-z]+", "", text.partition("=")[0]) if "=" in text else ""
+    return len(set(re.findall("[a-z]", left))) > 1 and bool(re.search(r"[-+]", left))
+
+
+def _squeezed(text: str) -> str:
+    return re.sub(r"\$|(?<!\d)\s|\s(?!\d)", "", text)  # "1 2" is not 12
+
+
+def _as_latex(text: str) -> str:
+    text = re.sub(r"^(?:\s|\\[,; ])+|(?<!\\)\\[,;]\s*$", "", text)
+    text = " ".join(text.split())  # math-verify's inline math ends at a line break
+    return text if re.search(r"(?<!\\)\$.*(?<!\\)\$", text) else f"${text.removeprefix('$')}$"

@@ -1,0 +1,201 @@
+"""The options of a multiple-choice problem, and which of them a file's answers name."""
+
+import ast
+import itertools
+import json
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from string import ascii_lowercase, ascii_uppercase
+from typing import Any, NamedTuple
+
+from kvlab.errors import KvlabError
+
+LIST_FIELDS = ("options", "choices", "endings", "answer_choices", "answer_options", "candidates")
+COLUMN_PREFIXES = ("choice", "option", "answer", "ending", "sol", "op", "")
+_QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
+_LABELLED = re.compile(r"(?s)(?:(?i:option|choice)[ _]?)?\(?([A-Za-z])(?:\s?[.):]\s*(.*))?")
+
+# The ways in which an answer may name an option, as messages word them.
+_LABEL, _TEXT = "an option's label", "an option's text"
+_FROM_0, _FROM_1 = "an index from 0", "an index from 1"
+
+
+class Options(NamedTuple):
+    texts: Sequence[str] = ()
+    fields: Sequence[str] = ()  # that they were read from
+    labels: Sequence[str] = ()  # the file's own, if it has any
+    are_strings: bool = True  # in the file, so that a JSON number is none of them
+
+
+class Key(NamedTuple):
+    """One row's answer, before the whole file shows how to read it."""
+
+    answer: str
+    readings: dict[str, int]  # the option that it names under each reading that fits
+    convention: str | None  # the reading that the layout is known to use
+
+    def is_label(self) -> bool:
+        return _LABEL in self.readings and len(set(self.readings.values())) == 1
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(as_text, value))
+    return "" if value is None or value != value else str(value).strip()
+
+
+def as_list(value: Any) -> Any:
+    """Parses a cell that holds a list of strings, as JSON, pandas and NumPy write one."""
+    if isinstance(value, str) and re.fullmatch(rf"\s*\[\s*(?:{_QUOTED}[\s,]*)+\]\s*", value):
+        try:
+            return json.loads(value)
+        except ValueError:
+            try:  # one at a time, since NumPy writes no commas and Python would join them
+                return [ast.literal_eval(item) for item in re.findall(_QUOTED, value)]
+            except (SyntaxError, ValueError):
+                return value
+    return value
+
+
+def read_options(fields: Mapping[str, Any], answer: str) -> Options:
+    """Finds a row's options, in one field or in a column each. It may have none."""
+    name = next((x for x in LIST_FIELDS if as_text(fields.get(x)) not in ("", "[]")), None)
+    options = _from_list(name, fields[name]) if name else _from_columns(fields, answer)
+    if len(options.texts) > len(ascii_uppercase):
+        raise KvlabError(f"{len(options.texts)} options are too many for letters. Keep 26 at most.")
+    found = [_LABELLED.fullmatch(text) for text in options.texts]
+    bare = [x[2] for x, y in zip(found, ascii_uppercase, strict=False) if x and x[1].upper() == y]
+    if len(bare) == len(found) > 1 and all(bare):  # AQuA's "A)21"
+        return options._replace(texts=bare)
+    return options
+
+
+def _from_list(name: str, stored: Any) -> Options:
+    if isinstance(stored := as_list(stored), str):
+        try:
+            stored = json.loads(stored)
+        except (ValueError, RecursionError):
+            stored = None
+    labels: Any = ()
+    if isinstance(stored, dict) and "text" in stored:  # ARC on the Hugging Face Hub
+        stored, labels = stored["text"], stored.get("label") or ()
+    elif isinstance(stored, dict) and all(len(label) == 1 for label in stored):
+        labels = sorted(label for label in stored if stored[label] is not None)
+        stored = [stored[label] for label in labels]
+    elif isinstance(stored, list) and all(isinstance(x, dict) and "text" in x for x in stored):
+        stored, labels = [x["text"] for x in stored], [x["label"] for x in stored if "label" in x]
+    if not isinstance(stored, list) or any(isinstance(x, dict) for x in stored):
+        raise KvlabError(f'`{name}` must be a list, such as ["one", "two"].')
+    if not isinstance(labels, list | tuple) or len(labels) not in (0, len(stored)):
+        raise KvlabError(f"`{name}` must have one label for each option. Correct it.")
+    while name == "options" and stored and stored[-1] == "N/A":  # MMLU-Pro's padding
+        stored = stored[:-1]
+    texts, labels = [*map(as_text, stored)], [as_text(x).upper() for x in labels[: len(stored)]]
+    return Options(texts, [name], labels, all(isinstance(x, str) for x in stored))
+
+
+def _from_columns(fields: Mapping[str, Any], answer: str) -> Options:
+    series = (ascii_lowercase, range(27), range(1, 28))
+    for prefix, joint, suffixes in itertools.product(COLUMN_PREFIXES, ("_", ""), series):
+        every = (f"{prefix}{joint}{suffix}" for suffix in suffixes)
+        names = list(itertools.takewhile(fields.__contains__, every))
+        texts = [as_text(fields[name]) for name in names]
+        while texts and not texts[-1]:
+            texts.pop()
+        # A few fields such as `a` and `b` beside a numeric answer are the problem's operands.
+        are_operands = not prefix and len(names) < 4 and not answer.lstrip("(")[:1].isalpha()
+        are_solutions = prefix in ("answer", "sol") and "answer" in fields and len(names) < 3
+        if len(texts) < 2 or are_operands or are_solutions:
+            continue
+        if "" in texts:
+            raise KvlabError(f"the option `{names[texts.index('')]}` is empty. Fill it in.")
+        return Options(texts, names, (), all(isinstance(fields[x], str | None) for x in names))
+    return Options()
+
+
+def read_key(field: str, stored: Any, options: Options) -> Key:
+    """Lists the ways in which the answer in `field` names one of the options."""
+    answer, count, readings = as_text(stored), len(options.texts), {}
+    letters = list(ascii_uppercase[:count])
+    labelled = _LABELLED.fullmatch(answer)
+    label = labelled[1].upper() if labelled else answer
+    labels = options.labels if label in options.labels else letters
+    rest = labelled and labelled[2]
+    if label in labels and (not rest or rest == options.texts[labels.index(label)]):
+        readings[_LABEL] = labels.index(label)
+    same = [n for n, text in enumerate(options.texts) if text == answer]
+    same = same or [n for n, text in enumerate(options.texts) if text.lower() == answer.lower()]
+    if len(same) == 1:
+        readings[_TEXT] = same[0]
+    if whole := re.fullmatch(r"(\d{1,2})(\.0*)?", answer):
+        indices = {_FROM_0: int(whole[1]), _FROM_1: int(whole[1]) - 1}
+        readings |= {reading: n for reading, n in indices.items() if 0 <= n < count}
+    if not readings:
+        raise KvlabError(
+            f"the answer {answer!r:.60} is not the letter, index or text of one of the {count} "
+            "options. Correct it."
+        )
+    convention = _convention(field, options)
+    is_index = not isinstance(stored, str) and options.are_strings
+    if convention in readings and (is_index or field != "answer"):
+        readings.pop(_TEXT, None)
+    return Key(answer, readings, convention)
+
+
+def _convention(field: str, options: Options) -> str | None:
+    first = options.fields[0]
+    if field in ("answerkey", "answer_key") or (field, first) == ("answer", "option1"):
+        return _FROM_1  # ARC, WinoGrande
+    if field == "answer_index" or first in ("choices", "endings") or first.endswith("0"):
+        return _FROM_0  # MMLU-Pro, MMLU, HellaSwag, SWAG
+    return _FROM_0 if (field, first) == ("label", "sol1") else None  # PIQA
+
+
+def resolve_keys(keys: Mapping[str, Key]) -> dict[str, str]:
+    """Returns each row's letter, by the one reading that fits all rows. Both are by place."""
+    fitting = [_LABEL, _TEXT, _FROM_0, _FROM_1]
+    for place, key in keys.items():
+        if not (still := [reading for reading in fitting if reading in key.readings]):
+            if all(len({*x.readings.values()}) == 1 and _is_named(x) for x in keys.values()):
+                return {at: ascii_uppercase[max(x.readings.values())] for at, x in keys.items()}
+            raise KvlabError(
+                f"{place}: the answer {key.answer!r:.60} is {' or '.join(key.readings)}, but "
+                f"each answer before it is {' or '.join(fitting)}. Write the answers as letters."
+            )
+        fitting = still
+    reading = _LABEL if _LABEL in fitting else _choose_reading(keys, fitting)
+    return {place: ascii_uppercase[key.readings[reading]] for place, key in keys.items()}
+
+
+def _is_named(key: Key) -> bool:
+    return _LABEL in key.readings or _TEXT in key.readings
+
+
+def _choose_reading(keys: Mapping[str, Key], fitting: list[str]) -> str:
+    place, first = next(iter(keys.items()))
+    assumed = _FROM_0 in fitting and _FROM_1 in fitting and first.convention
+    if assumed:
+        fitting = [reading for reading in fitting if reading in (assumed, _TEXT)]
+    for at, key in keys.items():
+        if len({key.readings[reading] for reading in fitting}) > 1:
+            raise KvlabError(
+                f"{at}: the answer {key.answer!r} may be {' or '.join(fitting)}, and no row "
+                "shows which. Write the answers as letters, or count from 0 in a field named "
+                "`answer_index`."
+            )
+    if surprising := fitting == [_FROM_1] and first.convention != _FROM_1:
+        # Without an answer of 1, one index past the end is as likely to be a mistake.
+        last = max(keys, key=lambda at: _FROM_0 not in keys[at].readings)
+        if all(key.readings[_FROM_1] for key in keys.values()):
+            raise KvlabError(
+                f"{last}: the answer {keys[last].answer!r} is past the last option, unless the "
+                "answers count from 1. Write them as letters."
+            )
+    if assumed or surprising:
+        logging.getLogger("kvlab").warning(
+            "%s: the answer %s is read as option %s, and each other as %s too. If that is wrong, "
+            "write the answers as letters.",
+            *(place, first.answer, ascii_uppercase[first.readings[fitting[0]]], fitting[0]),
+        )
+    return fitting[0]
