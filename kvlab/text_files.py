@@ -12,6 +12,9 @@ from typing import Any
 
 from kvlab.errors import KvlabError
 
+LONGEST_LINE = 2**25  # characters in a line or a record; plain text that is streamed has no limit
+LONGEST_TEXT = 2**27  # characters in a file that is read whole, such as a tokenizer.json
+
 _BLOCK_BYTES = 1 << 20
 _GZIP = b"\x1f\x8b"
 # UTF-32 comes first because its mark starts with UTF-16's.
@@ -28,18 +31,35 @@ _NOT_WINDOWS_1252 = re.compile(
 )
 
 
-def read_text(path: Path) -> str:
-    return "".join(read_blocks(path))
+def read_text(path: Path, limit: int = LONGEST_TEXT) -> str:
+    """Returns a whole file, which may have up to `limit` characters."""
+    blocks, size = [], 0
+    for block in read_blocks(path):
+        if (size := size + len(block)) > limit:
+            raise KvlabError(f"{path} is past the limit of {limit:,} characters. Check the file.")
+        blocks.append(block)
+    return "".join(blocks)
 
 
 def read_lines(path: Path) -> Iterator[str]:
     """Yields the lines with their ends. Only \\n and \\r end a line."""
-    return _read(path, iter)
+    lines = _read(path, lambda file: iter(lambda: file.readline(LONGEST_LINE + 2), ""))
+    for number, line in enumerate(lines, start=1):
+        if len(line) - line.endswith("\n") > LONGEST_LINE:
+            raise too_long(path, number)
+        yield line
 
 
 def read_blocks(path: Path) -> Iterator[str]:
     """Yields the text in pieces of bounded size. Lines end in \\n."""
     return _read(path, _blocks)
+
+
+def too_long(path: Path, line: int) -> KvlabError:
+    return KvlabError(
+        f"{path}, line {line}: a line or record is past the limit of {LONGEST_LINE:,} characters. "
+        "Split it."
+    )
 
 
 def is_unicode(text: str) -> bool:

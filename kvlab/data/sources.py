@@ -14,7 +14,7 @@ from kvlab.data import recall, sums, tfds
 from kvlab.errors import KvlabError
 from kvlab.files import is_remote
 from kvlab.records import holds_records, read_field
-from kvlab.text_files import read_blocks
+from kvlab.text_files import LONGEST_LINE, read_blocks
 
 DEFAULT_DATA = "the source of Python's standard library"
 
@@ -34,17 +34,26 @@ class Source:
     files: list[Path]  # while these are unchanged, so is the text
     read: Callable[[], Iterable[Document]]
 
+    def check(self) -> None:
+        """Reads the first document, so that a wrong field or a blank file fails before any work."""
+        next(self.documents())
+
     def documents(self) -> Iterator[Document]:
         """A text file is one document, and so is each record. Blank ones are dropped."""
         empty = True
         for pieces in map(iter, self.read()):
-            start = []
+            start, blank = [], 0
             for piece in pieces:
                 start.append(piece)
                 if piece.strip():
                     empty = False
                     yield itertools.chain(start, pieces)
                     break
+                if (blank := blank + len(piece)) > LONGEST_LINE:
+                    raise KvlabError(
+                        f"A file of {self.name} starts with white space past the limit of "
+                        f"{LONGEST_LINE:,} characters. Leave it out."
+                    )
         if empty:
             raise KvlabError(f"Found no text in {self.name}. Give --data some text files.")
 
@@ -58,7 +67,7 @@ def find_source(data: Locations | None, config: DataConfig) -> Source:
     if not others:
         return first
     for source in sources:
-        next(source.documents())  # a wrong field or a blank file fails now, not hours in
+        source.check()
     return Source(
         ", ".join(source.name for source in sources),
         [path for source in sources for path in source.files],
@@ -94,8 +103,7 @@ def _find_one(data: str | Path, config: DataConfig) -> Source:
 def _read_files(files: list[Path], text_field: str) -> Iterator[Document]:
     for path in files:
         if holds_records(path):
-            remedy = "Name the right one with --text-field (data.text_field)."
-            yield from ([text] for text in read_field(path, text_field, remedy))
+            yield from ([text] for text in read_field(path, text_field, tfds.text_field_advice()))
         else:
             yield _cut_between_words(read_blocks(path))
 

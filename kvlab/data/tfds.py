@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kvlab.configs.training import DataConfig
-from kvlab.errors import KvlabError, import_extra, unknown
-from kvlab.files import read_json
+from kvlab.errors import KvlabError, advice, import_extra, unknown
+from kvlab.files import local_path, read_json
 
 _PREPARE = (
     "`tfds build {} --file_format=array_record`. Most stock datasets need TensorFlow for that"
@@ -16,7 +16,8 @@ _PREPARE = (
 
 def find_folder(name: str, data_dir: str | None) -> Path:
     """NAME, NAME/CONFIG, or either with :VERSION. By default, the newest version."""
-    root = Path(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+    stated = data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    root = local_path(stated, "The TFDS folder")
     dataset, _, version = name.partition(":")
     found = [path.parent for path in (root / dataset).glob(f"{version or '*'}/dataset_info.json")]
     if versions := [path for path in found if re.fullmatch(r"\d+\.\d+\.\d+", path.name)]:
@@ -24,10 +25,15 @@ def find_folder(name: str, data_dir: str | None) -> Path:
     if inside := sorted((root / dataset).glob("*/*/dataset_info.json")):
         configs = dict.fromkeys(f"tfds:{dataset}/{path.parent.parent.name}" for path in inside)
         raise KvlabError(f"The dataset {dataset} has configs. Choose from: {', '.join(configs)}.")
+    remedy = advice("name its folder with --data-dir", "set TFDS_DATA_DIR")
     raise KvlabError(
-        f"Found no prepared dataset {name!r} in {root}. Name its folder with --data-dir, or "
-        f"prepare it once with {_PREPARE.format(name)}."
+        f"Found no prepared dataset {name!r} in {root}. {remedy} A new one is prepared with "
+        f"{_PREPARE.format(name)}."
     )
+
+
+def text_field_advice() -> str:
+    return advice("name the field with --text-field", "use --set data.text_field=NAME")
 
 
 def read_texts(folder: Path, config: DataConfig) -> Iterator[str]:
@@ -47,10 +53,10 @@ def read_texts(folder: Path, config: DataConfig) -> Iterator[str]:
     field, in_order = config.text_field, grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
     for number, record in enumerate(grain.MapDataset.source(records).to_iter_dataset(in_order)):
         if field not in record:
-            raise KvlabError(f"{unknown('text field', field, record)} Set it with --text-field.")
+            raise KvlabError(f"{unknown('text field', field, record)} {text_field_advice()}")
         try:
             yield record[field] if isinstance(record[field], str) else record[field].decode()
         except (AttributeError, UnicodeDecodeError) as error:
             raise KvlabError(
-                f"{folder}, record {number}: {field!r} is not UTF-8 text. Set another --text-field."
+                f"{folder}, record {number}: {field!r} is not UTF-8 text. {text_field_advice()}"
             ) from error

@@ -1,0 +1,155 @@
+"""Reads JSON records as a stream: JSONL, pretty-printed objects, or an array of any size."""
+
+import collections
+import itertools
+import json
+import re
+import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from kvlab.errors import KvlabError
+from kvlab.records.fields import Rows, field_name
+from kvlab.text_files import LONGEST_LINE, read_blocks, too_long
+
+DEEPEST = 100  # levels of lists and mappings, in JSON and in YAML
+
+_SPACE = re.compile(r"\s*")
+_TOO_DEEP = f"nested past the limit of {DEEPEST} levels"
+_LONGEST_LITERAL = len("-Infinity")
+
+
+def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    """Parses a whole JSON document, of which `path` and `first_line` give the place."""
+    try:
+        return _within_depth(json.loads(text))
+    except (ValueError, RecursionError) as error:
+        line = first_line + getattr(error, "lineno", 1) - 1
+        raise KvlabError(f"{path}, line {line}: {_problem(error)}. Correct it.") from None
+
+
+def json_rows(path: Path, wanted: Collection[str]) -> Rows:
+    """Yields each record. A file such as {"data": [...]} gives the records of its one list."""
+    rows = _values(_Stream(path, wanted))
+    first = list(itertools.islice(rows, 1))
+    if first and (inner := _wrapped_records(first[0][1], wanted)):
+        if second := list(itertools.islice(rows, 1)):
+            first += second
+        else:
+            first = [(f"item {n}", item) for n, item in enumerate(inner, start=1)]
+    yield from first
+    yield from rows
+
+
+def _values(stream: "_Stream") -> Rows:
+    """Yields the values at the top level, or the items of the arrays there."""
+    while stream.peek():
+        if not stream.accept("["):
+            yield f"line {stream.line}", stream.value()
+            continue
+        for number in itertools.count(1):
+            if stream.accept("]"):
+                break
+            if number > 1 and not stream.accept(","):
+                raise stream.error("not JSON (Expecting ',' or ']')")
+            yield f"item {number}", stream.value()
+
+
+def _wrapped_records(value: Any, wanted: Collection[str]) -> list[Any] | None:
+    def is_record(x: Any) -> bool:
+        return isinstance(x, dict) and any(field_name(key) in wanted for key in x)
+
+    if not isinstance(value, dict) or is_record(value):
+        return None
+    lists = [x for x in value.values() if isinstance(x, list) and x and is_record(x[0])]
+    return lists[0] if len(lists) == 1 else None
+
+
+class _Stream:
+    """A cursor in a file's text, which holds little more than the value that it is parsing."""
+
+    def __init__(self, path: Path, wanted: Collection[str]) -> None:
+        self._path, self._wanted, self._blocks = path, wanted, read_blocks(path)
+        self._text, self._at, self.line = "", 0, 1
+        self._decoder = json.JSONDecoder(object_pairs_hook=self._object)
+
+    def peek(self) -> str:
+        """Skips white space, and returns the next character, or "" at the end."""
+        while True:
+            self._move_to(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def accept(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._at)
+                _within_depth(value)
+                break
+            except json.JSONDecodeError as error:
+                near_end = error.pos + _LONGEST_LITERAL >= len(self._text)
+                if not ((near_end or error.msg.startswith("Unterm")) and self._read_more()):
+                    last = min(error.pos, len(self._text.rstrip()))
+                    later = self._text.count("\n", self._at, last)
+                    where = f", on line {self.line + later}" if later else ""
+                    raise self.error(f"not JSON ({error.msg}{where})") from None
+            except (ValueError, RecursionError) as error:
+                raise self.error(_problem(error)) from None
+        if end - self._at > LONGEST_LINE:
+            raise too_long(self._path, self.line)
+        self._move_to(end)
+        return value
+
+    def error(self, problem: str) -> KvlabError:
+        return KvlabError(f"{self._path}, line {self.line}: {problem}. Correct it.")
+
+    def _move_to(self, index: int) -> None:
+        self.line += self._text.count("\n", self._at, index)
+        self._at = index
+
+    def _read_more(self) -> bool:
+        """Multiplies the unparsed text, so that a long record is parsed only a few times."""
+        parts = [self._text[self._at :]]
+        if (size := len(parts[0])) > LONGEST_LINE:
+            raise too_long(self._path, self.line)
+        target = min(8 * size, LONGEST_LINE)
+        while size <= target and (block := next(self._blocks, "")):
+            parts.append(block)
+            size += len(block)
+        if len(parts) > 1:
+            self._text, self._at = "".join(parts), 0
+        return len(parts) > 1
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        """Refuses a wanted key that stands twice, of which JSON would keep the last."""
+        if len(record := dict(pairs)) < len(pairs):
+            for key, count in collections.Counter(key for key, _ in pairs).items():
+                if count > 1 and field_name(key) in self._wanted:
+                    raise KvlabError(f"two fields are named {key!r}")
+        return record
+
+
+def _within_depth(value: Any) -> Any:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(DEEPEST):
+        inside = (x.values() if isinstance(x, dict) else x for x in level)
+        if not (level := [y for x in inside for y in x if type(y) in (dict, list)]):
+            return value
+    raise KvlabError(_TOO_DEEP)
+
+
+def _problem(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not JSON ({error.msg})"
+    if isinstance(error, KvlabError):
+        return str(error)
+    if isinstance(error, RecursionError):
+        return _TOO_DEEP
+    return f"a number is past the limit of {sys.get_int_max_str_digits():,} digits"

@@ -1,0 +1,131 @@
+"""Records are read as they were written, and stray quotes never join rows silently."""
+
+import csv
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import kvlab
+from kvlab import text_files
+from kvlab.records import read_field, read_rows
+
+quick = settings(max_examples=100, deadline=None, derandomize=True, database=None)
+
+
+def texts(path, content=None):
+    if content is not None:
+        path.write_text(content)
+    return list(read_field(path, "text", ""))
+
+
+@pytest.mark.parametrize(
+    ("rows", "last"),
+    [
+        ('1|"Open\n2|a disk of 5"\n', 3),
+        ('1|"Open\n\n2|between\n3|a disk of 5"\n4|after\n', 5),
+        ('"1|one\n2"|two\n', 3),
+    ],
+)
+@pytest.mark.parametrize("delimiter", "\t,;")
+def test_stray_quotes_in_two_rows_are_refused(tmp_path, delimiter, rows, last):
+    path = tmp_path / ("a.tsv" if delimiter == "\t" else "a.csv")
+    with pytest.raises(kvlab.KvlabError, match=f"lines 2 to {last}: .*quotation marks join"):
+        texts(path, f"id|text\n{rows}".replace("|", delimiter))
+
+
+def test_an_unclosed_quote_names_the_line_where_it_opens(tmp_path):
+    with pytest.raises(kvlab.KvlabError, match="lines 2 to 4: unexpected end"):
+        texts(tmp_path / "a.tsv", 'id\ttext\n1\t"Open\n2\tb\n3\tc\n')
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('text\n"Open\nshut"\n', ["Open\nshut"]),
+        ('id,text\n0,"a,b"\n1,"Open\n2,shut"\n', ["a,b", "Open\n2,shut"]),
+    ],
+)
+def test_a_cell_that_may_be_two_rows_gives_a_warning(tmp_path, caplog, content, expected):
+    assert texts(tmp_path / "a.csv", content) == expected
+    assert "quotation marks join" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('id,text\n1,"Hello\nworld, again"\n', ["Hello\nworld, again"]),
+        ('id,text\n1,"say(""a"")\nf(a,b)"\n', ['say("a")\nf(a,b)']),
+        ('id, text\n1, a\n2, "b, c"\n', ["a", "b, c"]),
+        ("id,text\n1, a\n", [" a"]),
+        ('id\ttext\n1\ta 5" disk\n2\ta 3" disk\n', ['a 5" disk', 'a 3" disk']),
+    ],
+)
+def test_quotes_that_are_not_in_doubt_are_read_quietly(tmp_path, caplog, content, expected):
+    assert texts(tmp_path / "a.csv", content) == expected
+    assert not caplog.text
+
+
+@quick
+@given(
+    st.lists(st.sampled_from(["a", "b c", '"a', 'a"', '"', 'a"b']), min_size=2, max_size=6),
+    st.sampled_from("\t,"),
+)
+def test_rows_typed_without_quoting_are_never_joined(tmp_path_factory, cells, delimiter):
+    rows = "".join(f"{n}{delimiter}{cell}\n" for n, cell in enumerate(cells))
+    try:
+        found = texts(tmp_path_factory.getbasetemp() / "a.csv", f"id{delimiter}text\n{rows}")
+    except kvlab.KvlabError:
+        assert any(cell.startswith('"') for cell in cells)
+    else:
+        assert found == cells
+
+
+@quick
+@given(st.lists(st.lists(st.sampled_from(["a", ", ", '"', "\n", " "])), min_size=1, max_size=4))
+def test_prose_that_the_csv_module_wrote_is_read_back(tmp_path_factory, pieces):
+    cells, path = ["".join(x) for x in pieces], tmp_path_factory.getbasetemp() / "a.csv"
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([("id", "text"), *enumerate(cells)])
+    assert texts(path) == cells
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner),
+    max_leaves=5,
+)
+
+
+@quick
+@given(st.lists(JSON, max_size=4), st.sampled_from([None, 2]), st.booleans(), st.integers(4, 40))
+def test_json_reads_the_same_wherever_blocks_end(tmp_path_factory, values, indent, array, block):
+    records, path = [{"text": x} for x in values], tmp_path_factory.getbasetemp() / "a.json"
+    path.write_text(
+        "\n".join(json.dumps(x, indent=indent) for x in ([records] if array else records))
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text_files, "_BLOCK_BYTES", block)
+        assert [row for _, row in read_rows(path, ["text"])] == records
+
+
+def test_one_pretty_printed_object_is_one_record(tmp_path):
+    assert texts(tmp_path / "a.json", '{\n  "text": "a"\n}\n') == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"text": "a"}\n\n{\n  "text": "b",\n  oops\n}', "line 3: not JSON .*on line 5"),
+        ('[{"text": "a"}\n{"text": "b"}]', "line 2: not JSON .Expecting ','"),
+        ('[{"text": "a"},\n', "line 2: not JSON"),
+        ('{"text": "a"}\n{"text": "b", "text": "c"}', "line 2: two fields are named 'text'"),
+        ('{"train": [{"text": "a"}], "test": [{"text": "b"}]}', r"among \['train', 'test'\]"),
+        ('{"turns": [{"text": "a"}]}\n{"turns": [{"text": "b"}]}', r"among \['turns'\]"),
+    ],
+    ids=range(6),
+)
+def test_wrong_json_is_refused_with_its_line(tmp_path, content, message):
+    with pytest.raises(kvlab.KvlabError, match=message):
+        texts(tmp_path / "a.json", content)
