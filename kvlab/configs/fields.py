@@ -3,8 +3,9 @@
 from numbers import Integral
 from typing import Annotated
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationInfo
 
+from kvlab.configs.limits import check_limit, shown
 from kvlab.errors import KvlabError
 
 RULES = ConfigDict(extra="forbid", allow_inf_nan=False)
@@ -16,9 +17,14 @@ def _refuse_bool(value: object) -> object:
     return value
 
 
-_Number = BeforeValidator(_refuse_bool)
-Count = Annotated[int, Field(ge=1), _Number]
-CountOrZero = Annotated[int, Field(ge=0), _Number]
+def _within_limit(count: int, info: ValidationInfo) -> int:
+    check_limit(str(info.field_name), count)
+    return count
+
+
+_Number, _Limited = BeforeValidator(_refuse_bool), AfterValidator(_within_limit)
+Count = Annotated[int, Field(ge=1), _Number, _Limited]
+CountOrZero = Annotated[int, Field(ge=0), _Number, _Limited]
 Positive = Annotated[float, Field(gt=0), _Number]
 NonNegative = Annotated[float, Field(ge=0), _Number]
 Fraction = Annotated[float, Field(ge=0, lt=1), _Number]
@@ -27,7 +33,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1), _Number]
 def check_count(name: str, value: int, least: int = 1) -> None:
     """For a function's argument. A config's fields check themselves."""
     if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-        raise KvlabError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        raise KvlabError(f"{name} must be a whole number of at least {least}, not {shown(value)}.")
+    check_limit(name, value)
 
 
 def check_seed(seed: int) -> None:

@@ -1,7 +1,9 @@
 """Configs from presets, YAML and overrides, and back to plain data."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import re
+import typing
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +11,11 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from kvlab.configs.config import Config
-from kvlab.errors import KvlabError, check_version, unknown
-from kvlab.files import write_text
-from kvlab.records import field_name
+from kvlab.configs.limits import shown
+from kvlab.configs.yaml_reader import LONGEST_CONFIG, KindOf, parse_yaml, setting_name
+from kvlab.errors import KvlabError, advice, check_version, unknown
+from kvlab.files import as_path, write_text
+from kvlab.records import DEEPEST
 from kvlab.text_files import read_text
 
 FORMAT_VERSION = 1
@@ -28,12 +32,12 @@ def preset(name: str, **changes: Any) -> Config:
 
 def read_config(path: str | Path) -> Config:
     """Reads a YAML file. With `preset: NAME` in it, the rest changes that preset."""
-    return from_dict(_read_settings(Path(path)), source=str(path))
+    return from_dict(_read_settings(as_path(path)), source=str(path))
 
 
 def write_config(config: Config, path: str | Path) -> None:
     settings = {"format_version": FORMAT_VERSION, **to_dict(config)}
-    write_text(Path(path), yaml.safe_dump(settings, sort_keys=False))
+    write_text(as_path(path), yaml.safe_dump(settings, sort_keys=False))
 
 
 def resolve(config: Config | str | Path, changes: Mapping[str, Any] | None = None) -> Config:
@@ -53,12 +57,10 @@ def stated(config: Config | str | Path) -> dict[str, Any]:
         )
     if config in _PRESETS:
         return _read_settings(_PRESETS[str(config)])
-    if (path := Path(config)).is_file() or path.suffix in (".yaml", ".yml"):
+    if (path := as_path(config)).suffix in (".yaml", ".yml") or path.is_file():
         return _read_settings(path)
-    raise KvlabError(
-        f"{unknown('preset', str(config), _PRESETS)} Or give a YAML file's path, or start from "
-        "a trained model with --model."
-    )
+    remedy = advice("or give a YAML file's path", "start from a trained model with --model")
+    raise KvlabError(f"{unknown('preset', str(config), _PRESETS)} {remedy}")
 
 
 def given(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,23 +70,27 @@ def given(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def combine(settings: Mapping[str, Any] | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Joins `settings` and the named arguments that were given. They must not disagree."""
-    flat, named = flatten(settings or {}), given(arguments)
-    for key in flat.keys() & named.keys():
-        if flat[key] != named[key]:
-            raise KvlabError(
-                f"{key!r} is set twice, to {flat[key]!r} and to {named[key]!r}. Remove one."
-            )
-    return flat | named
+    flat = flatten(settings or {})
+    _add(flat, given(arguments))
+    return flat
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
-    """Reads KEY=VALUE strings, whose values are YAML."""
-    changes = {}
+    """Reads KEY=VALUE strings, whose values are YAML, into settings under dotted keys."""
+    changes: dict[str, Any] = {}
     for assignment in assignments:
-        key, equals, value = assignment.partition("=")
-        if not (equals and value.strip()):
-            raise KvlabError(f"--set takes KEY=VALUE, such as num_layers=2, not {assignment!r}.")
-        changes[key.strip()] = _parse_yaml(value, f"--set {key}")
+        key, equals, text = assignment.partition("=")
+        if not (equals and key.strip() and text.strip()):
+            raise KvlabError(
+                f"--set takes KEY=VALUE, such as num_layers=2, not {shown(assignment)}."
+            )
+        key = setting_name(key)
+        if text.lstrip().startswith("#"):
+            raise KvlabError(f"--set {key}: # starts a comment in YAML. Put the value in quotes.")
+        settings = flatten({key: parse_yaml(text, f"--set {key}", _KINDS.get, key)})
+        if twice := settings.keys() & changes.keys():
+            raise KvlabError(f"{min(twice)!r} is set twice with --set. Remove one.")
+        changes |= settings
     return changes
 
 
@@ -108,14 +114,25 @@ def from_dict(settings: Mapping[str, Any], source: str = "") -> Config:
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under dotted keys."""
+    """Returns nested settings under dotted keys. Refuses two values for one setting."""
+    if prefix.count(".") > DEEPEST:
+        raise KvlabError(f"The settings are nested past the limit of {DEEPEST} levels.")
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             value = dataclasses.asdict(value)
         name = f"{prefix}{key}"
-        flat |= flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+        _add(flat, flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value})
     return flat
+
+
+def _add(flat: dict[str, Any], more: Mapping[str, Any]) -> None:
+    for key, value in more.items():
+        if key in flat and flat[key] != value:
+            raise KvlabError(
+                f"{key!r} is set twice, to {shown(flat[key])} and to {shown(value)}. Remove one."
+            )
+        flat[key] = value
 
 
 def _unknown_setting(key: str, known: Mapping[str, Any]) -> str:
@@ -123,54 +140,48 @@ def _unknown_setting(key: str, known: Mapping[str, Any]) -> str:
         return f"{key!r} is a section. Set one of: {', '.join(inside)}."
     if elsewhere := [name for name in known if name.endswith(f".{key}")]:
         return f"Unknown setting {key!r}. Did you mean {' or '.join(map(repr, elsewhere))}?"
-    return unknown("setting", key, known)
+    return unknown("setting", key[:80], known)
 
 
 def _describe(error: ValidationError, known: Mapping[str, Any]) -> str:
-    problem = error.errors()[0]
-    if isinstance(cause := problem.get("ctx", {}).get("error"), KvlabError):
-        return str(cause)
+    problems = error.errors()  # a setting of several types has one for each
+    problem = next((x for x in problems if x["type"] == "value_error"), problems[0])
     key = ".".join(map(str, problem["loc"][:2]))
-    key = key if key in known else str(problem["loc"][0])
-    return f"{key} = {problem['input']!r}: {problem['msg'].removeprefix('Value error, ')}."
+    key = key if key in known else key.partition(".")[0]
+    if isinstance(cause := problem.get("ctx", {}).get("error"), KvlabError):
+        field = key.rpartition(".")[2]  # a field's own check does not know its section
+        return re.sub(f"^{field}(?= is )", key, str(cause)) if key in known else str(cause)
+    return f"{key} = {shown(problem['input'])}: {problem['msg'].removeprefix('Value error, ')}."
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    settings = _parse_yaml(read_text(path), str(path))
+def read_yaml(path: Path, kind_of: KindOf) -> dict[str, Any]:
+    settings = parse_yaml(read_text(path, LONGEST_CONFIG), str(path), kind_of)
     if not isinstance(settings, dict):
-        raise KvlabError(f"{path} must hold settings, such as 'preset: tiny', one to a line.")
+        raise KvlabError(f"{path} must hold settings, as 'name: value', one to a line.")
     check_version(settings.pop("format_version", 1), FORMAT_VERSION, str(path))
     return settings
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
-    settings = read_yaml(path)
+    settings = read_yaml(path, _KINDS.get)
     if (base := settings.pop("preset", None)) is None:
         return flatten(settings)
     if str(base) not in _PRESETS:
-        raise KvlabError(f"{path}: {unknown('preset', str(base), _PRESETS)}")
+        raise KvlabError(f"{path}: {unknown('preset', str(base)[:80], _PRESETS)}")
     return _read_settings(_PRESETS[base]) | flatten(settings)
 
 
-class _Loader(yaml.SafeLoader):
-    """Takes a key in any case. Refuses a repeated one, of which YAML would keep the last."""
+def _scalar_kinds(section: Any, prefix: str = "") -> Iterator[tuple[str, type]]:
+    """Yields the settings that hold text, with `str`, and whole numbers, with `int`."""
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen: list[Any] = []
-        for key, _ in node.value:
-            if isinstance(key.value, str):
-                key.value = field_name(key.value)
-            if key.value in seen:
-                problem = f"{key.value!r} is set twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.append(key.value)
-        return super().construct_mapping(node, deep)
+    def leaves(hint: Any) -> list[Any]:
+        return [leaf for x in typing.get_args(hint) for leaf in leaves(x)] or [hint]
+
+    for name, hint in typing.get_type_hints(section).items():
+        if dataclasses.is_dataclass(hint):
+            yield from _scalar_kinds(hint, f"{name}.")
+        else:
+            yield from ((prefix + name, kind) for kind in (str, int) if kind in leaves(hint))
 
 
-def _parse_yaml(text: str, source: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{source}, line {mark.line + 1}" if mark else source
-        raise KvlabError(f"{place}: {getattr(error, 'problem', error)}. Correct it.") from None
+_KINDS = dict(_scalar_kinds(Config))

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from kvlab.errors import KvlabError
+from kvlab.errors import KvlabError, advice
 from kvlab.model.weights import named_arrays
 
 
@@ -30,7 +30,11 @@ def require_room(job: str, parts: Mapping[str, int], mesh: Mesh | None, remedy: 
 
 def require_room_for_weights(shapes: Any, mesh: Mesh | None, on_host: Collection[str] = ()) -> None:
     held = [x for name, x in named_arrays(shapes).items() if name not in on_host]
-    remedy = "Use a --mesh or, unless it is to train, --dtype bfloat16 or --expert-slots."
+    remedy = advice(
+        "use a --mesh",
+        "use --dtype bfloat16 (unless it is to train)",
+        "offload its experts with --expert-slots",
+    )
     require_room("This model", {"weights": bytes_of(held)}, mesh, remedy)
 
 

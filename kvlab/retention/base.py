@@ -53,7 +53,7 @@ class Policy(abc.ABC):
     def __post_init__(self) -> None:
         check_count("budget", self.budget, least=2)
         check_count("sinks", self.sinks, least=0)
-        check_count("window", self.window or 0, least=0)
+        check_count("window", 0 if self.window is None else self.window, least=0)
 
     @abc.abstractmethod
     def score(self, slots: Slots) -> Scores:

@@ -13,7 +13,7 @@ from jax import Array
 from kvlab.errors import KvlabError
 from kvlab.retention.base import PerRow, Policy, Scores, Slots, register
 from kvlab.retention.marker import automaton
-from kvlab.retention.predictor import Predictor, load_predictor
+from kvlab.retention.predictor import Predictor, check_predictor, load_predictor
 
 
 class _Memory(NamedTuple):
@@ -46,7 +46,9 @@ class DynTS(Policy):
 
     def _loaded(self) -> Predictor:
         given = self.predictor
-        return given if isinstance(given, Predictor) else load_predictor(str(given))
+        return (
+            check_predictor(given) if isinstance(given, Predictor) else load_predictor(str(given))
+        )
 
     def identity(self) -> list[Any]:
         predictor = self._loaded()

@@ -69,6 +69,7 @@ def test_a_wrong_setting_is_named(changes, message):
     [
         ("width: 8\nwidth: 16\n", "line 2: 'width' is set twice"),
         ("width: [8\n", "line 2"),
+        ("width:\xa08\ncontext: 8\n", "no-break spaces"),
         ("", "must hold settings"),
         ("preset: tinny\n", "Did you mean 'tiny'"),
         ("format_version: 99\n", "format version 99"),
@@ -76,6 +77,6 @@ def test_a_wrong_setting_is_named(changes, message):
     ],
 )
 def test_a_wrong_file_is_named(tmp_path, text, message):
-    (tmp_path / "mine.yaml").write_text(text)
+    (tmp_path / "mine.yaml").write_text(text, "utf-8")
     with pytest.raises(kvlab.KvlabError, match=rf"mine\.yaml.*{message}"):
         kvlab.read_config(tmp_path / "mine.yaml")

@@ -12,12 +12,13 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_made(monkeypatch):
         kvlab.build(config)
 
 
-def test_a_cache_or_a_batch_that_no_machine_holds_is_refused(tmp_path):
-    with pytest.raises(kvlab.KvlabError, match=r"Decoding needs .*cache 5[\d,.]+ GB.*--policy"):
-        kvlab.generate(random_model(small_config(attention="gqa")), [[1]], max_new_tokens=10**10)
+def test_a_cache_or_a_batch_that_no_machine_holds_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVLAB_MEMORY_GB", "4")
+    with pytest.raises(kvlab.KvlabError, match=r"Decoding needs .*cache 5[\d.]+ GB.*--policy"):
+        kvlab.generate(random_model(small_config(attention="gqa")), [[1]], max_new_tokens=10**7)
     (tmp_path / "a.txt").write_text(TEXT)
-    with pytest.raises(kvlab.KvlabError, match=r"Training needs .*activations 81,920.0 GB"):
-        kvlab.fit(trainable_config(dtype="float32"), tmp_path / "a.txt", batch_size=10**10)
+    with pytest.raises(kvlab.KvlabError, match=r"Training needs .*activations 8.2 GB"):
+        kvlab.fit(trainable_config(dtype="float32"), tmp_path / "a.txt", batch_size=10**6)
 
 
 @pytest.mark.parametrize("write", [kvlab.save, kvlab.export])

@@ -1,0 +1,49 @@
+"""Checks on counts that need no slow import. docs/files.md lists the limits."""
+
+import re
+
+from kvlab.errors import KvlabError
+
+_NAMES = {
+    2**10: ("num_layers", "seeds", "conv_width"),
+    2**12: ("num_heads", "num_kv_heads", "num_key_heads", "num_value_heads"),
+    2**16: (
+        *("head_dim", "key_dim", "value_dim", "rope_dim", "latent", "query_latent"),
+        *("key_rank", "value_rank", "num_experts", "num_groups", "pool", "num_processes"),
+    ),
+    2**20: (
+        *("width", "mlp_width", "layer_mlp_widths", "shared_width"),
+        *("batch_size", "samples", "epochs"),
+    ),
+    2**24: ("vocab_size", "max_new_tokens", "lengths"),
+    # Positions and steps are int32, and a budget may be added to a prompt's length.
+    2**30: (
+        *("context", "max_positions", "original_context", "prefill_chunk", "steps"),
+        *("budget", "sinks", "window", "interval", "expert_slots", "stop_tokens", "top_k"),
+    ),
+}
+LIMITS = {name: limit for limit, names in _NAMES.items() for name in names}
+_OTHER_COUNTS = 2**63 - 1
+
+
+def check_limit(name: str, count: int) -> None:
+    """Refuses a count past its limit. `name` is an argument, a flag or a dotted setting."""
+    limit = LIMITS.get(name.rpartition(".")[2].lstrip("-").replace("-", "_"), _OTHER_COUNTS)
+    if count > limit:
+        raise KvlabError(f"{name} is {shown(count)}, and the limit is {limit:,}. Lower it.")
+
+
+def ambiguous_count(text: str) -> str | None:
+    """Describes a count such as 10.000, whose point may separate thousands. Else returns None."""
+    if re.fullmatch(r"[1-9]\d{0,2}\.000", text):
+        return f"{text} may mean {text[:-4]} or {text[:-4]}000"
+    return None
+
+
+def shown(value: object) -> str:
+    """Returns a value's repr, short enough for a message."""
+    try:
+        text = repr(value)
+    except (ValueError, RecursionError):  # Python prints no integer of over 4,300 digits
+        return "too large to print"
+    return text if len(text) <= 60 else f"{text[:57]}..."
