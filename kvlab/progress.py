@@ -1,19 +1,25 @@
-"""Progress bars, on standard error."""
+"""Progress on standard error: a bar in a terminal or a notebook, and lines in a pipe or a log."""
 
 import contextlib
 from collections.abc import Callable, Iterator
+from time import monotonic
 
 from rich import progress
 from rich.console import Console
 
 from kvlab.hosts import is_first
 
+_SECONDS_BETWEEN_LINES = 10
+
 
 @contextlib.contextmanager
-def progress_bar(label: str, total: int, show: bool) -> Iterator[Callable[..., None]]:
-    """Yields `update(completed, note=None)`."""
+def progress_bar(label: str, total: int | None, show: bool) -> Iterator[Callable[..., None]]:
+    """Yields `update(completed, note=None)`. `total` is None if it is not known."""
     show = show and is_first()
-    console = Console(stderr=True, markup=False, highlight=False, quiet=not show)
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, quiet=not show)
+    if not (show and (console.is_terminal or console.is_jupyter)):
+        yield _line_printer(console, label, total)
+        return
     columns = (
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(bar_width=20),
@@ -21,15 +27,27 @@ def progress_bar(label: str, total: int, show: bool) -> Iterator[Callable[..., N
         progress.TimeRemainingColumn(elapsed_when_finished=True),
         progress.TextColumn("{task.fields[note]}", markup=False),
     )
-    live = show and (console.is_terminal or console.is_jupyter)
-    with progress.Progress(*columns, console=console, disable=not live) as bar:
+    with progress.Progress(*columns, console=console) as bar:
         task = bar.add_task(label, total=total, note="")
 
         def update(completed: int, note: str | None = None) -> None:
             bar.update(task, completed=completed)
             if note is not None:
                 bar.update(task, note=note)
-                if not live:  # a job's log file cannot show a bar
-                    console.print(f"{label} {completed}/{total}: {note}", soft_wrap=True)
 
         yield update
+
+
+def _line_printer(console: Console, label: str, total: int | None) -> Callable[..., None]:
+    """Prints the first update, the last, those with a note, and others every few seconds."""
+    due, printed = monotonic(), None
+
+    def update(completed: int, note: str | None = None) -> None:
+        nonlocal due, printed
+        if note is None and (completed == printed or (monotonic() < due and completed != total)):
+            return
+        count = str(completed) if total is None else f"{completed}/{total}"
+        console.print(f"{label} {count}" + (f": {note}" if note else ""), soft_wrap=True)
+        due, printed = monotonic() + _SECONDS_BETWEEN_LINES, completed
+
+    return update

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,17 +14,10 @@ def print_json(result: Any) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
+    from kvlab.cli.table import table_lines
 
-    rest = (Column(heading, justify="right", overflow="fold") for heading in headings[1:])
-    table = Table(
-        Column(headings[0], no_wrap=True), *rest, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1)
-    )
-    for row in rows:
-        table.add_row(*row)
-    Console(markup=False).print(table)
+    width = shutil.get_terminal_size().columns  # 80 in a pipe
+    print(*table_lines(headings, list(rows), width), "", sep="\n")
 
 
 def print_traffic(experts: Any) -> None:
