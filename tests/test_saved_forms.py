@@ -34,10 +34,18 @@ def records(field):
     return [json.dumps({field: x, "answer": 1}, ensure_ascii=False) for x in TEXTS]
 
 
+def pretty(text):
+    return json.dumps(json.loads(text), indent=2, ensure_ascii=False)
+
+
 LAYOUTS = {
     "plain.jsonl": lambda field: "\n".join(records(field)),
     "blank-rows.jsonl": lambda field: "\n" + "\n \n".join(records(field)) + "\n\n",
     "array.jsonl": lambda field: "\n[\n" + ",\n".join(records(field)) + "]",
+    "one-line.json": lambda field: f"[{','.join(records(field))}]",
+    "pretty-objects.json": lambda field: "\n".join(pretty(x) for x in records(field)),
+    "pretty-array.json": lambda field: pretty(f"[{','.join(records(field))}]"),
+    "wrapped.json": lambda field: pretty(f'{{"v": [1], "data": [{",".join(records(field))}]}}'),
     "other-case.jsonl": lambda field: "\n".join(records(f" {field.upper()} ")),
     "plain.csv": table,
     "semicolons.CSV": lambda field: table(field.title(), ";"),
@@ -113,6 +121,12 @@ def test_what_is_ambiguous_is_refused_with_its_line(tmp_path, content, message):
     (tmp_path / "a.csv").write_bytes(content)
     with pytest.raises(kvlab.KvlabError, match=f"a.csv.*{message}"):
         READERS["text"](tmp_path / "a.csv")
+
+
+def test_a_prompt_keeps_its_trailing_space_with_a_warning(tmp_path, caplog):
+    (tmp_path / "a.txt").write_text("one\n\ntwo \n")
+    assert READERS["prompt"](tmp_path / "a.txt") == ["one", "two "]
+    assert "1 of its prompts, first number 2" in caplog.text
 
 
 def test_a_field_may_be_far_longer_than_the_csv_modules_default(tmp_path):

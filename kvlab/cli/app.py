@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import typer
 
+from kvlab.cli.command import Command
 from kvlab.cli.compare import compare
 from kvlab.cli.compress import compress
 from kvlab.cli.export import export
@@ -33,7 +34,7 @@ def _group(summary: str, *commands: Callable[..., None]) -> typer.Typer:
         rich_markup_mode=None,
     )
     for command in commands:
-        group.command()(with_groups(command))
+        group.command(cls=Command)(with_groups(command))
     return group
 
 
@@ -63,12 +64,6 @@ def main(arguments: list[str] | None = None) -> None:
         app(arguments, prog_name="kvlab")
     except KvlabError as error:
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except RuntimeError as error:
-        if not any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")):
-            raise
-        remedy = "Lower --batch-size or the lengths, or use --dtype bfloat16 or a --mesh."
-        print(f"Error: {str(error).splitlines()[0]} {remedy}", file=sys.stderr)
         sys.exit(2)
 
 

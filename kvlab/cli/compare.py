@@ -29,14 +29,15 @@ def compare(
 
     Example: kvlab compare --variants mha,mla,lrkv --seeds 3
     """
+    changes = options.parse_settings(settings, preset)
     result = kvlab.compare(
         variants,
         preset=preset,
-        data=data,
+        data=options.one_or_several(data),
         steps=steps,
         batch_size=batch_size,
         dtype=dtype,
-        settings=options.parse_settings(settings),
+        settings=changes,
         seeds=seeds,
         seed=seed,
         out=out,

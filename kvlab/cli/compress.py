@@ -34,10 +34,14 @@ def compress(
 
     Example: kvlab compress --model openai-community/gpt2 --data text/ --cache-ratio 0.5 --out small
     """
+    from kvlab.configs.io import combine
+
+    changes = options.parse_settings(settings)
+    combine(changes, {"train.steps": steps or None, "train.batch_size": batch_size})  # may refuse
     hosts.join()
     result = kvlab.compress(
         loading.load(model, mesh),
-        data,
+        options.one_or_several(data),
         cache_ratio=cache_ratio,
         method=method,
         ranks=ranks,
@@ -45,7 +49,7 @@ def compress(
         calibration_tokens=calibration_tokens,
         context=context,
         batch_size=batch_size,
-        settings=options.parse_settings(settings),
+        settings=changes,
         seed=seed,
         out=out,
     )

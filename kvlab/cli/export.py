@@ -7,21 +7,22 @@ from typer import Option
 import kvlab
 from kvlab.cli import groups, options
 from kvlab.cli.output import print_json
+from kvlab.files import local_path
 
 
 def export(
     *,
     model: options.Model,
     out: Annotated[str, Option(help="A new or empty folder.")],
-    tokenizer: options.Tokenizer = None,
-    dtype: options.Dtype = None,
+    loading: groups.Loading,
     common: groups.Common,
 ) -> None:
     """Write a model in the Hugging Face format.
 
     Example: kvlab export --model runs/tuned --out tuned-hf --dtype bfloat16
     """
-    result = kvlab.export(kvlab.load(model, dtype, tokenizer=tokenizer), out)
+    local_path(out, "--out")
+    result = kvlab.export(loading.load(model), out)
     if common.json:
         print_json(result)
     else:

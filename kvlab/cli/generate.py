@@ -47,6 +47,7 @@ def generate(
         batch_size=batch_size,
         prefill_chunk=prefill_chunk,
         on_text=(lambda _, text: print(text, end="", flush=True)) if streams else None,
+        progress=not streams,
         **vars(sampling),
         **vars(experts),
     )

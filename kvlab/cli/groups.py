@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -15,8 +16,9 @@ from typer import Option
 import kvlab
 from kvlab.cli import options
 from kvlab.errors import KvlabError
+from kvlab.files import local_path
 from kvlab.records import holds_records, read_field
-from kvlab.text_files import read_text
+from kvlab.text_files import read_lines
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -77,27 +79,55 @@ class Hosts:
 class Loading:
     tokenizer: options.Tokenizer = None
     dtype: options.Dtype = None
+    revision: options.Revision = None
+    add_bos_token: options.AddBosToken = None
+    chat_template_arg: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE", help="Such as enable_thinking=false. Repeatable."),
+    ] = None
+
+    def arguments(self) -> dict[str, Any]:
+        """Returns the flags that were given, as arguments of `kvlab.load`."""
+        named = dict(vars(self))
+        template = options.parse_template_arguments(named.pop("chat_template_arg"))
+        named["chat_template_args"] = template
+        return {name: value for name, value in named.items() if value is not None}
 
     def load(self, model: str, mesh: str | None = None, expert_slots: int | None = None) -> Any:
-        return kvlab.load(model, **vars(self), mesh=mesh, experts_on_host=expert_slots is not None)
+        arguments = self.arguments()
+        return kvlab.load(model, **arguments, mesh=mesh, experts_on_host=expert_slots is not None)
 
 
 @dataclass
 class Prompts:
     prompt: Annotated[list[str] | None, Option(help="A prompt. Repeatable.")] = None
     prompts: Annotated[
-        Path | None, Option(help="A file with a prompt to a line, or JSONL with `prompt`.")
+        str | None, Option(help="A file with a prompt to a line, or JSONL with `prompt`.")
     ] = None
 
     def read(self) -> list[str]:
         texts = list(self.prompt or ())
-        if self.prompts and holds_records(self.prompts):
-            texts += read_field(self.prompts, "prompt", "Put each prompt under that name.")
-        elif self.prompts:
-            texts += [line for line in read_text(self.prompts).split("\n") if line.strip()]
+        path = None if self.prompts is None else local_path(self.prompts, "--prompts")
+        if path:
+            texts += _read_prompts(path)
         if not texts:
             raise KvlabError("There is no prompt. Give --prompt TEXT, or --prompts FILE with some.")
         return texts
+
+
+def _read_prompts(path: Path) -> list[str]:
+    if holds_records(path):
+        texts = list(read_field(path, "prompt", "Put each prompt under that name."))
+    else:
+        texts = [line.removesuffix("\n") for line in read_lines(path) if line.strip()]
+    # Neither shows in an editor, and both change what the model continues.
+    if odd := [n for n, text in enumerate(texts, start=1) if not text or text[-1] in " \t"]:
+        logging.getLogger("kvlab").warning(
+            "%s: %d of its prompts, first number %d, are empty or end in a space. They are used "
+            "as they are.",
+            *(path, len(odd), odd[0]),
+        )
+    return texts
 
 
 @dataclass

@@ -1,33 +1,64 @@
 """Flags that mean the same in every command."""
 
-import importlib
-import os
-import sys
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+from kvlab.configs.limits import check_limit, shown
+from kvlab.configs.plugins import import_plugins
 from kvlab.errors import KvlabError
+from kvlab.records import parse_json
+
+_LITERALS = {"true": True, "false": False, "null": None, "none": None}
+_JSON = re.compile(r'["\[{].*|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?', re.DOTALL)
 
 
 def _import_plugins(modules: list[str] | None) -> None:
-    for module in modules or ():
-        # An installed command does not look in the working folder, where a user's file lies.
-        folder, name = os.path.split(module.removesuffix(".py"))
-        sys.path.append(str(Path(folder).resolve()))
-        try:
-            importlib.import_module(name)
-        except (ModuleNotFoundError, ValueError) as error:
+    import_plugins(modules)
+
+
+def one_or_several(values: list[str] | None) -> Any:
+    """Returns a repeatable flag's only value by itself, as a Python caller would pass it."""
+    return values[0] if values and len(values) == 1 else values or None
+
+
+def parse_settings(assignments: list[str] | None, config: str | None = None) -> dict[str, Any]:
+    """Reads --set. It also reads `config`, so that a mistake shows before JAX is imported."""
+    from kvlab.configs import io
+
+    settings = io.parse_overrides(assignments or ())
+    for key, value in ((io.stated(config) if config else {}) | settings).items():
+        if isinstance(value, int):
+            check_limit(key, value)
+    return settings
+
+
+def parse_template_arguments(assignments: list[str] | None) -> dict[str, Any] | None:
+    """Reads KEY=VALUE strings. A value is JSON where it looks like JSON, and else text."""
+    arguments: dict[str, Any] = {}
+    for assignment in assignments or ():
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (equals and key.isidentifier()):
             raise KvlabError(
-                f"Cannot import the plugin {module!r}: {error}. Give a module's name or a .py file."
-            ) from error
-
-
-def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
-    from kvlab.configs.io import parse_overrides
-
-    return parse_overrides(assignments or ())
+                "--chat-template-arg takes KEY=VALUE, such as enable_thinking=false, not "
+                f"{shown(assignment)}."
+            )
+        if key in arguments:
+            raise KvlabError(f"{key!r} is set twice with --chat-template-arg. Remove one.")
+        if text.lower() in ("yes", "no", "on", "off"):  # a template would take any text as true
+            raise KvlabError(
+                f"--chat-template-arg {key}={text} is ambiguous. Write true or false, or "
+                f"""'{key}="{text}"' for the text."""
+            )
+        if text.lower() in _LITERALS:
+            arguments[key] = _LITERALS[text.lower()]
+        elif _JSON.fullmatch(text):
+            arguments[key] = parse_json(text, Path(f"--chat-template-arg {key}"))
+        else:
+            arguments[key] = assignment.partition("=")[2]
+    return arguments or None
 
 
 def parse_names(text: str) -> list[str]:
@@ -35,19 +66,24 @@ def parse_names(text: str) -> list[str]:
 
 
 def parse_numbers(flag: str, text: str) -> list[int]:
-    if not all(number.isdecimal() for number in parse_names(text)):
-        raise KvlabError(f"{flag} takes numbers such as 128,256, not {text!r}.")
-    return [int(number) for number in parse_names(text)]
+    if not all(number.isdecimal() and len(number) <= 100 for number in parse_names(text)):
+        raise KvlabError(f"{flag} takes numbers such as 128,256, not {shown(text)}.")
+    if re.search(r"\d,0\d\d\b", text):
+        raise KvlabError(f"{flag} {text}: commas separate numbers. Write each one without any.")
+    numbers = [int(number) for number in parse_names(text)]
+    check_limit(flag, max(numbers))
+    return numbers
 
 
 Attention = Annotated[str | None, Option(help="A variant or a hybrid, such as mla.")]
 BatchSize = Annotated[int | None, Option(help="Rows in a batch.")]
-Data = Annotated[
-    str | None,
-    Option(help="A text or JSONL file, a folder, a glob or tfds:NAME. Default: Python's source."),
-]
+DATA_HELP = "A text, JSONL, CSV or Parquet file, a folder, a glob or tfds:NAME. Repeatable."
+Data = Annotated[list[str] | None, Option(help=f"{DATA_HELP} Default: Python's source.")]
 Dtype = Annotated[
-    str | None, Option(help="float32 or bfloat16. Default: float32 on a CPU, else bfloat16.")
+    str | None,
+    Option(
+        help="float32 or bfloat16. Default: bfloat16 on a device with bf16 units, else float32."
+    ),
 ]
 Model = Annotated[
     str, Option(help="A Hugging Face name, a folder in that format, or a run folder.")
@@ -70,6 +106,14 @@ Settings = Annotated[
 Steps = Annotated[int | None, Option(help="Optimiser steps.")]
 Tokenizer = Annotated[
     str | None, Option(help="A hub name, folder or tokenizer.json, instead of the model's own.")
+]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of a hub model.")]
+AddBosToken = Annotated[
+    bool | None,
+    Option(
+        "--add-bos-token/--no-add-bos-token",
+        help="Whether text starts with the BOS token. Default: as the tokenizer does.",
+    ),
 ]
 Mesh = Annotated[str | None, Option(help="Sizes of data, fsdp, expert and tensor: data=2,fsdp=4.")]
 DataDir = Annotated[str | None, Option(help="The folder of prepared TFDS datasets.")]

@@ -1,6 +1,6 @@
 """`kvlab pca`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -19,7 +19,7 @@ def pca(
     max_tokens: Annotated[int, Option(help="For the spectra on text. 0 skips them.")] = 8192,
     text_field: options.TextField = "text",
     seed: options.Seed = 0,
-    dtype: options.Dtype = None,
+    loading: groups.Loading,
     mesh: options.Mesh = None,
     common: groups.Common,
 ) -> None:
@@ -27,13 +27,16 @@ def pca(
 
     Example: kvlab pca --model runs/mha --model runs/lrkv --out runs/pca
     """
+    models: Any = model  # pca loads them one at a time, but takes only a dtype for that
+    if loading.arguments().keys() - {"dtype"}:
+        models = {name: loading.load(name, mesh) for name in model}
     result = kvlab.pca(
-        model,
-        data=data,
+        models,
+        data=options.one_or_several(data),
         max_tokens=max_tokens,
         text_field=text_field,
         seed=seed,
-        dtype=dtype,
+        dtype=loading.dtype,
         out=out,
         mesh=mesh,
     )

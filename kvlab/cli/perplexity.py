@@ -12,7 +12,7 @@ from kvlab.cli.output import print_json, print_traffic
 def perplexity(
     *,
     model: options.Model,
-    data: Annotated[str, Option(help="A text or JSONL file, a folder, a glob or tfds:NAME.")],
+    data: Annotated[list[str], Option(help=options.DATA_HELP)],
     context: Annotated[int | None, Option(help="Window size. Default: up to 1,024.")] = None,
     max_tokens: Annotated[int | None, Option(help="Read only this many tokens.")] = None,
     text_field: options.TextField = "text",
@@ -30,18 +30,21 @@ def perplexity(
 
     Example: kvlab eval perplexity --model openai-community/gpt2 --data speech.txt
     """
+    from kvlab.configs import io
+    from kvlab.data.sources import find_source
+
+    choices = {"text_field": text_field, "split": split, "tfds_dir": data_dir}
+    source = find_source(data, io.from_dict({"data": choices}).data)
+    source.check()
     hosts.join()
     policy = retention.make()
     result = kvlab.perplexity(
         loading.load(model, mesh, experts.expert_slots),
-        data,
+        source,
         policy=policy,
         context=context,
         max_tokens=max_tokens,
         batch_size=batch_size,
-        text_field=text_field,
-        split=split,
-        data_dir=data_dir,
         **vars(experts),
     )
     if common.json:

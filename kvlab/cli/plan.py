@@ -26,13 +26,14 @@ def plan(
     Example: kvlab plan lrkv-6.3b --attention lrkv --topology v5e:16x16
     """
     os.environ["JAX_PLATFORMS"] = "cpu"
+    changes = options.parse_settings(settings, config)
     result = kvlab.plan(
         config,
         topology,
         attention=attention,
         batch_size=batch_size,
         dtype=dtype,
-        settings=options.parse_settings(settings),
+        settings=changes,
         mesh=mesh,
     )
     if common.json:

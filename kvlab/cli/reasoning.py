@@ -1,7 +1,6 @@
 """`kvlab eval reasoning`."""
 
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Context, Option
 
@@ -10,23 +9,37 @@ from kvlab.cli import groups, options
 from kvlab.cli.output import print_json, print_table, print_traffic
 from kvlab.errors import KvlabError, unknown
 from kvlab.eval.reasoning_results import HEADINGS
+from kvlab.files import as_path
+from kvlab.records import field_name
 
 
-def _use_as_defaults(context: Context, path: Path | None) -> None:
+def _use_as_defaults(context: Context, path: str | None) -> None:
+    """Reads a YAML file of flags. Each value stays text, and is parsed as the flag's would be."""
     if path is None:
         return
     from kvlab.configs.io import read_yaml
 
-    flags = read_yaml(path)
-    known = {str(parameter.name) for parameter in context.command.params}
-    if stray := flags.keys() - known:
-        raise KvlabError(f"{path}: {unknown('flag', min(stray), known)}")
-    for key in ("policy", "budget"):
-        if isinstance(flags.get(key), list):
-            flags[key] = ",".join(map(str, flags[key]))
-    context.default_map = flags | (
-        {"data": [flags["data"]]} if isinstance(flags.get("data"), str) else {}
-    )
+    known = {
+        field_name(name.lstrip("-")): flag
+        for flag in context.command.params
+        for name in (str(flag.name), *flag.opts)
+    }
+    stated = read_yaml(as_path(path), lambda key: None if key == "format_version" else str)
+    defaults: dict[str, Any] = {}
+    for key, value in stated.items():
+        if key not in known:
+            raise KvlabError(f"{path}: {unknown('flag', key[:80], known)}")
+        name, values = str(known[key].name), value if isinstance(value, list) else [value]
+        if name in defaults:
+            raise KvlabError(f"{path}: {key!r} is set twice. Remove one.")
+        if value is None:
+            continue
+        takes_several = known[key].multiple or name in ("policy", "budget")
+        if not all(isinstance(x, str) for x in values) or (values is value and not takes_several):
+            expected = "one value, or a list of values" if takes_several else "one value"
+            raise KvlabError(f"{path}: {key} takes {expected}. Put text with brackets in quotes.")
+        defaults[name] = values if known[key].multiple else ",".join(values)
+    context.default_map = defaults
 
 
 def reasoning(
@@ -35,7 +48,7 @@ def reasoning(
     model: Annotated[str | None, Option(help="A Hugging Face name or a folder.")] = None,
     problems: groups.Problems,
     config: Annotated[
-        Path | None,
+        str | None,
         Option(callback=_use_as_defaults, is_eager=True, help="A YAML file of these flags."),
     ] = None,
     policy: Annotated[str, Option(help="Names, separated by commas.")] = "full",
@@ -55,10 +68,10 @@ def reasoning(
 
     Example: kvlab eval reasoning --model M --data gsm8k.jsonl --policy full,h2o --budget 128,256
     """
+    budgets = [] if budget is None else options.parse_numbers("--budget", budget)
     hosts.join()
     from kvlab.retention.base import sweep
 
-    budgets = [] if budget is None else options.parse_numbers("--budget", budget)
     policies = sweep(options.parse_names(policy), budgets, **vars(settings))
     result = kvlab.reasoning(
         loading.load(model, mesh, experts.expert_slots) if model else None,

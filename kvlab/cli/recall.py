@@ -35,8 +35,9 @@ def recall(
 
     Example: kvlab eval recall --model M --task needle --lengths 512,2048 --policy h2o --budget 128
     """
+    numbers = options.parse_numbers("--lengths", lengths)
     hosts.join()
-    policy, numbers = retention.make(), options.parse_numbers("--lengths", lengths)
+    policy = retention.make()
     result = kvlab.recall(
         loading.load(model, mesh, experts.expert_slots),
         task,

@@ -14,7 +14,9 @@ _HEADINGS = ("Policy", "Slots", "Hit ratio", "GB moved", "Modelled stall (s)", "
 def train_routes(
     *,
     model: options.Model,
-    data: Annotated[str, Option(help="Text as for train, or a trace from record-routes.")],
+    data: Annotated[
+        list[str], Option(help="Text as for train, or a trace from record-routes. Repeatable.")
+    ],
     out: Annotated[str, Option(help="The folder for the routes and the predictor.")],
     max_tokens: Annotated[int, Option(help="How much of the text to read.")] = 100_000,
     epochs: Annotated[int, Option(help="Passes over the routes.")] = 10,
@@ -31,7 +33,7 @@ def train_routes(
     """
     result = kvlab.train_routes(
         loading.load(model, expert_slots=expert_slots),
-        data,
+        options.one_or_several(data),
         out,
         max_tokens=max_tokens,
         epochs=epochs,

@@ -8,6 +8,7 @@ from typer import Argument, Option
 import kvlab
 from kvlab.cli import groups, options
 from kvlab.cli.output import print_json
+from kvlab.errors import KvlabError
 
 
 def train(
@@ -15,6 +16,8 @@ def train(
     config: Annotated[str | None, Argument(metavar="PRESET_OR_YAML", help="Such as tiny.")] = None,
     model: Annotated[str | None, Option(help="Start from this hub model or folder.")] = None,
     tokenizer: options.Tokenizer = None,
+    revision: options.Revision = None,
+    add_bos_token: options.AddBosToken = None,
     attention: options.Attention = None,
     data: options.Data = None,
     text_field: Annotated[str | None, Option(help="Of JSONL and TFDS records.")] = None,
@@ -39,24 +42,30 @@ def train(
 
     Example: kvlab train tiny --attention lrkv --set lrkv.key_rank=4 --out runs/lrkv
     """
-    from kvlab.configs.io import given
+    from kvlab.configs.io import combine
+    from kvlab.data.hub import at_revision
 
+    source = {"data.text_field": text_field, "data.split": split, "data.tfds_dir": data_dir}
+    changes = combine(options.parse_settings(settings, config), source)
+    combine(changes, {"data.tokenizer": tokenizer})  # refuses two different ones
+    if revision is not None and model is None:
+        raise KvlabError("--revision is a revision of the --model. Give one, or leave it out.")
     hosts.join()
-    source = given({"data.text_field": text_field, "data.split": split, "data.tfds_dir": data_dir})
     name = Path(model or config or "").name.removesuffix(".yaml")
     name += "-tuned" if model else f"-{attention}" if attention else ""
     run = kvlab.fit(
         config,
-        data,
-        model=model,
+        options.one_or_several(data),
+        model=model and at_revision(model, revision),
         tokenizer=tokenizer,
+        add_bos_token=add_bos_token,
         attention=attention,
         steps=steps,
         batch_size=batch_size,
         checkpoint_every=checkpoint_every,
         learn_ranks=learn_ranks or None,
         dtype=dtype,
-        settings=options.parse_settings(settings) | source,
+        settings=changes,
         seed=seed,
         out=out or Path("runs", name),
         mesh=mesh,

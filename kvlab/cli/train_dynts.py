@@ -12,7 +12,7 @@ from kvlab.cli.output import print_json
 def train_dynts(
     *,
     model: options.Model,
-    data: Annotated[str, Option(help="A file of problems, or generated:sums.")],
+    data: Annotated[list[str], Option(help="A file of problems, or generated:sums. Repeatable.")],
     out: Annotated[str, Option(help="The folder for the traces, labels and predictor.")],
     problems: groups.Problems,
     answer_marker: options.AnswerMarker = None,
@@ -32,7 +32,7 @@ def train_dynts(
     hosts.join()
     result = kvlab.train_dynts(
         loading.load(model, mesh),
-        data,
+        options.one_or_several(data),
         out,
         answer_marker=answer_marker,
         max_tokens=max_tokens,

@@ -10,7 +10,7 @@ from tests.cli.support import run, run_json
 from tests.support import files_in
 
 pytestmark = [pytest.mark.xdist_group("training"), pytest.mark.usefixtures("workplace")]
-COMPARE = ("compare", "--preset", "small.yaml", "--data", "text.txt", "--out", "out")
+COMPARE = ("compare", "--preset", "small.yaml", "--out", "out")
 
 
 def in_a_new_process(*arguments):
@@ -73,7 +73,7 @@ def test_a_plugin_trains_and_its_checkpoint_imports_nothing(capsys):
         (("train", "tiny", "--data", "text.txt", "--out", "text.txt"), "not a run folder"),
         ((*COMPARE, "--variants", "mha,lrvk"), "Did you mean 'lrkv'"),
         ((*COMPARE, "--seeds", 0), "seeds must be"),
-        ((*COMPARE, "--out", "."), "not a comparison"),
+        ((*COMPARE[:-1], ".", "--data", "text.txt"), "not a comparison"),
         (("generate", "--model", "."), "no prompt"),
         (("generate", "--model", ".", "--prompt", "a"), "Found no checkpoint"),
     ],

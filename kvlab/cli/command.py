@@ -1,0 +1,46 @@
+"""The checks that every command makes on its flags."""
+
+from typing import Any
+
+from typer.core import TyperCommand
+
+from kvlab.configs.limits import ambiguous_count, check_limit
+from kvlab.errors import KvlabError, advice, command_flags
+
+
+class Command(TyperCommand):
+    """Refuses a repeated flag or a count past its limit, and lets messages know its flags."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        typed, _, given = self.make_parser(ctx).parse_args(args=list(args))
+        for flag in self.params:
+            if given.count(flag) > 1 and not flag.multiple:  # the parser would keep the last
+                name = " or ".join([*flag.opts, *flag.secondary_opts])
+                lists = "commas" in (getattr(flag, "help", None) or "")
+                remedy = "Give it once" + ", with commas between the values" * lists
+                raise KvlabError(f"{name} is given more than once. {remedy}.")
+        rest = super().parse_args(ctx, args)
+        typed = {**(ctx.default_map or {}), **typed}
+        for flag in self.params:
+            if isinstance(count := ctx.params.get(flag.name), int):
+                check_limit(flag.opts[0], count)
+                if doubt := ambiguous_count(str(typed.get(str(flag.name)))):
+                    raise KvlabError(f"{flag.opts[0]} {doubt}. Write it without the point.")
+        return rest
+
+    def invoke(self, ctx: Any) -> Any:
+        previous = command_flags.set(frozenset(x for flag in self.params for x in flag.opts))
+        try:
+            return super().invoke(ctx)
+        except RuntimeError as error:
+            if not any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")):
+                raise
+            remedy = advice(
+                "lower --batch-size",
+                "use shorter sequences",
+                "use --dtype bfloat16",
+                "use a --mesh",
+            )
+            raise KvlabError(f"{str(error).splitlines()[0]} {remedy}") from error
+        finally:
+            command_flags.reset(previous)
