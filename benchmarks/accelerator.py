@@ -14,15 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from benchmarks import kernel_peers
-from benchmarks.kernel_cases import Case, causal, decode, delta_rule, grouped
 from benchmarks.results import Results
-from benchmarks.timing import ceilings, device_profile, in_turns, relative_error
-from kvlab.kernels_pallas.backend import choose
-
-TOLERANCES = {"float32": 1e-4, "bfloat16": 0.02}  # relative RMS, of the worst output or gradient
+from benchmarks.timing import ceilings, device_profile, in_turns
+from kvlab.kernels_pallas.backend import Implementation
+from kvlab.kernels_pallas.cases import Case, causal, decode, delta_rule, grouped
+from kvlab.kernels_pallas.checks import TOLERANCES, error_against_reference, relative_error
+from kvlab.kernels_pallas.delta_rule.api import OPERATION
 
 
 def checks(dtype: str) -> dict[str, Case]:
@@ -74,12 +73,8 @@ def prepared(case: Case, *implementations: str) -> tuple[Any, dict[str, Any]]:
     return jax.jit(case.inputs).lower().compile(), {x: case.compiled(x) for x in implementations}
 
 
-def check(case: Case, dtype: str, kernel: str) -> dict[str, Any]:
-    make, run = prepared(case, kernel)
-    inputs = make()
-    wide = jax.tree.map(lambda x: x.astype("float32") if x.dtype == jnp.bfloat16 else x, inputs)
-    expected = jax.jit(functools.partial(case.run, "reference"))(*wide)
-    error = relative_error(run[kernel](*inputs), expected)
+def check(case: Case, dtype: str, kernel: Implementation) -> dict[str, Any]:
+    error = error_against_reference(case, kernel)
     return {"error": error, "passed": error <= TOLERANCES[dtype]}
 
 
@@ -131,7 +126,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="A part of the rows' names.")
     parser.add_argument("--shrink", type=int, help="Divides the sizes, for a smaller device.")
     args = parser.parse_args()
-    kernel = choose(None).name
+    kernel = OPERATION.choose(None).implementation
     shrink = args.shrink or (32 if jax.default_backend() == "cpu" else 1)
     results = Results(args.out / "accelerator.json", {"shrink": shrink})
     cases = {name: case for name, case in timings(shrink).items() if args.only in name}

@@ -12,11 +12,10 @@ import jax.numpy as jnp
 from jax import Array
 from tokamax._src.ops.kda.api import kimi_delta_attention
 
-from benchmarks import kernel_cases
 from benchmarks.ratios import draw, out_folder
 from benchmarks.results import Results
 from benchmarks.timing import in_turns, require_agreement
-from kvlab.kernels_pallas import gated_delta_rule
+from kvlab.kernels_pallas import cases, gated_delta_rule
 
 HEADS, BOUND = 4, -5.0
 
@@ -39,10 +38,10 @@ def theirs(*inputs: Array) -> Any:
 
 def work(function: Any, time: int, backward: bool) -> Any:
     """Each gets its inputs in its own layout."""
-    q, k, v, g, beta, _ = jax.jit(kernel_cases.delta_rule(1, time, HEADS, dtype="float32").inputs)()
+    q, k, v, g, beta, _ = jax.jit(cases.delta_rule(1, time, HEADS, dtype="float32").inputs)()
     inputs = [q, k, v, jax.scipy.special.logit(g / BOUND), beta]
     inputs = [jnp.moveaxis(x, 2, 0) for x in inputs] if function is theirs else inputs
-    run = functools.partial(kernel_cases.with_gradients, function) if backward else function
+    run = functools.partial(cases.with_gradients, function) if backward else function
     return functools.partial(jax.jit(run), *inputs)
 
 

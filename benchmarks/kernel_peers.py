@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from benchmarks.kernel_cases import with_gradients
+from kvlab.kernels_pallas.cases import with_gradients
 
 
 def fla_kda(bounded: bool, *inputs: Array) -> Callable[[], Any]:

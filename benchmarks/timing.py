@@ -10,7 +10,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+
+from kvlab.kernels_pallas.checks import relative_error
 
 Work = Callable[[], Any]
 
@@ -92,19 +93,7 @@ def ceilings(dtype: str) -> dict[str, float]:
     }
 
 
-def relative_error(found: Any, expected: Any) -> float:
-    """The largest relative RMS over two trees of arrays. NaN if either has one."""
-    errors = jax.tree.map(_relative_rms, jax.tree.leaves(found), jax.tree.leaves(expected))
-    return float(np.max(errors))
-
-
 def require_agreement(found: Any, expected: Any, tolerance: float) -> float:
     if not (error := relative_error(found, expected)) <= tolerance:
         raise SystemExit(f"The outputs differ by {error:.1e}, so their times do not compare.")
     return error
-
-
-@jax.jit
-def _relative_rms(found: jax.Array, expected: jax.Array) -> jax.Array:
-    found, expected = found.astype(jnp.float32).ravel(), expected.astype(jnp.float32).ravel()
-    return jnp.linalg.norm(found - expected) / jnp.linalg.norm(expected)

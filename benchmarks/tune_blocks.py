@@ -22,8 +22,8 @@ import jax.numpy as jnp
 import numpy as np
 from filelock import FileLock
 
-from benchmarks import kernel_cases as cases
 from benchmarks.timing import device_profile
+from kvlab.kernels_pallas import cases
 from kvlab.kernels_pallas.blocks import gpu_blocks, trying
 
 CASES = {

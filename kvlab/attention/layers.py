@@ -8,8 +8,8 @@ from flax import nnx
 from jax import Array
 
 from kvlab.configs.attention import AttentionConfig
-from kvlab.kernels_pallas.backend import target_platform
 from kvlab.kernels_pallas.blocks import xla_blocks
+from kvlab.kernels_pallas.target import target_platform
 from kvlab.kernels_pallas.tiles import precision_for
 from kvlab.sharding import current_mesh
 

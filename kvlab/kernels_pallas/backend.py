@@ -1,15 +1,29 @@
-"""Chooses which implementation of a kernel runs."""
+"""Chooses the back end that runs a call of an operation.
+
+Each operation lists its back ends, best first. A call takes the first one that supports the
+device, the installed JAX and the call's own shapes.
+"""
 
 import contextlib
+import functools
+import importlib
 import importlib.util
-from collections.abc import Iterator
-from dataclasses import dataclass
+import logging
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, Literal, get_args
 
 import jax
 
+from kvlab.errors import KvlabError
+from kvlab.kernels_pallas.target import is_ampere_or_newer, target_kind, target_platform
+
 Implementation = Literal["reference", "xla", "tpu", "gpu"]
 
+FORCE_VARIABLE = "KVLAB_KERNELS"
+_ACCELERATORS = ("tpu", "gpu")
 _NO_TRITON = "this JAX has no Triton back end (install 'jax<0.12.2' to have it)"
 
 # A JAX context, unlike a global, is part of jit's cache key.
@@ -18,26 +32,118 @@ _interpreted = jax.make_user_context(None)
 
 @dataclass(frozen=True)
 class Backend:
-    name: Implementation
+    """One way to compute an operation.
+
+    Its module is imported only when it is needed, because not every JAX has every Pallas back end.
+    If the module defines `unsupported(*call)`, that returns why it cannot take a call, or None.
+    """
+
+    name: str
+    implementation: Implementation  # the value of `implementation=` that admits it
+    module_name: str  # within kvlab.kernels_pallas
+
+    @property
+    def module(self) -> ModuleType:
+        return importlib.import_module(f"{__package__}.{self.module_name}")
+
+    def unsupported(self, *call: Any) -> str | None:
+        """Returns why it cannot take this call on the target device, or None if it can."""
+        if self.implementation not in _ACCELERATORS:
+            return None
+        if reason := _wrong_device(self.implementation):
+            return reason
+        if self.name == "triton" and not has_triton():
+            return _NO_TRITON
+        return getattr(self.module, "unsupported", lambda *_: None)(*call)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The back end for a call, and why it was chosen."""
+
+    backend: Backend
+    reason: str = field(compare=False)
     interpret: bool = False
+
+    @property
+    def implementation(self) -> Implementation:
+        return self.backend.implementation
+
+    def function(self, name: str) -> Callable[..., Any]:
+        """Returns a function of the back end's module. A kernel's is told whether to interpret."""
+        function = getattr(self.backend.module, name)
+        if self.implementation in _ACCELERATORS:
+            return functools.partial(function, interpret=self.interpret)
+        return function
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    backends: tuple[Backend, ...]  # best first
+
+    def choose(self, implementation: Implementation | None, *call: Any) -> Choice:
+        """Returns the first back end that supports the call.
+
+        A named implementation that cannot run raises. With None, a fall from an accelerator's
+        kernels to XLA is logged once for each reason.
+        """
+        if implementation not in (None, *get_args(Implementation)):
+            raise KvlabError(
+                f"Unknown implementation {implementation!r}: "
+                f"choose one of {get_args(Implementation)}, or None."
+            )
+        if implementation is None and _xla_is_forced():
+            return self._xla(f"{FORCE_VARIABLE}=xla is set")
+        wanted, reasons = implementation or _interpreted.value or target_platform(), {}
+        for backend in (x for x in self.backends if x.implementation == wanted):
+            if (reason := backend.unsupported(*call)) is None:
+                passed_over = "".join(f"; not {x}, since {why}" for x, why in reasons.items())
+                reason = f"{backend.name} supports this call on this device{passed_over}"
+                return Choice(backend, reason, _interpreted.value == wanted)
+            reasons[backend.name] = reason
+        if not reasons:
+            return self._xla(f"a {wanted.upper()} has no kernels of its own")
+        reason = ", and ".join(dict.fromkeys(reasons.values()))
+        if implementation is not None:
+            elsewhere = target_platform() != wanted and _interpreted.value is None
+            interpreter = f", or interpret it under kvlab.kernels_pallas.interpret({wanted!r})"
+            raise KvlabError(
+                f"The {wanted!r} implementation of {self.name} cannot run: {reason}. "
+                f"Use 'xla'{interpreter if elsewhere else ''}."
+            )
+        _warn_of_fallback(self.name, reason)
+        return self._xla(reason)
+
+    def _xla(self, reason: str) -> Choice:
+        return Choice(next(x for x in self.backends if x.implementation == "xla"), reason)
 
 
 @contextlib.contextmanager
 def interpret(accelerator: Literal["tpu", "gpu"]) -> Iterator[None]:
     """Runs that accelerator's kernels in the Pallas interpreter: slowly, but on any machine."""
-    if accelerator not in ("tpu", "gpu"):
-        raise ValueError(f"Cannot interpret {accelerator!r}: choose 'tpu' or 'gpu'.")
+    if accelerator not in _ACCELERATORS:
+        raise KvlabError(f"Cannot interpret {accelerator!r}: choose 'tpu' or 'gpu'.")
     if accelerator == "gpu" and not has_triton():
-        raise ValueError(f"Cannot interpret the GPU kernels: {_NO_TRITON}.")
+        raise KvlabError(f"Cannot interpret the GPU kernels: {_NO_TRITON}.")
     with _interpreted(accelerator):
         yield
 
 
+def is_interpreting() -> bool:
+    return _interpreted.value is not None
+
+
+def has_triton() -> bool:
+    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+
+
 @contextlib.contextmanager
 def for_installed_libtpu() -> Iterator[None]:
-    """For lowering without a TPU, where JAX 0.12.2 writes kernels too new for its own libtpu.
+    """Lowers TPU kernels for the installed libtpu on a machine that has no TPU.
 
-    It looks at libtpu's version only if it believes that it is on a TPU machine.
+    JAX 0.12.2 checks libtpu's version only on a TPU machine, and elsewhere emits kernels that are
+    too new for it.
     """
     if jax.__version_info__ < (0, 12, 2):
         yield
@@ -48,70 +154,29 @@ def for_installed_libtpu() -> Iterator[None]:
         yield
 
 
-def choose(implementation: Implementation | None) -> Backend:
-    """The named implementation, or for None the best one that can run."""
-    if implementation is None:
-        for accelerator in ("tpu", "gpu"):
-            if _obstacle(accelerator) is None:
-                return choose(accelerator)
-        return Backend("xla")
-    if implementation not in get_args(Implementation):
-        raise ValueError(
-            f"Unknown implementation {implementation!r}: "
-            f"choose one of {get_args(Implementation)}, or None."
-        )
-    if implementation in ("tpu", "gpu") and (obstacle := _obstacle(implementation)):
-        raise ValueError(
-            f"The {implementation!r} implementation cannot run: {obstacle}. Use 'xla', or "
-            f"interpret it under kvlab.kernels_pallas.interpret({implementation!r})."
-        )
-    return Backend(implementation, interpret=_interpreted.value == implementation)
+def _xla_is_forced() -> bool:
+    value = os.environ.get(FORCE_VARIABLE) or "auto"
+    if value.lower() not in ("auto", "xla"):
+        raise KvlabError(f"{FORCE_VARIABLE} must be xla or auto, not {value!r}.")
+    return value.lower() == "xla"
 
 
-def target_platform() -> str:
-    """The platform being compiled for. A mesh can name one that this machine lacks."""
-    device = _named_device()
-    platform = device if isinstance(device, str) else getattr(device, "platform", None)
-    platform = platform or jax.default_backend()
-    return "gpu" if platform == "cuda" else platform
-
-
-def target_kind() -> str:
-    """Likewise, the device's model, such as "NVIDIA H100 80GB HBM3"."""
-    return getattr(_named_device(), "device_kind", None) or jax.local_devices()[0].device_kind
-
-
-def has_triton() -> bool:
-    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
-
-
-def has_tf32() -> bool:
-    return _triton_obstacle() is None
-
-
-def _named_device() -> Any:
-    return jax.sharding.get_abstract_mesh().abstract_device or jax.default_device.value
-
-
-def _obstacle(accelerator: str) -> str | None:
-    if _interpreted.value is not None:
-        if _interpreted.value == accelerator:
-            return None
-        return f"the {_interpreted.value} interpreter is on"
+def _wrong_device(accelerator: str) -> str | None:
+    if is_interpreting():
+        on = _interpreted.value
+        return None if on == accelerator else f"the {on} interpreter is on"
     if target_platform() != accelerator:
         return f"the device is a {target_platform()}"
     mesh = jax.sharding.get_abstract_mesh()
-    if any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items()):
-        return "under a mesh, a Pallas kernel must be called inside jax.shard_map"
-    return _triton_obstacle() if accelerator == "gpu" else None
-
-
-def _triton_obstacle() -> str | None:
-    if not has_triton():
-        return _NO_TRITON
-    for device in jax.local_devices():
-        capability = str(getattr(device, "compute_capability", ""))
-        major = capability.partition(".")[0]
-        if device.platform == "gpu" and not (major.isdigit() and int(major) >= 8):
-            return f"it needs an NVIDIA Ampere card or newer, not a {device.device_kind}"
+    if split := [x for x, size in mesh.shape.items() if size > 1 and x not in mesh.manual_axes]:
+        return f"a kernel must be called inside a jax.shard_map over the mesh axis {split[0]!r}"
+    if accelerator == "gpu" and not is_ampere_or_newer():
+        return f"the kernels need an NVIDIA Ampere card or newer, not a {target_kind()}"
     return None
+
+
+@functools.cache
+def _warn_of_fallback(operation: str, reason: str) -> None:
+    logging.getLogger("kvlab").warning(
+        "%s falls back from its kernel to XLA, since %s.", operation, reason
+    )

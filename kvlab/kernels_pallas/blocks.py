@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
 
-from kvlab.kernels_pallas.backend import target_kind, target_platform
+from kvlab.kernels_pallas.target import compute_capability, target_platform
 
 
 class Launch(NamedTuple):
@@ -28,9 +28,12 @@ class Decode(NamedTuple):
 
 @dataclass(frozen=True)
 class XlaBlocks:
+    """The defaults are for an accelerator without kernels, such as a T4."""
+
+    loops: bool = False  # whether loops and branches that depend on the data are cheap
     delta_chunk: int = 64
     delta_span: int | None = None  # tokens whose chunks are prepared together; None: all
-    decode_slots: int = 256
+    decode_slots: int = 4096
     decode_long_slots: int | None = None  # in a block of a latent that outgrows the chip's cache
     causal_tokens: tuple[int, int] = (512, 512)  # queries, keys
     few_rows: int = 0  # up to which a projection is multiplied in thin pieces
@@ -70,24 +73,46 @@ class GpuBlocks:
 
 
 CPU = XlaBlocks(
-    delta_chunk=16, delta_span=256, decode_long_slots=2048, causal_tokens=(128, 256), few_rows=8
+    loops=True,
+    delta_chunk=16,
+    delta_span=256,
+    decode_slots=256,
+    decode_long_slots=2048,
+    causal_tokens=(128, 256),
+    few_rows=8,
 )
 TPU = TpuBlocks()
-GPUS = {
-    "H100": GpuBlocks(
-        delta_chunk=64,
-        delta_scan=Launch(4, 3),
-        delta_pair_columns=64,
-        decode_one_part=Decode(128, 100, 32, 1056, 4, 2),
-        decode_two_parts=Decode(64, 100, 32, 256, 4, 2),
-        decode_rebuilt=Decode(32, 72, 16, 1056, 8, 2),
-        causal_tokens=(64, 64),
-        causal=Launch(4, 3),
-        causal_backward_tokens=(64, 64),
-        grouped_tile=(128, 256, 64),
-        grouped=Launch(8, 3),
-    )
-}
+L4 = GpuBlocks()
+H100 = GpuBlocks(
+    delta_chunk=64,
+    delta_scan=Launch(4, 3),
+    delta_pair_columns=64,
+    decode_one_part=Decode(128, 100, 32, 1056, 4, 2),
+    decode_two_parts=Decode(64, 100, 32, 256, 4, 2),
+    decode_rebuilt=Decode(32, 72, 16, 1056, 8, 2),
+    causal_tokens=(64, 64),
+    causal=Launch(4, 3),
+    causal_backward_tokens=(64, 64),
+    grouped_tile=(128, 256, 64),
+    grouped=Launch(8, 3),
+)
+# These two are the H100's, scaled to each card's shared memory and count of SMs, and not tuned.
+A100 = replace(
+    H100,
+    delta_scan=Launch(4, 2),
+    decode_one_part=Decode(128, 72, 32, 864, 4, 2),
+    decode_two_parts=Decode(64, 72, 32, 216, 4, 2),
+    decode_rebuilt=Decode(32, 52, 16, 864, 8, 2),
+    grouped_tile=(128, 128, 64),
+)
+B200 = replace(
+    H100,
+    decode_one_part=H100.decode_one_part._replace(programs=1184),
+    decode_two_parts=H100.decode_two_parts._replace(programs=296),
+    decode_rebuilt=H100.decode_rebuilt._replace(programs=1184),
+)
+# By compute capability, so that an H200 gets the H100's. Any other card gets the smallest blocks.
+GPUS = {(8, 0): A100, (9, 0): H100, (10, 0): B200, (10, 3): B200}
 
 _tried = jax.make_user_context(None)
 
@@ -100,8 +125,7 @@ def trying(blocks: GpuBlocks) -> Iterator[None]:
 
 
 def gpu_blocks() -> GpuBlocks:
-    known = (blocks for name, blocks in GPUS.items() if name in target_kind())
-    return _tried.value or next(known, GpuBlocks())
+    return _tried.value or GPUS.get(compute_capability() or (0, 0), L4)
 
 
 def xla_blocks() -> XlaBlocks:

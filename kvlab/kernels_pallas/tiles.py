@@ -1,14 +1,16 @@
 """Arithmetic on tiles that XLA, Mosaic and Triton all lower, and padding to tile sizes."""
 
+import contextlib
 import functools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from kvlab.kernels_pallas.backend import has_tf32, target_platform
+from kvlab.kernels_pallas.target import is_ampere_or_newer, target_platform
 
 # Finite, so that a row with nothing to attend to gives no NaN.
 MASKED = -1e30
@@ -19,6 +21,11 @@ LOG2_E = math.log2(math.e)
 def precision_for(dtype: DTypeLike) -> lax.Precision:
     """Left alone, a TPU rounds float32 operands to bf16 and a GPU to TF32."""
     return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
+
+
+def default_precision_for(dtype: DTypeLike) -> contextlib.AbstractContextManager:
+    """Sets `precision_for` as JAX's default, for kernels that take no precision argument."""
+    return jax.default_matmul_precision(precision_for(dtype).name.lower())
 
 
 def _operand(x: Array, dtype: DTypeLike) -> Array:
@@ -34,7 +41,7 @@ def _contract(
     `fine` asks for more bits than bf16's: TF32 on a GPU, and float32 elsewhere.
     """
     precision: Any = precision_for(jnp.float32 if fine else dtype)
-    if target_platform() == "gpu" and has_tf32():
+    if is_ampere_or_newer():
         # Full precision would bypass the tensor cores. Three TF32 products keep 21 bits.
         if dtype == jnp.float32:
             precision = lax.DotAlgorithmPreset.TF32_TF32_F32_X3

@@ -1,4 +1,8 @@
-"""Every Pallas kernel, at the papers' shapes, through the real compilers."""
+"""Every Pallas kernel, at the papers' shapes, through the real compilers.
+
+Without libtpu, the TPU kernels are still lowered to Mosaic, which catches unsupported operations
+and block shapes but not a lack of VMEM.
+"""
 
 import functools
 import re
@@ -15,7 +19,13 @@ from kvlab.kernels_pallas import (
     gated_delta_rule,
     grouped_matmul,
 )
-from tests.compilers.targets import GPUS, compile_for, every_gpu, every_tpu, isolated
+from tests.compilers.targets import GPUS, compile_for, every_gpu, every_tpu, isolated, lower_for
+
+LOWERED = {"lowered-v5e": "v5e", "lowered-v6e": "v6e"}
+every_target = pytest.mark.parametrize(
+    "target",
+    [*(pytest.param(x, marks=pytest.mark.lowering) for x in LOWERED), *every_tpu, *every_gpu],
+)
 
 
 def array(*shape, dtype=jnp.bfloat16):
@@ -24,9 +34,20 @@ def array(*shape, dtype=jnp.bfloat16):
 
 def compile_kernels(target, at_least, function, *arguments):
     """Also checks that the device's own kernels were chosen, and not the XLA path."""
+    if target in LOWERED:
+        text = lower_for(LOWERED[target], function, *arguments).as_text()
+        assert text.count("@tpu_custom_call") >= at_least
+        return text
     text = compile_for(target, function, *arguments).as_text()
     assert len(re.findall(r'custom_call_target="\S*(tpu_custom_call|triton)', text)) >= at_least
     return text
+
+
+def check(function, target, *arguments):
+    if target in LOWERED:
+        function(target, *arguments)
+    else:
+        isolated(function, target, *arguments)
 
 
 def with_gradients(function):
@@ -112,24 +133,25 @@ def causal(target, dtype):
         compile_kernels(target, 3, with_gradients(attend), q, k, v, ids)
 
 
-@pytest.mark.parametrize("target", every_tpu + every_gpu)
+@every_target
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("per_channel", [True, False], ids=["kda", "gdn"])
 def test_delta_rule(target, per_channel, dtype):
-    isolated(delta_rule, target, per_channel, dtype)
+    check(delta_rule, target, per_channel, dtype)
 
 
-@pytest.mark.parametrize("target", every_tpu + every_gpu)
+@every_target
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_decode(target, dtype):
-    isolated(decode, target, dtype)
+    check(decode, target, dtype)
 
 
-@pytest.mark.parametrize("target", every_tpu + every_gpu)
+@every_target
 def test_grouped_matmul(target):
-    isolated(grouped, target)
+    check(grouped, target)
 
 
-@pytest.mark.parametrize("target", every_tpu + every_gpu)
-def test_causal_attention(target):
-    isolated(causal, target, "bfloat16")
+@every_target
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_causal_attention(target, dtype):
+    check(causal, target, dtype)

@@ -1,6 +1,7 @@
 """Runs each implementation on the real device if there is one, and in its interpreter if not."""
 
 import contextlib
+from unittest import mock
 
 import jax
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 
 from kvlab.kernels_pallas import interpret
 from kvlab.kernels_pallas.backend import has_triton
+from kvlab.kernels_pallas.blocks import XlaBlocks
 
 IMPLEMENTATIONS = ["reference", "xla", "tpu", "gpu"]
+_t4 = jax.make_user_context(False)
 
 
 def need_triton():
@@ -23,6 +26,13 @@ def runnable(implementation):
     if implementation in ("reference", "xla", jax.default_backend()):
         return contextlib.nullcontext()
     return interpret(implementation)
+
+
+@contextlib.contextmanager
+def as_on_a_t4():
+    """Takes the XLA paths of an accelerator without kernels. Its own context renews jit's cache."""
+    with mock.patch("kvlab.kernels_pallas.blocks.CPU", XlaBlocks(decode_slots=512)), _t4(True):
+        yield
 
 
 def assert_close(actual, expected, tolerance, name=""):

@@ -1,6 +1,7 @@
 import re
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -34,7 +35,7 @@ def check(implementation, time, ids, *, value=24, dtype=np.float32, tolerance=1e
         return causal_attention(q, k, v, segment_ids=ids, implementation=implementation)
 
     run = jax.jit(with_gradients, static_argnums=0)
-    with runnable(implementation), jax.default_matmul_precision("highest"):
+    with runnable(implementation):
         actual = run(kernel, *arrays)
     with jax.enable_x64(True):
         doubles = [x.astype(np.float64) for x in arrays]
@@ -59,6 +60,30 @@ def test_cudnn_is_given_only_rows_that_need_no_mask(ids):
 def test_blocks_in_bf16(implementation):
     ids = np.repeat([1, 2], [100, 500])[None]
     check(implementation, 600, ids, dtype=jnp.bfloat16, tolerance=0.01)
+
+
+def precisions(jaxpr):
+    """Of every matrix product, inside kernels too."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "dot_general":
+            yield equation.params["precision"]
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from precisions(inner)
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [("float32", "HIGHEST"), ("bfloat16", "DEFAULT")])
+def test_splash_multiplies_at_the_precision_of_its_inputs(dtype, precision):
+    """An interpreter computes at full precision whatever is asked, so this reads the program."""
+
+    def loss(x):
+        return causal_attention(x, x, x, implementation="tpu").sum()
+
+    x = jax.ShapeDtypeStruct((1, 128, 2, 16), dtype)
+    for function, products in ((loss, 2), (jax.grad(loss), 9), (jax.grad(jax.checkpoint(loss)), 9)):
+        with runnable("tpu"):
+            found = list(precisions(jax.make_jaxpr(function)(x).jaxpr))
+        assert len(found) >= products
+        assert set(found) == {(jax.lax.Precision[precision],) * 2}
 
 
 def test_blocks_hold_no_time_by_time_matrix():

@@ -4,7 +4,7 @@ import pytest
 
 from kvlab.kernels_pallas import DotScores, decode_attention
 from tests.kernels_pallas.decode_oracle import FORMS, check, make_case
-from tests.kernels_pallas.support import IMPLEMENTATIONS, runnable
+from tests.kernels_pallas.support import IMPLEMENTATIONS, as_on_a_t4, runnable
 
 every_implementation = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 
@@ -32,6 +32,14 @@ def test_groups_that_straddle_blocks_of_heads(implementation):
 @pytest.mark.parametrize("lengths", [[16500, 16500], [2049, 0]])
 def test_a_long_latent_in_large_blocks(lengths):
     check("xla", *make_case("mla", lengths, 16500), lengths)
+
+
+@pytest.mark.parametrize("capacity", [100, 1100])
+@pytest.mark.parametrize("form", ["gqa", "mla", "lrkv-rebuilt-normed"])
+def test_xla_on_an_accelerator(form, capacity):
+    lengths = [capacity, 37, 0]
+    with as_on_a_t4():
+        check("xla", *make_case(form, lengths, capacity), lengths)
 
 
 def test_a_gpu_program_folds_several_blocks():

@@ -5,7 +5,7 @@ import pytest
 
 from kvlab.kernels_pallas import grouped_matmul
 from kvlab.kernels_pallas.grouped import xla
-from tests.kernels_pallas.support import IMPLEMENTATIONS, assert_close, runnable
+from tests.kernels_pallas.support import IMPLEMENTATIONS, as_on_a_t4, assert_close, runnable
 
 
 def float64_product_and_gradients(x, weights, sizes, d_out):
@@ -43,6 +43,12 @@ def test_uneven_and_empty_groups_and_unused_rows(implementation, rows, dtype, to
             actual = run(*inputs)
         for found, expected in zip(actual, float64_product_and_gradients(*inputs), strict=True):
             assert_close(found, expected, tolerance, f"sizes {sizes}")
+
+
+@pytest.mark.parametrize("rows", [3, 150])
+def test_xla_on_an_accelerator(rows):
+    with as_on_a_t4():
+        test_uneven_and_empty_groups_and_unused_rows("xla", rows, "float32", 1e-5)
 
 
 def test_tpu_tiles_that_overhang_the_matrices():

@@ -7,17 +7,29 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from kvlab.kernels_pallas.backend import Backend, Implementation, choose
-from kvlab.kernels_pallas.causal import reference, xla
+from kvlab.kernels_pallas.backend import Backend, Choice, Implementation, Operation
+from kvlab.kernels_pallas.causal import cudnn
 from kvlab.kernels_pallas.segments import renumber
 from kvlab.sharding import on_shards
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
+OPERATION = Operation(
+    "causal_attention",
+    (
+        Backend("splash", "tpu", "causal.tpu"),
+        Backend("cudnn", "gpu", "causal.cudnn"),
+        Backend("triton", "gpu", "causal.gpu"),
+        Backend("xla", "xla", "causal.xla"),
+        Backend("reference", "reference", "causal.reference"),
+    ),
+)
 
+
+@jax.named_scope("causal_attention")
 def causal_attention(
     q: Float[Array, "batch time head key"],
     k: Float[Array, "batch length group key"],
@@ -54,29 +66,31 @@ def causal_attention(
     ids = jnp.ones(k.shape[:2], jnp.int32) if segment_ids is None else segment_ids
 
     def run(q: Array, k: Array, v: Array, ids: Array) -> Array:
-        return _run(q, k, v, ids, scale, choose(implementation))
+        # Only the values of the ids show whether rows are packed, so both cases get a back end.
+        plain = packed = OPERATION.choose(implementation, q, k, v, False)
+        if plain.backend.name == "cudnn" and segment_ids is not None:
+            packed = OPERATION.choose(implementation, q, k, v, True)
+        return _run(q, k, v, ids, scale, plain, packed)
 
     heads = "batch . heads"
     return on_shards(run, (q, k, v, ids), (heads, heads, heads, "batch"), heads)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "backend"))
-def _run(q: Array, k: Array, v: Array, segment_ids: Array, scale: float, backend: Backend) -> Array:
+@functools.partial(jax.jit, static_argnames=("scale", "plain", "packed"))
+def _run(
+    q: Array, k: Array, v: Array, segment_ids: Array, scale: float, plain: Choice, packed: Choice
+) -> Array:
     ids = renumber(segment_ids)
     dtype = jnp.result_type(q, k, v, float)
 
     def without_padding(x: Array) -> Array:
         return jnp.where(ids[:, -x.shape[1] :, None, None] != 0, x, 0).astype(dtype)
 
-    inputs = (without_padding(q), without_padding(k), without_padding(v), ids, scale)
-    if backend.name == "tpu":
-        from kvlab.kernels_pallas.causal import tpu
+    def attend(choice: Choice) -> Array:
+        inputs = map(without_padding, (q, k, v))
+        return without_padding(choice.function("attend")(*inputs, ids, scale))
 
-        out = tpu.attend(*inputs, backend.interpret)
-    elif backend.name == "gpu":
-        from kvlab.kernels_pallas.causal import gpu
-
-        out = gpu.attend(*inputs, backend.interpret)
-    else:
-        out = (reference if backend.name == "reference" else xla).attend(*inputs)
-    return without_padding(out)
+    if plain == packed:
+        return attend(plain)
+    branches = (functools.partial(attend, x) for x in (plain, packed))
+    return lax.cond(cudnn.needs_no_mask(ids), *branches)

@@ -1,31 +1,249 @@
-"""cuDNN's flash attention where it applies, and kvlab's where it does not."""
+"""Flash attention (Dao, arXiv 2307.08691) over packed documents, as Pallas Triton kernels.
+
+A program owns a block of one head's tokens, and visits only the blocks of its own documents.
+"""
 
 import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
-from kvlab.kernels_pallas.causal import flash
+from kvlab.kernels_pallas import triton
+from kvlab.kernels_pallas.blocks import gpu_blocks, shrunk
+from kvlab.kernels_pallas.tiles import (
+    LOG2_E,
+    MASKED,
+    dot,
+    dot_nt,
+    iota,
+    pad_to,
+    power_of_two,
+    round_up,
+    row_sum,
+)
 
 
-def attend(
-    q: Array, k: Array, v: Array, segment_ids: Array, scale: float, interpret: bool
-) -> Array:
-    def blocks(q: Array, k: Array, v: Array) -> Array:
-        return flash.attend(q, k, v, segment_ids, scale, interpret)
+class Setting(NamedTuple):
+    scale: float
+    past: int  # keys before the first query
+    row_bytes: int
+    interpret: bool
 
-    width = q.shape[-1]
-    shapes_fit = q.shape[1] == k.shape[1] > 1 and v.shape[-1] == width <= 128 and width % 8 == 0
-    if q.dtype != jnp.bfloat16 or not shapes_fit:
-        return blocks(q, k, v)
-    cudnn = functools.partial(
-        jax.nn.dot_product_attention,
-        scale=scale,
-        is_causal=True,
-        implementation="xla" if interpret else "cudnn",  # cuDNN has no interpreter
+    @property
+    def bits(self) -> float:
+        """The scale for logits in base 2."""
+        return self.scale * LOG2_E
+
+
+def attend(q: Array, k: Array, v: Array, ids: Array, scale: float, interpret: bool) -> Array:
+    time, value = q.shape[1], v.shape[3]
+    row_bytes = power_of_two(max(q.shape[3], value)) * q.itemsize
+    setting = Setting(scale, k.shape[1] - time, row_bytes, interpret)
+    size = max(*_tokens(setting, backward=False), *_tokens(setting, backward=True))
+
+    def padded(x: Array) -> Array:
+        x = pad_to(x, 1, round_up(x.shape[1], size))
+        return x if x.ndim == 2 else pad_to(x, 3, power_of_two(x.shape[3]))
+
+    query_ids = padded(ids[:, -time:])
+    query_ids = jnp.where(query_ids == 0, -1, query_ids)  # so that padding sees nothing
+    return _attend(setting, *map(padded, (q, k, v)), query_ids, padded(ids))[:, :time, :, :value]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(setting: Setting, *inputs: Array) -> Array:
+    return _forward(setting, *inputs)[0]
+
+
+def _forward(setting: Setting, *inputs: Array) -> tuple[Array, tuple[Array, ...]]:
+    q, k, v, query_ids, key_ids = inputs
+    own, step = _tokens(setting, backward=False)
+
+    def kernel(q: Any, k: Any, v: Any, query_ids: Any, key_ids: Any, first: Any, *out: Any) -> None:
+        q, ids, start = q[...], query_ids[...], _block(q_blocks) * own + setting.past
+
+        def fold(index: Array, running: tuple[Array, ...]) -> tuple[Array, ...]:
+            (peak, total, sums), keys = running, pl.ds(index * step, step)
+            visible = _visible(start - index * step, ids, key_ids[keys])
+            logits = jnp.where(visible, setting.bits * dot_nt(q, k[keys], q.dtype), -jnp.inf)
+            new_peak = jnp.maximum(peak, jnp.max(logits, axis=1, keepdims=True))
+            weights, rescale = jnp.exp2(logits - new_peak), jnp.exp2(peak - new_peak)
+            sums = rescale * sums + dot(weights, v[keys], q.dtype)
+            return new_peak, rescale * total + row_sum(weights), sums
+
+        zeros = jnp.zeros((own, 1), jnp.float32)
+        nothing = (zeros + MASKED, zeros, jnp.zeros(out[0].shape, jnp.float32))
+        end = pl.cdiv(jnp.minimum(start + own, k.shape[0]), step)
+        peak, total, sums = lax.fori_loop(first[...] // step, end, fold, nothing)
+        total = jnp.where(total == 0, 1.0, total)
+        out[0][...] = (sums / total).astype(q.dtype)
+        out[1][...] = jnp.sum(peak + jnp.log2(total), axis=1)
+
+    (batch, time, heads, _), q_blocks = q.shape, q.shape[1] // own
+    specs = _Specs(heads, own, q_blocks)
+    out = jax.ShapeDtypeStruct((batch, time, heads, v.shape[3]), q.dtype)
+    normaliser = jax.ShapeDtypeStruct((batch, heads, time), jnp.float32)
+    out, normaliser = triton.call(
+        kernel,
+        "flash_forward",
+        gpu_blocks().causal,
+        setting.interpret,
+        out_shape=(out, normaliser),
+        grid=(q_blocks, heads, batch),
+        in_specs=[
+            specs.own(q),
+            *map(specs.all, (k, v)),
+            specs.own(query_ids),
+            specs.all(key_ids),
+            specs.bound,
+        ],
+        out_specs=(specs.own(out), specs.own(normaliser)),
+    )(*inputs, _first_keys(query_ids, key_ids, own))
+    return out, (*inputs, out, normaliser)
+
+
+def _backward(setting: Setting, saved: tuple[Array, ...], d_out: Array) -> tuple[Any, ...]:
+    q, k, v, query_ids, key_ids, out, normaliser = saved
+    # The weighted mean of the weights' gradient, which a softmax subtracts.
+    mean = jnp.sum(out.astype(jnp.float32) * d_out, axis=3).swapaxes(1, 2)
+    queries, keys = (q, d_out, normaliser, mean, query_ids), (k, v, key_ids)
+    dk, dv = (
+        x.reshape(*k.shape[:3], -1, x.shape[3]).sum(axis=3, dtype=jnp.float32).astype(k.dtype)
+        for x in _key_gradients(setting, queries, keys)
     )
-    # cuDNN takes segments only as a time x time mask. Causality alone is enough when each row
-    # is one document, padded on the right if at all.
-    unpacked = jnp.all(segment_ids <= 1) & jnp.all(jnp.diff(segment_ids, axis=1) <= 0)
-    return lax.cond(unpacked, cudnn, blocks, q, k, v)
+    return _query_gradient(setting, queries, keys), dk, dv, None, None
+
+
+_attend.defvjp(_forward, _backward)
+
+
+def _query_gradient(setting: Setting, queries: tuple[Array, ...], keys: tuple[Array, ...]) -> Array:
+    own, step = _tokens(setting, backward=True)
+    batch, time, heads, _ = queries[0].shape
+
+    def kernel(queries: Any, keys: Any, first: Any, dq: Any) -> None:
+        q, d_out, normaliser, mean, ids = (ref[...] for ref in queries)
+        start = _block(time // own) * own + setting.past
+
+        def add(index: Array, total: Array) -> Array:
+            k, v, key_ids = (ref[pl.ds(index * step, step)] for ref in keys)
+            weights = jnp.exp2(setting.bits * dot_nt(q, k, q.dtype) - normaliser[:, None])
+            weights = jnp.where(_visible(start - index * step, ids, key_ids), weights, 0.0)
+            return total + dot(weights * (dot_nt(d_out, v, q.dtype) - mean[:, None]), k, q.dtype)
+
+        end = pl.cdiv(jnp.minimum(start + own, keys[0].shape[0]), step)
+        total = lax.fori_loop(first[...] // step, end, add, jnp.zeros(q.shape, jnp.float32))
+        dq[...] = (setting.scale * total).astype(q.dtype)
+
+    specs = _Specs(heads, own, time // own)
+    return triton.call(
+        kernel,
+        "flash_query_gradient",
+        gpu_blocks().causal_backward,
+        setting.interpret,
+        out_shape=jax.ShapeDtypeStruct(queries[0].shape, queries[0].dtype),
+        grid=(time // own, heads, batch),
+        in_specs=[tuple(map(specs.own, queries)), tuple(map(specs.all, keys)), specs.bound],
+        out_specs=specs.own(queries[0]),
+    )(queries, keys, _first_keys(queries[-1], keys[-1], own))
+
+
+def _key_gradients(
+    setting: Setting, queries: tuple[Array, ...], keys: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    """For each head, and not yet summed over a group's."""
+    own, step = _tokens(setting, backward=True)
+    (batch, _, heads, _), length = queries[0].shape, keys[0].shape[1]
+
+    def kernel(queries: Any, keys: Any, end: Any, dk: Any, dv: Any) -> None:
+        k, v, key_ids = (ref[...] for ref in keys)
+        start = _block(length // own) * own - setting.past
+
+        def add(index: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+            q, d_out, normaliser, mean, ids = (ref[pl.ds(index * step, step)] for ref in queries)
+            weights = jnp.exp2(setting.bits * dot_nt(k, q, k.dtype) - normaliser[None])
+            earlier = start - index * step + iota(weights.shape, 0) <= iota(weights.shape, 1)
+            weights = jnp.where(earlier & (key_ids[:, None] == ids[None]), weights, 0.0)
+            d_logits = weights * (dot_nt(v, d_out, k.dtype) - mean[None])
+            return totals[0] + dot(d_logits, q, k.dtype), totals[1] + dot(weights, d_out, k.dtype)
+
+        zeros = (jnp.zeros(k.shape, jnp.float32), jnp.zeros(v.shape, jnp.float32))
+        totals = lax.fori_loop(jnp.maximum(start, 0) // step, pl.cdiv(end[...], step), add, zeros)
+        dk[...], dv[...] = (setting.scale * totals[0]).astype(k.dtype), totals[1].astype(k.dtype)
+
+    last_document = keys[-1].reshape(batch, -1, own).max(axis=2)
+    ends = _count_up_to(queries[-1], last_document)
+    specs = _Specs(heads, own, length // own)
+    shapes = [jax.ShapeDtypeStruct((batch, length, heads, x.shape[3]), x.dtype) for x in keys[:2]]
+    return triton.call(
+        kernel,
+        "flash_key_gradients",
+        gpu_blocks().causal_backward,
+        setting.interpret,
+        out_shape=shapes,
+        grid=(length // own, heads, batch),
+        in_specs=[tuple(map(specs.all, queries)), tuple(map(specs.own, keys)), specs.bound],
+        out_specs=list(map(specs.own, shapes)),
+    )(queries, keys, ends)
+
+
+class _Specs(NamedTuple):
+    """For [batch, time], [batch, head, time] and [batch, time, head or group, width]."""
+
+    heads: int
+    size: int
+    blocks: int
+
+    def own(self, x: Any) -> pl.BlockSpec:
+        return self._spec(x, whole=False)
+
+    def all(self, x: Any) -> pl.BlockSpec:
+        return self._spec(x, whole=True)
+
+    @property
+    def bound(self) -> pl.BlockSpec:
+        """One number for each row and block."""
+        return pl.BlockSpec((None, None), lambda block, _, row: (row, self.blocks - 1 - block))
+
+    def _spec(self, x: Any, whole: bool) -> pl.BlockSpec:
+        size = x.shape[2 if x.ndim == 3 else 1] if whole else self.size
+
+        def place(block: Array, head: Array, row: Array) -> tuple[Array | int, ...]:
+            index = 0 if whole else self.blocks - 1 - block
+            if x.ndim == 4:
+                return row, index, head // (self.heads // x.shape[2]), 0
+            return (row, head, index) if x.ndim == 3 else (row, index)
+
+        shape = (None, size, None, x.shape[3]) if x.ndim == 4 else (*[None] * (x.ndim - 1), size)
+        return pl.BlockSpec(shape, place)
+
+
+def _block(blocks: int) -> Array:
+    """The last queries have the most to do, so they start first."""
+    return blocks - 1 - pl.program_id(0)
+
+
+def _tokens(setting: Setting, backward: bool) -> list[int]:
+    sizes = gpu_blocks().causal_backward_tokens if backward else gpu_blocks().causal_tokens
+    return [shrunk(size, setting.row_bytes) for size in sizes]
+
+
+def _visible(lead: Array, query_ids: Array, key_ids: Array) -> Array:
+    """`lead` is how far the first query is past the first key."""
+    shape = (len(query_ids), len(key_ids))
+    return (lead + iota(shape, 0) >= iota(shape, 1)) & (query_ids[:, None] == key_ids[None])
+
+
+def _first_keys(query_ids: Array, key_ids: Array, size: int) -> Array:
+    """Where the earliest document in each block of queries begins."""
+    real = jnp.where(query_ids < 0, jnp.iinfo(jnp.int32).max, query_ids)
+    return _count_up_to(key_ids, real.reshape(len(real), -1, size).min(axis=2) - 1)
+
+
+def _count_up_to(ids: Array, documents: Array) -> Array:
+    """Tokens before the first of any later document."""
+    search = functools.partial(jnp.searchsorted, side="right", method="compare_all")
+    return jax.vmap(search)(lax.cummax(ids, axis=1), documents).astype(jnp.int32)

@@ -1,15 +1,50 @@
 """JAX's splash attention."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from kvlab.kernels_pallas.blocks import TPU
-from kvlab.kernels_pallas.tiles import pad_to, power_of_two, round_up
+from kvlab.kernels_pallas.tiles import default_precision_for, pad_to, power_of_two, round_up
 
 
 def attend(
+    q: Array, k: Array, v: Array, segment_ids: Array, scale: float, interpret: bool
+) -> Array:
+    kernel = functools.partial(_splash, scale=scale, interpret=interpret)
+    return _at_input_precision(kernel, q, k, v, segment_ids)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _at_input_precision(kernel: Callable[..., Array], q: Array, *inputs: Array) -> Array:
+    """Keeps splash from rounding float32 to bf16: its products take JAX's default precision.
+
+    Its backward kernels are traced later, outside any context that is set here, so the backward
+    pass sets the precision again.
+    """
+    with default_precision_for(q.dtype):
+        return kernel(q, *inputs)
+
+
+def _forward(kernel: Callable[..., Array], q: Array, *inputs: Array) -> tuple[Array, Any]:
+    with default_precision_for(q.dtype):
+        return jax.vjp(kernel, q, *inputs)
+
+
+def _backward(_: Callable[..., Array], pull_back: Any, d_out: Array) -> tuple[Array | None, ...]:
+    with default_precision_for(d_out.dtype):
+        return *pull_back(d_out)[:3], None
+
+
+_at_input_precision.defvjp(_forward, _backward)
+
+
+def _splash(
     q: Array, k: Array, v: Array, segment_ids: Array, scale: float, interpret: bool
 ) -> Array:
     _, time, heads, _ = q.shape

@@ -10,16 +10,25 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kvlab.kernels_pallas.backend import Backend, Implementation, choose
-from kvlab.kernels_pallas.decode import reference, xla
+from kvlab.kernels_pallas.backend import Backend, Choice, Implementation, Operation
 from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged
-from kvlab.kernels_pallas.decode.tile import Running
 from kvlab.sharding import on_shards
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
+OPERATION = Operation(
+    "decode_attention",
+    (
+        Backend("pallas", "tpu", "decode.tpu"),
+        Backend("triton", "gpu", "decode.gpu"),
+        Backend("xla", "xla", "decode.xla"),
+        Backend("reference", "reference", "decode.reference"),
+    ),
+)
 
+
+@jax.named_scope("decode_attention")
 def decode_attention(
     scores: Scores,
     values: Sequence[Float[Array, "batch group width slot"]] | None,
@@ -45,7 +54,8 @@ def decode_attention(
     _check_shapes(scores, values, lengths)
 
     def run(scores: Scores, values: Values, lengths: Array) -> tuple[tuple, Array | None]:
-        return _run(scores, values, lengths, return_mass, choose(implementation))
+        choice = OPERATION.choose(implementation, scores, values)
+        return _run(scores, values, lengths, return_mass, choice)
 
     heads = "batch heads"
     score_axes = scores.map(lambda _: heads, lambda _: heads, lambda _: "heads")
@@ -53,37 +63,23 @@ def decode_attention(
     return on_shards(run, (scores, values, lengths), (score_axes, value_axes, "batch"), heads)
 
 
-@functools.partial(jax.jit, static_argnames=("return_mass", "backend"))
+@functools.partial(jax.jit, static_argnames=("return_mass", "choice"))
 def _run(
-    scores: Scores, values: Values, lengths: Array, return_mass: bool, backend: Backend
+    scores: Scores, values: Values, lengths: Array, return_mass: bool, choice: Choice
 ) -> tuple[tuple[Array, ...], Array | None]:
     capacity, dtype = scores.keys[0].shape[-1], scores.keys[0].dtype
     lengths = jnp.clip(lengths, 0, capacity).astype(jnp.int32)
     mass = None
-    if backend.name == "reference":
-        outputs, mass = reference.attend(scores, values, lengths)
+    if choice.implementation == "reference":
+        outputs, mass = choice.function("attend")(scores, values, lengths)
     else:
-        running, logits = _attend(scores, values, lengths, return_mass, backend)
+        running, logits = choice.function("attend")(scores, values, lengths, return_mass)
         total = jnp.where(running.total == 0, 1.0, running.total)
         outputs = tuple(x / total for x in running.sums)
         if logits is not None:
             filled = jnp.arange(capacity) < lengths[:, None, None]
             mass = jnp.where(filled, jnp.exp(logits - running.peak) / total, 0.0)
     return tuple(x.astype(dtype) for x in outputs), mass if return_mass else None
-
-
-def _attend(
-    scores: Scores, values: Values, lengths: Array, keep_logits: bool, backend: Backend
-) -> tuple[Running, Array | None]:
-    if backend.name == "tpu":
-        from kvlab.kernels_pallas.decode import tpu
-
-        return tpu.attend(scores, values, lengths, keep_logits, backend.interpret)
-    if backend.name == "gpu":
-        from kvlab.kernels_pallas.decode import gpu
-
-        return gpu.attend(scores, values, lengths, keep_logits, backend.interpret)
-    return xla.attend(scores, values, lengths, keep_logits)
 
 
 def _check_shapes(scores: Scores, values: Values, lengths: Array) -> None:

@@ -16,7 +16,7 @@ from jax.experimental.pallas import triton as pltriton
 
 from kvlab.kernels_pallas import triton
 from kvlab.kernels_pallas.blocks import Launch, gpu_blocks
-from kvlab.kernels_pallas.decode import tile, xla
+from kvlab.kernels_pallas.decode import tile
 from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged, value_parts
 from kvlab.kernels_pallas.tiles import iota, pad_to, power_of_two
 
@@ -69,13 +69,18 @@ def _plan(scores: Scores, values: Values) -> Plan | None:
     return Plan(count, slots, min(splits, pl.cdiv(cached[0].shape[-1], slots)), launch)
 
 
+def unsupported(scores: Scores, values: Values) -> str | None:
+    if _plan(scores, values) is None:
+        return "one head's part of the cache is too wide for this card's shared memory"
+    return None
+
+
 def attend(
     scores: Scores, values: Values, lengths: Array, keep_logits: bool, interpret: bool
 ) -> tuple[tile.Running, Array | None]:
     batch, heads, _ = scores.queries[0].shape
     capacity, plan = scores.keys[0].shape[-1], _plan(scores, values)
-    if plan is None:
-        return xla.attend(scores, values, lengths, keep_logits)
+    assert plan is not None
     widths = [part.shape[2] for part in value_parts(scores, values)]
     rows, teams = power_of_two(plan.heads), heads // plan.heads
     key_scale = None

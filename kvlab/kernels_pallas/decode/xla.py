@@ -3,6 +3,7 @@
 XLA copies a slice before it multiplies it, so a block costs several times more for each slot.
 Blocks are for a cache that is mostly empty, for keys that are rebuilt, for when an empty slot held
 something that is not finite, and for a long latent, which the whole form would fetch twice.
+An accelerator would wait for the host to choose between these, so it takes the whole cache at once.
 """
 
 import functools
@@ -31,9 +32,10 @@ def attend(scores: Scores, values: Values, lengths: Array, keep_logits: bool) ->
         logits = jnp.zeros((batch, heads, capacity), jnp.float32) if keep_logits else None
         return Running.empty((batch, heads), [v.shape[2] for v in parts]), logits
 
-    def whole() -> Carry:
+    def whole(clean: bool = False) -> Carry:
         logits, filled = _logits(scores), jnp.arange(capacity) < lengths[:, None, None]
-        return _update(nothing()[0], logits, filled, parts), logits if keep_logits else None
+        tiles = [jnp.where(filled[:, None], x, 0) if clean else x for x in parts]
+        return _update(nothing()[0], logits, filled, tiles), logits if keep_logits else None
 
     def fold(block: int, clean: bool, index: Array, carry: Carry) -> Carry:
         running, all_logits = carry
@@ -55,6 +57,8 @@ def attend(scores: Scores, values: Values, lengths: Array, keep_logits: bool) ->
         return lax.fori_loop(0, -(-slots // block), functools.partial(fold, block, clean), start)
 
     longest, long_block = lengths.max(), xla_blocks().decode_long_slots
+    if not xla_blocks().loops and (isinstance(scores, DotScores) or block == capacity):
+        return whole(clean=True)
     if not isinstance(scores, DotScores):
         return in_blocks(block, True, longest, nothing())
     if values is None and long_block and capacity >= 8 * long_block:

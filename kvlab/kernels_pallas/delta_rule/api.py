@@ -9,16 +9,25 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kvlab.kernels_pallas.backend import Backend, Implementation, choose
-from kvlab.kernels_pallas.delta_rule import chunked, reference, spans
-from kvlab.kernels_pallas.delta_rule.driver import Driver
+from kvlab.kernels_pallas.backend import Backend, Choice, Implementation, Operation
 from kvlab.kernels_pallas.segments import document_index
 from kvlab.sharding import on_shards
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
+OPERATION = Operation(
+    "gated_delta_rule",
+    (
+        Backend("pallas", "tpu", "delta_rule.tpu"),
+        Backend("triton", "gpu", "delta_rule.gpu"),
+        Backend("xla", "xla", "delta_rule.spans"),
+        Backend("reference", "reference", "delta_rule.reference"),
+    ),
+)
 
+
+@jax.named_scope("gated_delta_rule")
 def gated_delta_rule(
     q: Float[Array, "batch time head key"],
     k: Float[Array, "batch time head key"],
@@ -49,7 +58,7 @@ def gated_delta_rule(
     scale = k.shape[-1] ** -0.5 if scale is None else float(scale)
 
     def run(*inputs: Any) -> tuple[Array, Array]:
-        return _run(*inputs, scale, choose(implementation))
+        return _run(*inputs, scale, OPERATION.choose(implementation))
 
     token, state = "batch . heads", "batch heads"
     optional = (None if initial_state is None else state, None if segment_ids is None else "batch")
@@ -57,7 +66,7 @@ def gated_delta_rule(
     return on_shards(run, inputs, (*[token] * 5, *optional), (token, state))
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "backend"))
+@functools.partial(jax.jit, static_argnames=("scale", "choice"))
 def _run(
     q: Array,
     k: Array,
@@ -67,7 +76,7 @@ def _run(
     state: Array | None,
     segment_ids: Array | None,
     scale: float,
-    backend: Backend,
+    choice: Choice,
 ) -> tuple[Array, Array]:
     batch, time, heads, key = k.shape
     dtype = jnp.result_type(q, k, v, float)
@@ -82,23 +91,8 @@ def _run(
         q, k, v, g = (jnp.where(real[..., None], x, 0) for x in (q, k, v, g))
         beta = jnp.where(real, beta, 0)
     inputs = (q, k, v, g, beta, state.astype(jnp.float32), document, scale)
-    if backend.name == "reference":
-        out, state = reference.recurrence(*inputs)
-    elif backend.name == "xla":
-        out, state = spans.run(*inputs)
-    else:
-        out, state = chunked.run(_driver(backend, heads), *inputs)
+    out, state = choice.function("run")(*inputs)
     return out.astype(dtype), state
-
-
-def _driver(backend: Backend, heads: int) -> Driver:
-    if backend.name == "tpu":
-        from kvlab.kernels_pallas.delta_rule.tpu import TpuDriver
-
-        return TpuDriver(backend.interpret)
-    from kvlab.kernels_pallas.delta_rule.gpu import GpuDriver
-
-    return GpuDriver(heads, backend.interpret)
 
 
 def _check_shapes(

@@ -25,7 +25,7 @@ def run(
     scale: float,
     mild: bool = False,
 ) -> tuple[Array, Array]:
-    """Takes the arguments of `reference.recurrence`. `mild` promises what `mild_pairs` needs."""
+    """Takes the arguments of `reference.run`. `mild` promises what `mild_pairs` needs."""
     batch, time, heads, key = k.shape
     value, per_channel = v.shape[-1], g.shape[-1] > 1
     key_width, value_width = driver.padded_width(key), driver.padded_width(value)
@@ -98,6 +98,21 @@ def _chunks_forward(
     return (state, out), (chunks, transitions, solved, errors, states)
 
 
+def _solve_backward(driver: Driver, scale: float, shared: Tiles, by_value: Tiles) -> Tiles:
+    """Takes a wide state in blocks of value columns. Each gradient but v's is a sum over those."""
+    *_, key, width = by_value[0].shape
+    size = driver.value_block(key * by_value[0].itemsize, width)
+    function = functools.partial(gradients.solve_backward, scale=scale)
+    blocks = zip(*(jnp.split(x, width // size, axis=-1) for x in by_value), strict=True)
+    parts = [driver.map("solve_backward", function, (*shared, *block)) for block in blocks]
+    d_pairs, d_edges, dv, d_beta = zip(*parts, strict=True)
+
+    def total(terms: Tiles) -> Tiles:
+        return jax.tree.map(lambda first, *rest: sum(rest, first), *terms)
+
+    return total(d_pairs), total(d_edges), jnp.concatenate(dv, axis=-1), total(d_beta)
+
+
 def _chunks_backward(
     driver: Driver, scale: float, mild: bool, saved: Tiles, cotangents: tuple[Array, Array]
 ) -> tuple[Array, tile.Chunk, Array]:
@@ -106,10 +121,8 @@ def _chunks_backward(
     d_state, (d_written, d_states) = driver.scan(
         gradients.advance_backward, d_state, transitions, d_out, reverse=True
     )
-    d_pairs, d_edges, dv, d_beta = driver.map(
-        "solve_backward",
-        functools.partial(gradients.solve_backward, scale=scale),
-        (solved, beta, document, states, errors, d_out, d_written, d_states),
+    d_pairs, d_edges, dv, d_beta = _solve_backward(
+        driver, scale, (solved, beta, document), (states, errors, d_out, d_written, d_states)
     )
     inputs, whole = (document, d_pairs, g, q, k, d_edges), 2 if _per_channel(g) else 3
     dq, dk, dg = driver.map(

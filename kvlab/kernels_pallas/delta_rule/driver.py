@@ -17,6 +17,9 @@ class Driver(Protocol):
     def padded_width(self, width: int) -> int:
         """The size to which a key or value axis must be padded."""
 
+    def value_block(self, column_bytes: int, width: int) -> int:
+        """How many of a state's `width` value columns the backward pass can hold at once."""
+
     def map(
         self, stage: Stage, function: Callable[..., Tiles], tiles: Tiles, columns: Tiles = ()
     ) -> Tiles:

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 
 from kvlab.kernels_pallas import triton
 from kvlab.kernels_pallas.blocks import gpu_blocks, shrunk
+from kvlab.kernels_pallas.delta_rule import chunked
 from kvlab.kernels_pallas.delta_rule.driver import (
     Stage,
     Tiles,
@@ -18,10 +19,14 @@ from kvlab.kernels_pallas.delta_rule.driver import (
     scan_shapes,
     store,
 )
-from kvlab.kernels_pallas.delta_rule.xla import XlaDriver
 from kvlab.kernels_pallas.tiles import power_of_two
 
 _LARGEST_STATE = 32 << 10  # bytes, of which a program can hold two
+
+
+def run(q: Array, *inputs: Any, interpret: bool) -> tuple[Array, Array]:
+    """Takes the arguments of `reference.run`."""
+    return chunked.run(GpuDriver(q.shape[2], interpret), q, *inputs)
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,9 @@ class GpuDriver:
     def padded_width(self, width: int) -> int:
         return power_of_two(width)
 
+    def value_block(self, column_bytes: int, width: int) -> int:
+        return min(width, max(_LARGEST_STATE // column_bytes, 16))
+
     def map(
         self, stage: Stage, function: Callable[..., Tiles], tiles: Tiles, columns: Tiles = ()
     ) -> Tiles:
@@ -56,11 +64,6 @@ class GpuDriver:
         }[stage]
         if columns:
             parts = pl.cdiv(columns[0].shape[-1], width)
-        elif (
-            stage == "solve_backward"
-            and max(x[0, 0].nbytes for x in jax.tree.leaves(tiles)) > _LARGEST_STATE
-        ):
-            return XlaDriver().map(stage, function, tiles)
 
         def resized(tiles: Tiles, factor: float) -> Tiles:
             def one(x: Array) -> jax.ShapeDtypeStruct:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
-def recurrence(
+def run(
     q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array, document: Array, scale: float
 ) -> tuple[Array, Array]:
     """Takes `g` with a channel axis, of size 1 for a scalar decay."""

@@ -15,7 +15,7 @@ from kvlab.kernels_pallas.tiles import pad_to
 def run(
     q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array, document: Array, scale: float
 ) -> tuple[Array, Array]:
-    """Takes the arguments of `reference.recurrence`."""
+    """Takes the arguments of `reference.run`."""
     (batch, time), span = document.shape, xla_blocks().delta_span
     if span is None or time <= 2 * span:
         return chunked.run(XlaDriver(), q, k, v, g, beta, state, document, scale)

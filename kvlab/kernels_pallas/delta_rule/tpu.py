@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from kvlab.kernels_pallas.blocks import TPU
+from kvlab.kernels_pallas.delta_rule import chunked
 from kvlab.kernels_pallas.delta_rule.driver import (
     Stage,
     Tiles,
@@ -20,6 +21,11 @@ from kvlab.kernels_pallas.delta_rule.driver import (
 )
 
 
+def run(*inputs: Any, interpret: bool) -> tuple[Array, Array]:
+    """Takes the arguments of `reference.run`."""
+    return chunked.run(TpuDriver(interpret), *inputs)
+
+
 @dataclass(frozen=True)
 class TpuDriver:
     interpret: bool
@@ -28,6 +34,9 @@ class TpuDriver:
         return TPU.delta_chunk
 
     def padded_width(self, width: int) -> int:
+        return width
+
+    def value_block(self, column_bytes: int, width: int) -> int:
         return width
 
     def map(

@@ -18,6 +18,9 @@ class XlaDriver:
     def padded_width(self, width: int) -> int:
         return width
 
+    def value_block(self, column_bytes: int, width: int) -> int:
+        return width
+
     def map(
         self, stage: Stage, function: Callable[..., Tiles], tiles: Tiles, columns: Tiles = ()
     ) -> Tiles:

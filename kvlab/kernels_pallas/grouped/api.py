@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kvlab.kernels_pallas.backend import Backend, Implementation, choose
-from kvlab.kernels_pallas.grouped import reference, xla
+from kvlab.kernels_pallas.backend import Backend, Choice, Implementation, Operation
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
+OPERATION = Operation(
+    "grouped_matmul",
+    (
+        Backend("megablox", "tpu", "grouped.tpu"),
+        Backend("triton", "gpu", "grouped.gpu"),
+        Backend("xla", "xla", "grouped.xla"),
+        Backend("reference", "reference", "grouped.reference"),
+    ),
+)
 
+
+@jax.named_scope("grouped_matmul")
 def grouped_matmul(
     x: Float[Array, "row input"],
     weights: Float[Array, "group input output"],
@@ -34,41 +43,34 @@ def grouped_matmul(
             "Expected x [rows, inputs], weights [groups, inputs, outputs] and sizes [groups]; "
             f"got {x.shape}, {weights.shape} and {sizes.shape}."
         )
-    return _run(x, weights, sizes.astype(jnp.int32), choose(implementation))
+    return _run(x, weights, sizes.astype(jnp.int32), OPERATION.choose(implementation))
 
 
-@functools.partial(jax.jit, static_argnames="backend")
-def _run(x: Array, weights: Array, sizes: Array, backend: Backend) -> Array:
+@functools.partial(jax.jit, static_argnames="choice")
+def _run(x: Array, weights: Array, sizes: Array, choice: Choice) -> Array:
     # A back end may leave anything in the rows that it skips, and in their gradients.
     used = jnp.arange(len(x))[:, None] < sizes.sum()
     x = jnp.where(used, x, 0)
-    if backend.name == "reference":
-        out = reference.multiply(x, weights, sizes)
+    if choice.implementation == "reference":
+        out = choice.function("multiply")(x, weights, sizes)
     else:
-        out = _tiled(backend, x, weights, sizes)
+        out = _tiled(choice, x, weights, sizes)
     return jnp.where(used, out, 0)
 
 
-def _kernel(backend: Backend, name: str) -> Any:
-    if backend.name == "xla":
-        return getattr(xla, name)
-    module = importlib.import_module(f"{__package__}.{backend.name}")  # Pallas loads only if used
-    return functools.partial(getattr(module, name), interpret=backend.interpret)
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _tiled(backend: Backend, x: Array, weights: Array, sizes: Array) -> Array:
-    return _kernel(backend, "multiply")(x, weights, sizes, transposed=False)
+def _tiled(choice: Choice, x: Array, weights: Array, sizes: Array) -> Array:
+    return choice.function("multiply")(x, weights, sizes, transposed=False)
 
 
-def _forward(backend: Backend, *inputs: Array) -> tuple[Array, tuple[Array, ...]]:
-    return _tiled(backend, *inputs), inputs
+def _forward(choice: Choice, *inputs: Array) -> tuple[Array, tuple[Array, ...]]:
+    return _tiled(choice, *inputs), inputs
 
 
-def _backward(backend: Backend, inputs: tuple[Array, ...], d_out: Array) -> tuple[Any, ...]:
+def _backward(choice: Choice, inputs: tuple[Array, ...], d_out: Array) -> tuple[Any, ...]:
     x, weights, sizes = inputs
-    d_x = _kernel(backend, "multiply")(d_out, weights, sizes, transposed=True)
-    return d_x, _kernel(backend, "outer_sums")(x, d_out, sizes, weights.dtype), None
+    d_x = choice.function("multiply")(d_out, weights, sizes, transposed=True)
+    return d_x, choice.function("outer_sums")(x, d_out, sizes, weights.dtype), None
 
 
 _tiled.defvjp(_forward, _backward)

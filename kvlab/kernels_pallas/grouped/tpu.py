@@ -1,20 +1,17 @@
 """JAX's megablox kernels. The TPU compiler often makes `lax.ragged_dot` a dense product."""
 
-import contextlib
-
-import jax
 from jax import Array
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 from jax.typing import DTypeLike
 
 from kvlab.kernels_pallas.blocks import TPU
-from kvlab.kernels_pallas.tiles import pad_to, power_of_two, precision_for, round_up
+from kvlab.kernels_pallas.tiles import default_precision_for, pad_to, power_of_two, round_up
 
 
 def multiply(x: Array, weights: Array, sizes: Array, transposed: bool, interpret: bool) -> Array:
     tile = _tile(x, weights.shape[1 if transposed else 2], len(sizes))
     sizes = sizes.at[-1].add(sizes.sum() == 0)  # so that the grid is never empty
-    with _precision(x):
+    with default_precision_for(x.dtype):
         out = gmm(
             _in_tiles(x, tile),
             weights.astype(x.dtype),
@@ -30,7 +27,7 @@ def multiply(x: Array, weights: Array, sizes: Array, transposed: bool, interpret
 def outer_sums(x: Array, y: Array, sizes: Array, dtype: DTypeLike, interpret: bool) -> Array:
     """x.T @ y over each group's rows."""
     tile = _tile(x, y.shape[1], len(sizes))
-    with _precision(x):
+    with default_precision_for(x.dtype):
         return tgmm(
             _in_tiles(x, tile).T, _in_tiles(y, tile), sizes, dtype, tile, interpret=interpret
         )
@@ -43,7 +40,3 @@ def _tile(x: Array, outputs: int, groups: int) -> tuple[int, int, int]:
 
 def _in_tiles(x: Array, tile: tuple[int, ...]) -> Array:
     return pad_to(x, 0, round_up(len(x), tile[0]))
-
-
-def _precision(x: Array) -> contextlib.AbstractContextManager:
-    return jax.default_matmul_precision(precision_for(x.dtype).name.lower())

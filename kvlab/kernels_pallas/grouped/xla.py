@@ -1,13 +1,19 @@
-"""A loop over tiles. `lax.ragged_dot` would multiply every row by every group on a CPU."""
+"""The grouped product in tiles of rows. `lax.ragged_dot` may multiply every row by every group.
+
+A CPU loops over the tiles, and reads each group's matrix in place. On an accelerator each turn of
+such a loop is a small launch that waits for the host, so all tiles go in one batched product.
+"""
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from kvlab.kernels_pallas.blocks import xla_blocks
 from kvlab.kernels_pallas.grouped.schedule import schedule
-from kvlab.kernels_pallas.tiles import dot, dot_nt, dot_tn, pad_to, power_of_two
+from kvlab.kernels_pallas.tiles import dot, dot_nt, dot_tn, einsum, pad_to, power_of_two
 
 _FETCH_COST = 32  # fetching a group's matrix takes about as long as multiplying this many rows
 
@@ -18,7 +24,27 @@ def _tile_rows(rows: int, groups: int) -> int:
     return power_of_two(math.ceil(min(2 * mean, math.sqrt(_FETCH_COST * mean))), at_least=1)
 
 
+def _batched_tiles(rows: int, sizes: Array) -> tuple[Array, Array]:
+    """Returns each tile's group and its rows' indices, which are `rows` where it has no row.
+
+    A tile holds an average group, so there are at most twice as many tiles as groups.
+    """
+    size = -(-rows // len(sizes))
+    tiles = schedule(sizes, rows, size)
+    row = tiles.start[:, None] + jnp.arange(size)
+    return tiles.group, jnp.where(row < tiles.end[:, None], row, rows)
+
+
+def _gather(x: Array, row: Array) -> Array:
+    return x.at[row].get(mode="fill", fill_value=0)
+
+
 def multiply(x: Array, weights: Array, sizes: Array, transposed: bool) -> Array:
+    if not xla_blocks().loops:
+        group, row = _batched_tiles(len(x), sizes)
+        spec = "tri,toi->tro" if transposed else "tri,tio->tro"
+        parts = einsum(spec, _gather(x, row), weights[group], x.dtype).astype(x.dtype)
+        return jnp.zeros((len(x), parts.shape[2]), x.dtype).at[row].set(parts, mode="drop")
     rows, size = len(x), _tile_rows(len(x), len(sizes))
     tiles, x = schedule(sizes, rows, size), pad_to(x, 0, rows + size)
 
@@ -35,6 +61,10 @@ def multiply(x: Array, weights: Array, sizes: Array, transposed: bool) -> Array:
 
 def outer_sums(x: Array, y: Array, sizes: Array, dtype: DTypeLike) -> Array:
     """x.T @ y over each group's rows."""
+    if not xla_blocks().loops:
+        group, row = _batched_tiles(len(x), sizes)
+        parts = einsum("tri,tro->tio", _gather(x, row), _gather(y, row), x.dtype)
+        return jax.ops.segment_sum(parts, group, len(sizes)).astype(dtype)
     rows, size = len(x), _tile_rows(len(x), len(sizes))
     tiles, padded = schedule(sizes, rows, size), [pad_to(z, 0, rows + size) for z in (x, y)]
 

@@ -22,7 +22,7 @@ class Case:
     flops: float
     skipped_bytes: int = 0  # of the inputs, that need not be read
 
-    def compiled(self, implementation: str) -> Callable[..., Any]:
+    def compiled(self, implementation: str | None) -> Callable[..., Any]:
         run = jax.jit(functools.partial(self.run, implementation))
         return run.lower(*jax.eval_shape(self.inputs)).compile()
 

@@ -1,0 +1,45 @@
+"""cuDNN's flash attention, for rows that each hold one document."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kvlab.kernels_pallas.backend import is_interpreting
+
+
+def unsupported(q: Array, k: Array, v: Array, packed: bool) -> str | None:
+    if packed:
+        return "cuDNN cannot separate the documents of a packed row"
+    if (dtype := jnp.result_type(q, k, v)) != jnp.bfloat16:
+        return f"cuDNN takes bfloat16, not {dtype}"
+    if not q.shape[1] == k.shape[1] > 1:
+        return "cuDNN takes only whole rows of several tokens"
+    if not (q.shape[-1] == v.shape[-1] <= 128 and q.shape[-1] % 8 == 0):
+        return "cuDNN needs keys and values of one width, a multiple of 8 up to 128"
+    try:  # JAX checks the installed cuDNN while it traces
+        trace = functools.partial(attend, segment_ids=None, scale=1.0, interpret=is_interpreting())
+        jax.eval_shape(trace, q, k, v)
+    except RuntimeError as error:
+        return f"JAX refuses cuDNN ({str(error).rstrip('.')})"
+    return None
+
+
+def needs_no_mask(segment_ids: Array) -> Array:
+    """Whether each row is one document, padded on the right if at all, so causality suffices."""
+    return jnp.all(segment_ids <= 1) & jnp.all(jnp.diff(segment_ids, axis=1) <= 0)
+
+
+def attend(
+    q: Array, k: Array, v: Array, segment_ids: Array | None, scale: float, interpret: bool
+) -> Array:
+    implementation = "xla" if interpret else "cudnn"  # cuDNN has no interpreter
+    return jax.nn.dot_product_attention(
+        q,
+        k,
+        v,
+        scale=scale,
+        is_causal=True,
+        implementation=implementation,  # type: ignore[arg-type]
+    )

@@ -1,0 +1,56 @@
+"""The device that the current trace is for. A mesh can name one that this machine lacks."""
+
+from typing import Any
+
+import jax
+
+# For a card that is only named, as when compiling without it. The first match counts.
+_COMPUTE_CAPABILITIES = {
+    "B200": (10, 0),
+    "H100": (9, 0),
+    "H200": (9, 0),
+    "A100": (8, 0),
+    "L4": (8, 9),
+    "T4": (7, 5),
+    "V100": (7, 0),
+}
+
+
+def target_platform() -> str:
+    """Returns "cpu", "gpu" or "tpu"."""
+    device = _named_device()
+    platform = device if isinstance(device, str) else getattr(device, "platform", None)
+    platform = platform or jax.default_backend()
+    return "gpu" if platform in ("cuda", "rocm") else platform
+
+
+def target_kind() -> str:
+    """Returns the device's model, such as "NVIDIA H100 80GB HBM3"."""
+    return getattr(_named_device(), "device_kind", None) or jax.local_devices()[0].device_kind
+
+
+def compute_capability() -> tuple[int, int] | None:
+    """Returns an NVIDIA card's (major, minor), and None for any other device."""
+    if target_platform() != "gpu":
+        return None
+    kind = target_kind()
+    for device in jax.local_devices():
+        if device.device_kind == kind:
+            major, _, minor = str(getattr(device, "compute_capability", "")).partition(".")
+            return (int(major), int(minor)) if major.isdigit() else None  # AMD's is "gfx942"
+    return next((x for name, x in _COMPUTE_CAPABILITIES.items() if name in kind), None)
+
+
+def is_ampere_or_newer() -> bool:
+    """Whether it is an NVIDIA card whose tensor cores multiply bf16 and TF32."""
+    return (compute_capability() or (0, 0)) >= (8, 0)
+
+
+def default_dtype() -> str:
+    """Returns bfloat16 where the hardware multiplies it. A CPU, a T4 or a V100 only emulates it."""
+    emulated = target_platform() == "cpu" or (compute_capability() and not is_ampere_or_newer())
+    return "float32" if emulated else "bfloat16"
+
+
+def _named_device() -> Any:
+    return jax.sharding.get_abstract_mesh().abstract_device or jax.default_device.value
