@@ -3,9 +3,13 @@
 An array's axes are named in a string such as "batch . heads", where "." and any axes left out at
 the end are not split. A size that its mesh axis does not divide, such as MQA's one KV head, is
 replicated. Without a mesh, nothing here has any effect.
+
+A user's own mesh may have any subset of `MESH_AXES`, in any order. An axis of another name splits
+the batch inside the kernels, and the compiler then places everything else.
 """
 
 import functools
+import logging
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -83,7 +87,7 @@ def divisors(number: int) -> list[int]:
 
 
 def batch_shards(mesh: Any) -> int:
-    return math.prod(mesh.shape[axis] for axis in LOGICAL_AXES["batch"]) if mesh else 1
+    return math.prod(mesh.shape[axis] for axis in _mesh_axes("batch", mesh)) if mesh else 1
 
 
 def mesh_of(tree: Any) -> Any:
@@ -94,7 +98,22 @@ def mesh_of(tree: Any) -> Any:
 def current_mesh() -> Any:
     """The abstract mesh that is being traced for, or None. Inside `on_shards` it is None."""
     mesh = jax.sharding.get_abstract_mesh()
-    return mesh if mesh.axis_names == MESH_AXES and not mesh.manual_axes else None
+    return None if mesh.empty or mesh.manual_axes else mesh
+
+
+def with_auto_axes(mesh: Mesh) -> Mesh:
+    """Returns the same devices and names, with the compiler choosing how intermediates split."""
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+
+def kv_head_copies(num_kv_heads: int, num_heads: int) -> int:
+    """Returns how often to repeat each KV head so that the tensor axis splits them evenly.
+
+    With 4 KV heads and tensor=8 it is 2, and each device holds one KV head instead of all four.
+    """
+    mesh = current_mesh()
+    shards = math.prod(mesh.shape[x] for x in _split("heads", [num_heads], mesh)) if mesh else 1
+    return 1 if num_kv_heads == 1 else shards // math.gcd(shards, num_kv_heads)
 
 
 def follows_mesh(function: Function) -> Function:
@@ -102,19 +121,50 @@ def follows_mesh(function: Function) -> Function:
 
     @functools.wraps(function)
     def traced(*arguments: Any, **options: Any) -> Any:
-        if jax.sharding.get_abstract_mesh().empty:
-            for x in jax.tree.leaves(arguments):
-                mesh = jax.typeof(x).sharding.mesh if isinstance(x, jax.Array) else None
-                if mesh is not None and mesh.axis_names == MESH_AXES:
-                    with jax.sharding.use_abstract_mesh(mesh):
-                        return function(*arguments, **options)
-        return function(*arguments, **options)
+        if (mesh := jax.sharding.get_abstract_mesh()).empty:
+            arrays = (x for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array))
+            meshes = (jax.typeof(x).sharding.mesh for x in arrays)
+            mesh = next((x for x in meshes if not x.empty), mesh)
+        if mesh.empty or mesh.manual_axes:
+            return function(*arguments, **options)
+        with jax.sharding.use_abstract_mesh(mesh):
+            if mesh.explicit_axes:
+                return _with_automatic_sharding(function, arguments, options)
+            return function(*arguments, **options)
 
     return cast(Function, traced)
 
 
+def _with_automatic_sharding(function: Callable[..., Any], *inputs: Any) -> Any:
+    """Runs it on a mesh with explicit axes, such as `jax.make_mesh` returns.
+
+    There an array's sharding is part of its type, but kvlab leaves its intermediates to the
+    compiler. The results come back split as a KV cache is.
+    """
+    explicit = jax.sharding.get_abstract_mesh()
+    automatic = explicit.update_axis_types(dict.fromkeys(explicit.axis_names, AxisType.Auto))
+
+    def untyped(x: Any) -> Any:
+        return jax.sharding.reshard(x, PartitionSpec()) if isinstance(x, jax.Array) else x
+
+    def typed(x: Any) -> Any:
+        if not isinstance(x, jax.Array):
+            return x
+        return jax.sharding.reshard(x, sharding_of(x.shape, per_row_axes(x), explicit))
+
+    with jax.sharding.use_abstract_mesh(automatic):
+        arguments, options = jax.tree.map(untyped, inputs)
+        outputs = function(*arguments, **options)
+    return jax.tree.map(typed, outputs)
+
+
+def per_row_axes(x: jax.Array) -> str:
+    """Returns the logical axes of a cached array, or of any other that leads with the batch."""
+    return "batch heads" if x.ndim == 4 else "batch"
+
+
 def constrain(x: jax.Array, axes: str) -> jax.Array:
-    if (mesh := current_mesh()) is None:
+    if (mesh := _constrained_mesh()) is None:
         return x
     return jax.lax.with_sharding_constraint(x, sharding_of(x.shape, axes, mesh))
 
@@ -140,7 +190,7 @@ def weight_shardings(tree: Any, mesh: Any) -> Any:
 
 
 def constrain_weights(tree: Tree) -> Tree:
-    if (mesh := current_mesh()) is None:
+    if (mesh := _constrained_mesh()) is None:
         return tree
     return jax.lax.with_sharding_constraint(tree, weight_shardings(tree, mesh))
 
@@ -180,14 +230,22 @@ def on_shards(
     """Runs it on each device's own part. The compiler cannot split a Pallas kernel itself.
 
     `axes` has a string for each array. A logical axis is split alike in all of them, except where
-    its size is 1: that is a part that all heads share.
+    its size is 1: that is a part that all heads share. KV heads that are fewer than the devices
+    are repeated.
     """
     if (mesh := current_mesh()) is None:
         return function(*inputs)
-    sizes: dict[str, list[int]] = {}
-    for x, names in zip(jax.tree.leaves(inputs), jax.tree.leaves(axes), strict=True):
-        for name, size in zip(names.split(), x.shape, strict=False):
-            sizes.setdefault(name, []).append(size)
+    num_heads = max(_logical_sizes(inputs, axes).get("heads", [1]))
+
+    def with_repeated_heads(names: str, x: jax.Array) -> jax.Array:
+        if "heads" not in names.split():
+            return x
+        axis = names.split().index("heads")
+        copies = kv_head_copies(x.shape[axis], num_heads)
+        return x if copies == 1 else jax.numpy.repeat(x, copies, axis)
+
+    inputs = jax.tree.map(with_repeated_heads, axes, inputs)
+    sizes = _logical_sizes(inputs, axes)
     splits = {name: _split(name, sizes[name], mesh) for name in sizes}
     return jax.shard_map(
         function,
@@ -198,10 +256,47 @@ def on_shards(
     )(*inputs)
 
 
+def _logical_sizes(arrays: Any, axes: Any) -> dict[str, list[int]]:
+    sizes: dict[str, list[int]] = {}
+    for x, names in zip(jax.tree.leaves(arrays), jax.tree.leaves(axes), strict=True):
+        for name, size in zip(names.split(), x.shape, strict=False):
+            sizes.setdefault(name, []).append(size)
+    return sizes
+
+
+def _constrained_mesh() -> Any:
+    """None if there are unknown axes: a constraint would undo whatever the user split on them."""
+    mesh = current_mesh()
+    return None if mesh is None or _unknown_axes(mesh) else mesh
+
+
+def _unknown_axes(mesh: Any) -> tuple[str, ...]:
+    axes = tuple(x for x, size in mesh.shape.items() if x not in MESH_AXES and size > 1)
+    for axis in axes:
+        _warn_of_unknown_axis(axis)
+    return axes
+
+
+@functools.cache
+def _warn_of_unknown_axis(axis: str) -> None:
+    logging.getLogger("kvlab").warning(
+        "kvlab does not know the mesh axis %r, and splits only the batch along it. To split "
+        "anything else, name each axis one of %s.",
+        axis,
+        ", ".join(MESH_AXES),
+    )
+
+
+def _mesh_axes(name: str, mesh: Any) -> tuple[str, ...]:
+    """Returns the axes of this mesh that may split a logical axis."""
+    known = tuple(axis for axis in LOGICAL_AXES.get(name, ()) if axis in mesh.shape)
+    return known + (_unknown_axes(mesh) if name.endswith("batch") else ())
+
+
 def _split(name: str, sizes: Sequence[int], mesh: Any) -> tuple[str, ...]:
     """Those of a logical axis's mesh axes that divide all of its sizes."""
     left, used = math.gcd(*(size for size in sizes if size != 1)) or 1, []
-    for axis in () if name == "." else LOGICAL_AXES[name]:
+    for axis in _mesh_axes(name, mesh):
         if mesh.shape[axis] > 1 and left % mesh.shape[axis] == 0:
             left //= mesh.shape[axis]
             used.append(axis)

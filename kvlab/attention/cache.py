@@ -46,6 +46,11 @@ class SlotCache:
         entries = {name: jnp.moveaxis(x, -1, 1) for name, x in self.parts.items()}
         return entries, self.positions[:, 0, 0]
 
+    def matching(self, entries: Entries) -> Entries:
+        """Repeats the entries' KV heads as this cache does, if it was made for a tensor axis."""
+        return {name: _repeated(x, self.parts[name].shape[1], 2) for name, x in entries.items()}
+
+    @jax.named_scope("cache_append")
     def append(self, entries: Entries, context: Context) -> "SlotCache":
         """Adds the tokens of each row's last segment. A new segment first empties the row."""
         kept = jnp.where(context.last_segment == 1, self.lengths, 0)
@@ -57,7 +62,7 @@ class SlotCache:
             return on_shards(_write_tokens, inputs, axes, "batch heads")
 
         return SlotCache(
-            jax.tree.map(write, self.parts, entries),
+            jax.tree.map(write, self.parts, self.matching(entries)),
             write(self.positions, context.positions[..., None, None]),
             kept + count,
         )
@@ -88,7 +93,7 @@ class SlotCache:
         def write(slots: Array, tokens: Array) -> Array:
             return lax.dynamic_update_slice_in_dim(slots, jnp.moveaxis(tokens, 1, -1), 0, 3)
 
-        parts = jax.tree.map(write, self.parts, entries)
+        parts = jax.tree.map(write, self.parts, self.matching(entries))
         return SlotCache(parts, write(self.positions, positions[..., None, None]), self.lengths)
 
     def first(self, capacity: int) -> "SlotCache":
@@ -100,7 +105,13 @@ class SlotCache:
 
 def _for(slots: Array, per_group: Array) -> Array:
     """Positions have one group. They follow the first, and matter only where all groups agree."""
-    return per_group[:, : slots.shape[1]]
+    if per_group.shape[1] == 1 or slots.shape[1] == 1:
+        return per_group[:, :1]
+    return _repeated(per_group, slots.shape[1], 1)
+
+
+def _repeated(x: Array, groups: int, axis: int) -> Array:
+    return x if x.shape[axis] == groups else jnp.repeat(x, groups // x.shape[axis], axis)
 
 
 def _reorder(slots: Array, order: Array, rows: Bool[Array, " batch"]) -> Array:

@@ -16,6 +16,8 @@ from kvlab.kernels_pallas import DotScores
 class GQA(SoftmaxAttention):
     """Caches a key and a value for each group of heads."""
 
+    reads_repeated_kv_heads = True
+
     def __init__(self, config: AttentionConfig, rngs: nnx.Rngs) -> None:
         super().__init__(config, rngs)
         self.query = linear(

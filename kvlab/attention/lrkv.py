@@ -102,13 +102,14 @@ class RebuiltKeys(Keys):
         assert config.rope is not None
         q = amplify(self.rotate(q, positions)[:, 0], config.rope)  # on behalf of the keys
         shared, residual = self.select(cache.parts)
+        up = self.residual.kernel[...].mT.astype(q.dtype)
         return RebuiltScores(
             query=q,
             turned_query=-quarter_turn(q, config.rope),
             shared=shared,
             residual=residual,
             positions=cache.positions,
-            up=self.residual.kernel[...].mT.astype(q.dtype),
+            up=jnp.repeat(up, residual.shape[1] // len(up), axis=0),
             frequencies=jnp.asarray(frequencies(config.head_dim, config.rope))[None, :, None],
             gain=self.norm.gain[None, :, None] if self.norm else None,
             epsilon=config.norm_epsilon,
@@ -161,6 +162,8 @@ class UnrotatedKeys(FactoredKeys):
 
 @register("lrkv")
 class LRKV(SoftmaxAttention):
+    reads_repeated_kv_heads = True
+
     def __init__(self, config: AttentionConfig, rngs: nnx.Rngs) -> None:
         super().__init__(config, rngs)
         key_rank, value_rank = config.lrkv_ranks

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from kvlab.attention.mass import attention_mass
 from kvlab.configs.attention import AttentionConfig
 from kvlab.kernels_pallas import DotScores, causal_attention, decode_attention
 from kvlab.kernels_pallas.decode.scores import Scores
+from kvlab.sharding import kv_head_copies
 
 Inputs = Float[Array, "batch time width"]
 Positions = Int[Array, "batch time"]
@@ -31,6 +32,10 @@ class Projections(NamedTuple):
 
 class SoftmaxAttention(Attention):
     """A variant says what a token stores, and how keys and values come back from that."""
+
+    # Whether `expand` and `decode` accept entries whose KV heads are each repeated, which lets a
+    # wide tensor axis split the cache. It is not inherited: a subclass may have weights by group.
+    reads_repeated_kv_heads: ClassVar[bool] = False
 
     def __init__(
         self, config: AttentionConfig, rngs: nnx.Rngs, value_dim: int | None = None
@@ -73,8 +78,22 @@ class SoftmaxAttention(Attention):
         """How many sets of heads may each keep different tokens. They must share nothing cached."""
         return 1
 
+    @property
+    def num_key_heads(self) -> int:
+        """How many distinct keys a token has."""
+        keys, _ = self.shapes_of(lambda layer, x, at: layer.expand(layer.compress(x, at), at))
+        return keys.shape[2]
+
     def init_cache(self, batch: int, capacity: int) -> SlotCache:
-        return SlotCache.empty(self.shapes_of(type(self).compress), batch, capacity)
+        def stored(part: Any) -> jax.ShapeDtypeStruct:
+            groups, width = part.shape[2:]
+            copies = kv_head_copies(groups, self.config.num_heads)
+            return jax.ShapeDtypeStruct((1, 1, copies * groups, width), part.dtype)
+
+        entries = self.shapes_of(type(self).compress)
+        if vars(type(self)).get("reads_repeated_kv_heads"):
+            entries = jax.tree.map(stored, entries)
+        return SlotCache.empty(entries, batch, capacity)
 
     def __call__(
         self, x: Inputs, context: Context, cache: SlotCache | None = None
@@ -142,6 +161,7 @@ class SoftmaxAttention(Attention):
     ) -> Float[Array, "batch time head value"]:
         tokens = (entries, context.positions, context.segment_ids)
         if past is not None:
+            tokens = (past.matching(entries), *tokens[1:])
             earlier = (*past.read(), past.filled.astype(jnp.int32))
             tokens = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), earlier, tokens)
         entries, positions, segment_ids = tokens

@@ -185,6 +185,7 @@ def _make_room(model: Decoder, kept: Kept, running: Array, policy: Policy, only_
         lengths = next(iter(kept.ledgers.values())).notes.lengths
         return running & (lengths >= policy.limits(kept.prompt_length)[0])
 
+    @jax.named_scope("eviction")
     def evict(kept: Kept) -> Kept:
         rows = ledgers.Rows(kept.cache.next_position, kept.prompt_length, full(kept))
         layers, updated, lost = list(kept.cache.layers), {}, kept.lost_answer

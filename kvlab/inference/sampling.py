@@ -10,6 +10,7 @@ from kvlab.configs.sampling import SamplingConfig
 Logits = Float[Array, "batch vocab"]
 
 
+@jax.named_scope("sampling")
 def sample(
     logits: Logits,
     keys: Key[Array, " batch"],

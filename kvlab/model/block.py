@@ -56,7 +56,8 @@ class Block(nnx.Module):
         self, x: Array, context: Context, cache: Any
     ) -> tuple[Midway, Any, dict[str, Array]]:
         inputs = self.attention_norm(x)
-        mixed, cache, taps = self.attention.tapped(inputs, context, cache)
+        with jax.named_scope(f"attention_{type(self.attention).__name__}"):
+            mixed, cache, taps = self.attention.tapped(inputs, context, cache)
         midway = self.route(
             constrain(x + self.residual_scale * mixed, "batch"), context.segment_ids
         )
@@ -65,11 +66,13 @@ class Block(nnx.Module):
             taps |= {"routes": routes.experts, "balance_loss": routes.balance_loss}
         return midway, cache, {name: tap for name, tap in taps.items() if name in context.taps}
 
+    @jax.named_scope("route")
     def route(self, x: Array, segment_ids: Array) -> Midway:
         normed = self.mlp_norm(x)
         routes = None if isinstance(self.mlp, MLP) else self.mlp.router(normed, segment_ids != 0)
         return Midway(x, normed, routes)
 
+    @jax.named_scope("feed_forward")
     def feed_forward(self, midway: Midway, routed: Array | None = None) -> Array:
         """`routed` is the experts' part, if it was computed elsewhere."""
         if isinstance(self.mlp, MLP):

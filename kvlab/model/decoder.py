@@ -16,10 +16,10 @@ from kvlab.attention.layers import NORMS
 from kvlab.configs.config import Config
 from kvlab.configs.fields import check_seed
 from kvlab.data.tokenizers import ByteTokenizer, Tokenizer
-from kvlab.errors import KvlabError, unknown
+from kvlab.errors import KvlabError, advice, unknown
 from kvlab.files import digest
-from kvlab.kernels_pallas.backend import target_platform
 from kvlab.kernels_pallas.segments import renumber
+from kvlab.kernels_pallas.target import default_dtype
 from kvlab.model.block import Block
 from kvlab.model.head import Head, gathered
 from kvlab.model.host_experts import NOT_RESIDENT, HostExperts, Store
@@ -27,7 +27,7 @@ from kvlab.model.memory import bytes_of, require_room
 from kvlab.model.packing import Rows, default_positions, padding_last, reorder
 from kvlab.model.parallel import mesh_for
 from kvlab.model.weights import checksums, name_of, named_arrays
-from kvlab.sharding import MeshLike, constrain, create, entering_layer, follows_mesh
+from kvlab.sharding import MeshLike, constrain, create, entering_layer, follows_mesh, per_row_axes
 
 _TOKEN_TAPS = {"inputs", "midway", "queries", "routes"}
 _TAPS = {*_TOKEN_TAPS, "mass", "balance_loss"}
@@ -45,7 +45,7 @@ class Cache:
 
     def constrained(self) -> "Cache":
         """Split as the kernels read it, so that no step moves it between devices."""
-        return jax.tree.map(lambda x: constrain(x, "batch heads" if x.ndim == 4 else "batch"), self)
+        return jax.tree.map(lambda x: constrain(x, per_row_axes(x)), self)
 
 
 class Pass(NamedTuple):
@@ -159,7 +159,8 @@ class Decoder(nnx.Module):
         run_block = jax.checkpoint(run_block) if remat else run_block
         for index, block in enumerate(self.blocks):
             layer = None if cache is None else cache.layers[index]
-            x, layer, found = run_block(*entering_layer(block, x), context, layer)
+            with jax.named_scope(f"layer_{index}"):
+                x, layer, found = run_block(*entering_layer(block, x), context, layer)
             layers.append(layer)
             for name in found:
                 tapped[name][index] = found[name]
@@ -199,9 +200,12 @@ class Decoder(nnx.Module):
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
+            remedy = advice(
+                "name a hub model or folder that has one with --tokenizer",
+                "pass tokenizer= to kvlab.load",
+            )
             raise KvlabError(
-                "This model has no tokenizer.json, so it works only on token ids. Name a hub "
-                "model or folder that has one, with --tokenizer or kvlab.load(..., tokenizer=...)."
+                f"This model has no tokenizer.json, so it works only on token ids. {remedy}"
             )
         return self.tokenizer
 
@@ -236,6 +240,7 @@ class Decoder(nnx.Module):
                 "tokens do not fit. Use fewer, or a model with RoPE."
             )
 
+    @jax.named_scope("embedding")
     def _embed(self, tokens: Rows, context: Context) -> Array:
         def look_up(table: nnx.Param, index: Array) -> Array:
             index = jnp.where(context.segment_ids != 0, index, 0)
@@ -254,9 +259,7 @@ def head_of(model: Decoder) -> Head:
 
 
 def resolve_dtype(dtype: str) -> str:
-    if dtype != "auto":
-        return dtype
-    return "float32" if target_platform() == "cpu" else "bfloat16"
+    return default_dtype() if dtype == "auto" else dtype
 
 
 def build(

@@ -19,6 +19,7 @@ class Head:
     dtype: str = field(metadata={"static": True})
     divisor: float = field(metadata={"static": True})
 
+    @jax.named_scope("output_head")
     def __call__(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
         table, dtype = gathered(self.table), jnp.dtype(self.dtype)
         if hidden.ndim == 2 and len(hidden) <= 4 * xla_blocks().few_rows:

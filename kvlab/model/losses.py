@@ -27,6 +27,7 @@ def token_losses(model: Decoder, hidden: Hidden, targets: Int[Array, "batch time
 
 
 @follows_mesh
+@jax.named_scope("loss")
 def total_loss(
     model: Decoder,
     hidden: Hidden,

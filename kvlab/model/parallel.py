@@ -19,7 +19,7 @@ def mesh_for(
     if mesh is None:
         return None
     if isinstance(mesh, Mesh):
-        devices, sizes = list(mesh.devices.flat), sharding.parse_mesh(dict(mesh.shape))
+        devices, sizes = list(mesh.devices.flat), dict(mesh.shape)
     else:
         devices = jax.devices() if devices is None else devices
         automatic = {"fsdp": math.gcd(len(devices), config.width)}
@@ -33,8 +33,8 @@ def mesh_for(
                 f"{len(devices)} devices it can be one of "
                 f"{sharding.divisors(math.gcd(total or 1, len(devices)))}."
             )
-    if isinstance(mesh, Mesh) and mesh.axis_names == sharding.MESH_AXES and mesh.auto_axes:
-        return mesh
+    if isinstance(mesh, Mesh):
+        return sharding.with_auto_axes(mesh)
     made = sharding.make_mesh(sizes, devices)
     return made if made.size > 1 else None
 

@@ -25,7 +25,8 @@ class ModelSize(display.Shown):
 def model_size(config: Config) -> ModelSize:
     """Allocates nothing, so it answers for a model of any size."""
     model = abstract_model(config)
-    layers = jax.eval_shape(lambda model: model.init_cache(1, 1), model).layers
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # one device's cache
+        layers = jax.eval_shape(lambda model: model.init_cache(1, 1), model).layers
     slots = [layer.parts for layer in layers if isinstance(layer, SlotCache)]
     states = [layer for layer in layers if not isinstance(layer, SlotCache)]
     return ModelSize(count_params(model), bytes_of(slots), bytes_of(states))

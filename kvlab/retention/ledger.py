@@ -109,6 +109,7 @@ class Ledger:
                 queries = self.queries.reshape(batch, count, keys.shape[1], -1, width)
                 logits = layer.scale * einsum("bqghk,bgsk->bghqs", queries, keys, keys.dtype)
                 logits = logits.reshape(*positions.shape[:2], -1, *logits.shape[3:])
+            keys = keys[:, :: keys.shape[1] // layer.num_key_heads]  # without a mesh's copies
             keys = keys.reshape(*positions.shape[:2], -1, *keys.shape[2:])
         return Slots(
             positions=positions,

@@ -69,7 +69,7 @@ def plan(
         attention, batch_size, dtype, settings, mesh: As for `fit`.
     """
     named = {"attention": attention, "train.batch_size": batch_size, "dtype": dtype}
-    config = io.resolve(config, io.flatten(settings or {}) | io.given(named))
+    config = io.resolve(config, io.combine(settings, named))
     config = io.resolve(config, {"dtype": config.dtype.replace("auto", "bfloat16")})
     devices = _devices(topology)
     pod = mesh_for(config, mesh or "auto", devices) or sharding.make_mesh({}, devices)

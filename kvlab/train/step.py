@@ -32,7 +32,8 @@ def train_step(
 ) -> tuple[Any, Any, dict[str, Array]]:
     means, gradients = mean_loss_and_gradients(loss, config, model, batch, *fixed)
     weights = named_arrays(model)
-    updates, optimizer = make_optimizer(config).update(gradients, optimizer, weights)
+    with jax.named_scope("optimizer"):
+        updates, optimizer = make_optimizer(config).update(gradients, optimizer, weights)
     metrics = means | {
         "gradient_norm": optax.tree.norm(gradients),
         "learning_rate": config.learning_rate * rate_share(config)(steps_taken),

@@ -6,6 +6,7 @@ import re
 import jax
 import numpy as np
 import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import kvlab
 import tests.plugin  # noqa: F401
@@ -76,7 +77,50 @@ def test_pallas_kernels_run_on_each_shard(accelerator):
     config = small_config(attention=["kda", "lrkv"], num_heads=4, moe=MOE | {"dense_layers": [0]})
     with interpret(accelerator):
         found = loss_and_gradients(config, MIXED)
+        model = loaded(random_model(config), MIXED)
+        program = str(jax.make_jaxpr(lambda model: model(BATCH[0]))(model))
     assert_as_on_one_device(found, config)
+    attention = {"tpu": "splash_mha_fwd", "gpu": "flash_forward"}[accelerator]
+    assert all(name in program for name in ("shard_map", "delta_rule_scan", attention))
+
+
+@pytest.mark.parametrize("names", [("tensor", "data"), ("fsdp", "rows")])
+def test_a_mesh_of_the_users_own_is_used_as_it_is(names):
+    config = small_config(attention=["gqa", "kda"], num_heads=4, moe=MOE | {"dense_layers": [0]})
+    mesh = Mesh(np.reshape(jax.devices()[::-1], (2, 4)), names)
+    assert mesh_of(loaded(random_model(config), mesh)) == mesh
+    assert_as_on_one_device(loss_and_gradients(config, mesh), config)
+
+
+def test_a_mesh_with_explicit_axes_gives_one_devices_results():
+    model = random_model(small_config(attention=["gqa", "kda"], num_heads=4))
+
+    def results(tokens):
+        _, cache = kvlab.prefill(model, tokens, model.init_cache(8, 16))
+        gradient = jax.jit(jax.grad(lambda model, tokens: model(tokens).sum()))(model, tokens)
+        return kvlab.decode_step(model, BATCH[0][:, 0], cache)[0], gradient.embedding[...]
+
+    expected, mesh = results(BATCH[0]), jax.make_mesh((8,), ("data",))
+    with jax.set_mesh(mesh):
+        found = results(jax.device_put(BATCH[0], NamedSharding(mesh, PartitionSpec("data"))))
+    assert found[0].addressable_shards[0].data.shape[0] == 1
+    jax.tree.map(functools.partial(assert_close, tolerance=1e-5), found, expected)
+
+
+@pytest.mark.parametrize(
+    "policy", [kvlab.H2O(budget=8), kvlab.RKV(budget=8), kvlab.StreamingLLM(budget=8, by_slot=True)]
+)
+def test_each_device_holds_one_of_fewer_kv_heads(policy):
+    groups = {"gqa.num_kv_heads": 4, "lrkv.num_kv_heads": 4}
+    model = random_model(small_config(attention=["gqa", "lrkv"], num_heads=16, **groups))
+    sharded = loaded(model, "tensor=8")
+    gqa, lrkv = sharded.init_cache(2, 100).layers
+    for part in (*gqa.parts.values(), lrkv.parts["key_residual"]):
+        assert part.addressable_shards[0].data.shape[1] == 1
+    prompts = [list(range(1, 15)), [3, 2]]
+    options = {"policy": policy, "max_new_tokens": 8, "prefill_chunk": 8}
+    found, expected = (kvlab.generate(x, prompts, **options).outputs for x in (sharded, model))
+    assert found == expected
 
 
 def test_generation_and_its_cache_follow_the_mesh():
@@ -101,9 +145,10 @@ def test_a_policy_keeps_the_same_tokens_on_a_mesh(policy):
     assert sharded == single
 
 
-def test_a_decode_step_moves_no_cache_between_devices():
+@pytest.mark.parametrize("mesh", ["data=4,tensor=2", "data=2,tensor=4"])  # GQA has 2 KV heads
+def test_a_decode_step_moves_no_cache_between_devices(mesh):
     config = small_config(attention=["gqa", "mla", "lrkv"], num_layers=3, num_heads=4)
-    model = loaded(random_model(config), "data=4,tensor=2")
+    model = loaded(random_model(config), mesh)
     step = compiled_extend.lower(model, model.init_cache(4, 1000), IDS[:4, :1], None, False)
     moves = re.findall(r".* (?:all-\w+|collective-\w+)\S*\(.*", step.compile().as_text())
     assert moves
