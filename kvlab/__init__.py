@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kvlab.configs.io import write_config as write_config
     from kvlab.errors import KvlabError as KvlabError
     from kvlab.eval.comparison import compare as compare
+    from kvlab.eval.devices import devices as devices
     from kvlab.eval.pca import pca as pca
     from kvlab.eval.perplexity import perplexity as perplexity
     from kvlab.eval.reasoning import reasoning as reasoning
@@ -53,6 +54,7 @@ _HOMES = {
     "compare": "eval.comparison",
     "compress": "train.compress",
     "decode_step": "inference.steps",
+    "devices": "eval.devices",
     "export": "checkpoints.models",
     "fit": "train.language_model",
     "generate": "inference.generation",

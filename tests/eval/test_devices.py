@@ -1,0 +1,42 @@
+import pytest
+
+import kvlab
+from kvlab.eval import devices
+from tests.cli.support import run, run_json
+from tests.compilers.targets import tracing_for
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "backends"),
+    [
+        ("v5e", "bfloat16", ["splash", "pallas", "pallas", "megablox"]),
+        ("H100", "bfloat16", ["cudnn", "triton", "triton", "triton"]),
+        ("T4", "float32", ["xla"] * 4),
+    ],
+)
+def test_it_names_each_operations_back_end(target, dtype, backends):
+    with tracing_for(target):
+        result = kvlab.devices()
+    assert (result.dtype, [x.backend for x in result.operations.values()]) == (dtype, backends)
+    reason = {"v5e": "splash supports", "H100": "packed rows take triton", "T4": "Ampere"}[target]
+    assert reason in result.operations["causal_attention"].reason
+
+
+def test_the_check_passes_here(capsys):
+    result = run_json(capsys, "devices", "--check")
+    assert {"platform", "jax", "operations"} <= result.keys()
+    assert [x["passed"] for x in result["operations"].values()] == [True] * 4
+    assert result["operations"]["gated_delta_rule"]["error"] > 0  # so it was another computation
+
+
+def test_the_check_reports_a_wrong_a_non_finite_and_a_crashing_kernel(monkeypatch, capsys):
+    def error(case, _):
+        if case.family == "grouped":
+            raise RuntimeError("Mosaic failed to compile")
+        return {"causal": 1e-7, "decode": 0.5, "delta": float("nan")}[case.family]
+
+    monkeypatch.setattr(devices, "error_against_reference", error)
+    output, errors = run(capsys, "devices", "--check", status=1)
+    assert all(x in output for x in ("passed", "error is over", "not finite", "Mosaic failed"))
+    assert "decode_attention, gated_delta_rule, grouped_matmul failed" in errors
+    assert "KVLAB_KERNELS=xla" in errors
