@@ -1,0 +1,101 @@
+"""The notebooks' install cell, against the packages of Colab's images, with a stand-in for pip."""
+
+import importlib.metadata
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+JAX = {"jax": "0.7.2", "jaxlib": "0.7.2"}
+CUDA_IMAGE = JAX | {"jax_cuda12_plugin": "0.7.2", "jax-cuda12-pjrt": "0.7.2"}  # CPU runtimes' too
+TPU_IMAGE = JAX | {"libtpu": "0.0.21"}
+GIT = "git+https://example.org/kvlab.git"
+
+
+def install_cells():
+    for path in sorted(ROOT.glob("notebooks/*.ipynb")):
+        cells = json.loads(path.read_text())["cells"]
+        (cell,) = (x for x in cells if "install" in x["metadata"].get("tags", ()))
+        yield "".join(cell["source"])
+
+
+@pytest.fixture
+def run_cell(monkeypatch, tmp_path):
+    def run(packages, gpu=False, source=GIT, jax_is_loaded=False):
+        packages, asked, shown = dict(packages), [], []
+
+        def call(command, **_):
+            if "pip" in command:
+                asked.append(command[-1])
+                packages.update(jax="0.12.1", jaxlib="0.12.1", kvlab="0.1.0")
+            return SimpleNamespace(returncode=int(command[0] == "nvidia-smi" and not gpu))
+
+        def distributions():
+            return [SimpleNamespace(name=x, version=y) for x, y in packages.items()]
+
+        with monkeypatch.context() as patch:
+            patch.delenv("TPU_ACCELERATOR_TYPE", raising=False)
+            patch.setattr(shutil, "which", lambda name: name)
+            patch.setattr(subprocess, "run", call)
+            patch.setattr(importlib.metadata, "distributions", distributions)
+            owners = {"pytest": ["jax" if jax_is_loaded else "pytest"]}
+            patch.setattr(importlib.metadata, "packages_distributions", lambda: owners)
+            patch.setitem(sys.modules, "kvlab", SimpleNamespace(devices=lambda: shown.append(1)))
+            code = next(install_cells()).replace('SOURCE = ".."', f"SOURCE = {str(source)!r}")
+            (tmp_path / "cell.py").write_text(code)
+            runpy.run_path(str(tmp_path / "cell.py"))
+        assert shown
+        return asked
+
+    return run
+
+
+def test_every_notebook_has_the_same_cell():
+    assert len(set(install_cells())) == 1
+
+
+@pytest.mark.parametrize(
+    ("packages", "gpu", "extra", "needs"),
+    [
+        (CUDA_IMAGE, True, "cuda12", "jax[cuda12]"),
+        (JAX | {"jax-cuda13-plugin": "0.7.2"}, True, "cuda13", "jax[cuda13]"),
+        (TPU_IMAGE, False, "tpu", "jax[tpu]"),
+        (CUDA_IMAGE | {"kvlab": "0.1.0", "jaxlib": "0.12.1"}, True, "cuda12", "jax[cuda12]"),
+    ],
+)
+def test_the_runtimes_plugin_is_upgraded_with_jax(run_cell, packages, gpu, extra, needs):
+    (asked,) = map(Requirement, run_cell(packages, gpu))
+    assert (asked.name, asked.extras, asked.url) == ("kvlab", {extra}, GIT)
+    assert PROJECT["optional-dependencies"][extra] == [needs]
+
+
+def test_a_cpu_runtime_gets_no_extra_and_a_plain_url_is_taken_for_git(run_cell):
+    assert run_cell(CUDA_IMAGE, source=GIT.removeprefix("git+")) == [f"kvlab @ {GIT}"]
+
+
+def test_an_uploaded_wheel_takes_the_extra(run_cell, tmp_path):
+    (wheel := tmp_path / "kvlab-0.1.0-py3-none-any.whl").touch()
+    assert run_cell(TPU_IMAGE, source=wheel) == [f"{wheel}[tpu]"]
+
+
+def test_a_working_install_is_left_alone(run_cell):
+    assert run_cell(CUDA_IMAGE | {"kvlab": "0.1.0"}, gpu=True) == []
+
+
+def test_it_stops_for_a_restart_if_the_old_jax_is_loaded(run_cell):
+    with pytest.raises(SystemExit, match=r"old jax is still loaded.*Restart session"):
+        run_cell(TPU_IMAGE, jax_is_loaded=True)
+
+
+def test_a_source_that_was_not_set_is_named(run_cell, tmp_path):
+    with pytest.raises(SystemExit, match="Set SOURCE"):
+        run_cell(CUDA_IMAGE, source=tmp_path)
