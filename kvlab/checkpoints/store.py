@@ -9,12 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kvlab import files, hosts
-from kvlab.checkpoints.checkpoint import (
-    COMMIT_MARKER,
-    Checkpoint,
-    DamagedCheckpoint,
-    with_checksums,
-)
+from kvlab.checkpoints.checkpoint import COMMIT_MARKER, Checkpoint, with_checksums
+from kvlab.checkpoints.failures import DamagedCheckpoint
 from kvlab.errors import KvlabError
 from kvlab.model.weights import named_arrays
 

@@ -85,7 +85,10 @@ def pca(
             raise KvlabError(
                 f"{name} has no softmax layer, and so no keys to analyse. Leave it out."
             )
-        analysis = analyse_heads(name, one, seed)
+        with progress_bar(f"{name}, heads", 1, progress) as show:
+            show(0)
+            analysis = analyse_heads(name, one, seed)
+            show(1)
         if max_tokens and (one.tokenizer or data is not None):
             analysis = _with_spectra(analysis, one, source, max_tokens, progress)
         analyses.append(analysis)

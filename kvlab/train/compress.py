@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from kvlab import display, hosts, plots
-from kvlab.checkpoints.checkpoint import DamagedCheckpoint
+from kvlab.checkpoints.failures import DamagedCheckpoint
 from kvlab.checkpoints.models import describe, load, loaded
 from kvlab.checkpoints.run_folder import RunFolder, stored_data_hash
 from kvlab.checkpoints.store import Checkpoints
@@ -118,7 +118,12 @@ def compress(
     }
 
     def converted() -> tuple[Decoder, np.ndarray | None]:
-        return convert(measure(model, distilling.corpus, calibration_tokens, seed, progress))
+        statistics = measure(model, distilling.corpus, calibration_tokens, seed, progress)
+        with progress_bar("Converting", 1, progress) as show:
+            show(0)
+            result = convert(statistics)
+            show(1)
+        return result
 
     with hosts.together():
         folder = None if out is None else RunFolder(out, identity, {})
@@ -265,6 +270,7 @@ def measure(
                 show(done)
 
         statistics = calibrate(model, shown(), seed)
+        show(count, "measuring each layer's sensitivity")
         # Each trial is a pass of its own, so it takes a sixteenth of the text.
         few = [jax.tree.map(lambda x: x[::2], batch) for batch in rows[::8]]
         statistics = scaled_by_trial(model, statistics, few)

@@ -12,6 +12,7 @@ from orbax.checkpoint import v1 as orbax
 
 import kvlab
 from kvlab.checkpoints import checkpoint
+from kvlab.checkpoints.failures import DamagedCheckpoint
 from kvlab.data.corpus import Corpus
 from kvlab.model import weights
 from kvlab.model.decoder import for_inference
@@ -140,7 +141,7 @@ def test_changed_weights_are_refused_in_any_dtype(out, tmp_path, dtype, format_1
         change_64_bytes(largest_data_file(copy), where)
         try:
             assert_same_arrays(kvlab.load(copy, dtype), intact)
-        except checkpoint.DamagedCheckpoint as error:
+        except DamagedCheckpoint as error:
             refusals.append(str(error))
     assert any("has changed" in message for message in refusals)
 

@@ -3,7 +3,9 @@ import pytest
 
 import kvlab
 from kvlab.checkpoints import checkpoint
+from kvlab.checkpoints.huggingface import reader
 from kvlab.data.tokenizers import load_tokenizer
+from kvlab.inference.prompts import encode
 from tests.support import (
     assert_same_arrays,
     files_in,
@@ -32,6 +34,32 @@ def test_a_saved_model_comes_back_whole(saved):
 def test_bf16_rounds_matrices_but_not_decay_rates(saved):
     layer = kvlab.load(saved[1], "bfloat16").blocks[0].attention
     assert (layer.qkv.kernel.dtype, layer.decay.log_rate.dtype) == (jnp.bfloat16, jnp.float32)
+
+
+def test_the_tokenizers_options_apply_at_load_and_are_saved(tmp_path):
+    template = "{{ 'red' if enable_thinking else '<end>' }}"
+    write_word_tokenizer(tmp_path, ["<end>", "red", "<s>"], bos_token="<s>", chat_template=template)
+    model = random_model(small_config())
+    model.tokenizer = load_tokenizer(str(tmp_path))
+    kvlab.save(model, tmp_path / "plain")
+    assert kvlab.load(tmp_path / "plain").tokenizer.encode("red").tolist() == [1]
+    options = {"add_bos_token": True, "chat_template_args": {"enable_thinking": True}}
+    kvlab.save(kvlab.load(tmp_path / "plain", **options), tmp_path / "changed")
+    changed = kvlab.load(tmp_path / "changed")
+    assert changed.tokenizer.encode("red").tolist() == [2, 1]
+    assert (encode(model, "red", False).tolist(), encode(changed, "red", False).tolist()) == (
+        [0],
+        [1],
+    )
+
+
+def test_a_revision_is_for_the_hub_alone(saved, monkeypatch):
+    with pytest.raises(kvlab.KvlabError, match="has no revision"):
+        kvlab.load(saved[1], revision="main")
+    asked = []
+    monkeypatch.setattr(reader, "download", lambda name: asked.append(name) or saved[1])
+    kvlab.load("owner/model", revision="v2")
+    assert asked == ["owner/model@v2"]
 
 
 def test_saving_never_overwrites(saved):

@@ -9,6 +9,7 @@ import pytest
 
 import kvlab
 from kvlab.retention.predictor import load_predictor
+from tests.support import assert_same_arrays
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 
@@ -25,6 +26,12 @@ def test_a_format_1_run_resumes_from_step_3_to_where_it_once_ended(tmp_path):
     run = kvlab.fit(FORMAT_1 / "config.yaml", FORMAT_1 / "text.txt", out=out)
     assert run.val_loss == pytest.approx(5.658629, abs=1e-3)
     assert (out / "metrics.jsonl").read_text().splitlines()[:3] == first_rows
+
+
+def test_a_format_2_checkpoint_holds_the_weights_that_it_was_saved_from():
+    """It is format 1's mixture, loaded and saved again."""
+    expected = kvlab.load(FORMAT_1 / "routes" / "mixture", "float32")
+    assert_same_arrays(kvlab.load(FORMAT_1.parent / "format-2" / "mixture", "float32"), expected)
 
 
 def test_a_format_1_predictor_fits_its_model_and_rates_as_when_written():

@@ -8,6 +8,7 @@ import pytest
 import kvlab
 from kvlab.checkpoints.store import Checkpoints
 from tests.pods.support import finish, logged, saved_steps, start, wait_for
+from tests.support import random_model
 
 pytestmark = pytest.mark.pods
 
@@ -45,3 +46,13 @@ def test_a_run_that_meets_every_mishap_ends_bit_for_bit_the_same(job, tmp_path):
     first, second = (Checkpoints(run).at(120).description["checksums"] for run in (out, unbroken))
     assert first == second  # of the weights and of the optimiser
     assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["100", "120"]
+
+
+def test_a_damaged_checkpoint_gives_a_message_and_no_traceback(tmp_path):
+    kvlab.save(random_model(kvlab.preset("tiny")), tmp_path)
+    for path in tmp_path.glob("checkpoints/0/weights/ocdbt.process_0/d/*"):
+        path.write_bytes(path.read_bytes()[:100])
+    command = ("-m", "kvlab", "generate", "--model", tmp_path, "--prompt", "Hello")
+    errors = finish(start(*command), status=2)[1]
+    assert "is damaged" in errors
+    assert "Traceback" not in errors

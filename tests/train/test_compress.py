@@ -97,6 +97,16 @@ def test_distilling_lowers_the_kl_trains_only_attention_and_resumes(
     assert_same_arrays(compress(folder, **options).model, distilled.model)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Orbax's reads
+def test_a_damaged_result_is_made_again_and_kept(folder, tmp_path, capsys):
+    first = compress(folder, cache_ratio=0.5, out=tmp_path)
+    (tmp_path / "checkpoints/0/weights/manifest.ocdbt").unlink()
+    compress(folder, cache_ratio=0.5, out=tmp_path, progress=True)
+    assert_same_arrays(kvlab.load(tmp_path), first.model)
+    assert len(list(tmp_path.glob("checkpoints/damaged-0-*"))) == 1
+    assert "Converting 1/1" in capsys.readouterr().err
+
+
 def test_linear_layers_are_left_and_named(folder):
     source = random_model(
         trainable_config(num_layers=2, attention=["gdn", "mha"], dtype="bfloat16")

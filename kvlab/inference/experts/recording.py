@@ -61,7 +61,9 @@ def record_routes(
     mixtures(model)
     predictor = None if route_predictor is None else predictor_for(model, route_predictor)
     encoded = [encode(model, x, raw) for x in ([prompts] if isinstance(prompts, str) else prompts)]
-    outputs = generate(model, encoded, expert_slots=expert_slots, **options).outputs
+    outputs = generate(
+        model, encoded, expert_slots=expert_slots, progress=progress, **options
+    ).outputs
     texts = [np.r_[x, output.tokens[:-1]] for x, output in zip(encoded, outputs, strict=True)]
     trace = read_all_routes(model, texts, list(map(len, encoded)), experts, progress)
     trace = with_predictions(trace, model, predictor, progress) if predictor else trace
