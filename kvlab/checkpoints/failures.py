@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import re
 import sys
 import traceback
@@ -109,4 +110,8 @@ def _silence_abandoned_reads() -> None:
         if not (from_orbax or str(unraisable.exc_value) == "Event loop is closed"):
             report(unraisable)
 
+    def is_another_task(record: logging.LogRecord) -> bool:
+        return not re.search("orbax|OCDBT|tensorstore", f"{record.getMessage()} {record.exc_info}")
+
     sys.unraisablehook = hook
+    logging.getLogger("asyncio").addFilter(is_another_task)

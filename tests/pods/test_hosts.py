@@ -98,7 +98,7 @@ def test_four_hosts_read_disjoint_rows_of_a_prime_number_of_records(job, tmp_pat
     data.write_text(
         "".join(json.dumps({"text": f"Record {n:03} of many"}) + "\n" for n in range(101))
     )
-    command = ("-c", SPY, *job[2:], "--data", data, "--steps", 25, "--out", tmp_path / "run")
+    command = ("-c", SPY, *job[2:4], "--data", data, "--steps", 25, "--out", tmp_path / "run")
     errors = [finish(host)[1].splitlines() for host in start_hosts(4, *command)]
     rows = [[line for line in lines if line.startswith("row ")] for lines in errors]
     assert [len(host) for host in rows] == [25] * 4

@@ -53,7 +53,8 @@ def test_the_command_writes_an_ordinary_run_and_leaves_the_source_alone(folder, 
     assert (out / "ranks.png").exists()
     assert run_json(capsys, *command) == result
     assert "holds a different run" in run(capsys, *command, "--steps", 2, status=2).err
-    assert "Choose another --out" in run(capsys, *command, "--out", folder / "source", status=2).err
+    onto_the_source = [folder / "source" if x == out else x for x in command]
+    assert "Choose another --out" in run(capsys, *onto_the_source, status=2).err
     assert files_in(folder) == before
     kept = kvlab.generate(model, ["Line 1 says"], policy=kvlab.H2O(budget=8), max_new_tokens=9)
     assert kept.peak_cache_tokens == 8
