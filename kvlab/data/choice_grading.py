@@ -51,11 +51,12 @@ def chosen_letter(
 
 
 def plain_text(text: str) -> str:
-    """Removes LaTeX and Markdown formatting."""
-    styles = r"\\(?:text\w*|math\w+|boxed|fbox|mbox|bf|rm|left|right|displaystyle)\b"
-    text = re.sub(r"\\[,;:! ]|\\q?quad\b|~", " ", unicodedata.normalize("NFKC", text))
+    """Removes LaTeX, Markdown and HTML formatting."""
+    styles = r"</?(?:b|i|em|strong)>|"
+    styles += r"\\(?:text\w*|math\w+|boxed|fbox|mbox|bf|rm|left|right|displaystyle)\b"
+    text = re.sub(r"\\[,;:! ]|\\q?quad\b|~|&nbsp;", " ", unicodedata.normalize("NFKC", text))
     text = re.sub(rf"{styles}|\\[()\[\]]|[*${{}}`\"“”]|(?<!\w)_+|_+(?!\w)|(?m:^[ \t]*#+)", "", text)
-    text = re.sub(r"[\[【(]+ ?([A-Za-z]) ?[\]】)]+|(?<!\w)'([A-Z])'", r"(\1\2)", text)
+    text = re.sub(r"[\[【(]{1,2} ?([A-Za-z]) ?[\]】)]{1,2}|(?<!\w)'([A-Z])'", r"(\1\2)", text)
     return re.sub(r" ?\n ?", "\n", re.sub(r"[^\S\n]+", " ", text)).strip()
 
 

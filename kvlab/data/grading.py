@@ -75,6 +75,8 @@ def _after_hashes(text: str) -> str | None:
 def _is_words(gold: str) -> bool:
     """math-verify would read words as products of letters, and so accept their anagrams."""
     text = re.sub(r"\\text\w*\{([^{}]*)\}", r"\1", gold)
+    if text in ("inf", "infinity"):
+        return False
     is_text = re.fullmatch(r"[^\W\d_]+(?:[ '][^\W\d_]+)*\.?", text) and len(text) > 2
     return bool(is_text and notation.standard(text) == text) or text.lower() in _TRUTH_VALUES
 

@@ -34,6 +34,7 @@ class Row:
     references: Sequence[str] = ()
     any_reference: bool = False
     answer_prefix: str = ""
+    has_context: bool = False
 
 
 def read_row(fields: Mapping[str, Any], shuffler: random.Random) -> Row:
@@ -41,7 +42,8 @@ def read_row(fields: Mapping[str, Any], shuffler: random.Random) -> Row:
     if isinstance(nested := fields.get("question"), dict) and "stem" in nested:  # ARC's own files
         fields = {**fields, "question": nested["stem"], "choices": nested.get("choices")}
     question = _question(fields)
-    contexts = [x for x in (_context(fields, name) for name in _CONTEXTS) if x not in question]
+    contexts = [_context(fields, name) for name in _CONTEXTS]
+    has_context, contexts = any(contexts), [x for x in contexts if x not in question]
     text, prefix = "\n\n".join([*contexts, question]), as_text(fields.get("answer_prefix"))
     name = next((x for x in (*_ANSWERS, *_KEYS) if as_text(fields.get(x))), "answer")
     found: dict[str, Any] = {"gold": None}
@@ -63,7 +65,7 @@ def read_row(fields: Mapping[str, Any], shuffler: random.Random) -> Row:
         raise KvlabError("the problem is not valid Unicode. Save the file as UTF-8.")
     known = {name, "answer_prefix", *LIST_FIELDS, *_CONTEXTS}
     unused = [x for x, value in fields.items() if x not in known and _is_left_out(x, value, text)]
-    return Row(text, unused=unused, answer_prefix=prefix, **found)
+    return Row(text, unused=unused, answer_prefix=prefix, has_context=has_context, **found)
 
 
 def _question(fields: Mapping[str, Any]) -> str:

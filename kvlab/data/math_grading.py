@@ -17,6 +17,15 @@ _DIGITS = 60  # to which irrational values are computed
 _ABSOLUTE_ERROR, _RELATIVE_ERROR, _LEAST_DIGITS = 5e-7, 5e-5, 4
 _FLOAT_DIGITS = 15  # that a 64-bit float holds
 
+_STRUCTURE = r"[|<>^_+/]|\\(?!text|math|mbox)[a-z]"  # anything but a number and its label
+# math-verify drops a number's base, a.m. or p.m., a unit and its power, and words of scale.
+_DROPPED = (
+    r"\d\}?_\{?(\d+)",
+    r"\d(?:\W|text|mathrm|mbox)*([ap]m|[mck]?m|[mk]?g|m?s|h)\b",
+    r"(?:cm|inches|[ {]m|ft|units)\}?\^\{?(\d)",
+    notation.SCALE_WORD,
+)
+
 
 class _Value(NamedTuple):
     number: Any
@@ -25,19 +34,22 @@ class _Value(NamedTuple):
 
 def same_math(gold: str, given: str, is_prose: bool = False) -> bool:
     """With `is_prose`, math-verify finds the answer within `given`."""
-    ambiguous = notation.may_hold_eulers_number(gold) or notation.may_hold_eulers_number(given)
+    ambiguous = notation.is_ambiguous(gold) or notation.is_ambiguous(given)
     return any(
-        _same(notation.standard(form, reading), notation.standard(given, reading), is_prose)
-        for form in {gold, _without_float_noise(gold)}
-        for reading in ([True, False] if ambiguous else [True])
+        _same(notation.standard(form, literally), notation.standard(given, literally), is_prose)
+        for form in {gold, _as_meant(gold)}
+        for literally in {False, ambiguous}
     )
 
 
 def _same(gold: str, given: str, is_prose: bool) -> bool:
     if _squeezed(given) == _squeezed(gold):
         return True
-    if all(re.fullmatch(r"0|-?[1-9]\d*", _squeezed(x)) for x in (gold, given)):
+    squeezed = [_squeezed(gold), _squeezed(given)]
+    if all(re.fullmatch(r"0|-?[1-9]\d*", x) for x in squeezed):
         return False
+    if any(re.fullmatch(r"\d+( \d+)+|\d{4}-\d\d-\d\d", x) for x in squeezed):
+        return False  # math-verify would add up the numbers of a list or a date
     if not is_prose and "=" not in gold and _is_equation(given):
         return False  # math-verify would take its right-hand side for the answer
     if not is_prose and any(x and y and x != y for x, y in _dropped_parts(gold, given)):
@@ -45,14 +57,29 @@ def _same(gold: str, given: str, is_prose: bool) -> bool:
     math_verify = import_extra("math_verify", "math")
     # Its time limits use signals, which only the main thread may set.
     seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None
-    given = notation.with_math_delimiters(given) if is_prose else _as_latex(given)
-    parsed = [math_verify.parse(x, parsing_timeout=seconds) for x in (_as_latex(gold), given)]
+    parsed = [_parse(gold, False, seconds), _parse(given, is_prose, seconds)]
     if not all(found and not isinstance(found[0], str) for found in parsed):
         return bool(math_verify.verify(*parsed, timeout_seconds=seconds))  # compares their text
     try:
         return math_verify.utils.timeout(seconds)(_same_parsed)(parsed[0][0], parsed[1][0])
     except (Exception, math_verify.errors.TimeoutException):
         return False  # SymPy raises many kinds of error for an answer that has no value
+
+
+def _parse(text: str, is_prose: bool, seconds: int | None) -> list[Any]:
+    """Returns the SymPy expression, if there is one, and then its text."""
+    import math_verify
+
+    if is_prose:
+        return math_verify.parse(notation.with_math_delimiters(text), parsing_timeout=seconds)
+    text = notation.without_labels(text)
+    if len(re.findall(r"\d+(?:[.,]\d+)*", text)) == 1 and not re.search(_STRUCTURE, text):
+        return math_verify.parse(_as_latex(text), parsing_timeout=seconds)
+    # Otherwise LaTeX that does not parse would be taken for any one number in it.
+    only_latex = [math_verify.LatexExtractionConfig()]
+    return math_verify.parse(
+        _as_latex(text), only_latex, extraction_mode="first_match", parsing_timeout=seconds
+    )
 
 
 def _same_parsed(gold: Any, given: Any) -> bool:
@@ -120,7 +147,7 @@ def _same_value(gold: _Value, given: _Value) -> bool:
     difference = gold.number - given.number
     error, size = abs(difference.n(_DIGITS)), abs(gold.number.n(_DIGITS))
     if not difference.is_Rational and error <= (size or 1) / 10 ** (_DIGITS - 10):
-        return True
+        return difference.equals(0) is not False  # None where SymPy finds no digit but no proof
     if error > _ABSOLUTE_ERROR or error > size * _RELATIVE_ERROR:
         return False
     if given.is_decimal and gold.is_decimal:  # only a stored float stands for a longer number
@@ -148,20 +175,16 @@ def _significant_digits(decimal: Any) -> int:
     return len(str(abs(int(decimal * 10 ** _places(decimal))))) if decimal.is_Rational else 0
 
 
-def _without_float_noise(gold: str) -> str:
-    """A JSON file holds 0.1 + 0.2 as 0.30000000000000004."""
+def _as_meant(gold: str) -> str:
+    """Undoes a float's error, as in 0.30000000000000004, and an accountant's trailing minus."""
+    gold = re.sub(r"^([\d,.]+)-$", r"-\1", gold)
     is_float = re.fullmatch(r"-?\d{1,9}\.\d+(e-\d+)?", gold) and repr(float(gold)) == gold
     return format(float(gold), f".{_FLOAT_DIGITS}g") if is_float else gold
 
 
-def _dropped_parts(gold: str, given: str) -> list[tuple[list[str], list[str]]]:
-    """Pairs what math-verify ignores in both answers: a base, a unit's power, a.m. or p.m."""
-    patterns = (
-        r"\d\}?_\{?(\d+)",
-        r"(?:cm|inches|[ {]m|ft|units)\}?\^\{?(\d)",
-        r"\d(?:\W|text)*([ap])\.?m\b",
-    )
-    return [(re.findall(x, gold.lower()), re.findall(x, given.lower())) for x in patterns]
+def _dropped_parts(gold: str, given: str) -> list[list[list[str]]]:
+    texts = [text.lower().replace(".m", "m") for text in (gold, given)]
+    return [[re.findall(pattern, text)[-1:] for text in texts] for pattern in _DROPPED]
 
 
 def _is_equation(text: str) -> bool:
@@ -175,6 +198,5 @@ def _squeezed(text: str) -> str:
 
 
 def _as_latex(text: str) -> str:
-    text = re.sub(r"^(?:\s|\\[,; ])+|(?<!\\)\\[,;]\s*$", "", text)
     text = " ".join(text.split())  # math-verify's inline math ends at a line break
     return text if re.search(r"(?<!\\)\$.*(?<!\\)\$", text) else f"${text.removeprefix('$')}$"

@@ -70,12 +70,7 @@ def read_problems(
         seen = [*rows, *stream]  # so that `limit` does not change how an index is read
     letters = resolve_keys({place: row.key for place, row in seen if row.key})
     problems = [_problem(row, letters.get(place, row.gold), instruction) for place, row in rows]
-    if unused := dict.fromkeys(f"`{name}`" for _, row in rows for name in row.unused):
-        logging.getLogger("kvlab").warning(
-            "%s: the text in %s is not used. If the model needs it, name the field `context`, or "
-            "`choices` if it lists options.",
-            *(data, ", ".join(unused)),
-        )
+    _warn_of_missing_text(data, rows)
     _require_gold(data, problems)
     return problems
 
@@ -115,11 +110,12 @@ def _responses(path: str | Path) -> list[str]:
 def _rows(data: str | Path, seed: int) -> Iterator[tuple[str, Row]]:
     path = files.local_path(data, "--data")
     rows, semicolons = read_rows(path, FIELDS), has_semicolons(path, FIELDS)
+    is_spreadsheet = path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
     for index, (place, fields) in enumerate(rows):
         try:
             row = read_row(fields, random.Random(f"{seed} {index}"))
-            if semicolons and not row.options:
-                _check_number(str(fields.get("answer", row.gold)).strip())
+            if is_spreadsheet and not row.options:
+                _check_number(str(fields.get("answer", row.gold)).strip(), semicolons)
         except KvlabError as error:
             raise KvlabError(f"{data}, {place}: {error}") from None
         yield f"{data}, {place}", row
@@ -140,6 +136,17 @@ def _problem(row: Row, gold: str | None, instruction: str | None) -> Problem:
     )
 
 
+def _warn_of_missing_text(data: str | Path, rows: Sequence[tuple[str, Row]]) -> None:
+    warn = logging.getLogger("kvlab").warning
+    if unused := ", ".join(dict.fromkeys(f"`{name}`" for _, row in rows for name in row.unused)):
+        warn(
+            f"{data}: the text in {unused} is not used. If the model needs it, name the field "
+            "`context`, or `choices` if it lists options."
+        )
+    if 0 < len(bare := [place for place, row in rows if not row.has_context]) < len(rows):
+        warn(f"{bare[0]}: no context, unlike other rows. {len(bare)} of {len(rows)} have none.")
+
+
 def _require_gold(data: str | Path, problems: Sequence[Problem]) -> None:
     if not any(problem.gold for problem in problems):
         raise KvlabError(
@@ -148,9 +155,14 @@ def _require_gold(data: str | Path, problems: Sequence[Problem]) -> None:
         )
 
 
-def _check_number(answer: str) -> None:
+def _check_number(answer: str, semicolons: bool) -> None:
+    if re.fullmatch(r"\(\$?(\d+(\.\d+)?|\d{1,3}(,\d{3})+\.\d+)\)", answer):
+        raise KvlabError(
+            f"the answer {answer!r} may be a negative number in accounting format. Write it with "
+            "a minus sign, or between dollar signs if the parentheses belong to it."
+        )
     continental = r"-?(\d+,\d+|[1-9]\d{0,2}(\.\d{3})+(,\d+)?)([eE][-+]?\d+|\s?%)?"
-    if re.fullmatch(continental, answer):
+    if semicolons and re.fullmatch(continental, answer):
         raise KvlabError(
             f"in a file with semicolons, the answer {answer!r} may have a decimal comma or a "
             "thousands point. Save it with commas between the fields, and a decimal point."

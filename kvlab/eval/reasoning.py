@@ -93,7 +93,8 @@ def reasoning(
     assert model is not None
     sets, out = read_sets(sources, "test", limit, seed, instruction), out and files.as_path(out)
     model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
-    lengths = [len(x) for y in sets for x in encode_problems(model, y.problems, raw, progress)]
+    every = [problem for x in sets for problem in x.problems]
+    lengths = [*map(len, encode_problems(model, every, raw, progress, "Checking prompts"))]
     for chosen in policies:  # all before any runs
         budgeted.check_policy(model, chosen, lengths)
         if chosen:

@@ -45,11 +45,15 @@ def first_day(folder: Path) -> AbstractContextManager[None]:
 
 
 def encode_problems(
-    model: Decoder, problems: Sequence[Problem], raw: bool, progress: bool
+    model: Decoder,
+    problems: Sequence[Problem],
+    raw: bool,
+    progress: bool,
+    label: str = "Tokenising",
 ) -> list[np.ndarray]:
     """Returns each problem's prompt as token ids."""
     prompts = []
-    with progress_bar("Tokenising", len(problems), progress) as show:
+    with progress_bar(label, len(problems), progress) as show:
         for problem in problems:
             tokens = encode(model, problem.prompt, raw)
             # In a template that opens the thinking, an answer prefix stays in the user's turn.

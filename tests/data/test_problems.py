@@ -203,9 +203,15 @@ def test_long_text_that_is_not_used_is_named_once(tmp_path, caplog):
     assert "the text in `background`, `x` is not used" in message
 
 
+def test_a_row_that_lacks_the_context_of_the_others_is_named(tmp_path, caplog):
+    read(tmp_path / "a.jsonl", [{"context": x, "question": "?", "answer": 1} for x in ("x", None)])
+    assert "line 2: no context, unlike other rows" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
+        ({"question": "?", "answer": "(1,250.50)"}, "line 2: .* accounting format"),
         ({"question": " ", "answer": 1}, "line 2: `question` is empty. Fill it in"),
         ({"task": "What?", "answer": 1}, "line 2: no `problem` or `question` text"),
         ({"question": "?", "choices": "a or b", "answer": "A"}, "`choices` must be a list"),

@@ -47,3 +47,9 @@ def test_a_template_file_wins_over_the_config(tmp_path):
 def test_a_failing_template_is_named(tmp_path, template, message):
     with pytest.raises(kvlab.KvlabError, match=message):
         encode(model_with(tmp_path, template), "hello", raw=False)
+
+
+def test_a_templates_arguments_reach_it(tmp_path):
+    model = model_with(tmp_path, "{{ 'again' if enable_thinking is false else 'hello' }}")
+    model.tokenizer = model.tokenizer.with_options(chat_template_args={"enable_thinking": False})
+    assert encode(model, "hello", raw=False).tolist() == [4]

@@ -1,5 +1,6 @@
 """From problems to a predictor to an evaluation."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import kvlab
+from kvlab.data.problems import read_problems
 from kvlab.data.tokenizers import load_tokenizer
 from kvlab.inference import answering
 from kvlab.inference.generation import Generation
@@ -167,3 +169,79 @@ def test_saved_answers_keep_their_date_and_belong_to_their_tokenizer():
     write_word_tokenizer(Path("model"), WORDS, chat_template="1")
     with pytest.raises(kvlab.KvlabError, match="tokenizer is"):
         kvlab.reasoning("model", "problems.jsonl", limit=3, **options)
+
+
+@pytest.mark.usefixtures("workplace")
+def test_stored_answers_are_graded_again_on_resuming(monkeypatch):
+    write_lines("small.jsonl", [{"problem": "2", "answer": x} for x in (0.00001, "1 1/2", 5e-7)])
+    options = {"max_new_tokens": 8, "instruction": "", "out": "out"}
+    kvlab.reasoning("model", "small.jsonl", **options)
+    (log,) = Path("out").glob("small.jsonl-01e8c791/full.jsonl")  # as format 1 names it
+    stale = [("0.00001", False), ("1.5", False), ("0.0000001", True)]
+    rows = zip(map(json.loads, log.read_text().splitlines()), stale, strict=True)
+    write_lines(log, [row | {"response": rf"\boxed{{{x}}}", "correct": y} for row, (x, y) in rows])
+    monkeypatch.setattr(answering, "generate", None)
+    assert kvlab.reasoning("model", "small.jsonl", **options).accuracy == pytest.approx(2 / 3)
+    assert [json.loads(x)["correct"] for x in log.read_text().splitlines()] == [True, True, False]
+
+
+@pytest.mark.usefixtures("workplace")
+def test_several_files_share_one_file_of_responses():
+    lines = Path("problems.jsonl").read_text().splitlines(keepends=True)
+    Path("a.jsonl").write_text("".join(lines[:10]))
+    Path("b.jsonl").write_text("".join(lines[10:]))
+    data, options = ["a.jsonl", "b.jsonl"], {"responses": "given.jsonl", "instruction": ""}
+    scores = kvlab.reasoning(None, data, limit=5, **options).scores
+    assert [(x.data, x.accuracy) for x in scores] == [("a.jsonl", 3 / 4), ("b.jsonl", 1)]
+    apart = kvlab.train_dynts("model", data, "apart", epochs=1, **options)
+    joined = kvlab.train_dynts("model", "problems.jsonl", "joined", epochs=1, **options)
+    assert apart == dataclasses.replace(joined, out=apart.out)
+    with pytest.raises(kvlab.KvlabError, match="hold the same problems"):
+        kvlab.train_dynts("model", ["a.jsonl", "./a.jsonl"], "twice", **options)
+    with pytest.raises(kvlab.KvlabError, match=r"24 responses for 10 \+ 24 problems"):
+        kvlab.reasoning(None, ["a.jsonl", "problems.jsonl"], **options)
+
+
+@pytest.mark.usefixtures("workplace")
+def test_a_larger_limit_samples_only_the_new_problems_of_each_file(monkeypatch):
+    for name, numbers in {"a.jsonl": (1, 2), "b.jsonl": (3, 4)}.items():
+        write_lines(name, [{"problem": str(n), "answer": n} for n in numbers])
+    asked = []
+
+    def repeat_the_question(model, prompts, **_):
+        asked.extend(WORDS[x[0]] for x in prompts)
+        answers = [[5, 6, 7, WORDS.index("</think>"), int(x[0]), 0] for x in prompts]
+        outputs = [Output(model.tokenizer.decode(x[:-1]), x, "stop") for x in answers]
+        return Generation(outputs, 1, 1, 1, 1)
+
+    monkeypatch.setattr(answering, "generate", repeat_the_question)
+    for limit in (1, 2):
+        options = {"limit": limit, "instruction": "", "epochs": 1}
+        result = kvlab.train_dynts("model", ["a.jsonl", "b.jsonl"], "out", **options)
+    assert (asked, result.usable_traces) == (["1", "3", "2", "4"], 4)
+
+
+@pytest.mark.usefixtures("workplace")
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (None, "1 2 3"),
+        ("{{ messages[0].content }} 9", "1 2 9 3"),
+        ("{{ messages[0].content }} 9 <think>", "1 2 3 9 <think>"),
+    ],
+)
+def test_an_answer_prefix_opens_the_models_turn(template, expected):
+    words = [*WORDS[:-1], "<think>"]
+    write_word_tokenizer(Path("model"), words, chat_template=template and f"{template} ")
+    write_lines("a.jsonl", [{"context": "1", "question": "2", "answer_prefix": "3", "answer": [4]}])
+    problems = read_problems("a.jsonl", "test", None, 0, None)
+    (tokens,) = answering.encode_problems(kvlab.load("model"), problems, False, False)
+    assert " ".join(words[x] for x in tokens) == expected
+
+
+@pytest.mark.usefixtures("workplace")
+@pytest.mark.parametrize("flag", ["data", "responses"])
+def test_a_url_as_input_is_refused(flag):
+    paths = {"data": "problems.jsonl", "responses": "given.jsonl", flag: "s3://bucket/a.jsonl"}
+    with pytest.raises(kvlab.KvlabError, match=f"--{flag} must be on a local disk"):
+        kvlab.reasoning(None, **paths)
