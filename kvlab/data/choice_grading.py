@@ -10,28 +10,39 @@ from kvlab.data import notation
 _NOUN = r"(?:answer|option|choice|letter)"
 _RIGHT = r"(?:correct|right|best|final|closest|most \w+)"
 _ADVERBS = r"(?:(?:\w+ly|therefore|thus|then|hence|indeed|still|also|most|just),? )*"
-_VERB = rf"(?:,? {_ADVERBS}(?:is|(?:would|should|must|will|has to|seems to|appears to) be),?)"
+_BE = r"(?:is|was|(?:would|should|must|will|has to|seems to|appears to) be)"
 _ABOUT = r"(?: (?:here|(?:to|for|among|from|of) [^.\n]{1,60}?))?"
-_JOINT = rf"(?:{_ABOUT}{_VERB}\s*[:=-]?|\s*[:=>-])\s*{_ADVERBS}"
+_JOINT = (
+    rf"(?:(?:{_ABOUT},? {_ADVERBS}{_BE},?|'s)\s*[:=—-]?|\s*[:=>—-])\s*{_ADVERBS}"
+    r"(?:not \(?\w\)?,? but )?"
+)
 _BEFORE_LETTER = rf"(?i:{_NOUN}\s*:?\s*)?"
+_LEAD_IN = rf"(?:corresponds? to|matches|(?:which|that|it) {_BE}|it's|so|thus|therefore|hence),? "
 # What follows one of these is the answer. Those of an earlier pattern outrank those of a later.
 _STATEMENTS = (
-    rf"(?i:(?:\banswer|\b{_RIGHT} (?:{_NOUN}|one|statement)){_JOINT}|答案(?:是|为|选)?\s*:?\s*)",
-    rf"(?i:\b(?:choose|select|pick|go with|going with|opt for) |^(?:option|choice){_JOINT}|故?选)",
-    rf"(?i:\b(?:(?:corresponds? to|matches|which is|that is|it is|it's) {_ADVERBS}|so,? |thus,? "
-    rf"|therefore,? |hence,? |(?=answer ))(?=(?:{_NOUN} |\()?\w\)?(?:[.:]|$| \()))",
+    rf"(?i:\b(?:answer|ans|{_RIGHT} (?:{_NOUN}|one|statement|ending)){_JOINT}"
+    r"|答案(?:是|为|选)?\s*:?\s*)",
+    r"(?i:\b(?:choose|select|pick|go with|going with|opt for|(?:solution|result) is) |故?选"
+    rf"|^(?:option|choice|correct){_JOINT})",
+    rf"(?i:\b(?:{_LEAD_IN}{_ADVERBS}|(?=answer ))"
+    rf"(?=(?:{_NOUN} )?\(?\w\)?(?:[.:]|$| \()|{_NOUN} \(?\w\)?,))",
 )
 _VERDICT = (
     rf"(?<![\w'])(?<! or )(?<!nor )(?<!and )\(?([A-Z])\)?(?:[,:.]? \([^()\n]*\))? (?i:is "
     rf"{_ADVERBS}(?:the (?:only )?(?:{_RIGHT} (?:{_NOUN}|one)|answer)|correct|right))\b(?!\?)"
 )
-# A statement that follows one of these words in its clause is not the response's own choice.
+# A statement that follows one of these phrases is not the response's own choice.
 _DISOWNED = (
     r"(?i)(?:\b(?:if|whether|unless|suppose|assume|assuming|not|never|cannot|wrong|incorrect"
-    r"|tempting|tempted|might|may)|n't)\b[^.,:;!?\n]{0,30}$"
+    r"|tempting|tempted|might|may)|n't)(?: (?:think|believe|say|sure|mean|that|the|to|we|I|you"
+    rf"|{_RIGHT}|{_NOUN}))* $"
 )
-# After these words, "A" is a label. Before any other, it is the article.
-_AFTER_LABEL = r"(?:because|since|as|which|given|due|for|based|and|but|so|is|here|with|in|by|or)\b"
+_RETRACTION = r"(?i)\b(?:wait|actually|correction|mistake|final answer)\b"
+# Before these words, "A" is a label. Before any other, it is the article.
+_AFTER_LABEL = (
+    "(?:because|since|as|which|given|due|for|based|according|per|from|and|but|or|so|is|here|with"
+    r"|in|by|rather|instead|not|only|though|although)\b"
+)
 _SECOND_LETTER = (
     rf"\)?(?:,? \(?or (?:\w+ ){{0,2}}\(?[A-Z]\b|\s*(?:,? and |[,/&+]|(?<=\))\s*(?=\()) ?"
     rf"{_BEFORE_LETTER}\(?[A-Z]\b(?!\)? (?!or |and )[a-z]|'))"
@@ -52,7 +63,7 @@ def chosen_letter(
 
 def plain_text(text: str) -> str:
     """Removes LaTeX, Markdown and HTML formatting."""
-    styles = r"</?(?:b|i|em|strong)>|"
+    styles = r"</?(?:b|i|em|strong)>|<\|\w+\|>|"
     styles += r"\\(?:text\w*|math\w+|boxed|fbox|mbox|bf|rm|left|right|displaystyle)\b"
     text = re.sub(r"\\[,;:! ]|\\q?quad\b|~|&nbsp;", " ", unicodedata.normalize("NFKC", text))
     text = re.sub(rf"{styles}|\\[()\[\]]|[*${{}}`\"“”]|(?<!\w)_+|_+(?!\w)|(?m:^[ \t]*#+)", "", text)
@@ -72,8 +83,10 @@ class _Reader:
             last_line = plain_text(response[:end]).rpartition("\n")[2]
             if len(boxes) > 1 and re.search(r"\b[A-Z]\)?,? (?:or|and) \(?[A-Z]\)?$", last_line):
                 yield _NO_SINGLE_CHOICE
+            later = self.stated(plain_text(response[end:]))
+            yield later if re.search(_RETRACTION, response[end:]) else None
             yield self.labelled(plain_text(content))
-            yield self.stated(plain_text(response[end:]))
+            yield later
             yield self.quoted(content)
             yield from (self.labelled(plain_text(content)) for content, _ in boxes[-2::-1])
         plain = plain_text(response)
@@ -105,23 +118,32 @@ class _Reader:
         if strict and re.search(r"(?i)\b(?:incorrect|wrong|not (?:correct|right))\b", text):
             return self.quoted(text)
         follows = r"$|[.):]| \(| -+ |, | because | since " + ("" if strict else r"|[,/]| \w")
-        if re.match(rf"\(?[A-Za-z](?:{follows})", text):
+        if not strict and re.fullmatch(r"[A-Z]( [A-Z])+|([A-Z][.)] .*[,;] )+[A-Z][.)] .*", text):
+            return self.quoted(text) or _NO_SINGLE_CHOICE
+        if re.match(rf"\(?[A-Za-z](?:{follows})", text) or self.with_own_text(text):
             return self.leading(text)
         trailing = not strict and re.fullmatch(r"[^()]+ \(([A-Z])\)", text)  # 17 (B)
         return self.leading(trailing[1]) if trailing else None
+
+    def with_own_text(self, line: str) -> str | None:
+        """Reads a letter beside its option's text, as in "B south" or "south (B)"."""
+        found = re.fullmatch(r"(?P<letter>[A-Z])[ .-](?P<text>.+)", line)
+        found = found or re.fullmatch(r"(?P<text>.+) \((?P<letter>[A-Z])\)\.?", line)
+        return found["letter"] if found and self.quoted(found["text"]) == found["letter"] else None
 
     def leading(self, text: str) -> str | None:
         """Reads the option that `text` starts with, by its letter or its whole text."""
         line = text.partition("\n")[0]
         quoted = self.quoted(line) or self.quoted(re.split(r"[.,] | because | since ", line)[0])
         found = re.match(rf"({_BEFORE_LETTER}\(?)([A-Za-z])(?![A-Za-z\d'^_=]|[.-][a-z]| =)", text)
-        if not found or (letter := found[2].upper()) not in self.letters:
-            return quoted
-        rest, is_marked = text[found.end() :], bool(found[1])
-        if quoted and not is_marked and re.match(r",? \w", rest) and line[2:].strip(". "):
-            is_letter_alone = len(self.texts[ascii_uppercase.index(quoted)]) == 1
-            if not is_letter_alone:
-                return quoted  # "B cells", or "A and B" where that is an option
+        if not found:
+            return quoted or self.with_own_text(line)
+        letter, rest, is_marked = found[2].upper(), text[found.end() :], bool(found[1])
+        if letter not in self.letters:
+            return quoted or (_NO_SINGLE_CHOICE if re.fullmatch(r"\(?[A-Z]\)?\.?", line) else None)
+        is_phrase = quoted and len(self.texts[ascii_uppercase.index(quoted)]) > 1
+        if is_phrase and not is_marked and re.match(r",? \w", rest):
+            return quoted  # "B cells", or "A and B" where that is an option
         if re.match(_SECOND_LETTER, rest):
             return _NO_SINGLE_CHOICE
         following = chr(ord(letter) + 1)
@@ -132,7 +154,7 @@ class _Reader:
         ):
             return None
         is_word = letter in "AI" and re.match(rf" (?!{_AFTER_LABEL})[a-z]", rest)
-        return None if is_word and not is_marked else letter
+        return self.with_own_text(line) if is_word and not is_marked else letter
 
     def quoted(self, text: str) -> str | None:
         text = _comparable(text)

@@ -94,7 +94,8 @@ def _says(gold: str, answer: str, stated: str | None) -> bool:
     """Whether the box, or the clause that gives the answer, is these words and no others."""
     if stated is None:
         clause = re.split(r"(?i)\banswer(?: is:?|:)\s*", plain_text(answer))[-1]
-        clauses = [clause, re.split(r"[.!\n]| because | since ", clause)[0]]
+        inline = re.findall(r"\$([^$]+)\$", answer)[-1:]
+        clauses = [*inline, clause, re.split(r"[.!\n]| because | since ", clause)[0]]
     else:
         clauses = [stated]
     if (truth := _TRUTH_VALUES.get(_words(gold))) is not None:

@@ -17,7 +17,7 @@ _DIGITS = 60  # to which irrational values are computed
 _ABSOLUTE_ERROR, _RELATIVE_ERROR, _LEAST_DIGITS = 5e-7, 5e-5, 4
 _FLOAT_DIGITS = 15  # that a 64-bit float holds
 
-_STRUCTURE = r"[|<>^_+/]|\\(?!text|math|mbox)[a-z]"  # anything but a number and its label
+_STRUCTURE = r"[|<>^_+/]|\d-|\\(?!text|math|mbox)[a-z]"  # anything but a number and its label
 # math-verify drops a number's base, a.m. or p.m., a unit and its power, and words of scale.
 _DROPPED = (
     r"\d\}?_\{?(\d+)",
