@@ -103,15 +103,17 @@ def test_json_past_a_limit(tmp_path, read, value, message):
     ("name", "start", "filler", "read"),
     [
         ("a.jsonl.gz", '{"text": "', "a", documents),
+        ("a.jsonl.gz", '{"text": [', "[], ", documents),
         ("a.json.gz", '[{"text": "', "a", documents),
         ("a.csv.gz", "text\n", "a", documents),
         ("a.csv.gz", 'text,id\n"', "a" * 1023 + "\n", documents),
+        ("a.csv.gz", 'text,id\n"', "a\n", documents),
         ("a.txt.gz", "", " ", documents),
         ("a.txt.gz", "", "a", lambda path: Prompts(prompts=path).read()),
         ("a.yaml", "width: ", "1", kvlab.read_config),
         ("config.json", '{"a": "', "a", files.read_json),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_two_gigabytes_of_gzip_are_refused_unread(tmp_path, name, start, filler, read):
     megabyte = gzip.compress(filler.encode() * (2**20 // len(filler)))

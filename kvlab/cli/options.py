@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from kvlab.configs.limits import check_limit, shown
+from kvlab.configs.limits import check_limit, has_limit, shown
 from kvlab.configs.plugins import import_plugins
 from kvlab.errors import KvlabError
 from kvlab.records import parse_json
@@ -30,8 +30,9 @@ def parse_settings(assignments: list[str] | None, config: str | None = None) -> 
 
     settings = io.parse_overrides(assignments or ())
     for key, value in ((io.stated(config) if config else {}) | settings).items():
-        if isinstance(value, int):
-            check_limit(key, value)
+        for count in value if isinstance(value, list) else [value]:
+            if isinstance(count, int) or (isinstance(count, float) and has_limit(key)):
+                check_limit(key, count)
     return settings
 
 

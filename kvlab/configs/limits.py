@@ -26,11 +26,18 @@ LIMITS = {name: limit for limit, names in _NAMES.items() for name in names}
 _OTHER_COUNTS = 2**63 - 1
 
 
-def check_limit(name: str, count: int) -> None:
+def check_limit(name: str, count: float) -> None:
     """Refuses a count past its limit. `name` is an argument, a flag or a dotted setting."""
-    limit = LIMITS.get(name.rpartition(".")[2].lstrip("-").replace("-", "_"), _OTHER_COUNTS)
-    if count > limit:
+    if count > (limit := LIMITS.get(_bare(name), _OTHER_COUNTS)):
         raise KvlabError(f"{name} is {shown(count)}, and the limit is {limit:,}. Lower it.")
+
+
+def has_limit(name: str) -> bool:
+    return _bare(name) in LIMITS
+
+
+def _bare(name: str) -> str:
+    return name.rpartition(".")[2].lstrip("-").replace("-", "_")
 
 
 def ambiguous_count(text: str) -> str | None:

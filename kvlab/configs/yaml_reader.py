@@ -122,7 +122,7 @@ class _Builder:
 
     def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         """Returns a mapping's own entries, over those that `<<` merges in."""
-        own = {}
+        own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for key, value in node.value:
             self._visit(key, depth + 1)
             if not isinstance(key, yaml.ScalarNode):

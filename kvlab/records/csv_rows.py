@@ -12,6 +12,7 @@ from kvlab.records.fields import Rows, check_distinct, field_name
 from kvlab.text_files import LONGEST_LINE, read_lines, too_long
 
 _LONGEST_TITLE = 20  # lines above a header
+_MOST_LINES = 250_000  # in one record
 _LONGEST_HEADER = 1 << 16  # characters of a line in which to look for the header's names
 
 
@@ -55,6 +56,8 @@ def _records(
         for line in lines:
             if (size := size + len(line)) > LONGEST_LINE + 1:
                 raise too_long(path, first)
+            if len(held) == _MOST_LINES:
+                raise csv.Error(f"the record is past the limit of {_MOST_LINES:,} lines")
             held.append(line)
             yield line
 

@@ -46,7 +46,7 @@ def _values(stream: "_Stream") -> Rows:
     """Yields the values at the top level, or the items of the arrays there."""
     while stream.peek():
         if not stream.accept("["):
-            yield f"line {stream.line}", stream.value()
+            yield f"line {stream.line}", stream.value(whole_line=True)
             continue
         for number in itertools.count(1):
             if stream.accept("]"):
@@ -86,7 +86,7 @@ class _Stream:
         self._at += found
         return found
 
-    def value(self) -> Any:
+    def value(self, whole_line: bool = False) -> Any:
         self.peek()
         while True:
             try:
@@ -95,7 +95,8 @@ class _Stream:
                 break
             except json.JSONDecodeError as error:
                 near_end = error.pos + _LONGEST_LITERAL >= len(self._text)
-                if not ((near_end or error.msg.startswith("Unterm")) and self._read_more()):
+                may_go_on = near_end or error.msg.startswith("Unterminated string")
+                if not (may_go_on and self._read_more(whole_line)):
                     last = min(error.pos, len(self._text.rstrip()))
                     later = self._text.count("\n", self._at, last)
                     where = f", on line {self.line + later}" if later else ""
@@ -114,15 +115,21 @@ class _Stream:
         self.line += self._text.count("\n", self._at, index)
         self._at = index
 
-    def _read_more(self) -> bool:
-        """Multiplies the unparsed text, so that a long record is parsed only a few times."""
+    def _read_more(self, whole_line: bool = False) -> bool:
+        """Multiplies the unparsed text, so that a long record is parsed only a few times.
+
+        With `whole_line` it reads on to a line's end, and refuses a long line without parsing it.
+        """
         parts = [self._text[self._at :]]
-        if (size := len(parts[0])) > LONGEST_LINE:
+        size, open_line = len(parts[0]), whole_line and "\n" not in parts[0]
+        if size > LONGEST_LINE:
             raise too_long(self._path, self.line)
         target = min(8 * size, LONGEST_LINE)
-        while size <= target and (block := next(self._blocks, "")):
+        while (size <= target or open_line) and (block := next(self._blocks, "")):
             parts.append(block)
-            size += len(block)
+            size, open_line = size + len(block), open_line and "\n" not in block
+            if open_line and size > LONGEST_LINE:
+                raise too_long(self._path, self.line)
         if len(parts) > 1:
             self._text, self._at = "".join(parts), 0
         return len(parts) > 1
