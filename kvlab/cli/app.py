@@ -10,6 +10,7 @@ import typer
 from kvlab.cli.command import Command
 from kvlab.cli.compare import compare
 from kvlab.cli.compress import compress
+from kvlab.cli.devices import devices
 from kvlab.cli.export import export
 from kvlab.cli.generate import generate
 from kvlab.cli.groups import with_groups
@@ -51,6 +52,7 @@ app = _group(
     replay_routes,
     export,
     plan,
+    devices,
 )
 app.add_typer(_group("Measure a model.", perplexity, reasoning, recall), name="eval")
 

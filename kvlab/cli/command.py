@@ -29,7 +29,8 @@ class Command(TyperCommand):
         return rest
 
     def invoke(self, ctx: Any) -> Any:
-        previous = command_flags.set(frozenset(x for flag in self.params for x in flag.opts))
+        names = (name for flag in self.params for name in (*flag.opts, *flag.secondary_opts))
+        previous = command_flags.set(frozenset(names))
         try:
             return super().invoke(ctx)
         except RuntimeError as error:

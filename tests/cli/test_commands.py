@@ -88,3 +88,16 @@ def test_help_imports_nothing_heavy():
     code = "import sys, kvlab.cli.app; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"jax", "flax", "numpy", "pydantic", "matplotlib"} & set(modules)
+
+
+def test_every_data_is_trained_on_and_scored(capsys):
+    Path("more.jsonl").write_text('{\n  "text": "ten bytes."\n}\n')
+    both = ("--data", "text.txt", "--data", "more.jsonl")
+    run(capsys, "train", "small.yaml", *both, "--out", "out")
+    assert (
+        "different run"
+        in run(capsys, "train", "small.yaml", *both[:2], "--out", "out", status=2).err
+    )
+    score = ("eval", "perplexity", "--model", "out", "--context", 16)
+    alone, together = (run_json(capsys, *score, *data)["tokens"] for data in (both[:2], both))
+    assert together - alone == 9
