@@ -34,6 +34,7 @@ class Key(NamedTuple):
     answer: str
     readings: dict[str, int]  # the option that it names under each reading that fits
     convention: str | None  # the reading that the layout is known to use
+    layout: tuple[str, str]  # the fields of the answer and of the options
 
     def is_label(self) -> bool:
         return _LABEL in self.readings and len(set(self.readings.values())) == 1
@@ -140,7 +141,7 @@ def read_key(field: str, stored: Any, options: Options) -> Key:
     is_index = not isinstance(stored, str) and options.are_strings
     if convention in readings and (is_index or field != "answer"):
         readings.pop(_TEXT, None)
-    return Key(answer, readings, convention)
+    return Key(answer, readings, convention, (field, options.fields[0]))
 
 
 def _convention(field: str, options: Options) -> str | None:
@@ -153,7 +154,14 @@ def _convention(field: str, options: Options) -> str | None:
 
 
 def resolve_keys(keys: Mapping[str, Key]) -> dict[str, str]:
-    """Returns each row's letter, by the one reading that fits all rows. Both are by place."""
+    """Returns each row's letter by its place. One reading must fit all rows of a layout."""
+    letters = {}
+    for layout in dict.fromkeys(key.layout for key in keys.values()):
+        letters |= _resolve({place: key for place, key in keys.items() if key.layout == layout})
+    return letters
+
+
+def _resolve(keys: Mapping[str, Key]) -> dict[str, str]:
     fitting = [_LABEL, _TEXT, _FROM_0, _FROM_1]
     for place, key in keys.items():
         if not (still := [reading for reading in fitting if reading in key.readings]):

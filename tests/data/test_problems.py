@@ -161,6 +161,12 @@ def test_the_whole_file_decides_how_answers_name_options(tmp_path, field, texts,
             read(path, rows)
 
 
+def test_each_layout_in_a_file_has_its_own_reading(tmp_path):
+    rows = [columns("choice_{}") | {"answer": "B"}, {"choices": SHEDS, "answer": 2}]
+    problems = read(tmp_path / "a.jsonl", [{"question": "?"} | row for row in rows])
+    assert [x.gold for x in problems] == ["B", "C"]
+
+
 def test_svamps_body_comes_before_its_question(tmp_path):
     row = {"Body": "Al has 3 figs.", "Question": "How many?", "Equation": "( 3.0 )", "Answer": 3.0}
     assert read(tmp_path / "a.json", [row]) == [Problem("Al has 3 figs.\n\nHow many?", "3")]
