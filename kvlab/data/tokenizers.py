@@ -14,7 +14,7 @@ import numpy as np
 
 from kvlab.data import chat, hub
 from kvlab.data.special_tokens import config_tokens, has_default, merged_settings, named_tokens
-from kvlab.errors import KvlabError
+from kvlab.errors import KvlabError, advice
 from kvlab.files import local_path, read_json
 from kvlab.text_files import read_text
 
@@ -186,9 +186,12 @@ class HuggingFaceTokenizer:
         if has_bos and self.stated_add_bos == (not opening):
             logging.getLogger("kvlab").warning(
                 "tokenizer_config.json has add_bos_token = %s, but tokenizer.json adds %s BOS "
-                "token. kvlab follows tokenizer.json, as transformers 5 does. Choose with "
-                "--add-bos-token or --no-add-bos-token (add_bos_token= in Python and lm-eval).",
+                "token. kvlab follows tokenizer.json, as transformers 5 does. %s",
                 *(("false", "a") if opening else ("true", "no")),
+                advice(
+                    "choose with --add-bos-token or --no-add-bos-token",
+                    "set add_bos_token= in Python or lm-eval",
+                ),
             )
         return opening
 

@@ -275,7 +275,8 @@ class KvlabLM(TemplateLM):
                 batch_size=self.batch_size,
                 **self._options | settings,
             )
-            return [postprocess_generated_text(self._answer(x), stop, None) for x in result.outputs]
+            answers = map(self._answer, result.outputs)
+            return [postprocess_generated_text(x, [*stop, *early], None) for x in answers]
 
         return self._in_batches("Generating", run, {i: len(x) for i, x in prompts.items()}, show)
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from kvlab import display
 from kvlab.configs.fields import check_count, check_counts, check_seed
+from kvlab.configs.limits import check_limit
 from kvlab.data import recall as token_tasks
 from kvlab.data import ruler
 from kvlab.errors import KvlabError, unknown
@@ -73,6 +74,7 @@ def recall(
     lengths = list(dict.fromkeys(np.atleast_1d(lengths).tolist()))
     for length in lengths or [0]:
         check_count("Each length", length, least=token_tasks.SHORTEST)
+        check_limit("lengths", length)
     check_counts(samples=samples, batch_size=batch_size, prefill_chunk=prefill_chunk)
     check_seed(seed)
     model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
