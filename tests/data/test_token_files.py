@@ -14,7 +14,7 @@ from kvlab.data.sources import find_source
 from kvlab.data.tokenizers import load_tokenizer
 from kvlab.files import cache_folder
 from tests.data.tokenizer_cases import BOS, EOS, write_tokenizer
-from tests.support import TEXT, trainable_config, write_word_tokenizer
+from tests.support import TEXT, assert_same_arrays, trainable_config, write_word_tokenizer
 
 CONFIG = trainable_config()
 
@@ -154,3 +154,20 @@ def test_a_run_begun_on_doubled_tokens_keeps_them_with_a_warning(tmp_path, caplo
     assert first_document(open_files(tmp_path, tokenizer, data_hash)) == [BOS, BOS, ok, EOS, EOS]
     assert "keeps those tokens" in caplog.text
     assert first_document(open_files(tmp_path, tokenizer, "another run")) == [BOS, ok, EOS]
+
+
+def test_fit_resumes_a_run_begun_on_doubled_tokens(tmp_path, monkeypatch, caplog):
+    tokenizer = write_tokenizer(tmp_path / "words", "gpt2")
+    write_documents(tmp_path, "<s>the ok</s>")
+    cache_in_format_1(tmp_path, tokenizer)
+
+    def fit():
+        options = {"tokenizer": str(tmp_path / "words"), "out": tmp_path / "run", "progress": False}
+        return kvlab.fit(CONFIG, tmp_path / "data.jsonl", **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(token_files, "_bring_up_to_date", lambda *_: None)
+        whole = fit()
+    shutil.rmtree(tmp_path / "run" / "checkpoints" / "6")
+    assert_same_arrays(fit().model, whole.model)
+    assert "keeps those tokens" in caplog.text

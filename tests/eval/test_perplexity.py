@@ -7,6 +7,7 @@ import pytest
 import kvlab
 from kvlab.eval.perplexity import window_losses
 from kvlab.model.decoder import abstract_model
+from tests.data.tokenizer_cases import write_tokenizer
 from tests.support import TEXT, forward, random_model, small_config
 
 DOCUMENTS = [TEXT[:75], "x", TEXT[200:233]]  # windows of 32, 32, 11; 1; 32, 1
@@ -90,3 +91,10 @@ def test_scoring_past_the_models_context_is_reported(caplog, settings, text, war
     model = random_model(small_config(vocab_size=257, num_layers=1, **settings))
     kvlab.perplexity(model, [text], context=64)
     assert ("past the model's context of 32" in caplog.text) == warns
+
+
+def test_a_text_that_starts_with_bos_scores_as_one_that_does_not(tmp_path):
+    tokenizer = write_tokenizer(tmp_path, "gpt2")
+    model = kvlab.build(small_config(vocab_size=300, num_layers=1), tokenizer=tokenizer)
+    found = kvlab.perplexity(model, ["<s>the ok"])
+    assert (found, found.tokens) == (kvlab.perplexity(model, ["the ok"]), 2)

@@ -113,3 +113,8 @@ def test_a_question_is_fitted_to_learned_positions():
     model = kvlab.build(kvlab.preset("tiny", num_layers=1, positions="learned", max_positions=256))
     tokens, _ = evaluation._fitted(model, "needle", np.random.default_rng, 256, raw=False)
     assert 200 < len(tokens) <= 240
+
+
+def test_an_absurd_length_is_refused_before_the_model_is_read():
+    with pytest.raises(kvlab.KvlabError, match=r"lengths.*limit"):
+        kvlab.recall("no/such/model", "mqar", 10**9)

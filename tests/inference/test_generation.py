@@ -12,6 +12,8 @@ from kvlab.inference.prompts import bucket
 from kvlab.inference.steps import compiled_extend
 from kvlab.model.decoder import abstract_model
 from kvlab.model.weights import named_arrays, with_arrays
+from tests.data.test_tokenizers import THINKING
+from tests.data.tokenizer_cases import write_tokenizer
 from tests.support import forward, random_model, small_config, traces
 
 pytestmark = pytest.mark.xdist_group("generation")
@@ -173,3 +175,20 @@ def test_a_projection_of_few_rows_is_the_plain_product(rows):
     for width in (16, 96):
         with pytest.raises(TypeError):
             layer(np.ones((rows, 1, width), np.float32))
+
+
+def test_progress_is_printed_into_a_pipe_and_changes_no_token(model, greedy, capsys):
+    result = kvlab.generate(model, PROMPTS, max_new_tokens=NEW, progress=True)
+    assert [output.tokens for output in result.outputs] == greedy
+    assert "Generating 36/36" in capsys.readouterr().err
+
+
+def test_a_loaded_models_tokenizer_options_reach_its_prompts(tmp_path):
+    tokenizer = write_tokenizer(tmp_path, "gpt2", "$", chat_template=THINKING)
+    config = small_config(vocab_size=300, num_layers=1)
+    kvlab.save(kvlab.build(config, tokenizer=tokenizer), tmp_path / "model")
+    options = {"add_bos_token": True, "chat_template_args": {"enable_thinking": False}}
+    model = kvlab.load(tmp_path / "model", **options)
+    for raw, expected in ((False, "Hi<think></think>"), (True, "<s>Hi")):
+        (prompt,) = kvlab.generate(model, "Hi", raw=raw, max_new_tokens=1).prompt_tokens
+        assert "".join(map(tokenizer.token_text, prompt.tolist())) == expected

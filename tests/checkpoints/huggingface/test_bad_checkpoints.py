@@ -1,7 +1,9 @@
 """A model never loads silently wrong."""
 
+import contextlib
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 
 import kvlab
+from kvlab.checkpoints.huggingface import configs
 from tests.checkpoints.huggingface import cases
 from tests.support import assert_same_arrays, write_word_tokenizer
 
@@ -157,3 +160,69 @@ def test_a_hub_that_cannot_be_reached_is_named(tmp_path):
         )
     assert result.returncode == 2
     assert "'some/model' is no folder here, and the Hugging Face hub" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        (
+            {"rope_scaling": {"type": "yarn", "factor": 4, "attn_factor": 0.9}},
+            "scaling.attn_factor",
+        ),
+        ({"rope_scaling": {"type": "linear", "factor": 4, "beta_fast": 8}}, "scaling.beta_fast"),
+        ({"rope_scaling": None, "rope_parameters": {"factor": 4}}, "rope_parameters.factor"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"embedding_multiplier": 12}, "embedding_multiplier"),
+    ],
+)
+def test_an_ignored_setting_is_reported_once(tmp_path, caplog, config, key):
+    kvlab.load(write(tmp_path, config=config))
+    assert caplog.text.count(f"{key} in config.json") == 1
+
+
+@pytest.mark.parametrize("case", cases.CASES)
+def test_a_published_config_has_no_ignored_setting(case):
+    assert configs.ignored_settings(cases.published_config(case)) == []
+
+
+def test_an_adapter_is_reported_beside_weights_and_refused_without(tmp_path, caplog):
+    (write(tmp_path) / "adapter_config.json").write_text("{}")
+    kvlab.load(tmp_path)
+    assert "ignores adapters" in caplog.text
+    for name in ("model.safetensors.index.json", "config.json"):
+        (tmp_path / name).unlink()
+        with pytest.raises(kvlab.KvlabError, match=r"PEFT adapter.*merge_and_unload"):
+            kvlab.load(tmp_path)
+
+
+@pytest.mark.parametrize("case", ["gpt2", "qwen3_next", "deepseek_v3", "kimi_linear", "mixtral"])
+def test_an_absurd_count_is_refused_or_harmless(case):
+    config = cases.published_config(case)
+    for key in [key for key, value in config.items() if type(value) is int]:
+        for value in (10**7, 10**12, 10**400, [1], "many"):
+            if re.search("layer|head|size|embd|expert|rank|dim", key) and value == 10**12:
+                with pytest.raises(kvlab.KvlabError):
+                    configs.read_config(config | {key: value})
+            with contextlib.suppress(kvlab.KvlabError):
+                configs.read_config(config | {key: value})
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", "generation_config.json"])
+@pytest.mark.parametrize("value", ["[" * 5000 + "]" * 5000, "9" * 5000], ids=["deep", "long"])
+def test_absurd_json_is_refused(tmp_path, name, value):
+    write_word_tokenizer(write(tmp_path), ["<end>"])
+    (tmp_path / name).write_text(f'{{"eos_token_id": {value}}}')
+    with pytest.raises(kvlab.KvlabError, match=name):
+        kvlab.load(tmp_path)
+
+
+def test_export_invents_no_bos(tmp_path):
+    write_word_tokenizer(write(tmp_path / "in"), ["<end>", "a"], bos_token=None)
+    kvlab.export(tmp_path / "in", tmp_path / "out")
+    assert "bos_token" not in json.loads((tmp_path / "out/tokenizer_config.json").read_text())
+
+
+def test_large_weights_are_read_and_written_with_progress(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("kvlab.checkpoints.huggingface.shards.SLOW_BYTES", 0)
+    kvlab.export(write(tmp_path / "in"), tmp_path / "out")
+    assert re.search(r"(?s)Loading (\d+)/\1\n.*Writing (\d+)/\2\n", capsys.readouterr().err)
