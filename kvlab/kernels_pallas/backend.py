@@ -95,7 +95,8 @@ class Operation:
             )
         if implementation is None and _xla_is_forced():
             return self._xla(f"{FORCE_VARIABLE}=xla is set")
-        wanted, reasons = implementation or _interpreted.value or target_platform(), {}
+        wanted = implementation or _interpreted.value or target_platform()
+        reasons: dict[str, str] = {}
         for backend in (x for x in self.backends if x.implementation == wanted):
             if (reason := backend.unsupported(*call)) is None:
                 passed_over = "".join(f"; not {x}, since {why}" for x, why in reasons.items())

@@ -34,12 +34,7 @@ def needs_no_mask(segment_ids: Array) -> Array:
 def attend(
     q: Array, k: Array, v: Array, segment_ids: Array | None, scale: float, interpret: bool
 ) -> Array:
-    implementation = "xla" if interpret else "cudnn"  # cuDNN has no interpreter
+    # cuDNN has no interpreter.
     return jax.nn.dot_product_attention(
-        q,
-        k,
-        v,
-        scale=scale,
-        is_causal=True,
-        implementation=implementation,  # type: ignore[arg-type]
+        q, k, v, scale=scale, is_causal=True, implementation="xla" if interpret else "cudnn"
     )
