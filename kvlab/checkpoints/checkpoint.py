@@ -59,8 +59,8 @@ class Checkpoint:
 
     @functools.cached_property
     def description(self) -> dict[str, Any]:
+        stored = diagnosed(self.path, lambda: dict(self._metadata()["custom_metadata"]))
         with agreeing():
-            stored = diagnosed(self.path, lambda: dict(self._metadata()["custom_metadata"]))
             version = stored.get("format_version")
             checksum = stored.pop("description_checksum", None)
             if type(version) is not int or version < 1:
@@ -105,8 +105,8 @@ class Checkpoint:
         # The handler raises what went wrong, where `orbax.metadata` would return None.
         handler, folder = PyTreeCheckpointHandler(use_zarr3=True), epath.Path(self.path / name)
         recorded = self.description.get("checksums", {}).get(name, {})
+        stored = diagnosed(self.path, lambda: dict(handler.metadata(folder).tree))
         with agreeing():
-            stored = diagnosed(self.path, lambda: dict(handler.metadata(folder).tree))
             if stored.keys() != recorded.keys() or not all(
                 hasattr(x, "shape") for x in stored.values()
             ):
@@ -129,7 +129,7 @@ class Checkpoint:
         if jax.process_count() > 1:  # at Orbax's barriers, the others would wait for a failed host
             context.multiprocessing.primary_host = jax.process_index()
             context.multiprocessing.active_processes = {jax.process_index()}
-        with agreeing(), context:
+        with context:
             arrays = diagnosed(
                 self.path, lambda: orbax.load(self.path, targets, checkpointable_name=name)
             )

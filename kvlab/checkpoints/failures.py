@@ -37,7 +37,14 @@ def damaged(path: Path, cause: str) -> DamagedCheckpoint:
 def diagnosed(path: Path, read: Callable[[], _Result]) -> _Result:
     """Calls `read`. A failure counts as damage only if it repeats while every file opens."""
     _silence_abandoned_reads()
-    for _ in range(2):
+    # All hosts try again if one fails, because Orbax numbers its barriers by counting its calls.
+    with contextlib.suppress(DamagedCheckpoint):
+        return _attempt(path, read)
+    return _attempt(path, read)
+
+
+def _attempt(path: Path, read: Callable[[], _Result]) -> _Result:
+    with agreeing():
         try:
             return read()
         except (MemoryError, jax.errors.JaxRuntimeError):
@@ -49,7 +56,7 @@ def diagnosed(path: Path, read: Callable[[], _Result]) -> _Result:
                 f"Cannot reach the checkpoint {path} ({_summary(denial)}). It is unchanged. "
                 "Check the permissions and the connection, and run again."
             ) from denial
-    raise damaged(path, _summary(failure)) from failure
+        raise damaged(path, _summary(failure)) from failure
 
 
 @contextlib.contextmanager
