@@ -97,7 +97,7 @@ def measure(name: str, case: Case, ready: Any, limits: dict[str, float]) -> dict
 
 
 def draw(rows: dict[str, Any], path: Path) -> None:
-    from kvlab import plots
+    from kvlab.report import plots
 
     timed = {name: row for name, row in rows.items() if "seconds" in row}
     figure, (ax,) = plots.panels(1, width=8)

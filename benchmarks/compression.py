@@ -25,7 +25,7 @@ from kvlab.compression.budget import cached_values
 from kvlab.compression.source import grouped_layers
 from kvlab.configs.training import DataConfig
 from kvlab.data.sources import find_source
-from kvlab.files import digest
+from kvlab.io.files import digest
 from kvlab.model.decoder import Decoder
 from kvlab.train.compress import converter, measure, prepare
 

@@ -21,12 +21,12 @@ import numpy as np
 import kvlab
 from benchmarks.expert_prompts import INSTRUCTIONS, prompts
 from benchmarks.results import Results
-from kvlab import plots
 from kvlab.checkpoints.models import loaded
-from kvlab.files import digest
 from kvlab.inference.experts.policies import POLICIES
 from kvlab.inference.experts.traces import Trace, read_trace
+from kvlab.io.files import digest
 from kvlab.model.decoder import Decoder
+from kvlab.report import plots
 from kvlab.train.routes import recalls
 
 SLOTS, BATCHES = (1, 3, 4, 12), (1, 4, 8, 16)

@@ -8,7 +8,7 @@ from pathlib import Path
 from kvlab.configs.training import DataConfig
 from kvlab.data.sources import find_source
 from kvlab.errors import KvlabError
-from kvlab.records import holds_records, read_rows
+from kvlab.io.records import holds_records, read_rows
 
 INSTRUCTIONS = {"translation": "Translate into German: ", "summarisation": "Summarise: "}
 _WORDS = {"translation": 25, "summarisation": 100}  # of a passage of prose

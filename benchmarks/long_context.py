@@ -20,10 +20,10 @@ import kvlab
 from benchmarks.decoder_state import Decoding, per_step
 from benchmarks.results import FORMAT_VERSION, Results
 from benchmarks.timing import ceilings
-from kvlab import plots
 from kvlab.data.recall import TASKS
-from kvlab.files import read_versioned
+from kvlab.io.files import read_versioned
 from kvlab.model.decoder import Decoder, for_inference
+from kvlab.report import plots
 
 ON_CPU = jax.default_backend() == "cpu"
 CONTEXTS = [4096 * 4**n for n in range(5)]

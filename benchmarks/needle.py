@@ -10,7 +10,7 @@ from pathlib import Path
 import kvlab
 from benchmarks.recall_training import plot_accuracy
 from benchmarks.results import Results
-from kvlab import plots
+from kvlab.report import plots
 from kvlab.retention import make_policy
 
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks.results import Results
-from kvlab import plots
+from kvlab.report import plots
 
 
 def out_folder(description: str | None) -> Path:

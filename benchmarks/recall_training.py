@@ -14,8 +14,8 @@ from typing import Any
 import kvlab
 from benchmarks.results import Results
 from benchmarks.side_by_side import run_all
-from kvlab import plots
 from kvlab.data.recall import TASKS
+from kvlab.report import plots
 
 VARIANTS = ("kda", "gdn", "mla", "gdn-h", "kimi-linear")
 LENGTHS = (64, 128, 256)

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from kvlab.files import check_same_run, read_versioned, write_versioned
+from kvlab.io.files import check_same_run, read_versioned, write_versioned
 
 FORMAT_VERSION = 1
 

@@ -18,11 +18,11 @@ from jax import Array
 
 import kvlab
 from benchmarks.results import Results
-from kvlab import files
 from kvlab.inference import budgeted
 from kvlab.inference.prompts import encode, read_prompts
+from kvlab.io import files
+from kvlab.io.records import read_field
 from kvlab.model.decoder import Decoder
-from kvlab.records import read_field
 from kvlab.retention import Policy
 from kvlab.retention.base import make_policy
 from kvlab.retention.marker import answer_start, automaton

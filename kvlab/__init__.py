@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from kvlab.eval.perplexity import perplexity as perplexity
     from kvlab.eval.reasoning import reasoning as reasoning
     from kvlab.eval.recall import recall as recall
-    from kvlab.hosts import join_hosts as join_hosts
     from kvlab.inference.experts.policies import ExpertPolicy as ExpertPolicy
     from kvlab.inference.experts.recording import record_routes as record_routes
     from kvlab.inference.experts.replay import replay_routes as replay_routes
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
     from kvlab.inference.steps import prefill as prefill
     from kvlab.model.decoder import build as build
     from kvlab.model.size import model_size as model_size
+    from kvlab.parallel.hosts import join_hosts as join_hosts
     from kvlab.retention import H2O as H2O
     from kvlab.retention import RKV as RKV
     from kvlab.retention import DynTS as DynTS
@@ -58,7 +58,7 @@ _HOMES = {
     "export": "checkpoints.models",
     "fit": "train.language_model",
     "generate": "inference.generation",
-    "join_hosts": "hosts",
+    "join_hosts": "parallel.hosts",
     "load": "checkpoints.models",
     "model_size": "model.size",
     "pca": "eval.pca",

@@ -1,5 +1,5 @@
 import kvlab
-from kvlab import display
+from kvlab.report import display
 from tests.support import trainable_config
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 import kvlab
-from kvlab import files, text_files
 from kvlab.cli.groups import Prompts
 from kvlab.configs import io, limits
 from kvlab.configs.training import DataConfig
 from kvlab.data.sources import find_source
+from kvlab.io import files, text_files
 
 
 def bomb(first, use):

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvlab
-from kvlab import text_files
-from kvlab.records import read_field, read_rows
+from kvlab.io import text_files
+from kvlab.io.records import read_field, read_rows
 
 quick = settings(max_examples=100, deadline=None, derandomize=True, database=None)
 

@@ -8,11 +8,11 @@ import json
 import pytest
 
 import kvlab
-from kvlab import text_files
 from kvlab.cli.groups import Prompts
 from kvlab.configs.training import DataConfig
 from kvlab.data.problems import read_problems, read_responses
 from kvlab.data.sources import find_source
+from kvlab.io import text_files
 
 TEXTS = ["Zoë’s café; 2, or “3”?", 'Two\nlines, "quoted"']  # noqa: RUF001
 READERS = {

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from kvlab.attention.base import Context
-from kvlab.sharding import on_shards
+from kvlab.parallel.sharding import on_shards
 
 Entries = dict[str, Float[Array, "batch time group width"]]
 

@@ -16,7 +16,7 @@ from kvlab.attention.mass import attention_mass
 from kvlab.configs.attention import AttentionConfig
 from kvlab.kernels_pallas import DotScores, causal_attention, decode_attention
 from kvlab.kernels_pallas.decode.scores import Scores
-from kvlab.sharding import kv_head_copies
+from kvlab.parallel.sharding import kv_head_copies
 
 Inputs = Float[Array, "batch time width"]
 Positions = Int[Array, "batch time"]

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 import jax
 
-from kvlab import files, hosts
 from kvlab.errors import KvlabError
+from kvlab.io import files
+from kvlab.parallel import hosts
 
 # TensorStore raises ValueError for everything, and starts the message with a gRPC status.
 _NO_ACCESS = re.compile(

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 from flax import nnx
 
-from kvlab import display, files, hosts
 from kvlab.checkpoints import store
 from kvlab.checkpoints.checkpoint import METADATA, Checkpoint
 from kvlab.checkpoints.huggingface import reader, writer
@@ -18,11 +17,14 @@ from kvlab.configs import io
 from kvlab.data.hub import at_revision, is_hub_name
 from kvlab.data.tokenizers import load_tokenizer, tokenizer_from_dict
 from kvlab.errors import KvlabError
+from kvlab.io import files
 from kvlab.model.decoder import Decoder, abstract_model, for_inference
 from kvlab.model.memory import require_room_for_weights
+from kvlab.model.mesh import mesh_for
 from kvlab.model.offloading import NO_MESH, expert_names, move_experts_to_host
-from kvlab.model.parallel import mesh_for
-from kvlab.sharding import MeshLike, mesh_of, weight_shardings
+from kvlab.parallel import hosts
+from kvlab.parallel.sharding import MeshLike, mesh_of, weight_shardings
+from kvlab.report import display
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from typing import Any
 
 import filelock
 
-from kvlab import files, hosts
 from kvlab.checkpoints.store import Checkpoints
 from kvlab.errors import KvlabError
-from kvlab.files import check_same_run
+from kvlab.io import files
+from kvlab.io.files import check_same_run
+from kvlab.parallel import hosts
 
 FORMAT_VERSION = 1
 _RECORD = "run.json"

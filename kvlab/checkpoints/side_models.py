@@ -5,9 +5,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from kvlab import files
-from kvlab.array_files import read_arrays, write_arrays
 from kvlab.errors import KvlabError
+from kvlab.io import files
+from kvlab.io.array_files import read_arrays, write_arrays
 from kvlab.model.weights import Tree, named_arrays, with_arrays
 
 

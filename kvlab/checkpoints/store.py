@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kvlab import files, hosts
 from kvlab.checkpoints.checkpoint import COMMIT_MARKER, Checkpoint, with_checksums
 from kvlab.checkpoints.failures import DamagedCheckpoint
 from kvlab.errors import KvlabError
+from kvlab.io import files
 from kvlab.model.weights import named_arrays
+from kvlab.parallel import hosts
 
 FOLDER = "checkpoints"
 _Result = TypeVar("_Result")

@@ -23,7 +23,7 @@ from kvlab.cli.routes import record_routes, replay_routes, train_routes
 from kvlab.cli.train import train
 from kvlab.cli.train_dynts import train_dynts
 from kvlab.errors import KvlabError
-from kvlab.files import cache_folder
+from kvlab.io.files import cache_folder
 
 
 def _group(summary: str, *commands: Callable[..., None]) -> typer.Typer:

@@ -7,7 +7,7 @@ from typer import Option
 import kvlab
 from kvlab.cli import groups, options
 from kvlab.cli.output import print_json
-from kvlab.files import local_path
+from kvlab.io.files import local_path
 
 
 def export(

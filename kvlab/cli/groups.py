@@ -16,9 +16,9 @@ from typer import Option
 import kvlab
 from kvlab.cli import options
 from kvlab.errors import KvlabError
-from kvlab.files import local_path
-from kvlab.records import holds_records, read_field
-from kvlab.text_files import read_lines
+from kvlab.io.files import local_path
+from kvlab.io.records import holds_records, read_field
+from kvlab.io.text_files import read_lines
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -66,7 +66,7 @@ class Hosts:
 
     def join(self) -> None:
         """Every process of a job computes the result, and only the first prints it."""
-        from kvlab import hosts
+        from kvlab.parallel import hosts
 
         hosts.join_hosts(**vars(self))
         if hosts.is_joined():

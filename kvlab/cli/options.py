@@ -9,7 +9,7 @@ from typer import Option
 from kvlab.configs.limits import check_limit, has_limit, shown
 from kvlab.configs.plugins import import_plugins
 from kvlab.errors import KvlabError
-from kvlab.records import parse_json
+from kvlab.io.records import parse_json
 
 _LITERALS = {"true": True, "false": False, "null": None, "none": None}
 _JSON = re.compile(r'["\[{].*|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?', re.DOTALL)

@@ -9,8 +9,8 @@ from kvlab.cli import groups, options
 from kvlab.cli.output import print_json, print_table, print_traffic
 from kvlab.errors import KvlabError, unknown
 from kvlab.eval.reasoning_results import HEADINGS
-from kvlab.files import as_path
-from kvlab.records import field_name
+from kvlab.io.files import as_path
+from kvlab.io.records import field_name
 
 
 def _use_as_defaults(context: Context, path: str | None) -> None:

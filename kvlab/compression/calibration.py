@@ -19,11 +19,11 @@ from jax import Array
 from kvlab.compression.source import SIDES, grouped_layers
 from kvlab.data.corpus import Batch
 from kvlab.errors import KvlabError
-from kvlab.hosts import fetch
 from kvlab.kernels_pallas.tiles import einsum
 from kvlab.model.decoder import Decoder
 from kvlab.model.losses import sampled_losses
-from kvlab.sharding import follows_mesh
+from kvlab.parallel.hosts import fetch
+from kvlab.parallel.sharding import follows_mesh
 
 _INPUT_RIDGE, _OUTPUT_RIDGE = 1e-2, 1e-3
 

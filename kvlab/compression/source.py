@@ -12,11 +12,11 @@ from kvlab.attention.grouped import GQA
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
-from kvlab.hosts import fetch
 from kvlab.model.decoder import Decoder, abstract_model, for_inference
 from kvlab.model.size import pinned_mlp_widths
 from kvlab.model.weights import named_arrays, with_arrays
-from kvlab.sharding import mesh_of, weight_shardings
+from kvlab.parallel.hosts import fetch
+from kvlab.parallel.sharding import mesh_of, weight_shardings
 
 SIDES = ("key", "value")
 Arrays = dict[str, np.ndarray]

@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
-from kvlab import display
 from kvlab.configs import names
 from kvlab.configs.attention import AttentionConfig, DeltaConfig, GQAConfig, LRKVConfig, MLAConfig
 from kvlab.configs.experts import MoEConfig
@@ -15,6 +14,7 @@ from kvlab.configs.rope import Rope, RopeScaling
 from kvlab.configs.sampling import SamplingConfig
 from kvlab.configs.training import DataConfig, TrainConfig
 from kvlab.errors import KvlabError
+from kvlab.report import display
 
 _ALWAYS_SHOWN = ("attention", "context", "num_layers", "width", "num_heads", "head_dim")
 

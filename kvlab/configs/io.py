@@ -14,9 +14,9 @@ from kvlab.configs.config import Config
 from kvlab.configs.limits import shown
 from kvlab.configs.yaml_reader import LONGEST_CONFIG, KindOf, parse_yaml, setting_name
 from kvlab.errors import KvlabError, advice, check_version, unknown
-from kvlab.files import as_path, write_text
-from kvlab.records import DEEPEST
-from kvlab.text_files import read_text
+from kvlab.io.files import as_path, write_text
+from kvlab.io.records import DEEPEST
+from kvlab.io.text_files import read_text
 
 FORMAT_VERSION = 1
 _PRESETS = {path.stem: path for path in (Path(__file__).parent / "presets").glob("*.yaml")}

@@ -12,7 +12,7 @@ import yaml
 
 from kvlab.configs.limits import ambiguous_count
 from kvlab.errors import KvlabError
-from kvlab.records import DEEPEST, field_name
+from kvlab.io.records import DEEPEST, field_name
 
 LONGEST_CONFIG = 2**18  # characters
 MOST_VALUES = 10_000  # keys and values, with every alias expanded

@@ -14,7 +14,7 @@ from kvlab.data.sources import Locations, find_source
 from kvlab.data.token_files import open_token_files, release
 from kvlab.data.tokenizers import Tokenizer, load_tokenizer
 from kvlab.errors import KvlabError
-from kvlab.files import digest
+from kvlab.io.files import digest
 
 
 class Batch(NamedTuple):

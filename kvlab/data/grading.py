@@ -7,7 +7,7 @@ from kvlab.data import notation
 from kvlab.data.choice_grading import chosen_letter, plain_text
 from kvlab.data.math_grading import same_math
 from kvlab.data.problems import Problem
-from kvlab.progress import progress_bar
+from kvlab.report.progress import progress_bar
 
 START_OF_THINKING, END_OF_THINKING = "<think>", "</think>"
 _TRUTH_VALUES = {"yes": True, "true": True, "no": False, "false": False}

@@ -9,7 +9,7 @@ from typing import Any
 
 from kvlab.data.options import LIST_FIELDS, Key, as_list, as_text, read_key, read_options
 from kvlab.errors import KvlabError
-from kvlab.text_files import is_unicode
+from kvlab.io.text_files import is_unicode
 
 # Of the names for a question or an answer, the first that a row has is used.
 _QUESTIONS = ("problem", "question")

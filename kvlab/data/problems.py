@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from kvlab import files
 from kvlab.data import sums
 from kvlab.data.layouts import FIELDS, Row, read_row
 from kvlab.data.options import resolve_keys
 from kvlab.errors import KvlabError
-from kvlab.records import has_semicolons, read_field, read_rows
+from kvlab.io import files
+from kvlab.io.records import has_semicolons, read_field, read_rows
 
 INSTRUCTION = "\nReason step by step, and put your final answer within \\boxed{}."
 

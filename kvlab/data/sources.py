@@ -12,9 +12,9 @@ from pathlib import Path
 from kvlab.configs.training import DataConfig
 from kvlab.data import recall, sums, tfds
 from kvlab.errors import KvlabError
-from kvlab.files import is_remote
-from kvlab.records import holds_records, read_field
-from kvlab.text_files import LONGEST_LINE, read_blocks
+from kvlab.io.files import is_remote
+from kvlab.io.records import holds_records, read_field
+from kvlab.io.text_files import LONGEST_LINE, read_blocks
 
 DEFAULT_DATA = "the source of Python's standard library"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kvlab.configs.training import DataConfig
 from kvlab.errors import KvlabError, advice, import_extra, unknown
-from kvlab.files import local_path, read_json
+from kvlab.io.files import local_path, read_json
 
 _PREPARE = (
     "`tfds build {} --file_format=array_record`. Most stock datasets need TensorFlow for that"

@@ -24,8 +24,8 @@ from kvlab.data.encoding import encode_document
 from kvlab.data.sources import Document, Source
 from kvlab.data.tokenizers import HuggingFaceTokenizer, Tokenizer, ends_with
 from kvlab.errors import KvlabError
-from kvlab.files import cache_folder, local_path, read_json, read_versioned, write_versioned
-from kvlab.progress import progress_bar
+from kvlab.io.files import cache_folder, local_path, read_json, read_versioned, write_versioned
+from kvlab.report.progress import progress_bar
 
 FORMAT_VERSION = 2
 _FORMAT_1_FAULT = "a doubled BOS or EOS token, or a stray token where a large file was cut"

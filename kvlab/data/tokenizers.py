@@ -15,8 +15,8 @@ import numpy as np
 from kvlab.data import chat, hub
 from kvlab.data.special_tokens import config_tokens, has_default, merged_settings, named_tokens
 from kvlab.errors import KvlabError, advice
-from kvlab.files import local_path, read_json
-from kvlab.text_files import read_text
+from kvlab.io.files import local_path, read_json
+from kvlab.io.text_files import read_text
 
 TOKENIZER_FILES = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),

@@ -17,7 +17,8 @@ from kvlab.data.sources import Locations
 from kvlab.errors import KvlabError
 from kvlab.eval.comparison_report import write_report
 from kvlab.eval.comparison_results import DEFAULT_VARIANTS, Comparison, VariantResult, ranking_note
-from kvlab.files import (
+from kvlab.inference.generation import generate
+from kvlab.io.files import (
     as_path,
     check_same_run,
     digest,
@@ -26,11 +27,10 @@ from kvlab.files import (
     read_versioned,
     write_versioned,
 )
-from kvlab.inference.generation import generate
 from kvlab.model.decoder import for_inference
 from kvlab.model.size import model_size
-from kvlab.progress import progress_bar
-from kvlab.sharding import MeshLike
+from kvlab.parallel.sharding import MeshLike
+from kvlab.report.progress import progress_bar
 from kvlab.train.language_model import DEFAULT_SETTINGS, Job, Run, identity, training_mesh
 
 FORMAT_VERSION = 1

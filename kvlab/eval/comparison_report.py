@@ -6,12 +6,12 @@ import numpy as np
 import yaml
 from matplotlib.figure import Figure
 
-from kvlab import plots
 from kvlab.configs import io
 from kvlab.eval.comparison_results import HEADINGS, Comparison
 from kvlab.eval.diversity import analyse_heads
 from kvlab.eval.pca_report import diversity_figure
-from kvlab.files import write_text
+from kvlab.io.files import write_text
+from kvlab.report import plots
 from kvlab.train.language_model import Run
 
 

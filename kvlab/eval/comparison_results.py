@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvlab import display
+from kvlab.report import display
 
 DEFAULT_VARIANTS = "mha,mqa,gqa,mla,lrkv,gdn-h,kimi-linear"
 HEADINGS = ("Variant", "Loss", "Parameters", "Cache B/token", "State B", "Decode tokens/s")

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 import jax
 import numpy as np
 
-from kvlab import display
 from kvlab.kernels_pallas import cases
 from kvlab.kernels_pallas.backend import Choice
 from kvlab.kernels_pallas.causal import api as causal
@@ -19,6 +18,7 @@ from kvlab.kernels_pallas.decode import api as decode
 from kvlab.kernels_pallas.delta_rule import api as delta_rule
 from kvlab.kernels_pallas.grouped import api as grouped
 from kvlab.kernels_pallas.target import default_dtype, target_kind, target_platform
+from kvlab.report import display
 
 _PACKAGES = re.compile(r"kvlab|jaxlib|flax|optax|orbax.checkpoint|libtpu.*|jax.(cuda|rocm).*plugin")
 

@@ -10,10 +10,10 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from kvlab.attention import AttentionConfig, SoftmaxAttention
-from kvlab.hosts import fetch
 from kvlab.inference.budgeted import softmax_layers
 from kvlab.kernels_pallas.tiles import einsum
 from kvlab.model.decoder import Decoder
+from kvlab.parallel.hosts import fetch
 
 _ROUNDING = 1e-6  # of float32 cosines: less variance than this, per component, is none
 

@@ -19,17 +19,17 @@ from kvlab.configs.plugins import import_plugins
 from kvlab.data import chat, hub
 from kvlab.errors import KvlabError, import_extra, unknown
 from kvlab.eval.windows import warn_past_context
-from kvlab.files import digest
 from kvlab.inference import budgeted
 from kvlab.inference.experts.driver import with_expert_cache
 from kvlab.inference.forcing import force
 from kvlab.inference.generation import generate
 from kvlab.inference.text import Output
+from kvlab.io.files import digest
+from kvlab.io.records import parse_json
 from kvlab.model.decoder import Decoder
-from kvlab.progress import progress_bar
-from kvlab.records import parse_json
+from kvlab.parallel.sharding import MeshLike
+from kvlab.report.progress import progress_bar
 from kvlab.retention import Policy, make_policy
-from kvlab.sharding import MeshLike
 
 import_extra("lm_eval", "lm-eval")
 from lm_eval import utils  # noqa: E402

@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array
 from matplotlib.figure import Figure
 
-from kvlab import files, hosts, plots
 from kvlab.checkpoints.models import load, loaded
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
@@ -23,10 +22,13 @@ from kvlab.eval.diversity import ModelAnalysis, analyse_heads, spectrum
 from kvlab.eval.pca_report import diversity_figure, spectra_figure
 from kvlab.eval.windows import default_context, window_batches
 from kvlab.inference.budgeted import softmax_layers
+from kvlab.io import files
 from kvlab.kernels_pallas.tiles import einsum
 from kvlab.model.decoder import Decoder
-from kvlab.progress import progress_bar
-from kvlab.sharding import MeshLike, batch_shards, follows_mesh, mesh_of
+from kvlab.parallel import hosts
+from kvlab.parallel.sharding import MeshLike, batch_shards, follows_mesh, mesh_of
+from kvlab.report import plots
+from kvlab.report.progress import progress_bar
 
 FORMAT_VERSION = 1
 Model = Decoder | str | Path

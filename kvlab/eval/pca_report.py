@@ -5,9 +5,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from kvlab import plots
 from kvlab.configs.names import HYBRIDS
 from kvlab.eval.diversity import ModelAnalysis
+from kvlab.report import plots
 
 _MARKERS = "os^Dv<>"
 

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from kvlab import display
 from kvlab.configs import io
 from kvlab.configs.fields import check_counts
 from kvlab.configs.training import DataConfig
@@ -21,7 +20,6 @@ from kvlab.data.sources import Source, find_source
 from kvlab.data.windows import cut_windows
 from kvlab.errors import KvlabError
 from kvlab.eval.windows import default_context, warn_past_context, window_batches
-from kvlab.hosts import fetch
 from kvlab.inference import budgeted
 from kvlab.inference.experts.driver import ExpertCache, with_expert_cache
 from kvlab.inference.experts.policies import ExpertPolicy
@@ -29,13 +27,15 @@ from kvlab.inference.experts.pool import Traffic
 from kvlab.inference.experts.predictor import RoutePredictor
 from kvlab.inference.forcing import decoded
 from kvlab.inference.prompts import read_prompts
+from kvlab.io.text_files import is_unicode
 from kvlab.model.decoder import Decoder
 from kvlab.model.losses import token_losses
 from kvlab.model.size import model_size
-from kvlab.progress import progress_bar
+from kvlab.parallel.hosts import fetch
+from kvlab.parallel.sharding import MeshLike, batch_shards, mesh_of
+from kvlab.report import display
+from kvlab.report.progress import progress_bar
 from kvlab.retention import Policy
-from kvlab.sharding import MeshLike, batch_shards, mesh_of
-from kvlab.text_files import is_unicode
 
 _DECODED_ROWS = 16
 _MANY_TOKENS = 1 << 21

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kvlab import files, hosts
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs import io
 from kvlab.configs.fields import check_counts
@@ -26,10 +25,12 @@ from kvlab.inference.experts.driver import with_expert_cache
 from kvlab.inference.experts.policies import ExpertPolicy
 from kvlab.inference.experts.pool import Traffic
 from kvlab.inference.experts.predictor import RoutePredictor
+from kvlab.io import files
 from kvlab.model.decoder import Decoder
 from kvlab.model.weights import checksums, named_arrays
+from kvlab.parallel import hosts
+from kvlab.parallel.sharding import MeshLike
 from kvlab.retention import Policy
-from kvlab.sharding import MeshLike
 
 
 def reasoning(

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.figure import Figure
 
-from kvlab import plots
 from kvlab.data.tokenizers import Tokenizer
 from kvlab.eval.reasoning_results import HEADINGS, Reasoning, Score
-from kvlab.files import write_text
+from kvlab.io.files import write_text
+from kvlab.report import plots
 
 
 def write_report(result: Reasoning, tokenizer: Tokenizer) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kvlab import display
+from kvlab.report import display
 
 HEADINGS = (
     "Data",

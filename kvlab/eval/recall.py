@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from kvlab import display
 from kvlab.configs.fields import check_count, check_counts, check_seed
 from kvlab.configs.limits import check_limit
 from kvlab.data import recall as token_tasks
@@ -27,9 +26,10 @@ from kvlab.inference.forcing import force
 from kvlab.inference.generation import generate
 from kvlab.inference.prompts import tokenize
 from kvlab.model.decoder import Decoder
-from kvlab.progress import progress_bar
+from kvlab.parallel.sharding import MeshLike
+from kvlab.report import display
+from kvlab.report.progress import progress_bar
 from kvlab.retention import Policy
-from kvlab.sharding import MeshLike
 
 _TOKENS_PER_REFERENCE = 16
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from kvlab import files, hosts
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.data import chat
@@ -18,8 +17,10 @@ from kvlab.inference import budgeted
 from kvlab.inference.generation import generate
 from kvlab.inference.prompts import encode
 from kvlab.inference.text import Output
+from kvlab.io import files
 from kvlab.model.decoder import Decoder
-from kvlab.progress import progress_bar
+from kvlab.parallel import hosts
+from kvlab.report.progress import progress_bar
 from kvlab.retention import Policy
 
 Answer = dict[str, Any]

@@ -13,10 +13,10 @@ from kvlab.attention import Context, SoftmaxAttention
 from kvlab.errors import KvlabError
 from kvlab.model.decoder import Cache, Decoder, Pass
 from kvlab.model.packing import Rows, default_positions, reorder
+from kvlab.parallel.sharding import follows_mesh
 from kvlab.retention import Policy
 from kvlab.retention import ledger as ledgers
 from kvlab.retention.ledger import Ledger
-from kvlab.sharding import follows_mesh
 
 Forward = Callable[..., Pass]  # `Decoder.hidden_states`, or what stands in for it
 

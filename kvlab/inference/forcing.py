@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 
 from kvlab.errors import KvlabError
-from kvlab.hosts import fetch
 from kvlab.inference import budgeted
 from kvlab.inference.budgeted import Forward, Kept
 from kvlab.inference.experts.driver import ExpertCache
@@ -18,6 +17,7 @@ from kvlab.inference.prompts import bucket, padded, read_prompts
 from kvlab.model.decoder import Decoder
 from kvlab.model.losses import Verdicts, token_verdicts, verdicts_of
 from kvlab.model.packing import reorder
+from kvlab.parallel.hosts import fetch
 from kvlab.retention import Policy
 
 

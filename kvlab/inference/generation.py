@@ -11,13 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kvlab import display
 from kvlab.configs import io
 from kvlab.configs.fields import check_counts, check_seed
 from kvlab.configs.sampling import SamplingConfig
 from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError
-from kvlab.hosts import fetch
 from kvlab.inference import budgeted
 from kvlab.inference.budgeted import Kept
 from kvlab.inference.experts.driver import ExpertCache, with_expert_cache
@@ -29,9 +27,11 @@ from kvlab.inference.prompts import Prompt, encode, read_prompts
 from kvlab.inference.text import Output, Transcript
 from kvlab.kernels_pallas.tiles import round_up
 from kvlab.model.decoder import Decoder
-from kvlab.progress import progress_bar
+from kvlab.parallel.hosts import fetch
+from kvlab.parallel.sharding import MeshLike
+from kvlab.report import display
+from kvlab.report.progress import progress_bar
 from kvlab.retention import Policy
-from kvlab.sharding import MeshLike
 
 _STEPS_BETWEEN_LOOKS = 8  # for stop strings, which only the host can see
 _STEPS_BETWEEN_REPORTS = 64

@@ -12,8 +12,8 @@ from kvlab.inference import budgeted
 from kvlab.inference.budgeted import Forward, Kept
 from kvlab.inference.sampling import sample
 from kvlab.model.decoder import Decoder
+from kvlab.parallel.sharding import constrain, follows_mesh
 from kvlab.retention import Policy
-from kvlab.sharding import constrain, follows_mesh
 
 
 class Decoding(NamedTuple):

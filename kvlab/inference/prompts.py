@@ -12,12 +12,12 @@ from kvlab.data import chat
 from kvlab.errors import KvlabError, advice
 from kvlab.inference import budgeted
 from kvlab.inference.budgeted import Forward, Kept
+from kvlab.io.text_files import is_unicode
 from kvlab.kernels_pallas.tiles import power_of_two, round_up
 from kvlab.model.decoder import Decoder
 from kvlab.model.memory import bytes_of, require_room
+from kvlab.parallel.sharding import mesh_of
 from kvlab.retention import Policy
-from kvlab.sharding import mesh_of
-from kvlab.text_files import is_unicode
 
 Prompt = str | chat.Messages | Sequence[int] | np.ndarray
 

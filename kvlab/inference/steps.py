@@ -9,10 +9,10 @@ from jaxtyping import Array, Float, Int
 
 from kvlab.attention import SlotCache
 from kvlab.errors import KvlabError
-from kvlab.hosts import fetch
 from kvlab.model.decoder import Cache, Decoder
 from kvlab.model.packing import Rows, reorder
-from kvlab.sharding import follows_mesh
+from kvlab.parallel.hosts import fetch
+from kvlab.parallel.sharding import follows_mesh
 
 Step = tuple[Float[Array, "batch vocab"], Cache]
 

@@ -14,7 +14,7 @@ from kvlab.errors import KvlabError
 from kvlab.model.experts import MixtureOfExperts
 from kvlab.model.mlp import MATRICES, MLP
 from kvlab.model.router import Routes
-from kvlab.sharding import constrain
+from kvlab.parallel.sharding import constrain
 
 
 class Midway(NamedTuple):

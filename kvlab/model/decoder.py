@@ -17,17 +17,24 @@ from kvlab.configs.config import Config
 from kvlab.configs.fields import check_seed
 from kvlab.data.tokenizers import ByteTokenizer, Tokenizer
 from kvlab.errors import KvlabError, advice, unknown
-from kvlab.files import digest
+from kvlab.io.files import digest
 from kvlab.kernels_pallas.segments import renumber
 from kvlab.kernels_pallas.target import default_dtype
 from kvlab.model.block import Block
 from kvlab.model.head import Head, gathered
 from kvlab.model.host_experts import NOT_RESIDENT, HostExperts, Store
 from kvlab.model.memory import bytes_of, require_room
+from kvlab.model.mesh import mesh_for
 from kvlab.model.packing import Rows, default_positions, padding_last, reorder
-from kvlab.model.parallel import mesh_for
 from kvlab.model.weights import checksums, name_of, named_arrays
-from kvlab.sharding import MeshLike, constrain, create, entering_layer, follows_mesh, per_row_axes
+from kvlab.parallel.sharding import (
+    MeshLike,
+    constrain,
+    create,
+    entering_layer,
+    follows_mesh,
+    per_row_axes,
+)
 
 _TOKEN_TAPS = {"inputs", "midway", "queries", "routes"}
 _TAPS = {*_TOKEN_TAPS, "mass", "balance_loss"}

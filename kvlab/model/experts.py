@@ -11,7 +11,7 @@ from kvlab.kernels_pallas import grouped_matmul
 from kvlab.model.host_experts import HostExperts
 from kvlab.model.mlp import MLP
 from kvlab.model.router import Router, Routes
-from kvlab.sharding import on_shards
+from kvlab.parallel.sharding import on_shards
 
 Hidden = Float[Array, "batch time width"]
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from kvlab.attention.layers import on_one_cpu
 from kvlab.kernels_pallas.blocks import xla_blocks
 from kvlab.kernels_pallas.tiles import einsum
-from kvlab.sharding import constrain
+from kvlab.parallel.sharding import constrain
 
 
 @jax.tree_util.register_dataclass

@@ -11,7 +11,7 @@ from kvlab.attention.layers import on_one_cpu
 from kvlab.kernels_pallas.tiles import pad_to, round_up
 from kvlab.model.decoder import Decoder, head_of
 from kvlab.model.head import Head
-from kvlab.sharding import batch_shards, constrain, current_mesh, follows_mesh
+from kvlab.parallel.sharding import batch_shards, constrain, current_mesh, follows_mesh
 
 _LOGITS_AT_ONCE = 1 << 24
 _LEAST_ROWS = 256  # fewer would be bound by reading the vocabulary's matrix

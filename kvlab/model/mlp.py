@@ -5,7 +5,7 @@ from flax import nnx
 from jax import Array
 
 from kvlab.attention import AttentionConfig, linear
-from kvlab.sharding import constrain
+from kvlab.parallel.sharding import constrain
 
 MATRICES = {"gelu": 2, "swiglu": 3}
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 
-from kvlab import display
 from kvlab.attention import SlotCache
 from kvlab.configs.config import Config
 from kvlab.model.block import count_params
@@ -13,6 +12,7 @@ from kvlab.model.decoder import Decoder, abstract_model
 from kvlab.model.memory import bytes_of
 from kvlab.model.mlp import MLP
 from kvlab.model.weights import named_arrays
+from kvlab.report import display
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from kvlab import files
-from kvlab.array_files import first_not_finite, read_arrays, write_arrays
 from kvlab.errors import KvlabError
+from kvlab.io import files
+from kvlab.io.array_files import first_not_finite, read_arrays, write_arrays
 from kvlab.kernels_pallas.tiles import einsum
 
 FORMAT_VERSION = 1

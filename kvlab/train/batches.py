@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from kvlab.sharding import sharding_of
+from kvlab.parallel.sharding import sharding_of
 
 
 def local_rows(batch_size: int, mesh: Mesh | None) -> list[int]:

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from kvlab import display, hosts, plots
 from kvlab.checkpoints.failures import DamagedCheckpoint
 from kvlab.checkpoints.models import describe, load, loaded
 from kvlab.checkpoints.run_folder import RunFolder, stored_data_hash
@@ -25,12 +24,14 @@ from kvlab.configs.fields import check_count, check_seed
 from kvlab.data.corpus import Batch, Corpus, PackedRows, load_corpus
 from kvlab.data.sources import Locations
 from kvlab.errors import KvlabError, unknown
-from kvlab.files import as_path, check_same_run, digest
+from kvlab.io.files import as_path, check_same_run, digest
 from kvlab.model.decoder import Decoder
-from kvlab.model.parallel import check_batch
+from kvlab.model.mesh import check_batch
 from kvlab.model.size import model_size
-from kvlab.progress import progress_bar
-from kvlab.sharding import MeshLike, batch_shards, mesh_of
+from kvlab.parallel import hosts
+from kvlab.parallel.sharding import MeshLike, batch_shards, mesh_of
+from kvlab.report import display, plots
+from kvlab.report.progress import progress_bar
 from kvlab.train import batches
 from kvlab.train.distillation import Distillation
 from kvlab.train.language_model import FREE_SETTINGS

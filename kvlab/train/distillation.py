@@ -19,7 +19,7 @@ from kvlab.model.losses import divergences
 from kvlab.model.ranks import truncated
 from kvlab.model.size import training_flops
 from kvlab.model.weights import named_arrays, with_arrays
-from kvlab.sharding import mesh_of, weight_shardings
+from kvlab.parallel.sharding import mesh_of, weight_shardings
 from kvlab.train.loop import Task, Trainer
 from kvlab.train.ranks import search_ranks, search_steps
 

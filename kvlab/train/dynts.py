@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from flax import nnx
 
-from kvlab import display, files, hosts
 from kvlab.checkpoints.models import loaded
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs import io
@@ -26,12 +25,15 @@ from kvlab.inference.answering import (
     first_day,
     model_identity,
 )
+from kvlab.io import files
 from kvlab.kernels_pallas.tiles import round_up
 from kvlab.model.decoder import Decoder
-from kvlab.progress import progress_bar
+from kvlab.parallel import hosts
+from kvlab.parallel.sharding import MeshLike, batch_shards, mesh_of
+from kvlab.report import display
+from kvlab.report.progress import progress_bar
 from kvlab.retention.marker import answer_start, automaton
 from kvlab.retention.predictor import Predictor, save_predictor
-from kvlab.sharding import MeshLike, batch_shards, mesh_of
 from kvlab.train import predictor as fitting
 from kvlab.train.importance import Labelled, Trace
 from kvlab.train.loop import Trainer

@@ -10,10 +10,11 @@ import numpy as np
 import safetensors
 from jaxtyping import Array, Float
 
-from kvlab import files, hosts
-from kvlab.array_files import DamagedArrays, read_arrays, write_arrays
 from kvlab.inference.prompts import bucket
+from kvlab.io import files
+from kvlab.io.array_files import DamagedArrays, read_arrays, write_arrays
 from kvlab.model.decoder import Decoder
+from kvlab.parallel import hosts
 
 
 class Trace(NamedTuple):

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kvlab import hosts
+from kvlab.parallel import hosts
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 

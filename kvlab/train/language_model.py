@@ -13,7 +13,6 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from kvlab import display, hosts, plots
 from kvlab.checkpoints.models import describe
 from kvlab.checkpoints.run_folder import RunFolder, stored_data_hash
 from kvlab.configs import io
@@ -24,15 +23,17 @@ from kvlab.data.corpus import Batch, Corpus, load_corpus
 from kvlab.data.sources import Locations
 from kvlab.data.tokenizers import load_tokenizer
 from kvlab.errors import KvlabError
-from kvlab.files import as_path, digest
+from kvlab.io.files import as_path, digest
 from kvlab.model.block import count_params
 from kvlab.model.decoder import Decoder, abstract_model, build
 from kvlab.model.losses import total_loss
 from kvlab.model.memory import bytes_of, require_room
-from kvlab.model.parallel import check_batch, mesh_for
+from kvlab.model.mesh import check_batch, mesh_for
 from kvlab.model.ranks import rank_settings, ranks_of, truncated
 from kvlab.model.size import model_size, pinned_mlp_widths, training_flops
-from kvlab.sharding import MeshLike, batch_shards, weight_shardings
+from kvlab.parallel import hosts
+from kvlab.parallel.sharding import MeshLike, batch_shards, weight_shardings
+from kvlab.report import display, plots
 from kvlab.train.log import Metrics
 from kvlab.train.loop import Task, Trainer
 from kvlab.train.pretrained import Pretrained

@@ -12,11 +12,11 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from kvlab import sharding
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs.training import TrainConfig
 from kvlab.errors import KvlabError
-from kvlab.progress import progress_bar
+from kvlab.parallel import sharding
+from kvlab.report.progress import progress_bar
 from kvlab.train import batches, interrupts
 from kvlab.train.chips import CHIPS
 from kvlab.train.log import Diverged, Log, Metrics, check_finite

@@ -11,15 +11,16 @@ from unittest import mock
 
 import jax
 
-from kvlab import display, sharding
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.data.corpus import Batch
 from kvlab.errors import KvlabError, require_extra
 from kvlab.kernels_pallas.backend import for_installed_libtpu
 from kvlab.model.decoder import abstract_model
-from kvlab.model.parallel import check_batch, mesh_for
+from kvlab.model.mesh import check_batch, mesh_for
 from kvlab.model.size import model_size, training_flops
+from kvlab.parallel import sharding
+from kvlab.report import display
 from kvlab.train.chips import CHIPS
 from kvlab.train.language_model import next_token_loss
 from kvlab.train.optimizer import init_optimizer

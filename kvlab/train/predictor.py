@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kvlab.parallel.sharding import create
 from kvlab.retention.predictor import Predictor
-from kvlab.sharding import create
 from kvlab.train.importance import Labelled
 from kvlab.train.loop import Task
 

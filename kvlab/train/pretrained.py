@@ -15,7 +15,7 @@ from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError
 from kvlab.model.decoder import Decoder, abstract_model
 from kvlab.model.weights import named_arrays, with_arrays
-from kvlab.sharding import MeshLike, weight_shardings
+from kvlab.parallel.sharding import MeshLike, weight_shardings
 
 
 class Pretrained:

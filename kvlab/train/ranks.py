@@ -17,13 +17,14 @@ import numpy as np
 from jax import Array, lax
 from matplotlib.figure import Figure
 
-from kvlab import hosts, plots, sharding
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs.config import Config
 from kvlab.configs.training import TrainConfig
 from kvlab.data.corpus import Batch
 from kvlab.errors import KvlabError
 from kvlab.model.ranks import gated, ranks_of
+from kvlab.parallel import hosts, sharding
+from kvlab.report import plots
 from kvlab.train.loop import Outcome, Trainer
 from kvlab.train.optimizer import rate_share
 from kvlab.train.step import Loss

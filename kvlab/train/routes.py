@@ -14,8 +14,6 @@ import optax
 from flax import nnx
 from jax import Array
 
-from kvlab import display, files
-from kvlab.array_files import DamagedArrays
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
@@ -31,9 +29,12 @@ from kvlab.inference.experts.predictor import (
     save_route_predictor,
 )
 from kvlab.inference.experts.traces import Routed, Trace, read_trace, write_trace
+from kvlab.io import files
+from kvlab.io.array_files import DamagedArrays
 from kvlab.model.block import count_params
 from kvlab.model.decoder import Decoder
 from kvlab.model.offloading import mixtures
+from kvlab.report import display
 from kvlab.train.loop import Task, Trainer
 
 _HELD_OUT_EVERY, _ROWS, _LONGEST_SEQUENCE = 10, 32, 256

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from kvlab import sharding
 from kvlab.configs.training import TrainConfig
 from kvlab.model.weights import named_arrays, with_arrays
+from kvlab.parallel import sharding
 from kvlab.train.optimizer import make_optimizer, rate_share
 
 # (model, batch, remat, *fixed) -> the summed objective, and sums to report: at least the "loss"

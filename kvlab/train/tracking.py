@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvlab import hosts
 from kvlab.errors import import_extra
+from kvlab.parallel import hosts
 from kvlab.train.log import Metrics
 
 _CONNECT_SECONDS = 60

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import kvlab
-from kvlab import files
+from kvlab.io import files
 from kvlab.retention.predictor import load_predictor
 from tests.support import assert_same_arrays, files_in, random_model, trainable_config
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from kvlab import progress
 from kvlab.cli.output import print_table
+from kvlab.report import progress
 
 HEADINGS = ("Data", "Policy", "Budget", "Pass@1", "95% interval", "Rows", "Peak cache", "Tok/s")
 NUMBERS = ("streaming", "3,000", "39.1%", "30.2-48.9", "1,319", "16,384", "1,234")

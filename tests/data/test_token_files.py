@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import kvlab
-from kvlab import text_files
 from kvlab.data import token_files
 from kvlab.data.corpus import load_corpus
 from kvlab.data.sources import find_source
 from kvlab.data.tokenizers import load_tokenizer
-from kvlab.files import cache_folder
+from kvlab.io import text_files
+from kvlab.io.files import cache_folder
 from tests.data.tokenizer_cases import BOS, EOS, write_tokenizer
 from tests.support import TEXT, assert_same_arrays, trainable_config, write_word_tokenizer
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import kvlab
-from kvlab import files
 from kvlab.inference import answering
+from kvlab.io import files
 from kvlab.retention.predictor import load_predictor
 from tests.support import TEXT, assert_same_arrays, random_model, trainable_config
 

@@ -26,14 +26,14 @@ from kvlab.data.tokenizers import (
     read_tokenizer,
 )
 from kvlab.errors import KvlabError
-from kvlab.files import read_json
+from kvlab.io.files import read_json
 from kvlab.model.decoder import Decoder, abstract_model, for_inference
 from kvlab.model.memory import bytes_of, require_room_for_weights
+from kvlab.model.mesh import mesh_for
 from kvlab.model.offloading import expert_names
-from kvlab.model.parallel import mesh_for
 from kvlab.model.weights import named_arrays, with_arrays
-from kvlab.progress import progress_bar
-from kvlab.sharding import MeshLike, weight_shardings
+from kvlab.parallel.sharding import MeshLike, weight_shardings
+from kvlab.report.progress import progress_bar
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 

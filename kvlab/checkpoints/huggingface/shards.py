@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from kvlab.errors import KvlabError
-from kvlab.files import read_json, write_text
+from kvlab.io.files import read_json, write_text
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARD_BYTES = 2 << 30

@@ -12,12 +12,12 @@ from kvlab.checkpoints.huggingface.settings import write_sampling
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
-from kvlab.files import new_folder, write_text
+from kvlab.io.files import new_folder, write_text
 from kvlab.model.decoder import Decoder
 from kvlab.model.memory import bytes_of
 from kvlab.model.mlp import MLP
 from kvlab.model.weights import named_arrays
-from kvlab.progress import progress_bar
+from kvlab.report.progress import progress_bar
 
 
 def write_model(model: Decoder, out: Path) -> str:

@@ -22,8 +22,8 @@ from kvlab.inference.experts.slots import Slots
 from kvlab.model.block import Block, Midway
 from kvlab.model.decoder import Cache, Decoder, Pass
 from kvlab.model.experts import weighted_sum
+from kvlab.parallel.sharding import MeshLike
 from kvlab.retention import Policy
-from kvlab.sharding import MeshLike
 
 
 def with_expert_cache(

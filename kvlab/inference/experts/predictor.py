@@ -8,12 +8,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from kvlab.array_files import first_not_finite
 from kvlab.attention import Context
 from kvlab.attention.layers import RMSNorm
 from kvlab.checkpoints.side_models import read_record, read_weights, write_side_model
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
+from kvlab.io.array_files import first_not_finite
 from kvlab.model.block import Block
 from kvlab.model.decoder import Decoder
 from kvlab.model.weights import named_arrays

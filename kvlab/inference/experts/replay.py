@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from kvlab import display
 from kvlab.configs.fields import check_count
 from kvlab.errors import KvlabError
 from kvlab.inference.experts import policies, scheduler
 from kvlab.inference.experts.policies import ExpertPolicy
 from kvlab.inference.experts.pool import Pool, distinct
 from kvlab.inference.experts.traces import Routed, Trace, read_trace
-from kvlab.progress import progress_bar
+from kvlab.report import display
+from kvlab.report.progress import progress_bar
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvlab.array_files import DamagedArrays, read_arrays, write_arrays
 from kvlab.errors import check_version
-from kvlab.files import as_path
+from kvlab.io.array_files import DamagedArrays, read_arrays, write_arrays
+from kvlab.io.files import as_path
 
 FORMAT_VERSION = 1
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from kvlab.kernels_pallas.backend import Backend, Choice, Implementation, Operation
 from kvlab.kernels_pallas.causal import cudnn
 from kvlab.kernels_pallas.segments import renumber
-from kvlab.sharding import on_shards
+from kvlab.parallel.sharding import on_shards
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int

@@ -12,7 +12,7 @@ from jax import Array
 
 from kvlab.kernels_pallas.backend import Backend, Choice, Implementation, Operation
 from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged
-from kvlab.sharding import on_shards
+from kvlab.parallel.sharding import on_shards
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int

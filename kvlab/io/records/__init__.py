@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from kvlab.errors import KvlabError, import_extra
-from kvlab.records.csv_rows import csv_rows, delimiter_of
-from kvlab.records.fields import Rows, check_distinct
-from kvlab.records.fields import field_name as field_name
-from kvlab.records.json_rows import DEEPEST as DEEPEST
-from kvlab.records.json_rows import json_rows
-from kvlab.records.json_rows import parse_json as parse_json
-from kvlab.text_files import is_unicode
+from kvlab.io.records.csv_rows import csv_rows, delimiter_of
+from kvlab.io.records.fields import Rows, check_distinct
+from kvlab.io.records.fields import field_name as field_name
+from kvlab.io.records.json_rows import DEEPEST as DEEPEST
+from kvlab.io.records.json_rows import json_rows
+from kvlab.io.records.json_rows import parse_json as parse_json
+from kvlab.io.text_files import is_unicode
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from kvlab.errors import KvlabError
-from kvlab.records.fields import Rows, check_distinct, field_name
-from kvlab.text_files import LONGEST_LINE, read_lines, too_long
+from kvlab.io.records.fields import Rows, check_distinct, field_name
+from kvlab.io.text_files import LONGEST_LINE, read_lines, too_long
 
 _LONGEST_TITLE = 20  # lines above a header
 _MOST_LINES = 250_000  # in one record

@@ -10,7 +10,7 @@ import jinja2
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
-from kvlab.files import write_bytes
+from kvlab.io.files import write_bytes
 
 _COLOURS = {
     "mha": "#444444",
@@ -92,5 +92,5 @@ def plain(text: str) -> str:
 
 def page(template: str, **content: Any) -> str:
     """Everything is escaped, unless the template marks it safe."""
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("kvlab"), autoescape=True)
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("kvlab.report"), autoescape=True)
     return templates.get_template(template).render(**content)

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from kvlab.errors import KvlabError, advice, check_version
-from kvlab.records import parse_json
-from kvlab.text_files import read_text
+from kvlab.io.records import parse_json
+from kvlab.io.text_files import read_text
 
 # pathlib turns gs://bucket into gs:/bucket, which must not become a local folder.
 _URL = re.compile(r"([a-z][a-z0-9+.-]+)://?(.*)", re.IGNORECASE | re.DOTALL)

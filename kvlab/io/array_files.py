@@ -9,8 +9,8 @@ import jax.numpy as jnp  # also teaches NumPy bfloat16
 import numpy as np
 import safetensors.numpy
 
-from kvlab import files
 from kvlab.errors import KvlabError
+from kvlab.io import files
 
 _CHECKSUM = "sha256"
 

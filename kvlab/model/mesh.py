@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from kvlab import sharding
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
+from kvlab.parallel import sharding
 
 
 def mesh_for(

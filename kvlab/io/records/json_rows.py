@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from kvlab.errors import KvlabError
-from kvlab.records.fields import Rows, field_name
-from kvlab.text_files import LONGEST_LINE, read_blocks, too_long
+from kvlab.io.records.fields import Rows, field_name
+from kvlab.io.text_files import LONGEST_LINE, read_blocks, too_long
 
 DEEPEST = 100  # levels of lists and mappings, in JSON and in YAML
 

@@ -7,7 +7,7 @@ from time import monotonic
 from rich import progress
 from rich.console import Console
 
-from kvlab.hosts import is_first
+from kvlab.parallel.hosts import is_first
 
 _SECONDS_BETWEEN_LINES = 10
 

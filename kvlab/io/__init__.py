@@ -1,0 +1,1 @@
+"""Reading users' text and tables, and writing kvlab's own files."""

@@ -1,0 +1,1 @@
+"""What a user sees: progress, notebook displays, plots and HTML reports."""
