@@ -22,10 +22,10 @@ import kvlab
 from benchmarks.expert_prompts import INSTRUCTIONS, prompts
 from benchmarks.results import Results
 from kvlab.checkpoints.models import loaded
-from kvlab.inference.experts.policies import POLICIES
-from kvlab.inference.experts.traces import Trace, read_trace
 from kvlab.io.files import digest
 from kvlab.model.decoder import Decoder
+from kvlab.offload.policies import POLICIES
+from kvlab.offload.traces import Trace, read_trace
 from kvlab.report import plots
 from kvlab.train.routes import recalls
 

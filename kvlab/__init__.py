@@ -21,14 +21,14 @@ if TYPE_CHECKING:
     from kvlab.eval.perplexity import perplexity as perplexity
     from kvlab.eval.reasoning import reasoning as reasoning
     from kvlab.eval.recall import recall as recall
-    from kvlab.inference.experts.policies import ExpertPolicy as ExpertPolicy
-    from kvlab.inference.experts.recording import record_routes as record_routes
-    from kvlab.inference.experts.replay import replay_routes as replay_routes
     from kvlab.inference.generation import generate as generate
+    from kvlab.inference.recording import record_routes as record_routes
     from kvlab.inference.steps import decode_step as decode_step
     from kvlab.inference.steps import prefill as prefill
     from kvlab.model.decoder import build as build
     from kvlab.model.size import model_size as model_size
+    from kvlab.offload.policies import ExpertPolicy as ExpertPolicy
+    from kvlab.offload.replay import replay_routes as replay_routes
     from kvlab.parallel.hosts import join_hosts as join_hosts
     from kvlab.retention import H2O as H2O
     from kvlab.retention import RKV as RKV
@@ -48,7 +48,7 @@ _HOMES = {
     "SnapKV": "retention",
     "StreamingLLM": "retention",
     "Config": "configs.config",
-    "ExpertPolicy": "inference.experts.policies",
+    "ExpertPolicy": "offload.policies",
     "KvlabError": "errors",
     "build": "model.decoder",
     "compare": "eval.comparison",
@@ -69,8 +69,8 @@ _HOMES = {
     "read_config": "configs.io",
     "reasoning": "eval.reasoning",
     "recall": "eval.recall",
-    "record_routes": "inference.experts.recording",
-    "replay_routes": "inference.experts.replay",
+    "record_routes": "inference.recording",
+    "replay_routes": "offload.replay",
     "save": "checkpoints.models",
     "train_dynts": "train.dynts",
     "train_routes": "train.routes",

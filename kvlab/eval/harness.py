@@ -20,13 +20,13 @@ from kvlab.data import chat, hub
 from kvlab.errors import KvlabError, import_extra, unknown
 from kvlab.eval.windows import warn_past_context
 from kvlab.inference import budgeted
-from kvlab.inference.experts.driver import with_expert_cache
-from kvlab.inference.forcing import force
 from kvlab.inference.generation import generate
+from kvlab.inference.scoring import force
 from kvlab.inference.text import Output
 from kvlab.io.files import digest
 from kvlab.io.records import parse_json
 from kvlab.model.decoder import Decoder
+from kvlab.offload.expert_cache import with_expert_cache
 from kvlab.parallel.sharding import MeshLike
 from kvlab.report.progress import progress_bar
 from kvlab.retention import Policy, make_policy

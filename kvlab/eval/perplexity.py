@@ -21,16 +21,16 @@ from kvlab.data.windows import cut_windows
 from kvlab.errors import KvlabError
 from kvlab.eval.windows import default_context, warn_past_context, window_batches
 from kvlab.inference import budgeted
-from kvlab.inference.experts.driver import ExpertCache, with_expert_cache
-from kvlab.inference.experts.policies import ExpertPolicy
-from kvlab.inference.experts.pool import Traffic
-from kvlab.inference.experts.predictor import RoutePredictor
-from kvlab.inference.forcing import decoded
 from kvlab.inference.prompts import read_prompts
+from kvlab.inference.scoring import decoded
 from kvlab.io.text_files import is_unicode
 from kvlab.model.decoder import Decoder
 from kvlab.model.losses import token_losses
 from kvlab.model.size import model_size
+from kvlab.offload.expert_cache import ExpertCache, with_expert_cache
+from kvlab.offload.policies import ExpertPolicy
+from kvlab.offload.pool import Traffic
+from kvlab.offload.predictor import RoutePredictor
 from kvlab.parallel.hosts import fetch
 from kvlab.parallel.sharding import MeshLike, batch_shards, mesh_of
 from kvlab.report import display

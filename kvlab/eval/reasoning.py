@@ -21,13 +21,13 @@ from kvlab.inference.answering import (
     first_day,
     model_identity,
 )
-from kvlab.inference.experts.driver import with_expert_cache
-from kvlab.inference.experts.policies import ExpertPolicy
-from kvlab.inference.experts.pool import Traffic
-from kvlab.inference.experts.predictor import RoutePredictor
 from kvlab.io import files
 from kvlab.model.decoder import Decoder
 from kvlab.model.weights import checksums, named_arrays
+from kvlab.offload.expert_cache import with_expert_cache
+from kvlab.offload.policies import ExpertPolicy
+from kvlab.offload.pool import Traffic
+from kvlab.offload.predictor import RoutePredictor
 from kvlab.parallel import hosts
 from kvlab.parallel.sharding import MeshLike
 from kvlab.retention import Policy

@@ -18,14 +18,14 @@ from kvlab.data import ruler
 from kvlab.errors import KvlabError, unknown
 from kvlab.eval.windows import warn_past_context
 from kvlab.inference import budgeted
-from kvlab.inference.experts.driver import with_expert_cache
-from kvlab.inference.experts.policies import ExpertPolicy
-from kvlab.inference.experts.pool import Traffic
-from kvlab.inference.experts.predictor import RoutePredictor
-from kvlab.inference.forcing import force
 from kvlab.inference.generation import generate
 from kvlab.inference.prompts import tokenize
+from kvlab.inference.scoring import force
 from kvlab.model.decoder import Decoder
+from kvlab.offload.expert_cache import with_expert_cache
+from kvlab.offload.policies import ExpertPolicy
+from kvlab.offload.pool import Traffic
+from kvlab.offload.predictor import RoutePredictor
 from kvlab.parallel.sharding import MeshLike
 from kvlab.report import display
 from kvlab.report.progress import progress_bar

@@ -18,15 +18,15 @@ from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError
 from kvlab.inference import budgeted
 from kvlab.inference.budgeted import Kept
-from kvlab.inference.experts.driver import ExpertCache, with_expert_cache
-from kvlab.inference.experts.policies import ExpertPolicy
-from kvlab.inference.experts.pool import Traffic
-from kvlab.inference.experts.predictor import RoutePredictor
 from kvlab.inference.loop import Decoding, choose_next, decode_until, halt
 from kvlab.inference.prompts import Prompt, encode, read_prompts
 from kvlab.inference.text import Output, Transcript
 from kvlab.kernels_pallas.tiles import round_up
 from kvlab.model.decoder import Decoder
+from kvlab.offload.expert_cache import ExpertCache, with_expert_cache
+from kvlab.offload.policies import ExpertPolicy
+from kvlab.offload.pool import Traffic
+from kvlab.offload.predictor import RoutePredictor
 from kvlab.parallel.hosts import fetch
 from kvlab.parallel.sharding import MeshLike
 from kvlab.report import display

@@ -20,20 +20,20 @@ from kvlab.configs.fields import check_count, check_seed
 from kvlab.data.sources import Locations, as_locations, find_source
 from kvlab.data.windows import cut_windows
 from kvlab.errors import KvlabError
-from kvlab.inference.experts import recording
-from kvlab.inference.experts.driver import ExpertCache, with_expert_cache
-from kvlab.inference.experts.predictor import (
-    WINDOW,
-    RoutePredictor,
-    new_predictor,
-    save_route_predictor,
-)
-from kvlab.inference.experts.traces import Routed, Trace, read_trace, write_trace
+from kvlab.inference import recording
 from kvlab.io import files
 from kvlab.io.array_files import DamagedArrays
 from kvlab.model.block import count_params
 from kvlab.model.decoder import Decoder
 from kvlab.model.offloading import mixtures
+from kvlab.offload.expert_cache import ExpertCache, with_expert_cache
+from kvlab.offload.predictor import (
+    WINDOW,
+    RoutePredictor,
+    new_predictor,
+    save_route_predictor,
+)
+from kvlab.offload.traces import Routed, Trace, read_trace, write_trace
 from kvlab.report import display
 from kvlab.train.loop import Task, Trainer
 

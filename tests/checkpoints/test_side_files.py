@@ -9,8 +9,8 @@ import pytest
 import safetensors.numpy
 
 import kvlab
-from kvlab.inference.experts.predictor import predictor_for, save_route_predictor
-from kvlab.inference.experts.traces import read_trace, write_trace
+from kvlab.offload.predictor import predictor_for, save_route_predictor
+from kvlab.offload.traces import read_trace, write_trace
 from kvlab.retention.predictor import check_predictor, load_predictor, save_predictor
 from kvlab.train import importance
 from tests.checkpoints.test_stored_formats import FORMAT_1

@@ -9,7 +9,7 @@ import kvlab
 from kvlab.data import recall, ruler
 from kvlab.data.corpus import load_corpus
 from kvlab.eval import recall as evaluation
-from kvlab.inference.forcing import force
+from kvlab.inference.scoring import force
 
 
 def solve(task, seen):

@@ -6,7 +6,7 @@ import pytest
 
 import kvlab
 from kvlab.data.corpus import Corpus
-from kvlab.inference.experts.traces import read_trace, write_trace
+from kvlab.offload.traces import read_trace, write_trace
 from tests.checkpoints.test_stored_formats import FORMAT_1
 from tests.support import TEXT, random_model, trainable_config, write_word_tokenizer
 

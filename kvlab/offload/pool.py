@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from kvlab.configs.fields import check_count
-from kvlab.inference.experts.policies import ExpertPolicy
+from kvlab.offload.policies import ExpertPolicy
 
 _MEMORY = 0.8  # of the running mean of each expert's use, from one pass to the next
 _ROUTER_TRUST = 0.8  # how often an early router is right, as far as evicting is concerned

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvlab
-from kvlab.inference.experts.policies import POLICIES
-from kvlab.inference.experts.pool import Pool
-from kvlab.inference.experts.scheduler import halve
-from kvlab.inference.experts.traces import Routed, Trace
+from kvlab.offload.policies import POLICIES
+from kvlab.offload.pool import Pool
+from kvlab.offload.scheduler import halve
+from kvlab.offload.traces import Routed, Trace
 
 
 class Checked:

@@ -12,11 +12,11 @@ from jax import Array
 from kvlab.errors import KvlabError
 from kvlab.inference import budgeted
 from kvlab.inference.budgeted import Forward, Kept
-from kvlab.inference.experts.driver import ExpertCache
 from kvlab.inference.prompts import bucket, padded, read_prompts
 from kvlab.model.decoder import Decoder
 from kvlab.model.losses import Verdicts, token_verdicts, verdicts_of
 from kvlab.model.packing import reorder
+from kvlab.offload.expert_cache import ExpertCache
 from kvlab.parallel.hosts import fetch
 from kvlab.retention import Policy
 

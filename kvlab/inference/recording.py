@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from kvlab.errors import KvlabError
-from kvlab.inference.experts.driver import ExpertCache, early_routes, with_expert_cache
-from kvlab.inference.experts.predictor import WINDOW, RoutePredictor, predict, predictor_for
-from kvlab.inference.experts.traces import Routed, Trace, write_trace
 from kvlab.inference.generation import generate
 from kvlab.inference.prompts import Prompt, bucket, encode
 from kvlab.io import files
 from kvlab.model.decoder import Decoder
 from kvlab.model.offloading import mixtures
+from kvlab.offload.expert_cache import ExpertCache, early_routes, with_expert_cache
+from kvlab.offload.predictor import WINDOW, RoutePredictor, predict, predictor_for
+from kvlab.offload.traces import Routed, Trace, write_trace
 from kvlab.report import display
 from kvlab.report.progress import progress_bar
 

@@ -14,14 +14,14 @@ from kvlab.configs.fields import check_count
 from kvlab.configs.sampling import SamplingConfig
 from kvlab.errors import KvlabError
 from kvlab.inference import loop
-from kvlab.inference.experts import policies, scheduler
-from kvlab.inference.experts.policies import ExpertPolicy
-from kvlab.inference.experts.pool import Pool, Traffic, distinct
-from kvlab.inference.experts.predictor import WINDOW, RoutePredictor, predict, predictor_for
-from kvlab.inference.experts.slots import Slots
 from kvlab.model.block import Block, Midway
 from kvlab.model.decoder import Cache, Decoder, Pass
 from kvlab.model.experts import weighted_sum
+from kvlab.offload import policies, scheduler
+from kvlab.offload.policies import ExpertPolicy
+from kvlab.offload.pool import Pool, Traffic, distinct
+from kvlab.offload.predictor import WINDOW, RoutePredictor, predict, predictor_for
+from kvlab.offload.slots import Slots
 from kvlab.parallel.sharding import MeshLike
 from kvlab.retention import Policy
 

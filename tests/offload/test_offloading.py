@@ -8,10 +8,10 @@ import safetensors.numpy
 from flax import nnx
 
 import kvlab
-from kvlab.inference.experts import slots
-from kvlab.inference.experts.driver import with_expert_cache
-from kvlab.inference.experts.predictor import new_predictor
 from kvlab.model.decoder import for_inference
+from kvlab.offload import slots
+from kvlab.offload.expert_cache import with_expert_cache
+from kvlab.offload.predictor import new_predictor
 from kvlab.retention.predictor import Predictor
 from tests.checkpoints.huggingface import cases
 from tests.cli.support import run, run_json

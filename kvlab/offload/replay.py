@@ -12,10 +12,10 @@ import numpy as np
 
 from kvlab.configs.fields import check_count
 from kvlab.errors import KvlabError
-from kvlab.inference.experts import policies, scheduler
-from kvlab.inference.experts.policies import ExpertPolicy
-from kvlab.inference.experts.pool import Pool, distinct
-from kvlab.inference.experts.traces import Routed, Trace, read_trace
+from kvlab.offload import policies, scheduler
+from kvlab.offload.policies import ExpertPolicy
+from kvlab.offload.pool import Pool, distinct
+from kvlab.offload.traces import Routed, Trace, read_trace
 from kvlab.report import display
 from kvlab.report.progress import progress_bar
 
