@@ -26,9 +26,9 @@ from benchmarks.timing import ceilings, in_turns, require_agreement
 from kvlab.configs.training import TrainConfig
 from kvlab.data.corpus import Batch
 from kvlab.model.decoder import Decoder
-from kvlab.train.language_model import next_token_loss
 from kvlab.train.optimizer import init_optimizer
 from kvlab.train.step import train_step
+from kvlab.train.tasks.language_model import next_token_loss
 
 STEPS, ROUNDS = 6, 3
 

@@ -22,12 +22,12 @@ import kvlab
 from benchmarks.results import Results
 from kvlab.compression import lrkv
 from kvlab.compression.budget import cached_values
+from kvlab.compression.pipeline import converter, measure, prepare
 from kvlab.compression.source import grouped_layers
 from kvlab.configs.training import DataConfig
 from kvlab.data.sources import find_source
 from kvlab.io.files import digest
 from kvlab.model.decoder import Decoder
-from kvlab.train.compress import converter, measure, prepare
 
 
 @jax.jit

@@ -27,7 +27,7 @@ from kvlab.model.decoder import Decoder
 from kvlab.offload.policies import POLICIES
 from kvlab.offload.traces import Trace, read_trace
 from kvlab.report import plots
-from kvlab.train.routes import recalls
+from kvlab.train.tasks.routes import recalls
 
 SLOTS, BATCHES = (1, 3, 4, 12), (1, 4, 8, 16)
 TABLE_BATCH = 4

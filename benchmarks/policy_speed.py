@@ -19,7 +19,7 @@ from benchmarks.ratios import draw
 from benchmarks.results import Results
 from benchmarks.timing import ceilings, in_turns
 from kvlab.model.decoder import Decoder
-from kvlab.retention.predictor import Predictor
+from kvlab.retention.policies.predictor import Predictor
 
 BATCH, CONTEXT, BUDGET, ROUNDS = 8, 4096, 512, 3
 

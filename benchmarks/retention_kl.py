@@ -25,7 +25,7 @@ from kvlab.io.records import read_field
 from kvlab.model.decoder import Decoder
 from kvlab.retention import Policy
 from kvlab.retention.base import make_policy
-from kvlab.retention.marker import answer_start, automaton
+from kvlab.retention.policies.marker import answer_start, automaton
 
 MARKER = "####"
 step = jax.jit(budgeted.step, static_argnums=4, donate_argnums=1)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from kvlab.checkpoints.models import export as export
     from kvlab.checkpoints.models import load as load
     from kvlab.checkpoints.models import save as save
+    from kvlab.compression.pipeline import compress as compress
     from kvlab.configs.config import Config as Config
     from kvlab.configs.io import preset as preset
     from kvlab.configs.io import read_config as read_config
@@ -35,11 +36,10 @@ if TYPE_CHECKING:
     from kvlab.retention import DynTS as DynTS
     from kvlab.retention import SnapKV as SnapKV
     from kvlab.retention import StreamingLLM as StreamingLLM
-    from kvlab.train.compress import compress as compress
-    from kvlab.train.dynts import train_dynts as train_dynts
-    from kvlab.train.language_model import fit as fit
     from kvlab.train.planning import plan as plan
-    from kvlab.train.routes import train_routes as train_routes
+    from kvlab.train.tasks.dynts.pipeline import train_dynts as train_dynts
+    from kvlab.train.tasks.language_model import fit as fit
+    from kvlab.train.tasks.routes import train_routes as train_routes
 
 _HOMES = {
     "DynTS": "retention",
@@ -52,11 +52,11 @@ _HOMES = {
     "KvlabError": "errors",
     "build": "model.decoder",
     "compare": "eval.comparison",
-    "compress": "train.compress",
+    "compress": "compression.pipeline",
     "decode_step": "inference.steps",
     "devices": "eval.devices",
     "export": "checkpoints.models",
-    "fit": "train.language_model",
+    "fit": "train.tasks.language_model",
     "generate": "inference.generation",
     "join_hosts": "parallel.hosts",
     "load": "checkpoints.models",
@@ -72,8 +72,8 @@ _HOMES = {
     "record_routes": "inference.recording",
     "replay_routes": "offload.replay",
     "save": "checkpoints.models",
-    "train_dynts": "train.dynts",
-    "train_routes": "train.routes",
+    "train_dynts": "train.tasks.dynts.pipeline",
+    "train_routes": "train.tasks.routes",
     "write_config": "configs.io",
 }
 __all__ = list(_HOMES)

@@ -3,10 +3,10 @@
 from kvlab.attention import delta, grouped, lrkv, mla  # noqa: F401  (these register themselves)
 from kvlab.attention.base import Attention, Context, register
 from kvlab.attention.cache import SlotCache
-from kvlab.attention.layers import linear, rms_norm
-from kvlab.attention.rope import rotate
 from kvlab.attention.softmax import SoftmaxAttention
 from kvlab.configs.attention import AttentionConfig
+from kvlab.layers.linear import linear, rms_norm
+from kvlab.layers.rope import rotate
 
 __all__ = [
     "Attention",

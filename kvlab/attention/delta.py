@@ -11,9 +11,9 @@ from jaxtyping import Array, Float
 
 from kvlab.attention.base import Attention, Context, register
 from kvlab.attention.convolution import ShortConvolution
-from kvlab.attention.layers import linear, rms_norm, split_heads
 from kvlab.configs.attention import AttentionConfig
 from kvlab.kernels_pallas import gated_delta_rule
+from kvlab.layers.linear import linear, rms_norm, split_heads
 
 
 class DeltaCache(NamedTuple):

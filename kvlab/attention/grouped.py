@@ -5,11 +5,11 @@ from jax import Array
 
 from kvlab.attention.base import register
 from kvlab.attention.cache import Entries, SlotCache
-from kvlab.attention.layers import linear, optional, qk_norm, split_heads
-from kvlab.attention.rope import rotate
 from kvlab.attention.softmax import Attend, Inputs, Positions, SoftmaxAttention
 from kvlab.configs.attention import AttentionConfig
 from kvlab.kernels_pallas import DotScores
+from kvlab.layers.linear import linear, optional, qk_norm, split_heads
+from kvlab.layers.rope import rotate
 
 
 @register("gqa")

@@ -16,13 +16,13 @@ from jax import Array
 
 from kvlab.attention.base import register
 from kvlab.attention.cache import Entries, SlotCache
-from kvlab.attention.layers import linear, optional, qk_norm, split_heads
-from kvlab.attention.rope import amplify, frequencies, quarter_turn, rotate
 from kvlab.attention.softmax import Attend, Inputs, Positions, SoftmaxAttention
 from kvlab.configs.attention import AttentionConfig
 from kvlab.kernels_pallas import DotScores, RebuiltScores
 from kvlab.kernels_pallas.decode.scores import Scores
 from kvlab.kernels_pallas.tiles import einsum
+from kvlab.layers.linear import linear, optional, qk_norm, split_heads
+from kvlab.layers.rope import amplify, frequencies, quarter_turn, rotate
 
 # Each factor starts at this scale, so that the residual is a tenth of the shared part.
 _FACTOR_INIT_SCALE = 0.1**0.5

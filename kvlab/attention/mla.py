@@ -8,13 +8,13 @@ from jax import Array
 
 from kvlab.attention.base import register
 from kvlab.attention.cache import Entries, SlotCache
-from kvlab.attention.layers import RMSNorm, linear, optional, qk_norm, split_heads
-from kvlab.attention.rope import mla_sharpening, rotate
 from kvlab.attention.softmax import Attend, Inputs, Positions, SoftmaxAttention
 from kvlab.configs.attention import AttentionConfig
 from kvlab.configs.rope import Rope
 from kvlab.kernels_pallas import DotScores
 from kvlab.kernels_pallas.tiles import einsum
+from kvlab.layers.linear import RMSNorm, linear, optional, qk_norm, split_heads
+from kvlab.layers.rope import mla_sharpening, rotate
 
 
 @register("mla")

@@ -11,11 +11,11 @@ from jaxtyping import Array, Float, Int
 
 from kvlab.attention.base import Attention, Context
 from kvlab.attention.cache import Entries, SlotCache
-from kvlab.attention.layers import RMSNorm, linear
 from kvlab.attention.mass import attention_mass
 from kvlab.configs.attention import AttentionConfig
 from kvlab.kernels_pallas import DotScores, causal_attention, decode_attention
 from kvlab.kernels_pallas.decode.scores import Scores
+from kvlab.layers.linear import RMSNorm, linear
 from kvlab.parallel.sharding import kv_head_copies
 
 Inputs = Float[Array, "batch time width"]

@@ -21,7 +21,7 @@ from kvlab.io import files
 from kvlab.model.decoder import Decoder, abstract_model, for_inference
 from kvlab.model.memory import require_room_for_weights
 from kvlab.model.mesh import mesh_for
-from kvlab.model.offloading import NO_MESH, expert_names, move_experts_to_host
+from kvlab.model.moe.offloading import NO_MESH, expert_names, move_experts_to_host
 from kvlab.parallel import hosts
 from kvlab.parallel.sharding import MeshLike, mesh_of, weight_shardings
 from kvlab.report import display

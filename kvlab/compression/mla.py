@@ -12,7 +12,6 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
-from kvlab.attention.rope import amplify, frequencies
 from kvlab.compression.budget import cached_values, values_allowed
 from kvlab.compression.calibration import Statistics, roots
 from kvlab.compression.source import (
@@ -25,6 +24,7 @@ from kvlab.compression.source import (
     linear_arrays,
 )
 from kvlab.errors import KvlabError
+from kvlab.layers.rope import amplify, frequencies
 from kvlab.model.decoder import Decoder
 
 _SPLITS_TRIED = 9

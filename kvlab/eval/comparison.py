@@ -31,7 +31,7 @@ from kvlab.model.decoder import for_inference
 from kvlab.model.size import model_size
 from kvlab.parallel.sharding import MeshLike
 from kvlab.report.progress import progress_bar
-from kvlab.train.language_model import DEFAULT_SETTINGS, Job, Run, identity, training_mesh
+from kvlab.train.tasks.language_model import DEFAULT_SETTINGS, Job, Run, identity, training_mesh
 
 FORMAT_VERSION = 1
 _RECORD = "comparison.json"

@@ -12,7 +12,7 @@ from kvlab.eval.diversity import analyse_heads
 from kvlab.eval.pca_report import diversity_figure
 from kvlab.io.files import write_text
 from kvlab.report import plots
-from kvlab.train.language_model import Run
+from kvlab.train.tasks.language_model import Run
 
 
 def write_report(comparison: Comparison, runs: Mapping[str, list[Run]], data: str) -> None:

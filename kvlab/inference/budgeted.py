@@ -15,8 +15,8 @@ from kvlab.model.decoder import Cache, Decoder, Pass
 from kvlab.model.packing import Rows, default_positions, reorder
 from kvlab.parallel.sharding import follows_mesh
 from kvlab.retention import Policy
-from kvlab.retention import ledger as ledgers
-from kvlab.retention.ledger import Ledger
+from kvlab.retention import eviction as ledgers
+from kvlab.retention.eviction import Ledger
 
 Forward = Callable[..., Pass]  # `Decoder.hidden_states`, or what stands in for it
 

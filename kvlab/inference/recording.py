@@ -15,7 +15,7 @@ from kvlab.inference.generation import generate
 from kvlab.inference.prompts import Prompt, bucket, encode
 from kvlab.io import files
 from kvlab.model.decoder import Decoder
-from kvlab.model.offloading import mixtures
+from kvlab.model.moe.offloading import mixtures
 from kvlab.offload.expert_cache import ExpertCache, early_routes, with_expert_cache
 from kvlab.offload.predictor import WINDOW, RoutePredictor, predict, predictor_for
 from kvlab.offload.traces import Routed, Trace, write_trace

@@ -8,12 +8,12 @@ from jax import Array
 
 from kvlab.attention import AttentionConfig, Context
 from kvlab.attention.base import VARIANTS
-from kvlab.attention.layers import NORMS
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
-from kvlab.model.experts import MixtureOfExperts
+from kvlab.layers.linear import NORMS
 from kvlab.model.mlp import MATRICES, MLP
-from kvlab.model.router import Routes
+from kvlab.model.moe.experts import MixtureOfExperts
+from kvlab.model.moe.router import Routes
 from kvlab.parallel.sharding import constrain
 
 

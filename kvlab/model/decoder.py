@@ -12,7 +12,6 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from kvlab.attention import Context
-from kvlab.attention.layers import NORMS
 from kvlab.configs.config import Config
 from kvlab.configs.fields import check_seed
 from kvlab.data.tokenizers import ByteTokenizer, Tokenizer
@@ -20,11 +19,12 @@ from kvlab.errors import KvlabError, advice, unknown
 from kvlab.io.files import digest
 from kvlab.kernels_pallas.segments import renumber
 from kvlab.kernels_pallas.target import default_dtype
+from kvlab.layers.linear import NORMS
 from kvlab.model.block import Block
 from kvlab.model.head import Head, gathered
-from kvlab.model.host_experts import NOT_RESIDENT, HostExperts, Store
 from kvlab.model.memory import bytes_of, require_room
 from kvlab.model.mesh import mesh_for
+from kvlab.model.moe.host_experts import NOT_RESIDENT, HostExperts, Store
 from kvlab.model.packing import Rows, default_positions, padding_last, reorder
 from kvlab.model.weights import checksums, name_of, named_arrays
 from kvlab.parallel.sharding import (

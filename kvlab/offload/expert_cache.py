@@ -16,7 +16,7 @@ from kvlab.errors import KvlabError
 from kvlab.inference import loop
 from kvlab.model.block import Block, Midway
 from kvlab.model.decoder import Cache, Decoder, Pass
-from kvlab.model.experts import weighted_sum
+from kvlab.model.moe.experts import weighted_sum
 from kvlab.offload import policies, scheduler
 from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Pool, Traffic, distinct

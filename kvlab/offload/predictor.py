@@ -9,11 +9,11 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from kvlab.attention import Context
-from kvlab.attention.layers import RMSNorm
 from kvlab.checkpoints.side_models import read_record, read_weights, write_side_model
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
 from kvlab.io.array_files import first_not_finite
+from kvlab.layers.linear import RMSNorm
 from kvlab.model.block import Block
 from kvlab.model.decoder import Decoder
 from kvlab.model.weights import named_arrays

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from kvlab.kernels_pallas.tiles import dot, power_of_two
-from kvlab.model.host_experts import Store
+from kvlab.model.moe.host_experts import Store
 
 
 class Slots:

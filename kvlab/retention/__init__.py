@@ -1,11 +1,11 @@
 """Policies that choose which tokens stay in a cache, and what it takes to write another."""
 
 from kvlab.retention.base import Policy, Slots, make_policy, register
-from kvlab.retention.dynts import DynTS
-from kvlab.retention.h2o import H2O
-from kvlab.retention.rkv import RKV
-from kvlab.retention.snapkv import SnapKV
-from kvlab.retention.streaming import StreamingLLM
+from kvlab.retention.policies.dynts import DynTS
+from kvlab.retention.policies.h2o import H2O
+from kvlab.retention.policies.rkv import RKV
+from kvlab.retention.policies.snapkv import SnapKV
+from kvlab.retention.policies.streaming import StreamingLLM
 
 __all__ = [
     "H2O",

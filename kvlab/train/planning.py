@@ -22,9 +22,9 @@ from kvlab.model.size import model_size, training_flops
 from kvlab.parallel import sharding
 from kvlab.report import display
 from kvlab.train.chips import CHIPS
-from kvlab.train.language_model import next_token_loss
 from kvlab.train.optimizer import init_optimizer
 from kvlab.train.step import train_step
+from kvlab.train.tasks.language_model import next_token_loss
 
 # libtpu would otherwise ask a cloud metadata server what it is running on.
 _COMPILE_ONLY = {

@@ -7,8 +7,8 @@ import kvlab
 import tests.plugin  # noqa: F401
 from kvlab.configs import io
 from kvlab.data.corpus import Batch
-from kvlab.train.language_model import next_token_loss
 from kvlab.train.loop import Task, Trainer
+from kvlab.train.tasks.language_model import next_token_loss
 
 SYMBOLS, LENGTH = 8, 4
 CHANCE = np.log(SYMBOLS)

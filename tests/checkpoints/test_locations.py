@@ -8,7 +8,7 @@ import pytest
 
 import kvlab
 from kvlab.io import files
-from kvlab.retention.predictor import load_predictor
+from kvlab.retention.policies.predictor import load_predictor
 from tests.support import assert_same_arrays, files_in, random_model, trainable_config
 
 # The model does not exist, so each call must refuse its output before it loads one.

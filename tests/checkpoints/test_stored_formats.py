@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kvlab
-from kvlab.retention.predictor import load_predictor
+from kvlab.retention.policies.predictor import load_predictor
 from tests.support import assert_same_arrays
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"

@@ -13,7 +13,7 @@ import tests.plugin  # noqa: F401
 from kvlab.data.corpus import Batch
 from kvlab.inference.steps import extend
 from kvlab.model.decoder import abstract_model
-from kvlab.train.language_model import next_token_loss
+from kvlab.train.tasks.language_model import next_token_loss
 from tests.compilers.targets import kernel_names, lower_for
 
 SPLASH_BACKWARD = {"splash_mha_dq", "splash_mha_dkv"}

@@ -4,7 +4,7 @@ import pytest
 
 import kvlab
 from kvlab.model.decoder import abstract_model
-from kvlab.model.router import balance_loss
+from kvlab.model.moe.router import balance_loss
 from kvlab.model.weights import named_arrays
 from tests.kernels_pallas.support import assert_close
 from tests.support import TEXT, random_model, random_tokens, small_config, trainable_config

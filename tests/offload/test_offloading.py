@@ -12,7 +12,7 @@ from kvlab.model.decoder import for_inference
 from kvlab.offload import slots
 from kvlab.offload.expert_cache import with_expert_cache
 from kvlab.offload.predictor import new_predictor
-from kvlab.retention.predictor import Predictor
+from kvlab.retention.policies.predictor import Predictor
 from tests.checkpoints.huggingface import cases
 from tests.cli.support import run, run_json
 from tests.kernels_pallas.support import assert_close
@@ -89,7 +89,7 @@ def test_the_device_never_holds_more_than_the_slots_from_loading_on(tmp_path, mo
         odd.fingerprint(),
     )
     stacks, counts = experts_on_the_device({(7, 11, 40)}), []
-    store, load = kvlab.model.offloading.Store, slots.Slots.load
+    store, load = kvlab.model.moe.offloading.Store, slots.Slots.load
 
     def watched_store(arrays):
         assert experts_on_the_device({(7, 11, 40)}) == stacks
@@ -99,7 +99,7 @@ def test_the_device_never_holds_more_than_the_slots_from_loading_on(tmp_path, mo
         load(*arguments)
         counts.append(experts_on_the_device({(11, 40)}))
 
-    monkeypatch.setattr(kvlab.model.offloading, "Store", watched_store)
+    monkeypatch.setattr(kvlab.model.moe.offloading, "Store", watched_store)
     monkeypatch.setattr(slots.Slots, "load", watched_load)
     offloaded = kvlab.load(tmp_path, experts_on_host=True)
     assert (experts_on_the_device({(11, 40)}), offloaded.fingerprint()) == (0, fingerprint)

@@ -10,7 +10,7 @@ import pytest
 import kvlab
 from kvlab.inference import answering
 from kvlab.io import files
-from kvlab.retention.predictor import load_predictor
+from kvlab.retention.policies.predictor import load_predictor
 from tests.support import TEXT, assert_same_arrays, random_model, trainable_config
 
 OUT = "gs://bucket/out"

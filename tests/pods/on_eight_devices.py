@@ -17,8 +17,8 @@ from kvlab.kernels_pallas import interpret
 from kvlab.model.weights import named_arrays
 from kvlab.parallel.sharding import mesh_of
 from kvlab.train import batches
-from kvlab.train.language_model import next_token_loss
 from kvlab.train.step import mean_loss_and_gradients
+from kvlab.train.tasks.language_model import next_token_loss
 from tests.checkpoints.huggingface import cases
 from tests.kernels_pallas.support import assert_close
 from tests.support import (

@@ -13,8 +13,8 @@ from kvlab.data.tokenizers import load_tokenizer
 from kvlab.inference import answering
 from kvlab.inference.generation import Generation
 from kvlab.inference.text import Output
-from kvlab.retention.marker import answer_start, automaton
-from kvlab.train import importance
+from kvlab.retention.policies.marker import answer_start, automaton
+from kvlab.train.tasks.dynts import labels as importance
 from tests.checkpoints.huggingface import cases
 from tests.cli.support import run, run_json
 from tests.kernels_pallas.support import assert_close

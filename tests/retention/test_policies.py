@@ -14,7 +14,7 @@ import tests.plugin  # noqa: F401
 from kvlab.inference import budgeted
 from kvlab.inference.prompts import read_prompts
 from kvlab.retention import Policy, make_policy
-from kvlab.retention.predictor import Predictor
+from kvlab.retention.policies.predictor import Predictor
 from tests.kernels_pallas.support import assert_close
 from tests.retention import oracle
 from tests.support import forward, random_model, random_tokens, small_config

@@ -9,8 +9,8 @@ import kvlab
 from kvlab.data.corpus import Corpus, load_corpus
 from kvlab.model.decoder import abstract_model
 from kvlab.model.size import training_flops
-from kvlab.train.language_model import next_token_loss
 from kvlab.train.loop import mean_loss
+from kvlab.train.tasks.language_model import next_token_loss
 from tests.support import TEXT, assert_same_arrays, files_in, traces, trainable_config
 
 pytestmark = pytest.mark.xdist_group("training")

@@ -11,7 +11,7 @@ from kvlab.data.corpus import Batch
 from kvlab.model.ranks import gated, ranks_of, truncated
 from kvlab.model.weights import named_arrays
 from kvlab.train.loop import Task, Trainer
-from kvlab.train.ranks import search_ranks
+from kvlab.train.tasks.ranks import search_ranks
 from tests.kernels_pallas.support import assert_close
 from tests.support import TEXT, forward, random_model, random_tokens, small_config, trainable_config
 

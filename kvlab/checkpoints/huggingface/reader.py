@@ -30,7 +30,7 @@ from kvlab.io.files import read_json
 from kvlab.model.decoder import Decoder, abstract_model, for_inference
 from kvlab.model.memory import bytes_of, require_room_for_weights
 from kvlab.model.mesh import mesh_for
-from kvlab.model.offloading import expert_names
+from kvlab.model.moe.offloading import expert_names
 from kvlab.model.weights import named_arrays, with_arrays
 from kvlab.parallel.sharding import MeshLike, weight_shardings
 from kvlab.report.progress import progress_bar

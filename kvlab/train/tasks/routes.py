@@ -25,7 +25,7 @@ from kvlab.io import files
 from kvlab.io.array_files import DamagedArrays
 from kvlab.model.block import count_params
 from kvlab.model.decoder import Decoder
-from kvlab.model.offloading import mixtures
+from kvlab.model.moe.offloading import mixtures
 from kvlab.offload.expert_cache import ExpertCache, with_expert_cache
 from kvlab.offload.predictor import (
     WINDOW,

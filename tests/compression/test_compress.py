@@ -94,7 +94,7 @@ def test_distilling_lowers_the_kl_trains_only_attention_and_resumes(
     # As if it had been killed at step 40.
     shutil.rmtree(tmp_path / "checkpoints")
     shutil.rmtree(next(tmp_path.glob("distilling-*/checkpoints/60")))
-    monkeypatch.setattr("kvlab.train.compress.measure", None)
+    monkeypatch.setattr("kvlab.compression.pipeline.measure", None)
     assert_same_arrays(compress(folder, **options).model, distilled.model)
 
 

@@ -2,8 +2,8 @@
 
 from kvlab.errors import KvlabError
 from kvlab.model.decoder import Decoder
-from kvlab.model.experts import MixtureOfExperts
-from kvlab.model.host_experts import KERNELS, HostExperts, Store
+from kvlab.model.moe.experts import MixtureOfExperts
+from kvlab.model.moe.host_experts import KERNELS, HostExperts, Store
 from kvlab.model.weights import named_arrays
 
 NO_MESH = "The expert cache runs on one device. Leave out --mesh, or use its expert axis instead."

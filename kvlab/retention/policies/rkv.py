@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 from kvlab.errors import KvlabError
 from kvlab.kernels_pallas.tiles import einsum
 from kvlab.retention.base import Scores, Slots, register
-from kvlab.retention.observing import ObservingPolicy
+from kvlab.retention.policies.observing import ObservingPolicy
 
 _SIMILAR = 0.5
 _ROWS_AT_ONCE = 256

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 
 from kvlab.parallel.sharding import create
-from kvlab.retention.predictor import Predictor
-from kvlab.train.importance import Labelled
+from kvlab.retention.policies.predictor import Predictor
 from kvlab.train.loop import Task
+from kvlab.train.tasks.dynts.labels import Labelled
 
 ROW_TOKENS = 32
 _POSITION_BINS = 256

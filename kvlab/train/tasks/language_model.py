@@ -36,8 +36,8 @@ from kvlab.parallel.sharding import MeshLike, batch_shards, weight_shardings
 from kvlab.report import display, plots
 from kvlab.train.log import Metrics
 from kvlab.train.loop import Task, Trainer
-from kvlab.train.pretrained import Pretrained
-from kvlab.train.ranks import check_searchable, search_ranks, search_steps, write_rank_plot
+from kvlab.train.tasks.pretrained import Pretrained
+from kvlab.train.tasks.ranks import check_searchable, search_ranks, search_steps, write_rank_plot
 from kvlab.train.tracking import Tracker
 
 # These leave a run's result as it is, to rounding, so they may change when it resumes.

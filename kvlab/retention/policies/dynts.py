@@ -12,8 +12,8 @@ from jax import Array
 
 from kvlab.errors import KvlabError
 from kvlab.retention.base import PerRow, Policy, Scores, Slots, register
-from kvlab.retention.marker import automaton
-from kvlab.retention.predictor import Predictor, check_predictor, load_predictor
+from kvlab.retention.policies.marker import automaton
+from kvlab.retention.policies.predictor import Predictor, check_predictor, load_predictor
 
 
 class _Memory(NamedTuple):

@@ -8,9 +8,9 @@ from jaxtyping import Array, Float
 from kvlab.attention import AttentionConfig, linear
 from kvlab.configs.experts import MoEConfig
 from kvlab.kernels_pallas import grouped_matmul
-from kvlab.model.host_experts import HostExperts
 from kvlab.model.mlp import MLP
-from kvlab.model.router import Router, Routes
+from kvlab.model.moe.host_experts import HostExperts
+from kvlab.model.moe.router import Router, Routes
 from kvlab.parallel.sharding import on_shards
 
 Hidden = Float[Array, "batch time width"]

@@ -21,7 +21,7 @@ from kvlab.model.size import training_flops
 from kvlab.model.weights import named_arrays, with_arrays
 from kvlab.parallel.sharding import mesh_of, weight_shardings
 from kvlab.train.loop import Task, Trainer
-from kvlab.train.ranks import search_ranks, search_steps
+from kvlab.train.tasks.ranks import search_ranks, search_steps
 
 Arrays = dict[str, Array]
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from kvlab.retention.base import Scores, Slots, register
-from kvlab.retention.observing import ObservingPolicy
+from kvlab.retention.policies.observing import ObservingPolicy
 
 
 @register("snapkv")

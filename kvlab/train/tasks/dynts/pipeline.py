@@ -32,12 +32,12 @@ from kvlab.parallel import hosts
 from kvlab.parallel.sharding import MeshLike, batch_shards, mesh_of
 from kvlab.report import display
 from kvlab.report.progress import progress_bar
-from kvlab.retention.marker import answer_start, automaton
-from kvlab.retention.predictor import Predictor, save_predictor
-from kvlab.train import predictor as fitting
-from kvlab.train.importance import Labelled, Trace
+from kvlab.retention.policies.marker import answer_start, automaton
+from kvlab.retention.policies.predictor import Predictor, save_predictor
 from kvlab.train.loop import Trainer
-from kvlab.train.predictor import Quality
+from kvlab.train.tasks.dynts import fitting as fitting
+from kvlab.train.tasks.dynts.fitting import Quality
+from kvlab.train.tasks.dynts.labels import Labelled, Trace
 
 _HELD_OUT_EVERY, _BATCH_ROWS = 10, 16
 

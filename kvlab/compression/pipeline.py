@@ -17,6 +17,7 @@ from kvlab.checkpoints.store import Checkpoints
 from kvlab.compression import gqa, lrkv, mla
 from kvlab.compression.budget import cached_values
 from kvlab.compression.calibration import Statistics, calibrate
+from kvlab.compression.distillation import Distillation
 from kvlab.compression.sensitivity import scaled_by_trial
 from kvlab.compression.source import grouped_layers
 from kvlab.configs import io
@@ -33,9 +34,8 @@ from kvlab.parallel.sharding import MeshLike, batch_shards, mesh_of
 from kvlab.report import display, plots
 from kvlab.report.progress import progress_bar
 from kvlab.train import batches
-from kvlab.train.distillation import Distillation
-from kvlab.train.language_model import FREE_SETTINGS
-from kvlab.train.ranks import rank_figure, write_rank_plot
+from kvlab.train.tasks.language_model import FREE_SETTINGS
+from kvlab.train.tasks.ranks import rank_figure, write_rank_plot
 
 _METHODS, _RANKS = ("lrkv", "mla", "gqa"), ("uniform", "greedy", "learned")
 _TOKENS_PER_CHANNEL = 4  # the least from which a covariance means something

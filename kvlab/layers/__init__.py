@@ -1,0 +1,1 @@
+"""The building blocks of a model: linear layers, norms and rotary embeddings."""

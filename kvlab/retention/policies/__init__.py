@@ -1,0 +1,1 @@
+"""The built-in eviction policies, and their own parts."""

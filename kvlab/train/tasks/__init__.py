@@ -1,0 +1,1 @@
+"""What the training loop can train: a file or a folder for each."""

@@ -1,0 +1,1 @@
+"""Training DynTS's importance predictor."""
