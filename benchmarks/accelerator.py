@@ -15,9 +15,9 @@ from typing import Any
 
 import jax
 
-from benchmarks import kernel_peers
-from benchmarks.results import Results
-from benchmarks.timing import ceilings, device_profile, in_turns
+from benchmarks.common.results import Results
+from benchmarks.common.timing import ceilings, device_profile, in_turns
+from benchmarks.kernels import peers as kernel_peers
 from kvlab.kernels_pallas.backend import Implementation
 from kvlab.kernels_pallas.cases import Case, causal, decode, delta_rule, grouped
 from kvlab.kernels_pallas.checks import TOLERANCES, error_against_reference, relative_error

@@ -72,7 +72,7 @@ def test_a_byte_model_of_our_own_exports_with_its_tokenizer(preset, attention, f
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_published_model_gives_transformers_tokens_and_perplexity(name, speech):
-    from benchmarks.agreement import measure
+    from benchmarks.quality.agreement import measure
 
     result = measure(name, speech)
     assert result.equal_greedy_tokens == 64
@@ -80,7 +80,7 @@ def test_a_published_model_gives_transformers_tokens_and_perplexity(name, speech
 
 
 def test_loading_peaks_under_one_and_a_half_times_the_weights():
-    from benchmarks.load_memory import peak_over_weights
+    from benchmarks.speed.load_memory import peak_over_weights
 
     assert peak_over_weights("HuggingFaceTB/SmolLM2-135M-Instruct", "float32") < 1.5
 

@@ -1,6 +1,6 @@
 """Perplexity and KL from the original, for each conversion at equal bytes.
 
-    python -m benchmarks.compression MODEL TRAIN_TEXT HELD_OUT_TEXT --ratios 0.5 0.33 --out FILE
+    python -m benchmarks.quality.compression MODEL TRAIN_TEXT HELD_OUT_TEXT --ratios 0.5 0.33 --out FILE
 
 It calibrates once. The first ratio is distilled too. The second kind of text is the source of
 Python's standard library.
@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array
 
 import kvlab
-from benchmarks.results import Results
+from benchmarks.common.results import Results
 from kvlab.compression import lrkv
 from kvlab.compression.budget import cached_values
 from kvlab.compression.pipeline import converter, measure, prepare

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.results import Results
+from benchmarks.common.results import Results
 from kvlab.report import plots
 
 

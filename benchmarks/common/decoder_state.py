@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.timing import in_turns
+from benchmarks.common.timing import in_turns
 from kvlab.attention import SlotCache
 from kvlab.configs.sampling import SamplingConfig
 from kvlab.inference import budgeted, loop

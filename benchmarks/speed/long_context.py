@@ -1,9 +1,9 @@
 """Decode time by attention variant, and the Kimi Linear paper's two charts.
 
-    python -m benchmarks.long_context --out FOLDER [--recall recall.json]
+    python -m benchmarks.speed.long_context --out FOLDER [--recall recall.json]
 
 The weights are random, and caches start full of random numbers. `--recall` takes the result of
-`benchmarks.recall_training` as the quality. An accelerator gets the paper's attention shapes.
+`benchmarks.quality.recall_training` as the quality. An accelerator gets the paper's attention shapes.
 At 1M tokens the caches take 11 GB on a CPU, and 17 GB in an accelerator's bf16.
 """
 
@@ -17,9 +17,9 @@ from typing import Any
 import jax
 
 import kvlab
-from benchmarks.decoder_state import Decoding, per_step
-from benchmarks.results import FORMAT_VERSION, Results
-from benchmarks.timing import ceilings
+from benchmarks.common.decoder_state import Decoding, per_step
+from benchmarks.common.results import FORMAT_VERSION, Results
+from benchmarks.common.timing import ceilings
 from kvlab.data.recall import TASKS
 from kvlab.io.files import read_versioned
 from kvlab.model.decoder import Decoder, for_inference

@@ -1,6 +1,6 @@
 """Expert policies against Cache-MoE: measured on this machine, and modelled for a stated link.
 
-    python -m benchmarks.expert_cache MODEL --translation wmt16.jsonl --summarisation xsum.jsonl \\
+    python -m benchmarks.speed.expert_cache MODEL --translation wmt16.jsonl --summarisation xsum.jsonl \\
         --out FOLDER
 
 Either file may be a folder of prose instead. The predictor learns from other prompts than are
@@ -19,8 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import kvlab
-from benchmarks.expert_prompts import INSTRUCTIONS, prompts
-from benchmarks.results import Results
+from benchmarks.common.results import Results
+from benchmarks.speed.expert_prompts import INSTRUCTIONS, prompts
 from kvlab.checkpoints.models import loaded
 from kvlab.io.files import digest
 from kvlab.model.decoder import Decoder

@@ -1,6 +1,6 @@
 """Decoding under each policy with a budget of 512, against the full cache at 4,096 tokens.
 
-    python -m benchmarks.policy_speed HuggingFaceTB/SmolLM2-135M-Instruct --out FOLDER
+    python -m benchmarks.speed.policy_speed HuggingFaceTB/SmolLM2-135M-Instruct --out FOLDER
 
 Caches start full of random numbers, and each timing covers a whole cycle of evictions. DynTS's
 predictor is untrained, which costs the same.
@@ -14,10 +14,10 @@ from typing import Any
 from flax import nnx
 
 import kvlab
-from benchmarks.decoder_state import Decoding, per_step
-from benchmarks.ratios import draw
-from benchmarks.results import Results
-from benchmarks.timing import ceilings, in_turns
+from benchmarks.common.decoder_state import Decoding, per_step
+from benchmarks.common.ratios import draw
+from benchmarks.common.results import Results
+from benchmarks.common.timing import ceilings, in_turns
 from kvlab.model.decoder import Decoder
 from kvlab.retention.policies.predictor import Predictor
 

@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-from benchmarks.results import Results
+from benchmarks.common.results import Results
 
 
 def run_all(

@@ -1,7 +1,7 @@
 """KDA against tokamax's `xla_chunked`, and against itself at a tenth of the length.
 
 pip install tokamax==0.0.17  # in an environment of its own, with Python 3.12
-python -m benchmarks.delta_rule --out FOLDER
+python -m benchmarks.kernels.delta_rule --out FOLDER
 """
 
 import functools
@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 from tokamax._src.ops.kda.api import kimi_delta_attention
 
-from benchmarks.ratios import draw, out_folder
-from benchmarks.results import Results
-from benchmarks.timing import in_turns, require_agreement
+from benchmarks.common.ratios import draw, out_folder
+from benchmarks.common.results import Results
+from benchmarks.common.timing import in_turns, require_agreement
 from kvlab.kernels_pallas import cases, gated_delta_rule
 
 HEADS, BOUND = 4, -5.0

@@ -1,6 +1,6 @@
 """The LRKV paper's figure of head diversity, from six-head models that it trains.
 
-    python -m benchmarks.head_diversity TEXT --out FOLDER [--workers 6]
+    python -m benchmarks.quality.head_diversity TEXT --out FOLDER [--workers 6]
 
 The ranks and MLA's latent are the same shares of a head as in the paper.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import kvlab
-from benchmarks.side_by_side import run_all
+from benchmarks.common.side_by_side import run_all
 
 
 def models(head: int) -> dict[str, dict[str, Any]]:

@@ -1,6 +1,6 @@
 """Each policy's KL from the full cache, while a model is fed GSM8K's own solutions.
 
-    python -m benchmarks.retention_kl MODEL gsm8k_train.jsonl gsm8k_test.jsonl --out FOLDER
+    python -m benchmarks.quality.retention_kl MODEL gsm8k_train.jsonl gsm8k_test.jsonl --out FOLDER
 
 DynTS's predictor learns from the first file, and the second is scored.
 """
@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 import kvlab
-from benchmarks.results import Results
+from benchmarks.common.results import Results
 from kvlab.inference import budgeted
 from kvlab.inference.prompts import encode, read_prompts
 from kvlab.io import files

@@ -1,6 +1,6 @@
 """Trains each variant on each recall task, on the same batches, and scores it by length.
 
-python -m benchmarks.recall_training --out FOLDER [--workers 2]
+python -m benchmarks.quality.recall_training --out FOLDER [--workers 2]
 """
 
 import argparse
@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import kvlab
-from benchmarks.results import Results
-from benchmarks.side_by_side import run_all
+from benchmarks.common.results import Results
+from benchmarks.common.side_by_side import run_all
 from kvlab.data.recall import TASKS
 from kvlab.report import plots
 

@@ -1,6 +1,6 @@
 """Decoding, prefill and a training step in float32, taking turns with transformers.
 
-    python -m benchmarks.against_transformers HuggingFaceTB/SmolLM2-135M-Instruct --out FOLDER
+    python -m benchmarks.speed.against_transformers HuggingFaceTB/SmolLM2-135M-Instruct --out FOLDER
 
 Both decode from the same cache of random numbers. The peer runs its model in a bare loop, which
 is faster than its `generate`, with the better of its two caches.
@@ -19,10 +19,10 @@ import torch
 import transformers
 
 import kvlab
-from benchmarks.decoder_state import Decoding
-from benchmarks.ratios import draw
-from benchmarks.results import Results
-from benchmarks.timing import ceilings, in_turns, require_agreement
+from benchmarks.common.decoder_state import Decoding
+from benchmarks.common.ratios import draw
+from benchmarks.common.results import Results
+from benchmarks.common.timing import ceilings, in_turns, require_agreement
 from kvlab.configs.training import TrainConfig
 from kvlab.data.corpus import Batch
 from kvlab.model.decoder import Decoder

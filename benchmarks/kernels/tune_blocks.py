@@ -1,6 +1,6 @@
 """Times changes to this GPU's entry in `kvlab.kernels_pallas.blocks`.
 
-    python -m benchmarks.tune_blocks --out tuning.json [--only decode] [--changes FILE]
+    python -m benchmarks.kernels.tune_blocks --out tuning.json [--only decode] [--changes FILE]
 
 The shapes are not those that `benchmarks.accelerator` reports. Workers compile side by side and
 take turns on the device, so a candidate that aborts the compiler costs only its own row.
@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from filelock import FileLock
 
-from benchmarks.timing import device_profile
+from benchmarks.common.timing import device_profile
 from kvlab.kernels_pallas import cases
 from kvlab.kernels_pallas.blocks import gpu_blocks, trying
 

@@ -1,6 +1,6 @@
 """Needle accuracy under each policy that can cut a prompt. DynTS keeps all of it.
 
-python -m benchmarks.needle HuggingFaceTB/SmolLM2-135M-Instruct --out FOLDER
+python -m benchmarks.quality.needle HuggingFaceTB/SmolLM2-135M-Instruct --out FOLDER
 """
 
 import argparse
@@ -8,8 +8,8 @@ import functools
 from pathlib import Path
 
 import kvlab
-from benchmarks.recall_training import plot_accuracy
-from benchmarks.results import Results
+from benchmarks.common.results import Results
+from benchmarks.quality.recall_training import plot_accuracy
 from kvlab.report import plots
 from kvlab.retention import make_policy
 

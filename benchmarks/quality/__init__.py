@@ -1,0 +1,1 @@
+"""Benchmarks of what a method does to a model's outputs."""
