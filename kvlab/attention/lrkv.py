@@ -20,7 +20,7 @@ from kvlab.attention.softmax import Attend, Inputs, Positions, SoftmaxAttention
 from kvlab.configs.attention import AttentionConfig
 from kvlab.kernels_pallas import DotScores, RebuiltScores
 from kvlab.kernels_pallas.decode.scores import Scores
-from kvlab.kernels_pallas.tiles import einsum
+from kvlab.kernels_pallas.products import einsum
 from kvlab.layers.linear import linear, optional, qk_norm, split_heads
 from kvlab.layers.rope import amplify, frequencies, quarter_turn, rotate
 

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kvlab.kernels_pallas.tiles import einsum, pad_to, round_up
+from kvlab.kernels_pallas.padding import pad_to, round_up
+from kvlab.kernels_pallas.products import einsum
 
 _BLOCK = 128
 

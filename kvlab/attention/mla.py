@@ -12,7 +12,7 @@ from kvlab.attention.softmax import Attend, Inputs, Positions, SoftmaxAttention
 from kvlab.configs.attention import AttentionConfig
 from kvlab.configs.rope import Rope
 from kvlab.kernels_pallas import DotScores
-from kvlab.kernels_pallas.tiles import einsum
+from kvlab.kernels_pallas.products import einsum
 from kvlab.layers.linear import RMSNorm, linear, optional, qk_norm, split_heads
 from kvlab.layers.rope import mla_sharpening, rotate
 

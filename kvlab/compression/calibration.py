@@ -19,7 +19,7 @@ from jax import Array
 from kvlab.compression.source import SIDES, grouped_layers
 from kvlab.data.corpus import Batch
 from kvlab.errors import KvlabError
-from kvlab.kernels_pallas.tiles import einsum
+from kvlab.kernels_pallas.products import einsum
 from kvlab.model.decoder import Decoder
 from kvlab.model.losses import sampled_losses
 from kvlab.parallel.hosts import fetch

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from kvlab.attention import AttentionConfig, SoftmaxAttention
 from kvlab.inference.budgeted import softmax_layers
-from kvlab.kernels_pallas.tiles import einsum
+from kvlab.kernels_pallas.products import einsum
 from kvlab.model.decoder import Decoder
 from kvlab.parallel.hosts import fetch
 

@@ -23,7 +23,7 @@ from kvlab.eval.pca_report import diversity_figure, spectra_figure
 from kvlab.eval.windows import default_context, window_batches
 from kvlab.inference.budgeted import softmax_layers
 from kvlab.io import files
-from kvlab.kernels_pallas.tiles import einsum
+from kvlab.kernels_pallas.products import einsum
 from kvlab.model.decoder import Decoder
 from kvlab.parallel import hosts
 from kvlab.parallel.sharding import MeshLike, batch_shards, follows_mesh, mesh_of

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kvlab.kernels_pallas.tiles import power_of_two, round_up
+from kvlab.kernels_pallas.padding import power_of_two, round_up
 from kvlab.model.decoder import Decoder
 
 _TOKENS_PER_BATCH = 2048

@@ -21,7 +21,7 @@ from kvlab.inference.budgeted import Kept
 from kvlab.inference.loop import Decoding, choose_next, decode_until, halt
 from kvlab.inference.prompts import Prompt, encode, read_prompts
 from kvlab.inference.text import Output, Transcript
-from kvlab.kernels_pallas.tiles import round_up
+from kvlab.kernels_pallas.padding import round_up
 from kvlab.model.decoder import Decoder
 from kvlab.offload.expert_cache import ExpertCache, with_expert_cache
 from kvlab.offload.policies import ExpertPolicy

@@ -13,7 +13,7 @@ from kvlab.errors import KvlabError, advice
 from kvlab.inference import budgeted
 from kvlab.inference.budgeted import Forward, Kept
 from kvlab.io.text_files import is_unicode
-from kvlab.kernels_pallas.tiles import power_of_two, round_up
+from kvlab.kernels_pallas.padding import power_of_two, round_up
 from kvlab.model.decoder import Decoder
 from kvlab.model.memory import bytes_of, require_room
 from kvlab.parallel.sharding import mesh_of

@@ -1,4 +1,4 @@
-"""Block sizes: one table for each device. `python -m benchmarks.kernels.tune_blocks` searches them."""
+"""Block sizes for each device. `python -m benchmarks.kernels.tune_blocks` searches them."""
 
 import contextlib
 from collections.abc import Iterator

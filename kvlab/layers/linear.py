@@ -9,8 +9,8 @@ from jax import Array
 
 from kvlab.configs.attention import AttentionConfig
 from kvlab.kernels_pallas.blocks import xla_blocks
+from kvlab.kernels_pallas.products import precision_for
 from kvlab.kernels_pallas.target import target_platform
-from kvlab.kernels_pallas.tiles import precision_for
 from kvlab.parallel.sharding import current_mesh
 
 _DEPTH = 16

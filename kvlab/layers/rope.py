@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from kvlab.configs.rope import Rope, RopeScaling
-from kvlab.kernels_pallas.tiles import cos_sin
+from kvlab.kernels_pallas.trigonometry import cos_sin
 
 
 @functools.partial(jax.jit, static_argnames="rope")  # traced once for all layers

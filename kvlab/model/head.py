@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from kvlab.kernels_pallas.blocks import xla_blocks
-from kvlab.kernels_pallas.tiles import einsum
+from kvlab.kernels_pallas.products import einsum
 from kvlab.layers.linear import on_one_cpu
 from kvlab.parallel.sharding import constrain
 

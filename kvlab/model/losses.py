@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from kvlab.kernels_pallas.tiles import pad_to, round_up
+from kvlab.kernels_pallas.padding import pad_to, round_up
 from kvlab.layers.linear import on_one_cpu
 from kvlab.model.decoder import Decoder, head_of
 from kvlab.model.head import Head

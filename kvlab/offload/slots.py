@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from kvlab.kernels_pallas.tiles import dot, power_of_two
+from kvlab.kernels_pallas.padding import power_of_two
+from kvlab.kernels_pallas.products import dot
 from kvlab.model.moe.host_experts import Store
 
 

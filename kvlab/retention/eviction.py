@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from kvlab.attention import Context, SlotCache, SoftmaxAttention
-from kvlab.kernels_pallas.tiles import einsum
+from kvlab.kernels_pallas.products import einsum
 from kvlab.retention.base import Policy, Slots
 
 

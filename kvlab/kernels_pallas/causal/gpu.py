@@ -13,17 +13,10 @@ from jax.experimental import pallas as pl
 
 from kvlab.kernels_pallas import triton
 from kvlab.kernels_pallas.blocks import gpu_blocks, shrunk
-from kvlab.kernels_pallas.tiles import (
-    LOG2_E,
-    MASKED,
-    dot,
-    dot_nt,
-    iota,
-    pad_to,
-    power_of_two,
-    round_up,
-    row_sum,
-)
+from kvlab.kernels_pallas.online_softmax import LOG2_E, MASKED, softmax_block
+from kvlab.kernels_pallas.padding import pad_to, power_of_two, round_up
+from kvlab.kernels_pallas.products import dot, dot_nt
+from kvlab.kernels_pallas.tiles import iota, row_sum
 
 
 class Setting(NamedTuple):
@@ -69,8 +62,7 @@ def _forward(setting: Setting, *inputs: Array) -> tuple[Array, tuple[Array, ...]
             (peak, total, sums), keys = running, pl.ds(index * step, step)
             visible = _visible(start - index * step, ids, key_ids[keys])
             logits = jnp.where(visible, setting.bits * dot_nt(q, k[keys], q.dtype), -jnp.inf)
-            new_peak = jnp.maximum(peak, jnp.max(logits, axis=1, keepdims=True))
-            weights, rescale = jnp.exp2(logits - new_peak), jnp.exp2(peak - new_peak)
+            weights, rescale, new_peak = softmax_block(logits, None, peak, jnp.exp2)
             sums = rescale * sums + dot(weights, v[keys], q.dtype)
             return new_peak, rescale * total + row_sum(weights), sums
 

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kvlab.kernels_pallas.tiles import MASKED, einsum
+from kvlab.kernels_pallas.online_softmax import MASKED
+from kvlab.kernels_pallas.products import einsum
 
 
 def visible(query_index: Array, key_index: Array, query_ids: Array, key_ids: Array) -> Array:

@@ -10,7 +10,8 @@ from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from kvlab.kernels_pallas.blocks import TPU
-from kvlab.kernels_pallas.tiles import default_precision_for, pad_to, power_of_two, round_up
+from kvlab.kernels_pallas.padding import pad_to, power_of_two, round_up
+from kvlab.kernels_pallas.products import default_precision_for
 
 
 def attend(

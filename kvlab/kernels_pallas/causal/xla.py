@@ -9,7 +9,10 @@ from jax import Array, lax
 
 from kvlab.kernels_pallas.blocks import xla_blocks
 from kvlab.kernels_pallas.causal import reference
-from kvlab.kernels_pallas.tiles import MASKED, einsum, pad_to, round_up, row_sum
+from kvlab.kernels_pallas.online_softmax import MASKED, softmax_block
+from kvlab.kernels_pallas.padding import pad_to, round_up
+from kvlab.kernels_pallas.products import einsum
+from kvlab.kernels_pallas.tiles import row_sum
 
 _WHOLE = 512 * 512  # logits up to which one product is quicker
 
@@ -47,8 +50,7 @@ def attend(q: Array, k: Array, v: Array, segment_ids: Array, scale: float) -> Ar
                 logits = logits if scaled else scale * logits
                 if masked:
                     logits = jnp.where(jnp.tile(mask, (heads // groups, 1)), logits, -jnp.inf)
-                new_peak = lax.stop_gradient(jnp.maximum(peak, logits.max(axis=-1, keepdims=True)))
-                weights, rescale = jnp.exp(logits - new_peak), jnp.exp(peak - new_peak)
+                weights, rescale, new_peak = softmax_block(logits, None, peak)
                 out = rescale * out + einsum("bgts,bgsw->bgtw", weights, v, v.dtype)
                 return new_peak, rescale * total + row_sum(weights), out
 

@@ -18,19 +18,20 @@ from kvlab.kernels_pallas import triton
 from kvlab.kernels_pallas.blocks import Launch, gpu_blocks
 from kvlab.kernels_pallas.decode import tile
 from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged, value_parts
-from kvlab.kernels_pallas.tiles import iota, pad_to, power_of_two
+from kvlab.kernels_pallas.padding import pad_to, power_of_two
+from kvlab.kernels_pallas.tiles import iota
 
 _QUERY_BYTES = 1152  # of the head that the table's count of heads is for: MLA's 576 in bf16
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     heads: int  # in a program
     slots: int  # in a block
     splits: int
     launch: Launch
 
 
-def _plan(scores: Scores, values: Values) -> Plan | None:
+def _plan(scores: Scores, values: Values) -> LaunchPlan | None:
     """As many heads as share something cached, while their block fits shared memory. Or None."""
     batch, heads, _ = scores.queries[0].shape
     table = gpu_blocks().decode_rebuilt
@@ -66,7 +67,7 @@ def _plan(scores: Scores, values: Values) -> Plan | None:
         return None
     splits = max(table.programs // (batch * heads // count), 1)
     launch = Launch(table.warps, table.stages)
-    return Plan(count, slots, min(splits, pl.cdiv(cached[0].shape[-1], slots)), launch)
+    return LaunchPlan(count, slots, min(splits, pl.cdiv(cached[0].shape[-1], slots)), launch)
 
 
 def unsupported(scores: Scores, values: Values) -> str | None:
@@ -144,7 +145,7 @@ def attend(
     return _merge(running, plan.heads, widths), logits
 
 
-def _fold_slots(plan: Plan, split: Array, *refs: Any) -> None:
+def _fold_slots(plan: LaunchPlan, split: Array, *refs: Any) -> None:
     length, scores, values, key_scale, running, logits = refs
     length, capacity, block = length[...], scores.keys[0].shape[-1], plan.slots
     rows = power_of_two(plan.heads)

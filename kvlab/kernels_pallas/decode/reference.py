@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, value_parts
-from kvlab.kernels_pallas.tiles import MASKED
+from kvlab.kernels_pallas.online_softmax import MASKED
 
 
 def attend(scores: Scores, values: Values, lengths: Array) -> tuple[tuple[Array, ...], Array]:

@@ -12,7 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kvlab.kernels_pallas.decode.scores import DotScores
-from kvlab.kernels_pallas.tiles import MASKED, cos_sin, dot, dot_nt, iota, row_sum, softmax_block
+from kvlab.kernels_pallas.online_softmax import MASKED, softmax_block
+from kvlab.kernels_pallas.products import dot, dot_nt
+from kvlab.kernels_pallas.tiles import iota, row_sum
+from kvlab.kernels_pallas.trigonometry import cos_sin
 
 
 class Part(NamedTuple):

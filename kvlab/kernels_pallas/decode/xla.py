@@ -16,7 +16,10 @@ from jax import Array, lax
 from kvlab.kernels_pallas.blocks import xla_blocks
 from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged, value_parts
 from kvlab.kernels_pallas.decode.tile import Running
-from kvlab.kernels_pallas.tiles import cos_sin, einsum, row_sum, softmax_block
+from kvlab.kernels_pallas.online_softmax import softmax_block
+from kvlab.kernels_pallas.products import einsum
+from kvlab.kernels_pallas.tiles import row_sum
+from kvlab.kernels_pallas.trigonometry import cos_sin
 
 _BLOCK_COST = 4  # of a slot in a block, over one in the whole cache
 

@@ -10,7 +10,7 @@ from jax import Array
 from kvlab.kernels_pallas.delta_rule import gradients, tile
 from kvlab.kernels_pallas.delta_rule.driver import Driver, Tiles
 from kvlab.kernels_pallas.delta_rule.xla import XlaDriver
-from kvlab.kernels_pallas.tiles import pad_to, power_of_two, round_up
+from kvlab.kernels_pallas.padding import pad_to, power_of_two, round_up
 
 
 def run(

@@ -19,7 +19,7 @@ from kvlab.kernels_pallas.delta_rule.driver import (
     scan_shapes,
     store,
 )
-from kvlab.kernels_pallas.tiles import power_of_two
+from kvlab.kernels_pallas.padding import power_of_two
 
 _LARGEST_STATE = 32 << 10  # bytes, of which a program can hold two
 

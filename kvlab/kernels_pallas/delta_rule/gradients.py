@@ -6,7 +6,8 @@ from jax import Array
 from kvlab.kernels_pallas.delta_rule import mild_pairs, pair_scores, tile
 from kvlab.kernels_pallas.delta_rule.pair_scores import Gradients, grid, sum_over
 from kvlab.kernels_pallas.delta_rule.tile import Edges, Solved, Transition
-from kvlab.kernels_pallas.tiles import dot, dot_nt, dot_tn, row_sum
+from kvlab.kernels_pallas.products import dot, dot_nt, dot_tn
+from kvlab.kernels_pallas.tiles import row_sum
 
 
 def advance_backward(

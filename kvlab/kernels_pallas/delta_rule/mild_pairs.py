@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from kvlab.kernels_pallas.delta_rule.pair_scores import Gradients, grid, sum_over
-from kvlab.kernels_pallas.tiles import dot, dot_nt, row_sum
+from kvlab.kernels_pallas.products import dot, dot_nt
+from kvlab.kernels_pallas.tiles import row_sum
 
 LARGEST_LOG_DECAY = 80  # over a chunk, in base e
 _CENTRE = 2.0**58  # about exp(80 / 2), so that both factors stay far from float32's limits

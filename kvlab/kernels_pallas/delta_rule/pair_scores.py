@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from kvlab.kernels_pallas.tiles import dot, dot_nt, dot_tn, iota, row_sum
+from kvlab.kernels_pallas.products import dot, dot_nt, dot_tn
+from kvlab.kernels_pallas.tiles import iota, row_sum
 
 Gradients = tuple[Array, Array, Array]
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from kvlab.kernels_pallas.blocks import xla_blocks
 from kvlab.kernels_pallas.delta_rule import chunked, mild_pairs
 from kvlab.kernels_pallas.delta_rule.xla import XlaDriver
-from kvlab.kernels_pallas.tiles import pad_to
+from kvlab.kernels_pallas.padding import pad_to
 
 
 def run(

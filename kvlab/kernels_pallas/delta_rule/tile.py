@@ -18,7 +18,8 @@ from jax.typing import DTypeLike
 
 from kvlab.kernels_pallas.delta_rule import mild_pairs, pair_scores
 from kvlab.kernels_pallas.delta_rule.pair_scores import grid, level_pairs, levels, sum_over
-from kvlab.kernels_pallas.tiles import LOG2_E, dot, dot_tn
+from kvlab.kernels_pallas.online_softmax import LOG2_E
+from kvlab.kernels_pallas.products import dot, dot_tn
 
 # exp() of this is already 0 in float32, and unlike -inf it can be multiplied by a mask.
 _LOWEST_LOG_DECAY = -1e4

@@ -11,7 +11,9 @@ from jax.experimental.pallas import triton as pltriton
 from kvlab.kernels_pallas import triton
 from kvlab.kernels_pallas.blocks import gpu_blocks
 from kvlab.kernels_pallas.grouped.schedule import schedule
-from kvlab.kernels_pallas.tiles import dot, dot_nt, dot_tn, iota, power_of_two
+from kvlab.kernels_pallas.padding import power_of_two
+from kvlab.kernels_pallas.products import dot, dot_nt, dot_tn
+from kvlab.kernels_pallas.tiles import iota
 
 
 def multiply(x: Array, weights: Array, sizes: Array, transposed: bool, interpret: bool) -> Array:

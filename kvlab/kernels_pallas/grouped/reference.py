@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from kvlab.kernels_pallas.tiles import einsum
+from kvlab.kernels_pallas.products import einsum
 
 
 def multiply(x: Array, weights: Array, sizes: Array) -> Array:

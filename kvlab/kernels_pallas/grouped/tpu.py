@@ -5,7 +5,8 @@ from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 from jax.typing import DTypeLike
 
 from kvlab.kernels_pallas.blocks import TPU
-from kvlab.kernels_pallas.tiles import default_precision_for, pad_to, power_of_two, round_up
+from kvlab.kernels_pallas.padding import pad_to, power_of_two, round_up
+from kvlab.kernels_pallas.products import default_precision_for
 
 
 def multiply(x: Array, weights: Array, sizes: Array, transposed: bool, interpret: bool) -> Array:

@@ -13,7 +13,8 @@ from jax.typing import DTypeLike
 
 from kvlab.kernels_pallas.blocks import xla_blocks
 from kvlab.kernels_pallas.grouped.schedule import schedule
-from kvlab.kernels_pallas.tiles import dot, dot_nt, dot_tn, einsum, pad_to, power_of_two
+from kvlab.kernels_pallas.padding import pad_to, power_of_two
+from kvlab.kernels_pallas.products import dot, dot_nt, dot_tn, einsum
 
 _FETCH_COST = 32  # fetching a group's matrix takes about as long as multiplying this many rows
 

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from kvlab.configs.experts import MoEConfig
-from kvlab.kernels_pallas.tiles import einsum
+from kvlab.kernels_pallas.products import einsum
 
 
 class Routes(NamedTuple):

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from kvlab.errors import KvlabError
 from kvlab.io import files
 from kvlab.io.array_files import first_not_finite, read_arrays, write_arrays
-from kvlab.kernels_pallas.tiles import einsum
+from kvlab.kernels_pallas.products import einsum
 
 FORMAT_VERSION = 1
 _RECORD, _WEIGHTS = "predictor.json", "predictor.safetensors"

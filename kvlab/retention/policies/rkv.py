@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from kvlab.errors import KvlabError
-from kvlab.kernels_pallas.tiles import einsum
+from kvlab.kernels_pallas.products import einsum
 from kvlab.retention.base import Scores, Slots, register
 from kvlab.retention.policies.observing import ObservingPolicy
 

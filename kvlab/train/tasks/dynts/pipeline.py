@@ -26,7 +26,7 @@ from kvlab.inference.answering import (
     model_identity,
 )
 from kvlab.io import files
-from kvlab.kernels_pallas.tiles import round_up
+from kvlab.kernels_pallas.padding import round_up
 from kvlab.model.decoder import Decoder
 from kvlab.parallel import hosts
 from kvlab.parallel.sharding import MeshLike, batch_shards, mesh_of

@@ -1,0 +1,67 @@
+"""Matrix products that accumulate in float32, at a stated precision on every device."""
+
+import contextlib
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from kvlab.kernels_pallas.target import is_ampere_or_newer, target_platform
+
+
+def precision_for(dtype: DTypeLike) -> lax.Precision:
+    """Left alone, a TPU rounds float32 operands to bf16 and a GPU to TF32."""
+    return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
+
+
+def default_precision_for(dtype: DTypeLike) -> contextlib.AbstractContextManager:
+    """Sets `precision_for` as JAX's default, for kernels that take no precision argument."""
+    return jax.default_matmul_precision(precision_for(dtype).name.lower())
+
+
+def _operand(x: Array, dtype: DTypeLike) -> Array:
+    # On a CPU, some layouts of a batched bf16 product fail at run time if the sum is float32.
+    return x.astype(dtype).astype(jnp.float32 if target_platform() == "cpu" else dtype)
+
+
+def _contract(
+    axes: tuple[int, int], a: Array, b: Array, dtype: DTypeLike = jnp.float32, fine: bool = False
+) -> Array:
+    """Multiplies with operands rounded to `dtype`, and sums in float32.
+
+    `fine` asks for more bits than bf16's: TF32 on a GPU, and float32 elsewhere.
+    """
+    precision: Any = precision_for(jnp.float32 if fine else dtype)
+    if is_ampere_or_newer():
+        # Full precision would bypass the tensor cores. Three TF32 products keep 21 bits.
+        if dtype == jnp.float32:
+            precision = lax.DotAlgorithmPreset.TF32_TF32_F32_X3
+        elif fine:
+            precision = lax.Precision.HIGH
+    dtype = jnp.float32 if fine else dtype
+    return lax.dot_general(
+        _operand(a, dtype),
+        _operand(b, dtype),
+        (((axes[0],), (axes[1],)), ((), ())),
+        precision=precision,
+        preferred_element_type=jnp.float32,
+    )
+
+
+dot = functools.partial(_contract, (1, 0))  # a @ b
+dot_nt = functools.partial(_contract, (1, 1))  # a @ b.T
+dot_tn = functools.partial(_contract, (0, 0))  # a.T @ b
+
+
+def einsum(spec: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
+    """The batched counterpart of `dot`, for XLA paths."""
+    return jnp.einsum(
+        spec,
+        _operand(a, dtype),
+        _operand(b, dtype),
+        precision=precision_for(dtype),
+        preferred_element_type=jnp.float32,
+    )
