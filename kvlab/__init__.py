@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from kvlab.inference.recording import record_routes as record_routes
     from kvlab.inference.steps import decode_step as decode_step
     from kvlab.inference.steps import prefill as prefill
-    from kvlab.model.decoder import build as build
+    from kvlab.model.building import build as build
     from kvlab.model.size import model_size as model_size
     from kvlab.offload.policies import ExpertPolicy as ExpertPolicy
     from kvlab.offload.replay import replay_routes as replay_routes
@@ -50,7 +50,7 @@ _HOMES = {
     "Config": "configs.config",
     "ExpertPolicy": "offload.policies",
     "KvlabError": "errors",
-    "build": "model.decoder",
+    "build": "model.building",
     "compare": "eval.comparison",
     "compress": "compression.pipeline",
     "decode_step": "inference.steps",

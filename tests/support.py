@@ -10,7 +10,7 @@ import numpy as np
 
 from kvlab.configs import io
 from kvlab.data.tokenizers import ByteTokenizer
-from kvlab.model.decoder import abstract_model
+from kvlab.model.building import abstract_model
 from kvlab.model.weights import named_arrays, with_arrays
 
 # Every width is different, so that a swapped axis cannot pass.

@@ -22,7 +22,8 @@ import kvlab
 from benchmarks.common.results import Results
 from kvlab.compression import lrkv
 from kvlab.compression.budget import cached_values
-from kvlab.compression.pipeline import converter, measure, prepare
+from kvlab.compression.methods import converter
+from kvlab.compression.preparation import measure, prepare
 from kvlab.compression.source import grouped_layers
 from kvlab.configs.training import DataConfig
 from kvlab.data.sources import find_source

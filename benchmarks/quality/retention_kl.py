@@ -24,7 +24,7 @@ from kvlab.io import files
 from kvlab.io.records import read_field
 from kvlab.model.decoder import Decoder
 from kvlab.retention import Policy
-from kvlab.retention.base import make_policy
+from kvlab.retention.by_name import make_policy
 from kvlab.retention.policies.marker import answer_start, automaton
 
 MARKER = "####"

@@ -22,7 +22,8 @@ from benchmarks.common.results import FORMAT_VERSION, Results
 from benchmarks.common.timing import ceilings
 from kvlab.data.recall import TASKS
 from kvlab.io.files import read_versioned
-from kvlab.model.decoder import Decoder, for_inference
+from kvlab.model.building import for_inference
+from kvlab.model.decoder import Decoder
 from kvlab.report import plots
 
 ON_CPU = jax.default_backend() == "cpu"

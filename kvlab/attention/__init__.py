@@ -5,7 +5,8 @@ from kvlab.attention.base import Attention, Context, register
 from kvlab.attention.cache import SlotCache
 from kvlab.attention.softmax import SoftmaxAttention
 from kvlab.configs.attention import AttentionConfig
-from kvlab.layers.linear import linear, rms_norm
+from kvlab.layers.linear import linear
+from kvlab.layers.norms import rms_norm
 from kvlab.layers.rope import rotate
 
 __all__ = [

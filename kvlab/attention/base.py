@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from kvlab.configs import names
 from kvlab.configs.attention import AttentionConfig
-from kvlab.errors import KvlabError
+from kvlab.configs.registry import Registry
 
 
 @jax.tree_util.register_dataclass
@@ -68,7 +68,7 @@ class Attention(nnx.Module):
         return 0
 
 
-VARIANTS: dict[str, type[Attention]] = {}
+VARIANTS = Registry[Attention]("variant")
 _Variant = TypeVar("_Variant", bound=type[Attention])
 
 
@@ -76,12 +76,8 @@ def register(name: str) -> Callable[[_Variant], _Variant]:
     """A class decorator that makes a variant available to configs as `attention: NAME`."""
 
     def add(variant: _Variant) -> _Variant:
-        # Running a notebook's cell again replaces its own variant, but nobody else's.
-        owner = VARIANTS.get(name, variant).__module__
-        if owner != variant.__module__:
-            raise KvlabError(f"{owner} already has a variant {name!r}. Choose another name.")
         names.declare(name)
-        VARIANTS[name] = variant
+        VARIANTS.add(name, variant)
         return variant
 
     return add

@@ -13,7 +13,8 @@ from kvlab.attention.base import Attention, Context, register
 from kvlab.attention.convolution import ShortConvolution
 from kvlab.configs.attention import AttentionConfig
 from kvlab.kernels_pallas import gated_delta_rule
-from kvlab.layers.linear import linear, rms_norm, split_heads
+from kvlab.layers.linear import linear, split_heads
+from kvlab.layers.norms import rms_norm
 
 
 class DeltaCache(NamedTuple):

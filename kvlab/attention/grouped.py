@@ -8,7 +8,8 @@ from kvlab.attention.cache import Entries, SlotCache
 from kvlab.attention.softmax import Attend, Inputs, Positions, SoftmaxAttention
 from kvlab.configs.attention import AttentionConfig
 from kvlab.kernels_pallas import DotScores
-from kvlab.layers.linear import linear, optional, qk_norm, split_heads
+from kvlab.layers.linear import linear, split_heads
+from kvlab.layers.norms import optional, qk_norm
 from kvlab.layers.rope import rotate
 
 

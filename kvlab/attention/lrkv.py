@@ -21,7 +21,8 @@ from kvlab.configs.attention import AttentionConfig
 from kvlab.kernels_pallas import DotScores, RebuiltScores
 from kvlab.kernels_pallas.decode.scores import Scores
 from kvlab.kernels_pallas.products import einsum
-from kvlab.layers.linear import linear, optional, qk_norm, split_heads
+from kvlab.layers.linear import linear, split_heads
+from kvlab.layers.norms import optional, qk_norm
 from kvlab.layers.rope import amplify, frequencies, quarter_turn, rotate
 
 # Each factor starts at this scale, so that the residual is a tenth of the shared part.

@@ -13,7 +13,8 @@ from kvlab.configs.attention import AttentionConfig
 from kvlab.configs.rope import Rope
 from kvlab.kernels_pallas import DotScores
 from kvlab.kernels_pallas.products import einsum
-from kvlab.layers.linear import RMSNorm, linear, optional, qk_norm, split_heads
+from kvlab.layers.linear import linear, split_heads
+from kvlab.layers.norms import RMSNorm, optional, qk_norm
 from kvlab.layers.rope import mla_sharpening, rotate
 
 

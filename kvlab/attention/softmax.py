@@ -15,7 +15,8 @@ from kvlab.attention.mass import attention_mass
 from kvlab.configs.attention import AttentionConfig
 from kvlab.kernels_pallas import DotScores, causal_attention, decode_attention
 from kvlab.kernels_pallas.decode.scores import Scores
-from kvlab.layers.linear import RMSNorm, linear
+from kvlab.layers.linear import linear
+from kvlab.layers.norms import RMSNorm
 from kvlab.parallel.sharding import kv_head_copies
 
 Inputs = Float[Array, "batch time width"]

@@ -18,12 +18,14 @@ from kvlab.data.hub import at_revision, is_hub_name
 from kvlab.data.tokenizers import load_tokenizer, tokenizer_from_dict
 from kvlab.errors import KvlabError
 from kvlab.io import files
-from kvlab.model.decoder import Decoder, abstract_model, for_inference
+from kvlab.model.building import abstract_model, for_inference
+from kvlab.model.decoder import Decoder
 from kvlab.model.memory import require_room_for_weights
 from kvlab.model.mesh import mesh_for
 from kvlab.model.moe.offloading import NO_MESH, expert_names, move_experts_to_host
 from kvlab.parallel import hosts
-from kvlab.parallel.sharding import MeshLike, mesh_of, weight_shardings
+from kvlab.parallel.mesh import MeshLike, mesh_of
+from kvlab.parallel.sharding import weight_shardings
 from kvlab.report import display
 
 

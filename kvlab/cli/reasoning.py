@@ -70,7 +70,7 @@ def reasoning(
     """
     budgets = [] if budget is None else options.parse_numbers("--budget", budget)
     hosts.join()
-    from kvlab.retention.base import sweep
+    from kvlab.retention.by_name import sweep
 
     policies = sweep(options.parse_names(policy), budgets, **vars(settings))
     result = kvlab.reasoning(

@@ -14,12 +14,14 @@ from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.compression.source import grouped_layers
 from kvlab.configs.training import TrainConfig
 from kvlab.data.corpus import Batch, Corpus
-from kvlab.model.decoder import Decoder, abstract_model, for_inference
+from kvlab.model.building import abstract_model, for_inference
+from kvlab.model.decoder import Decoder
 from kvlab.model.losses import divergences
 from kvlab.model.ranks import truncated
 from kvlab.model.size import training_flops
 from kvlab.model.weights import named_arrays, with_arrays
-from kvlab.parallel.sharding import mesh_of, weight_shardings
+from kvlab.parallel.mesh import mesh_of
+from kvlab.parallel.sharding import weight_shardings
 from kvlab.train.loop import Task, Trainer
 from kvlab.train.tasks.ranks import search_ranks, search_steps
 

@@ -17,7 +17,7 @@ from kvlab.compression.source import (
     linear_arrays,
 )
 from kvlab.model.decoder import Decoder
-from kvlab.parallel.sharding import divisors
+from kvlab.parallel.mesh import divisors
 
 
 def kv_heads(model: Decoder, ratio: float) -> int:

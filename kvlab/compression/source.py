@@ -12,11 +12,13 @@ from kvlab.attention.grouped import GQA
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
-from kvlab.model.decoder import Decoder, abstract_model, for_inference
+from kvlab.model.building import abstract_model, for_inference
+from kvlab.model.decoder import Decoder
 from kvlab.model.size import pinned_mlp_widths
 from kvlab.model.weights import named_arrays, with_arrays
 from kvlab.parallel.hosts import fetch
-from kvlab.parallel.sharding import mesh_of, weight_shardings
+from kvlab.parallel.mesh import mesh_of
+from kvlab.parallel.sharding import weight_shardings
 
 SIDES = ("key", "value")
 Arrays = dict[str, np.ndarray]

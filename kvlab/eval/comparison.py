@@ -27,9 +27,9 @@ from kvlab.io.files import (
     read_versioned,
     write_versioned,
 )
-from kvlab.model.decoder import for_inference
+from kvlab.model.building import for_inference
 from kvlab.model.size import model_size
-from kvlab.parallel.sharding import MeshLike
+from kvlab.parallel.mesh import MeshLike
 from kvlab.report.progress import progress_bar
 from kvlab.train.tasks.language_model import DEFAULT_SETTINGS, Job, Run, identity, training_mesh
 

@@ -27,7 +27,7 @@ from kvlab.io.files import digest
 from kvlab.io.records import parse_json
 from kvlab.model.decoder import Decoder
 from kvlab.offload.expert_cache import with_expert_cache
-from kvlab.parallel.sharding import MeshLike
+from kvlab.parallel.mesh import MeshLike
 from kvlab.report.progress import progress_bar
 from kvlab.retention import Policy, make_policy
 

@@ -26,7 +26,8 @@ from kvlab.io import files
 from kvlab.kernels_pallas.products import einsum
 from kvlab.model.decoder import Decoder
 from kvlab.parallel import hosts
-from kvlab.parallel.sharding import MeshLike, batch_shards, follows_mesh, mesh_of
+from kvlab.parallel.mesh import MeshLike, mesh_of
+from kvlab.parallel.sharding import batch_shards, follows_mesh
 from kvlab.report import plots
 from kvlab.report.progress import progress_bar
 

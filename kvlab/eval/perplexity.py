@@ -32,7 +32,8 @@ from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Traffic
 from kvlab.offload.predictor import RoutePredictor
 from kvlab.parallel.hosts import fetch
-from kvlab.parallel.sharding import MeshLike, batch_shards, mesh_of
+from kvlab.parallel.mesh import MeshLike, mesh_of
+from kvlab.parallel.sharding import batch_shards
 from kvlab.report import display
 from kvlab.report.progress import progress_bar
 from kvlab.retention import Policy

@@ -29,7 +29,7 @@ from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Traffic
 from kvlab.offload.predictor import RoutePredictor
 from kvlab.parallel import hosts
-from kvlab.parallel.sharding import MeshLike
+from kvlab.parallel.mesh import MeshLike
 from kvlab.retention import Policy
 
 

@@ -26,7 +26,7 @@ from kvlab.offload.expert_cache import with_expert_cache
 from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Traffic
 from kvlab.offload.predictor import RoutePredictor
-from kvlab.parallel.sharding import MeshLike
+from kvlab.parallel.mesh import MeshLike
 from kvlab.report import display
 from kvlab.report.progress import progress_bar
 from kvlab.retention import Policy

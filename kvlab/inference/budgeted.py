@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kvlab.attention import Context, SoftmaxAttention
 from kvlab.errors import KvlabError
-from kvlab.model.decoder import Cache, Decoder, Pass
+from kvlab.model.cache import Cache
+from kvlab.model.decoder import Decoder, Pass
 from kvlab.model.packing import Rows, default_positions, reorder
 from kvlab.parallel.sharding import follows_mesh
 from kvlab.retention import Policy

@@ -19,6 +19,7 @@ from kvlab.errors import KvlabError
 from kvlab.inference import budgeted
 from kvlab.inference.budgeted import Kept
 from kvlab.inference.loop import Decoding, choose_next, decode_until, halt
+from kvlab.inference.offloaded_loop import decode_offloaded
 from kvlab.inference.prompts import Prompt, encode, read_prompts
 from kvlab.inference.text import Output, Transcript
 from kvlab.kernels_pallas.padding import round_up
@@ -28,7 +29,7 @@ from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Traffic
 from kvlab.offload.predictor import RoutePredictor
 from kvlab.parallel.hosts import fetch
-from kvlab.parallel.sharding import MeshLike
+from kvlab.parallel.mesh import MeshLike
 from kvlab.report import display
 from kvlab.report.progress import progress_bar
 from kvlab.retention import Policy
@@ -270,8 +271,8 @@ class _Job:
         return jax.block_until_ready(state)
 
     def _until(self, state: Decoding, count: int) -> Decoding:
-        drive: Any = self.experts.decode_until if self.experts else decode_until
-        return drive(self.model, state, count, self.sampling, self.policy)
+        inputs = (self.model, state, count, self.sampling, self.policy)
+        return decode_offloaded(*inputs, self.experts) if self.experts else decode_until(*inputs)
 
     def _decode(self, state: Decoding, count: int) -> Decoding:
         started = time.perf_counter()

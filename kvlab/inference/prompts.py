@@ -16,7 +16,7 @@ from kvlab.io.text_files import is_unicode
 from kvlab.kernels_pallas.padding import power_of_two, round_up
 from kvlab.model.decoder import Decoder
 from kvlab.model.memory import bytes_of, require_room
-from kvlab.parallel.sharding import mesh_of
+from kvlab.parallel.mesh import mesh_of
 from kvlab.retention import Policy
 
 Prompt = str | chat.Messages | Sequence[int] | np.ndarray

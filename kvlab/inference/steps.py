@@ -9,7 +9,8 @@ from jaxtyping import Array, Float, Int
 
 from kvlab.attention import SlotCache
 from kvlab.errors import KvlabError
-from kvlab.model.decoder import Cache, Decoder
+from kvlab.model.cache import Cache
+from kvlab.model.decoder import Decoder
 from kvlab.model.packing import Rows, reorder
 from kvlab.parallel.hosts import fetch
 from kvlab.parallel.sharding import follows_mesh

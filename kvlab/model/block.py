@@ -10,7 +10,7 @@ from kvlab.attention import AttentionConfig, Context
 from kvlab.attention.base import VARIANTS
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
-from kvlab.layers.linear import NORMS
+from kvlab.layers.norms import NORMS
 from kvlab.model.mlp import MATRICES, MLP
 from kvlab.model.moe.experts import MixtureOfExperts
 from kvlab.model.moe.router import Routes

@@ -2,57 +2,32 @@
 
 import functools
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from kvlab.attention import Context
 from kvlab.configs.config import Config
-from kvlab.configs.fields import check_seed
-from kvlab.data.tokenizers import ByteTokenizer, Tokenizer
+from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError, advice, unknown
 from kvlab.io.files import digest
 from kvlab.kernels_pallas.segments import renumber
 from kvlab.kernels_pallas.target import default_dtype
-from kvlab.layers.linear import NORMS
+from kvlab.layers.norms import NORMS
 from kvlab.model.block import Block
+from kvlab.model.cache import Cache
 from kvlab.model.head import Head, gathered
-from kvlab.model.memory import bytes_of, require_room
-from kvlab.model.mesh import mesh_for
 from kvlab.model.moe.host_experts import NOT_RESIDENT, HostExperts, Store
 from kvlab.model.packing import Rows, default_positions, padding_last, reorder
-from kvlab.model.weights import checksums, name_of, named_arrays
-from kvlab.parallel.sharding import (
-    MeshLike,
-    constrain,
-    create,
-    entering_layer,
-    follows_mesh,
-    per_row_axes,
-)
+from kvlab.model.weights import checksums, named_arrays
+from kvlab.parallel.sharding import constrain, entering_layer, follows_mesh
 
 _TOKEN_TAPS = {"inputs", "midway", "queries", "routes"}
 _TAPS = {*_TOKEN_TAPS, "mass", "balance_loss"}
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Cache:
-    layers: tuple[Any, ...]
-    next_position: Int[Array, " batch"]
-
-    @property
-    def nbytes(self) -> int:
-        return bytes_of(self)
-
-    def constrained(self) -> "Cache":
-        """Split as the kernels read it, so that no step moves it between devices."""
-        return jax.tree.map(lambda x: constrain(x, per_row_axes(x)), self)
 
 
 class Pass(NamedTuple):
@@ -267,40 +242,3 @@ def head_of(model: Decoder) -> Head:
 
 def resolve_dtype(dtype: str) -> str:
     return default_dtype() if dtype == "auto" else dtype
-
-
-def build(
-    config: Config,
-    seed: int = 0,
-    *,
-    tokenizer: Tokenizer | None = None,
-    mesh: MeshLike | None = None,
-) -> Decoder:
-    """A model with new float32 weights. Nothing is downloaded.
-
-    A byte-level config gets its tokenizer; any other works on token ids unless one is given.
-    With a mesh, such as "fsdp=4,tensor=2" or "auto", the weights are created already sharded.
-    """
-    if not isinstance(config, Config):
-        raise KvlabError(f"Expected a config such as kvlab.preset('tiny'), not {config!r}.")
-    check_seed(seed)
-    is_bytes = config.data.tokenizer == "bytes" and config.vocab_size >= ByteTokenizer.vocab_size
-    tokenizer = tokenizer or (ByteTokenizer() if is_bytes else None)
-    made = mesh_for(config, mesh)
-    weights = {"float32 weights": bytes_of(abstract_model(config, tokenizer))}
-    require_room("This model", weights, made, "Give a larger mesh, or make it smaller.")
-    return create(lambda: Decoder(config, tokenizer, nnx.Rngs(seed)), made)
-
-
-def abstract_model(config: Config, tokenizer: Tokenizer | None = None) -> Decoder:
-    """A model of shapes, which takes no memory."""
-    return jax.eval_shape(lambda: Decoder(config, tokenizer, nnx.Rngs(0)))
-
-
-def for_inference(model: Decoder) -> Decoder:
-    """Rounds the matrices to the model's dtype. Vectors and routers stay float32."""
-
-    def rounded(path: jax.tree_util.KeyPath, x: Array) -> Array:
-        return x if x.ndim < 2 or ".router." in name_of(path) else x.astype(model.dtype)
-
-    return jax.tree.map_with_path(rounded, model)

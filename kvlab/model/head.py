@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from kvlab.kernels_pallas.blocks import xla_blocks
-from kvlab.kernels_pallas.products import einsum
-from kvlab.layers.linear import on_one_cpu
+from kvlab.layers.cpu import vocabulary_product
 from kvlab.parallel.sharding import constrain
 
 
@@ -21,15 +19,8 @@ class Head:
 
     @jax.named_scope("output_head")
     def __call__(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
-        table, dtype = gathered(self.table), jnp.dtype(self.dtype)
-        if hidden.ndim == 2 and len(hidden) <= 4 * xla_blocks().few_rows:
-            # On the left, a CPU does not repack it. The barrier keeps XLA from swapping them back.
-            logits = jax.lax.optimization_barrier(einsum("vw,bw->vb", table, hidden, dtype)).T
-        elif on_one_cpu():  # with two leading axes, the backward pass would transpose the logits
-            logits = einsum("bw,vw->bv", hidden.reshape(-1, hidden.shape[-1]), table, dtype)
-        else:
-            logits = einsum("...w,vw->...v", hidden, table, dtype)
-        return logits.reshape(*hidden.shape[:-1], -1) / self.divisor
+        logits = vocabulary_product(hidden, gathered(self.table), jnp.dtype(self.dtype))
+        return logits / self.divisor
 
 
 def gathered(table: Array) -> Array:

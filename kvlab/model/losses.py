@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from kvlab.kernels_pallas.padding import pad_to, round_up
-from kvlab.layers.linear import on_one_cpu
+from kvlab.layers.cpu import target_logits
 from kvlab.model.decoder import Decoder, head_of
 from kvlab.model.head import Head
-from kvlab.parallel.sharding import batch_shards, constrain, current_mesh, follows_mesh
+from kvlab.parallel.mesh import current_mesh
+from kvlab.parallel.sharding import batch_shards, constrain, follows_mesh
 
 _LOGITS_AT_ONCE = 1 << 24
 _LEAST_ROWS = 256  # fewer would be bound by reading the vocabulary's matrix
@@ -92,13 +93,7 @@ def _is_target(logits: Array, targets: Array) -> Array:
 
 
 def _surprise(logits: Array, targets: Array) -> Array:
-    if on_one_cpu():  # which would write out the masked logits before it sums them
-        chosen = jnp.take_along_axis(logits, targets[..., None], -1, wrap_negative_indices=False)[
-            ..., 0
-        ]
-    else:
-        chosen = jnp.sum(logits, axis=-1, where=_is_target(logits, targets))
-    return jax.nn.logsumexp(logits, axis=-1) - chosen
+    return jax.nn.logsumexp(logits, axis=-1) - target_logits(logits, targets)
 
 
 def _in_blocks(function: Callable[..., Any], head: Head, *inputs: Array) -> Any:

@@ -10,10 +10,11 @@ from jax.sharding import Mesh
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
 from kvlab.parallel import sharding
+from kvlab.parallel.mesh import MeshLike, divisors, make_mesh, parse_mesh, with_auto_axes
 
 
 def mesh_for(
-    config: Config, mesh: sharding.MeshLike | None, devices: Sequence[Any] | None = None
+    config: Config, mesh: MeshLike | None, devices: Sequence[Any] | None = None
 ) -> Mesh | None:
     """None stands for one device. "auto" takes all: FSDP as far as it divides, then data."""
     if mesh is None:
@@ -23,7 +24,7 @@ def mesh_for(
     else:
         devices = jax.devices() if devices is None else devices
         automatic = {"fsdp": math.gcd(len(devices), config.width)}
-        sizes = automatic if mesh == "auto" else sharding.parse_mesh(mesh)
+        sizes = automatic if mesh == "auto" else parse_mesh(mesh)
     experts = ("moe.num_experts", config.moe.num_experts)
     limits = {"tensor": ("num_heads", config.num_heads), "fsdp": ("width", config.width)}
     for axis, (setting, total) in (limits | {"expert": experts}).items():
@@ -31,11 +32,11 @@ def mesh_for(
             raise KvlabError(
                 f"The mesh axis {axis}={sizes[axis]} cannot split {setting} = {total}. With "
                 f"{len(devices)} devices it can be one of "
-                f"{sharding.divisors(math.gcd(total or 1, len(devices)))}."
+                f"{divisors(math.gcd(total or 1, len(devices)))}."
             )
     if isinstance(mesh, Mesh):
-        return sharding.with_auto_axes(mesh)
-    made = sharding.make_mesh(sizes, devices)
+        return with_auto_axes(mesh)
+    made = make_mesh(sizes, devices)
     return made if made.size > 1 else None
 
 

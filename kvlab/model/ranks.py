@@ -10,7 +10,8 @@ from jax import Array
 
 from kvlab.configs import io
 from kvlab.configs.config import Config
-from kvlab.model.decoder import Decoder, abstract_model
+from kvlab.model.building import abstract_model
+from kvlab.model.decoder import Decoder
 from kvlab.model.weights import name_of, named_arrays, with_arrays
 
 _SIDES = ("key", "value")

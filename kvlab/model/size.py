@@ -8,7 +8,8 @@ import jax
 from kvlab.attention import SlotCache
 from kvlab.configs.config import Config
 from kvlab.model.block import count_params
-from kvlab.model.decoder import Decoder, abstract_model
+from kvlab.model.building import abstract_model
+from kvlab.model.decoder import Decoder
 from kvlab.model.memory import bytes_of
 from kvlab.model.mlp import MLP
 from kvlab.model.weights import named_arrays

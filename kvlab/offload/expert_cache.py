@@ -11,19 +11,17 @@ from jax import Array
 from kvlab.attention import Context
 from kvlab.checkpoints.models import loaded
 from kvlab.configs.fields import check_count
-from kvlab.configs.sampling import SamplingConfig
 from kvlab.errors import KvlabError
-from kvlab.inference import loop
 from kvlab.model.block import Block, Midway
-from kvlab.model.decoder import Cache, Decoder, Pass
+from kvlab.model.cache import Cache
+from kvlab.model.decoder import Decoder, Pass
 from kvlab.model.moe.experts import weighted_sum
 from kvlab.offload import policies, scheduler
 from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Pool, Traffic, distinct
 from kvlab.offload.predictor import WINDOW, RoutePredictor, predict, predictor_for
 from kvlab.offload.slots import Slots
-from kvlab.parallel.sharding import MeshLike
-from kvlab.retention import Policy
+from kvlab.parallel.mesh import MeshLike
 
 
 def with_expert_cache(
@@ -74,31 +72,6 @@ class ExpertCache:
         """The scheduler takes two batches, and runs at most `batch_size` rows in a pass."""
         self._batch_size = batch_size
         return self.pool.policy.rows_at_once(batch_size)
-
-    def decode_until(
-        self,
-        model: Decoder,
-        state: loop.Decoding,
-        count: int,
-        config: SamplingConfig,
-        policy: Policy | None,
-    ) -> loop.Decoding:
-        """As in `loop`, where a count of 0 only compiles."""
-        if count == 0:
-            # An idle step leaves the cache as it is, but not these.
-            running, seen, memory = jax.tree.map(
-                jnp.copy, (state.running, state.seen, state.kept.memory)
-            )
-            state = loop.advance(
-                model, state._replace(running=running & False), config, policy, self
-            )
-            state = state._replace(
-                running=running, seen=seen, kept=state.kept._replace(memory=memory)
-            )
-            self.slots.compile_runs()
-        while loop.unfinished(state, count):
-            state = loop.advance(model, state, config, policy, self)
-        return state
 
     def __call__(
         self,

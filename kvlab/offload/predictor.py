@@ -13,7 +13,7 @@ from kvlab.checkpoints.side_models import read_record, read_weights, write_side_
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
 from kvlab.io.array_files import first_not_finite
-from kvlab.layers.linear import RMSNorm
+from kvlab.layers.norms import RMSNorm
 from kvlab.model.block import Block
 from kvlab.model.decoder import Decoder
 from kvlab.model.weights import named_arrays

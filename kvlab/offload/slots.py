@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from kvlab.kernels_pallas.padding import power_of_two
 from kvlab.kernels_pallas.products import dot
+from kvlab.model.moe.experts import expert_mlp
 from kvlab.model.moe.host_experts import Store
 
 
@@ -54,6 +55,5 @@ def _expert(outputs: Array, x: Array, rows: Array, kernels: Any) -> tuple[Array,
     """Also returns something small to wait for, since the outputs are donated on."""
     x = x.reshape(-1, x.shape[-1])
     x = x.at[rows // (len(outputs) // len(x))].get(mode="clip")
-    gate, up = (dot(x, kernel, x.dtype).astype(x.dtype) for kernel in kernels[:2])
-    y = dot(jax.nn.silu(gate) * up, kernels[2], x.dtype).astype(x.dtype)
+    y = expert_mlp(lambda x, kernel: dot(x, kernel, x.dtype).astype(x.dtype), x, *kernels)
     return outputs.at[rows].set(y, mode="drop"), y[0, 0]

@@ -1,6 +1,7 @@
 """Policies that choose which tokens stay in a cache, and what it takes to write another."""
 
-from kvlab.retention.base import Policy, Slots, make_policy, register
+from kvlab.retention.base import Policy, Slots, register
+from kvlab.retention.by_name import make_policy
 from kvlab.retention.policies.dynts import DynTS
 from kvlab.retention.policies.h2o import H2O
 from kvlab.retention.policies.rkv import RKV

@@ -2,9 +2,8 @@
 
 import abc
 import contextlib
-import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -12,7 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from kvlab.configs.fields import check_count
-from kvlab.errors import KvlabError, unknown
+from kvlab.configs.registry import Registry
+from kvlab.errors import KvlabError
 
 Scores = Float[Array, "batch group slot"]
 PerRow = Int[Array, "batch 1 1"]
@@ -120,7 +120,7 @@ class Policy(abc.ABC):
             )
 
 
-POLICIES: dict[str, type[Policy]] = {}
+POLICIES = Registry[Policy]("policy", reserved=("full",))
 _Kind = TypeVar("_Kind", bound=type[Policy])
 
 
@@ -128,45 +128,7 @@ def register(name: str) -> Callable[[_Kind], _Kind]:
     """A class decorator that makes a policy available as `--policy NAME`."""
 
     def add(policy: _Kind) -> _Kind:
-        if name == "full" or POLICIES.get(name, policy).__module__ != policy.__module__:
-            raise KvlabError(f"There is already a policy {name!r}. Choose another name.")
-        POLICIES[name] = policy
+        POLICIES.add(name, policy)
         return policy
 
     return add
-
-
-def make_policy(name: str, **settings: Any) -> Policy | None:
-    """By name, with None for "full". A setting of None or False counts as not given."""
-    settings = _given(settings)
-    if name != "full" and name not in POLICIES:
-        raise KvlabError(unknown("policy", name, ["full", *POLICIES]))
-    if stray := settings.keys() - _settings_of(name):
-        flag = min(stray).replace("_", "-")
-        raise KvlabError(f"--{flag} has no effect with --policy {name}. Change one of them.")
-    if name != "full" and "budget" not in settings:
-        raise KvlabError(f"--policy {name} needs a --budget: the most tokens that a step sees.")
-    return None if name == "full" else POLICIES[name](**settings)
-
-
-def sweep(names: Sequence[str], budgets: Sequence[int], **settings: Any) -> list[Policy | None]:
-    """Each policy at each budget. A setting goes to those that have it, and one must."""
-    settings, policies = _given(settings), list[Policy | None]()
-    taken = set[str]().union(*map(_settings_of, names))
-    for name in names:
-        own = {
-            key: x for key, x in settings.items() if key in _settings_of(name) or key not in taken
-        }
-        sizes: Sequence[int | None] = budgets if name != "full" or not taken else ()
-        policies += [make_policy(name, budget=size, **own) for size in sizes or [None]]
-    return policies
-
-
-def _given(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: x for key, x in settings.items() if x is not None and x is not False}
-
-
-def _settings_of(name: str) -> set[str]:
-    return (
-        {field.name for field in dataclasses.fields(POLICIES[name])} if name in POLICIES else set()
-    )

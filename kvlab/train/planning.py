@@ -16,10 +16,11 @@ from kvlab.configs.config import Config
 from kvlab.data.corpus import Batch
 from kvlab.errors import KvlabError, require_extra
 from kvlab.kernels_pallas.backend import for_installed_libtpu
-from kvlab.model.decoder import abstract_model
+from kvlab.model.building import abstract_model
 from kvlab.model.mesh import check_batch, mesh_for
 from kvlab.model.size import model_size, training_flops
 from kvlab.parallel import sharding
+from kvlab.parallel.mesh import make_mesh
 from kvlab.report import display
 from kvlab.train.chips import CHIPS
 from kvlab.train.optimizer import init_optimizer
@@ -73,7 +74,7 @@ def plan(
     config = io.resolve(config, io.combine(settings, named))
     config = io.resolve(config, {"dtype": config.dtype.replace("auto", "bfloat16")})
     devices = _devices(topology)
-    pod = mesh_for(config, mesh or "auto", devices) or sharding.make_mesh({}, devices)
+    pod = mesh_for(config, mesh or "auto", devices) or make_mesh({}, devices)
     check_batch(config.train.batch_size, pod)
     model, size = abstract_model(config), model_size(config)
     with jax.sharding.use_abstract_mesh(pod.abstract_mesh):

@@ -12,6 +12,7 @@ from jax import Array
 from kvlab.configs.training import TrainConfig
 from kvlab.model.weights import named_arrays, with_arrays
 from kvlab.parallel import sharding
+from kvlab.parallel.mesh import current_mesh
 from kvlab.train.optimizer import make_optimizer, rate_share
 
 # (model, batch, remat, *fixed) -> the summed objective, and sums to report: at least the "loss"
@@ -58,7 +59,7 @@ def mean_loss_and_gradients(
     def add(total: Any, piece: Any) -> tuple[Any, None]:
         return optax.tree.add(total, summed(piece)), None
 
-    count = config.microbatches(sharding.batch_shards(sharding.current_mesh()))
+    count = config.microbatches(sharding.batch_shards(current_mesh()))
     if count == 1:
         gradients, sums = summed(batch)
     else:

@@ -15,7 +15,7 @@ from kvlab.checkpoints import checkpoint
 from kvlab.checkpoints.failures import DamagedCheckpoint
 from kvlab.data.corpus import Corpus
 from kvlab.model import weights
-from kvlab.model.decoder import for_inference
+from kvlab.model.building import for_inference
 from tests.checkpoints.test_stored_formats import FORMAT_1
 from tests.support import (
     TEXT,

@@ -12,7 +12,7 @@ import kvlab
 import tests.plugin  # noqa: F401
 from kvlab.data.corpus import Batch
 from kvlab.inference.steps import extend
-from kvlab.model.decoder import abstract_model
+from kvlab.model.building import abstract_model
 from kvlab.train.tasks.language_model import next_token_loss
 from tests.compilers.targets import kernel_names, lower_for
 

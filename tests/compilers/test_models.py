@@ -9,7 +9,7 @@ import pytest
 import kvlab
 from kvlab.data.corpus import Batch
 from kvlab.inference.steps import extend
-from kvlab.model.decoder import abstract_model
+from kvlab.model.building import abstract_model
 from kvlab.train.tasks.language_model import next_token_loss
 from tests.compilers.targets import compile_for, every_tpu, isolated
 

@@ -6,7 +6,7 @@ import pytest
 
 import kvlab
 from kvlab.eval.perplexity import window_losses
-from kvlab.model.decoder import abstract_model
+from kvlab.model.building import abstract_model
 from tests.data.tokenizer_cases import write_tokenizer
 from tests.support import TEXT, forward, random_model, small_config
 

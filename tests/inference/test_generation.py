@@ -10,7 +10,7 @@ import kvlab
 from kvlab.attention import linear
 from kvlab.inference.prompts import bucket
 from kvlab.inference.steps import compiled_extend
-from kvlab.model.decoder import abstract_model
+from kvlab.model.building import abstract_model
 from kvlab.model.weights import named_arrays, with_arrays
 from tests.data.test_tokenizers import THINKING
 from tests.data.tokenizer_cases import write_tokenizer

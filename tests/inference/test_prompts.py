@@ -3,7 +3,7 @@ import pytest
 import kvlab
 from kvlab.data.tokenizers import load_tokenizer, tokenizer_from_dict
 from kvlab.inference.prompts import encode
-from kvlab.model.decoder import abstract_model
+from kvlab.model.building import abstract_model
 from tests.support import small_config, write_word_tokenizer
 
 WORDS = ["<end>", "user", "assistant", "hello", "again"]

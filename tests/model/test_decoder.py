@@ -11,7 +11,7 @@ import kvlab
 from kvlab.attention import register
 from kvlab.kernels_pallas import interpret
 from kvlab.model import losses
-from kvlab.model.decoder import for_inference
+from kvlab.model.building import for_inference
 from kvlab.model.weights import named_arrays
 from tests.kernels_pallas.support import assert_close, need_triton
 from tests.support import forward, random_model, random_tokens, small_config

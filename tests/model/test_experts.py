@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import kvlab
-from kvlab.model.decoder import abstract_model
+from kvlab.model.building import abstract_model
 from kvlab.model.moe.router import balance_loss
 from kvlab.model.weights import named_arrays
 from tests.kernels_pallas.support import assert_close

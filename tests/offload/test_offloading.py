@@ -8,7 +8,7 @@ import safetensors.numpy
 from flax import nnx
 
 import kvlab
-from kvlab.model.decoder import for_inference
+from kvlab.model.building import for_inference
 from kvlab.offload import slots
 from kvlab.offload.expert_cache import with_expert_cache
 from kvlab.offload.predictor import new_predictor

@@ -15,7 +15,7 @@ from kvlab.data.corpus import Batch
 from kvlab.inference.steps import compiled_extend
 from kvlab.kernels_pallas import interpret
 from kvlab.model.weights import named_arrays
-from kvlab.parallel.sharding import mesh_of
+from kvlab.parallel.mesh import mesh_of
 from kvlab.train import batches
 from kvlab.train.step import mean_loss_and_gradients
 from kvlab.train.tasks.language_model import next_token_loss

@@ -7,7 +7,7 @@ import pytest
 
 import kvlab
 from kvlab.data.corpus import Corpus, load_corpus
-from kvlab.model.decoder import abstract_model
+from kvlab.model.building import abstract_model
 from kvlab.model.size import training_flops
 from kvlab.train.loop import mean_loss
 from kvlab.train.tasks.language_model import next_token_loss

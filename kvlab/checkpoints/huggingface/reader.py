@@ -27,12 +27,14 @@ from kvlab.data.tokenizers import (
 )
 from kvlab.errors import KvlabError
 from kvlab.io.files import read_json
-from kvlab.model.decoder import Decoder, abstract_model, for_inference
+from kvlab.model.building import abstract_model, for_inference
+from kvlab.model.decoder import Decoder
 from kvlab.model.memory import bytes_of, require_room_for_weights
 from kvlab.model.mesh import mesh_for
 from kvlab.model.moe.offloading import expert_names
 from kvlab.model.weights import named_arrays, with_arrays
-from kvlab.parallel.sharding import MeshLike, weight_shardings
+from kvlab.parallel.mesh import MeshLike
+from kvlab.parallel.sharding import weight_shardings
 from kvlab.report.progress import progress_bar
 
 _FLOATS = ("BF16", "F16", "F32", "F64")

@@ -1,5 +1,7 @@
 """A dropless mixture of experts: every token reaches all of the experts that it chose."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -46,10 +48,16 @@ def _partial_sum(
     chosen = jnp.where((chosen >= 0) & (chosen < count), chosen, count)
     order, sizes = jnp.argsort(chosen), jnp.bincount(chosen, length=count)
     rows = x.reshape(-1, x.shape[-1])[order // top_k]
-    rows = jax.nn.silu(grouped_matmul(rows, gate, sizes)) * grouped_matmul(rows, up, sizes)
-    rows = grouped_matmul(rows, down, sizes)
+    rows = expert_mlp(lambda x, kernel: grouped_matmul(x, kernel, sizes), rows, gate, up, down)
     # Back in the order of choice, so that a token's sum does not depend on its batch.
     return weighted_sum(rows[jnp.argsort(order)], weights)[None, None]
+
+
+def expert_mlp(
+    multiply: Callable[[Array, Array], Array], x: Array, gate: Array, up: Array, down: Array
+) -> Array:
+    """Applies SwiGLU, with a product that takes either one expert's matrices or a stack."""
+    return multiply(jax.nn.silu(multiply(x, gate)) * multiply(x, up), down)
 
 
 def weighted_sum(rows: Float[Array, "row width"], weights: Array) -> Hidden:

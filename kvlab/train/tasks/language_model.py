@@ -25,14 +25,16 @@ from kvlab.data.tokenizers import load_tokenizer
 from kvlab.errors import KvlabError
 from kvlab.io.files import as_path, digest
 from kvlab.model.block import count_params
-from kvlab.model.decoder import Decoder, abstract_model, build
+from kvlab.model.building import abstract_model, build
+from kvlab.model.decoder import Decoder
 from kvlab.model.losses import total_loss
 from kvlab.model.memory import bytes_of, require_room
 from kvlab.model.mesh import check_batch, mesh_for
 from kvlab.model.ranks import rank_settings, ranks_of, truncated
 from kvlab.model.size import model_size, pinned_mlp_widths, training_flops
 from kvlab.parallel import hosts
-from kvlab.parallel.sharding import MeshLike, batch_shards, weight_shardings
+from kvlab.parallel.mesh import MeshLike
+from kvlab.parallel.sharding import batch_shards, weight_shardings
 from kvlab.report import display, plots
 from kvlab.train.log import Metrics
 from kvlab.train.loop import Task, Trainer

@@ -13,9 +13,11 @@ from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError
-from kvlab.model.decoder import Decoder, abstract_model
+from kvlab.model.building import abstract_model
+from kvlab.model.decoder import Decoder
 from kvlab.model.weights import named_arrays, with_arrays
-from kvlab.parallel.sharding import MeshLike, weight_shardings
+from kvlab.parallel.mesh import MeshLike
+from kvlab.parallel.sharding import weight_shardings
 
 
 class Pretrained:

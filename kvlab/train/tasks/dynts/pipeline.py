@@ -29,7 +29,8 @@ from kvlab.io import files
 from kvlab.kernels_pallas.padding import round_up
 from kvlab.model.decoder import Decoder
 from kvlab.parallel import hosts
-from kvlab.parallel.sharding import MeshLike, batch_shards, mesh_of
+from kvlab.parallel.mesh import MeshLike, mesh_of
+from kvlab.parallel.sharding import batch_shards
 from kvlab.report import display
 from kvlab.report.progress import progress_bar
 from kvlab.retention.policies.marker import answer_start, automaton

@@ -1,0 +1,71 @@
+"""Saves each stage of `compress` in its run folder, so that the same call resumes."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvlab.checkpoints.failures import DamagedCheckpoint
+from kvlab.checkpoints.models import describe, load
+from kvlab.checkpoints.run_folder import RunFolder
+from kvlab.checkpoints.store import Checkpoints
+from kvlab.compression.distillation import Distillation
+from kvlab.io.files import check_same_run, digest
+from kvlab.model.decoder import Decoder
+from kvlab.parallel import hosts
+from kvlab.parallel.mesh import mesh_of
+from kvlab.train.tasks.language_model import FREE_SETTINGS
+from kvlab.train.tasks.ranks import write_rank_plot
+
+
+def compress_in_folder(
+    folder: RunFolder,
+    converted: Callable[[], tuple[Decoder, np.ndarray | None]],
+    distilling: Distillation,
+    steps: int,
+) -> tuple[Decoder, float]:
+    """Until the result is saved, other settings of distilling may go on from the conversion."""
+    teacher = distilling.teacher
+    settings = {f"train.{key}": x for key, x in vars(distilling.config).items()} | {
+        "train.steps": steps
+    }
+    settings = {key: x for key, x in settings.items() if key not in FREE_SETTINGS}
+
+    def stage(
+        path: Path, step: int, make: Callable[[], tuple[Decoder, dict[str, Any]]]
+    ) -> tuple[Decoder, dict[str, Any]]:
+        if saved := (checkpoints := Checkpoints(path)).steps():
+            try:
+                model = load(path, teacher.dtype, mesh=mesh_of(teacher))
+                return model, checkpoints.at(saved[-1]).description
+            except DamagedCheckpoint as error:
+                logging.getLogger("kvlab").warning("%s This stage runs again.", error)
+            with hosts.together():
+                if hosts.is_first():
+                    checkpoints.set_aside_after(-1)
+        model, facts = make()
+        with checkpoints.writer(keep=1) as save:
+            save(step, describe(model) | facts, weights=model)
+        return model, facts
+
+    def conversion() -> tuple[Decoder, dict[str, Any]]:
+        student, start = converted()
+        return student, {"start_ranks": None if start is None else start.tolist()}
+
+    def result() -> tuple[Decoder, dict[str, Any]]:
+        if steps:
+            student, facts = stage(folder.path / "converted", 0, conversion)
+            start = facts["start_ranks"] and np.array(facts["start_ranks"])
+            run = RunFolder(folder.path / f"distilling-{digest(settings)}", settings, {})
+            student, kl = distilling.run(student, start, run)
+        else:
+            kl = distilling.divergence(student := converted()[0])
+        return student, {"kl": kl, "distilling": settings}
+
+    student, facts = stage(folder.path, steps, result)
+    check_same_run(folder.path, settings | facts["distilling"], settings)
+    if student.config.lrkv_ranks:
+        write_rank_plot(student.config, folder.path)
+    return student, facts["kl"]

@@ -1,0 +1,87 @@
+"""Builds a device mesh, and finds the one that arrays are on or that a trace is for."""
+
+import functools
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh
+
+from kvlab.errors import KvlabError, unknown
+
+MESH_AXES = ("data", "fsdp", "expert", "tensor")
+MeshLike = Mesh | Mapping[str, int] | str
+
+
+def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any]) -> Mesh:
+    """`data`, unless it is given, takes the devices that the other axes leave."""
+    sizes = {"data": max(len(devices) // math.prod(sizes.values()), 1), **sizes}
+    if math.prod(sizes.values()) != len(devices):
+        stated = ",".join(f"{axis}={size}" for axis, size in sizes.items())
+        raise KvlabError(
+            f"The mesh {stated} needs {math.prod(sizes.values())} devices, and there are "
+            f"{len(devices)}. Choose sizes from {divisors(len(devices))} with that product."
+        )
+    shape = tuple(sizes.get(axis, 1) for axis in MESH_AXES)
+    if len({getattr(device, "slice_index", 0) for device in devices}) > 1:
+        # Slices and nodes have slow links between them, which the outer axes should take.
+        return Mesh(np.reshape(devices, shape), MESH_AXES, axis_types=(AxisType.Auto,) * 4)
+    from jax.experimental.mesh_utils import create_device_mesh
+
+    grid = create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * 4)
+
+
+def parse_mesh(mesh: Mapping[str, int] | str) -> dict[str, int]:
+    """Reads "data=2,fsdp=4"."""
+    parts = (
+        [x.partition("=")[::2] for x in mesh.split(",")] if isinstance(mesh, str) else mesh.items()
+    )
+    sizes: dict[str, int] = {}
+    for axis, size in ((axis.strip(), str(size).strip()) for axis, size in parts):
+        if axis not in MESH_AXES:
+            raise KvlabError(f"{unknown('mesh axis', axis, MESH_AXES)} Write it as data=2,fsdp=4.")
+        if not size.isdecimal() or int(size) < 1 or axis in sizes:
+            raise KvlabError(f"Give the mesh axis {axis} one size of at least 1, as in {axis}=2.")
+        sizes[axis] = int(size)
+    return sizes
+
+
+def divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def mesh_of(tree: Any) -> Any:
+    """The mesh that its arrays are on, or None."""
+    return getattr(getattr(jax.tree.leaves(tree)[0], "sharding", None), "mesh", None)
+
+
+def current_mesh() -> Any:
+    """The abstract mesh that is being traced for, or None. Inside `on_shards` it is None."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return None if mesh.empty or mesh.manual_axes else mesh
+
+
+def with_auto_axes(mesh: Mesh) -> Mesh:
+    """Returns the same devices and names, with the compiler choosing how intermediates split."""
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+
+def unknown_axes(mesh: Any) -> tuple[str, ...]:
+    axes = tuple(x for x, size in mesh.shape.items() if x not in MESH_AXES and size > 1)
+    for axis in axes:
+        _warn_of_unknown_axis(axis)
+    return axes
+
+
+@functools.cache
+def _warn_of_unknown_axis(axis: str) -> None:
+    logging.getLogger("kvlab").warning(
+        "kvlab does not know the mesh axis %r, and splits only the batch along it. To split "
+        "anything else, name each axis one of %s.",
+        axis,
+        ", ".join(MESH_AXES),
+    )

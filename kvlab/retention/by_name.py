@@ -1,0 +1,44 @@
+"""Makes policies from names and settings, as the command line gives them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from kvlab.errors import KvlabError, unknown
+from kvlab.retention.base import POLICIES, Policy
+
+
+def make_policy(name: str, **settings: Any) -> Policy | None:
+    """By name, with None for "full". A setting of None or False counts as not given."""
+    settings = _given(settings)
+    if name != "full" and name not in POLICIES:
+        raise KvlabError(unknown("policy", name, ["full", *POLICIES]))
+    if stray := settings.keys() - _settings_of(name):
+        flag = min(stray).replace("_", "-")
+        raise KvlabError(f"--{flag} has no effect with --policy {name}. Change one of them.")
+    if name != "full" and "budget" not in settings:
+        raise KvlabError(f"--policy {name} needs a --budget: the most tokens that a step sees.")
+    return None if name == "full" else POLICIES[name](**settings)
+
+
+def sweep(names: Sequence[str], budgets: Sequence[int], **settings: Any) -> list[Policy | None]:
+    """Each policy at each budget. A setting goes to those that have it, and one must."""
+    settings, policies = _given(settings), list[Policy | None]()
+    taken = set[str]().union(*map(_settings_of, names))
+    for name in names:
+        own = {
+            key: x for key, x in settings.items() if key in _settings_of(name) or key not in taken
+        }
+        sizes: Sequence[int | None] = budgets if name != "full" or not taken else ()
+        policies += [make_policy(name, budget=size, **own) for size in sizes or [None]]
+    return policies
+
+
+def _given(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: x for key, x in settings.items() if x is not None and x is not False}
+
+
+def _settings_of(name: str) -> set[str]:
+    return (
+        {field.name for field in dataclasses.fields(POLICIES[name])} if name in POLICIES else set()
+    )
