@@ -4,23 +4,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from kvlab.checkpoints.huggingface import grouped_families as grouped
-from kvlab.checkpoints.huggingface import latent_families as latent
-from kvlab.checkpoints.huggingface.family import Family, delta_sizes, dense_layers, kv_heads
+from kvlab.checkpoints.huggingface.families import FAMILIES
+from kvlab.checkpoints.huggingface.families import latent as latent
+from kvlab.checkpoints.huggingface.families.base import Family, delta_sizes, dense_layers, kv_heads
 from kvlab.checkpoints.huggingface.settings import Settings, ignored_rope_keys
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
 
-# Export takes the first that fits.
-FAMILIES: dict[str, Family] = {
-    family.model_type: family()
-    for family in (
-        *(grouped.Llama, grouped.Qwen2, grouped.Qwen3, grouped.GPT2, grouped.Mixtral),
-        *(grouped.Qwen3MoE, grouped.GraniteMoE, grouped.Qwen3Next),
-        *(latent.DeepSeekV2, latent.DeepSeekV3, latent.KimiLinear),
-    )
-}
 _LONGEST_DEFAULT_CONTEXT = 1024
 # Configs carry many keys that change nothing. Those with these words usually change the logits.
 _ARITHMETIC = re.compile(

@@ -1,7 +1,7 @@
 """A link says how some of our arrays and some of their tensors hold the same numbers."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,3 +80,25 @@ def neighbouring_pairs(plain: int, rotary: int, heads: int = 1) -> np.ndarray:
     """The order that puts each rotary pair side by side, in heads that end with them."""
     head = np.concatenate([np.arange(plain), plain + interleave([rotary // 2] * 2, rotary // 2)])
     return (np.arange(heads)[:, None] * len(head) + head).ravel()
+
+
+_LEAVES = {"kernel": "weight", "gain": "weight", "bias": "bias"}
+
+
+def module_links(ours: list[str], theirs: list[str], **options: Any) -> Iterator[Link]:
+    for our_leaf, their_leaf in _LEAVES.items():
+        yield Link(
+            [f"{x}.{our_leaf}" for x in ours], [f"{x}.{their_leaf}" for x in theirs], **options
+        )
+
+
+def renamed_links(table: dict[str, str]) -> Iterator[Link]:
+    for ours, theirs in table.items():
+        yield from module_links([ours], [theirs])
+
+
+def prefixed(ours: str, theirs: str, links: Any) -> Iterator[Link]:
+    for link in links:
+        yield replace(
+            link, ours=[ours + x for x in link.ours], theirs=[theirs + x for x in link.theirs]
+        )

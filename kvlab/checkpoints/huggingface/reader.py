@@ -12,7 +12,7 @@ import numpy as np
 
 from kvlab.checkpoints.huggingface import adapters, configs, names, shards
 from kvlab.checkpoints.huggingface.adapters import refuse_lone_adapter
-from kvlab.checkpoints.huggingface.family import Family
+from kvlab.checkpoints.huggingface.families.base import Family
 from kvlab.checkpoints.huggingface.links import Link
 from kvlab.checkpoints.huggingface.settings import HubConfig, read_sampling
 from kvlab.configs import io

@@ -1,11 +1,26 @@
 """What a family of checkpoints must say of itself, and the parts that most have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+from kvlab.checkpoints.huggingface.links import (
+    Link,
+    interleave,
+    module_links,
+    renamed_links,
+)
+from kvlab.checkpoints.huggingface.names import Table
 from kvlab.checkpoints.huggingface.settings import HubConfig, Settings, read_rope, write_rope
 from kvlab.configs import io
 from kvlab.configs.config import Config
+
+_GQA_TENSORS = {
+    "key": "k_proj",
+    "value": "v_proj",
+    "output": "o_proj",
+    "query_norm": "q_norm",
+    "key_norm": "k_norm",
+}
 
 
 class Family:
@@ -32,6 +47,7 @@ class Family:
     only: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # their keys, and the supported values
     prefix: ClassVar[str] = "model."
     renames: ClassVar[Mapping[str, str]] = {}  # patterns, from common tensor names to published
+    fuses_experts: ClassVar[bool] = False  # whether it publishes all experts in one tensor
     can_tie: ClassVar[bool] = True  # whether transformers honours tie_word_embeddings
     gain_offset: ClassVar[float] = 0.0  # what the family adds to the stored gain of a norm
 
@@ -74,6 +90,22 @@ class Family:
     def rotates_neighbours(self, hub: HubConfig) -> bool:
         """Whether RoPE pairs channel 2i with 2i + 1, where ours pairs the two halves."""
         return False
+
+    def links(self, table: Table) -> Iterator[Link]:
+        """Yields a link for every array that a model of this family might have."""
+        return table.llama_style_links()
+
+    def attention_prefix(self, variant: str) -> str:
+        return "self_attn."
+
+    def attention_links(
+        self, table: Table, variant: str, layer: Any, prefix: str
+    ) -> Iterator[Link]:
+        """Yields the links of one attention layer, whose tensors' names start with `prefix`."""
+        heads, width = layer.config.num_heads, layer.query.out_features
+        order = None if layer.gate is None else interleave([width, width], heads)
+        yield from module_links(["query", "gate"], ["q_proj"], order=order)
+        yield from renamed_links(_GQA_TENSORS)
 
 
 class GroupedFamily(Family):

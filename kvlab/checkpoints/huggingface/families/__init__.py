@@ -1,0 +1,32 @@
+"""The model families that kvlab reads and writes. Each file has one's config and tensor names."""
+
+from kvlab.checkpoints.huggingface.families.base import Family
+from kvlab.checkpoints.huggingface.families.deepseek_v2 import DeepSeekV2
+from kvlab.checkpoints.huggingface.families.deepseek_v3 import DeepSeekV3
+from kvlab.checkpoints.huggingface.families.gpt2 import GPT2
+from kvlab.checkpoints.huggingface.families.granitemoe import GraniteMoE
+from kvlab.checkpoints.huggingface.families.kimi_linear import KimiLinear
+from kvlab.checkpoints.huggingface.families.llama import Llama
+from kvlab.checkpoints.huggingface.families.mixtral import Mixtral
+from kvlab.checkpoints.huggingface.families.qwen2 import Qwen2
+from kvlab.checkpoints.huggingface.families.qwen3 import Qwen3
+from kvlab.checkpoints.huggingface.families.qwen3_moe import Qwen3MoE
+from kvlab.checkpoints.huggingface.families.qwen3_next import Qwen3Next
+
+# Export takes the first that fits.
+FAMILIES: dict[str, Family] = {
+    family.model_type: family()
+    for family in (
+        Llama,
+        Qwen2,
+        Qwen3,
+        GPT2,
+        Mixtral,
+        Qwen3MoE,
+        GraniteMoE,
+        Qwen3Next,
+        DeepSeekV2,
+        DeepSeekV3,
+        KimiLinear,
+    )
+}

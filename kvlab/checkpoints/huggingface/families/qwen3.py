@@ -1,0 +1,11 @@
+"""Qwen3: GQA with QK-norm."""
+
+from kvlab.checkpoints.huggingface.families.base import (
+    GroupedFamily,
+)
+
+
+class Qwen3(GroupedFamily):
+    model_type, architecture = "qwen3", "Qwen3ForCausalLM"
+    defaults = {"head_dim": 128}
+    fixed = {"qk_norm": True}
