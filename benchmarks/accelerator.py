@@ -17,7 +17,7 @@ import jax
 
 from benchmarks.common.results import Results
 from benchmarks.common.timing import ceilings, device_profile, in_turns
-from benchmarks.kernels import peers as kernel_peers
+from benchmarks.kernels import peers
 from kvlab.kernels_pallas.backend import Implementation
 from kvlab.kernels_pallas.cases import Case, causal, decode, delta_rule, grouped
 from kvlab.kernels_pallas.checks import TOLERANCES, error_against_reference, relative_error
@@ -82,13 +82,13 @@ def measure(name: str, case: Case, ready: Any, limits: dict[str, float]) -> dict
     make, compiled = ready.result()
     inputs = make()
     work: dict[str, Any] = {x: functools.partial(run, *inputs) for x, run in compiled.items()}
-    work |= kernel_peers.peers(name, inputs)
+    work |= peers.peers(name, inputs)
     first, *others = work
-    results = (kernel_peers.as_jax(kernel_peers.wait(work[x]())) for x in others)
+    results = (peers.as_jax(peers.wait(work[x]())) for x in others)
     errors = {x: relative_error(y, work[first]()) for x, y in zip(others, results, strict=True)}
     floors = case.bytes / limits["copy_bytes_per_s"], case.flops / limits["flops_per_s"]
     return {
-        "seconds": in_turns(work, wait=kernel_peers.wait),
+        "seconds": in_turns(work, wait=peers.wait),
         "memory_floor": floors[0],
         "arithmetic_floor": floors[1],
         "differences": errors,

@@ -37,7 +37,7 @@ class Decoding:
         memory, prompts = policy and policy.begin(model, batch), np.full(batch, _PROMPT)
         capacity = self.held if policy else context + room
 
-        def start(model: Decoder, memory: Any) -> budgeted.Kept:
+        def start(model: Decoder, memory: Any) -> budgeted.BudgetedCache:
             kept = budgeted.begin(model, memory, prompts, policy, capacity)
             return _filled(kept, self.held, context)
 
@@ -77,7 +77,7 @@ def per_step(runs: dict[str, Decoding], rounds: int) -> dict[str, float]:
     return {name: x / runs[name].steps for name, x in in_turns(runs, rounds, 0).items()}
 
 
-def _filled(kept: budgeted.Kept, held: int, context: int) -> budgeted.Kept:
+def _filled(kept: budgeted.BudgetedCache, held: int, context: int) -> budgeted.BudgetedCache:
     def noise(x: jax.Array) -> jax.Array:
         """A stretch of a prime length, repeated, since drawing gigabytes would take minutes."""
         stretch = np.random.default_rng(x.size).normal(size=8191).astype(np.float32)
@@ -94,8 +94,8 @@ def _filled(kept: budgeted.Kept, held: int, context: int) -> budgeted.Kept:
         }
         return SlotCache(parts, x.positions + positions, x.lengths + held)
 
-    layers, ledgers = jax.tree.map(
-        fill, (kept.cache.layers, kept.ledgers), is_leaf=lambda x: isinstance(x, SlotCache)
+    layers, stats = jax.tree.map(
+        fill, (kept.cache.layers, kept.stats), is_leaf=lambda x: isinstance(x, SlotCache)
     )
     cache = replace(kept.cache, layers=layers, next_position=kept.cache.next_position + context)
-    return kept._replace(cache=cache, ledgers=ledgers)
+    return kept._replace(cache=cache, stats=stats)

@@ -40,8 +40,10 @@ def main() -> None:
     }
     for policy, press in pairs.items():
         chosen = torch.cdist(cached_keys(theirs, tokens, press), every_key).argmin(dim=-1).numpy()
-        ledgers = read_prompts(ours, [tokens], 1, None, policy).kept.ledgers.values()
-        kept = np.array([ledger.notes.parts["position"][0, :, 0, :KEPT] for ledger in ledgers])
+        stats = read_prompts(ours, [tokens], 1, None, policy).kept.stats.values()
+        kept = np.array(
+            [layer_stats.per_slot.parts["position"][0, :, 0, :KEPT] for layer_stats in stats]
+        )
         shared = (kept[..., None] == chosen[..., None, :]).any(axis=-1)
         print(f"{policy.name}: {shared.sum():,} of {shared.size:,} kept slots are the same")
 

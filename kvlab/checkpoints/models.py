@@ -20,7 +20,7 @@ from kvlab.errors import KvlabError
 from kvlab.io import files
 from kvlab.model.building import abstract_model, for_inference
 from kvlab.model.decoder import Decoder
-from kvlab.model.memory import require_room_for_weights
+from kvlab.model.memory import require_memory_for_weights
 from kvlab.model.mesh import mesh_for
 from kvlab.model.moe.offloading import NO_MESH, expert_names, move_experts_to_host
 from kvlab.parallel import hosts
@@ -91,7 +91,7 @@ def _read(
         shapes = jax.eval_shape(for_inference, abstract_model(config, other or own))
         on_host = expert_names(shapes) if experts_on_host else ()
         made = mesh_for(config, mesh)
-        require_room_for_weights(shapes, made, on_host)
+        require_memory_for_weights(shapes, made, on_host)
         return checkpoint.read("weights", shapes, made, on_host)
 
     return _read_checkpoint(path, read)

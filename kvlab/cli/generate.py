@@ -21,7 +21,7 @@ def generate(
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past stop tokens.")] = False,
     prefill_chunk: options.PrefillChunk = None,
     retention: groups.Retention,
-    experts: groups.Experts,
+    experts: groups.Offloading,
     loading: groups.Loading,
     batch_size: options.BatchSize = None,
     mesh: options.Mesh = None,

@@ -186,7 +186,7 @@ class Retention(PolicySettings):
 
 
 @dataclass
-class Experts:
+class Offloading:
     expert_slots: options.ExpertSlots = None
     expert_policy: Annotated[
         str | None, Option(help="lru, history, prefetch-all, early-router or expertflow.")

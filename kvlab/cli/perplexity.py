@@ -19,7 +19,7 @@ def perplexity(
     split: Annotated[str, Option(help="Of a TFDS dataset.")] = "test",
     data_dir: options.DataDir = None,
     retention: groups.Retention,
-    experts: groups.Experts,
+    experts: groups.Offloading,
     loading: groups.Loading,
     batch_size: options.BatchSize = None,
     mesh: options.Mesh = None,

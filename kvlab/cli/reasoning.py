@@ -54,7 +54,7 @@ def reasoning(
     policy: Annotated[str, Option(help="Names, separated by commas.")] = "full",
     budget: Annotated[str | None, Option(help="Numbers, separated by commas.")] = None,
     settings: groups.PolicySettings,
-    experts: groups.Experts,
+    experts: groups.Offloading,
     max_new_tokens: options.MaxNewTokens = 1024,
     sampling: groups.Sampling,
     prefill_chunk: options.PrefillChunk = None,

@@ -22,7 +22,7 @@ def recall(
     samples: Annotated[int, Option(help="Examples at each length.")] = 64,
     raw: options.Raw = False,
     retention: groups.Retention,
-    experts: groups.Experts,
+    experts: groups.Offloading,
     prefill_chunk: options.PrefillChunk = None,
     seed: options.Seed = 0,
     batch_size: Annotated[int, Option(help="Examples that run together.")] = 8,

@@ -18,7 +18,7 @@ _LEAST_USE = 0.2  # of the shared part by any group. It bounds the size of the c
 
 
 @dataclass(frozen=True)
-class Factors:
+class GroupFactors:
     """The residuals' columns are in order of importance, so any first few make a good fit."""
 
     basis: np.ndarray  # [group, head_dim, head_dim]
@@ -27,7 +27,7 @@ class Factors:
     down: np.ndarray  # [group, rank, width + 1]
     gains: np.ndarray  # [rank]: twice the nats that each column saves
 
-    def first(self, rank: int) -> "Factors":
+    def first(self, rank: int) -> "GroupFactors":
         return replace(self, up=self.up[..., :rank], down=self.down[:, :rank])
 
     @property
@@ -37,7 +37,7 @@ class Factors:
 
 def fit_factors(
     layer: Layer, statistics: Statistics, side: str, rank: int, groups: slice = slice(None)
-) -> Factors:
+) -> GroupFactors:
     """All columns, with the shared part that suits the first `rank`."""
     config = layer.config
     fixed = config.qk_norm if side == "key" else config.output_gate
@@ -64,7 +64,7 @@ def fit_factors(
             np.mean(np.sum(weights**2, axis=-1)) / np.mean(np.sum(shared**2, axis=-1)) + 1e-30
         )
     )
-    return Factors(basis / size, size * shared @ restore, size * up, down @ restore, gains)
+    return GroupFactors(basis / size, size * shared @ restore, size * up, down @ restore, gains)
 
 
 def absorbing_arrays(

@@ -21,7 +21,7 @@ from kvlab.errors import KvlabError, import_extra, unknown
 from kvlab.eval.windows import warn_past_context
 from kvlab.inference import budgeted
 from kvlab.inference.generation import generate
-from kvlab.inference.scoring import force
+from kvlab.inference.scoring import score_continuations
 from kvlab.inference.text import Output
 from kvlab.io.files import digest
 from kvlab.io.records import parse_json
@@ -194,7 +194,9 @@ class KvlabLM(TemplateLM):
         def score(batch: list[int]) -> list[tuple[float, bool]]:
             prompts, continuations = zip(*(pairs[index] for index in batch), strict=True)
             chunk = self._options["prefill_chunk"]
-            found = force(self.model, prompts, continuations, self.policy, self.experts, chunk)
+            found = score_continuations(
+                self.model, prompts, continuations, self.policy, self.experts, chunk
+            )
             wanted = (np.s_[-len(requests[index][2]) :] for index in batch)
             return [
                 (float(x[part].sum(dtype=np.float64)), bool(greedy[part].all()))

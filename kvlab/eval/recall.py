@@ -20,7 +20,7 @@ from kvlab.eval.windows import warn_past_context
 from kvlab.inference import budgeted
 from kvlab.inference.generation import generate
 from kvlab.inference.prompts import tokenize
-from kvlab.inference.scoring import force
+from kvlab.inference.scoring import score_continuations
 from kvlab.model.decoder import Decoder
 from kvlab.offload.expert_cache import with_expert_cache
 from kvlab.offload.policies import ExpertPolicy
@@ -92,7 +92,9 @@ def recall(
 
     def score(prompts: Sequence[np.ndarray], posed: Sequence[Any]) -> list[float]:
         if task in token_tasks.TASKS:
-            found = force(model, prompts, [x.tokens for x in posed], policy, experts, prefill_chunk)
+            found = score_continuations(
+                model, prompts, [x.tokens for x in posed], policy, experts, prefill_chunk
+            )
             return [float(x.is_greedy[y.answers].mean()) for x, y in zip(found, posed, strict=True)]
         result = generate(
             model,

@@ -16,17 +16,16 @@ from kvlab.model.decoder import Decoder, Pass
 from kvlab.model.packing import Rows, default_positions, reorder
 from kvlab.parallel.sharding import follows_mesh
 from kvlab.retention import Policy
-from kvlab.retention import eviction as ledgers
-from kvlab.retention.eviction import Ledger
+from kvlab.retention.eviction import EvictingRows, SlotStats
 
 Forward = Callable[..., Pass]  # `Decoder.hidden_states`, or what stands in for it
 
 
-class Kept(NamedTuple):
+class BudgetedCache(NamedTuple):
     """A cache, with all that its policy knows. Without a policy, only `cache` is in use."""
 
     cache: Cache
-    ledgers: dict[int, Ledger]  # by layer
+    stats: dict[int, SlotStats]  # by layer
     memory: Any
     prompt_length: Int[Array, " batch"]
     peak: Int[Array, ""]  # the most slots that a decode step has attended to
@@ -60,67 +59,69 @@ def check_policy(model: Decoder, policy: Policy | None, prompt_lengths: Any) -> 
 @follows_mesh
 def begin(
     model: Decoder, memory: Any, prompt_length: Array, policy: Policy | None, capacity: int
-) -> Kept:
+) -> BudgetedCache:
     """`memory` is from `policy.begin`."""
     batch, layers = len(prompt_length), softmax_layers(model).items()
-    empty = {i: Ledger.empty(x, policy, batch, capacity) for i, x in layers} if policy else {}
+    empty = {i: SlotStats.empty(x, policy, batch, capacity) for i, x in layers} if policy else {}
     cache = model.init_cache(batch, capacity)
-    return Kept(cache, empty, memory, prompt_length, jnp.zeros((), int), jnp.zeros(batch, bool))
+    return BudgetedCache(
+        cache, empty, memory, prompt_length, jnp.zeros((), int), jnp.zeros(batch, bool)
+    )
 
 
 @follows_mesh
 def read_with(
     forward: Forward,
     model: Decoder,
-    kept: Kept,
+    kept: BudgetedCache,
     tokens: Rows,
     real: Array,
     policy: Policy | None,
     first: bool,
-) -> tuple[Float[Array, "batch vocab"], Kept]:
+) -> tuple[Float[Array, "batch vocab"], BudgetedCache]:
     """Feeds a piece of the prompts, padded on the right, and then cuts to the budget."""
     logits, kept = _feed(forward, model, kept, tokens, real, policy, True, first)
     if policy is not None:
-        kept = _make_room(model, kept, jnp.ones(len(tokens), bool), policy, False)
+        kept = _evict_if_full(model, kept, jnp.ones(len(tokens), bool), policy, False)
     return logits, kept
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5), donate_argnums=1)
-def read(model: Decoder, kept: Kept, *rest: Any) -> tuple[Float[Array, "batch vocab"], Kept]:
+def read(
+    model: Decoder, kept: BudgetedCache, *rest: Any
+) -> tuple[Float[Array, "batch vocab"], BudgetedCache]:
     return read_with(Decoder.hidden_states, model, kept, *rest)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 @follows_mesh
-def shrink(kept: Kept, capacity: int) -> Kept:
+def shrink(kept: BudgetedCache, capacity: int) -> BudgetedCache:
     """Frees the room that reading the prompts took."""
-    layers = [
-        x.first(capacity) if i in kept.ledgers else x for i, x in enumerate(kept.cache.layers)
-    ]
-    cut = {i: replace(x, notes=x.notes.first(capacity)) for i, x in kept.ledgers.items()}
-    return kept._replace(cache=replace(kept.cache, layers=tuple(layers)), ledgers=cut)
+    layers = [x.first(capacity) if i in kept.stats else x for i, x in enumerate(kept.cache.layers)]
+    cut = {i: replace(x, per_slot=x.per_slot.first(capacity)) for i, x in kept.stats.items()}
+    return kept._replace(cache=replace(kept.cache, layers=tuple(layers)), stats=cut)
 
 
 @follows_mesh
 def step(
     model: Decoder,
-    kept: Kept,
+    kept: BudgetedCache,
     token: Array,
     running: Array,
     policy: Policy | None,
     forward: Forward = Decoder.hidden_states,
-) -> tuple[Float[Array, "batch vocab"], Kept]:
+) -> tuple[Float[Array, "batch vocab"], BudgetedCache]:
     """Makes room in the running rows, and feeds each its token."""
     if policy is not None:
         only_one = policy.at_once == 1 and "queries" not in policy.needs
-        kept = _make_room(model, kept, running, policy, only_one)
+        kept = _evict_if_full(model, kept, running, policy, only_one)
     logits, kept = _feed(
         forward, model, kept, token[:, None], running[:, None], policy, False, False
     )
     return logits, kept._replace(peak=jnp.maximum(kept.peak, filled(model, kept)))
 
 
-def filled(model: Decoder, kept: Kept) -> Array:
+def filled(model: Decoder, kept: BudgetedCache) -> Array:
     """The most slots in use in any row."""
     layer = min(softmax_layers(model), default=None)
     return jnp.zeros((), int) if layer is None else kept.cache.layers[layer].lengths.max()
@@ -129,13 +130,13 @@ def filled(model: Decoder, kept: Kept) -> Array:
 def _feed(
     forward: Forward,
     model: Decoder,
-    kept: Kept,
+    kept: BudgetedCache,
     tokens: Rows,
     real: Array,
     policy: Policy | None,
     in_prompt: bool,
     cache_is_empty: bool,
-) -> tuple[Array, Kept]:
+) -> tuple[Array, BudgetedCache]:
     """Returns the logits after each row's last token."""
     ids, taps = real.astype(jnp.int32), set[str]()
     if policy is not None:
@@ -146,8 +147,8 @@ def _feed(
     )
     assert cache is not None
     if policy is not None:
-        noted = _note(kept.ledgers, kept.memory, context, tokens, hidden, found, policy, in_prompt)
-        kept = kept._replace(ledgers=noted[0], memory=noted[1])
+        noted = _note(kept.stats, kept.memory, context, tokens, hidden, found, policy, in_prompt)
+        kept = kept._replace(stats=noted[0], memory=noted[1])
     return _last_logits(model, hidden, context), kept._replace(cache=cache)
 
 
@@ -163,7 +164,7 @@ def _last_logits(model: Decoder, hidden: Array, context: Context) -> Array:
 
 @functools.partial(jax.jit, static_argnums=(6, 7), donate_argnums=0)
 def _note(
-    ledgers: dict[int, Ledger],
+    stats: dict[int, SlotStats],
     memory: Any,
     context: Context,
     tokens: Rows,
@@ -171,32 +172,36 @@ def _note(
     taps: dict[str, dict[int, Array]],
     policy: Policy,
     in_prompt: bool,
-) -> tuple[dict[int, Ledger], Any]:
+) -> tuple[dict[int, SlotStats], Any]:
     rating, memory = policy.rate(memory, hidden, tokens, in_prompt)
     updated = {
-        index: ledger.record(context, tokens, rating, {name: taps[name][index] for name in taps})
-        for index, ledger in ledgers.items()
+        index: layer_stats.record(
+            context, tokens, rating, {name: taps[name][index] for name in taps}
+        )
+        for index, layer_stats in stats.items()
     }
     return updated, memory
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=1)
-def _make_room(model: Decoder, kept: Kept, running: Array, policy: Policy, only_one: bool) -> Kept:
-    def full(kept: Kept) -> Array:
-        lengths = next(iter(kept.ledgers.values())).notes.lengths
+def _evict_if_full(
+    model: Decoder, kept: BudgetedCache, running: Array, policy: Policy, only_one: bool
+) -> BudgetedCache:
+    def full(kept: BudgetedCache) -> Array:
+        lengths = next(iter(kept.stats.values())).per_slot.lengths
         return running & (lengths >= policy.limits(kept.prompt_length)[0])
 
     @jax.named_scope("eviction")
-    def evict(kept: Kept) -> Kept:
-        rows = ledgers.Rows(kept.cache.next_position, kept.prompt_length, full(kept))
+    def evict(kept: BudgetedCache) -> BudgetedCache:
+        rows = EvictingRows(kept.cache.next_position, kept.prompt_length, full(kept))
         layers, updated, lost = list(kept.cache.layers), {}, kept.lost_answer
-        for index, ledger in kept.ledgers.items():
-            updated[index], layers[index], lost_here = ledger.evict(
+        for index, layer_stats in kept.stats.items():
+            updated[index], layers[index], lost_here = layer_stats.evict(
                 softmax_layers(model)[index], layers[index], policy, rows, only_one
             )
             lost |= lost_here
         cache = replace(kept.cache, layers=tuple(layers))
-        return kept._replace(cache=cache, ledgers=updated, lost_answer=lost)
+        return kept._replace(cache=cache, stats=updated, lost_answer=lost)
 
     # It runs at most once. Unlike a conditional, a loop never copies the cache to skip its body.
     return jax.lax.while_loop(lambda kept: full(kept).any(), evict, kept)

@@ -17,7 +17,7 @@ from kvlab.configs.sampling import SamplingConfig
 from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError
 from kvlab.inference import budgeted
-from kvlab.inference.budgeted import Kept
+from kvlab.inference.budgeted import BudgetedCache
 from kvlab.inference.loop import Decoding, choose_next, decode_until, halt
 from kvlab.inference.offloaded_loop import decode_offloaded
 from kvlab.inference.prompts import Prompt, encode, read_prompts
@@ -185,10 +185,10 @@ def _special_tokens_among(stop: list[str], model: Decoder) -> tuple[int, ...]:
     return tuple(ids[0] for ids in encoded if len(ids) == 1 and not model.tokenizer.decode(ids))
 
 
-def _kept_shares(kept: Kept) -> list[list[float]]:
-    notes = [ledger.notes for ledger in kept.ledgers.values()]
-    positions = np.concatenate([fetch(x.parts["position"])[:, :, 0] for x in notes], axis=1)
-    rows = zip(positions, fetch(notes[0].lengths), fetch(kept.cache.next_position), strict=True)
+def _kept_shares(kept: BudgetedCache) -> list[list[float]]:
+    per_slot = [layer_stats.per_slot for layer_stats in kept.stats.values()]
+    positions = np.concatenate([fetch(x.parts["position"])[:, :, 0] for x in per_slot], axis=1)
+    rows = zip(positions, fetch(per_slot[0].lengths), fetch(kept.cache.next_position), strict=True)
     return [(np.bincount(x[:, :n].ravel(), minlength=fed) / len(x)).tolist() for x, n, fed in rows]
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from kvlab.configs.sampling import SamplingConfig
 from kvlab.inference import budgeted
-from kvlab.inference.budgeted import Forward, Kept
+from kvlab.inference.budgeted import BudgetedCache, Forward
 from kvlab.inference.sampling import sample
 from kvlab.model.decoder import Decoder
 from kvlab.parallel.sharding import constrain, follows_mesh
@@ -19,7 +19,7 @@ from kvlab.retention import Policy
 class Decoding(NamedTuple):
     """A batch between two steps. Each row's newest token is not in the cache yet."""
 
-    kept: Kept
+    kept: BudgetedCache
     tokens: Int[Array, "batch new"]
     counts: Int[Array, " batch"]
     running: Bool[Array, " batch"]
@@ -56,10 +56,10 @@ def halt(state: Decoding, stopped: Bool[Array, " batch"]) -> Decoding:
 
 
 def _readable(state: Decoding) -> Decoding:
-    """On a mesh, every process gets all but the cache and its ledgers."""
-    small = state._replace(kept=state.kept._replace(cache=None, ledgers={}))  # type: ignore[arg-type]
+    """On a mesh, every process gets all but the cache and its stats."""
+    small = state._replace(kept=state.kept._replace(cache=None, stats={}))  # type: ignore[arg-type]
     small = jax.tree.map(lambda x: constrain(x, ""), small)
-    large = {"cache": state.kept.cache.constrained(), "ledgers": state.kept.ledgers}
+    large = {"cache": state.kept.cache.constrained(), "stats": state.kept.stats}
     return small._replace(kept=small.kept._replace(**large))
 
 

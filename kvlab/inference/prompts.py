@@ -11,11 +11,11 @@ from jaxtyping import Array, Float
 from kvlab.data import chat
 from kvlab.errors import KvlabError, advice
 from kvlab.inference import budgeted
-from kvlab.inference.budgeted import Forward, Kept
+from kvlab.inference.budgeted import BudgetedCache, Forward
 from kvlab.io.text_files import is_unicode
 from kvlab.kernels_pallas.padding import power_of_two, round_up
 from kvlab.model.decoder import Decoder
-from kvlab.model.memory import bytes_of, require_room
+from kvlab.model.memory import bytes_of, require_memory
 from kvlab.parallel.mesh import mesh_of
 from kvlab.retention import Policy
 
@@ -69,7 +69,7 @@ def padded(rows: Sequence[np.ndarray], width: int) -> tuple[np.ndarray, np.ndarr
 
 class Prefilled(NamedTuple):
     logits: Float[Array, "batch vocab"]
-    kept: Kept
+    kept: BudgetedCache
     peak_bytes: int  # of the cache while it read the prompts
 
 
@@ -101,7 +101,7 @@ def read_prompts(
         "use a --policy with --prefill-chunk",
         "use shorter prompts",
     )
-    require_room("Decoding", {x: bytes_of(y) for x, y in parts.items()}, mesh_of(model), remedy)
+    require_memory("Decoding", {x: bytes_of(y) for x, y in parts.items()}, mesh_of(model), remedy)
     memory = policy.begin(model, len(prompts)) if policy else None
     kept = budgeted.begin(model, memory, lengths, policy, reading)
     peak_bytes = kept.cache.nbytes

@@ -37,7 +37,7 @@ def prefill(model: Decoder, tokens: Rows, cache: Cache, segment_ids: Rows | None
     if cache.next_position.is_deleted():
         raise KvlabError("This cache was donated to an earlier step. Use the one it returned.")
     added = tokens.shape[1] if segment_ids is None else np.count_nonzero(segment_ids, axis=1)
-    _check_room(model, cache, added)
+    _check_capacity(model, cache, added)
     return compiled_extend(model, cache, tokens, segment_ids, not fetch(cache.next_position).any())
 
 
@@ -75,7 +75,7 @@ def _traced(*trees: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(trees))
 
 
-def _check_room(model: Decoder, cache: Cache, added: Any) -> None:
+def _check_capacity(model: Decoder, cache: Cache, added: Any) -> None:
     model.check_length(int(np.max(fetch(cache.next_position) + added)))
     slots = next((layer for layer in cache.layers if isinstance(layer, SlotCache)), None)
     if slots and (needed := np.max(fetch(slots.lengths) + added)) > slots.capacity:

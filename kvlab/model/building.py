@@ -9,7 +9,7 @@ from kvlab.configs.fields import check_seed
 from kvlab.data.tokenizers import ByteTokenizer, Tokenizer
 from kvlab.errors import KvlabError
 from kvlab.model.decoder import Decoder
-from kvlab.model.memory import bytes_of, require_room
+from kvlab.model.memory import bytes_of, require_memory
 from kvlab.model.mesh import mesh_for
 from kvlab.model.weights import name_of
 from kvlab.parallel.mesh import MeshLike
@@ -35,7 +35,7 @@ def build(
     tokenizer = tokenizer or (ByteTokenizer() if is_bytes else None)
     made = mesh_for(config, mesh)
     weights = {"float32 weights": bytes_of(abstract_model(config, tokenizer))}
-    require_room("This model", weights, made, "Give a larger mesh, or make it smaller.")
+    require_memory("This model", weights, made, "Give a larger mesh, or make it smaller.")
     return create(lambda: Decoder(config, tokenizer, nnx.Rngs(seed)), made)
 
 

@@ -42,21 +42,23 @@ def total_loss(
     return _total(head_of(model), hidden, targets, scored)
 
 
-class Verdicts(NamedTuple):
+class TokenScores(NamedTuple):
     """On each target."""
 
     log_probability: Any
     is_greedy: Any
 
 
-def verdicts_of(logits: Array, targets: Array) -> Verdicts:
-    return Verdicts(-_surprise(logits, targets), logits.argmax(axis=-1) == targets)
+def scores_of(logits: Array, targets: Array) -> TokenScores:
+    return TokenScores(
+        -_negative_log_likelihood(logits, targets), logits.argmax(axis=-1) == targets
+    )
 
 
 @follows_mesh
-def token_verdicts(model: Decoder, hidden: Hidden, targets: Int[Array, "batch time"]) -> Verdicts:
-    def verdicts(head: Head, hidden: Array, targets: Array) -> Verdicts:
-        return verdicts_of(_logits(head, hidden), targets)
+def token_scores(model: Decoder, hidden: Hidden, targets: Int[Array, "batch time"]) -> TokenScores:
+    def verdicts(head: Head, hidden: Array, targets: Array) -> TokenScores:
+        return scores_of(_logits(head, hidden), targets)
 
     return _in_blocks(verdicts, head_of(model), hidden, targets)
 
@@ -68,7 +70,9 @@ def sampled_losses(model: Decoder, hidden: Hidden, key: Array) -> PerToken:
     def losses(head: Head, hidden: Array, quantiles: Array) -> Array:
         logits = _logits(head, hidden)
         below = jnp.cumsum(jax.nn.softmax(jax.lax.stop_gradient(logits)), axis=-1)
-        return _surprise(logits, jnp.sum(below < quantiles[..., None] * below[..., -1:], axis=-1))
+        return _negative_log_likelihood(
+            logits, jnp.sum(below < quantiles[..., None] * below[..., -1:], axis=-1)
+        )
 
     return _in_blocks(losses, head_of(model), hidden, jax.random.uniform(key, hidden.shape[:2]))
 
@@ -92,7 +96,7 @@ def _is_target(logits: Array, targets: Array) -> Array:
     return jnp.arange(logits.shape[-1]) == targets[..., None]
 
 
-def _surprise(logits: Array, targets: Array) -> Array:
+def _negative_log_likelihood(logits: Array, targets: Array) -> Array:
     return jax.nn.logsumexp(logits, axis=-1) - target_logits(logits, targets)
 
 
@@ -118,7 +122,7 @@ def _join(blocks: Array, time: int) -> Array:
 
 
 def _losses(head: Head, hidden: Array, targets: Array) -> Array:
-    return _surprise(_logits(head, hidden), targets)
+    return _negative_log_likelihood(_logits(head, hidden), targets)
 
 
 @jax.custom_vjp
@@ -133,7 +137,7 @@ def _total_with_gradients(head: Head, *inputs: Array) -> tuple[Array, tuple[Head
         chances = jnp.exp(logits - jax.nn.logsumexp(logits, axis=-1, keepdims=True))
         d_logits = jnp.where(scored[..., None], chances - _is_target(logits, targets), 0)
         d_head, d_hidden = pull_back(d_logits)
-        loss = jnp.sum(_surprise(logits, targets), where=scored)
+        loss = jnp.sum(_negative_log_likelihood(logits, targets), where=scored)
         return jax.tree.map(jnp.add, so_far, (loss, d_head)), d_hidden
 
     start = jnp.float32(0), jax.tree.map(jnp.zeros_like, head)

@@ -18,7 +18,7 @@ def bytes_of(tree: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def require_room(job: str, parts: Mapping[str, int], mesh: Mesh | None, remedy: str) -> None:
+def require_memory(job: str, parts: Mapping[str, int], mesh: Mesh | None, remedy: str) -> None:
     devices, room = mesh.size if mesh else 1, device_memory(mesh)
     if (needed := sum(parts.values()) / devices) > room:
         listed = ", ".join(f"{name} {_size(size / devices)}" for name, size in parts.items())
@@ -28,14 +28,16 @@ def require_room(job: str, parts: Mapping[str, int], mesh: Mesh | None, remedy: 
         )
 
 
-def require_room_for_weights(shapes: Any, mesh: Mesh | None, on_host: Collection[str] = ()) -> None:
+def require_memory_for_weights(
+    shapes: Any, mesh: Mesh | None, on_host: Collection[str] = ()
+) -> None:
     held = [x for name, x in named_arrays(shapes).items() if name not in on_host]
     remedy = advice(
         "use a --mesh",
         "use --dtype bfloat16 (unless it is to train)",
         "offload its experts with --expert-slots",
     )
-    require_room("This model", {"weights": bytes_of(held)}, mesh, remedy)
+    require_memory("This model", {"weights": bytes_of(held)}, mesh, remedy)
 
 
 def device_memory(mesh: Mesh | None) -> float:

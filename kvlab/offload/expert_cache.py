@@ -20,7 +20,7 @@ from kvlab.offload import policies, scheduler
 from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Pool, Traffic, distinct
 from kvlab.offload.predictor import WINDOW, RoutePredictor, predict, predictor_for
-from kvlab.offload.slots import Slots
+from kvlab.offload.slots import DeviceSlots
 from kvlab.parallel.mesh import MeshLike
 
 
@@ -57,7 +57,7 @@ class ExpertCache:
         self, model: Decoder, slots: int, policy: ExpertPolicy, predictor: RoutePredictor | None
     ) -> None:
         stores = model.host_experts
-        self.slots, self.predictor = Slots(list(stores.values())), predictor
+        self.slots, self.predictor = DeviceSlots(list(stores.values())), predictor
         self.pool = Pool(self.slots, policy, len(stores), model.config.moe.num_experts, slots)
         self._blocks = [model.blocks[index] for index in stores]
         self._numbers = {id(block): number for number, block in enumerate(self._blocks)}

@@ -69,7 +69,7 @@ class Pool:
         """Before a pass. `chances` is [token, layer, expert], if the forecast is by token."""
         if chances is not None:
             self._chances = 1 - np.prod(1 - chances, axis=0, dtype=float)
-        self._load_ahead(-1, [])
+        self._prefetch(-1, [])
 
     def serve(self, layer: int, needed: np.ndarray, next_guess: np.ndarray | None) -> None:
         """Runs the distinct experts in `needed`: the resident ones first, and the rest in waves."""
@@ -90,7 +90,7 @@ class Pool:
                 ready.append(expert)
                 busy.append(slot)
             if not (missing := missing[len(victims) :]):
-                self._load_ahead(layer, busy)
+                self._prefetch(layer, busy)
             for expert in ready:
                 self.device.run(self._slots[layer, expert], expert)
                 self._last_used[layer, expert] = self._runs = self._runs + 1
@@ -114,7 +114,7 @@ class Pool:
         held = self._held[slots]
         return slots[np.argsort(np.where(held < 0, -np.inf, -waits.flat[held]), stable=True)]
 
-    def _load_ahead(self, now: int, busy: list[int]) -> None:
+    def _prefetch(self, now: int, busy: list[int]) -> None:
         policy, busy = self.policy, list(busy)
         for layer in range(now + 1, min(now + 1 + policy.ahead, len(self._usual))):
             waits = self._waits(now)

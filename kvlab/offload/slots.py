@@ -15,7 +15,7 @@ from kvlab.model.moe.experts import expert_mlp
 from kvlab.model.moe.host_experts import Store
 
 
-class Slots:
+class DeviceSlots:
     def __init__(self, stores: Sequence[Store]) -> None:
         self._stores, self.held = stores, dict[int, tuple[Array, ...]]()
         self._device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])

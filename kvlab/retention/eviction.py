@@ -12,7 +12,7 @@ from kvlab.kernels_pallas.products import einsum
 from kvlab.retention.base import Policy, Slots
 
 
-class Rows(NamedTuple):
+class EvictingRows(NamedTuple):
     now: Int[Array, " batch"]  # the next position
     prompt_length: Int[Array, " batch"]
     full: Bool[Array, " batch"]  # only these evict
@@ -20,39 +20,47 @@ class Rows(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Ledger:
-    notes: SlotCache  # slot for slot beside the layer's cache
+class SlotStats:
+    per_slot: SlotCache  # slot for slot beside the layer's cache
     queries: Float[Array, "batch latest head key"] | None
     sink_inputs: Float[Array, "batch sink width"] | None
 
     @classmethod
-    def empty(cls, layer: SoftmaxAttention, policy: Policy, batch: int, capacity: int) -> "Ledger":
+    def empty(
+        cls, layer: SoftmaxAttention, policy: Policy, batch: int, capacity: int
+    ) -> "SlotStats":
         kinds = {"position": jnp.int32, "token": jnp.int32}
         kinds |= dict.fromkeys(policy.needs & {"mass", "rating"}, jnp.float32)
         shape = (1, 1, layer.independent_groups, 1)
-        notes = {name: jax.ShapeDtypeStruct(shape, dtype) for name, dtype in kinds.items()}
+        per_slot = {name: jax.ShapeDtypeStruct(shape, dtype) for name, dtype in kinds.items()}
         queries = sinks = None
         if "queries" in policy.needs:
             query = layer.shapes_of(type(layer).queries)
             queries = jnp.zeros((batch, policy.queries_kept, *query.shape[2:]), query.dtype)
         if policy.moves_sinks:
             sinks = jnp.zeros((batch, policy.sinks, layer.config.width), layer.config.dtype)
-        return cls(SlotCache.empty(notes, batch, capacity), queries, sinks)
+        return cls(SlotCache.empty(per_slot, batch, capacity), queries, sinks)
 
     def record(
         self, context: Context, tokens: Array, rating: Array, taps: dict[str, Array]
-    ) -> "Ledger":
+    ) -> "SlotStats":
         """Notes the tokens that the layer has just cached. Their padding is on the right."""
-        batch, groups = self.notes.parts["position"].shape[:2]
+        batch, groups = self.per_slot.parts["position"].shape[:2]
         new = {"position": context.positions, "token": tokens, "rating": rating, "mass": 0 * tokens}
         entries = {
             name: jnp.repeat(new[name][..., None, None], groups, axis=2).astype(x.dtype)
-            for name, x in self.notes.parts.items()
+            for name, x in self.per_slot.parts.items()
         }
-        notes, queries, sinks = self.notes.append(entries, context), self.queries, self.sink_inputs
-        if "mass" in notes.parts:
-            mass = taps["mass"].reshape(batch, groups, -1, notes.capacity).sum(2, keepdims=True)
-            notes = replace(notes, parts=notes.parts | {"mass": notes.parts["mass"] + mass})
+        per_slot, queries, sinks = (
+            self.per_slot.append(entries, context),
+            self.queries,
+            self.sink_inputs,
+        )
+        if "mass" in per_slot.parts:
+            mass = taps["mass"].reshape(batch, groups, -1, per_slot.capacity).sum(2, keepdims=True)
+            per_slot = replace(
+                per_slot, parts=per_slot.parts | {"mass": per_slot.parts["mass"] + mass}
+            )
         if queries is not None:
             count, both = queries.shape[1], jnp.concatenate([queries, taps["queries"]], axis=1)
             latest = jax.vmap(lambda row, end: jax.lax.dynamic_slice_in_dim(row, end, count))
@@ -60,11 +68,16 @@ class Ledger:
         if sinks is not None:
             places = jnp.where(context.segment_ids != 0, context.positions, sinks.shape[1])
             sinks = sinks.at[jnp.arange(batch)[:, None], places].set(taps["inputs"], mode="drop")
-        return Ledger(notes, queries, sinks)
+        return SlotStats(per_slot, queries, sinks)
 
     def evict(
-        self, layer: SoftmaxAttention, cache: SlotCache, policy: Policy, rows: Rows, only_one: bool
-    ) -> tuple["Ledger", SlotCache, Bool[Array, " batch"]]:
+        self,
+        layer: SoftmaxAttention,
+        cache: SlotCache,
+        policy: Policy,
+        rows: EvictingRows,
+        only_one: bool,
+    ) -> tuple["SlotStats", SlotCache, Bool[Array, " batch"]]:
         """Also says which rows lost a slot of infinite score."""
         slots = self._slots(layer, cache, policy, rows)
         scores = jnp.broadcast_to(policy.score(slots), slots.positions.shape)
@@ -92,13 +105,13 @@ class Ledger:
             # are made anew from their inputs, and so never drift.
             positions = (rows.now - cache.lengths)[:, None] + jnp.arange(policy.sinks)
             cache = cache.with_first(layer.compress(self.sink_inputs, positions), positions)
-        return replace(self, notes=move(self.notes)), cache, lost
+        return replace(self, per_slot=move(self.per_slot)), cache, lost
 
     def _slots(
-        self, layer: SoftmaxAttention, cache: SlotCache, policy: Policy, rows: Rows
+        self, layer: SoftmaxAttention, cache: SlotCache, policy: Policy, rows: EvictingRows
     ) -> Slots:
-        notes = {name: x[:, :, 0] for name, x in self.notes.parts.items()}
-        positions, now = notes["position"], rows.now[:, None, None]
+        per_slot = {name: x[:, :, 0] for name, x in self.per_slot.parts.items()}
+        positions, now = per_slot["position"], rows.now[:, None, None]
         budget, first, window = policy.limits(rows.prompt_length[:, None, None])
         window = jnp.minimum(window, budget - 1 - first)  # the new token then counts towards it
         keys = logits = None
@@ -113,13 +126,13 @@ class Ledger:
             keys = keys.reshape(*positions.shape[:2], -1, *keys.shape[2:])
         return Slots(
             positions=positions,
-            tokens=notes["token"],
+            tokens=per_slot["token"],
             filled=cache.filled[:, None],
             protected=(positions < first) | (positions >= now - window),
             now=now,
             budget=budget,
-            mass=notes.get("mass"),
-            rating=notes.get("rating"),
+            mass=per_slot.get("mass"),
+            rating=per_slot.get("rating"),
             keys=keys,
             logits=logits,
         )

@@ -12,7 +12,6 @@ import kvlab
 from kvlab.offload.predictor import predictor_for, save_route_predictor
 from kvlab.offload.traces import read_trace, write_trace
 from kvlab.retention.policies.predictor import check_predictor, load_predictor, save_predictor
-from kvlab.train.tasks.dynts import labels as importance
 from tests.checkpoints.test_stored_formats import FORMAT_1
 from tests.support import assert_same_arrays
 
@@ -90,7 +89,7 @@ def test_a_changed_or_impossible_trace_is_refused(tmp_path):
 def test_damaged_labels_are_made_again(tmp_path, monkeypatch):
     labels = {"hidden": np.ones((3, 2), np.float32), "importance": np.float32([1, 2, 3])}
     monkeypatch.setattr(importance, "label", lambda model, trace: labels)
-    trace, path = importance.Trace(np.arange(5), slice(1, 4)), tmp_path / "labels.safetensors"
-    importance.Labelled.make(None, trace, path)
+    trace, path = labels.LabelledTrace(np.arange(5), slice(1, 4)), tmp_path / "labels.safetensors"
+    labels.Labelled.make(None, trace, path)
     flip_a_low_bit(path)
-    assert importance.Labelled.make(None, trace, path).read()[1].tolist() == [1, 2, 3]
+    assert labels.Labelled.make(None, trace, path).read()[1].tolist() == [1, 2, 3]

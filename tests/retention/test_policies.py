@@ -84,16 +84,16 @@ def check(name, attention, lengths, chunk=None):
     for row, length in enumerate(lengths):
         run = oracle_of(name, model, length)
         assert_close(logits[row], run.follow(TOKENS[row], length, chunk), 2e-5, f"row {row}")
-        for layer, ledger in zip(run.layers, kept.ledgers.values(), strict=True):
-            notes = {
+        for layer, layer_stats in zip(run.layers, kept.stats.values(), strict=True):
+            per_slot = {
                 key: np.asarray(x)[row, :, 0, : len(layer.kept[0])]
-                for key, x in ledger.notes.parts.items()
+                for key, x in layer_stats.per_slot.parts.items()
             }
-            assert ledger.notes.lengths[row] == len(layer.kept[0])
-            assert np.sort(notes["position"]).tolist() == layer.kept
+            assert layer_stats.per_slot.lengths[row] == len(layer.kept[0])
+            assert np.sort(per_slot["position"]).tolist() == layer.kept
             if name == "h2o":
                 assert_close(
-                    notes["mass"], np.take_along_axis(layer.mass, notes["position"], 1), 1e-5
+                    per_slot["mass"], np.take_along_axis(layer.mass, per_slot["position"], 1), 1e-5
                 )
     assert (kept.peak, kept.cache.layers[0].capacity) == (BUDGET, BUDGET)
     return kept

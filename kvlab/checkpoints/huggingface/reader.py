@@ -29,7 +29,7 @@ from kvlab.errors import KvlabError
 from kvlab.io.files import read_json
 from kvlab.model.building import abstract_model, for_inference
 from kvlab.model.decoder import Decoder
-from kvlab.model.memory import bytes_of, require_room_for_weights
+from kvlab.model.memory import bytes_of, require_memory_for_weights
 from kvlab.model.mesh import mesh_for
 from kvlab.model.moe.offloading import expert_names
 from kvlab.model.weights import named_arrays, with_arrays
@@ -98,7 +98,7 @@ def read_model(
     on_host = expert_names(model) if experts_on_host else ()
     arrays: dict[str, Any] = {}
     made = mesh_for(config, mesh)
-    require_room_for_weights(model, made, on_host)
+    require_memory_for_weights(model, made, on_host)
     shardings = weight_shardings(shapes, made)
     # The largest first, so that its passing copies come while little else is in memory.
     links.sort(key=lambda link: -sum(shapes[name].size for name in link.ours))

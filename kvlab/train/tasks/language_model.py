@@ -28,7 +28,7 @@ from kvlab.model.block import count_params
 from kvlab.model.building import abstract_model, build
 from kvlab.model.decoder import Decoder
 from kvlab.model.losses import total_loss
-from kvlab.model.memory import bytes_of, require_room
+from kvlab.model.memory import bytes_of, require_memory
 from kvlab.model.mesh import check_batch, mesh_for
 from kvlab.model.ranks import rank_settings, ranks_of, truncated
 from kvlab.model.size import model_size, pinned_mlp_widths, training_flops
@@ -183,7 +183,7 @@ class Job:
         with hosts.together():
             self.folder = None if out is None else RunFolder(out, this_run, DEFAULT_SETTINGS)
         if not (self.folder and config.train.steps in self.folder.checkpoints.steps()):
-            _require_room(self.shapes, mesh)
+            _require_memory(self.shapes, mesh)
 
     def run(self, progress: bool, wandb: str | None = None) -> Run:
         task = self._task(self.shapes, functools.partial(self._init, self.config))
@@ -246,14 +246,14 @@ def _name(config: Config) -> str:
     return name if isinstance(name, str) else "+".join(dict.fromkeys(name))
 
 
-def _require_room(shapes: Decoder, mesh: Mesh | None) -> None:
+def _require_memory(shapes: Decoder, mesh: Mesh | None) -> None:
     config, train, weights = shapes.config, shapes.config.train, bytes_of(shapes)
     tokens = train.batch_size // train.microbatches(batch_shards(mesh)) * config.context
     stream = tokens * config.num_layers * config.width * jnp.dtype(shapes.dtype).itemsize
     parts = {"weights": weights, "optimiser": weights * (2 if train.optimizer == "adamw" else 1)}
     parts["activations"] = stream * (1 if train.remat else 4)
     remedy = "Set train.microbatch_size or train.remat, or use a --mesh or a smaller model."
-    require_room("Training", parts, mesh, remedy)
+    require_memory("Training", parts, mesh, remedy)
 
 
 def identity(config: Config, corpus: Corpus, seed: int) -> dict[str, Any]:

@@ -17,12 +17,12 @@ from kvlab.model.decoder import Decoder
 from kvlab.parallel import hosts
 
 
-class Trace(NamedTuple):
+class LabelledTrace(NamedTuple):
     tokens: np.ndarray
     thinking: slice  # the answer is all that follows it
 
 
-def label(model: Decoder, trace: Trace) -> dict[str, np.ndarray]:
+def label(model: Decoder, trace: LabelledTrace) -> dict[str, np.ndarray]:
     """Each thinking token's last hidden state, and log(1 + its attention / the thinking's mean).
 
     The ratio does not depend on the model's depth or the trace's length, and the logarithm keeps a
@@ -69,7 +69,7 @@ class Labelled(NamedTuple):
     length: int
 
     @classmethod
-    def make(cls, model: Decoder, trace: Trace, path: Path) -> "Labelled":
+    def make(cls, model: Decoder, trace: LabelledTrace, path: Path) -> "Labelled":
         if "" in hosts.gather("stored" * _is_intact(path)):
             arrays = label(model, trace)
             with hosts.together():

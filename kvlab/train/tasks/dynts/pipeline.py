@@ -36,9 +36,9 @@ from kvlab.report.progress import progress_bar
 from kvlab.retention.policies.marker import answer_start, automaton
 from kvlab.retention.policies.predictor import Predictor, save_predictor
 from kvlab.train.loop import Trainer
-from kvlab.train.tasks.dynts import fitting as fitting
+from kvlab.train.tasks.dynts import fitting
 from kvlab.train.tasks.dynts.fitting import Quality
-from kvlab.train.tasks.dynts.labels import Labelled, Trace
+from kvlab.train.tasks.dynts.labels import Labelled, LabelledTrace
 
 _HELD_OUT_EVERY, _BATCH_ROWS = 10, 16
 
@@ -184,13 +184,15 @@ def _given(
     ]
 
 
-def _usable(answers: list[Answer], table: np.ndarray, marker: str) -> list[list[Trace]]:
+def _usable(answers: list[Answer], table: np.ndarray, marker: str) -> list[list[LabelledTrace]]:
     """By problem, so that no problem is on both sides of the split."""
-    traces: dict[tuple[int, int], list[Trace]] = {}
+    traces: dict[tuple[int, int], list[LabelledTrace]] = {}
     for answer in answers:
         prompt, tokens = answer["prompt_tokens"], answer["tokens"]
         if answer["correct"] and (start := answer_start(table, tokens) or 0) >= 2:
-            trace = Trace(np.array(prompt + tokens), slice(len(prompt), len(prompt) + start))
+            trace = LabelledTrace(
+                np.array(prompt + tokens), slice(len(prompt), len(prompt) + start)
+            )
             traces.setdefault(answer["problem"], []).append(trace)
     if len(traces) < 2:
         right = sum(answer["correct"] for answer in answers)
@@ -203,7 +205,7 @@ def _usable(answers: list[Answer], table: np.ndarray, marker: str) -> list[list[
 
 
 def _label_all(
-    model: Decoder, traces: list[list[Trace]], folder: Path, progress: bool
+    model: Decoder, traces: list[list[LabelledTrace]], folder: Path, progress: bool
 ) -> tuple[list[Labelled], list[Labelled]]:
     """The training traces, and the held-out ones."""
     train: list[Labelled] = []
