@@ -123,7 +123,7 @@ def _read_checkpoint(path: Path, read: Callable[[Checkpoint], Decoder]) -> Decod
 def _where_else(path: Path) -> str:
     if path.name == store.FOLDER:
         return f"Did you mean {path.parent}?"
-    remedy = "Give a run's --out folder, a folder with a config.json, or a name on the hub."
+    remedy = "Give a run's folder, a folder with a config.json, or a name on the hub."
     if files.is_file(path / "run.json"):
         return f"If its run is unfinished, run the same command again. {remedy}"
     for pattern in (f"*/{store.FOLDER}", f"*/{METADATA}", f"*/*/{store.FOLDER}"):

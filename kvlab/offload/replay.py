@@ -79,7 +79,9 @@ def replay_routes(
     given = names if isinstance(names, Mapping) else {name: name for name in names}
     chosen = {name: policies.expert_policy(x) for name, x in given.items()}
     if not predicted and any(x.forecast == "predictor" for x in chosen.values()):
-        raise KvlabError("This trace has no predictions. Record it with a --route-predictor.")
+        raise KvlabError(
+            "This trace has no predictions. Make one with kvlab record-routes and a predictor."
+        )
     size = trace.expert_bytes if expert_bytes is None else expert_bytes
     check_count("batch_size", batch_size)
     check_count("expert_bytes", size)
