@@ -14,7 +14,7 @@ from kvlab.inference import answering
 from kvlab.inference.generation import Generation
 from kvlab.inference.text import Output
 from kvlab.retention.policies.marker import answer_start, automaton
-from kvlab.train.tasks.dynts import labels
+from kvlab.train.tasks.dynts import labels as importance
 from tests.checkpoints.huggingface import cases
 from tests.cli.support import run, run_json
 from tests.kernels_pallas.support import assert_close
@@ -56,7 +56,7 @@ def test_labels_are_the_answers_attention_to_each_thought():
     for token in tokens[22:]:
         run.feed(token)
     mass = (sum(layer.mass.sum(axis=0) for layer in run.layers) - before)[5:22]
-    labels = labels.label(model, labels.LabelledTrace(tokens, slice(5, 22)))
+    labels = importance.label(model, importance.LabelledTrace(tokens, slice(5, 22)))
     assert_close(labels["importance"], np.log1p(mass / mass.mean()), 1e-5)
 
 
