@@ -155,7 +155,7 @@ def _convention(field: str, options: Options) -> str | None:
 
 def resolve_keys(keys: Mapping[str, Key]) -> dict[str, str]:
     """Returns each row's letter by its place. One reading must fit all rows of a layout."""
-    letters = {}
+    letters: dict[str, str] = {}
     for layout in dict.fromkeys(key.layout for key in keys.values()):
         letters |= _resolve({place: key for place, key in keys.items() if key.layout == layout})
     return letters
