@@ -40,7 +40,9 @@ from kvlab.retention import Policy
 
 _DECODED_ROWS = 16
 _MANY_TOKENS = 1 << 21
-_LIKE_A_LOCATION = re.compile(r"(tfds|generated):\S+|\S+\.(txt|md|jsonl?|[ct]sv|gz)|[^\s*]*/\*\S*")
+_LIKE_A_LOCATION = re.compile(
+    r"(?i)(tfds|generated):\S+|\S+\.(txt|md|jsonl?|ndjson|parquet|[ct]sv|gz)|[^\s*]*/\*\S*"
+)
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,11 @@ def _source_of(data: Any, config: DataConfig) -> Source:
         return data
     if data is None or isinstance(data, str | Path):
         return find_source(data, config)
+    if hasattr(data, "keys"):  # iterating over a mapping or a DataFrame gives its column names
+        raise KvlabError(
+            f"`data` is a {type(data).__name__}, whose keys would be scored. Pass a list of its "
+            'texts, such as list(data["text"]).'
+        )
     items = list(data) if isinstance(data, Iterable) else []
     if items and all(isinstance(x, Path) for x in items):
         return find_source(items, config)
@@ -140,10 +147,10 @@ def _source_of(data: Any, config: DataConfig) -> Source:
         )
     # Unlike Path's methods, these take a text that is too long to be a file's name.
     paths = [os.path.expanduser(x) for x in items]  # noqa: PTH111
-    if any(map(os.path.isfile, paths)) or all(
-        os.path.isdir(x) or _LIKE_A_LOCATION.fullmatch(x)  # noqa: PTH112
-        for x in paths
-    ):
+    names_a_file = any(os.path.isfile(x) or _LIKE_A_LOCATION.fullmatch(x) for x in paths)  # noqa: PTH113
+    # One text among others may well be "." or "N/A", so folders count only if all items are.
+    folders = (os.path.isdir(x) or ("/" in x and re.fullmatch("[!-~]+", x)) for x in paths)  # noqa: PTH112
+    if names_a_file or all(folders):
         raise KvlabError(
             f"A list of strings is scored as texts, but {items!r:.80} seems to name files. Give "
             "locations as pathlib.Path objects, or put such texts in a JSONL file."

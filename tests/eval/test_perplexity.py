@@ -80,6 +80,20 @@ def test_a_list_that_could_be_misread_is_refused(model, data):
 
 
 @pytest.mark.parametrize(
+    "given", [["a/val.parquet"], ["val.NDJSON"], ["a/val.jsonl", "a/more"], ["a.txt", "b"], ["a/b"]]
+)
+def test_missing_paths_are_not_scored_as_texts(model, given):
+    with pytest.raises(kvlab.KvlabError, match="seems to name files"):
+        kvlab.perplexity(model, given)
+
+
+def test_the_keys_of_a_mapping_are_not_scored(model):
+    with pytest.raises(kvlab.KvlabError, match="keys would be scored"):
+        kvlab.perplexity(model, {"text": DOCUMENTS})
+    assert kvlab.perplexity(model, ["N/A", "some text"]).tokens == 2 + 8
+
+
+@pytest.mark.parametrize(
     ("settings", "text", "warns"),
     [
         ({}, TEXT[:64], True),
