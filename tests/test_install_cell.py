@@ -18,6 +18,11 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 JAX = {"jax": "0.7.2", "jaxlib": "0.7.2"}
 CUDA_IMAGE = JAX | {"jax_cuda12_plugin": "0.7.2", "jax-cuda12-pjrt": "0.7.2"}  # CPU runtimes' too
 TPU_IMAGE = JAX | {"libtpu": "0.0.21"}
+UPGRADED = {"kvlab": "0.1.0", "jax": "0.12.1", "jaxlib": "0.12.1"}
+NEW_JAX_REQUIRES = [
+    'libtpu==0.0.50.*; extra == "tpu"',
+    'jax-cuda12-plugin[with-cuda]<=0.12.1,>=0.12.1; extra == "cuda12"',
+]
 GIT = "git+https://example.org/kvlab.git"
 
 
@@ -36,7 +41,7 @@ def run_cell(monkeypatch, tmp_path):
         def call(command, **_):
             if "pip" in command:
                 asked.append(command[-1])
-                packages.update(jax="0.12.1", jaxlib="0.12.1", kvlab="0.1.0")
+                packages.update(UPGRADED)
             return SimpleNamespace(returncode=int(command[0] == "nvidia-smi" and not gpu))
 
         def distributions():
@@ -47,8 +52,10 @@ def run_cell(monkeypatch, tmp_path):
             patch.setattr(shutil, "which", lambda name: name)
             patch.setattr(subprocess, "run", call)
             patch.setattr(importlib.metadata, "distributions", distributions)
-            owners = {"pytest": ["jax" if jax_is_loaded else "pytest"]}
-            patch.setattr(importlib.metadata, "packages_distributions", lambda: owners)
+            patch.setattr(importlib.metadata, "requires", lambda _: NEW_JAX_REQUIRES)
+            patch.setitem(
+                sys.modules, "jax", SimpleNamespace(__version__="0.7.2") if jax_is_loaded else None
+            )
             patch.setitem(sys.modules, "kvlab", SimpleNamespace(devices=lambda: shown.append(1)))
             code = next(install_cells()).replace('SOURCE = ".."', f"SOURCE = {str(source)!r}")
             (tmp_path / "cell.py").write_text(code)
@@ -69,7 +76,8 @@ def test_every_notebook_has_the_same_cell():
         (CUDA_IMAGE, True, "cuda12", "jax[cuda12]"),
         (JAX | {"jax-cuda13-plugin": "0.7.2"}, True, "cuda13", "jax[cuda13]"),
         (TPU_IMAGE, False, "tpu", "jax[tpu]"),
-        (CUDA_IMAGE | {"kvlab": "0.1.0", "jaxlib": "0.12.1"}, True, "cuda12", "jax[cuda12]"),
+        (CUDA_IMAGE | UPGRADED, True, "cuda12", "jax[cuda12]"),
+        (TPU_IMAGE | UPGRADED, False, "tpu", "jax[tpu]"),
     ],
 )
 def test_the_runtimes_plugin_is_upgraded_with_jax(run_cell, packages, gpu, extra, needs):
@@ -88,12 +96,14 @@ def test_an_uploaded_wheel_takes_the_extra(run_cell, tmp_path):
 
 
 def test_a_working_install_is_left_alone(run_cell):
-    assert run_cell(CUDA_IMAGE | {"kvlab": "0.1.0"}, gpu=True) == []
+    assert run_cell(UPGRADED | {"jax-cuda12-plugin": "0.12.1"}, gpu=True) == []
+    assert run_cell(UPGRADED | {"libtpu": "0.0.50.1"}) == []
 
 
-def test_it_stops_for_a_restart_if_the_old_jax_is_loaded(run_cell):
+@pytest.mark.parametrize("packages", [TPU_IMAGE, UPGRADED], ids=["first-run", "second-run"])
+def test_it_stops_for_a_restart_if_the_old_jax_is_loaded(run_cell, packages):
     with pytest.raises(SystemExit, match=r"old jax is still loaded.*Restart session"):
-        run_cell(TPU_IMAGE, jax_is_loaded=True)
+        run_cell(packages, jax_is_loaded=True)
 
 
 def test_a_source_that_was_not_set_is_named(run_cell, tmp_path):
