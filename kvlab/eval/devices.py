@@ -4,7 +4,7 @@ import importlib.metadata
 import math
 import platform
 import re
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import jax
@@ -13,13 +13,14 @@ import numpy as np
 from kvlab.kernels_pallas import cases
 from kvlab.kernels_pallas.backend import Choice
 from kvlab.kernels_pallas.causal import api as causal
-from kvlab.kernels_pallas.checks import TOLERANCES, error_against_reference
+from kvlab.kernels_pallas.checks import TOLERANCES, prepare_check
 from kvlab.kernels_pallas.decode import api as decode
 from kvlab.kernels_pallas.delta_rule import api as delta_rule
 from kvlab.kernels_pallas.grouped import api as grouped
 from kvlab.kernels_pallas.target import default_dtype, target_kind, target_platform
 from kvlab.report import display
 
+_FLOAT32_ATTENTION = "causal_attention in float32"
 _PACKAGES = re.compile(r"kvlab|jaxlib|flax|optax|orbax.checkpoint|libtpu.*|jax.(cuda|rocm).*plugin")
 
 
@@ -103,11 +104,11 @@ def _checked(operations: dict[str, OperationStatus], dtype: str) -> dict[str, Op
         ],
         "grouped_matmul": [cases.grouped(300, 5, 200, 300, dtype).with_backward()],
     }
+    if target_platform() == "tpu":  # which rounds float32 to bf16 unless a kernel asks it not to
+        operations = operations | {_FLOAT32_ATTENTION: operations["causal_attention"]}
+        samples[_FLOAT32_ATTENTION] = [cases.causal(1, 256, 2, 1, dtype="float32").with_backward()]
     with ThreadPoolExecutor() as pool:
-        jobs = {
-            name: [pool.submit(error_against_reference, case, None) for case in samples[name]]
-            for name in operations
-        }
+        jobs = {name: [_start(pool, case) for case in samples[name]] for name in operations}
     checked = {}
     for name, status in operations.items():
         if raised := next(filter(None, (job.exception() for job in jobs[name])), None):
@@ -115,7 +116,17 @@ def _checked(operations: dict[str, OperationStatus], dtype: str) -> dict[str, Op
         elif not math.isfinite(error := float(np.max([job.result() for job in jobs[name]]))):
             checked[name] = replace(status, passed=False, failure="its result is not finite")
         else:
-            passed = error <= TOLERANCES[dtype]
-            failure = None if passed else f"its error is over {TOLERANCES[dtype]:g}"
+            limit = TOLERANCES["float32" if name == _FLOAT32_ATTENTION else dtype]
+            passed = error <= limit
+            failure = None if passed else f"its error is over {limit:g}"
             checked[name] = replace(status, passed=passed, error=error, failure=failure)
     return checked
+
+
+def _start(pool: ThreadPoolExecutor, case: cases.Case) -> Future[float]:
+    try:
+        return pool.submit(prepare_check(case, None))
+    except Exception as error:  # a kernel that does not lower is a result, like one that is wrong
+        failed = Future[float]()
+        failed.set_exception(error)
+        return failed

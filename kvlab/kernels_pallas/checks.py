@@ -1,6 +1,7 @@
 """Compares an implementation with its reference, on the device at hand."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,10 +16,16 @@ TOLERANCES = {"float32": 1e-4, "bfloat16": 0.02}  # of `relative_error`
 
 def error_against_reference(case: Case, implementation: Implementation | None) -> float:
     """Runs the case, and the reference on the same inputs in float32."""
+    return prepare_check(case, implementation)()
+
+
+def prepare_check(case: Case, implementation: Implementation | None) -> Callable[[], float]:
+    """Traces now, under this thread's JAX contexts. Any thread may then compile and run it."""
     inputs = jax.jit(case.inputs)()
     wide = jax.tree.map(lambda x: x.astype("float32") if x.dtype == jnp.bfloat16 else x, inputs)
-    expected = jax.jit(functools.partial(case.run, "reference"))(*wide)
-    return relative_error(case.compiled(implementation)(*inputs), expected)
+    tested = jax.jit(functools.partial(case.run, implementation)).lower(*inputs)
+    reference = jax.jit(functools.partial(case.run, "reference")).lower(*wide)
+    return lambda: relative_error(tested.compile()(*inputs), reference.compile()(*wide))
 
 
 def relative_error(found: Any, expected: Any) -> float:

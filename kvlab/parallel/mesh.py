@@ -62,7 +62,13 @@ def mesh_of(tree: Any) -> Any:
 def current_mesh() -> Any:
     """The abstract mesh that is being traced for, or None. Inside `on_shards` it is None."""
     mesh = jax.sharding.get_abstract_mesh()
-    return None if mesh.empty or mesh.manual_axes else mesh
+    return mesh if is_free(mesh) else None
+
+
+def is_free(mesh: Any) -> bool:
+    """Whether kvlab may shard over it. Inside a caller's shard_map or SPMD vmap it may not."""
+    vmapped = jax._src.core.get_axis_env().spmd_axis_names  # JAX has no public way to ask
+    return not (mesh.empty or mesh.manual_axes or vmapped)
 
 
 def with_auto_axes(mesh: Mesh) -> Mesh:

@@ -5,7 +5,7 @@ the end are not split. A size that its mesh axis does not divide, such as MQA's 
 replicated. Without a mesh, nothing here has any effect.
 
 A user's own mesh may have any subset of `MESH_AXES`, in any order. An axis of another name splits
-the batch inside the kernels, and the compiler then places everything else.
+only the batch.
 """
 
 import functools
@@ -19,6 +19,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from kvlab.parallel.mesh import (
     current_mesh,
+    is_free,
     unknown_axes,
 )
 
@@ -69,8 +70,8 @@ def follows_mesh(function: Function) -> Function:
         if (mesh := jax.sharding.get_abstract_mesh()).empty:
             arrays = (x for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array))
             meshes = (jax.typeof(x).sharding.mesh for x in arrays)
-            mesh = next((x for x in meshes if not x.empty), mesh)
-        if mesh.empty or mesh.manual_axes:
+            mesh = max(meshes, key=lambda x: (bool(x.explicit_axes), not x.empty), default=mesh)
+        if not is_free(mesh):
             return function(*arguments, **options)
         with jax.sharding.use_abstract_mesh(mesh):
             if mesh.explicit_axes:
@@ -109,7 +110,7 @@ def per_row_axes(x: jax.Array) -> str:
 
 
 def constrain(x: jax.Array, axes: str) -> jax.Array:
-    if (mesh := _constrained_mesh()) is None:
+    if (mesh := current_mesh()) is None:
         return x
     return jax.lax.with_sharding_constraint(x, sharding_of(x.shape, axes, mesh))
 
@@ -135,7 +136,8 @@ def weight_shardings(tree: Any, mesh: Any) -> Any:
 
 
 def constrain_weights(tree: Tree) -> Tree:
-    if (mesh := _constrained_mesh()) is None:
+    # A constraint would undo however the user has split the weights along an unknown axis.
+    if (mesh := current_mesh()) is None or unknown_axes(mesh):
         return tree
     return jax.lax.with_sharding_constraint(tree, weight_shardings(tree, mesh))
 
@@ -192,10 +194,13 @@ def on_shards(
     inputs = jax.tree.map(with_repeated_heads, axes, inputs)
     sizes = _logical_sizes(inputs, axes)
     splits = {name: _split(name, sizes[name], mesh) for name in sizes}
+    specs = jax.tree.map(lambda names, x: _spec(names, splits, x.shape), axes, inputs)
+    if mesh.explicit_axes:  # where shard_map does not move its inputs itself
+        inputs = jax.sharding.reshard(inputs, specs)
     return jax.shard_map(
         function,
         mesh=mesh,
-        in_specs=jax.tree.map(lambda names, x: _spec(names, splits, x.shape), axes, inputs),
+        in_specs=specs,
         out_specs=jax.tree.map(lambda names: _spec(names, splits), out_axes),
         check_vma=False,
     )(*inputs)
@@ -207,12 +212,6 @@ def _logical_sizes(arrays: Any, axes: Any) -> dict[str, list[int]]:
         for name, size in zip(names.split(), x.shape, strict=False):
             sizes.setdefault(name, []).append(size)
     return sizes
-
-
-def _constrained_mesh() -> Any:
-    """None if there are unknown axes: a constraint would undo whatever the user split on them."""
-    mesh = current_mesh()
-    return None if mesh is None or unknown_axes(mesh) else mesh
 
 
 def _mesh_axes(name: str, mesh: Any) -> tuple[str, ...]:

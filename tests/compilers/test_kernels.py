@@ -102,7 +102,8 @@ def decode(target, dtype):
     attend = functools.partial(decode_attention, return_mass=True)
     for scores, values in decode_cases(dtype):
         print(scores, flush=True)  # names the case, should the compiler abort
-        may_not_fit = target == "L4" and dtype == "float32"  # and then XLA takes it
+        is_wide = target == "L4" or (target in GPUS and isinstance(scores, RebuiltScores))
+        may_not_fit = is_wide and dtype == "float32"  # and then XLA takes it
         compile_kernels(target, 1 - may_not_fit, attend, scores, values, array(8, dtype="int32"))
 
 

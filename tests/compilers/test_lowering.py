@@ -120,6 +120,14 @@ def test_a_t4_computes_in_float32_and_decodes_without_loops():
     assert not re.search(r"stablehlo\.(while|case|if)\b", lowered.as_text())
 
 
+def test_a_t4_takes_no_branch_in_a_long_prefill():
+    rows = jax.ShapeDtypeStruct((1, 2048), jnp.int32)
+    text = lower_for(
+        "T4", lambda model, x: model(x), model_of({"attention": "gqa"}), rows
+    ).as_text()
+    assert not re.search(r"stablehlo\.(case|if)\b", text)
+
+
 def test_a_profile_names_layers_and_operations():
     model = model_of({"attention": ["gqa", "kda"], "num_layers": 2} | MOE)
     function, *inputs = programs(model)["decode"]

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 import kvlab
@@ -35,7 +37,7 @@ def test_the_check_reports_a_wrong_a_non_finite_and_a_crashing_kernel(monkeypatc
             raise RuntimeError("Mosaic failed to compile")
         return {"causal": 1e-7, "decode": 0.5, "delta": float("nan")}[case.family]
 
-    monkeypatch.setattr(devices, "error_against_reference", error)
+    monkeypatch.setattr(devices, "prepare_check", lambda *x: functools.partial(float, error(*x)))
     output, errors = run(capsys, "devices", "--check", status=1)
     assert all(x in output for x in ("passed", "error is over", "not finite", "Mosaic failed"))
     assert "decode_attention, gated_delta_rule, grouped_matmul failed" in errors

@@ -8,7 +8,7 @@ import pytest
 
 from kvlab.kernels_pallas import causal_attention
 from tests.kernels_pallas.delta_rule_oracle import document_starts
-from tests.kernels_pallas.support import IMPLEMENTATIONS, assert_close, runnable
+from tests.kernels_pallas.support import IMPLEMENTATIONS, as_on_a_t4, assert_close, runnable
 
 
 def float64_attention(q, k, v, ids):
@@ -60,6 +60,11 @@ def test_cudnn_is_given_only_rows_that_need_no_mask(ids):
 def test_blocks_in_bf16(implementation):
     ids = np.repeat([1, 2], [100, 500])[None]
     check(implementation, 600, ids, dtype=jnp.bfloat16, tolerance=0.01)
+
+
+def test_xla_on_an_accelerator():
+    with as_on_a_t4():
+        test_packed_and_padded_rows("xla", 1100)
 
 
 def precisions(jaxpr):

@@ -13,7 +13,9 @@ import tests.plugin  # noqa: F401
 from kvlab.checkpoints.models import loaded
 from kvlab.data.corpus import Batch
 from kvlab.inference.steps import compiled_extend
+from kvlab.kernels_pallas import cases as kernel_cases
 from kvlab.kernels_pallas import interpret
+from kvlab.kernels_pallas.checks import relative_error
 from kvlab.model.weights import named_arrays
 from kvlab.parallel.mesh import mesh_of
 from kvlab.train import batches
@@ -90,6 +92,37 @@ def test_a_mesh_of_the_users_own_is_used_as_it_is(names):
     mesh = Mesh(np.reshape(jax.devices()[::-1], (2, 4)), names)
     assert mesh_of(loaded(random_model(config), mesh)) == mesh
     assert_as_on_one_device(loss_and_gradients(config, mesh), config)
+
+
+def test_an_unknown_axis_still_lets_the_cache_split():
+    model = random_model(small_config(attention="gqa", num_heads=4))
+    mesh = Mesh(np.reshape(jax.devices(), (2, 4)), ("replica", "tensor"))
+    keys = loaded(model, mesh).init_cache(8, 100).layers[0].parts["key"]
+    assert keys.addressable_shards[0].data.shape == (4, 1, 16, 100)
+
+
+@pytest.mark.parametrize("axis", ["data", "ensemble"])
+def test_a_callers_vmap_may_take_a_mesh_axis(axis):
+    model, tokens = random_model(small_config(num_layers=1)), random_tokens(8, 8, 4)
+    placed = NamedSharding(Mesh(np.array(jax.devices()), (axis,)), PartitionSpec(axis))
+    found = jax.jit(jax.vmap(model, spmd_axis_name=axis))(jax.device_put(tokens, placed))
+    assert_close(found[3], model(tokens[3]), 1e-5)
+
+
+def test_the_operations_run_under_a_mesh_with_explicit_axes():
+    samples = kernel_cases.causal(8, 16, 2, 1), kernel_cases.decode("gqa", 8, 16, 4, 2)
+    for case in (*samples, kernel_cases.delta_rule(8, 16, 2), kernel_cases.grouped(16, 2, 8, 8)):
+        inputs = jax.device_get(jax.jit(case.inputs)())
+        expected = case.run(None, *inputs)
+        with jax.set_mesh(jax.make_mesh((8,), ("data",))):
+            found = jax.device_get(case.run(None, *inputs))
+        assert relative_error(found, expected) < 1e-5
+
+
+def test_a_model_built_on_a_mesh_takes_inputs_on_that_mesh():
+    config, mesh = small_config(num_layers=1), jax.make_mesh((8,), ("data",))
+    tokens = jax.device_put(BATCH[0], NamedSharding(mesh, PartitionSpec("data")))
+    assert_close(kvlab.build(config, mesh=mesh)(tokens), kvlab.build(config)(BATCH[0]), 1e-5)
 
 
 def test_a_mesh_with_explicit_axes_gives_one_devices_results():

@@ -54,6 +54,8 @@ def attend(q: Array, k: Array, v: Array, segment_ids: Array, scale: float) -> Ar
                 out = rescale * out + einsum("bgts,bgsw->bgtw", weights, v, v.dtype)
                 return new_peak, rescale * total + row_sum(weights), out
 
+            if not xla_blocks().loops:
+                return update(True, *running), None
             # Skips the future, other documents and empty slots, and masks only at their borders.
             ways: Any = (lambda *same: same, *(functools.partial(update, x) for x in (True, False)))
             return lax.switch(mask.any().astype(int) + mask.all(), ways, *running), None

@@ -42,7 +42,7 @@ def _plan(scores: Scores, values: Values) -> LaunchPlan | None:
 
     def block_bytes(count: int, slots: int) -> int:
         tiles = sum(
-            pl.cdiv(count, size) * power_of_two(x.shape[2]) * x.itemsize
+            pl.cdiv(count, size) * power_of_two(x.shape[2]) * x.dtype.itemsize
             for x, size in zip(cached, sizes, strict=True)
         )
         if isinstance(scores, DotScores):
@@ -51,7 +51,7 @@ def _plan(scores: Scores, values: Values) -> LaunchPlan | None:
         return tiles * slots + pl.cdiv(count, sizes[1]) * _padded(scores.up[0]).nbytes // 2
 
     # A program's sums stay in registers, and its queries in shared memory.
-    row_bytes = sum(power_of_two(q.shape[2]) * cached[0].itemsize for q in scores.queries)
+    row_bytes = sum(power_of_two(q.shape[2]) * cached[0].dtype.itemsize for q in scores.queries)
     most = min(max(sizes), table.heads, max(table.heads * _QUERY_BYTES // row_bytes, 16))
     counts = [
         count
@@ -59,7 +59,7 @@ def _plan(scores: Scores, values: Values) -> LaunchPlan | None:
         if heads % count == 0 and all(count % size == 0 or size % count == 0 for size in sizes)
     ]
     # A float32 operand is held as two TF32 terms.
-    slots, room = table.slots, (table.kibibytes << 10) * 2 // cached[0].itemsize
+    slots, room = table.slots, (table.kibibytes << 10) * 2 // cached[0].dtype.itemsize
     count = next(n for n in counts if block_bytes(n, slots) <= max(room, block_bytes(1, slots)))
     while slots > 16 and block_bytes(count, slots) > room:
         slots //= 2

@@ -56,14 +56,14 @@ def attend(scores: Scores, values: Values, lengths: Array, keep_logits: bool) ->
         tiles = [jnp.where(filled[:, None], read(x), 0) if clean else read(x) for x in parts]
         return _update(running, logits, filled, tiles), all_logits
 
-    def in_blocks(block: int, clean: bool, slots: Array, start: Carry) -> Carry:
+    def in_blocks(block: int, clean: bool, slots: Array | int, start: Carry) -> Carry:
         return lax.fori_loop(0, -(-slots // block), functools.partial(fold, block, clean), start)
 
     longest, long_block = lengths.max(), xla_blocks().decode_long_slots
     if not xla_blocks().loops and (isinstance(scores, DotScores) or block == capacity):
         return whole(clean=True)
     if not isinstance(scores, DotScores):
-        return in_blocks(block, True, longest, nothing())
+        return in_blocks(block, True, longest if xla_blocks().loops else capacity, nothing())
     if values is None and long_block and capacity >= 8 * long_block:
         done, (running, logits) = jnp.array(True), in_blocks(long_block, False, longest, nothing())
     else:  # even for a small cache: outside a conditional, XLA copies it to fuse its update
