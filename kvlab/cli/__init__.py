@@ -1,1 +1,1 @@
-"""A file per command: parse, call one library function, print."""
+"""The command line. Each command parses its flags, calls one library function and prints."""

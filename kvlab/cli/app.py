@@ -1,4 +1,4 @@
-"""The `kvlab` command."""
+"""The entry point of the `kvlab` command, which registers the subcommands and reports errors."""
 
 import io
 import os
@@ -40,7 +40,7 @@ def _group(summary: str, *commands: Callable[..., None]) -> typer.Typer:
 
 
 app = _group(
-    "Language models that decode in less memory.",
+    "Train, compress and evaluate language models that decode in less memory.",
     compare,
     train,
     train_dynts,
@@ -54,12 +54,16 @@ app = _group(
     plan,
     devices,
 )
-app.add_typer(_group("Measure a model.", perplexity, reasoning, recall), name="eval")
+app.add_typer(
+    _group("Evaluate a model's perplexity, reasoning or recall.", perplexity, reasoning, recall),
+    name="eval",
+)
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Runs the command line. Bad input prints one message and exits with status 2."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    _keep_compiled_programs()
+    _enable_compilation_cache()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what a terminal cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -69,8 +73,8 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(2)
 
 
-def _keep_compiled_programs() -> None:
-    """Turns on JAX's persistent cache, through the variables that it reads on import."""
+def _enable_compilation_cache() -> None:
+    """Turns on JAX's persistent compilation cache, through variables that JAX reads on import."""
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache_folder() / "jax")
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2 << 30))

@@ -1,4 +1,4 @@
-"""The checks that every command makes on its flags."""
+"""The base class of all commands, which validates flags and explains out-of-memory errors."""
 
 from typing import Any
 
@@ -9,7 +9,10 @@ from kvlab.errors import KvlabError, advice, command_flags
 
 
 class Command(TyperCommand):
-    """Refuses a repeated flag or a count past its limit, and lets messages know its flags."""
+    """A command that refuses repeated flags and counts above their limits.
+
+    While it runs, it publishes its flags, so that error messages suggest only flags that it has.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         typed, _, given = self.make_parser(ctx).parse_args(args=list(args))
@@ -24,8 +27,8 @@ class Command(TyperCommand):
         for flag in self.params:
             if isinstance(count := ctx.params.get(flag.name), int):
                 check_limit(flag.opts[0], count)
-                if doubt := ambiguous_count(str(typed.get(str(flag.name)))):
-                    raise KvlabError(f"{flag.opts[0]} {doubt}. Write it without the point.")
+                if ambiguity := ambiguous_count(str(typed.get(str(flag.name)))):
+                    raise KvlabError(f"{flag.opts[0]} {ambiguity}. Write it without the point.")
         return rest
 
     def invoke(self, ctx: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`kvlab compare`."""
+"""`kvlab compare`: trains attention variants side by side."""
 
 from typing import Annotated
 
@@ -12,20 +12,22 @@ from kvlab.eval.comparison_results import DEFAULT_VARIANTS, HEADINGS
 
 def compare(
     *,
-    variants: Annotated[str, Option(help="Names, separated by commas.")] = DEFAULT_VARIANTS,
+    variants: Annotated[
+        str, Option(help="Attention variants, separated by commas.")
+    ] = DEFAULT_VARIANTS,
     preset: Annotated[str, Option(help="A preset's name or a YAML file.")] = "tiny",
     data: options.Data = None,
     steps: options.Steps = None,
-    seeds: Annotated[int, Option(help="Runs of each variant.")] = 1,
+    seeds: Annotated[int, Option(help="Number of training runs (seeds) for each variant.")] = 1,
     seed: options.Seed = 0,
     batch_size: options.BatchSize = None,
     dtype: options.Dtype = None,
     settings: options.Settings = None,
-    out: Annotated[str | None, Option(help="Default: a folder under runs/.")] = None,
+    out: Annotated[str | None, Option(help="Output folder. Default: a folder under runs/.")] = None,
     mesh: options.Mesh = None,
     common: groups.Common,
 ) -> None:
-    """Train attention variants on the same batches, and report loss, cache and speed.
+    """Train attention variants on the same batches, and compare loss, KV cache size and speed.
 
     Example: kvlab compare --variants mha,mla,lrkv --seeds 3
     """

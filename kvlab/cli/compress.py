@@ -1,4 +1,4 @@
-"""`kvlab compress`."""
+"""`kvlab compress`: converts a pretrained model to one with a smaller KV cache."""
 
 from typing import Annotated
 
@@ -12,16 +12,33 @@ from kvlab.cli.output import print_json
 def compress(
     *,
     model: options.Model,
-    cache_ratio: Annotated[float, Option(help="The most to cache, as a share of the model's.")],
+    cache_ratio: Annotated[
+        float, Option(help="Largest KV cache size allowed, as a fraction of the original's.")
+    ],
     out: Annotated[str, Option(help="The run folder to write.")],
     data: options.Data = None,
-    method: Annotated[str, Option(help="lrkv, mla or gqa.")] = "lrkv",
+    method: Annotated[
+        str,
+        Option(
+            help="Attention to convert to: lrkv (low-rank KV), mla (multi-head latent) or gqa "
+            "(grouped-query)."
+        ),
+    ] = "lrkv",
     ranks: Annotated[
-        str | None, Option(help="For lrkv: uniform, greedy (default) or learned.")
+        str | None,
+        Option(
+            help="How lrkv allocates ranks across layers: uniform, greedy (default) or learned."
+        ),
     ] = None,
-    steps: Annotated[int, Option(help="Of distilling. 0 skips it.")] = 0,
-    calibration_tokens: Annotated[int, Option(help="How much text to calibrate on.")] = 16_384,
-    context: Annotated[int | None, Option(help="Tokens in a row. Default: up to 1,024.")] = None,
+    steps: Annotated[
+        int, Option(help="Steps of distillation from the original model. 0 skips it.")
+    ] = 0,
+    calibration_tokens: Annotated[
+        int, Option(help="Number of tokens of --data to calibrate on.")
+    ] = 16_384,
+    context: Annotated[
+        int | None, Option(help="Sequence length in tokens. Default: up to 1,024.")
+    ] = None,
     settings: options.Settings = None,
     loading: groups.Loading,
     seed: options.Seed = 0,
@@ -30,14 +47,14 @@ def compress(
     hosts: groups.Hosts,
     common: groups.Common,
 ) -> None:
-    """Convert an MHA or GQA model so that it caches less. The same command again resumes it.
+    """Shrink the KV cache of a multi-head or grouped-query model. Rerun the command to resume.
 
     Example: kvlab compress --model openai-community/gpt2 --data text/ --cache-ratio 0.5 --out small
     """
     from kvlab.configs.io import combine
 
     changes = options.parse_settings(settings)
-    combine(changes, {"train.steps": steps or None, "train.batch_size": batch_size})  # may refuse
+    combine(changes, {"train.steps": steps or None, "train.batch_size": batch_size})  # validates
     hosts.join()
     result = kvlab.compress(
         loading.load(model, mesh),
@@ -57,12 +74,12 @@ def compress(
         print_json(result)
         return
     print(
-        f"The cache is {result.cache_ratio:.1%} of the original's: "
+        f"The KV cache is {result.cache_ratio:.1%} of the original's: "
         f"{result.cache_bytes_per_token:,} bytes per token.\n"
-        f"Held-out KL from the original: {result.kl:.4f} nats per token."
+        f"Held-out KL divergence from the original: {result.kl:.4f} nats per token."
     )
     for side, by_layer in result.ranks.items():
         print(f"{side}: {by_layer}")
     if result.linear_layers:
-        print(f"These layers are linear, and were left as they are: {result.linear_layers}")
+        print(f"These layers use linear attention, and are unchanged: {result.linear_layers}")
     print(f"Saved in {result.out}")

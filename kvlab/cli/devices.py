@@ -1,4 +1,4 @@
-"""`kvlab devices`."""
+"""`kvlab devices`: lists the devices and the kernels chosen for them."""
 
 import sys
 from typing import Annotated
@@ -13,12 +13,12 @@ from kvlab.cli.output import print_json
 def devices(
     *,
     check: Annotated[
-        bool, Option("--check", help="Also run each operation against its reference.")
+        bool, Option("--check", help="Also check each kernel's output against its reference.")
     ] = False,
     hosts: groups.Hosts,
     common: groups.Common,
 ) -> None:
-    """Show the devices, the versions, and each operation's implementation with its reason.
+    """Show the devices, library versions, and which kernel each operation uses and why.
 
     Example: kvlab devices --check
     """

@@ -1,4 +1,4 @@
-"""`kvlab export`."""
+"""`kvlab export`: writes a model as a Hugging Face checkpoint."""
 
 from typing import Annotated
 
@@ -13,7 +13,7 @@ from kvlab.io.files import local_path
 def export(
     *,
     model: options.Model,
-    out: Annotated[str, Option(help="A new or empty folder.")],
+    out: Annotated[str, Option(help="Output folder, which must be new or empty.")],
     loading: groups.Loading,
     common: groups.Common,
 ) -> None:

@@ -1,4 +1,4 @@
-"""`kvlab generate`."""
+"""`kvlab generate`: generates text from prompts."""
 
 import sys
 from typing import Annotated
@@ -16,9 +16,15 @@ def generate(
     prompts: groups.Prompts,
     max_new_tokens: options.MaxNewTokens = 128,
     sampling: groups.Sampling,
-    repetition_penalty: Annotated[float | None, Option(help="1 is none.")] = None,
-    stop: Annotated[list[str] | None, Option(help="A string that ends a row. Repeatable.")] = None,
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past stop tokens.")] = False,
+    repetition_penalty: Annotated[
+        float | None, Option(help="Penalty on tokens that already occurred. 1 disables it.")
+    ] = None,
+    stop: Annotated[
+        list[str] | None, Option(help="Stop a sequence when it produces this string. Repeatable.")
+    ] = None,
+    ignore_eos: Annotated[
+        bool, Option("--ignore-eos", help="Keep generating after end-of-sequence tokens.")
+    ] = False,
     prefill_chunk: options.PrefillChunk = None,
     retention: groups.Retention,
     experts: groups.Offloading,
@@ -28,7 +34,7 @@ def generate(
     hosts: groups.Hosts,
     common: groups.Common,
 ) -> None:
-    """Continue prompts. A single prompt's text appears as it is decoded.
+    """Generate text from prompts. With a single prompt, the text is streamed.
 
     Example: kvlab generate --model runs/lrkv --prompt "def main(" --temperature 0.8
     """
@@ -57,8 +63,10 @@ def generate(
     blocks = (f"--- {n} ---\n{output.text}" for n, output in enumerate(result.outputs, start=1))
     print("" if streams else "\n".join(blocks), flush=True)
     if any(output.answer_evicted for output in result.outputs):
-        print("The budget was too small to keep a whole answer. Raise it.", file=sys.stderr)
-    cache = f"{result.peak_cache_tokens:,} tokens cached in {result.peak_cache_bytes:,} bytes"
+        print(
+            "Tokens of an answer were evicted from the KV cache. Raise --budget.", file=sys.stderr
+        )
+    cache = f"Peak KV cache: {result.peak_cache_tokens:,} tokens, {result.peak_cache_bytes:,} bytes"
     speed = f", {result.decode_tokens_per_s:,.1f} tokens/s" if result.decode_tokens_per_s else ""
     print(cache + speed, file=sys.stderr)
     print_traffic(result.experts)

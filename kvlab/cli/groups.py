@@ -1,4 +1,4 @@
-"""Sets of flags that several commands take whole."""
+"""Groups of flags that several commands share, each declared as a dataclass."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ from kvlab.io.text_files import read_lines
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Spreads each parameter that is a dataclass into a flag for each of its fields."""
+    """Wraps a command so that each dataclass parameter becomes one flag per field."""
     own = inspect.signature(command).parameters.values()
     groups: dict[str, Any] = {
         x.name: x.annotation for x in own if dataclasses.is_dataclass(x.annotation)
@@ -48,42 +48,54 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 @dataclass
 class Common:
+    """The flags that every command has."""
+
     plugins: options.Plugins = None
-    json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
+    json: Annotated[bool, Option("--json", help="Print the result as one JSON object.")] = False
 
 
 @dataclass
 class Hosts:
+    """The flags that join this process to a multi-host job."""
+
     coordinator: Annotated[
-        str | None, Option(help="HOST:PORT of process 0. Cloud TPU and Slurm need none.")
+        str | None,
+        Option(
+            help="HOST:PORT of process 0 in a multi-host job. Not needed on Cloud TPU or Slurm."
+        ),
     ] = None
-    num_processes: Annotated[int | None, Option(help="With --coordinator: how many there are.")] = (
-        None
-    )
-    process_id: Annotated[int | None, Option(help="With --coordinator: which this is, from 0.")] = (
-        None
-    )
+    num_processes: Annotated[
+        int | None, Option(help="With --coordinator: the number of processes.")
+    ] = None
+    process_id: Annotated[
+        int | None, Option(help="With --coordinator: this process's index, from 0.")
+    ] = None
 
     def join(self) -> None:
-        """Every process of a job computes the result, and only the first prints it."""
+        """Joins the multi-host job, if there is one, and silences stdout on all but process 0."""
         from kvlab.parallel import hosts
 
         hosts.join_hosts(**vars(self))
         if hosts.is_joined():
             results = os.dup(1) if hosts.is_first() else os.open(os.devnull, os.O_WRONLY)
             sys.stdout = os.fdopen(results, "w")
-            os.dup2(2, 1)  # the collectives' libraries print there
+            os.dup2(2, 1)  # the collective-communication libraries log to stdout
 
 
 @dataclass
 class Loading:
+    """The flags that control how a model and its tokenizer are loaded."""
+
     tokenizer: options.Tokenizer = None
     dtype: options.Dtype = None
     revision: options.Revision = None
     add_bos_token: options.AddBosToken = None
     chat_template_arg: Annotated[
         list[str] | None,
-        Option(metavar="KEY=VALUE", help="Such as enable_thinking=false. Repeatable."),
+        Option(
+            metavar="KEY=VALUE",
+            help="A chat template variable, such as enable_thinking=false. Repeatable.",
+        ),
     ] = None
 
     def arguments(self) -> dict[str, Any]:
@@ -100,9 +112,12 @@ class Loading:
 
 @dataclass
 class Prompts:
+    """The flags that supply prompts, directly or from a file."""
+
     prompt: Annotated[list[str] | None, Option(help="A prompt. Repeatable.")] = None
     prompts: Annotated[
-        str | None, Option(help="A file with a prompt to a line, or JSONL with `prompt`.")
+        str | None,
+        Option(help="A text file with one prompt per line, or JSONL with a `prompt` field."),
     ] = None
 
     def read(self) -> list[str]:
@@ -120,7 +135,7 @@ def _read_prompts(path: Path) -> list[str]:
         texts = list(read_field(path, "prompt", "Put each prompt under that name."))
     else:
         texts = [line.removesuffix("\n") for line in read_lines(path) if line.strip()]
-    # Neither shows in an editor, and both change what the model continues.
+    # An empty prompt or a trailing space is hard to see in an editor, but changes the output.
     if odd := [n for n, text in enumerate(texts, start=1) if not text or text[-1] in " \t"]:
         logging.getLogger("kvlab").warning(
             "%s: %d of its prompts, first number %d, are empty or end in a space. They are used "
@@ -132,53 +147,84 @@ def _read_prompts(path: Path) -> list[str]:
 
 @dataclass
 class Sampling:
+    """The flags that control prompt formatting and token sampling."""
+
     raw: options.Raw = False
-    temperature: Annotated[float | None, Option(help="0 is greedy. Default: the model's.")] = None
-    top_k: Annotated[int | None, Option(help="Sample from the K likeliest tokens.")] = None
-    top_p: Annotated[float | None, Option(help="Sample from this much of the mass.")] = None
+    temperature: Annotated[
+        float | None, Option(help="Sampling temperature; 0 is greedy. Default: the model's.")
+    ] = None
+    top_k: Annotated[int | None, Option(help="Sample from the K most probable tokens.")] = None
+    top_p: Annotated[
+        float | None,
+        Option(help="Sample from the most probable tokens whose probabilities sum to P."),
+    ] = None
     seed: options.Seed = 0
 
 
 @dataclass
 class Problems:
-    responses: Annotated[str | None, Option(help="JSONL with a `response` for each problem.")] = (
-        None
-    )
-    limit: Annotated[int | None, Option(help="Take only the first problems.")] = None
-    samples: Annotated[int, Option(help="Answers to each problem.")] = 1
-    instruction: Annotated[
-        str | None, Option(help="Follows each question. Default: a request for a boxed answer.")
+    """The flags that select reasoning problems and say how they are answered."""
+
+    responses: Annotated[
+        str | None,
+        Option(
+            help="Use these answers instead of generating: JSONL with a `response` per problem."
+        ),
     ] = None
-    batch_size: Annotated[int, Option(help="Answers that decode together.")] = 16
+    limit: Annotated[int | None, Option(help="Use only the first N problems.")] = None
+    samples: Annotated[int, Option(help="Number of answers sampled for each problem.")] = 1
+    instruction: Annotated[
+        str | None,
+        Option(help="Text appended to each question. Default: a request for a boxed answer."),
+    ] = None
+    batch_size: Annotated[int, Option(help="Number of answers decoded in one batch.")] = 16
 
 
 @dataclass
 class PolicySettings:
-    sinks: Annotated[int | None, Option(help="First tokens that always stay.")] = None
-    window: Annotated[int | None, Option(help="Latest tokens that always stay.")] = None
+    """The flags that configure a KV cache eviction policy."""
+
+    sinks: Annotated[
+        int | None, Option(help="Number of initial tokens (attention sinks) never evicted.")
+    ] = None
+    window: Annotated[int | None, Option(help="Number of most recent tokens never evicted.")] = None
     by_slot: Annotated[
-        bool, Option("--by-slot", help="For streaming: number positions by slot.")
+        bool,
+        Option(
+            "--by-slot",
+            help="For streaming: assign positions by place in the cache, not in the text.",
+        ),
     ] = False
     beyond_prompt: Annotated[
-        bool, Option("--beyond-prompt", help="Add each prompt to its budget.")
+        bool, Option("--beyond-prompt", help="Add each prompt's length to the budget.")
     ] = False
-    predictor: Annotated[str | None, Option(help="For dynts: the folder from train-dynts.")] = None
+    predictor: Annotated[
+        str | None, Option(help="For dynts: the importance predictor's folder, from train-dynts.")
+    ] = None
     keep_share: Annotated[
-        float | None, Option(help="For dynts: the share of thoughts that stays.")
+        float | None,
+        Option(help="For dynts: the fraction of thinking tokens kept at each eviction."),
     ] = None
     answer_marker: options.AnswerMarker = None
 
 
 @dataclass
 class Retention(PolicySettings):
-    policy: Annotated[str, Option(help="full, streaming, h2o, snapkv, rkv, dynts or your own.")] = (
-        "full"
-    )
-    budget: Annotated[int | None, Option(help="The most tokens that a decode step attends to.")] = (
-        None
-    )
+    """The flags that choose one eviction policy and its budget."""
+
+    policy: Annotated[
+        str,
+        Option(
+            help="KV cache eviction policy: full (no eviction), streaming, h2o, snapkv, rkv, "
+            "dynts, or one from a --plugin."
+        ),
+    ] = "full"
+    budget: Annotated[
+        int | None, Option(help="KV cache budget: the most tokens that a decode step attends to.")
+    ] = None
 
     def make(self) -> Any:
+        """Returns the eviction policy, or None for the full KV cache."""
         from kvlab.retention import make_policy
 
         settings = dict(vars(self))
@@ -187,8 +233,14 @@ class Retention(PolicySettings):
 
 @dataclass
 class Offloading:
+    """The flags that offload a mixture-of-experts model's experts to host memory."""
+
     expert_slots: options.ExpertSlots = None
     expert_policy: Annotated[
-        str | None, Option(help="lru, history, prefetch-all, early-router or expertflow.")
+        str | None,
+        Option(
+            help="How offloaded experts are cached and prefetched: lru, history, prefetch-all, "
+            "early-router (default) or expertflow."
+        ),
     ] = None
     route_predictor: options.RoutePredictor = None

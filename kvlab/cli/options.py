@@ -1,4 +1,4 @@
-"""Flags that mean the same in every command."""
+"""Flags that mean the same in every command, and the parsers of their values."""
 
 import re
 from pathlib import Path
@@ -25,7 +25,10 @@ def one_or_several(values: list[str] | None) -> Any:
 
 
 def parse_settings(assignments: list[str] | None, config: str | None = None) -> dict[str, Any]:
-    """Reads --set. It also reads `config`, so that a mistake shows before JAX is imported."""
+    """Parses the --set assignments, and checks the counts in them and in `config`.
+
+    Checking here reports a mistake before the slow import of JAX.
+    """
     from kvlab.configs import io
 
     settings = io.parse_overrides(assignments or ())
@@ -37,7 +40,7 @@ def parse_settings(assignments: list[str] | None, config: str | None = None) -> 
 
 
 def parse_template_arguments(assignments: list[str] | None) -> dict[str, Any] | None:
-    """Reads KEY=VALUE strings. A value is JSON where it looks like JSON, and else text."""
+    """Parses KEY=VALUE strings. A value that looks like JSON is read as JSON, any other as text."""
     arguments: dict[str, Any] = {}
     for assignment in assignments or ():
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -67,6 +70,7 @@ def parse_names(text: str) -> list[str]:
 
 
 def parse_numbers(flag: str, text: str) -> list[int]:
+    """Parses comma-separated integers, and refuses thousands separators such as 1,024."""
     if not all(number.isdecimal() and len(number) <= 100 for number in parse_names(text)):
         raise KvlabError(f"{flag} takes numbers such as 128,256, not {shown(text)}.")
     if re.search(r"\d,0\d\d\b", text):
@@ -76,10 +80,10 @@ def parse_numbers(flag: str, text: str) -> list[int]:
     return numbers
 
 
-Attention = Annotated[str | None, Option(help="A variant or a hybrid, such as mla.")]
-BatchSize = Annotated[int | None, Option(help="Rows in a batch.")]
+Attention = Annotated[str | None, Option(help="An attention variant or hybrid, such as mla.")]
+BatchSize = Annotated[int | None, Option(help="Number of sequences in a batch.")]
 DATA_HELP = "A text, JSONL, CSV or Parquet file, a folder, a glob or tfds:NAME. Repeatable."
-Data = Annotated[list[str] | None, Option(help=f"{DATA_HELP} Default: Python's source.")]
+Data = Annotated[list[str] | None, Option(help=f"{DATA_HELP} Default: Python's standard library.")]
 Dtype = Annotated[
     str | None,
     Option(
@@ -87,7 +91,7 @@ Dtype = Annotated[
     ),
 ]
 Model = Annotated[
-    str, Option(help="A Hugging Face name, a folder in that format, or a run folder.")
+    str, Option(help="A Hugging Face Hub name or checkpoint folder, or a kvlab run folder.")
 ]
 Plugins = Annotated[
     list[str] | None,
@@ -95,20 +99,21 @@ Plugins = Annotated[
         "--plugin",
         metavar="MODULE",
         callback=_import_plugins,
-        help="Import a module with your own variants or policies. Repeatable.",
+        help="Import a module that registers attention variants or eviction policies. Repeatable.",
     ),
 ]
 Raw = Annotated[bool, Option("--raw", help="Do not apply the chat template.")]
 Seed = Annotated[int, Option(help="The random seed.")]
 Settings = Annotated[
     list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Change a setting of the config. Repeatable."),
+    Option("--set", metavar="KEY=VALUE", help="Override a config setting. Repeatable."),
 ]
-Steps = Annotated[int | None, Option(help="Optimiser steps.")]
+Steps = Annotated[int | None, Option(help="Number of optimiser steps.")]
 Tokenizer = Annotated[
-    str | None, Option(help="A hub name, folder or tokenizer.json, instead of the model's own.")
+    str | None,
+    Option(help="A tokenizer to replace the model's: a Hub name, folder or tokenizer.json."),
 ]
-Revision = Annotated[str | None, Option(help="A branch, tag or commit of a hub model.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of a Hub model.")]
 AddBosToken = Annotated[
     bool | None,
     Option(
@@ -116,13 +121,26 @@ AddBosToken = Annotated[
         help="Whether text starts with the BOS token. Default: as the tokenizer does.",
     ),
 ]
-Mesh = Annotated[str | None, Option(help="Sizes of data, fsdp, expert and tensor: data=2,fsdp=4.")]
-DataDir = Annotated[str | None, Option(help="The folder of prepared TFDS datasets.")]
-TextField = Annotated[str, Option(help="Of JSONL and TFDS records.")]
-AnswerMarker = Annotated[str | None, Option(help="The text at which an answer starts.")]
-MaxNewTokens = Annotated[int, Option(help="The most tokens for each prompt.")]
-PrefillChunk = Annotated[int | None, Option(help="Read prompts in pieces this long.")]
-ExpertSlots = Annotated[
-    int | None, Option(help="Keep the experts on the host, and this many a layer on the device.")
+Mesh = Annotated[
+    str | None,
+    Option(
+        help="Device mesh, as sizes of the axes data, fsdp, expert and tensor. For example: "
+        "data=2,fsdp=4."
+    ),
 ]
-RoutePredictor = Annotated[str | None, Option(help="The folder from train-routes.")]
+DataDir = Annotated[str | None, Option(help="The folder of prepared TFDS datasets.")]
+TextField = Annotated[str, Option(help="The field of each record that holds the text.")]
+AnswerMarker = Annotated[
+    str | None, Option(help="The text that separates the thinking from the answer.")
+]
+MaxNewTokens = Annotated[int, Option(help="Maximum number of tokens to generate per prompt.")]
+PrefillChunk = Annotated[
+    int | None, Option(help="Prefill prompts in chunks of this many tokens, to save memory.")
+]
+ExpertSlots = Annotated[
+    int | None,
+    Option(help="Offload experts to host memory, and cache this many per layer on the device."),
+]
+RoutePredictor = Annotated[
+    str | None, Option(help="The route predictor's folder, from train-routes.")
+]

@@ -1,4 +1,4 @@
-"""Results as JSON or as a table."""
+"""Prints a command's result as JSON or as a table."""
 
 import dataclasses
 import json
@@ -10,7 +10,7 @@ from typing import Any
 
 
 def print_json(result: Any) -> None:
-    print(json.dumps(result, default=_plain, allow_nan=False))
+    print(json.dumps(result, default=_to_json, allow_nan=False))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -21,13 +21,14 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def print_traffic(experts: Any) -> None:
+    """Prints the expert cache's hit ratio and bytes transferred, if experts were offloaded."""
     if experts is not None:
         moved = f"{experts.bytes_moved:,} bytes moved"
         print(f"Experts: {experts.hit_ratio:.1%} hits, {moved}", file=sys.stderr)
 
 
-def _plain(value: Any) -> Any:
-    """A result's fields, without the bulky ones that its repr leaves out too."""
+def _to_json(value: Any) -> Any:
+    """Converts a path to text, and a dataclass to a dict without its bulky `repr=False` fields."""
     if isinstance(value, os.PathLike):
         return str(value)
     return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.repr}

@@ -1,4 +1,4 @@
-"""`kvlab pca`."""
+"""`kvlab pca`: principal component analysis of a model's attention heads, keys and values."""
 
 from typing import Annotated, Any
 
@@ -13,21 +13,25 @@ _HEADINGS = ("Layer", "Effective heads", "Untrained", "Heads for 90%", "Keys", "
 
 def pca(
     *,
-    model: Annotated[list[str], Option(help="A Hugging Face name or a folder. Repeatable.")],
-    out: Annotated[str, Option(help="The folder for the numbers and figures.")] = "runs/pca",
+    model: Annotated[
+        list[str], Option(help="A Hugging Face Hub name or a model folder. Repeatable.")
+    ],
+    out: Annotated[str, Option(help="Output folder for the JSON and figures.")] = "runs/pca",
     data: options.Data = None,
-    max_tokens: Annotated[int, Option(help="For the spectra on text. 0 skips them.")] = 8192,
+    max_tokens: Annotated[
+        int, Option(help="Tokens of --data for the key and value spectra. 0 skips them.")
+    ] = 8192,
     text_field: options.TextField = "text",
     seed: options.Seed = 0,
     loading: groups.Loading,
     mesh: options.Mesh = None,
     common: groups.Common,
 ) -> None:
-    """Measure how diverse the heads are, and how compressible the keys and values.
+    """Measure head diversity, and how close to low-rank the keys and values are, by PCA.
 
     Example: kvlab pca --model runs/mha --model runs/lrkv --out runs/pca
     """
-    models: Any = model  # pca loads them one at a time, but takes only a dtype for that
+    models: Any = model  # `pca` loads names one at a time, but has no loading option but dtype
     if loading.arguments().keys() - {"dtype"}:
         models = {name: loading.load(name, mesh) for name in model}
     result = kvlab.pca(
@@ -58,4 +62,5 @@ def pca(
             for layer in analysis.layers
         ]
         print_table(_HEADINGS, rows)
-    print(f"Keys and Values count the components that reach 90%. Figures and JSON: {result.out}")
+    print("Keys and Values count the principal components that explain 90% of the variance.")
+    print(f"Figures and JSON: {result.out}")

@@ -1,4 +1,4 @@
-"""`kvlab eval perplexity`."""
+"""`kvlab eval perplexity`: measures a model's perplexity on text."""
 
 from typing import Annotated
 
@@ -13,10 +13,12 @@ def perplexity(
     *,
     model: options.Model,
     data: Annotated[list[str], Option(help=options.DATA_HELP)],
-    context: Annotated[int | None, Option(help="Window size. Default: up to 1,024.")] = None,
+    context: Annotated[
+        int | None, Option(help="Window length in tokens. Default: up to 1,024.")
+    ] = None,
     max_tokens: Annotated[int | None, Option(help="Read only this many tokens.")] = None,
     text_field: options.TextField = "text",
-    split: Annotated[str, Option(help="Of a TFDS dataset.")] = "test",
+    split: Annotated[str, Option(help="The split of a TFDS dataset.")] = "test",
     data_dir: options.DataDir = None,
     retention: groups.Retention,
     experts: groups.Offloading,
@@ -26,7 +28,7 @@ def perplexity(
     hosts: groups.Hosts,
     common: groups.Common,
 ) -> None:
-    """Score text in consecutive windows.
+    """Measure perplexity on text, in consecutive windows.
 
     Example: kvlab eval perplexity --model openai-community/gpt2 --data speech.txt
     """
@@ -52,6 +54,6 @@ def perplexity(
     else:
         print(
             f"Perplexity {result.perplexity:.3f} over {result.tokens:,} tokens in windows of "
-            f"{result.context:,}, with {result.cache_bytes_per_token:,} cache bytes per token."
+            f"{result.context:,}, with {result.cache_bytes_per_token:,} KV cache bytes per token."
         )
         print_traffic(result.experts)

@@ -1,4 +1,4 @@
-"""`kvlab plan`."""
+"""`kvlab plan`: estimates a training run's memory and FLOPs on a TPU pod."""
 
 import os
 from typing import Annotated
@@ -12,8 +12,10 @@ from kvlab.cli.output import print_json
 
 def plan(
     *,
-    config: Annotated[str, Argument(metavar="PRESET_OR_YAML", help="Such as lrkv-6.3b.")],
-    topology: Annotated[str, Option(help="Such as v5e:16x16 or v5p:4x4x4.")],
+    config: Annotated[
+        str, Argument(metavar="PRESET_OR_YAML", help="A preset, such as lrkv-6.3b, or a YAML file.")
+    ],
+    topology: Annotated[str, Option(help="TPU topology, such as v5e:16x16 or v5p:4x4x4.")],
     attention: options.Attention = None,
     batch_size: options.BatchSize = None,
     dtype: options.Dtype = None,
@@ -21,7 +23,7 @@ def plan(
     mesh: options.Mesh = None,
     common: groups.Common,
 ) -> None:
-    """Compile the training step for a TPU pod, without one, and report whether it fits.
+    """Report whether training fits a TPU pod's memory, by compiling the step without the pod.
 
     Example: kvlab plan lrkv-6.3b --attention lrkv --topology v5e:16x16
     """
@@ -46,6 +48,6 @@ def plan(
         f"Memory per chip: {result.bytes_per_device / 2**30:.2f} of "
         f"{result.memory_per_device / 2**30:.2f} GiB, which {'fits' if result.fits else remedy}\n"
         f"FLOPs per step: {result.flops_per_step:.3g}, in {result.microbatches} microbatches\n"
-        f"Cache per sequence: {result.cache_bytes_per_sequence / 2**20:,.1f} MiB\n"
+        f"KV cache per sequence: {result.cache_bytes_per_sequence / 2**20:,.1f} MiB\n"
         "The step was compiled, not run."
     )

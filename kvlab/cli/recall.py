@@ -1,4 +1,4 @@
-"""`kvlab eval recall`."""
+"""`kvlab eval recall`: measures in-context recall on synthetic tasks."""
 
 from typing import Annotated
 
@@ -9,8 +9,8 @@ from kvlab.cli import groups, options
 from kvlab.cli.output import print_json, print_table, print_traffic
 
 _TASKS = (
-    "mqar, palindrome, stack, needle, needle-multikey, needle-multivalue, needle-multiquery, "
-    "variable-tracking, common-words or frequent-words."
+    "The task: mqar (multi-query associative recall), palindrome, stack, needle, needle-multikey, "
+    "needle-multivalue, needle-multiquery, variable-tracking, common-words or frequent-words."
 )
 
 
@@ -18,20 +18,20 @@ def recall(
     *,
     model: options.Model,
     task: Annotated[str, Option(help=_TASKS)],
-    lengths: Annotated[str, Option(help="Numbers of tokens, separated by commas.")],
-    samples: Annotated[int, Option(help="Examples at each length.")] = 64,
+    lengths: Annotated[str, Option(help="Sequence lengths in tokens, separated by commas.")],
+    samples: Annotated[int, Option(help="Number of examples at each length.")] = 64,
     raw: options.Raw = False,
     retention: groups.Retention,
     experts: groups.Offloading,
     prefill_chunk: options.PrefillChunk = None,
     seed: options.Seed = 0,
-    batch_size: Annotated[int, Option(help="Examples that run together.")] = 8,
+    batch_size: Annotated[int, Option(help="Number of examples in a batch.")] = 8,
     loading: groups.Loading,
     mesh: options.Mesh = None,
     hosts: groups.Hosts,
     common: groups.Common,
 ) -> None:
-    """Measure recall by length, on generated tasks.
+    """Measure in-context recall at several sequence lengths, on synthetic tasks.
 
     Example: kvlab eval recall --model M --task needle --lengths 512,2048 --policy h2o --budget 128
     """

@@ -1,4 +1,4 @@
-"""`kvlab train-routes`, `record-routes` and `replay-routes`."""
+"""The commands for expert offloading: `train-routes`, `record-routes` and `replay-routes`."""
 
 from typing import Annotated
 
@@ -17,17 +17,17 @@ def train_routes(
     data: Annotated[
         list[str], Option(help="Text as for train, or a trace from record-routes. Repeatable.")
     ],
-    out: Annotated[str, Option(help="The folder for the routes and the predictor.")],
-    max_tokens: Annotated[int, Option(help="How much of the text to read.")] = 100_000,
-    epochs: Annotated[int, Option(help="Passes over the routes.")] = 10,
-    learning_rate: Annotated[float, Option(help="Of AdamW.")] = 2e-3,
+    out: Annotated[str, Option(help="Output folder for the recorded routes and the predictor.")],
+    max_tokens: Annotated[int, Option(help="Read at most this many tokens of the text.")] = 100_000,
+    epochs: Annotated[int, Option(help="Number of training passes over the routes.")] = 10,
+    learning_rate: Annotated[float, Option(help="AdamW's learning rate.")] = 2e-3,
     text_field: options.TextField = "text",
     expert_slots: options.ExpertSlots = None,
     seed: options.Seed = 0,
     loading: groups.Loading,
     common: groups.Common,
 ) -> None:
-    """Train ExpertFlow's route predictor for a model. The same command again resumes it.
+    """Train ExpertFlow's predictor of which experts each token needs. Rerun the command to resume.
 
     Example: kvlab train-routes --model M --data text/ --max-tokens 50000 --out runs/routes
     """
@@ -58,7 +58,7 @@ def record_routes(
     *,
     model: options.Model,
     texts: groups.Prompts,
-    out: Annotated[str, Option(help="A new .safetensors file.")],
+    out: Annotated[str, Option(help="The trace to write: a new .safetensors file.")],
     max_new_tokens: options.MaxNewTokens = 128,
     sampling: groups.Sampling,
     batch_size: options.BatchSize = None,
@@ -67,7 +67,7 @@ def record_routes(
     loading: groups.Loading,
     common: groups.Common,
 ) -> None:
-    """Generate, and record which experts each token used.
+    """Generate text, and record a trace of the experts that each token was routed to.
 
     Example: kvlab record-routes --model M --prompts prompts.txt --out routes.safetensors
     """
@@ -90,21 +90,33 @@ def record_routes(
 
 def replay_routes(
     *,
-    trace: Annotated[str, Argument(help="From record-routes.")],
-    expert_slots: Annotated[str, Option(help="For each layer. Numbers, separated by commas.")],
+    trace: Annotated[str, Argument(help="A trace file from record-routes.")],
+    expert_slots: Annotated[
+        str, Option(help="Expert cache sizes to try, in experts per layer, separated by commas.")
+    ],
     expert_policy: Annotated[
-        str | None, Option(help="Names, separated by commas. Default: all.")
+        str | None, Option(help="Expert caching policies, separated by commas. Default: all.")
     ] = None,
-    batch_size: Annotated[int, Option(help="Rows that decode together.")] = 1,
-    expert_bytes: Annotated[int | None, Option(help="Of one expert. Default: as recorded.")] = None,
-    link_gb_per_s: Annotated[float, Option(help="From the host to the device.")] = 25.0,
-    layer_us: Annotated[float, Option(help="Microseconds for a layer's attention.")] = 200.0,
-    expert_us: Annotated[float, Option(help="Microseconds for each expert that runs.")] = 20.0,
-    token_us: Annotated[float, Option(help="Microseconds for each token in an expert.")] = 0.05,
-    predictor_us: Annotated[float, Option(help="Microseconds for the route predictor.")] = 200.0,
+    batch_size: Annotated[int, Option(help="Number of sequences decoded in one batch.")] = 1,
+    expert_bytes: Annotated[
+        int | None, Option(help="Size of one expert in bytes. Default: as recorded.")
+    ] = None,
+    link_gb_per_s: Annotated[float, Option(help="Host-to-device bandwidth in GB/s.")] = 25.0,
+    layer_us: Annotated[
+        float, Option(help="Latency of one layer's attention, in microseconds.")
+    ] = 200.0,
+    expert_us: Annotated[
+        float, Option(help="Fixed latency of each expert that runs, in microseconds.")
+    ] = 20.0,
+    token_us: Annotated[
+        float, Option(help="Added latency per token in an expert, in microseconds.")
+    ] = 0.05,
+    predictor_us: Annotated[
+        float, Option(help="Latency of the route predictor, in microseconds.")
+    ] = 200.0,
     common: groups.Common,
 ) -> None:
-    """Size an expert cache from recorded routes, without the model or the hardware.
+    """Simulate expert caches on a recorded trace, without the model or the hardware.
 
     Example: kvlab replay-routes routes.safetensors --expert-slots 4,8,16 --link-gb-per-s 12
     """

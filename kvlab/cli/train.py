@@ -1,4 +1,4 @@
-"""`kvlab train`."""
+"""`kvlab train`: trains a language model from scratch, or fine-tunes one."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,32 +13,44 @@ from kvlab.errors import KvlabError
 
 def train(
     *,
-    config: Annotated[str | None, Argument(metavar="PRESET_OR_YAML", help="Such as tiny.")] = None,
-    model: Annotated[str | None, Option(help="Start from this hub model or folder.")] = None,
+    config: Annotated[
+        str | None,
+        Argument(metavar="PRESET_OR_YAML", help="A preset, such as tiny, or a YAML file."),
+    ] = None,
+    model: Annotated[str | None, Option(help="Fine-tune this Hub model or model folder.")] = None,
     tokenizer: options.Tokenizer = None,
     revision: options.Revision = None,
     add_bos_token: options.AddBosToken = None,
     attention: options.Attention = None,
     data: options.Data = None,
-    text_field: Annotated[str | None, Option(help="Of JSONL and TFDS records.")] = None,
-    split: Annotated[str | None, Option(help="Of a TFDS dataset. Default: train.")] = None,
+    text_field: Annotated[
+        str | None, Option(help="The field of each record that holds the text.")
+    ] = None,
+    split: Annotated[
+        str | None, Option(help="The split of a TFDS dataset. Default: train.")
+    ] = None,
     data_dir: options.DataDir = None,
     steps: options.Steps = None,
     checkpoint_every: Annotated[int | None, Option(help="Steps between checkpoints.")] = None,
     learn_ranks: Annotated[
-        bool, Option("--learn-ranks", help="Move LRKV's ranks between layers, keeping their sum.")
+        bool,
+        Option("--learn-ranks", help="Learn how to divide LRKV's total rank between the layers."),
     ] = False,
     seed: options.Seed = 0,
     batch_size: options.BatchSize = None,
     dtype: options.Dtype = None,
     settings: options.Settings = None,
-    out: Annotated[str | None, Option(help="Default: runs/PRESET-ATTENTION.")] = None,
-    wandb: Annotated[str | None, Option(metavar="PROJECT", help="Also log to wandb.")] = None,
+    out: Annotated[
+        str | None, Option(help="The run folder. Default: runs/PRESET-ATTENTION.")
+    ] = None,
+    wandb: Annotated[
+        str | None, Option(metavar="PROJECT", help="Also log to this Weights & Biases project.")
+    ] = None,
     mesh: options.Mesh = None,
     hosts: groups.Hosts,
     common: groups.Common,
 ) -> None:
-    """Train a language model. The same command again resumes it.
+    """Train or fine-tune a language model. Rerun the command to resume.
 
     Example: kvlab train tiny --attention lrkv --set lrkv.key_rank=4 --out runs/lrkv
     """
@@ -47,7 +59,7 @@ def train(
 
     source = {"data.text_field": text_field, "data.split": split, "data.tfds_dir": data_dir}
     changes = combine(options.parse_settings(settings, config), source)
-    combine(changes, {"data.tokenizer": tokenizer})  # refuses two different ones
+    combine(changes, {"data.tokenizer": tokenizer})  # refuses a conflict with --set
     if revision is not None and model is None:
         raise KvlabError("--revision is a revision of the --model. Give one, or leave it out.")
     hosts.join()

@@ -1,4 +1,4 @@
-"""`kvlab train-dynts`."""
+"""`kvlab train-dynts`: trains the importance predictor of the DynTS eviction policy."""
 
 from typing import Annotated
 
@@ -13,19 +13,21 @@ def train_dynts(
     *,
     model: options.Model,
     data: Annotated[list[str], Option(help="A file of problems, or generated:sums. Repeatable.")],
-    out: Annotated[str, Option(help="The folder for the traces, labels and predictor.")],
+    out: Annotated[
+        str, Option(help="Output folder for the reasoning traces, labels and predictor.")
+    ],
     problems: groups.Problems,
     answer_marker: options.AnswerMarker = None,
     max_tokens: options.MaxNewTokens = 1024,
     sampling: groups.Sampling,
-    epochs: Annotated[int, Option(help="Passes over the labels.")] = 15,
-    learning_rate: Annotated[float, Option(help="Of AdamW.")] = 5e-4,
+    epochs: Annotated[int, Option(help="Number of training passes over the labels.")] = 15,
+    learning_rate: Annotated[float, Option(help="AdamW's learning rate.")] = 5e-4,
     loading: groups.Loading,
     mesh: options.Mesh = None,
     hosts: groups.Hosts,
     common: groups.Common,
 ) -> None:
-    """Train DynTS's importance predictor for a model. The same command again resumes it.
+    """Train the token-importance predictor for --policy dynts. Rerun the command to resume.
 
     Example: kvlab train-dynts --model M --data gsm8k.jsonl --limit 500 --out runs/predictor
     """
