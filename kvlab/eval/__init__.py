@@ -1,1 +1,1 @@
-"""Measurements, plots and reports."""
+"""Evaluations of models (perplexity, recall, reasoning, head diversity) and their reports."""

@@ -1,4 +1,4 @@
-"""`compare`: trains several variants on the same batches, and measures each."""
+"""`compare`: trains attention variants on the same batches, and measures loss, size and speed."""
 
 import dataclasses
 import statistics
@@ -56,11 +56,11 @@ def compare(
     """Trains each variant and writes an HTML report. A rerun skips the runs that finished.
 
     Args:
-        variants: Names, in a list or separated by commas.
+        variants: Attention variants' names, in a list or separated by commas.
         preset: A config, a preset's name, or a YAML file.
         data, steps, batch_size, dtype, settings, mesh, progress: As for `fit`.
         seeds: How many runs of each variant, with seeds counting up from `seed`.
-        out: By default a folder under runs/ that is named by the settings and the data.
+        out: The output folder. By default, one under runs/ named by a hash of settings and data.
     """
     check_count("seeds", seeds)
     names = variants.split(",") if isinstance(variants, str) else variants
@@ -87,12 +87,12 @@ def compare(
     record.write()
     runs = {name: [_on_host(job.run(progress)) for job in jobs[name]] for name in names}
     if record.hardware != _hardware() or not record.speeds.keys() >= runs.keys():
-        # Speeds compare only within one sitting, so one new variant has all timed again.
+        # Timings are comparable only if taken together, so a new variant means timing them all.
         record.hardware = _hardware()
         record.speeds = {}
         with progress_bar("Timing decoding", len(names), progress) as show:
             for name in names:
-                record.speeds[name] = _decode_speed(runs[name][0], corpus)
+                record.speeds[name] = _decode_throughput(runs[name][0], corpus)
                 show(len(record.speeds))
         record.write()
     results = {name: _summarise(runs[name], record.speeds[name]) for name in names}
@@ -102,7 +102,7 @@ def compare(
 
 
 class _Record:
-    """comparison.json: the settings that the folder's runs share, and their decode speeds."""
+    """The file comparison.json, with the settings that all runs share and their decode speeds."""
 
     def __init__(self, out: Path, shared: dict[str, Any]) -> None:
         self.path, self.shared = out / _RECORD, shared
@@ -126,7 +126,7 @@ class _Record:
 
 
 def _on_host(run: Run) -> Run:
-    """Frees the device for the next run."""
+    """Returns the run with its model in host memory, which frees the device for the next run."""
     return dataclasses.replace(run, model=jax.device_get(run.model))
 
 
@@ -134,8 +134,8 @@ def _hardware() -> str:
     return f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
 
 
-def _decode_speed(run: Run, corpus: Corpus) -> float:
-    """Tokens per second over the second half of the context: the best of a few tries."""
+def _decode_throughput(run: Run, corpus: Corpus) -> float:
+    """Returns the best of a few timings of decoding the context's second half, in tokens/s."""
     model = jax.device_put(for_inference(run.model))
     half = max(model.config.context // 2, 2)
     text = next(corpus.validation_batches(_TIMED_ROWS * half, 1)).tokens

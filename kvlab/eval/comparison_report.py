@@ -1,4 +1,4 @@
-"""The comparison as one self-contained HTML page."""
+"""Writes a comparison of attention variants as one self-contained HTML page."""
 
 from collections.abc import Mapping
 
@@ -37,13 +37,14 @@ def write_report(comparison: Comparison, runs: Mapping[str, list[Run]], data: st
 
 
 def _diversity(runs: Mapping[str, list[Run]]) -> str | None:
-    """Of each variant's first seed."""
+    """Returns the head-diversity figure of each variant's first seed, as SVG."""
     models = [analyse_heads(name, seeds[0].model) for name, seeds in runs.items()]
     models = [model for model in models if model.layers]
     return plots.svg(diversity_figure(models)) if models else None
 
 
 def _curves(runs: Mapping[str, list[Run]], unit: str) -> Figure:
+    """Plots each variant's training and validation loss, with a band that spans the seeds."""
     figure, axes = plots.panels(2)
     for ax, key, title in zip(axes, ("loss", "val_loss"), ("Training", "Validation"), strict=True):
         for name, seeds in runs.items():
@@ -59,7 +60,10 @@ def _curves(runs: Mapping[str, list[Run]], unit: str) -> Figure:
 
 
 def _trade_off(comparison: Comparison, context: int, unit: str) -> Figure:
-    """At two lengths, because a linear layer's state pays off only when sequences are long."""
+    """Plots validation loss against decoding memory, at two sequence lengths.
+
+    Linear attention's fixed-size state saves memory only when sequences are long.
+    """
     figure, axes = plots.panels(2)
     for ax, length in zip(axes, (context, 64 * context), strict=True):
         for name, result in comparison.variants.items():
@@ -69,7 +73,7 @@ def _trade_off(comparison: Comparison, context: int, unit: str) -> Figure:
             ax.plot(size, result.val_loss, "o", color=colour, label=name)
         ax.set(
             title=f"A sequence of {length:,} tokens",
-            xlabel="Cache and state (KiB)",
+            xlabel="KV cache and recurrent state (KiB)",
             ylabel=f"Validation loss ({unit})",
         )
         ax.set_xlim(left=0)

@@ -1,4 +1,4 @@
-"""What a comparison finds, and how it is put in words."""
+"""The results of `compare`, and their wording as a table and a note."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ HEADINGS = ("Variant", "Loss", "Parameters", "Cache B/token", "State B", "Decode
 
 @dataclass(frozen=True)
 class VariantResult:
+    """One attention variant's validation loss, size and decode throughput."""
+
     val_loss: float  # nats per token; the mean over seeds
     val_loss_std: float | None  # None with one seed
     val_losses: list[float]
@@ -23,6 +25,8 @@ class VariantResult:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of `compare`: each variant's measurements, and the path of the HTML report."""
+
     variants: dict[str, VariantResult]
     note: str
     hardware: str
@@ -32,7 +36,7 @@ class Comparison:
         return display.framed(self.report)
 
     def rows(self) -> list[tuple[str, ...]]:
-        """The table under `HEADINGS`."""
+        """Returns one formatted table row per variant, in the order of `HEADINGS`."""
         return [
             (
                 name,
@@ -48,6 +52,7 @@ class Comparison:
 
 
 def ranking_note(variants: Mapping[str, VariantResult]) -> str:
+    """Returns a note on whether the best variant's lead exceeds the spread between seeds."""
     best = min(variants, key=lambda name: variants[name].val_loss)
     losses = variants[best].val_losses
     if len(losses) == 1:
@@ -55,5 +60,5 @@ def ranking_note(variants: Mapping[str, VariantResult]) -> str:
     note = f"Losses are the mean ± the standard deviation of {len(losses)} seeds."
     close = [n for n, v in variants.items() if n != best and min(v.val_losses) <= max(losses)]
     if close:
-        return f"{note} {best} has the lowest, but its seeds overlap with {', '.join(close)}."
-    return f"{note} Every seed of {best} is below all others." if len(variants) > 1 else note
+        return f"{note} {best} is lowest, but its range overlaps with {', '.join(close)}."
+    return f"{note} {best} is lowest, with no overlap of seeds." if len(variants) > 1 else note

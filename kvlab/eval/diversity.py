@@ -1,4 +1,8 @@
-"""How different a layer's heads are, by PCA of their query-key forms (arXiv 2601.11471)."""
+"""Measures how much a layer's attention heads differ from each other (arXiv 2601.11471).
+
+Each head is represented by its bilinear form W_Q W_K^T. Principal component analysis (PCA) of these
+forms gives the effective number of distinct heads.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -15,36 +19,47 @@ from kvlab.kernels_pallas.products import einsum
 from kvlab.model.decoder import Decoder
 from kvlab.parallel.hosts import fetch
 
-_ROUNDING = 1e-6  # of float32 cosines: less variance than this, per component, is none
+_ROUNDING = 1e-6  # float32 rounding error: a smaller relative variance counts as zero
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spectrum:
+    """A summary of how variance is distributed over principal components."""
+
     cumulative_variance: list[float]  # the share that the first 1, 2, ... components explain
     effective_rank: float  # the exponential of the shares' entropy; 0 if nothing varies
-    components_90: int  # that reach 90%
+    components_90: int  # the number of components that explain 90% of the variance
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerAnalysis(Spectrum):
-    """Its own fields are those of the centred heads, whose effective rank is at most heads - 1."""
+    """The spectra of one layer's heads, keys and values.
+
+    The inherited fields describe the mean-centred heads, whose effective rank is at most the number
+    of heads minus one.
+    """
 
     layer: int
     uncentred: Spectrum
-    at_init: Spectrum  # centred, for new weights
+    at_init: Spectrum  # of the centred heads with freshly initialised weights
     keys: Spectrum | None = None  # on text, over all KV heads' channels, before RoPE
     values: Spectrum | None = None
 
 
 @dataclass(frozen=True)
 class ModelAnalysis:
+    """The spectra of every softmax attention layer of one model."""
+
     name: str
     attention: str  # the variant of its first softmax layer
-    layers: list[LayerAnalysis]  # the softmax ones
+    layers: list[LayerAnalysis]  # without linear attention layers
 
 
 def spectrum(covariance: np.ndarray, scale: float | None = None) -> Spectrum:
-    """`scale` is what a variance is judged to be nothing against. By default, the mean one."""
+    """Returns the spectrum of a covariance matrix.
+
+    Eigenvalues that are negligible relative to `scale`, by default their mean, count as zero.
+    """
     variances = np.linalg.eigvalsh(covariance)[::-1]
     variances[variances <= _ROUNDING * (scale or abs(variances.mean()))] = 0
     if not variances.any():
@@ -61,16 +76,19 @@ def spectrum(covariance: np.ndarray, scale: float | None = None) -> Spectrum:
 
 
 def analyse_heads(name: str, model: Decoder, seed: int = 0) -> ModelAnalysis:
-    layers, fresh = [], {}
+    """Returns each softmax layer's head diversity, beside that of an untrained layer."""
+    layers, baselines = [], {}
     for index, layer in softmax_layers(model).items():
         cosines = _cosines(_gram(layer))
-        # Layers of the same shapes share a baseline. Making a large one takes seconds.
+        # Layers of the same shapes share a baseline. Initialising a large layer takes seconds.
         kind = (type(layer), *(x.shape for x in jax.tree.leaves(layer)))
-        if kind not in fresh:
-            fresh[kind] = _centred(_cosines(_gram_at_init(type(layer), layer.config, seed)))
+        if kind not in baselines:
+            baselines[kind] = _centred(_cosines(_gram_at_init(type(layer), layer.config, seed)))
         centred, uncentred = _centred(cosines), spectrum(cosines, 1)
         layers.append(
-            LayerAnalysis(**vars(centred), layer=index, uncentred=uncentred, at_init=fresh[kind])
+            LayerAnalysis(
+                **vars(centred), layer=index, uncentred=uncentred, at_init=baselines[kind]
+            )
         )
     variant = model.config.layer_variants[layers[0].layer] if layers else ""
     return ModelAnalysis(name, variant, layers)
@@ -94,7 +112,10 @@ def _gram(layer: SoftmaxAttention) -> Float[Array, "head head"]:
 
 @jax.jit
 def _inner_products(query: Array, key: Array) -> Float[Array, "head head"]:
-    """Of the forms Q K^T, which are never built: <A_i, A_j> = sum of Q_i^T Q_j * K_i^T K_j."""
+    """Returns the inner products of all pairs of heads' forms A = Q K^T, without building them.
+
+    It uses <A_i, A_j> = sum((Q_i^T Q_j) * (K_i^T K_j)).
+    """
     cross = functools.partial(einsum, "wa,whb->hab", dtype=jnp.float32)
 
     def row(head: Array) -> Array:

@@ -1,6 +1,6 @@
-"""A model for EleutherAI's lm-evaluation-harness, under the name `kvlab`.
+"""The `kvlab` back end for EleutherAI's lm-evaluation-harness.
 
-`python -m kvlab.eval.harness` is the harness's own command line, with that name known.
+`python -m kvlab.eval.harness` runs the harness's command line with this back end registered.
 """
 
 import dataclasses
@@ -44,16 +44,16 @@ _CONTINUE_HERE = "\ue000"  # a character that no template or text uses
 
 @register_model("kvlab")
 class KvlabLM(TemplateLM):
-    """Tokenises, truncates and stops as the harness's Hugging Face back end does.
+    """A harness model that tokenises, truncates and stops like the Hugging Face back end.
 
     Args:
         pretrained: A model, or whatever `load` takes.
-        policy: A policy, or a name whose `budget` and other settings follow.
-        max_length: Longer inputs lose their start. By default, what the model is made for.
+        policy: An eviction policy, or its name with `budget` and other settings as keywords.
+        max_length: Longer inputs are truncated on the left. By default, the model's context.
         think_end_token: Only what follows this text or token is a generation's answer.
         enable_thinking: Short for that entry of `chat_template_args`.
         plugin: A module or .py file to import first, or a list of them, as for --plugin.
-        device, max_batch_size, trust_remote_code: The harness passes them, and they do nothing.
+        device, max_batch_size, trust_remote_code: Accepted from the harness, and ignored.
         Others: As for `load` and `generate`.
     """
 
@@ -91,7 +91,7 @@ class KvlabLM(TemplateLM):
         import_plugins([plugin] if isinstance(plugin, str) else plugin)
         arguments = _template_arguments(chat_template_args, enable_thinking)
         self.policy = make_policy(policy, **settings) if isinstance(policy, str) else policy
-        # The harness reads a revision such as 1000 as a number, and scripts pass "main" always.
+        # The harness reads a revision such as 1000 as a number, and scripts often pass "main".
         self._revision = None if revision is None else str(revision)
         source = "A loaded model" if isinstance(pretrained, Decoder) else pretrained
         source = hub.at_revision(source, None if revision == "main" else self._revision)
@@ -107,9 +107,9 @@ class KvlabLM(TemplateLM):
             _AUTOMATIC_BATCH if str(batch_size).startswith("auto") else int(batch_size)
         )
         self.max_length = max_length or self.model.config.position_limit
-        self._words = self.model.require_tokenizer().with_options(add_bos_token, arguments)
+        self._tokenizer = self.model.require_tokenizer().with_options(add_bos_token, arguments)
         self._add_bos, self._think_end = add_bos_token, think_end_token
-        if self._words.template_variables.get("enable_thinking") and think_end_token is None:
+        if self._tokenizer.template_variables.get("enable_thinking") and think_end_token is None:
             logging.getLogger("kvlab").warning(
                 "With enable_thinking and no think_end_token, the thinking is graded as the "
                 "answer. Add think_end_token=</think>."
@@ -122,22 +122,22 @@ class KvlabLM(TemplateLM):
 
     @property
     def eot_token_id(self) -> int | None:
-        return self._words.eos_id
+        return self._tokenizer.eos_id
 
     @property
     def prefix_token_id(self) -> int:
-        start = dict(self._words.special_tokens).get("bos_token")
+        start = dict(self._tokenizer.special_tokens).get("bos_token")
         if (token := self.tok_encode(start, False)[0] if start else self.eot_token_id) is None:
             raise KvlabError("The tokenizer has no bos_token or eos_token to start from. Add one.")
         return token
 
     @property
     def tokenizer_name(self) -> str:
-        return digest(self._words.to_dict())
+        return digest(self._tokenizer.to_dict())
 
     def get_model_info(self) -> dict[str, Any]:
-        """Returns what decides the scores, which the harness records under `config`."""
-        settings = self._words.to_dict()
+        """Returns the settings that affect scores, which the harness records under `config`."""
+        settings = self._tokenizer.to_dict()
         return {
             "model_dtype": self.model.dtype,
             "model_revision": self._revision,
@@ -147,22 +147,22 @@ class KvlabLM(TemplateLM):
             "policy_settings": _policy_settings(self.policy) if self.policy else {},
             "prefill_chunk": self._options["prefill_chunk"],
             "max_length": self.max_length,
-            "add_bos_token": bool(self._words.added_ids[0]),
+            "add_bos_token": bool(self._tokenizer.added_ids[0]),
             "chat_template_args": settings.get("chat_template_args", {}),
         }
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        return self._words.chat_template if chat_template else None
+        return self._tokenizer.chat_template if chat_template else None
 
     def apply_chat_template(
         self, chat_history: chat.Messages, add_generation_prompt: bool = True
     ) -> str:
-        if not (template := self._words.chat_template):
+        if not (template := self._tokenizer.chat_template):
             raise KvlabError("This model has no chat template. Leave out --apply_chat_template.")
-        variables = self._words.template_variables
+        variables = self._tokenizer.template_variables
         if add_generation_prompt:
             return chat.render(template, chat_history, variables)
-        *earlier, last = chat_history  # which the model continues, so its ending is cut off
+        *earlier, last = chat_history  # the model continues the last turn, so cut its end marker
         marked = [*earlier, {**last, "content": last["content"] + _CONTINUE_HERE}]
         return chat.render(template, marked, variables).rpartition(_CONTINUE_HERE)[0]
 
@@ -170,11 +170,11 @@ class KvlabLM(TemplateLM):
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
         if add_special_tokens is None:
-            start = dict(self._words.special_tokens).get("bos_token")
+            start = dict(self._tokenizer.special_tokens).get("bos_token")
             add_special_tokens = not (start and string.startswith(start))
         if add_special_tokens and self._add_bos is not None:  # transformers then adds no EOS
-            return self._words.added_ids[0] + self.tok_encode(string, False)
-        return self._words.encode(string, add_special_tokens).tolist()
+            return self._tokenizer.added_ids[0] + self.tok_encode(string, False)
+        return self._tokenizer.encode(string, add_special_tokens).tolist()
 
     def _loglikelihood_tokens(
         self, requests: Sequence[Any], disable_tqdm: bool = False, decode_all: bool = False
@@ -187,7 +187,7 @@ class KvlabLM(TemplateLM):
                 )
             whole = np.array((context + continuation)[-self.max_length - 1 :])
             start = 1 if decode_all else len(whole) - len(continuation)
-            if self.policy:  # what follows a prompt is predicted before the policy has cut it
+            if self.policy:  # prefill predicts the first token before eviction, so decode it
                 start = max(start - 1, 1)
             return whole[:start], whole[start:]
 
@@ -224,7 +224,7 @@ class KvlabLM(TemplateLM):
             ):
                 owners.append(index)
                 windows.append((None, *utils.make_disjoint_window(window)))
-        # A prompt is read with full attention, which here would let the text pass the policy by.
+        # Prefill uses full attention, so under an eviction policy every token must be decoded.
         found = self._loglikelihood_tokens(windows, disable_tqdm, decode_all=bool(self.policy))
         scores = [score for score, _ in found]
         return np.bincount(np.array(owners, int), scores, len(requests)).tolist()
@@ -252,8 +252,8 @@ class KvlabLM(TemplateLM):
             settings["temperature"] = self.model.config.sampling.temperature or 1.0
         if settings.get("num_beams") == 1:
             del settings["num_beams"]
-        if strangers := settings.keys() - _SAMPLING:
-            raise KvlabError(unknown("generation setting", min(strangers), _SAMPLING))
+        if unsupported := settings.keys() - _SAMPLING:
+            raise KvlabError(unknown("generation setting", min(unsupported), _SAMPLING))
         if new >= self.max_length:
             raise KvlabError(
                 f"max_gen_toks = {new} fills max_length = {self.max_length}. Lower it."
@@ -262,8 +262,8 @@ class KvlabLM(TemplateLM):
         self._warn_of_lengths(len(x) + new for x in whole.values())
         prompts = {index: tokens[new - self.max_length :] for index, tokens in whole.items()}
         # The harness stops at the tokenizer's EOS, whichever the model's configs name.
-        eos = "" if self.eot_token_id is None else self._words.token_text(self.eot_token_id)
-        # Stop strings may well occur in the thinking.
+        eos = "" if self.eot_token_id is None else self._tokenizer.token_text(self.eot_token_id)
+        # Stop strings may occur inside the thinking, so they then apply only to the answer.
         early = [x for x in ([eos] if self._think_end else [*stop, eos]) if x]
 
         def run(batch: list[int]) -> list[str]:
@@ -288,12 +288,12 @@ class KvlabLM(TemplateLM):
         tokens = list(itertools.takewhile(lambda token: token not in stops, output.tokens))
         if isinstance(end, int) and end in tokens:
             tokens = tokens[len(tokens) - tokens[::-1].index(end) :]
-        text = self._words.decode(tokens)
+        text = self._tokenizer.decode(tokens)
         text = text.rpartition(end)[2] if isinstance(end, str) else text
         return text if end is None else text.lstrip()
 
     def _warn_of_lengths(self, needed: Iterable[int]) -> None:
-        """Takes the positions that each request needs before it is cut."""
+        """Warns if untruncated request lengths exceed `max_length` or the model's context."""
         lengths = list(needed)
         if cut := [length - self.max_length for length in lengths if length > self.max_length]:
             logging.getLogger("kvlab").warning(
@@ -306,7 +306,7 @@ class KvlabLM(TemplateLM):
     def _in_batches(
         self, label: str, run: Callable[[list[int]], list[Any]], lengths: dict[int, int], show: bool
     ) -> dict[int, Any]:
-        """The longest go first, so that lack of memory shows at once."""
+        """Runs requests in batches, longest first so that a lack of memory shows early."""
         order = sorted(lengths, key=lambda index: -lengths[index])
         size = self.experts.rows_at_once(self.batch_size) if self.experts else self.batch_size
         results: dict[int, Any] = {}
@@ -319,7 +319,7 @@ class KvlabLM(TemplateLM):
 
 
 def _template_arguments(given: Any, enable_thinking: bool | None) -> Any:
-    """On the harness's command line, a mapping may arrive as JSON text."""
+    """Merges `enable_thinking` into the chat template arguments, which may be JSON text."""
     given = parse_json(given, Path("chat_template_args")) if isinstance(given, str) else given
     if not isinstance(enable_thinking, bool | None):
         raise KvlabError(f"enable_thinking must be True or False, not {enable_thinking!r:.40}.")
@@ -329,7 +329,7 @@ def _template_arguments(given: Any, enable_thinking: bool | None) -> Any:
 
 
 def _policy_settings(policy: Policy) -> dict[str, Any]:
-    """Returns JSON values. A predictor's weights and the like are covered by the hash."""
+    """Returns a policy's scalar settings, and a hash that also covers any predictor's weights."""
     values = {x.name: getattr(policy, x.name) for x in dataclasses.fields(policy)}
     plain = {key: x for key, x in values.items() if isinstance(x, int | float | str | None)}
     return plain | {"hash": digest(policy.identity())}

@@ -1,4 +1,4 @@
-"""`pca`: head diversity from a model's weights, and the spectra of its keys and values on text."""
+"""`pca`: principal component analysis of a model's attention heads, keys and values."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -37,10 +37,13 @@ Model = Decoder | str | Path
 
 @dataclass(frozen=True)
 class Analysis:
+    """The result of `pca`: each model's spectra, and the folder that they were written to."""
+
     models: list[ModelAnalysis]
     out: Path | None
 
     def figures(self) -> dict[str, Figure]:
+        """Returns the head-diversity figure and, if text was read, the key and value spectra."""
         measured = [x for x in self.models if x.layers[0].keys]
         spectra = {"spectra": spectra_figure(measured)} if measured else {}
         return {"diversity": diversity_figure(self.models)} | spectra
@@ -61,14 +64,14 @@ def pca(
     mesh: MeshLike | None = None,
     progress: bool = True,
 ) -> Analysis:
-    """Analyses every softmax layer of one model or of several, which load one at a time.
+    """Measures head diversity, and the spectra of keys and values, in every softmax layer.
 
     Args:
-        model: A dict gives each its name in the figures.
+        model: One model, a list, or a dict from display name to model. They load one at a time.
         data: Text for the spectra of keys and values. By default, Python's standard library.
-        max_tokens: How much of it to read. With 0, or without a tokenizer, there are no spectra.
-        seed: Of the untrained baseline.
-        dtype: Of the models that it loads.
+        max_tokens: Tokens of `data` to read. With 0, or without a tokenizer, there are no spectra.
+        seed: Initialises the untrained baseline.
+        dtype: The dtype in which to load models that are given by name or path.
         out: A folder for pca.json, diversity.png and spectra.png. None writes nothing.
     """
     check_seed(seed)
@@ -107,6 +110,7 @@ def pca(
 
 
 def _named(models: Any) -> list[tuple[str, Model]]:
+    """Returns (display name, model) pairs for one model, a list or a dict."""
     if isinstance(models, Mapping):
         return list(models.items())
     listed = [models] if isinstance(models, Model) else list(models)
@@ -119,6 +123,7 @@ def _named(models: Any) -> list[tuple[str, Model]]:
 def _with_spectra(
     analysis: ModelAnalysis, model: Decoder, source: Source, max_tokens: int, progress: bool
 ) -> ModelAnalysis:
+    """Returns `analysis` with the spectra of each layer's keys and values on the text."""
     context = default_context(model)
     windows = [
         x
@@ -150,7 +155,10 @@ def _with_spectra(
 @jax.jit
 @follows_mesh
 def _moments(model: Decoder, rows: Array, lengths: Array) -> dict[int, dict[str, Array]]:
-    """Sums of outer products of the channels and a constant 1."""
+    """Returns each layer's sums of outer products of its keys, and of its values.
+
+    A constant channel of 1 is appended, so that the last row holds the sums for the mean.
+    """
     real, origin = jnp.arange(rows.shape[1]) < lengths[:, None], jnp.zeros(rows.shape, jnp.int32)
     inputs = model.hidden_states(rows, real.astype(jnp.int32), taps=["inputs"]).taps["inputs"]
 

@@ -1,4 +1,4 @@
-"""The figures of a PCA."""
+"""Draws the figures of `pca`: head diversity, and the spectra of keys and values."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,7 +13,10 @@ _MARKERS = "os^Dv<>"
 
 
 def diversity_figure(models: Sequence[ModelAnalysis]) -> Figure:
-    """The LRKV paper's figure, with each model's untrained curve dotted."""
+    """Plots the heads' cumulative variance in the first, middle and last layer.
+
+    The layout follows the LRKV paper's figure. Each model's untrained baseline is dotted.
+    """
     figure, axes = plots.panels(3, width=4)
     for place, (ax, title) in enumerate(zip(axes, ("First", "Middle", "Last"), strict=True)):
         shown = set()
@@ -34,7 +37,10 @@ def diversity_figure(models: Sequence[ModelAnalysis]) -> Figure:
 
 
 def spectra_figure(models: Sequence[ModelAnalysis]) -> Figure:
-    """The lower a layer stands, the less it loses by compression."""
+    """Plots, by layer, the share of components that explain 90% of key and value variance.
+
+    A layer with a lower share loses less from low-rank compression.
+    """
     figure, axes = plots.panels(2)
     for ax, side in zip(axes, ("keys", "values"), strict=True):
         for model, style in _styled(models):
@@ -49,7 +55,7 @@ def spectra_figure(models: Sequence[ModelAnalysis]) -> Figure:
 
 
 def _styled(models: Sequence[ModelAnalysis]) -> Iterator[tuple[ModelAnalysis, dict[str, Any]]]:
-    """A colour for each variant, and a marker for each of its models."""
+    """Yields each model with its line style: one colour per variant, and one marker per model."""
     colours: list[Any] = []
     for model in models:
         colour = plots.colour(model.name if model.name in HYBRIDS else model.attention)

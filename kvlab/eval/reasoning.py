@@ -1,4 +1,4 @@
-"""`reasoning`: pass@1 on problems with known answers, across policies and budgets."""
+"""`reasoning`: measures pass@1 on problems with known answers, across eviction policies."""
 
 import statistics
 from collections.abc import Sequence
@@ -57,17 +57,17 @@ def reasoning(
     out: str | Path | None = None,
     progress: bool = True,
 ) -> Reasoning:
-    """Answers and grades problems. The same call again goes on where it stopped.
+    """Generates answers to problems and grades them. Calling it again resumes the evaluation.
 
     Args:
-        data: JSONL, JSON, CSV or Parquet files, or "generated:sums". Each is scored apart.
-        policy: One, or several to sweep. None is the full cache.
+        data: JSONL, JSON, CSV or Parquet files, or "generated:sums". Each is scored separately.
+        policy: An eviction policy, or several to sweep. None keeps the full KV cache.
         responses: A JSONL file with a `response` for each row of each file, in order, to grade
             without a model.
-        limit: Takes only each file's first rows.
-        samples: Answers to each problem.
-        instruction: Follows each question. By default it asks for a boxed answer.
-        out: By default a folder under runs/ that is named by the model and the settings.
+        limit: Uses only this many rows from the start of each file.
+        samples: The number of answers sampled for each problem.
+        instruction: Text appended to each question. By default it asks for a boxed answer.
+        out: The output folder. By default, one under runs/ named by a hash of model and settings.
         Others: As for `generate`.
     """
     check_counts(limit=limit, samples=samples, batch_size=batch_size)
@@ -96,7 +96,7 @@ def reasoning(
     model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
     every = [problem for x in sets for problem in x.problems]
     lengths = [*map(len, encode_problems(model, every, raw, progress, "Checking prompts"))]
-    for chosen in policies:  # all before any runs
+    for chosen in policies:  # validate every policy before the first slow run
         budgeted.check_policy(model, chosen, lengths)
         if chosen:
             chosen.begin(model, 1)
@@ -109,7 +109,7 @@ def reasoning(
     identity = {"task": "reasoning", "raw": raw, **model_identity(model)}
     identity |= options
     offloading = ""
-    if experts:  # they change no answer, but they are what the speed and the traffic measure
+    if experts:  # offloading changes no answer, but the stored speed and traffic depend on it
         weights = experts.predictor and checksums(named_arrays(experts.predictor))
         offloading = f"-experts-{files.digest([expert_slots, repr(experts.pool.policy), weights])}"
         options |= {"expert_slots": expert_slots, "expert_policy": experts.pool.policy}
@@ -165,6 +165,7 @@ def _score(name: str, problems: list[Problem], correct: list[bool], **rest: Any)
 
 
 def _grade(name: str, problems: list[Problem], responses: list[str], progress: bool) -> Score:
+    """Scores responses that were supplied, rather than generated."""
     correct = list(grade_responses(problems, responses, progress).values())
     return _score(name, problems, correct, policy="given", budget=None)
 
@@ -172,6 +173,7 @@ def _grade(name: str, problems: list[Problem], responses: list[str], progress: b
 def _summarise(
     name: str, problems: list[Problem], policy: Policy | None, answers: list[Answer]
 ) -> Score:
+    """Returns the accuracy, peak cache length and throughput of one policy's answers."""
     timed = [answer for answer in answers if answer["batch_tokens_per_s"]]
     decoded = [len(answer["tokens"]) - 1 for answer in timed]
     seconds = sum(n / x["batch_tokens_per_s"] for n, x in zip(decoded, timed, strict=True))

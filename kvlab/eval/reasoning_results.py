@@ -1,4 +1,4 @@
-"""What a reasoning evaluation finds."""
+"""The results of `reasoning`, with their confidence intervals and table rows."""
 
 import math
 from collections.abc import Sequence
@@ -22,21 +22,23 @@ HEADINGS = (
 
 @dataclass(frozen=True)
 class Score:
+    """The accuracy and decoding cost of one eviction policy and budget on one set of problems."""
+
     data: str
     policy: str
     budget: int | None
     accuracy: float  # pass@1: the mean over problems and samples
     interval: tuple[float, float]
-    problems: int  # that were scored
-    without_gold: int
+    problems: int  # the number that were scored
+    without_gold: int  # rows left unscored for lack of a gold answer
     unfinished: int = 0  # answers that ran out of tokens
-    answers_evicted: int = 0
+    answers_evicted: int = 0  # answers that lost some of their own tokens to eviction
     peak_cache_tokens: int | None = None
     decode_tokens_per_s: float | None = None
     example: Any = field(default=None, repr=False)  # (the policy, its first answer)
 
     def row(self) -> tuple[str, ...]:
-        """Under `HEADINGS`."""
+        """Returns the formatted table row, in the order of `HEADINGS`."""
         sizes = (self.budget, self.problems, self.peak_cache_tokens, self.decode_tokens_per_s)
         budget, *rest = ("" if x is None else f"{x:,.0f}" for x in sizes)
         interval = "{:.1f}-{:.1f}".format(*(100 * x for x in self.interval))
@@ -45,6 +47,8 @@ class Score:
 
 @dataclass(frozen=True)
 class Reasoning:
+    """The result of `reasoning`: a score for each set of problems and each policy."""
+
     accuracy: float  # of the first of `scores`
     problems: int
     scores: list[Score]
@@ -57,6 +61,7 @@ class Reasoning:
         return display.table((score.row() for score in self.scores), HEADINGS)
 
     def notes(self) -> list[str]:
+        """Returns warnings about unscored rows, and about truncated or partly evicted answers."""
         counts = {
             "without_gold": "rows have no gold answer, and were not scored",
             "unfinished": "answers ran out of tokens",
@@ -71,7 +76,10 @@ class Reasoning:
 
 
 def wilson_interval(correct: Sequence[bool], problems: int) -> tuple[float, float]:
-    """At 95%. Samples of one problem count as one observation, which errs on the wide side."""
+    """Returns the 95% Wilson score interval of the accuracy.
+
+    All samples of one problem count as one observation, which makes the interval conservative.
+    """
     mean, spread = sum(correct) / len(correct), 1.959964**2 / problems
     half = math.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
     low, high = ((mean + spread / 2 + sign * half) / (1 + spread) for sign in (-1, 1))

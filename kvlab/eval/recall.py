@@ -1,4 +1,4 @@
-"""`recall`: accuracy by length, on generated tasks."""
+"""`recall`: measures in-context recall against sequence length, on synthetic tasks."""
 
 import bisect
 import functools
@@ -36,6 +36,8 @@ _TOKENS_PER_REFERENCE = 16
 
 @dataclass(frozen=True)
 class Recall(display.Shown):
+    """The result of `recall`: accuracy and its standard error at each sequence length."""
+
     task: str
     accuracy: dict[int, float]  # by length: the mean share of an example's answers that are right
     standard_error: dict[int, float | None]  # over the examples
@@ -60,13 +62,13 @@ def recall(
     mesh: MeshLike | None = None,
     progress: bool = True,
 ) -> Recall:
-    """Scores `samples` new examples at each length. Every model and policy gets the same ones.
+    """Measures accuracy on `samples` examples per length, the same for every model and policy.
 
     Args:
         task: "mqar", "palindrome" or "stack", for a model trained on "generated:TASK". Or, for one
             that reads text, "needle", "needle-multikey", "needle-multivalue", "needle-multiquery",
             "variable-tracking", "common-words" or "frequent-words".
-        lengths: In tokens, with the answer.
+        lengths: Sequence lengths in tokens, including the answer.
         Others: As for `generate`. Decoding is greedy.
     """
     if task not in (known := token_tasks.TASKS.keys() | ruler.TASKS.keys()):
@@ -82,38 +84,40 @@ def recall(
     warn_past_context(model, max(lengths))
     size = experts.rows_at_once(batch_size) if experts else batch_size
 
-    def pose(length: int, index: int) -> tuple[np.ndarray, Any]:
+    def make_example(length: int, index: int) -> tuple[np.ndarray, Any]:
         rng = functools.partial(token_tasks.random_for, "test", seed, length, index)
         if task in ruler.TASKS:
-            return _fitted(model, task, rng, length, raw)
+            return _question_of_length(model, task, rng, length, raw)
         example = token_tasks.TASKS[task](rng(), length, model.config.vocab_size)
         first = example.answers.argmax() - 1  # so that every answer comes from a decode step
         return example.tokens[:first], token_tasks.Example(*(x[first:] for x in example))
 
-    def score(prompts: Sequence[np.ndarray], posed: Sequence[Any]) -> list[float]:
+    def score(prompts: Sequence[np.ndarray], expected: Sequence[Any]) -> list[float]:
         if task in token_tasks.TASKS:
             found = score_continuations(
-                model, prompts, [x.tokens for x in posed], policy, experts, prefill_chunk
+                model, prompts, [x.tokens for x in expected], policy, experts, prefill_chunk
             )
-            return [float(x.is_greedy[y.answers].mean()) for x, y in zip(found, posed, strict=True)]
+            return [
+                float(x.is_greedy[y.answers].mean()) for x, y in zip(found, expected, strict=True)
+            ]
         result = generate(
             model,
             prompts,
             policy=policy,
-            max_new_tokens=_answer_tokens(posed[0]),
+            max_new_tokens=_answer_tokens(expected[0]),
             temperature=0,
-            repetition_penalty=1,  # it would punish the very copying that is asked for
+            repetition_penalty=1,  # a penalty would discourage the copying that the task needs
             batch_size=batch_size,
             prefill_chunk=prefill_chunk,
             expert_slots=experts,  # type: ignore[arg-type]
         )
-        return [x.score(y.text or "") for x, y in zip(posed, result.outputs, strict=True)]
+        return [x.score(y.text or "") for x, y in zip(expected, result.outputs, strict=True)]
 
     examples: dict[int, list[Any]] = {length: [] for length in lengths}
-    fits_text = task in ruler.TASKS  # which tokenises each prompt many times
+    fits_text = task in ruler.TASKS  # slow, since it tokenises each prompt many times
     with progress_bar("Writing prompts", len(lengths) * samples, progress and fits_text) as show:
         for done, (length, index) in enumerate(itertools.product(lengths, range(samples)), 1):
-            examples[length].append(pose(length, index))
+            examples[length].append(make_example(length, index))
             show(done)
     budgeted.check_policy(model, policy, (len(x) for rows in examples.values() for x, _ in rows))
     scores: dict[int, list[float]] = {length: [] for length in lengths}
@@ -135,22 +139,22 @@ def _answer_tokens(question: ruler.Question) -> int:
     return _TOKENS_PER_REFERENCE * len(question.references)
 
 
-def _fitted(
+def _question_of_length(
     model: Decoder, task: str, rng: Callable[[], np.random.Generator], length: int, raw: bool
 ) -> tuple[np.ndarray, ruler.Question]:
-    """With as much filler as leaves room for the answer."""
+    """Returns a prompt and its question, with as much filler as fits `length` with the answer."""
 
-    def pose(size: int) -> tuple[np.ndarray, ruler.Question]:
+    def make_example(size: int) -> tuple[np.ndarray, ruler.Question]:
         question, tokenizer = ruler.TASKS[task](rng(), size), model.require_tokenizer()
         in_turns = tokenizer.chat_template and not raw
         opening = tokenizer.encode(question.opening if in_turns else f"\n{question.opening}", False)
         return np.concatenate([tokenize(model, question.prompt, raw), opening]), question
 
     def needed(size: int) -> int:
-        tokens, question = pose(size)
+        tokens, question = make_example(size)
         return len(tokens) + _answer_tokens(question)
 
     if needed(0) > length:
         raise KvlabError(f"{task} needs about {needed(0)} tokens here. Give longer --lengths.")
-    # Lengths need not rise with the size, but the search ends just past one that fits.
-    return pose(max(bisect.bisect(range(length), length, key=needed) - 1, 0))
+    # Length is not monotonic in the filler's size, but bisection ends just past a size that fits.
+    return make_example(max(bisect.bisect(range(length), length, key=needed) - 1, 0))

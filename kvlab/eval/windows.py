@@ -1,4 +1,4 @@
-"""Windows of text as batches."""
+"""Chooses the length of evaluation windows, and batches them."""
 
 import itertools
 import logging
@@ -34,7 +34,10 @@ def warn_past_context(model: Decoder, length: int) -> None:
 def window_batches(
     windows: list[np.ndarray], context: int, batch_size: int | None, shards: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Short windows go together, in a few shapes."""
+    """Yields padded batches of token windows, each with its rows' true lengths.
+
+    Windows are bucketed by length into powers of two, so that few shapes are compiled.
+    """
 
     def width(window: np.ndarray) -> int:
         return min(power_of_two(len(window), at_least=64), context)

@@ -44,7 +44,7 @@ def test_each_scored_target_follows_from_its_own_example(task):
 @pytest.mark.parametrize("task", ruler.TASKS)
 def test_a_text_task_fills_its_length_and_holds_its_answer(model, task):
     rng = lambda: np.random.default_rng(3)  # noqa: E731
-    tokens, question = evaluation._fitted(model, task, rng, 1500, raw=False)
+    tokens, question = evaluation._question_of_length(model, task, rng, 1500, raw=False)
     assert 1460 < len(tokens) + 16 * len(question.references) <= 1500
     _, text, asked = question.prompt.split("\n")
     if task.startswith("needle"):
@@ -113,7 +113,9 @@ def test_what_cannot_be_posed_is_refused(model, task, length, message):
 
 def test_a_question_is_fitted_to_learned_positions():
     model = kvlab.build(kvlab.preset("tiny", num_layers=1, positions="learned", max_positions=256))
-    tokens, _ = evaluation._fitted(model, "needle", np.random.default_rng, 256, raw=False)
+    tokens, _ = evaluation._question_of_length(
+        model, "needle", np.random.default_rng, 256, raw=False
+    )
     assert 200 < len(tokens) <= 240
 
 
