@@ -31,6 +31,7 @@ from kvlab.model.building import for_inference
 from kvlab.model.size import model_size
 from kvlab.parallel.mesh import MeshLike
 from kvlab.report.progress import progress_bar
+from kvlab.train.ambient_mesh import defaults_to_ambient_mesh
 from kvlab.train.tasks.language_model import DEFAULT_SETTINGS, Job, Run, identity, training_mesh
 
 FORMAT_VERSION = 1
@@ -38,6 +39,7 @@ _RECORD = "comparison.json"
 _TIMED_ROWS, _TIMINGS = 8, 5
 
 
+@defaults_to_ambient_mesh
 def compare(
     variants: str | Sequence[str] = DEFAULT_VARIANTS,
     *,

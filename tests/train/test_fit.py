@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -146,3 +147,14 @@ def test_training_flops_by_hand():
     model = abstract_model(trainable_config(moe={"num_experts": 8, "top_k": 2, "width": 5}))
     weights = 257 * 32 + 4 * 32 * 16 + 32 * 8 + 2 * 3 * 32 * 5
     assert training_flops(model) == 6 * weights + 3 * 2 * (16 + 16) * 16 / 2
+
+
+def test_fit_and_compare_train_on_the_mesh_that_is_set(data, finished, tmp_path):
+    mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        run = kvlab.fit(CONFIG, data)
+        comparison = kvlab.compare(CONFIG.attention, preset=CONFIG, data=data, out=tmp_path)
+        assert jax.sharding.get_mesh() == mesh
+    assert run.model.embedding[...].sharding.mesh.axis_names == ("data",)
+    assert run.val_loss == pytest.approx(finished.val_loss, rel=1e-5)
+    assert comparison.variants[CONFIG.attention].val_loss == run.val_loss

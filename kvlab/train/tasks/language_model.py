@@ -36,6 +36,7 @@ from kvlab.parallel import hosts
 from kvlab.parallel.mesh import MeshLike
 from kvlab.parallel.sharding import batch_shards, weight_shardings
 from kvlab.report import display, plots
+from kvlab.train.ambient_mesh import defaults_to_ambient_mesh
 from kvlab.train.log import Metrics
 from kvlab.train.loop import Task, Trainer
 from kvlab.train.tasks.pretrained import Pretrained
@@ -77,6 +78,7 @@ class Run(display.Shown):
         return plots.img(figure)
 
 
+@defaults_to_ambient_mesh
 def fit(
     config: Config | str | Path | None = None,
     data: Locations | None = None,
@@ -112,7 +114,8 @@ def fit(
         settings: Changes any others, such as `{"lrkv.key_rank": 4}`.
         seed: Of the weights and of the order of the batches.
         out: The folder for checkpoints and metrics, which may be in gs://. None saves nothing.
-        mesh: Such as "data=2,fsdp=4". By default, FSDP over all devices.
+        mesh: Such as "data=2,fsdp=4". By default, the mesh set by `jax.set_mesh`, or else FSDP
+            over all devices.
         wandb: A Weights & Biases project to log to.
         progress: Whether to show progress on standard error.
     """
