@@ -1,4 +1,4 @@
-"""Feeding tokens to a model whose cache a policy keeps within a budget."""
+"""Prefill and decode steps that keep the KV cache within an eviction policy's budget."""
 
 import functools
 from collections.abc import Callable
@@ -22,7 +22,10 @@ Forward = Callable[..., Pass]  # `Decoder.hidden_states`, or what stands in for 
 
 
 class BudgetedCache(NamedTuple):
-    """A cache, with all that its policy knows. Without a policy, only `cache` is in use."""
+    """Decoding state: the KV cache, and the per-token statistics that the eviction policy uses.
+
+    Without a policy, only `cache` is in use.
+    """
 
     cache: Cache
     stats: dict[int, SlotStats]  # by layer
@@ -60,7 +63,7 @@ def check_policy(model: Decoder, policy: Policy | None, prompt_lengths: Any) -> 
 def begin(
     model: Decoder, memory: Any, prompt_length: Array, policy: Policy | None, capacity: int
 ) -> BudgetedCache:
-    """`memory` is from `policy.begin`."""
+    """Allocates empty decoding state. `memory` is the policy's own state, from `policy.begin`."""
     batch, layers = len(prompt_length), softmax_layers(model).items()
     empty = {i: SlotStats.empty(x, policy, batch, capacity) for i, x in layers} if policy else {}
     cache = model.init_cache(batch, capacity)
@@ -79,7 +82,7 @@ def read_with(
     policy: Policy | None,
     first: bool,
 ) -> tuple[Float[Array, "batch vocab"], BudgetedCache]:
-    """Feeds a piece of the prompts, padded on the right, and then cuts to the budget."""
+    """Prefills one right-padded chunk of the prompts, then evicts down to the budget."""
     logits, kept = _feed(forward, model, kept, tokens, real, policy, True, first)
     if policy is not None:
         kept = _evict_if_full(model, kept, jnp.ones(len(tokens), bool), policy, False)
@@ -96,7 +99,7 @@ def read(
 @functools.partial(jax.jit, static_argnums=1)
 @follows_mesh
 def shrink(kept: BudgetedCache, capacity: int) -> BudgetedCache:
-    """Frees the room that reading the prompts took."""
+    """Cuts the KV cache to `capacity` slots, freeing the extra slots that prefill needed."""
     layers = [x.first(capacity) if i in kept.stats else x for i, x in enumerate(kept.cache.layers)]
     cut = {i: replace(x, per_slot=x.per_slot.first(capacity)) for i, x in kept.stats.items()}
     return kept._replace(cache=replace(kept.cache, layers=tuple(layers)), stats=cut)
@@ -111,7 +114,7 @@ def step(
     policy: Policy | None,
     forward: Forward = Decoder.hidden_states,
 ) -> tuple[Float[Array, "batch vocab"], BudgetedCache]:
-    """Makes room in the running rows, and feeds each its token."""
+    """Runs one decode step, after evicting from the running rows that are at their budget."""
     if policy is not None:
         only_one = policy.at_once == 1 and "queries" not in policy.needs
         kept = _evict_if_full(model, kept, running, policy, only_one)
@@ -122,7 +125,7 @@ def step(
 
 
 def filled(model: Decoder, kept: BudgetedCache) -> Array:
-    """The most slots in use in any row."""
+    """Returns the largest number of KV cache slots in use in any row."""
     layer = min(softmax_layers(model), default=None)
     return jnp.zeros((), int) if layer is None else kept.cache.layers[layer].lengths.max()
 
@@ -137,7 +140,7 @@ def _feed(
     in_prompt: bool,
     cache_is_empty: bool,
 ) -> tuple[Array, BudgetedCache]:
-    """Returns the logits after each row's last token."""
+    """Runs the model, updates the eviction statistics, and returns each row's last logits."""
     ids, taps = real.astype(jnp.int32), set[str]()
     if policy is not None:
         taps = {"mass", "queries"} & policy.needs | ({"inputs"} if policy.moves_sinks else set())
@@ -152,7 +155,7 @@ def _feed(
     return _last_logits(model, hidden, context), kept._replace(cache=cache)
 
 
-# These three are compiled by themselves when the host drives the layers.
+# The next three are jitted separately, because expert offloading calls them outside any jit.
 
 
 @jax.jit
@@ -173,6 +176,7 @@ def _note(
     policy: Policy,
     in_prompt: bool,
 ) -> tuple[dict[int, SlotStats], Any]:
+    """Records the new tokens in each layer's eviction statistics and in the policy's state."""
     rating, memory = policy.rate(memory, hidden, tokens, in_prompt)
     updated = {
         index: layer_stats.record(

@@ -1,4 +1,4 @@
-"""`generate`: batches prompts, drives the compiled loop, and measures it."""
+"""Text generation: batches prompts, runs the decode loop, and measures memory and throughput."""
 
 import dataclasses
 import time
@@ -41,17 +41,19 @@ _SHOWN = 8  # outputs, in a notebook
 
 @dataclass(frozen=True)
 class Generation:
+    """The result of `generate`: one output per prompt, the KV cache's size and the throughput."""
+
     outputs: list[Output]
     peak_cache_tokens: int  # the most filled slots in any row and layer, in decoding
-    peak_cache_bytes: int  # that decoding allocated for a whole batch
-    prefill_cache_bytes: int  # that reading the prompts did
+    peak_cache_bytes: int  # KV cache allocated for a whole batch during decoding
+    prefill_cache_bytes: int  # KV cache allocated during prefill
     decode_tokens_per_s: float | None  # without prefill and compiling; None if no step ran
     experts: Traffic | None = None  # with `expert_slots`
     prompt_tokens: Sequence[np.ndarray] = field(default=(), repr=False, compare=False)
     tokenizer: Tokenizer | None = field(default=None, repr=False, compare=False)
 
     def _repr_html_(self) -> str:
-        """Under a policy, it shades each token by the share of layers and heads that kept it."""
+        """Renders the outputs, shading each token by the share of layers and heads that kept it."""
         text_of: Any = self.tokenizer.token_text if self.tokenizer else "{} ".format
         parts = []
         for prompt, output in zip(self.prompt_tokens[:_SHOWN], self.outputs, strict=False):
@@ -89,11 +91,11 @@ def generate(
     on_text: Callable[[int, str], None] | None = None,
     progress: bool = False,
 ) -> Generation:
-    """Continues each prompt.
+    """Generates a continuation of each prompt.
 
     Args:
         prompts: Texts, lists of chat messages or lists of token ids, of any lengths.
-        policy: Keeps the cache within a budget, such as `kvlab.H2O(budget=256)`.
+        policy: A KV cache eviction policy, such as `kvlab.H2O(budget=256)`.
         raw: Continues texts as they are, even if the model has a chat template.
         temperature, top_k, top_p, repetition_penalty: By default those of `config.sampling`.
             Temperature 0 is greedy. Giving top_k or top_p to a greedy model samples at 1.
@@ -102,10 +104,10 @@ def generate(
         seed, streams: A prompt's random numbers depend only on the seed and its stream, which
             is by default its place in the list.
         batch_size: How many prompts decode together. By default, all.
-        prefill_chunk: Reads prompts this many tokens at a time, which bounds prefill's memory.
-            A policy then evicts between the pieces.
-        expert_slots: Keeps the experts on the host, and this many a layer on the device.
-        expert_policy: Which those are, such as "lru" or "expertflow". It never changes a token.
+        prefill_chunk: Prefills this many tokens at a time, which bounds prefill's memory.
+            A policy then evicts between chunks.
+        expert_slots: Offloads the experts to the host, and caches this many per layer on device.
+        expert_policy: Chooses the cached experts, such as "lru". It never changes the output.
         route_predictor: For "expertflow": the folder that `train_routes` wrote.
         mesh: Such as "tensor=4". By default, wherever the model is.
         on_text: Called with a prompt's index and each new piece of its text.
@@ -194,7 +196,7 @@ def _kept_shares(kept: BudgetedCache) -> list[list[float]]:
 
 @dataclass
 class _Job:
-    """One call's settings, and its measurements over all batches."""
+    """The settings of one `generate` call, and its measurements over all batches."""
 
     model: Decoder
     policy: Policy | None
@@ -246,7 +248,7 @@ class _Job:
         ]
 
     def _start(self, prompts: list[np.ndarray], first: int) -> Decoding:
-        """Prefills, chooses the first tokens, and compiles the loop."""
+        """Prefills the prompts, samples the first tokens, and compiles the decode loop."""
         batch, new = len(prompts), round_up(self.max_new_tokens, 32)
         logits, kept, reading = read_prompts(
             self.model, prompts, new, self.prefill_chunk, self.policy, self.experts

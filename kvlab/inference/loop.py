@@ -17,13 +17,13 @@ from kvlab.retention import Policy
 
 
 class Decoding(NamedTuple):
-    """A batch between two steps. Each row's newest token is not in the cache yet."""
+    """A batch's state between decode steps. Each row's newest token is not in the KV cache yet."""
 
     kept: BudgetedCache
     tokens: Int[Array, "batch new"]
     counts: Int[Array, " batch"]
     running: Bool[Array, " batch"]
-    finite: Bool[Array, ""]  # whether all logits so far were
+    finite: Bool[Array, ""]  # whether all logits so far were finite
     keys: Key[Array, " batch"]
     seen: Bool[Array, "batch vocab"] | None
 
@@ -56,7 +56,7 @@ def halt(state: Decoding, stopped: Bool[Array, " batch"]) -> Decoding:
 
 
 def _readable(state: Decoding) -> Decoding:
-    """On a mesh, every process gets all but the cache and its stats."""
+    """Replicates all state but the KV cache and its statistics, so every process can read it."""
     small = state._replace(kept=state.kept._replace(cache=None, stats={}))  # type: ignore[arg-type]
     small = jax.tree.map(lambda x: constrain(x, ""), small)
     large = {"cache": state.kept.cache.constrained(), "stats": state.kept.stats}
@@ -68,7 +68,7 @@ def _readable(state: Decoding) -> Decoding:
 def decode_until(
     model: Decoder, state: Decoding, count: int, config: SamplingConfig, policy: Policy | None
 ) -> Decoding:
-    """Decodes until each row has `count` new tokens or has stopped. Any count compiles once."""
+    """Decodes until each row has `count` new tokens or stops. A new count does not recompile."""
     step = functools.partial(advance, model, config=config, policy=policy)
     return _readable(jax.lax.while_loop(functools.partial(unfinished, count=count), step, state))
 

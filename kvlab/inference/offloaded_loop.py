@@ -18,7 +18,7 @@ def decode_offloaded(
     policy: Policy | None,
     experts: ExpertCache,
 ) -> Decoding:
-    """Decodes as `loop.decode_until` does, where a count of 0 only compiles."""
+    """Decodes like `loop.decode_until`, with offloaded experts. A count of 0 only compiles."""
     if count == 0:
         # A step with no running row leaves the KV cache as it is, but changes these.
         running, seen, memory = jax.tree.map(

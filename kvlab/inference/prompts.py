@@ -1,4 +1,4 @@
-"""Prompts as token ids, read into a cache."""
+"""Tokenises prompts, and prefills them into a KV cache."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -23,6 +23,7 @@ Prompt = str | chat.Messages | Sequence[int] | np.ndarray
 
 
 def encode(model: Decoder, prompt: Prompt, raw: bool, answer_prefix: str = "") -> np.ndarray:
+    """Returns a prompt's validated token ids, whether it is text, chat messages or ids."""
     is_chat = isinstance(prompt, list | tuple) and any(isinstance(x, Mapping) for x in prompt)
     is_text = is_chat or isinstance(prompt, str)
     tokens = tokenize(model, prompt, raw, answer_prefix) if is_text else prompt
@@ -36,9 +37,9 @@ def encode(model: Decoder, prompt: Prompt, raw: bool, answer_prefix: str = "") -
 
 
 def tokenize(model: Decoder, prompt: Any, raw: bool, answer_prefix: str = "") -> np.ndarray:
-    """Text is a user's turn if the model has a chat template.
+    """Tokenises text or messages. With a chat template, plain text becomes a user's turn.
 
-    Its ending `answer_prefix` moves to the start of the assistant's turn.
+    If the text ends in `answer_prefix`, that ending moves to the start of the assistant's turn.
     """
     tokenizer = model.require_tokenizer()
     template = None if raw else tokenizer.chat_template
@@ -54,13 +55,16 @@ def tokenize(model: Decoder, prompt: Any, raw: bool, answer_prefix: str = "") ->
 
 
 def bucket(length: int) -> int:
-    """One of few lengths, so that compiling is bounded. Past 128 it adds under a quarter."""
+    """Rounds a length up to one of a few sizes, to limit recompilation.
+
+    Above 128 tokens, the padding adds less than a quarter.
+    """
     size = power_of_two(length, at_least=32)
     return size if size <= 128 else round_up(length, size // 8)
 
 
 def padded(rows: Sequence[np.ndarray], width: int) -> tuple[np.ndarray, np.ndarray]:
-    """On the right. Also returns which tokens are real."""
+    """Right-pads the rows to `width`, and returns them with a mask of the real tokens."""
     real = np.arange(width) < np.array([len(row) for row in rows])[:, None]
     tokens = np.zeros(real.shape, np.int32)
     tokens[real] = np.concatenate(rows)
@@ -70,7 +74,7 @@ def padded(rows: Sequence[np.ndarray], width: int) -> tuple[np.ndarray, np.ndarr
 class Prefilled(NamedTuple):
     logits: Float[Array, "batch vocab"]
     kept: BudgetedCache
-    peak_bytes: int  # of the cache while it read the prompts
+    peak_bytes: int  # of the KV cache during prefill
 
 
 def read_prompts(
@@ -81,9 +85,10 @@ def read_prompts(
     policy: Policy | None,
     forward: Forward | None = None,
 ) -> Prefilled:
-    """Fills a cache that can take `room` more tokens, `chunk` at a time or else all at once.
+    """Prefills the prompts into a new KV cache with capacity for `room` more tokens.
 
-    With a `forward` of its own, the host drives the layers.
+    Prefill takes `chunk` tokens at a time, or else all at once. Expert offloading passes its own
+    `forward`, which runs the layers one by one from the host.
     """
     read: Any = functools.partial(budgeted.read_with, forward) if forward else budgeted.read
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)

@@ -1,4 +1,4 @@
-"""`record_routes`: generates, and writes down where every token went."""
+"""Records route traces: which experts the routers chose for every token of a generation."""
 
 import itertools
 from collections.abc import Sequence
@@ -44,12 +44,12 @@ def record_routes(
     progress: bool = True,
     **options: Any,
 ) -> Recording:
-    """Continues each prompt, and reads the whole text again for its routes.
+    """Generates from each prompt, then runs the whole text again to record its expert routes.
 
     Args:
         out: A new file, for `replay_routes` and `train_routes`.
         route_predictor: Its predictions go into the trace, so that expertflow can be replayed.
-        Others: As for `generate`, but with the full attention cache.
+        Others: As for `generate`, but with the full KV cache.
     """
     path = None if out is None else files.as_path(out)
     if path:
@@ -57,7 +57,7 @@ def record_routes(
         if path.exists():
             raise KvlabError(f"{path} exists. Choose another --out, or delete it.")
     if options.get("policy"):
-        raise KvlabError("Routes are recorded with the full attention cache. Leave the policy out.")
+        raise KvlabError("Routes are recorded with the full KV cache. Leave the policy out.")
     model, experts = with_expert_cache(model, None, expert_slots, None, None)
     mixtures(model)
     predictor = None if route_predictor is None else predictor_for(model, route_predictor)
@@ -120,6 +120,8 @@ def _taps(model: Decoder, row: jax.Array, ids: jax.Array) -> dict[str, dict[int,
 def with_predictions(
     trace: Trace, model: Decoder, predictor: RoutePredictor, progress: bool = False
 ) -> Trace:
+    """Returns the trace with the route predictor's probabilities added to each sequence."""
+
     def chances(tokens: np.ndarray) -> np.ndarray:
         row = np.pad(tokens, (WINDOW - 1, bucket(len(tokens)) - len(tokens)), constant_values=-1)
         return np.asarray(predict(predictor, model.embedding[...], row[None]))[0, : len(tokens)]

@@ -1,4 +1,4 @@
-"""From logits to a token: repetition penalty, temperature, top-k and top-p, in that order."""
+"""Token sampling: repetition penalty, temperature, top-k and top-p, applied in that order."""
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ def sample(
     seen: Bool[Array, "batch vocab"] | None,
     config: SamplingConfig,
 ) -> Int[Array, " batch"]:
-    """`seen` marks the tokens that the repetition penalty applies to."""
+    """Samples one token per row. `seen` marks the tokens that the repetition penalty applies to."""
     if seen is not None:
         penalty = config.repetition_penalty
         logits = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
@@ -34,7 +34,7 @@ def sample(
 
 
 def nucleus(probabilities: Logits, top_p: float) -> Bool[Array, "batch vocab"]:
-    """The fewest likeliest tokens that hold `top_p`, and any that tie with the last of them.
+    """Returns the top-p mask: the smallest set of tokens with mass `top_p`, plus any ties.
 
     Finds the threshold bit by bit, which is exact and much cheaper than sorting a vocabulary.
     """

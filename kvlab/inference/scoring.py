@@ -1,4 +1,4 @@
-"""Teacher forcing: how likely each given token is, after those before it."""
+"""Teacher-forced scoring: the log-probability of each given token after those before it."""
 
 import functools
 from collections.abc import Sequence
@@ -29,7 +29,10 @@ def score_continuations(
     experts: ExpertCache | None,
     prefill_chunk: int | None = None,
 ) -> list[TokenScores]:
-    """For one batch. Under a policy it decodes, so that each token sees only what was kept."""
+    """Scores each token of one batch of continuations, given their prompts.
+
+    Under an eviction policy it decodes step by step, so each token sees only what was retained.
+    """
     counts = np.array([len(x) for x in continuations], np.int32)
     targets, _ = padded(continuations, bucket(int(counts.max())))
     fed = [np.concatenate([x, y[:-1]]) for x, y in zip(prompts, continuations, strict=True)]
@@ -60,7 +63,10 @@ def decoded(
     policy: Policy | None,
     experts: ExpertCache | None,
 ) -> TokenScores:
-    """`logits` follow what `kept` holds. Past a row's count of targets, the result is 0."""
+    """Scores `targets` by teacher-forced decoding, starting from prefill's `logits` and cache.
+
+    Past a row's count of targets, the result is 0.
+    """
     if experts is None:
         return _compiled(model, logits, kept, targets, counts, policy)
     carry = (_nothing(targets), logits, kept)

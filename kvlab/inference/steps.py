@@ -19,7 +19,7 @@ Step = tuple[Float[Array, "batch vocab"], Cache]
 
 
 def prefill(model: Decoder, tokens: Rows, cache: Cache, segment_ids: Rows | None = None) -> Step:
-    """Reads a prompt, or its next piece, and returns the logits after each row's last token.
+    """Prefills a prompt, or its next chunk, and returns each row's last logits and the cache.
 
     The cache comes from `model.init_cache(batch, capacity)`. It is donated: use the returned one.
     Segment 0 marks padding, on either side.
@@ -57,7 +57,7 @@ def extend(
     segment_ids: Rows | None = None,
     cache_is_empty: bool = False,
 ) -> Step:
-    """`prefill` without its checks. A row that outgrows the cache gets NaN."""
+    """Runs `prefill` without its checks. A row that overflows the KV cache gets NaN logits."""
     hidden, updated, _ = model.hidden_states(
         tokens, segment_ids, cache=cache, cache_is_empty=cache_is_empty
     )

@@ -1,4 +1,4 @@
-"""Turns a row's tokens into text as they come, and watches it for stop strings."""
+"""Turns a row's generated tokens into text as they arrive, and detects stop strings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,6 +12,8 @@ from kvlab.inference.detokenizer import Detokenizer
 
 @dataclass(frozen=True)
 class Output:
+    """The continuation generated for one prompt."""
+
     text: str | None  # None without a tokenizer; it ends before a stop token or string
     tokens: list[int]  # the new ones, with the one that stopped the row
     finish_reason: Literal["stop", "length"]
@@ -21,6 +23,8 @@ class Output:
 
 
 class Transcript:
+    """One row's generated tokens and text so far, cut at the first stop string."""
+
     def __init__(
         self, tokenizer: Tokenizer | None, prompt: Sequence[int], stop: Sequence[str]
     ) -> None:
@@ -35,7 +39,7 @@ class Transcript:
         return Output(text, list(self._tokens), "stop" if self.stopped else "length")
 
     def update(self, tokens: Sequence[int] | np.ndarray, ends_in_stop_token: bool) -> None:
-        """Takes all of the row's new tokens so far, and decodes those that it has not seen."""
+        """Takes all of the row's generated tokens so far, and detokenises the unseen ones."""
         for token in map(int, tokens[len(self._tokens) :]):
             if self.stopped:
                 return
@@ -46,7 +50,7 @@ class Transcript:
                 self._add(self._text, token)
 
     def unshown(self, final: bool) -> str:
-        """Returns new text, less what may yet turn out to be half a character or a stop string."""
+        """Returns the text to stream next, holding back a partial character or stop string."""
         if final or self.stopped or not self._text:
             new = (self.output.text or "")[self._shown :]
         else:
