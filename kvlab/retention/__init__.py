@@ -1,4 +1,4 @@
-"""Policies that choose which tokens stay in a cache, and what it takes to write another."""
+"""KV cache eviction policies, and the interface for writing a new one."""
 
 from kvlab.retention.base import Policy, Slots, register
 from kvlab.retention.by_name import make_policy

@@ -1,4 +1,4 @@
-"""The interface of a policy. A policy only scores slots; shared code does the evicting."""
+"""The interface of a KV cache eviction policy. A policy scores slots; shared code evicts them."""
 
 import abc
 import contextlib
@@ -20,31 +20,35 @@ PerRow = Int[Array, "batch 1 1"]
 
 @dataclass(frozen=True)
 class Slots:
-    """One layer's cache as a policy sees it. A group is a set of heads that share a choice.
+    """One layer's KV cache as an eviction policy sees it, with one slot per cached token.
 
-    Slots are in the order of their tokens for a policy that needs "queries", and in any order
-    otherwise. Evidence that the policy did not ask for is None.
+    A group is a set of heads that must keep the same tokens. Slots are in token order for a policy
+    that needs "queries", and in any order otherwise. A statistic that is not named in the policy's
+    `needs` is None.
     """
 
     positions: Int[Array, "batch group slot"]
     tokens: Int[Array, "batch group slot"]
     filled: Bool[Array, "batch 1 slot"]
-    protected: Bool[Array, "batch group slot"]  # sinks, window and question stay in any case
-    now: PerRow  # the position of the token that needs room
+    protected: Bool[Array, "batch group slot"]  # never evicted: sinks, window and kept prompt
+    now: PerRow  # the position of the token about to be added
     budget: PerRow
-    mass: Any  # "mass": all the attention that each slot has received
-    rating: Any  # "rating": what `rate` said of each token
+    mass: Any  # "mass": the cumulative attention that each slot has received
+    rating: Any  # "rating": each token's rating from `Policy.rate`
     keys: Any  # "keys": [batch, group, key head, slot, key]
     logits: Any  # "queries": of the last `queries_kept` tokens, [batch, group, head, query, slot]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy(abc.ABC):
-    """Keeps a cache within `budget`: the most tokens that a step attends to, its own included."""
+    """The base class of eviction policies, which keep a KV cache within `budget` tokens.
+
+    The budget is the most tokens that a decode step attends to, its own token included.
+    """
 
     budget: int
-    sinks: int = 0  # the first tokens
-    window: int | None = None  # the latest tokens; None: the policy's own default
+    sinks: int = 0  # attention sinks: this many first tokens are never evicted
+    window: int | None = None  # this many latest tokens are never evicted; None: `default_window`
     beyond_prompt: bool = False  # whether each row's budget is its prompt plus `budget`
 
     needs: ClassVar[frozenset[str]] = frozenset()
@@ -57,37 +61,42 @@ class Policy(abc.ABC):
 
     @abc.abstractmethod
     def score(self, slots: Slots) -> Scores:
-        """The highest stay, and of equals the newer."""
+        """Returns a score per slot. The lowest are evicted first, and on a tie the older token."""
 
     def default_window(self, room: Any) -> Any:
-        """`room` is the budget, less the prompt if the policy keeps that."""
+        """Returns the default number of recent tokens to protect from eviction.
+
+        `room` is the budget, minus the prompt's length if the policy keeps the prompt.
+        """
         return 0
 
     @property
     def at_once(self) -> int | None:
-        """How many slots an eviction frees. None: `keep` decides."""
+        """The number of tokens evicted at a time, or None if `keep` decides."""
         return 1
 
     def keep(self, slots: Slots) -> PerRow:
-        """How many slots stay."""
+        """Returns how many slots each row retains after an eviction."""
         return slots.budget - (self.at_once or 1)
 
     @property
     def queries_kept(self) -> int:
+        """The number of recent queries stored for scoring (the observation window)."""
         return 0
 
     @property
     def moves_sinks(self) -> bool:
+        """Whether the attention sinks get new positions, next to the window, after an eviction."""
         return False
 
     def begin(self, model: Any, batch: int) -> Any:
-        """Checks the model, and returns the pytree that `rate` starts from."""
+        """Checks that the model suits the policy, and returns the initial state for `rate`."""
         return None
 
     def rate(
         self, memory: Any, hidden: Array, tokens: Array, in_prompt: bool
     ) -> tuple[Float[Array, "batch time"], Any]:
-        """Judges tokens once, as they are fed, from the model's last hidden state."""
+        """Rates new tokens from their final hidden states, and returns the updated state too."""
         return jnp.zeros(tokens.shape), memory
 
     @property
@@ -96,20 +105,21 @@ class Policy(abc.ABC):
         return next(names, type(self).__name__)
 
     def identity(self) -> list[Any]:
-        """All that decides its choices, so that saved answers are reused only for the same."""
+        """Returns everything that determines the evictions, as a key for saved answers."""
         if not type(self).__module__.startswith("kvlab."):  # a user's own may have been edited
             with contextlib.suppress(OSError, TypeError):
                 return [repr(self), inspect.getsource(type(self))]
         return [repr(self)]
 
     def limits(self, prompt_length: Any) -> tuple[Any, Any, Any]:
-        """A row's budget, how many of its first tokens stay, and how many of its latest."""
+        """Returns a row's budget, and how many first and latest tokens are never evicted."""
         budget = self.budget + self.beyond_prompt * prompt_length
         question = self.keeps_prompt * prompt_length
         window = self.default_window(budget - question) if self.window is None else self.window
         return budget, question + (self.sinks - question) * (self.sinks > question), window
 
     def check_prompt(self, length: int) -> None:
+        """Refuses a prompt for which the protected tokens alone would exceed the budget."""
         budget, first, window = self.limits(length)
         if first + max(window, 1) > budget:
             kind = "question" if self.keeps_prompt and length >= self.sinks else "sinks"
@@ -125,7 +135,7 @@ _Kind = TypeVar("_Kind", bound=type[Policy])
 
 
 def register(name: str) -> Callable[[_Kind], _Kind]:
-    """A class decorator that makes a policy available as `--policy NAME`."""
+    """Returns a class decorator that makes a policy available as `--policy NAME`."""
 
     def add(policy: _Kind) -> _Kind:
         POLICIES.add(name, policy)

@@ -1,4 +1,4 @@
-"""Makes policies from names and settings, as the command line gives them."""
+"""Builds eviction policies from names and settings, as the command line gives them."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,7 +9,10 @@ from kvlab.retention.base import POLICIES, Policy
 
 
 def make_policy(name: str, **settings: Any) -> Policy | None:
-    """By name, with None for "full". A setting of None or False counts as not given."""
+    """Builds the named eviction policy, or returns None for "full" (no eviction).
+
+    A setting of None or False counts as not given.
+    """
     settings = _given(settings)
     if name != "full" and name not in POLICIES:
         raise KvlabError(unknown("policy", name, ["full", *POLICIES]))
@@ -22,7 +25,10 @@ def make_policy(name: str, **settings: Any) -> Policy | None:
 
 
 def sweep(names: Sequence[str], budgets: Sequence[int], **settings: Any) -> list[Policy | None]:
-    """Each policy at each budget. A setting goes to those that have it, and one must."""
+    """Builds each named policy at each budget.
+
+    A setting goes to the policies that accept it, and is refused if none does.
+    """
     settings, policies = _given(settings), list[Policy | None]()
     taken = set[str]().union(*map(_settings_of, names))
     for name in names:

@@ -1,4 +1,4 @@
-"""One softmax layer under a policy: the evidence on each slot, and eviction."""
+"""Tracks one softmax layer's per-token statistics, and evicts tokens from its KV cache."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,6 +13,8 @@ from kvlab.retention.base import Policy, Slots
 
 
 class EvictingRows(NamedTuple):
+    """The per-row inputs of an eviction."""
+
     now: Int[Array, " batch"]  # the next position
     prompt_length: Int[Array, " batch"]
     full: Bool[Array, " batch"]  # only these evict
@@ -21,7 +23,9 @@ class EvictingRows(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SlotStats:
-    per_slot: SlotCache  # slot for slot beside the layer's cache
+    """The statistics that an eviction policy needs about one layer's cached tokens."""
+
+    per_slot: SlotCache  # in the same slot order as the layer's KV cache
     queries: Float[Array, "batch latest head key"] | None
     sink_inputs: Float[Array, "batch sink width"] | None
 
@@ -44,7 +48,7 @@ class SlotStats:
     def record(
         self, context: Context, tokens: Array, rating: Array, taps: dict[str, Array]
     ) -> "SlotStats":
-        """Notes the tokens that the layer has just cached. Their padding is on the right."""
+        """Adds statistics for the right-padded tokens that the layer has just cached."""
         batch, groups = self.per_slot.parts["position"].shape[:2]
         new = {"position": context.positions, "token": tokens, "rating": rating, "mass": 0 * tokens}
         entries = {
@@ -78,7 +82,10 @@ class SlotStats:
         rows: EvictingRows,
         only_one: bool,
     ) -> tuple["SlotStats", SlotCache, Bool[Array, " batch"]]:
-        """Also says which rows lost a slot of infinite score."""
+        """Evicts the lowest-scoring unprotected tokens from the rows that are full.
+
+        Returns the statistics, the cache, and which rows lost a token with an infinite score.
+        """
         slots = self._slots(layer, cache, policy, rows)
         scores = jnp.broadcast_to(policy.score(slots), slots.positions.shape)
         scores = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
@@ -102,7 +109,7 @@ class SlotStats:
         cache = move(cache)
         if self.sink_inputs is not None:
             # RoPE sees only distances, so moving the sinks up to the window closes the gap. They
-            # are made anew from their inputs, and so never drift.
+            # are recomputed from their inputs, so rounding errors do not accumulate.
             positions = (rows.now - cache.lengths)[:, None] + jnp.arange(policy.sinks)
             cache = cache.with_first(layer.compress(self.sink_inputs, positions), positions)
         return replace(self, per_slot=move(self.per_slot)), cache, lost

@@ -1,1 +1,1 @@
-"""The built-in eviction policies, and their own parts."""
+"""The built-in eviction policies and their helpers."""

@@ -1,4 +1,4 @@
-"""DynTS (Guo et al., arXiv 2601.18383)."""
+"""DynTS, dynamic thinking-token selection (Guo et al., arXiv 2601.18383)."""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -19,13 +19,15 @@ from kvlab.retention.policies.predictor import Predictor, check_predictor, load_
 class _Memory(NamedTuple):
     predictor: Predictor
     automaton: Array
-    matched: Array  # per row, characters of the answer's marker
+    matched: Array  # per row, how many characters of the answer marker have been matched
 
 
 @register("dynts")
 @dataclass(frozen=True, kw_only=True)
 class DynTS(Policy):
-    """Keeps the question, the answer, the latest tokens, and the thoughts predicted to matter.
+    """Keeps the question, the answer, the latest tokens, and important reasoning tokens.
+
+    A trained predictor estimates each reasoning token's importance to the answer.
 
     When the budget fills, `keep_share` of the other tokens stay, in all layers and heads alike.
     """
@@ -71,7 +73,7 @@ class DynTS(Policy):
     def rate(
         self, memory: _Memory, hidden: Array, tokens: Array, in_prompt: bool
     ) -> tuple[Array, _Memory]:
-        if in_prompt:  # where an instruction may well name the marker
+        if in_prompt:  # the prompt may quote the marker, which must not start the answer
             return jnp.zeros(tokens.shape), memory
         matched = memory.automaton[memory.matched, tokens[:, 0]]
         answering = matched[:, None] == len(memory.automaton) - 1

@@ -1,4 +1,4 @@
-"""H2O (Zhang et al., arXiv 2306.14048)."""
+"""H2O, the heavy-hitter oracle eviction policy (Zhang et al., arXiv 2306.14048)."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,10 @@ from kvlab.retention.base import Policy, Scores, Slots, register
 @register("h2o")
 @dataclass(frozen=True, kw_only=True)
 class H2O(Policy):
-    """Keeps the tokens that have drawn the most attention so far, and the latest: half each."""
+    """Keeps the heavy hitters (tokens with the most cumulative attention) and the latest tokens.
+
+    By default each kind gets half of the budget.
+    """
 
     needs = frozenset({"mass"})
 

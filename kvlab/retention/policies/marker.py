@@ -1,4 +1,4 @@
-"""Finds where an answer starts, inside compiled code, however the marker is cut into tokens."""
+"""Detects the marker that starts an answer, under jit and however the marker is tokenised."""
 
 import functools
 
@@ -10,7 +10,11 @@ from kvlab.errors import KvlabError
 
 @functools.lru_cache(maxsize=4)
 def automaton(marker: str, tokenizer: Tokenizer, vocab_size: int) -> np.ndarray:
-    """[characters of the marker matched, token] -> matched after it. A whole match stays."""
+    """Builds the transition table of a finite automaton that finds `marker` in a token stream.
+
+    The state is the number of characters matched, and `table[state, token]` is the next state. The
+    state of a full match is absorbing.
+    """
     if not marker or not marker.isascii():
         raise KvlabError(f"--answer-marker must be ASCII text, such as ####, not {marker!r}.")
 
@@ -24,7 +28,7 @@ def automaton(marker: str, tokenizer: Tokenizer, vocab_size: int) -> np.ndarray:
 
 
 def answer_start(table: np.ndarray, tokens: list[int]) -> int | None:
-    """The index of the token that completes the marker."""
+    """Returns the index of the token that completes the marker, or None if there is none."""
     matched = 0
     for index, token in enumerate(tokens):
         if (matched := table[matched, token]) == len(table) - 1:

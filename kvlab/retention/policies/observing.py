@@ -1,4 +1,4 @@
-"""What SnapKV and R-KV share: they look through the latest queries, and evict in batches."""
+"""The base of SnapKV and R-KV, which score tokens by the attention from the latest queries."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,6 +12,8 @@ from kvlab.retention.base import Policy
 
 @dataclass(frozen=True, kw_only=True)
 class ObservingPolicy(Policy):
+    """A policy that scores with an observation window of queries, and evicts at intervals."""
+
     pool: int
     interval: int | None = None  # tokens between evictions; None: an eighth of the budget, to 128
 
@@ -25,7 +27,7 @@ class ObservingPolicy(Policy):
             raise KvlabError(f"pool must be odd, so that it has a centre, not {self.pool}.")
 
     def default_window(self, room: Any) -> int:
-        share = self.budget if self.beyond_prompt else self.budget // 4  # a prompt adds room
+        share = self.budget if self.beyond_prompt else self.budget // 4  # the prompt is extra
         return max(min(self.usual_window, share), 1)
 
     @property
@@ -37,6 +39,6 @@ class ObservingPolicy(Policy):
         return self.interval or max(min(self.budget // 8, 128), 1)
 
     def pooled(self, x: Array, combine: Any) -> Array:
-        """Along the slots, with zeros beyond the ends."""
+        """Pools `x` over `pool` neighbouring slots, with zero padding at both ends."""
         shape = (1,) * (x.ndim - 1) + (self.pool,)
         return lax.reduce_window(x, 0.0, combine, shape, (1,) * x.ndim, "SAME")

@@ -1,4 +1,4 @@
-"""DynTS's importance predictor, and its folder."""
+"""DynTS's token importance predictor, and how it is saved and loaded."""
 
 import itertools
 from pathlib import Path
@@ -19,7 +19,7 @@ _REMEDY = "Run kvlab train-dynts again."
 
 
 class Predictor(nnx.Module):
-    """From a token's last hidden state to the attention that the answer will pay it."""
+    """An MLP that predicts, from a token's final hidden state, the answer's attention to it."""
 
     def __init__(self, width: int, model: str, answer_marker: str, rngs: nnx.Rngs) -> None:
         self.model, self.answer_marker = model, answer_marker  # `model` is its fingerprint
@@ -36,7 +36,7 @@ class Predictor(nnx.Module):
 
 
 def _parameters(predictor: Predictor) -> dict[str, nnx.Param]:
-    """By their names in the file."""
+    """Returns the predictor's parameters under their names in the saved file."""
     kernels = {str(n): layer.kernel for n, layer in enumerate(predictor.layers)}
     return kernels | {"input_scale": predictor.input_scale}
 

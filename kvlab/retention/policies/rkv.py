@@ -1,4 +1,4 @@
-"""R-KV (Cai et al., arXiv 2505.24133)."""
+"""R-KV, redundancy-aware KV cache compression (Cai et al., arXiv 2505.24133)."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ _ROWS_AT_ONCE = 256
 @register("rkv")
 @dataclass(frozen=True, kw_only=True)
 class RKV(ObservingPolicy):
-    """Keeps the latest tokens, and those that they attend to and that other keys do not repeat."""
+    """Keeps the latest tokens, and earlier ones with high attention and non-redundant keys."""
 
     pool: int = 7
     importance_weight: float = 0.1  # the paper's lambda
@@ -45,15 +45,18 @@ class RKV(ObservingPolicy):
 def _redundancy(
     keys: Float[Array, "slot key"], filled: Bool[Array, " slot"]
 ) -> Float[Array, " slot"]:
-    """A softmax of each key's mean cosine to the others. A key's newest look-alike is let off."""
+    """Returns each key's redundancy: a softmax of its mean cosine similarity to the others.
+
+    Each key's similarity to its newest near-duplicate is left out of that duplicate's mean.
+    """
     keys, index = jnp.where(filled[:, None], keys, 0).astype(jnp.float32), jnp.arange(len(keys))
     keys /= jnp.linalg.norm(keys, axis=1, keepdims=True) + 1e-8
 
-    def newest_look_alike(row: Array) -> tuple[Array, Array]:
+    def newest_duplicate(row: Array) -> tuple[Array, Array]:
         cosines = einsum("sk,k->s", keys, keys[row], jnp.float32)
         column = jnp.max(jnp.where((cosines > _SIMILAR) & (index != row), index, -1))
         return column, jnp.where(column >= 0, cosines[column], 0)
 
-    columns, cosines = jax.lax.map(newest_look_alike, index, batch_size=_ROWS_AT_ONCE)
+    columns, cosines = jax.lax.map(newest_duplicate, index, batch_size=_ROWS_AT_ONCE)
     sums = jnp.sum(keys * (keys.sum(axis=0) - keys), axis=1).at[columns].add(-cosines)
     return jax.nn.softmax(sums / filled.sum(), where=filled)

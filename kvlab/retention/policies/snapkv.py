@@ -1,4 +1,4 @@
-"""SnapKV (Li et al., arXiv 2404.14469)."""
+"""The SnapKV eviction policy (Li et al., arXiv 2404.14469)."""
 
 from dataclasses import dataclass
 
@@ -12,9 +12,9 @@ from kvlab.retention.policies.observing import ObservingPolicy
 @register("snapkv")
 @dataclass(frozen=True, kw_only=True)
 class SnapKV(ObservingPolicy):
-    """Keeps the latest tokens, and the stretches before them that their queries attend to most.
+    """Keeps the latest tokens, and the earlier spans that their queries attend to most.
 
-    The paper chooses once, after the prompt. This chooses again whenever the budget fills.
+    The paper selects once, after prefill. This version selects again whenever the budget fills.
     """
 
     pool: int = 5
@@ -24,7 +24,7 @@ class SnapKV(ObservingPolicy):
 
     def score(self, slots: Slots) -> Scores:
         first = slots.now - self.queries_kept
-        asking = first[..., None] + jnp.arange(self.queries_kept)[:, None]
-        visible = slots.filled[:, :, None] & (slots.positions[:, :, None] <= asking)
+        query_positions = first[..., None] + jnp.arange(self.queries_kept)[:, None]
+        visible = slots.filled[:, :, None] & (slots.positions[:, :, None] <= query_positions)
         votes = jax.nn.softmax(slots.logits, where=visible[:, :, None]).mean(axis=(2, 3))
         return self.pooled(jnp.where(slots.positions < first, votes, 0), jax.lax.add) / self.pool

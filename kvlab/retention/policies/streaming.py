@@ -1,4 +1,4 @@
-"""StreamingLLM (Xiao et al., arXiv 2309.17453)."""
+"""The StreamingLLM eviction policy (Xiao et al., arXiv 2309.17453)."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from kvlab.retention.base import Policy, Scores, Slots, register
 @register("streaming")
 @dataclass(frozen=True, kw_only=True)
 class StreamingLLM(Policy):
-    """Keeps the first tokens and the latest.
+    """Keeps the attention sinks (the first tokens) and a sliding window of the latest tokens.
 
     With `by_slot`, as in the paper, attention sees no gap where tokens were evicted, so a rotary
     model can run past its trained length.
