@@ -1,4 +1,4 @@
-"""Attention variants, and what it takes to write another."""
+"""Attention variants, and the interface for writing a new one."""
 
 from kvlab.attention import delta, grouped, lrkv, mla  # noqa: F401  (these register themselves)
 from kvlab.attention.base import Attention, Context, register

@@ -1,4 +1,4 @@
-"""The interface that every attention variant has, and the table of variants."""
+"""The interface of an attention variant, and the registry of variants."""
 
 import abc
 from collections.abc import Callable
@@ -18,11 +18,11 @@ from kvlab.configs.registry import Registry
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Context:
-    """Where the tokens of one call stand.
+    """The positions and segment ids of the tokens in one forward pass.
 
-    The decoder tidies whatever it is given, so that along each row `segment_ids` run 1, 2, 3,
-    ... and padding (0) comes last. Segment 1 continues what is in the cache, and afterwards
-    the cache holds only the row's last segment.
+    The decoder normalises its inputs, so that along each row `segment_ids` run 1, 2, 3, ... and
+    padding (0) comes last. Segment 1 continues what is in the cache, and afterwards the cache holds
+    only the row's last segment. `taps` names the intermediate values to return.
     """
 
     positions: Int[Array, "batch time"]
@@ -33,7 +33,7 @@ class Context:
 
     @property
     def lengths(self) -> Int[Array, " batch"]:
-        """Tokens that are not padding."""
+        """The number of non-padding tokens in each row."""
         return jnp.sum(self.segment_ids != 0, axis=1)
 
     @property
@@ -42,14 +42,14 @@ class Context:
 
 
 class Attention(nnx.Module):
-    """Mixes tokens along time, and owns the cache that it decodes from."""
+    """The base class of attention layers. Each variant defines the cache that it decodes from."""
 
     def __init__(self, config: AttentionConfig, rngs: nnx.Rngs) -> None:
         self.config = config
 
     @abc.abstractmethod
     def init_cache(self, batch: int, capacity: int) -> Any:
-        """An empty cache for `capacity` tokens: a `SlotCache`, or any pytree of fixed size."""
+        """Returns an empty cache for `capacity` tokens: a `SlotCache`, or a fixed-size pytree."""
         raise NotImplementedError
 
     @abc.abstractmethod
@@ -60,11 +60,11 @@ class Attention(nnx.Module):
         raise NotImplementedError
 
     def tapped(self, x: Array, context: Context, cache: Any) -> tuple[Array, Any, dict[str, Array]]:
-        """`__call__`, and those of `context.taps` that this layer has."""
+        """Runs the layer, and also returns the intermediate values that `context.taps` names."""
         return *self(x, context, cache), {}
 
     def mixing_flops(self, length: int) -> float:
-        """Per token of a forward pass, apart from the products with weights. MFU counts them."""
+        """Returns the forward FLOPs per token, excluding products with weight matrices."""
         return 0
 
 
@@ -73,7 +73,7 @@ _Variant = TypeVar("_Variant", bound=type[Attention])
 
 
 def register(name: str) -> Callable[[_Variant], _Variant]:
-    """A class decorator that makes a variant available to configs as `attention: NAME`."""
+    """Returns a class decorator that makes a variant available to configs as `attention: NAME`."""
 
     def add(variant: _Variant) -> _Variant:
         names.declare(name)

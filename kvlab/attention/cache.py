@@ -1,4 +1,4 @@
-"""The cache of every softmax variant."""
+"""The KV cache that every softmax attention variant uses."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ Entries = dict[str, Float[Array, "batch time group width"]]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SlotCache:
-    """A slot per token, filled from the front, in the layout that `decode_attention` reads."""
+    """One layer's KV cache: a slot per token, filled from the front, with the slot axis last."""
 
     parts: dict[str, Float[Array, "batch group width slot"]]
     positions: Int[Array, "batch 1 1 slot"]
@@ -26,7 +26,7 @@ class SlotCache:
 
     @classmethod
     def empty(cls, entries: Mapping[str, Any], batch: int, capacity: int) -> "SlotCache":
-        """A cache for tokens with the shapes and dtypes of `entries`."""
+        """Returns an empty cache for tokens with the shapes and dtypes of `entries`."""
         return cls(
             {n: jnp.zeros((batch, *x.shape[2:], capacity), x.dtype) for n, x in entries.items()},
             jnp.zeros((batch, 1, 1, capacity), jnp.int32),
@@ -42,12 +42,12 @@ class SlotCache:
         return jnp.arange(self.capacity) < self.lengths[:, None]
 
     def read(self) -> tuple[Entries, Int[Array, "batch slot"]]:
-        """Every slot's entries, as they were appended, and its position."""
+        """Returns every slot's entries, in the layout that `append` takes, and their positions."""
         entries = {name: jnp.moveaxis(x, -1, 1) for name, x in self.parts.items()}
         return entries, self.positions[:, 0, 0]
 
     def matching(self, entries: Entries) -> Entries:
-        """Repeats the entries' KV heads as this cache does, if it was made for a tensor axis."""
+        """Repeats the entries' KV heads to match a cache that replicates them across devices."""
         return {name: _repeated(x, self.parts[name].shape[1], 2) for name, x in entries.items()}
 
     @jax.named_scope("cache_append")
@@ -68,10 +68,10 @@ class SlotCache:
         )
 
     def reordered(self, order: Int[Array, "batch group slot"], lengths: Array) -> "SlotCache":
-        """Only rows whose length changes are touched."""
+        """Permutes the slots by `order` and sets `lengths`, in the rows whose length changes."""
 
         def reorder(x: Array) -> Array:
-            inputs = (x, _for(x, order), lengths != self.lengths)
+            inputs = (x, _match_groups(x, order), lengths != self.lengths)
             return on_shards(
                 _reorder, inputs, ("batch heads", "batch heads", "batch"), "batch heads"
             )
@@ -79,17 +79,19 @@ class SlotCache:
         return self._map(reorder, lengths)
 
     def without(self, slot: Int[Array, "batch group"], rows: Bool[Array, " batch"]) -> "SlotCache":
-        """In the given rows, moves the last filled slot into this one."""
+        """Evicts `slot` from the given rows, by moving the last filled slot into its place."""
         last = jnp.maximum(self.lengths - 1, 0)
         slot = jnp.where(rows[:, None], slot, last[:, None])
 
         def move(x: Array) -> Array:
             axes = ("batch heads", "batch", "batch heads")
-            return on_shards(_move_slot, (x, last, _for(x, slot)), axes, "batch heads")
+            return on_shards(_move_slot, (x, last, _match_groups(x, slot)), axes, "batch heads")
 
         return self._map(move, self.lengths - rows)
 
     def with_first(self, entries: Entries, positions: Int[Array, "batch time"]) -> "SlotCache":
+        """Overwrites the first slots of each row with these entries and positions."""
+
         def write(slots: Array, tokens: Array) -> Array:
             return lax.dynamic_update_slice_in_dim(slots, jnp.moveaxis(tokens, 1, -1), 0, 3)
 
@@ -97,14 +99,18 @@ class SlotCache:
         return SlotCache(parts, write(self.positions, positions[..., None, None]), self.lengths)
 
     def first(self, capacity: int) -> "SlotCache":
+        """Returns the cache cut to its first `capacity` slots."""
         return self._map(lambda x: x[..., :capacity], self.lengths)
 
     def _map(self, function: Callable[[Array], Array], lengths: Array) -> "SlotCache":
         return SlotCache(*jax.tree.map(function, (self.parts, self.positions)), lengths)  # type: ignore[call-arg]
 
 
-def _for(slots: Array, per_group: Array) -> Array:
-    """Positions have one group. They follow the first, and matter only where all groups agree."""
+def _match_groups(slots: Array, per_group: Array) -> Array:
+    """Adapts per-group indices to the number of groups in `slots`.
+
+    Positions are stored once and follow the first group. They matter only when all groups agree.
+    """
     if per_group.shape[1] == 1 or slots.shape[1] == 1:
         return per_group[:, :1]
     return _repeated(per_group, slots.shape[1], 1)
@@ -115,7 +121,7 @@ def _repeated(x: Array, groups: int, axis: int) -> Array:
 
 
 def _reorder(slots: Array, order: Array, rows: Bool[Array, " batch"]) -> Array:
-    """A row at a time. One gather would need room for a second cache."""
+    """Permutes the slots one row at a time, since a single gather would copy the whole cache."""
     chosen = jnp.argsort(~rows)
 
     def one_row(index: Array, slots: Array) -> Array:

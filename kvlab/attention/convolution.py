@@ -9,7 +9,7 @@ from kvlab.attention.base import Context
 
 
 class ShortConvolution(nnx.Module):
-    """Depthwise, and blind across a document's border."""
+    """A depthwise causal convolution that does not cross the boundaries of packed documents."""
 
     def __init__(self, channels: int, width: int, rngs: nnx.Rngs) -> None:
         init = nnx.initializers.normal(width**-0.5)

@@ -1,4 +1,8 @@
-"""Gated DeltaNet (Yang et al., arXiv 2412.06464) and Kimi Delta Attention (arXiv 2510.26692)."""
+"""Linear attention layers built on the gated delta rule.
+
+These are Gated DeltaNet (Yang et al., arXiv 2412.06464) and Kimi Delta Attention (arXiv
+2510.26692).
+"""
 
 import abc
 import math
@@ -18,12 +22,18 @@ from kvlab.layers.norms import rms_norm
 
 
 class DeltaCache(NamedTuple):
+    """A linear attention layer's recurrent state, and its convolution's latest inputs."""
+
     state: Float[Array, "batch head key value"]  # float32: bf16 would round slow decay away
     history: Float[Array, "batch past channel"]
 
 
 class Decay(nnx.Module):
-    """g = -exp(log_rate) softplus(a + bias), or bound sigmoid(exp(log_rate) (a + bias))."""
+    """The forget gate, which maps a projection `a` of the input to a log decay g <= 0.
+
+    g = -exp(log_rate) softplus(a + bias)         without a bound
+    g = bound sigmoid(exp(log_rate) (a + bias))   with one
+    """
 
     def __init__(
         self, heads: int, channels: int, lowest_rate: float, bound: float | None, rngs: nnx.Rngs
@@ -45,7 +55,7 @@ class Decay(nnx.Module):
 
 
 class DeltaAttention(Attention):
-    """The layer around the delta rule. Its two kinds differ in their decay and output gate."""
+    """Linear attention by the gated delta rule. Subclasses define the decay and output gate."""
 
     def __init__(self, config: AttentionConfig, rngs: nnx.Rngs) -> None:
         super().__init__(config, rngs)
@@ -85,8 +95,8 @@ class DeltaAttention(Attention):
         keys = self.key_heads * self.key_dim
         q, k, v = jnp.split(jax.nn.silu(qkv), [keys, 2 * keys], axis=-1)
         out, state = gated_delta_rule(
-            self._unit_heads(q).astype(x.dtype),
-            self._unit_heads(k).astype(x.dtype),
+            self._l2_normalised_heads(q).astype(x.dtype),
+            self._l2_normalised_heads(k).astype(x.dtype),
             split_heads(v, self.heads).astype(x.dtype),
             self.log_decay(x),
             jax.nn.sigmoid(self.beta(x).astype(jnp.float32)),
@@ -99,7 +109,7 @@ class DeltaAttention(Attention):
     def mixing_flops(self, length: int) -> float:
         return 3 * 2 * self.heads * self.key_dim * self.value_dim  # two reads and a write
 
-    def _unit_heads(self, x: Array) -> Array:
+    def _l2_normalised_heads(self, x: Array) -> Array:
         x = split_heads(x, self.key_heads)
         x *= jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)
         return jnp.repeat(x, self.heads // self.key_heads, axis=2)
@@ -107,7 +117,7 @@ class DeltaAttention(Attention):
 
 @register("gdn")
 class GatedDeltaNet(DeltaAttention):
-    """One decay per head."""
+    """Gated DeltaNet: delta-rule linear attention with one decay per head."""
 
     def __init__(self, config: AttentionConfig, rngs: nnx.Rngs) -> None:
         super().__init__(config, rngs)
@@ -124,7 +134,7 @@ class GatedDeltaNet(DeltaAttention):
 
 @register("kda")
 class KimiDeltaAttention(DeltaAttention):
-    """One decay per key channel. The decay and the gate pass through a head's width."""
+    """Kimi Delta Attention: one decay per key channel, with low-rank decay and gate projections."""
 
     def __init__(self, config: AttentionConfig, rngs: nnx.Rngs) -> None:
         super().__init__(config, rngs)

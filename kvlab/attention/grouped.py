@@ -15,7 +15,7 @@ from kvlab.layers.rope import rotate
 
 @register("gqa")
 class GQA(SoftmaxAttention):
-    """Caches a key and a value for each group of heads."""
+    """Grouped-query attention, which caches one key and value per group of query heads."""
 
     reads_repeated_kv_heads = True
 
@@ -58,6 +58,8 @@ class GQA(SoftmaxAttention):
 
 @register("mha")
 class MHA(GQA):
+    """Multi-head attention, which caches one key and value per query head."""
+
     @property
     def groups(self) -> int:
         return self.config.num_heads
@@ -65,6 +67,8 @@ class MHA(GQA):
 
 @register("mqa")
 class MQA(GQA):
+    """Multi-query attention, which caches one key and value for all query heads."""
+
     @property
     def groups(self) -> int:
         return 1

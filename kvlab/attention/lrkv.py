@@ -1,4 +1,4 @@
-"""Low-rank key-value attention (O'Neill et al., arXiv 2601.11471).
+"""Low-rank key-value attention, LRKV (O'Neill et al., arXiv 2601.11471).
 
 A head's key or value projection is a shared matrix plus a residual of low rank, and the cache
 holds the two factors. Without RoPE, decoding needs no full keys:
@@ -30,7 +30,7 @@ _FACTOR_INIT_SCALE = 0.1**0.5
 
 
 class Residual(nnx.Module):
-    """A projection of low rank for each group of heads."""
+    """The low-rank residual projection of each group of heads."""
 
     def __init__(self, rank: int, config: AttentionConfig, rngs: nnx.Rngs) -> None:
         self.groups = config.lrkv.num_kv_heads or config.num_heads
@@ -43,11 +43,11 @@ class Residual(nnx.Module):
         return split_heads(self.down(x), self.groups)
 
     def up(self, x: Array) -> Array:
-        """From the rank to the head's width, for each group or each head."""
+        """Projects rank-sized vectors up to the head dimension, per group or per head."""
         return self._by_group("...ghr,grw->...ghw", x)
 
     def absorb(self, q: Array) -> Array:
-        """From the head's width to the rank."""
+        """Absorbs the up-projection into queries, mapping the head dimension to the rank."""
         return self._by_group("...ghw,grw->...ghr", q)
 
     def _by_group(self, spec: str, x: Array) -> Array:
@@ -57,7 +57,7 @@ class Residual(nnx.Module):
 
 
 class Factors(nnx.Module):
-    """The projection of one side. At rank 0 it is MQA's."""
+    """A key or value projection: a shared matrix plus a low-rank residual. Rank 0 gives MQA."""
 
     def __init__(self, side: str, rank: int, config: AttentionConfig, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -77,6 +77,8 @@ class Factors(nnx.Module):
 
 
 class Keys(Factors):
+    """The factored key projection, with its QK-norm and RoPE."""
+
     def __init__(self, rank: int, config: AttentionConfig, rngs: nnx.Rngs) -> None:
         super().__init__("key", rank, config, rngs)
         self.norm = qk_norm(config.head_dim, config)
@@ -101,7 +103,7 @@ class RebuiltKeys(Keys):
         config = self.config
         assert self.residual is not None
         assert config.rope is not None
-        q = amplify(self.rotate(q, positions)[:, 0], config.rope)  # on behalf of the keys
+        q = amplify(self.rotate(q, positions)[:, 0], config.rope)  # the keys' RoPE scaling
         shared, residual = self.select(cache.parts)
         up = self.residual.kernel[...].mT.astype(q.dtype)
         return RebuiltScores(
@@ -118,7 +120,7 @@ class RebuiltKeys(Keys):
 
 
 class FactoredKeys(Keys):
-    """Scores each factor on its own. QK-norm caches each key's inverse RMS beside them."""
+    """Rotates and scores each factor separately. QK-norm also caches each key's inverse RMS."""
 
     def compress(self, x: Inputs, positions: Positions) -> Entries:
         factors, scale = self.project(x), {}
@@ -149,7 +151,7 @@ class FactoredKeys(Keys):
 
 
 class UnrotatedKeys(FactoredKeys):
-    """Without RoPE the factored scores are those of the full keys, which train faster."""
+    """Keys without RoPE. Decoding scores the factors; training uses full keys, which is faster."""
 
     def expand(self, entries: Entries, positions: Positions) -> Array:
         keys = entries["key_shared"]
@@ -163,6 +165,8 @@ class UnrotatedKeys(FactoredKeys):
 
 @register("lrkv")
 class LRKV(SoftmaxAttention):
+    """Attention that caches a shared key and value per token, plus low-rank per-head residuals."""
+
     reads_repeated_kv_heads = True
 
     def __init__(self, config: AttentionConfig, rngs: nnx.Rngs) -> None:

@@ -1,4 +1,4 @@
-"""The attention that each slot receives from many queries, a block of them at a time."""
+"""Attention mass: the total attention probability that each KV cache slot receives."""
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,10 @@ def attention_mass(
     visible: Int[Array, "batch time"],
     weights: Float[Array, "batch time"],
 ) -> Float[Array, "batch head slot"]:
-    """A weighted sum over queries, which carry the scale and see their first `visible` slots."""
+    """Sums attention probabilities over queries with `weights`, a block of queries at a time.
+
+    The queries are already scaled, and each attends to its first `visible` slots.
+    """
     batch, time, heads, width = queries.shape
     slots, groups, size = *keys.shape[1:3], min(_BLOCK, time)
 

@@ -1,4 +1,4 @@
-"""Multi-head latent attention (DeepSeek-V2, arXiv 2405.04434)."""
+"""Multi-head latent attention, MLA (DeepSeek-V2, arXiv 2405.04434)."""
 
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ from kvlab.layers.rope import mla_sharpening, rotate
 
 @register("mla")
 class MLA(SoftmaxAttention):
-    """Caches a latent and one rotary key part, both shared by all heads.
+    """Attention that caches a low-rank latent and a decoupled RoPE key, shared by all heads.
 
     A head's key is its expansion of the latent, followed by the rotary part. QK-norm covers
     that whole key, so it also caches each head's inverse RMS.
@@ -73,7 +73,10 @@ class MLA(SoftmaxAttention):
         return keys * entries.get("key_scale", 1), values
 
     def decode(self, x: Inputs, positions: Positions, cache: SlotCache, attend: Attend) -> Array:
-        """Absorbs the key expansion into the query, and expands values after their sum."""
+        """Decodes in latent space, absorbing the key up-projection into the query.
+
+        The value up-projection is applied once, after the weighted sum of latents.
+        """
         heads, parts = self.config.num_heads, cache.parts
         q = self.scale * self.queries(x, positions)[:, 0]
         plain, rotary = jnp.split(q, [self.config.head_dim], axis=-1)

@@ -1,4 +1,4 @@
-"""What all softmax variants share: training, prefill and the upkeep of the cache."""
+"""The base of all softmax attention variants: training, prefill and KV cache updates."""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -26,13 +26,15 @@ Attend = Callable[[Scores, Sequence[Array] | None], tuple[Array, ...]]
 
 
 class Projections(NamedTuple):
+    """A layer's effective query, key and value matrices."""
+
     query: Float[Array, "width head key"]
     key: Float[Array, "width group key"]
     value: Float[Array, "width group value"]
 
 
 class SoftmaxAttention(Attention):
-    """A variant says what a token stores, and how keys and values come back from that."""
+    """Softmax attention. Subclasses define what is cached and how keys and values are rebuilt."""
 
     # Whether `expand` and `decode` accept entries whose KV heads are each repeated, which lets a
     # wide tensor axis split the cache. It is not inherited: a subclass may have weights by group.
@@ -52,18 +54,19 @@ class SoftmaxAttention(Attention):
 
     @abc.abstractmethod
     def queries(self, x: Inputs, positions: Positions) -> Float[Array, "batch time head key"]:
+        """Returns each head's queries, rotated but not yet scaled."""
         raise NotImplementedError
 
     @abc.abstractmethod
     def compress(self, x: Inputs, positions: Positions) -> Entries:
-        """All that the cache keeps of each token."""
+        """Returns the entries that the KV cache stores for each token."""
         raise NotImplementedError
 
     @abc.abstractmethod
     def expand(
         self, entries: Entries, positions: Positions
     ) -> tuple[Float[Array, "batch time group key"], Float[Array, "batch time group value"]]:
-        """Keys and values."""
+        """Reconstructs full keys and values from cached entries."""
         raise NotImplementedError
 
     def decode(
@@ -76,12 +79,12 @@ class SoftmaxAttention(Attention):
 
     @property
     def independent_groups(self) -> int:
-        """How many sets of heads may each keep different tokens. They must share nothing cached."""
+        """The number of head groups that share no cached entry, and so can evict separately."""
         return 1
 
     @property
     def num_key_heads(self) -> int:
-        """How many distinct keys a token has."""
+        """The number of distinct key heads after expansion."""
         keys, _ = self.shapes_of(lambda layer, x, at: layer.expand(layer.compress(x, at), at))
         return keys.shape[2]
 
@@ -131,12 +134,15 @@ class SoftmaxAttention(Attention):
         heads = heads.reshape(*x.shape[:2], -1)
         out = self.output(heads if self.gate is None else heads * jax.nn.sigmoid(self.gate(x)))
         if updated is not None:
-            # Compiled code cannot raise, and a dropped token must not pass for an answer.
+            # Compiled code cannot raise, so a cache overflow gives NaN instead of a wrong output.
             out = jnp.where(updated.lengths[:, None, None] > updated.capacity, jnp.nan, out)
         return out, updated, taps
 
     def projections(self) -> Projections:
-        """Each head's effective projections at position 0, with norms reduced to their gains."""
+        """Returns each head's effective projection matrices, at position 0 and without biases.
+
+        Each RMSNorm applies only its learned gain, so that the projections are linear.
+        """
         exact = nnx.clone(self)
         for _, module in nnx.iter_modules(exact):
             if isinstance(module, RMSNorm):
@@ -153,7 +159,7 @@ class SoftmaxAttention(Attention):
         return 2 * (keys + self.output.in_features) * length / 2  # causality halves it
 
     def shapes_of(self, method: Callable[..., Any]) -> Any:
-        """What it returns for one token."""
+        """Returns the shapes and dtypes that `method(self, x, positions)` gives for one token."""
         x = jax.ShapeDtypeStruct((1, 1, self.config.width), self.config.dtype)
         return jax.eval_shape(method, self, x, jax.ShapeDtypeStruct((1, 1), jnp.int32))
 
