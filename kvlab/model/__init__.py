@@ -1,1 +1,1 @@
-"""The one decoder."""
+"""The decoder-only language model that every attention variant plugs into."""

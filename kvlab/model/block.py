@@ -18,17 +18,23 @@ from kvlab.parallel.sharding import constrain
 
 
 class Midway(NamedTuple):
+    """A block's state after attention and routing, and before the feed-forward layer."""
+
     residual: Array
     normed: Array
     routes: Routes | None
 
 
 class Block(nnx.Module):
-    """Its two stages can be compiled apart, so that the host can hear the router between them."""
+    """A transformer block: attention, then an MLP or a mixture of experts.
+
+    The two stages can be compiled separately, so that offloading can read the router's choice and
+    load those experts in between.
+    """
 
     def __init__(self, config: Config, index: int, dtype: str, rngs: nnx.Rngs) -> None:
         layer = config.layer(index, dtype)
-        # A stream of its own, so that the rest of the model starts alike in every variant.
+        # A separate RNG stream gives the other weights the same initial values in every variant.
         attention_rngs = nnx.Rngs(rngs.params())
         self.residual_scale = config.residual_scale
         self.attention_norm = NORMS[config.norm](config.width, config.norm_epsilon)
@@ -48,7 +54,7 @@ class Block(nnx.Module):
     def __call__(
         self, x: Array, context: Context, cache: Any = None
     ) -> tuple[Array, Any, dict[str, Array]]:
-        """Returns the outputs, the updated cache, and the taps that this layer has."""
+        """Returns the outputs, the updated cache, and the requested intermediate values."""
         midway, cache, taps = self.attend_and_route(x, context, cache)
         return self.feed_forward(midway), cache, taps
 
@@ -74,7 +80,7 @@ class Block(nnx.Module):
 
     @jax.named_scope("feed_forward")
     def feed_forward(self, midway: Midway, routed: Array | None = None) -> Array:
-        """`routed` is the experts' part, if it was computed elsewhere."""
+        """Runs the feed-forward stage. `routed` is the experts' output, if already computed."""
         if isinstance(self.mlp, MLP):
             out = self.mlp(midway.normed)
         else:
@@ -88,7 +94,7 @@ def count_params(module: nnx.Module) -> int:
 
 
 def _matching_width(config: Config, layer: AttentionConfig, attention_params: int) -> int:
-    """The MLP width that gives this layer about the parameters of one with MHA."""
+    """Returns the MLP width that gives this layer about the parameter count of an MHA layer."""
     mha_params = 4 * config.width * config.num_heads * config.head_dim
     extra = (mha_params - attention_params) / (MATRICES[config.mlp] * config.width)
     # Steps that suit a matrix unit, but fine enough to match a small model.

@@ -1,4 +1,4 @@
-"""Makes a decoder from a config: with new weights, or as shapes alone."""
+"""Builds a decoder from a config, with random weights or as shapes only."""
 
 import jax
 from flax import nnx
@@ -23,7 +23,7 @@ def build(
     tokenizer: Tokenizer | None = None,
     mesh: MeshLike | None = None,
 ) -> Decoder:
-    """A model with new float32 weights. Nothing is downloaded.
+    """Builds a model with randomly initialised float32 weights. Nothing is downloaded.
 
     A byte-level config gets its tokenizer; any other works on token ids unless one is given.
     With a mesh, such as "fsdp=4,tensor=2" or "auto", the weights are created already sharded.
@@ -40,7 +40,7 @@ def build(
 
 
 def abstract_model(config: Config, tokenizer: Tokenizer | None = None) -> Decoder:
-    """A model of shapes, which takes no memory."""
+    """Returns a model whose arrays are `ShapeDtypeStruct`s, so that it takes no memory."""
     return jax.eval_shape(lambda: Decoder(config, tokenizer, nnx.Rngs(0)))
 
 

@@ -13,6 +13,8 @@ from kvlab.parallel.sharding import constrain, per_row_axes
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Cache:
+    """Every layer's KV cache or recurrent state, and each row's next position."""
+
     layers: tuple[Any, ...]
     next_position: Int[Array, " batch"]
 
@@ -21,5 +23,5 @@ class Cache:
         return bytes_of(self)
 
     def constrained(self) -> "Cache":
-        """Split as the kernels read it, so that no step moves it between devices."""
+        """Shards the cache as the kernels read it, so that no step moves it between devices."""
         return jax.tree.map(lambda x: constrain(x, per_row_axes(x)), self)

@@ -1,4 +1,4 @@
-"""The decoder: embeddings, blocks that each name their attention, and the output head."""
+"""The decoder: embeddings, blocks with a per-layer attention variant, and the output head."""
 
 import functools
 from collections.abc import Callable, Collection
@@ -31,6 +31,8 @@ _TAPS = {*_TOKEN_TAPS, "mass", "balance_loss"}
 
 
 class Pass(NamedTuple):
+    """A forward pass's final hidden states, updated cache and requested intermediate values."""
+
     hidden: Float[Array, "batch time width"]
     cache: Cache | None
     taps: dict[str, dict[int, Array]]  # by name, and then by the layers that have it
@@ -57,7 +59,7 @@ class Decoder(nnx.Module):
     def __call__(
         self, tokens: Rows, segment_ids: Rows | None = None, positions: Rows | None = None
     ) -> Float[Array, "batch time vocab"]:
-        """Float32 logits.
+        """Returns the next-token logits at every position, in float32.
 
         Args:
             tokens: Token ids.
@@ -74,11 +76,13 @@ class Decoder(nnx.Module):
 
     @follows_mesh
     def logits(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
+        """Applies the output head to final hidden states."""
         return head_of(self)(hidden)
 
     @functools.partial(jax.jit, static_argnames=("batch", "capacity"), keep_unused=True)
     @follows_mesh
     def init_cache(self, batch: int, capacity: int) -> Cache:
+        """Returns an empty cache for `batch` rows of up to `capacity` tokens each."""
         layers = tuple(block.attention.init_cache(batch, capacity) for block in self.blocks)
         return Cache(layers, jnp.zeros(batch, jnp.int32)).constrained()
 
@@ -96,21 +100,21 @@ class Decoder(nnx.Module):
         mass_weights: Array | None = None,
         run_block: Callable[..., Any] = Block.__call__,
     ) -> Pass:
-        """The states after the final norm, and the cache with these tokens added.
+        """Returns the hidden states after the final norm, and the cache with the tokens added.
 
         `cache_is_empty` promises that there is nothing to attend to in the cache, which saves
         reading it. `remat` recomputes each block in the backward pass, and `run_block` stands in
         for calling it. `taps` names what to return from inside each layer that has it:
 
-            inputs [batch, time, width]: to its attention, after the norm
+            inputs [batch, time, width]: the attention layer's input, after the norm
             midway [batch, time, width]: the residual stream after its attention
             queries [batch, time, head, key]
             mass [batch, head, slot]: the attention that the cache's slots get from these tokens,
                 each weighted by `mass_weights`. It needs a cache, and one document to a row.
             routes [batch, time, choice], and balance_loss [batch]
         """
-        if strangers := set(taps) - _TAPS:
-            raise KvlabError(unknown("tap", min(strangers), _TAPS))
+        if unknown_taps := set(taps) - _TAPS:
+            raise KvlabError(unknown("tap", min(unknown_taps), _TAPS))
         if "mass" in taps and cache is None:
             raise KvlabError(
                 "The mass tap is over a cache's slots. Pass cache=model.init_cache(...)."
@@ -163,7 +167,7 @@ class Decoder(nnx.Module):
         return self.config.sampling.stop_tokens or (() if eos is None else (eos,))
 
     def fingerprint(self) -> str:
-        """Of the weights. It is the same in either dtype, and wherever they are."""
+        """Returns a hash of the weights that is independent of their dtype and placement."""
         sums = checksums(named_arrays(self), "bfloat16")
         for index, store in self.host_experts.items():
             sums |= {f"blocks.{index}.mlp.experts.{name}": x for name, x in store.checksums.items()}
@@ -171,11 +175,12 @@ class Decoder(nnx.Module):
 
     @property
     def host_experts(self) -> dict[int, Store]:
-        """By layer. Empty unless the experts were left on the host."""
+        """The offloaded experts' weights by layer index. Empty if no expert is offloaded."""
         experts = (getattr(block.mlp, "experts", None) for block in self.blocks)
         return {index: x.store for index, x in enumerate(experts) if isinstance(x, HostExperts)}
 
     def require_resident(self) -> "Decoder":
+        """Returns the model, or raises if its experts are offloaded to the host."""
         if self.host_experts:
             raise KvlabError(NOT_RESIDENT)
         return self
@@ -197,7 +202,7 @@ class Decoder(nnx.Module):
         segment_ids: Array | None = None,
         positions: Array | None = None,
     ) -> None:
-        """Refuses what it can see is wrong. Under `jit`, a bad id or position gives NaN."""
+        """Validates shapes and token ids. Under `jit`, a bad id or position gives NaN instead."""
         if tokens.ndim != 2 or 0 in tokens.shape or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise KvlabError(
                 f"tokens must be integers shaped [batch, time], not {tokens.dtype}{tokens.shape}."

@@ -1,4 +1,4 @@
-"""The output head, apart from its model, so that a loss can take the gradient of it alone."""
+"""The output head as a separate pytree, so that a loss can differentiate it alone."""
 
 from dataclasses import dataclass, field
 
@@ -13,6 +13,8 @@ from kvlab.parallel.sharding import constrain
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Head:
+    """The projection from hidden states to logits."""
+
     table: Float[Array, "vocab width"]
     dtype: str = field(metadata={"static": True})
     divisor: float = field(metadata={"static": True})
@@ -24,5 +26,5 @@ class Head:
 
 
 def gathered(table: Array) -> Array:
-    """Whole along the width, or the compiler would split the activations there instead."""
+    """All-gathers an embedding table along its width, so XLA does not shard activations there."""
     return constrain(table, "vocab")

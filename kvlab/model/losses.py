@@ -1,4 +1,4 @@
-"""Losses over the vocabulary that never hold all of a batch's logits."""
+"""Losses over the vocabulary, computed in blocks to avoid storing all of a batch's logits."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ PerToken = Float[Array, "batch time"]
 
 @follows_mesh
 def token_losses(model: Decoder, hidden: Hidden, targets: Int[Array, "batch time"]) -> PerToken:
-    """Each target's negative log-likelihood, in nats."""
+    """Returns each target's negative log-likelihood, in nats."""
     return _in_blocks(_losses, head_of(model), hidden, targets)
 
 
@@ -35,15 +35,15 @@ def total_loss(
     targets: Int[Array, "batch time"],
     scored: Bool[Array, "batch time"],
 ) -> Array:
-    """The sum of the scored `token_losses`.
+    """Returns the summed negative log-likelihood of the targets that `scored` marks.
 
-    A sum's gradient is known as soon as a block's logits are, so they are not computed twice.
+    Each block's gradient is computed in the forward pass, so its logits are not computed twice.
     """
     return _total(head_of(model), hidden, targets, scored)
 
 
 class TokenScores(NamedTuple):
-    """On each target."""
+    """Each target token's log-probability, and whether greedy decoding would choose it."""
 
     log_probability: Any
     is_greedy: Any
@@ -57,21 +57,21 @@ def scores_of(logits: Array, targets: Array) -> TokenScores:
 
 @follows_mesh
 def token_scores(model: Decoder, hidden: Hidden, targets: Int[Array, "batch time"]) -> TokenScores:
-    def verdicts(head: Head, hidden: Array, targets: Array) -> TokenScores:
+    def block_scores(head: Head, hidden: Array, targets: Array) -> TokenScores:
         return scores_of(_logits(head, hidden), targets)
 
-    return _in_blocks(verdicts, head_of(model), hidden, targets)
+    return _in_blocks(block_scores, head_of(model), hidden, targets)
 
 
 @follows_mesh
 def sampled_losses(model: Decoder, hidden: Hidden, key: Array) -> PerToken:
-    """As `token_losses`, for targets that the model samples."""
+    """Returns the negative log-likelihood of targets sampled from the model's own predictions."""
 
     def losses(head: Head, hidden: Array, quantiles: Array) -> Array:
         logits = _logits(head, hidden)
-        below = jnp.cumsum(jax.nn.softmax(jax.lax.stop_gradient(logits)), axis=-1)
+        cdf = jnp.cumsum(jax.nn.softmax(jax.lax.stop_gradient(logits)), axis=-1)
         return _negative_log_likelihood(
-            logits, jnp.sum(below < quantiles[..., None] * below[..., -1:], axis=-1)
+            logits, jnp.sum(cdf < quantiles[..., None] * cdf[..., -1:], axis=-1)
         )
 
     return _in_blocks(losses, head_of(model), hidden, jax.random.uniform(key, hidden.shape[:2]))
@@ -79,11 +79,11 @@ def sampled_losses(model: Decoder, hidden: Hidden, key: Array) -> PerToken:
 
 @follows_mesh
 def divergences(model: Decoder, hidden: Hidden, original: Hidden) -> PerToken:
-    """KL(original || this), in nats, of two states that share the model's output head."""
+    """Returns each token's KL(original || hidden) after the output head, in nats."""
 
     def kl(head: Head, hidden: Array, original: Array) -> Array:
-        ours, theirs = (jax.nn.log_softmax(_logits(head, x)) for x in (hidden, original))
-        return jnp.sum(jnp.exp(theirs) * (theirs - ours), axis=-1)
+        log_q, log_p = (jax.nn.log_softmax(_logits(head, x)) for x in (hidden, original))
+        return jnp.sum(jnp.exp(log_p) * (log_p - log_q), axis=-1)
 
     return _in_blocks(kl, head_of(model), hidden, jax.lax.stop_gradient(original))
 
@@ -109,7 +109,7 @@ def _in_blocks(function: Callable[..., Any], head: Head, *inputs: Array) -> Any:
 
 
 def _split(head: Head, *inputs: Array) -> tuple[Array, ...]:
-    """Blocks run along time, so that each device keeps its own rows."""
+    """Splits the inputs into blocks along time, so that each device keeps its own rows."""
     batch, time = inputs[0].shape[:2]
     rows = max(_LOGITS_AT_ONCE // len(head.table) // _LEAST_ROWS, 1) * _LEAST_ROWS
     size = min(max(rows // max(batch // batch_shards(current_mesh()), 1), 1), time)
@@ -134,8 +134,8 @@ def _total_with_gradients(head: Head, *inputs: Array) -> tuple[Array, tuple[Head
     def add(so_far: tuple[Array, Head], block: tuple[Array, ...]) -> tuple[Any, Array]:
         hidden, targets, scored = block
         logits, pull_back = jax.vjp(_logits, head, hidden)
-        chances = jnp.exp(logits - jax.nn.logsumexp(logits, axis=-1, keepdims=True))
-        d_logits = jnp.where(scored[..., None], chances - _is_target(logits, targets), 0)
+        probabilities = jnp.exp(logits - jax.nn.logsumexp(logits, axis=-1, keepdims=True))
+        d_logits = jnp.where(scored[..., None], probabilities - _is_target(logits, targets), 0)
         d_head, d_hidden = pull_back(d_logits)
         loss = jnp.sum(_negative_log_likelihood(logits, targets), where=scored)
         return jax.tree.map(jnp.add, so_far, (loss, d_head)), d_hidden

@@ -1,4 +1,4 @@
-"""Refuses a job that cannot fit. Estimates are lower bounds, so that none is refused needlessly."""
+"""Checks that a job fits in device memory, using lower bounds to avoid false refusals."""
 
 import math
 import os
@@ -14,17 +14,18 @@ from kvlab.model.weights import named_arrays
 
 
 def bytes_of(tree: Any) -> int:
-    """Of arrays or their shapes."""
+    """Returns the total bytes of a pytree of arrays or `ShapeDtypeStruct`s."""
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def require_memory(job: str, parts: Mapping[str, int], mesh: Mesh | None, remedy: str) -> None:
-    devices, room = mesh.size if mesh else 1, device_memory(mesh)
-    if (needed := sum(parts.values()) / devices) > room:
+    """Raises if `parts`, in bytes and split evenly over the mesh, exceed a device's memory."""
+    devices, capacity = mesh.size if mesh else 1, device_memory(mesh)
+    if (needed := sum(parts.values()) / devices) > capacity:
         listed = ", ".join(f"{name} {_size(size / devices)}" for name, size in parts.items())
         raise KvlabError(
             f"{job} needs at least {_size(needed)} on a device ({listed}), which has "
-            f"{_size(room)}. {remedy} If it has more, set KVLAB_MEMORY_GB."
+            f"{_size(capacity)}. {remedy} If it has more, set KVLAB_MEMORY_GB."
         )
 
 
@@ -41,6 +42,7 @@ def require_memory_for_weights(
 
 
 def device_memory(mesh: Mesh | None) -> float:
+    """Returns one device's memory in bytes, from KVLAB_MEMORY_GB if set, or inf if unknown."""
     if stated := os.environ.get("KVLAB_MEMORY_GB"):
         try:
             return float(stated) * 1e9

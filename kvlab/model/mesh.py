@@ -1,4 +1,4 @@
-"""Fits a mesh to a model."""
+"""Builds a device mesh for a model, and checks that its axes divide the model's dimensions."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,11 @@ from kvlab.parallel.mesh import MeshLike, divisors, make_mesh, parse_mesh, with_
 def mesh_for(
     config: Config, mesh: MeshLike | None, devices: Sequence[Any] | None = None
 ) -> Mesh | None:
-    """None stands for one device. "auto" takes all: FSDP as far as it divides, then data."""
+    """Returns a validated mesh for the model, or None for a single device.
+
+    "auto" uses all devices: as many for FSDP as divide the width, and the rest for data
+    parallelism.
+    """
     if mesh is None:
         return None
     if isinstance(mesh, Mesh):

@@ -11,6 +11,8 @@ MATRICES = {"gelu": 2, "swiglu": 3}
 
 
 class MLP(nnx.Module):
+    """A GELU or SwiGLU feed-forward layer."""
+
     def __init__(self, kind: str, hidden: int, config: AttentionConfig, rngs: nnx.Rngs) -> None:
         self.gate = (
             linear(config.width, hidden, config, rngs, role="mlp") if kind == "swiglu" else None

@@ -1,4 +1,4 @@
-"""Brings any mix of padding and packed documents into the form that layers rely on."""
+"""Normalises padded and packed rows: padding goes last, and positions restart per document."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ Rows = Int[Array, "batch time"]
 
 
 def padding_last(segment_ids: Rows) -> tuple[Rows, Rows]:
-    """The order that moves padding to the end of each row, and the order that undoes it."""
+    """Returns the permutation that moves padding to the end of each row, and its inverse."""
     real = segment_ids != 0
     real_before, index = jnp.cumsum(real, axis=1) - real, jnp.arange(real.shape[1])
     destination = jnp.where(real, real_before, real.sum(1, keepdims=True) + index - real_before)
@@ -16,11 +16,12 @@ def padding_last(segment_ids: Rows) -> tuple[Rows, Rows]:
 
 
 def reorder(x: Array, order: Rows) -> Array:
+    """Gathers each row of `x` along time by that row's indices in `order`."""
     return jax.vmap(lambda row, order: row[order])(x, order)
 
 
 def default_positions(segment_ids: Rows, start: Int[Array, " batch"]) -> Rows:
-    """Counts from 0 in each document, but from `start` in the first. Padding stands at 0."""
+    """Returns positions from `start` in the first document, from 0 in others, and 0 for padding."""
     index = jnp.arange(segment_ids.shape[1])
     opens = jnp.diff(segment_ids, axis=1, prepend=1) != 0
     within = index - jax.lax.cummax(jnp.where(opens, index, 0), axis=1)

@@ -1,4 +1,4 @@
-"""LRKV's ranks as an array [layer, side], and models with only their first columns."""
+"""Reads, gates and truncates the residual ranks of a low-rank key-value (LRKV) model."""
 
 import re
 from typing import Any
@@ -19,6 +19,7 @@ _RESIDUAL = re.compile(r"blocks\.(\d+)\.attention\.(key|value)\.residual\.(.+)")
 
 
 def ranks_of(config: Config) -> np.ndarray:
+    """Returns the residual ranks as an array [layer, side], where the sides are key and value."""
     return np.array(list(config.lrkv_ranks.values())).T
 
 
@@ -38,7 +39,7 @@ def gated(model: Decoder, gates: Array) -> Decoder:
 
 
 def truncated(model: Decoder, ranks: np.ndarray) -> Decoder:
-    """The same function as with the later columns gated off, in arrays that do not hold them."""
+    """Returns a smaller model with only the first `ranks` columns of each low-rank residual."""
     config = io.resolve(model.config, rank_settings(ranks))
     groups, arrays = config.lrkv.num_kv_heads or config.num_heads, named_arrays(model)
     for name, x in arrays.items():

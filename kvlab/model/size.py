@@ -1,4 +1,4 @@
-"""How large a model and its cache are, read from their arrays' shapes."""
+"""Parameter counts, KV cache sizes and FLOPs, computed from array shapes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,13 +18,15 @@ from kvlab.report import display
 
 @dataclass(frozen=True)
 class ModelSize(display.Shown):
+    """A model's parameter count, and the bytes of its KV cache and recurrent state."""
+
     params: int
     cache_bytes_per_token: int  # the compressed form, without each slot's 4-byte position
     state_bytes: int  # per sequence, whatever its length
 
 
 def model_size(config: Config) -> ModelSize:
-    """Allocates nothing, so it answers for a model of any size."""
+    """Returns a config's parameter count and cache size, without allocating any array."""
     model = abstract_model(config)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # one device's cache
         layers = jax.eval_shape(lambda model: model.init_cache(1, 1), model).layers
@@ -34,12 +36,12 @@ def model_size(config: Config) -> ModelSize:
 
 
 def training_flops(model: Decoder) -> float:
-    """Per token, forward and backward, as the model defines them: nothing recomputed counts."""
+    """Returns the forward and backward FLOPs per token, not counting rematerialisation."""
     return 3 * forward_flops(model, model.config.context)
 
 
 def forward_flops(model: Decoder, length: int) -> float:
-    """Per token of a row this long."""
+    """Returns the forward FLOPs per token for a sequence of `length` tokens."""
     config = model.config
     weights = float(config.vocab_size * config.width)  # the head; a look-up is free
     for name, x in named_arrays(model.blocks).items():
@@ -50,7 +52,7 @@ def forward_flops(model: Decoder, length: int) -> float:
 
 
 def pinned_mlp_widths(config: Config) -> dict[str, Any]:
-    """Settings that keep the MLPs as `match_params` made them, whatever the attention becomes."""
+    """Returns settings that fix the MLP widths from `match_params`, so attention can change."""
     if config.layer_mlp_widths or not config.match_params:
         return {}
     mlps = [block.mlp for block in abstract_model(config).blocks]

@@ -1,4 +1,4 @@
-"""A pytree's arrays under dotted names, such as `blocks.0.attention.query.kernel`."""
+"""Dotted names (`blocks.0.attention.query.kernel`) and checksums for a pytree's arrays."""
 
 import functools
 from collections.abc import Mapping
@@ -21,12 +21,12 @@ def named_arrays(tree: Any) -> dict[str, Any]:
 
 
 def with_arrays(tree: Tree, arrays: Mapping[str, Any]) -> Tree:
-    """A copy of `tree` in which every array is taken from `arrays`."""
+    """Returns a copy of `tree` in which every array is taken by name from `arrays`."""
     return jax.tree.map_with_path(lambda path, _: arrays[name_of(path)], tree)
 
 
 def checksums(arrays: Mapping[str, Any], dtype: str | None = None) -> dict[str, int]:
-    """Of each array's bits, after rounding to `dtype`. They are the same on any mesh."""
+    """Returns a checksum of each array's bits after rounding to `dtype`, the same on any mesh."""
     on_host = {name: x for name, x in arrays.items() if isinstance(x, np.ndarray)}
     on_device = {name: x for name, x in arrays.items() if name not in on_host}
     sums = jax.device_get(_sums_of_bits(on_device, dtype))
@@ -35,7 +35,7 @@ def checksums(arrays: Mapping[str, Any], dtype: str | None = None) -> dict[str, 
 
 
 def ordered_checksums(arrays: Mapping[str, Any]) -> dict[str, int]:
-    """Like `checksums`, but these also change if values swap places or two changes cancel."""
+    """Returns checksums that, unlike `checksums`, detect swapped values and cancelling changes."""
     on_host = {name: x for name, x in arrays.items() if isinstance(x, np.ndarray)}
     sums = jax.device_get(_ordered_sums({n: x for n, x in arrays.items() if n not in on_host}))
     sums |= {name: _ordered_sum_on_host(x.reshape(-1)) for name, x in on_host.items()}
@@ -56,7 +56,7 @@ def _sums_of_bits(arrays: Mapping[str, jax.Array], dtype: str | None) -> dict[st
 
 
 def _mixed_sum(x: Any, index: Any) -> Any:
-    """Mixes each element with its index, one to one, with MurmurHash3's constants."""
+    """Sums a hash of each element's bits and index, using MurmurHash3's finaliser."""
     mixed = _bits(x).astype("uint32") + index * np.uint32(0x9E3779B9)
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         mixed = (mixed ^ (mixed >> shift)) * np.uint32(factor)
@@ -66,7 +66,7 @@ def _mixed_sum(x: Any, index: Any) -> Any:
 @jax.jit
 def _ordered_sums(arrays: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
     def flat_index(shape: tuple[int, ...]) -> jax.Array:
-        """Built by axis, since flattening a sharded array would gather it."""
+        """Builds flat indices axis by axis, since flattening a sharded array would gather it."""
         index = jnp.uint32(0)
         for size, along in zip(shape, jnp.indices(shape, jnp.uint32, sparse=True), strict=True):
             index = index * size + along

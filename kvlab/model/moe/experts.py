@@ -19,7 +19,7 @@ Hidden = Float[Array, "batch time width"]
 
 
 class Experts(nnx.Module):
-    """SwiGLU MLPs, stacked."""
+    """The routed experts: SwiGLU MLPs with weights stacked along a leading expert axis."""
 
     def __init__(self, config: MoEConfig, layer: AttentionConfig, rngs: nnx.Rngs) -> None:
         def stack(inputs: int, outputs: int, scale: float = 1.0) -> nnx.Param:
@@ -31,7 +31,10 @@ class Experts(nnx.Module):
         self.down_kernel = stack(config.width, layer.width, layer.output_init_scale)
 
     def __call__(self, x: Hidden, routes: Routes) -> Hidden:
-        """On a mesh, each device runs its own experts on the rows of all that share its tokens."""
+        """Returns the weighted sum of each token's chosen experts.
+
+        Under expert parallelism each device runs its own experts, and the partial sums are added.
+        """
         kernels = (self.gate_kernel, self.up_kernel, self.down_kernel)
         gate, up, down = (kernel[...].astype(x.dtype) for kernel in kernels)
         inputs = (x, routes.experts, routes.weights, jnp.arange(len(up)), gate, up, down)
@@ -43,7 +46,7 @@ class Experts(nnx.Module):
 def _partial_sum(
     x: Hidden, experts: Array, weights: Array, held: Array, gate: Array, up: Array, down: Array
 ) -> Float[Array, "1 1 batch time width"]:
-    """What the experts in `held`, which are consecutive, add to each token."""
+    """Returns each token's output from the local experts, whose consecutive ids are `held`."""
     count, top_k, chosen = len(held), experts.shape[-1], experts.ravel() - held[0]
     chosen = jnp.where((chosen >= 0) & (chosen < count), chosen, count)
     order, sizes = jnp.argsort(chosen), jnp.bincount(chosen, length=count)
@@ -61,11 +64,13 @@ def expert_mlp(
 
 
 def weighted_sum(rows: Float[Array, "row width"], weights: Array) -> Hidden:
-    """From a row for each token and choice."""
+    """Combines expert outputs, one row per token and choice, with the router's weights."""
     return jnp.sum(rows.reshape(*weights.shape, -1) * weights[..., None], axis=2)
 
 
 class MixtureOfExperts(nnx.Module):
+    """A sparse feed-forward layer: a router, routed experts and an optional shared expert."""
+
     def __init__(self, config: MoEConfig, layer: AttentionConfig, rngs: nnx.Rngs) -> None:
         self.router = Router(layer.width, config, rngs)
         self.experts: Experts | HostExperts = Experts(config, layer, rngs)
@@ -75,7 +80,7 @@ class MixtureOfExperts(nnx.Module):
         self.shared_gate = linear(layer.width, 1, layer, rngs) if gated else None
 
     def __call__(self, x: Hidden, routes: Routes, routed: Hidden | None = None) -> Hidden:
-        """`routed` is the experts' part, if it was computed elsewhere."""
+        """Adds the routed and shared experts' outputs. `routed` is the former, if precomputed."""
         out = self.experts(x, routes) if routed is None else routed
         if self.shared is not None:
             gate = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x))

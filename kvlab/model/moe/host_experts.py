@@ -1,4 +1,4 @@
-"""A layer's experts, in host memory."""
+"""Offloaded expert weights, held in host memory."""
 
 import functools
 import weakref
@@ -20,7 +20,7 @@ NOT_RESIDENT = (
 
 
 class Store:
-    """Pinned arrays, which a device can copy by itself."""
+    """One layer's expert weights in pinned host memory, for asynchronous copies to the device."""
 
     def __init__(self, stacks: Mapping[str, Any]) -> None:
         pinned = jax.sharding.SingleDeviceSharding(
@@ -31,14 +31,17 @@ class Store:
 
     @functools.cached_property
     def checksums(self) -> dict[str, int]:
-        """Those of the stacks in bf16."""
+        """The checksums that the stacked expert weights would have in bfloat16."""
         arrays = (dict(zip(KERNELS, map(np.asarray, x), strict=True)) for x in self.experts)
         sums = [checksums(x, "bfloat16") for x in arrays]
         return {name: sum(x[name] for x in sums) % 2**32 for name in KERNELS}
 
 
 class HostExperts(nnx.Module):
-    """The store is no attribute, or each compiled program's key would keep it alive."""
+    """A placeholder for a layer's experts while their weights are offloaded to the host.
+
+    The store is not an attribute, because jit's cache keys would then keep it alive.
+    """
 
     def __init__(self, store: Store) -> None:
         _STORES[self] = store

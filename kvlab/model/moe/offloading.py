@@ -1,4 +1,4 @@
-"""Takes a model's experts off the device."""
+"""Moves a model's expert weights from the device to the host."""
 
 from kvlab.errors import KvlabError
 from kvlab.model.decoder import Decoder
@@ -10,7 +10,7 @@ NO_MESH = "The expert cache runs on one device. Leave out --mesh, or use its exp
 
 
 def mixtures(model: Decoder) -> dict[int, MixtureOfExperts]:
-    """By layer."""
+    """Returns the mixture-of-experts layers by layer index, or raises if the model is dense."""
     mlps = enumerate(block.mlp for block in model.blocks)
     if not (found := {index: x for index, x in mlps if isinstance(x, MixtureOfExperts)}):
         raise KvlabError(
@@ -25,7 +25,7 @@ def expert_names(model: Decoder) -> set[str]:
 
 
 def move_experts_to_host(model: Decoder) -> Decoder:
-    """In place, so that only one layer's are ever held twice."""
+    """Offloads the experts in place, so that only one layer's weights are ever held twice."""
     for mixture in mixtures(model).values():
         mixture.experts = HostExperts(Store(named_arrays(mixture.experts)))
     return model
