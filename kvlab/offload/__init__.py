@@ -1,1 +1,1 @@
-"""Experts on the host, a few slots on the device, and the policies that fill them."""
+"""Expert offloading: weights stay on the host, and a cache on the device holds a few experts."""

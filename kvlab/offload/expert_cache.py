@@ -1,4 +1,4 @@
-"""Steps through a model's layers from the host, which must hear each router."""
+"""Runs a model layer by layer from the host, loading the experts that each router chooses."""
 
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ def with_expert_cache(
     policy: str | ExpertPolicy | None,
     predictor: RoutePredictor | str | Path | None,
 ) -> tuple[Decoder, "ExpertCache | None"]:
-    """The loaded model, and an empty cache for its experts if there are slots."""
+    """Returns the loaded model, and an expert cache for it if `slots` is given."""
     if isinstance(slots, ExpertCache) and isinstance(model, Decoder):  # a caller's, still warm
         return model, slots
     if slots is None:
@@ -51,7 +51,7 @@ def with_expert_cache(
 
 
 class ExpertCache:
-    """Stands in for `Decoder.hidden_states`, for rows that are padded on the right."""
+    """A replacement for `Decoder.hidden_states` with offloaded experts, for right-padded rows."""
 
     def __init__(
         self, model: Decoder, slots: int, policy: ExpertPolicy, predictor: RoutePredictor | None
@@ -69,7 +69,7 @@ class ExpertCache:
         return self.pool.traffic
 
     def rows_at_once(self, batch_size: int) -> int:
-        """The scheduler takes two batches, and runs at most `batch_size` rows in a pass."""
+        """Limits each pass to `batch_size` rows, and returns how many rows to decode together."""
         self._batch_size = batch_size
         return self.pool.policy.rows_at_once(batch_size)
 
@@ -81,15 +81,15 @@ class ExpertCache:
         cache: Cache | None = None,
         **options: Any,
     ) -> Pass:
-        real, chances = np.asarray(segment_ids) != 0, None
+        real, probabilities = np.asarray(segment_ids) != 0, None
         if self.pool.policy.forecast == "predictor":
             fresh = cache is None or options.get("cache_is_empty", False)
-            chances = self._predict(model, np.asarray(tokens), real, fresh)
+            probabilities = self._predict(model, np.asarray(tokens), real, fresh)
         passes = []
-        # The other half rides along as padding, so that no attention cache has to move.
-        for part in scheduler.batches(chances, real, self._batch_size):
+        # Rows outside `part` are masked as padding, so that no KV cache has to move.
+        for part in scheduler.batches(probabilities, real, self._batch_size):
             if part.any():
-                self.pool.begin(None if chances is None else chances[part])
+                self.pool.begin(None if probabilities is None else probabilities[part])
             hidden, cache, taps = model.hidden_states(
                 tokens,
                 jnp.asarray(part, jnp.int32),
@@ -130,6 +130,7 @@ class ExpertCache:
 
 @jax.jit
 def early_routes(block: Block, earlier: Array, segment_ids: Array) -> Array:
+    """Predicts a block's experts by running its router on an earlier layer's hidden states."""
     routes = block.route(earlier, segment_ids).routes
     assert routes is not None
     return routes.experts

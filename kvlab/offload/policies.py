@@ -1,4 +1,4 @@
-"""What each way of caching experts consists of. The router always decides what runs."""
+"""Expert caching and prefetch policies. They affect speed only: the router decides what runs."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,26 +8,29 @@ from kvlab.errors import KvlabError, unknown
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertPolicy:
-    """Its parts can be combined freely, as for an ablation.
+    """An expert cache's eviction and prefetch settings, which can be combined for an ablation.
 
     A forecast says which experts the coming layers will need:
 
         none       nothing, and the least recently used expert goes first
         history    those that recent passes needed
         all        every one
-        router     what the next layer's router says of this layer's state
-        predictor  what the route predictor says of the tokens
+        router     the next layer's router, run early on this layer's hidden state
+        predictor  the route predictor, run on the input tokens
         perfect    the true ones, which only a replay knows
     """
 
     forecast: Literal["none", "history", "all", "router", "predictor", "perfect"]
     shared: bool = True  # one pool for all layers, and not one each
-    schedule: bool = False  # whether it divides two batches anew, by their forecasts
-    ahead: int = 1  # the layers that it loads for in advance
-    threshold: float = 0.5  # the chance of being needed from which an expert is loaded in advance
+    schedule: bool = False  # whether to regroup two batches' rows by their predicted experts
+    ahead: int = 1  # how many layers ahead to prefetch
+    threshold: float = 0.5  # an expert is prefetched if its probability of use is at least this
 
     def rows_at_once(self, batch_size: int) -> int:
-        """Two single rows can be divided in only one way, and would spoil each other's cache."""
+        """Returns how many rows decode together: two batches if they are regrouped, else one.
+
+        Two single rows cannot be regrouped, and would only evict each other's experts.
+        """
         return batch_size * (2 if self.schedule and batch_size > 1 else 1)
 
 

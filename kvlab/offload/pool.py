@@ -1,4 +1,4 @@
-"""Decides what each slot holds. It is plain NumPy, so that a replay runs the same code."""
+"""The expert cache's eviction and prefetch logic, in NumPy so that replays run the same code."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,12 +9,15 @@ import numpy as np
 from kvlab.configs.fields import check_count
 from kvlab.offload.policies import ExpertPolicy
 
-_MEMORY = 0.8  # of the running mean of each expert's use, from one pass to the next
-_ROUTER_TRUST = 0.8  # how often an early router is right, as far as evicting is concerned
+_USE_DECAY = 0.8  # of the running mean of each expert's use, from one pass to the next
+_ROUTER_TRUST = 0.8  # the assumed accuracy of a router that is run one layer early
 
 
 class Device(Protocol):
-    """Both calls only queue their work. A load waits for the last run that used its slot."""
+    """A real or simulated device that loads experts into slots and runs them.
+
+    Both calls only queue their work. A load waits for the last run that used its slot.
+    """
 
     expert_bytes: int
 
@@ -25,9 +28,12 @@ class Device(Protocol):
 
 @dataclass(frozen=True)
 class Traffic:
-    """A hit or a miss counts once for each distinct expert of a layer call."""
+    """The expert cache's hits, misses and bytes copied from host to device.
 
-    hit_ratio: float  # a load that began before the router spoke is a hit, though it costs a copy
+    Each distinct expert of a layer call counts once.
+    """
+
+    hit_ratio: float  # a prefetched expert counts as a hit, though it costs a copy
     bytes_moved: int
     hits: int
     misses: int
@@ -47,7 +53,7 @@ def distinct(experts: np.ndarray) -> np.ndarray:
 
 
 class Pool:
-    """Layers are numbered among those that have experts."""
+    """Assigns experts to device slots. Layer numbers count only mixture-of-experts layers."""
 
     def __init__(
         self, device: Device, policy: ExpertPolicy, layers: int, experts: int, slots: int
@@ -57,34 +63,37 @@ class Pool:
         self._held = np.full(layers * self._per_layer, -1)  # by slot: layer * experts + expert
         self._slots = np.full((layers, experts), -1)
         self._last_used = np.zeros((layers, experts))
-        self._usual = np.full((layers, experts), 0.25)
-        self._chances = self._usual.copy()  # of being needed at each layer's next call
+        self._use_rate = np.full((layers, experts), 0.25)
+        self._p_needed = self._use_rate.copy()  # probability of use at a layer's next call
         self._hits = self._misses = self._loads = self._runs = 0
 
     @property
     def traffic(self) -> Traffic:
         return Traffic.of(self._hits, self._misses, self._loads * self.device.expert_bytes)
 
-    def begin(self, chances: np.ndarray | None) -> None:
-        """Before a pass. `chances` is [token, layer, expert], if the forecast is by token."""
-        if chances is not None:
-            self._chances = 1 - np.prod(1 - chances, axis=0, dtype=float)
+    def begin(self, probabilities: np.ndarray | None) -> None:
+        """Starts a forward pass, and prefetches for its first layers.
+
+        `probabilities` [token, layer, expert] is the per-token routing forecast, if there is one.
+        """
+        if probabilities is not None:
+            self._p_needed = 1 - np.prod(1 - probabilities, axis=0, dtype=float)
         self._prefetch(-1, [])
 
     def serve(self, layer: int, needed: np.ndarray, next_guess: np.ndarray | None) -> None:
         """Runs the distinct experts in `needed`: the resident ones first, and the rest in waves."""
         if next_guess is not None:
-            self._chances[layer + 1] *= 1 - _ROUTER_TRUST
-            self._chances[layer + 1, next_guess] += _ROUTER_TRUST
-        self._usual[layer] *= _MEMORY
-        self._usual[layer, needed] += 1 - _MEMORY
-        self._chances[layer] = self._usual[layer]
+            self._p_needed[layer + 1] *= 1 - _ROUTER_TRUST
+            self._p_needed[layer + 1, next_guess] += _ROUTER_TRUST
+        self._use_rate[layer] *= _USE_DECAY
+        self._use_rate[layer, needed] += 1 - _USE_DECAY
+        self._p_needed[layer] = self._use_rate[layer]
         resident = self._slots[layer, needed] >= 0
         ready, missing = needed[resident].tolist(), needed[~resident].tolist()
         self._hits, self._misses = self._hits + len(ready), self._misses + len(missing)
         while ready or missing:
             busy = self._slots[layer, ready].tolist()
-            victims = self._victims(layer, self._waits(layer), busy)
+            victims = self._victims(layer, self._reuse_distances(layer), busy)
             for slot, expert in zip(victims, missing, strict=False):
                 self._load(slot, layer, expert)
                 ready.append(expert)
@@ -96,35 +105,35 @@ class Pool:
                 self._last_used[layer, expert] = self._runs = self._runs + 1
             ready = []
 
-    def _waits(self, now: int) -> np.ndarray:
-        """[layer, expert]: the higher, the less it is worth a slot while layer `now` runs."""
+    def _reuse_distances(self, now: int) -> np.ndarray:
+        """Returns eviction priorities [layer, expert] at layer `now`. The highest goes first."""
         if self.policy.forecast == "none":
             return -self._last_used
         # The expected layer calls until it is next needed, as in Belady's rule.
-        layers = len(self._usual)
+        layers = len(self._use_rate)
         distance = (np.arange(layers)[:, None] - now - 1) % layers
-        return distance + layers * (1 - self._chances) / np.maximum(self._usual, 0.02)
+        return distance + layers * (1 - self._p_needed) / np.maximum(self._use_rate, 0.02)
 
-    def _victims(self, layer: int, waits: np.ndarray, busy: list[int]) -> np.ndarray:
-        """The slots that this layer may take, best first."""
+    def _victims(self, layer: int, distances: np.ndarray, busy: list[int]) -> np.ndarray:
+        """Returns the slots that this layer may overwrite, in eviction order."""
         slots = np.arange(len(self._held))
         if not self.policy.shared:
             slots = slots[layer * self._per_layer :][: self._per_layer]
         slots = slots[~np.isin(slots, busy)]
         held = self._held[slots]
-        return slots[np.argsort(np.where(held < 0, -np.inf, -waits.flat[held]), stable=True)]
+        return slots[np.argsort(np.where(held < 0, -np.inf, -distances.flat[held]), stable=True)]
 
     def _prefetch(self, now: int, busy: list[int]) -> None:
         policy, busy = self.policy, list(busy)
-        for layer in range(now + 1, min(now + 1 + policy.ahead, len(self._usual))):
-            waits = self._waits(now)
-            wanted = np.argsort(waits[layer], stable=True)
+        for layer in range(now + 1, min(now + 1 + policy.ahead, len(self._use_rate))):
+            distances = self._reuse_distances(now)
+            wanted = np.argsort(distances[layer], stable=True)
             if policy.forecast != "all":
-                wanted = wanted[self._chances[layer, wanted] >= policy.threshold]
+                wanted = wanted[self._p_needed[layer, wanted] >= policy.threshold]
             slots = self._slots[layer, wanted]
             busy += slots[slots >= 0].tolist()
             for slot, expert in zip(
-                self._victims(layer, waits, busy), wanted[slots < 0], strict=False
+                self._victims(layer, distances, busy), wanted[slots < 0], strict=False
             ):
                 self._load(slot, layer, expert)
                 busy.append(slot)

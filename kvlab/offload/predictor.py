@@ -1,4 +1,4 @@
-"""ExpertFlow's route predictor: a small transformer that reads only tokens, and its folder."""
+"""ExpertFlow's route predictor, and how it is saved and loaded."""
 
 from pathlib import Path
 
@@ -25,7 +25,10 @@ _BODY = Config(num_layers=2, width=128, num_heads=4, head_dim=32, mlp_width=512)
 
 
 class RoutePredictor(nnx.Module):
-    """It takes the model's own embeddings, and so can judge tokens that it never met."""
+    """A small transformer that predicts every layer's experts from the input tokens alone.
+
+    It reads the language model's own embeddings, so it generalises to tokens unseen in training.
+    """
 
     def __init__(self, width: int, layers: int, experts: int, model: str, rngs: nnx.Rngs) -> None:
         self.model, self.layers, self.experts = model, layers, experts  # `model` is its fingerprint
@@ -35,7 +38,7 @@ class RoutePredictor(nnx.Module):
         self.outward = nnx.Linear(_BODY.width, layers * experts, rngs=rngs)
 
     def embed(self, table: Array, tokens: Array) -> Array:
-        """Token -1 stands before the start of a text."""
+        """Embeds tokens at the predictor's width. Token -1 is padding before a text's start."""
         rows = table[tokens].astype(jnp.float32) * (tokens >= 0)[..., None]
         return self.inward(self.input_norm(rows))
 
@@ -53,7 +56,7 @@ class RoutePredictor(nnx.Module):
 def predict(
     predictor: RoutePredictor, table: Array, tokens: Int[Array, "batch lead_and_time"]
 ) -> Float[Array, "batch time layer expert"]:
-    """The chances for all but each row's first WINDOW - 1 tokens."""
+    """Returns each expert's probability of use, for all but each row's first WINDOW - 1 tokens."""
 
     def of_row(row: Array) -> Array:
         windows = np.arange(len(row) - WINDOW + 1)[:, None] + np.arange(WINDOW)
@@ -74,7 +77,7 @@ def new_predictor(model: Decoder, fingerprint: str, seed: int) -> RoutePredictor
 
 
 def predictor_for(model: Decoder, given: RoutePredictor | str | Path) -> RoutePredictor:
-    """Loads it if need be, and refuses another model's."""
+    """Returns the predictor, loaded if given as a folder. Refuses one trained for another model."""
     if isinstance(given, RoutePredictor):
         owner = given.model
     else:

@@ -1,4 +1,4 @@
-"""`replay_routes`: runs recorded routes through the real policies, on a modelled device."""
+"""Simulates expert caching policies on a recorded route trace, with modelled hardware."""
 
 import itertools
 import math
@@ -22,7 +22,7 @@ from kvlab.report.progress import progress_bar
 
 @dataclass(frozen=True)
 class Hardware:
-    """A link that copies one expert at a time, beside a device that runs one thing at a time."""
+    """The latency model: a link that copies one expert at a time while the device computes."""
 
     link_gb_per_s: float = 25.0
     layer_us: float = 200.0  # for a layer's attention and router
@@ -37,6 +37,8 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Replayed:
+    """The cache traffic and modelled time of one policy at one number of slots."""
+
     policy: str
     slots: int
     hit_ratio: float
@@ -47,6 +49,8 @@ class Replayed:
 
 @dataclass(frozen=True)
 class Replay(display.Shown):
+    """The result of `replay_routes`: one run for each policy and number of slots."""
+
     runs: list[Replayed]
     hardware: Hardware
     expert_bytes: int
@@ -62,7 +66,9 @@ def replay_routes(
     progress: bool = True,
     **hardware: float,
 ) -> Replay:
-    """Hits and bytes are those that `generate` would have. Times are modelled.
+    """Replays a route trace through expert caching policies, without running the model.
+
+    Hits and bytes moved are those that `generate` would report. Times are modelled.
 
     Args:
         trace: From `record_routes`.
@@ -108,15 +114,15 @@ def replay_routes(
 def _play(trace: Trace, pool: Pool, clock: "_Timeline", batch_size: int) -> None:
     policy = pool.policy
     for step, real in _steps(trace.sequences, policy.rows_at_once(batch_size)):
-        chances = None
+        probabilities = None
         if policy.forecast == "predictor":
-            chances = step.chances
+            probabilities = step.chances
             clock.predict()
         elif policy.forecast == "perfect":
-            chances = (step.routes[..., None] == np.arange(trace.experts)).any(axis=-2)
-        for part in scheduler.batches(chances, real, batch_size):
+            probabilities = (step.routes[..., None] == np.arange(trace.experts)).any(axis=-2)
+        for part in scheduler.batches(probabilities, real, batch_size):
             clock.begin_pass()
-            pool.begin(None if chances is None else chances[part])
+            pool.begin(None if probabilities is None else probabilities[part])
             routes, early = step.routes[part], step.early[part]
             for layer in range(layers := routes.shape[1]):
                 clock.route(routes[:, layer])
@@ -129,7 +135,7 @@ def _play(trace: Trace, pool: Pool, clock: "_Timeline", batch_size: int) -> None
 
 
 def _steps(sequences: list[Routed], rows: int) -> Iterator[tuple[Routed, np.ndarray]]:
-    """Each batch's prompts and then its decode steps, as [row, time, ...] with a mask."""
+    """Yields each batch's prefill and then its decode steps, as [row, time, ...] with a mask."""
     for first in range(0, len(sequences), rows):
         batch = sequences[first : first + rows]
         lengths = np.array([[len(x.tokens)] for x in batch])
@@ -151,25 +157,28 @@ def _at(batch: list[Routed], index: np.ndarray) -> Routed:
 
 
 class _Timeline:
-    """In microseconds. The host takes no time, and can act once it has heard a router."""
+    """A simulated device that tracks the link's and the device's busy time, in microseconds.
+
+    The host takes no time, and can start a copy as soon as the router's choice is known.
+    """
 
     def __init__(self, hardware: Hardware, expert_bytes: int) -> None:
         self._hardware, self.expert_bytes = hardware, expert_bytes
-        self._heard = self._link_free = self.device_free = self.stalled = 0.0
+        self._routed_at = self._link_free = self.device_free = self.stalled = 0.0
         self._slot_free: dict[int, float] = defaultdict(float)
 
     def predict(self) -> None:
         self.device_free += self._hardware.predictor_us
 
     def begin_pass(self) -> None:
-        self._heard = self.device_free
+        self._routed_at = self.device_free
 
     def route(self, experts: np.ndarray) -> None:
-        self._heard = self.device_free = self.device_free + self._hardware.layer_us
+        self._routed_at = self.device_free = self.device_free + self._hardware.layer_us
         self._tokens = np.bincount(experts.ravel())
 
     def load(self, slot: int, layer: int, expert: int) -> None:
-        start = max(self._heard, self._link_free, self._slot_free[slot])
+        start = max(self._routed_at, self._link_free, self._slot_free[slot])
         copying = self.expert_bytes / self._hardware.link_gb_per_s / 1e3
         self._slot_free[slot] = self._link_free = start + copying
 

@@ -1,4 +1,4 @@
-"""The device's slots. Each has its own arrays, so that a copy never waits for another's run."""
+"""The expert cache's device memory: slots that each hold one expert's weights."""
 
 import functools
 from collections.abc import Sequence
@@ -16,6 +16,8 @@ from kvlab.model.moe.host_experts import Store
 
 
 class DeviceSlots:
+    """Loads and runs experts. Slots are separate arrays, so a copy never waits on another slot."""
+
     def __init__(self, stores: Sequence[Store]) -> None:
         self._stores, self.held = stores, dict[int, tuple[Array, ...]]()
         self._device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
@@ -23,7 +25,7 @@ class DeviceSlots:
         self.expert_bytes = sum(x.nbytes for x in stores[0].experts[0])
 
     def begin(self, x: Float[Array, "batch time width"], experts: Int[np.ndarray, "..."]) -> None:
-        """Sets the layer call that the runs are for. `outputs` has a row per token and choice."""
+        """Sets the inputs of one layer call, and zeroes `outputs`: a row per token and choice."""
         self._x, self._choices = x, experts.ravel()
         self.outputs = jnp.zeros((experts.size, x.shape[-1]), x.dtype, device=self._device)
 
@@ -39,7 +41,7 @@ class DeviceSlots:
         self._run(slot, np.flatnonzero(self._choices == expert))
 
     def compile_runs(self) -> None:
-        """For any number of this call's tokens."""
+        """Compiles the expert MLP for every padded token count that this layer call could need."""
         tokens = self._x.size // self._x.shape[-1]
         for size in {power_of_two(count, at_least=1) for count in range(1, tokens + 1)}:
             self._run(next(iter(self.held)), np.full(size, len(self._choices)))
@@ -52,7 +54,10 @@ class DeviceSlots:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _expert(outputs: Array, x: Array, rows: Array, kernels: Any) -> tuple[Array, Array]:
-    """Also returns something small to wait for, since the outputs are donated on."""
+    """Runs one expert on its rows of `x`, and writes the results into `outputs`.
+
+    Also returns a scalar to block on, since `outputs` is donated to the next call.
+    """
     x = x.reshape(-1, x.shape[-1])
     x = x.at[rows // (len(outputs) // len(x))].get(mode="clip")
     y = expert_mlp(lambda x, kernel: dot(x, kernel, x.dtype).astype(x.dtype), x, *kernels)

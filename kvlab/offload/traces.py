@@ -1,4 +1,4 @@
-"""The routes of some sequences, and their file. Routes do not depend on how rows are batched."""
+"""Route traces, which record each token's experts whatever the batching, and their files."""
 
 import json
 from dataclasses import dataclass
@@ -15,19 +15,20 @@ FORMAT_VERSION = 1
 
 
 class Routed(NamedTuple):
-    """The tokens that were fed. Layers are those that have experts."""
+    """One sequence's tokens and chosen experts. Only mixture-of-experts layers are counted."""
 
     tokens: np.ndarray  # [time]
     routes: np.ndarray  # [time, layer, choice]
-    early: (
-        np.ndarray
-    )  # [time, layer, choice], by each router from the layer before; -1 in the first
+    # Each router's choice when run on the previous layer's state; -1 in the first layer.
+    early: np.ndarray  # [time, layer, choice]
     prompt_length: np.ndarray  # []
-    chances: np.ndarray | None = None  # [time, layer, expert], by a route predictor
+    chances: np.ndarray | None = None  # [time, layer, expert], a route predictor's probabilities
 
 
 @dataclass(frozen=True)
 class Trace:
+    """The recorded routes of several sequences through one model."""
+
     model: str  # its fingerprint
     experts: int  # in a layer
     expert_bytes: int
