@@ -18,7 +18,7 @@ def linear(
     *,
     role: str | None = None,
 ) -> nnx.Linear:
-    """A projection that at first scales a unit input to `init_scale`.
+    """Returns a linear layer whose initial outputs have RMS `init_scale` for inputs of RMS 1.
 
     It has a bias if the config's `biases` list its role: "qkv", "output" or "mlp".
     """
@@ -35,4 +35,5 @@ def linear(
 
 
 def split_heads(x: Array, heads: int) -> Array:
+    """Reshapes the last axis into [heads, head dimension]."""
     return x.reshape(*x.shape[:-1], heads, -1)

@@ -9,7 +9,7 @@ from kvlab.configs.attention import AttentionConfig
 
 
 class RMSNorm(nnx.Module):
-    """Unlike Flax's, it offers its two factors apart, which absorbed decoding needs."""
+    """RMSNorm that exposes its gain and inverse RMS separately, for MLA and LRKV decoding."""
 
     def __init__(self, width: int, epsilon: float) -> None:
         self.gain = nnx.Param(jnp.ones(width))
@@ -26,6 +26,8 @@ class RMSNorm(nnx.Module):
 
 
 class LayerNorm(RMSNorm):
+    """LayerNorm, computed as RMSNorm of the centred input plus a bias."""
+
     def __init__(self, width: int, epsilon: float) -> None:
         super().__init__(width, epsilon)
         self.bias = nnx.Param(jnp.zeros(width))
@@ -39,12 +41,15 @@ NORMS = {"rms": RMSNorm, "layer": LayerNorm}
 
 
 def rms_norm(width: int, config: AttentionConfig) -> RMSNorm:
+    """Returns an RMSNorm with the config's epsilon."""
     return RMSNorm(width, config.norm_epsilon)
 
 
 def qk_norm(width: int, config: AttentionConfig) -> RMSNorm | None:
+    """Returns an RMSNorm for queries or keys, or None if the config has no QK-norm."""
     return rms_norm(width, config) if config.qk_norm else None
 
 
 def optional(layer: nnx.Module | None, x: Array) -> Array:
+    """Applies `layer` to `x`, or returns `x` if the layer is None."""
     return x if layer is None else layer(x)

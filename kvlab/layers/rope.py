@@ -1,4 +1,7 @@
-"""Rotary positions (Su et al., 2021). Of n rotated channels, i is paired with i + n / 2."""
+"""Rotary position embeddings, RoPE (Su et al., 2021), with linear, Llama 3 and YaRN scaling.
+
+Of n rotated channels, channel i is paired with channel i + n / 2.
+"""
 
 import functools
 import math
@@ -17,7 +20,7 @@ from kvlab.kernels_pallas.trigonometry import cos_sin
 def rotate(
     x: Float[Array, "batch time head width"], positions: Int[Array, "batch time"], rope: Rope | None
 ) -> Float[Array, "batch time head width"]:
-    """Applies RoPE. With None, as in a model without it, returns `x`."""
+    """Applies RoPE to `x` at the given positions, or returns `x` unchanged if `rope` is None."""
     if rope is None:
         return x
     cos, sin = cos_sin(positions[..., None, None] * frequencies(x.shape[-1], rope))
@@ -25,26 +28,30 @@ def rotate(
 
 
 def quarter_turn(x: Array, rope: Rope) -> Array:
-    """Turns each pair (a, b) into (-b, a), and each unrotated channel into 0."""
+    """Rotates each channel pair (a, b) to (-b, a), and zeroes the channels without RoPE."""
     rotated = rope.rotated(x.shape[-1])
     first, second, rest = jnp.split(x, [rotated // 2, rotated], axis=-1)
     return jnp.concatenate([-second, first, jnp.zeros_like(rest)], axis=-1)
 
 
 def frequencies(width: int, rope: Rope) -> Float[np.ndarray, " width"]:
-    """One per channel. Always float32: bf16 cannot tell position 256 from 257."""
+    """Returns each channel's RoPE frequency, in float32: bf16 cannot tell position 256 from 257."""
     if rope.borrowed:
         head_dim, pairs = rope.borrowed
         return np.tile(frequencies(head_dim, replace(rope, borrowed=None))[list(pairs)], 2)
     rotated = rope.rotated(width)
     plain = rope.base ** -np.linspace(0, 1, rotated // 2, endpoint=False)
-    slowed = _slowed_share(plain, rope)
-    scaled = plain * (1 - slowed + slowed / rope.scaling.factor)
+    interpolated = _interpolation_weight(plain, rope)
+    scaled = plain * (1 - interpolated + interpolated / rope.scaling.factor)
     return np.pad(np.tile(scaled, 2), (0, width - rotated)).astype(np.float32)
 
 
-def _slowed_share(plain: np.ndarray, rope: Rope) -> np.ndarray:
-    """0 for a pair that turns often within the original context, and 1 for one that does not."""
+def _interpolation_weight(plain: np.ndarray, rope: Rope) -> np.ndarray:
+    """Returns how far context extension interpolates each frequency, from 0 (not at all) to 1.
+
+    Llama 3 and YaRN keep the high frequencies, which complete many periods within the original
+    context, and divide the low ones by the scaling factor.
+    """
     scaling, pairs = rope.scaling, len(plain)
     turns = scaling.original_context / (2 * math.pi)
     if scaling.kind == "llama3":
@@ -62,7 +69,7 @@ def _slowed_share(plain: np.ndarray, rope: Rope) -> np.ndarray:
 
 
 def amplify(x: Array, rope: Rope) -> Array:
-    """YaRN lengthens the rotated channels of queries and keys."""
+    """Multiplies the rotated channels by YaRN's attention factor, if the RoPE uses YaRN."""
     scaling, width = rope.scaling, x.shape[-1]
     if scaling.kind != "yarn":
         return x
@@ -74,7 +81,7 @@ def amplify(x: Array, rope: Rope) -> Array:
 
 
 def mla_sharpening(rope: Rope | None) -> float:
-    """The factor by which DeepSeek's YaRN multiplies the softmax's scale."""
+    """Returns the factor by which DeepSeek's YaRN multiplies the softmax scale."""
     return 1.0 if rope is None else _yarn_gain(rope.scaling, rope.scaling.mscale_all_dim) ** 2
 
 
