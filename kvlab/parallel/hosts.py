@@ -1,4 +1,4 @@
-"""Several processes that run one job: joining them, and keeping them in agreement."""
+"""Multi-host jobs: starts `jax.distributed`, and shares values and errors across processes."""
 
 import contextlib
 import functools
@@ -56,7 +56,10 @@ def _in_slurm_step() -> bool:
 
 
 def _on_tpu_pod() -> bool:
-    """Judged from this machine alone. Only GKE, Colab and Kaggle list the workers."""
+    """Detects a possible TPU pod from the local environment, without a network request.
+
+    Only GKE, Colab and Kaggle list the workers. Elsewhere any machine with TPU chips counts.
+    """
     if "tpu" not in (os.environ.get("JAX_PLATFORMS") or "tpu"):
         return False
     if workers := os.environ.get("TPU_WORKER_HOSTNAMES"):
@@ -70,12 +73,12 @@ def is_joined() -> bool:
 
 
 def is_first() -> bool:
-    """Whether this process is the one that writes and reports."""
+    """Returns whether this is process 0, which writes files and reports progress."""
     return not is_joined() or jax.process_index() == 0
 
 
 def gather(message: str) -> list[str]:
-    """Each process's short message. It waits for all of them."""
+    """All-gathers a short string from every process. Blocks until all of them have called it."""
     if jax.process_count() == 1:
         return [message]
     padded = np.frombuffer(message.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES), np.uint8)
@@ -85,7 +88,7 @@ def gather(message: str) -> list[str]:
 
 @contextlib.contextmanager
 def together(kind: type[KvlabError] = KvlabError) -> Iterator[None]:
-    """An error of this kind in any process is raised in all, so that none is left waiting."""
+    """Raises an error of type `kind` from any process in all of them, so that none hangs."""
     try:
         yield
     except kind as error:
@@ -96,7 +99,7 @@ def together(kind: type[KvlabError] = KvlabError) -> Iterator[None]:
 
 
 def largest(number: int) -> Any:
-    """The largest of all processes' numbers. It does not wait until the result is read."""
+    """Returns the maximum of `number` over all processes, without blocking until it is read."""
     if jax.process_count() == 1:
         return number
     sharding, reduce = _across_devices()
@@ -112,7 +115,7 @@ def _across_devices() -> tuple[NamedSharding, Any]:
 
 
 def fetch(x: Any) -> np.ndarray:
-    """A whole array, even if other processes hold parts of it. All must ask."""
+    """Copies a whole array to the host, even a multi-host one. Every process must call it."""
     if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
         return multihost_utils.process_allgather(x, tiled=True)
     return np.asarray(x)

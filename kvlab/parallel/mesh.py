@@ -17,7 +17,7 @@ MeshLike = Mesh | Mapping[str, int] | str
 
 
 def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any]) -> Mesh:
-    """`data`, unless it is given, takes the devices that the other axes leave."""
+    """Builds a mesh with these axis sizes. By default `data` takes the remaining devices."""
     sizes = {"data": max(len(devices) // math.prod(sizes.values()), 1), **sizes}
     if math.prod(sizes.values()) != len(devices):
         stated = ",".join(f"{axis}={size}" for axis, size in sizes.items())
@@ -36,7 +36,7 @@ def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any]) -> Mesh:
 
 
 def parse_mesh(mesh: Mapping[str, int] | str) -> dict[str, int]:
-    """Reads "data=2,fsdp=4"."""
+    """Returns validated axis sizes from a mapping or a string such as "data=2,fsdp=4"."""
     parts = (
         [x.partition("=")[::2] for x in mesh.split(",")] if isinstance(mesh, str) else mesh.items()
     )
@@ -55,28 +55,29 @@ def divisors(number: int) -> list[int]:
 
 
 def mesh_of(tree: Any) -> Any:
-    """The mesh that its arrays are on, or None."""
+    """Returns the mesh that a pytree's first array is on, or None."""
     return getattr(getattr(jax.tree.leaves(tree)[0], "sharding", None), "mesh", None)
 
 
 def current_mesh() -> Any:
-    """The abstract mesh that is being traced for, or None. Inside `on_shards` it is None."""
+    """Returns the abstract mesh of the current trace, or None without one or in `on_shards`."""
     mesh = jax.sharding.get_abstract_mesh()
     return mesh if is_free(mesh) else None
 
 
 def is_free(mesh: Any) -> bool:
-    """Whether kvlab may shard over it. Inside a caller's shard_map or SPMD vmap it may not."""
+    """Returns whether kvlab may shard over `mesh`: not inside a shard_map or an SPMD vmap."""
     vmapped = jax._src.core.get_axis_env().spmd_axis_names  # JAX has no public way to ask
     return not (mesh.empty or mesh.manual_axes or vmapped)
 
 
 def with_auto_axes(mesh: Mesh) -> Mesh:
-    """Returns the same devices and names, with the compiler choosing how intermediates split."""
+    """Returns the mesh with Auto axis types, so that the compiler shards the intermediates."""
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
 
 
 def unknown_axes(mesh: Any) -> tuple[str, ...]:
+    """Returns the mesh axes above size 1 that are not in `MESH_AXES`, and warns once of each."""
     axes = tuple(x for x, size in mesh.shape.items() if x not in MESH_AXES and size > 1)
     for axis in axes:
         _warn_of_unknown_axis(axis)

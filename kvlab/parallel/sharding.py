@@ -26,13 +26,13 @@ from kvlab.parallel.mesh import (
 LOGICAL_AXES = {
     "batch": ("data", "fsdp", "expert"),
     "expert_batch": ("data", "fsdp"),  # the rows that one set of experts serves
-    "width": ("fsdp",),  # of weights only: an activation is whole along it
+    "width": ("fsdp",),  # of weights only: activations are not sharded along it
     "experts": ("expert",),
     "heads": ("tensor",),
     "hidden": ("tensor",),
     "vocab": ("tensor",),
 }
-# By the end of an array's name, which an optimiser's moments share. The first match counts.
+# Patterns match the end of an array's name, so they cover optimiser moments too. The first wins.
 WEIGHT_AXES = {
     r"embedding": "vocab width",
     r"position_table": ". width",
@@ -49,6 +49,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def batch_shards(mesh: Any) -> int:
+    """Returns the number of shards that the mesh splits a batch into."""
     return math.prod(mesh.shape[axis] for axis in _mesh_axes("batch", mesh)) if mesh else 1
 
 
@@ -63,7 +64,7 @@ def kv_head_copies(num_kv_heads: int, num_heads: int) -> int:
 
 
 def follows_mesh(function: Function) -> Function:
-    """Traces it for the mesh that its arguments are on, so that no caller needs to set one."""
+    """Decorates a function to be traced under the mesh that its arguments are on."""
 
     @functools.wraps(function)
     def traced(*arguments: Any, **options: Any) -> Any:
@@ -82,10 +83,10 @@ def follows_mesh(function: Function) -> Function:
 
 
 def _with_automatic_sharding(function: Callable[..., Any], *inputs: Any) -> Any:
-    """Runs it on a mesh with explicit axes, such as `jax.make_mesh` returns.
+    """Runs `function` with Auto axes when the caller's mesh has Explicit ones.
 
-    There an array's sharding is part of its type, but kvlab leaves its intermediates to the
-    compiler. The results come back split as a KV cache is.
+    With Explicit axes, as `jax.make_mesh` returns, an array's sharding is part of its type, but
+    kvlab leaves its intermediates to the compiler. The results are sharded like a KV cache.
     """
     explicit = jax.sharding.get_abstract_mesh()
     automatic = explicit.update_axis_types(dict.fromkeys(explicit.axis_names, AxisType.Auto))
@@ -110,12 +111,14 @@ def per_row_axes(x: jax.Array) -> str:
 
 
 def constrain(x: jax.Array, axes: str) -> jax.Array:
+    """Constrains the sharding of `x` by its logical axes. Without a mesh it returns `x`."""
     if (mesh := current_mesh()) is None:
         return x
     return jax.lax.with_sharding_constraint(x, sharding_of(x.shape, axes, mesh))
 
 
 def sharding_of(shape: Sequence[int], axes: str, mesh: Any) -> NamedSharding:
+    """Returns the sharding for an array with this shape and these logical axes."""
     splits = {
         name: _split(name, [size], mesh) for name, size in zip(axes.split(), shape, strict=False)
     }
@@ -123,7 +126,10 @@ def sharding_of(shape: Sequence[int], axes: str, mesh: Any) -> NamedSharding:
 
 
 def weight_shardings(tree: Any, mesh: Any) -> Any:
-    """For a model or an optimiser's state. Without a mesh, this process's first device."""
+    """Returns a sharding for each array of a model or an optimiser state.
+
+    Without a mesh, every array goes on this process's first device.
+    """
 
     def sharding(path: jax.tree_util.KeyPath, x: Any) -> jax.sharding.Sharding:
         if mesh is None:
@@ -143,9 +149,9 @@ def constrain_weights(tree: Tree) -> Tree:
 
 
 def entering_layer(layer: Tree, x: jax.Array) -> tuple[Tree, jax.Array]:
-    """Has a layer's gradients split over the mesh before the backward pass goes on.
+    """Makes the backward pass shard a layer's gradients before it moves to the layer below.
 
-    The compiler would put that off to the end, and so hold a whole model's worth on each chip.
+    XLA would otherwise defer that to the end, and hold all unsharded gradients on each device.
     """
     if current_mesh() is None:
         return layer, x
@@ -164,7 +170,7 @@ _gradient_barrier.defvjp(
 
 
 def create(function: Callable[..., Tree], mesh: Mesh | None, *arguments: Any) -> Tree:
-    """Calls it so that each device makes only its own part of the weights that it returns."""
+    """Calls `function` so that each device creates only its own shard of the returned weights."""
     if mesh is None:
         return function(*arguments)
     shardings = weight_shardings(jax.eval_shape(function, *arguments), mesh)
@@ -174,7 +180,7 @@ def create(function: Callable[..., Tree], mesh: Mesh | None, *arguments: Any) ->
 def on_shards(
     function: Callable[..., Any], inputs: tuple[Any, ...], axes: tuple[Any, ...], out_axes: Any
 ) -> Any:
-    """Runs it on each device's own part. The compiler cannot split a Pallas kernel itself.
+    """Runs `function` under `shard_map`, since XLA cannot partition a Pallas kernel itself.
 
     `axes` has a string for each array. A logical axis is split alike in all of them, except where
     its size is 1: that is a part that all heads share. KV heads that are fewer than the devices
@@ -221,7 +227,7 @@ def _mesh_axes(name: str, mesh: Any) -> tuple[str, ...]:
 
 
 def _split(name: str, sizes: Sequence[int], mesh: Any) -> tuple[str, ...]:
-    """Those of a logical axis's mesh axes that divide all of its sizes."""
+    """Returns the mesh axes that shard a logical axis: those that divide all of its sizes."""
     left, used = math.gcd(*(size for size in sizes if size != 1)) or 1, []
     for axis in _mesh_axes(name, mesh):
         if mesh.shape[axis] > 1 and left % mesh.shape[axis] == 0:
