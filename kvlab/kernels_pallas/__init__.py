@@ -1,4 +1,4 @@
-"""Attention kernels. Each has a plain reference, an XLA path, and TPU and GPU forms.
+"""Attention and mixture-of-experts kernels, each with reference, XLA, TPU and GPU versions.
 
 This package needs JAX and NumPy alone, so that it runs on a bare accelerator image.
 """

@@ -32,7 +32,7 @@ _interpreted = jax.make_user_context(None)
 
 @dataclass(frozen=True)
 class Backend:
-    """One way to compute an operation.
+    """One implementation of an operation, such as its Triton kernel.
 
     Its module is imported only when it is needed, because not every JAX has every Pallas back end.
     If the module defines `unsupported(*call)`, that returns why it cannot take a call, or None.
@@ -47,7 +47,7 @@ class Backend:
         return importlib.import_module(f"{__package__}.{self.module_name}")
 
     def unsupported(self, *call: Any) -> str | None:
-        """Returns why it cannot take this call on the target device, or None if it can."""
+        """Returns why this back end cannot run the call on the target device, or None."""
         if self.implementation not in _ACCELERATORS:
             return None
         if reason := _wrong_device(self.implementation):
@@ -70,7 +70,7 @@ class Choice:
         return self.backend.implementation
 
     def function(self, name: str) -> Callable[..., Any]:
-        """Returns a function of the back end's module. A kernel's is told whether to interpret."""
+        """Returns a function of the back end's module, with `interpret` bound for a kernel."""
         function = getattr(self.backend.module, name)
         if self.implementation in _ACCELERATORS:
             return functools.partial(function, interpret=self.interpret)
@@ -79,13 +79,15 @@ class Choice:
 
 @dataclass(frozen=True)
 class Operation:
+    """A kernel operation, and the back ends that implement it."""
+
     name: str
     backends: tuple[Backend, ...]  # best first
 
     def choose(self, implementation: Implementation | None, *call: Any) -> Choice:
         """Returns the first back end that supports the call.
 
-        A named implementation that cannot run raises. With None, a fall from an accelerator's
+        A named implementation that cannot run raises. With None, a fallback from an accelerator's
         kernels to XLA is logged once for each reason.
         """
         if implementation not in (None, *get_args(Implementation)):
@@ -122,7 +124,7 @@ class Operation:
 
 @contextlib.contextmanager
 def interpret(accelerator: Literal["tpu", "gpu"]) -> Iterator[None]:
-    """Runs that accelerator's kernels in the Pallas interpreter: slowly, but on any machine."""
+    """Runs an accelerator's kernels in the Pallas interpreter: slowly, but on any machine."""
     if accelerator not in _ACCELERATORS:
         raise KvlabError(f"Cannot interpret {accelerator!r}: choose 'tpu' or 'gpu'.")
     if accelerator == "gpu" and not has_triton():

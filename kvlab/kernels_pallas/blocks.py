@@ -11,36 +11,40 @@ from kvlab.kernels_pallas.target import compute_capability, target_platform
 
 
 class Launch(NamedTuple):
-    """Of a Triton kernel."""
+    """A Triton kernel's launch parameters: warps per program, and software pipeline stages."""
 
     warps: int
-    stages: int = 1  # of loads in flight
+    stages: int = 1
 
 
 class Decode(NamedTuple):
+    """Block size limits and launch parameters for the Triton decode attention kernel."""
+
     slots: int
-    kibibytes: int  # of the cache in one block, which limits the heads in a program
+    kibibytes: int  # KV cache per block, which limits the heads in a program
     heads: int
-    programs: int
+    programs: int  # the target grid size, which sets the number of KV splits
     warps: int
     stages: int
 
 
 @dataclass(frozen=True)
 class XlaBlocks:
-    """The defaults are for an accelerator without kernels, such as a T4."""
+    """Block sizes for the XLA paths. The defaults suit an accelerator without kernels (a T4)."""
 
     loops: bool = False  # whether loops and branches that depend on the data are cheap
     delta_chunk: int = 64
     delta_span: int | None = None  # tokens whose chunks are prepared together; None: all
     decode_slots: int = 4096
-    decode_long_slots: int | None = None  # in a block of a latent that outgrows the chip's cache
+    decode_long_slots: int | None = None  # block size for an MLA latent beyond the CPU's cache
     causal_tokens: tuple[int, int] = (512, 512)  # queries, keys
-    few_rows: int = 0  # up to which a projection is multiplied in thin pieces
+    few_rows: int = 0  # a projection of up to this many rows uses a split-K product
 
 
 @dataclass(frozen=True)
 class TpuBlocks:
+    """Block sizes for the TPU kernels."""
+
     delta_chunk: int = 64
     decode_slots: int = 1024
     decode_bytes: int = 2 << 20  # double buffered, this leaves most of a v5e's 16 MiB of VMEM
@@ -50,7 +54,10 @@ class TpuBlocks:
 
 @dataclass(frozen=True)
 class GpuBlocks:
-    """For heads of 128 in bf16; see `shrunk`. The defaults fit an L4's 99 KiB of shared memory."""
+    """Block sizes for the Triton kernels, for heads of 128 in bf16 (`shrunk` adapts them).
+
+    The defaults fit an L4's 99 KiB of shared memory.
+    """
 
     delta_chunk: int = 32
     delta_columns: int = 32  # values in a program of the scan
@@ -64,7 +71,7 @@ class GpuBlocks:
     decode_one_part: Decode = Decode(64, 40, 32, 512, 4, 2)
     decode_two_parts: Decode = Decode(64, 40, 16, 512, 4, 2)
     decode_rebuilt: Decode = Decode(32, 32, 16, 512, 8, 2)
-    causal_tokens: tuple[int, int] = (64, 32)  # that a program owns, and that it takes at a step
+    causal_tokens: tuple[int, int] = (64, 32)  # tokens per program, and per inner loop step
     causal: Launch = Launch(4, 2)
     causal_backward_tokens: tuple[int, int] = (64, 32)
     causal_backward: Launch = Launch(4, 2)
@@ -119,7 +126,7 @@ _tried = jax.make_user_context(None)
 
 @contextlib.contextmanager
 def trying(blocks: GpuBlocks) -> Iterator[None]:
-    """Uses these in place of the table's."""
+    """Overrides the GPU block sizes within a context, for tuning."""
     with _tried(blocks):
         yield
 
@@ -133,5 +140,5 @@ def xla_blocks() -> XlaBlocks:
 
 
 def shrunk(tokens: int, row_bytes: int) -> int:
-    """Fewer tokens in a block, where a row of it is larger than 128 bf16 values."""
+    """Reduces a block's token count in proportion when a row exceeds 128 bf16 values."""
     return max(16, min(tokens, tokens * 256 // row_bytes))

@@ -1,4 +1,4 @@
-"""Random inputs for each kernel, at any size, with the work that they demand."""
+"""Test and benchmark cases for each kernel: random inputs, with FLOP and byte counts."""
 
 import functools
 import math
@@ -16,11 +16,13 @@ from kvlab import kernels_pallas as kernels
 
 @dataclass(frozen=True)
 class Case:
+    """One kernel call with random inputs, and the FLOPs and memory traffic for its roofline."""
+
     family: str
     inputs: Callable[[], tuple]
-    run: Callable[..., Any]  # of the implementation and the inputs
+    run: Callable[..., Any]  # called as run(implementation, *inputs)
     flops: float
-    skipped_bytes: int = 0  # of the inputs, that need not be read
+    skipped_bytes: int = 0  # input bytes that the kernel need not read
 
     def compiled(self, implementation: str | None) -> Callable[..., Any]:
         run = jax.jit(functools.partial(self.run, implementation))
@@ -28,7 +30,7 @@ class Case:
 
     @property
     def bytes(self) -> int:
-        """Each input read once, and each output written once."""
+        """The minimum memory traffic: each input read once and each output written once."""
         inputs = jax.eval_shape(self.inputs)
         arrays = jax.tree.leaves(
             (inputs, jax.eval_shape(functools.partial(self.run, "xla"), *inputs))
@@ -43,13 +45,13 @@ class Case:
 
 
 def with_gradients(function: Callable[..., Any], *inputs: Array) -> Any:
-    """The outputs, and the gradient of half their sum of squares."""
+    """Returns a function's outputs, and the gradients of half their sum of squares."""
     outputs, pull_back = jax.vjp(function, *inputs)
     return outputs, [x for x in pull_back(outputs) if x.dtype != jax.dtypes.float0]
 
 
 def _normal(seed: int, shape: tuple[int, ...], dtype: Any, scale: float = 1.0) -> Array:
-    # Of a flat shape, which compiles several times faster.
+    # Sampling a flat array compiles several times faster.
     flat = jax.random.normal(jax.random.key(seed), (math.prod(shape),))
     return (scale * flat).astype(dtype).reshape(shape)
 
@@ -62,7 +64,10 @@ def delta_rule(
     dtype: str = "bfloat16",
     ragged: bool = False,
 ) -> Case:
-    """Heads of 128, and log decays down to -5, which every peer allows."""
+    """Returns a gated delta rule case with heads of 128.
+
+    Log decays go down to -5, which every kernel that the benchmarks compare with accepts.
+    """
     shape = (batch, time, heads, 128)
     ids: Any = np.tile(np.arange(time) // 47 % 3, (batch, 1)) if ragged else None
 
@@ -91,7 +96,7 @@ def decode(
     dtype: str = "bfloat16",
     ragged: bool = False,
 ) -> Case:
-    """`size` is GQA's groups, MLA's latent or LRKV's rank."""
+    """Returns a decode attention case. `size` is GQA's KV heads, MLA's latent or LRKV's rank."""
     parts = {"gqa": [(size, 128)], "mla": [(1, size), (1, 64)]}.get(form, [(1, 128), (heads, size)])
 
     def inputs() -> tuple:
@@ -131,6 +136,7 @@ def causal(
     dtype: str = "bfloat16",
     ragged: bool = False,
 ) -> Case:
+    """Returns a causal attention case with `documents` packed documents per row."""
     borders = np.sort(np.random.default_rng(0).integers(1, time, (batch, documents - 1)))
     lengths = np.diff(borders, prepend=0, append=time)
 
@@ -147,6 +153,7 @@ def causal(
 
 
 def grouped(rows: int, groups: int, width: int, outputs: int, dtype: str = "bfloat16") -> Case:
+    """Returns a grouped matrix product case, with rows assigned to groups uniformly at random."""
     sizes = np.random.default_rng(0).multinomial(rows, np.full(groups, 1 / groups))
 
     def inputs() -> tuple:

@@ -20,7 +20,10 @@ def error_against_reference(case: Case, implementation: Implementation | None) -
 
 
 def prepare_check(case: Case, implementation: Implementation | None) -> Callable[[], float]:
-    """Traces now, under this thread's JAX contexts. Any thread may then compile and run it."""
+    """Traces a check under this thread's JAX contexts, and returns a function that runs it.
+
+    Any thread may call that function, which compiles both sides and returns the relative error.
+    """
     inputs = jax.jit(case.inputs)()
     wide = jax.tree.map(lambda x: x.astype("float32") if x.dtype == jnp.bfloat16 else x, inputs)
     tested = jax.jit(functools.partial(case.run, implementation)).lower(*inputs)

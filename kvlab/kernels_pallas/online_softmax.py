@@ -1,4 +1,8 @@
-"""The online softmax (Milakov and Gimelshein, 2018) that every attention kernel here shares."""
+"""The online softmax (Milakov and Gimelshein, 2018) that the softmax attention kernels share.
+
+It visits the logits block by block, and keeps their running maximum. Whenever the maximum grows,
+the sums so far are rescaled, so no exponential overflows and no full row of logits is stored.
+"""
 
 import math
 from collections.abc import Callable
@@ -13,13 +17,13 @@ LOG2_E = math.log2(math.e)
 
 
 def softmax_block(
-    logits: Array, valid: Array | None, peak: Array, exp: Callable[[Array], Array] = jnp.exp
+    logits: Array, valid: Array | None, row_max: Array, exp: Callable[[Array], Array] = jnp.exp
 ) -> tuple[Array, Array, Array]:
-    """Takes one block of logits into a softmax over the last axis.
+    """Runs one step of an online softmax over the last axis, on one block of logits.
 
     Args:
         valid: Which logits count. None if the others are already -inf.
-        peak: The running maximum, which starts at `MASKED`.
+        row_max: The running maximum, which starts at `MASKED`.
         exp: `jnp.exp2` for logits in base 2.
 
     Returns:
@@ -28,8 +32,8 @@ def softmax_block(
     """
     if valid is not None:
         logits = jnp.where(valid, logits, MASKED)
-    new_peak = jnp.maximum(peak, jnp.max(lax.stop_gradient(logits), axis=-1, keepdims=True))
-    weights = exp(logits - new_peak)
+    new_max = jnp.maximum(row_max, jnp.max(lax.stop_gradient(logits), axis=-1, keepdims=True))
+    weights = exp(logits - new_max)
     if valid is not None:
         weights = jnp.where(valid, weights, 0.0)
-    return weights, exp(peak - new_peak), new_peak
+    return weights, exp(row_max - new_max), new_max

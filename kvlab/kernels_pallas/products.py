@@ -13,7 +13,10 @@ from kvlab.kernels_pallas.target import is_ampere_or_newer, target_platform
 
 
 def precision_for(dtype: DTypeLike) -> lax.Precision:
-    """Left alone, a TPU rounds float32 operands to bf16 and a GPU to TF32."""
+    """Returns the matmul precision that keeps operands of `dtype` from being rounded.
+
+    By default, a TPU rounds float32 operands to bf16 and a GPU to TF32.
+    """
     return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
 
 
@@ -57,7 +60,7 @@ dot_tn = functools.partial(_contract, (0, 0))  # a.T @ b
 
 
 def einsum(spec: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
-    """The batched counterpart of `dot`, for XLA paths."""
+    """Computes an XLA einsum with operands rounded to `dtype`, accumulating in float32."""
     return jnp.einsum(
         spec,
         _operand(a, dtype),

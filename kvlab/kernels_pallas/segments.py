@@ -1,4 +1,4 @@
-"""What segment ids mean, for every kernel and layer.
+"""Segment ids, which mark packed documents and padding for every kernel and layer.
 
 Zero is padding, and may stand anywhere. A document ends where the id of the next real token
 differs, so an id that comes back later starts a new document.
@@ -25,5 +25,5 @@ def document_index(segment_ids: Int[Array, "batch time"]) -> Int[Array, "batch t
 
 
 def renumber(segment_ids: Int[Array, "batch time"]) -> Int[Array, "batch time"]:
-    """Equivalent ids that run 1, 2, 3, ... along each row."""
+    """Returns equivalent segment ids that run 1, 2, 3, ... along each row, with 0 for padding."""
     return jnp.where(segment_ids != 0, document_index(segment_ids) + 1, 0)

@@ -1,4 +1,4 @@
-"""The device that the current trace is for. A mesh can name one that this machine lacks."""
+"""Identifies the device that is being compiled for, which an abstract mesh may only name."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _COMPUTE_CAPABILITIES = {
 
 
 def target_platform() -> str:
-    """Returns "cpu", "gpu" or "tpu"."""
+    """Returns the platform being compiled for: "cpu", "gpu" or "tpu"."""
     device = _named_device()
     platform = device if isinstance(device, str) else getattr(device, "platform", None)
     platform = platform or jax.default_backend()
@@ -42,12 +42,12 @@ def compute_capability() -> tuple[int, int] | None:
 
 
 def is_ampere_or_newer() -> bool:
-    """Whether it is an NVIDIA card whose tensor cores multiply bf16 and TF32."""
+    """Returns whether the target is an NVIDIA GPU with bf16 and TF32 tensor cores."""
     return (compute_capability() or (0, 0)) >= (8, 0)
 
 
 def default_dtype() -> str:
-    """Returns bfloat16 where the hardware multiplies it. A CPU, a T4 or a V100 only emulates it."""
+    """Returns bfloat16, or float32 on hardware that only emulates it (a CPU, a T4, a V100)."""
     emulated = target_platform() == "cpu" or (compute_capability() and not is_ampere_or_newer())
     return "float32" if emulated else "bfloat16"
 

@@ -7,9 +7,10 @@ from jax import Array
 
 
 def cos_sin(angle: Array) -> tuple[Array, Array]:
-    """Within 1e-6 for float32 angles up to 1e4, and far finer than their spacing beyond.
+    """Returns the cosine and sine of `angle`, by range reduction and Taylor polynomials.
 
-    XLA's own are scalar library calls on a CPU, which it repeats for every head.
+    The error is within 1e-6 for float32 angles up to 1e4, and far below the angles' own spacing
+    beyond. XLA's versions are scalar library calls on a CPU, which it repeats for every head.
     """
     turns = jnp.floor(angle * (0.5 / math.pi) + 0.5)
     coarse = 6.28125  # 2 pi to 8 bits, so that its multiples are exact (Cody and Waite)

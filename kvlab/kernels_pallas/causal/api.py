@@ -39,11 +39,11 @@ def causal_attention(
     segment_ids: Int[Array, "batch length"] | None = None,
     implementation: Implementation | None = None,
 ) -> Float[Array, "batch time head value"]:
-    """Causal softmax attention whose memory is linear in the length.
+    """Computes causal softmax attention in memory that is linear in the sequence length.
 
     Args:
-        q, k, v: The queries are the last `time` of the `length` tokens. Consecutive heads
-            share a group.
+        q, k, v: The queries are the last `time` of the `length` tokens. Consecutive query
+            heads share a KV head (a group).
         scale: Defaults to key ** -0.5.
         segment_ids: Packed documents. Segment 0 is padding: it outputs 0 and is never seen.
         implementation: None picks the best for the device. One that cannot run raises.

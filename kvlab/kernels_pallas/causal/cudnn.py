@@ -27,7 +27,7 @@ def unsupported(q: Array, k: Array, v: Array, packed: bool) -> str | None:
 
 
 def needs_no_mask(segment_ids: Array) -> Array:
-    """Whether each row is one document, padded on the right if at all, so causality suffices."""
+    """Returns whether each row is one right-padded document, so that a causal mask suffices."""
     return jnp.all(segment_ids <= 1) & jnp.all(jnp.diff(segment_ids, axis=1) <= 0)
 
 

@@ -1,6 +1,8 @@
-"""Flash attention (Dao, arXiv 2307.08691) over packed documents, as Pallas Triton kernels.
+"""FlashAttention-2 (Dao, arXiv 2307.08691) over packed documents, as Pallas Triton kernels.
 
-A program owns a block of one head's tokens, and visits only the blocks of its own documents.
+In the forward pass a program takes one head's block of queries, and runs an online softmax over the
+key blocks of its own documents. It saves each query's log-sum-exp (`normaliser`), from which the
+backward pass recomputes the probabilities, in one kernel for dQ and one for dK and dV.
 """
 
 import functools
@@ -20,14 +22,16 @@ from kvlab.kernels_pallas.tiles import iota, row_sum
 
 
 class Setting(NamedTuple):
+    """The static parameters of the forward and backward kernels."""
+
     scale: float
     past: int  # keys before the first query
     row_bytes: int
     interpret: bool
 
     @property
-    def bits(self) -> float:
-        """The scale for logits in base 2."""
+    def log2_scale(self) -> float:
+        """The softmax scale times log2(e), so that the kernels can use exp2."""
         return self.scale * LOG2_E
 
 
@@ -59,20 +63,20 @@ def _forward(setting: Setting, *inputs: Array) -> tuple[Array, tuple[Array, ...]
         q, ids, start = q[...], query_ids[...], _block(q_blocks) * own + setting.past
 
         def fold(index: Array, running: tuple[Array, ...]) -> tuple[Array, ...]:
-            (peak, total, sums), keys = running, pl.ds(index * step, step)
+            (row_max, total, sums), keys = running, pl.ds(index * step, step)
             visible = _visible(start - index * step, ids, key_ids[keys])
-            logits = jnp.where(visible, setting.bits * dot_nt(q, k[keys], q.dtype), -jnp.inf)
-            weights, rescale, new_peak = softmax_block(logits, None, peak, jnp.exp2)
+            logits = jnp.where(visible, setting.log2_scale * dot_nt(q, k[keys], q.dtype), -jnp.inf)
+            weights, rescale, new_max = softmax_block(logits, None, row_max, jnp.exp2)
             sums = rescale * sums + dot(weights, v[keys], q.dtype)
-            return new_peak, rescale * total + row_sum(weights), sums
+            return new_max, rescale * total + row_sum(weights), sums
 
         zeros = jnp.zeros((own, 1), jnp.float32)
-        nothing = (zeros + MASKED, zeros, jnp.zeros(out[0].shape, jnp.float32))
+        initial = (zeros + MASKED, zeros, jnp.zeros(out[0].shape, jnp.float32))
         end = pl.cdiv(jnp.minimum(start + own, k.shape[0]), step)
-        peak, total, sums = lax.fori_loop(first[...] // step, end, fold, nothing)
+        row_max, total, sums = lax.fori_loop(first[...] // step, end, fold, initial)
         total = jnp.where(total == 0, 1.0, total)
         out[0][...] = (sums / total).astype(q.dtype)
-        out[1][...] = jnp.sum(peak + jnp.log2(total), axis=1)
+        out[1][...] = jnp.sum(row_max + jnp.log2(total), axis=1)
 
     (batch, time, heads, _), q_blocks = q.shape, q.shape[1] // own
     specs = _Specs(heads, own, q_blocks)
@@ -99,7 +103,7 @@ def _forward(setting: Setting, *inputs: Array) -> tuple[Array, tuple[Array, ...]
 
 def _backward(setting: Setting, saved: tuple[Array, ...], d_out: Array) -> tuple[Any, ...]:
     q, k, v, query_ids, key_ids, out, normaliser = saved
-    # The weighted mean of the weights' gradient, which a softmax subtracts.
+    # The paper's D = rowsum(dO * O), which the softmax's gradient subtracts.
     mean = jnp.sum(out.astype(jnp.float32) * d_out, axis=3).swapaxes(1, 2)
     queries, keys = (q, d_out, normaliser, mean, query_ids), (k, v, key_ids)
     dk, dv = (
@@ -122,7 +126,7 @@ def _query_gradient(setting: Setting, queries: tuple[Array, ...], keys: tuple[Ar
 
         def add(index: Array, total: Array) -> Array:
             k, v, key_ids = (ref[pl.ds(index * step, step)] for ref in keys)
-            weights = jnp.exp2(setting.bits * dot_nt(q, k, q.dtype) - normaliser[:, None])
+            weights = jnp.exp2(setting.log2_scale * dot_nt(q, k, q.dtype) - normaliser[:, None])
             weights = jnp.where(_visible(start - index * step, ids, key_ids), weights, 0.0)
             return total + dot(weights * (dot_nt(d_out, v, q.dtype) - mean[:, None]), k, q.dtype)
 
@@ -146,7 +150,7 @@ def _query_gradient(setting: Setting, queries: tuple[Array, ...], keys: tuple[Ar
 def _key_gradients(
     setting: Setting, queries: tuple[Array, ...], keys: tuple[Array, ...]
 ) -> tuple[Array, Array]:
-    """For each head, and not yet summed over a group's."""
+    """Returns dK and dV per query head. The caller sums the heads that share a KV head."""
     own, step = _tokens(setting, backward=True)
     (batch, _, heads, _), length = queries[0].shape, keys[0].shape[1]
 
@@ -156,7 +160,7 @@ def _key_gradients(
 
         def add(index: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
             q, d_out, normaliser, mean, ids = (ref[pl.ds(index * step, step)] for ref in queries)
-            weights = jnp.exp2(setting.bits * dot_nt(k, q, k.dtype) - normaliser[None])
+            weights = jnp.exp2(setting.log2_scale * dot_nt(k, q, k.dtype) - normaliser[None])
             earlier = start - index * step + iota(weights.shape, 0) <= iota(weights.shape, 1)
             weights = jnp.where(earlier & (key_ids[:, None] == ids[None]), weights, 0.0)
             d_logits = weights * (dot_nt(v, d_out, k.dtype) - mean[None])
@@ -183,7 +187,10 @@ def _key_gradients(
 
 
 class _Specs(NamedTuple):
-    """For [batch, time], [batch, head, time] and [batch, time, head or group, width]."""
+    """Builds BlockSpecs for a program's own block of tokens (`own`) or a whole row (`all`).
+
+    Arrays are [batch, time], [batch, head, time] or [batch, time, head or group, width].
+    """
 
     heads: int
     size: int
@@ -197,7 +204,7 @@ class _Specs(NamedTuple):
 
     @property
     def bound(self) -> pl.BlockSpec:
-        """One number for each row and block."""
+        """The BlockSpec of a loop bound, which is one scalar per row and block."""
         return pl.BlockSpec((None, None), lambda block, _, row: (row, self.blocks - 1 - block))
 
     def _spec(self, x: Any, whole: bool) -> pl.BlockSpec:
@@ -214,28 +221,29 @@ class _Specs(NamedTuple):
 
 
 def _block(blocks: int) -> Array:
-    """The last queries have the most to do, so they start first."""
+    """Returns this program's block index, reversed so that the longest query blocks start first."""
     return blocks - 1 - pl.program_id(0)
 
 
 def _tokens(setting: Setting, backward: bool) -> list[int]:
+    """Returns the number of tokens per program, and per step of its inner loop."""
     sizes = gpu_blocks().causal_backward_tokens if backward else gpu_blocks().causal_tokens
     return [shrunk(size, setting.row_bytes) for size in sizes]
 
 
 def _visible(lead: Array, query_ids: Array, key_ids: Array) -> Array:
-    """`lead` is how far the first query is past the first key."""
+    """Returns a tile's causal and document mask. Its first query is `lead` past its first key."""
     shape = (len(query_ids), len(key_ids))
     return (lead + iota(shape, 0) >= iota(shape, 1)) & (query_ids[:, None] == key_ids[None])
 
 
 def _first_keys(query_ids: Array, key_ids: Array, size: int) -> Array:
-    """Where the earliest document in each block of queries begins."""
+    """Returns, for each query block, the index of the first key of its earliest document."""
     real = jnp.where(query_ids < 0, jnp.iinfo(jnp.int32).max, query_ids)
     return _count_up_to(key_ids, real.reshape(len(real), -1, size).min(axis=2) - 1)
 
 
 def _count_up_to(ids: Array, documents: Array) -> Array:
-    """Tokens before the first of any later document."""
+    """Returns how many tokens precede the first document numbered above each of `documents`."""
     search = functools.partial(jnp.searchsorted, side="right", method="compare_all")
     return jax.vmap(search)(lax.cummax(ids, axis=1), documents).astype(jnp.int32)

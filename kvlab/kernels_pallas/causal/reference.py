@@ -1,4 +1,4 @@
-"""Attention with the whole time x time matrix. It is also the fastest form at short lengths."""
+"""Reference causal attention with the full logit matrix, which is also fastest on short rows."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from kvlab.kernels_pallas.products import einsum
 
 
 def visible(query_index: Array, key_index: Array, query_ids: Array, key_ids: Array) -> Array:
-    """Shaped to mask logits of [batch, group, head, query, key]."""
+    """Returns the causal and document mask, for logits [batch, group, head, query, key]."""
     together = query_ids[:, :, None] == key_ids[:, None, :]
     return (together & (query_index[:, None] >= key_index))[:, None, None]
 

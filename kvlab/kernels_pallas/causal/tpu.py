@@ -1,4 +1,4 @@
-"""JAX's splash attention."""
+"""Causal attention on a TPU, through JAX's splash attention kernel."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Attention in blocks, with an online softmax. The backward pass recomputes each block."""
+"""Blockwise causal attention in XLA, with an online softmax and a rematerialised backward pass."""
 
 import functools
 from typing import Any
@@ -14,17 +14,17 @@ from kvlab.kernels_pallas.padding import pad_to, round_up
 from kvlab.kernels_pallas.products import einsum
 from kvlab.kernels_pallas.tiles import row_sum
 
-_WHOLE = 512 * 512  # logits up to which one product is quicker
+_MAX_UNBLOCKED = 512 * 512  # up to this many logits, the full matrix is faster than blocks
 
 
 def attend(q: Array, k: Array, v: Array, segment_ids: Array, scale: float) -> Array:
     batch, time, heads, width = q.shape
     length, groups = k.shape[1:3]
-    if time * length <= _WHOLE:
+    if time * length <= _MAX_UNBLOCKED:
         return reference.attend(q, k, v, segment_ids, scale)
 
     def blocks(x: Array, size: int) -> Array:
-        """From [batch, time, ...] to [block, batch, ..., time in the block, width]."""
+        """Reshapes [batch, time, ...] to [block, batch, ..., time in the block, width]."""
         size = min(size, x.shape[1])
         x = pad_to(x, 1, round_up(x.shape[1], size)).reshape(len(x), -1, size, *x.shape[2:])
         return jnp.moveaxis(x, (1, 2), (0, -2 if x.ndim > 3 else -1))
@@ -45,20 +45,23 @@ def attend(q: Array, k: Array, v: Array, segment_ids: Array, scale: float) -> Ar
             mask = reference.visible(query_index[0], key_index[0], query_ids, key_ids)[:, 0]
             mask &= (key_ids != 0)[:, None, None]
 
-            def update(masked: bool, peak: Array, total: Array, out: Array) -> tuple[Array, ...]:
+            def update(masked: bool, row_max: Array, total: Array, out: Array) -> tuple[Array, ...]:
                 logits = einsum("bgtw,bgsw->bgts", q, k, q.dtype)
                 logits = logits if scaled else scale * logits
                 if masked:
                     logits = jnp.where(jnp.tile(mask, (heads // groups, 1)), logits, -jnp.inf)
-                weights, rescale, new_peak = softmax_block(logits, None, peak)
+                weights, rescale, new_max = softmax_block(logits, None, row_max)
                 out = rescale * out + einsum("bgts,bgsw->bgtw", weights, v, v.dtype)
-                return new_peak, rescale * total + row_sum(weights), out
+                return new_max, rescale * total + row_sum(weights), out
 
             if not xla_blocks().loops:
                 return update(True, *running), None
             # Skips the future, other documents and empty slots, and masks only at their borders.
-            ways: Any = (lambda *same: same, *(functools.partial(update, x) for x in (True, False)))
-            return lax.switch(mask.any().astype(int) + mask.all(), ways, *running), None
+            branches: Any = (
+                lambda *same: same,
+                *(functools.partial(update, x) for x in (True, False)),
+            )
+            return lax.switch(mask.any().astype(int) + mask.all(), branches, *running), None
 
         zeros = jnp.zeros((*q.shape[:3], 1), jnp.float32)
         start = (zeros + MASKED, zeros, jnp.zeros((*q.shape[:3], v.shape[-1]), jnp.float32))

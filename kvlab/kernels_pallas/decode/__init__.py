@@ -1,1 +1,1 @@
-"""One query token against a compressed cache."""
+"""Decode attention: one query token per row against a compressed KV cache."""

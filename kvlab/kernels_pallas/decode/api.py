@@ -37,7 +37,7 @@ def decode_attention(
     return_mass: bool = False,
     implementation: Implementation | None = None,
 ) -> tuple[tuple[Float[Array, "batch head width"], ...], Float[Array, "batch head slot"] | None]:
-    """Attends from one token to the first `lengths` slots of a compressed cache.
+    """Attends from one token per row to the first `lengths` slots of a compressed KV cache.
 
     Args:
         scores: The queries and the cached parts that they score.
@@ -48,7 +48,7 @@ def decode_attention(
         implementation: None picks the best for the device. One that cannot run raises.
 
     Returns:
-        One output per value part, and the mass or None. It is not differentiable.
+        One output per value part, and the attention weights or None. Neither is differentiable.
     """
     values = None if values is None else tuple(values)
     _check_shapes(scores, values, lengths)
@@ -78,7 +78,7 @@ def _run(
         outputs = tuple(x / total for x in running.sums)
         if logits is not None:
             filled = jnp.arange(capacity) < lengths[:, None, None]
-            mass = jnp.where(filled, jnp.exp(logits - running.peak) / total, 0.0)
+            mass = jnp.where(filled, jnp.exp(logits - running.row_max) / total, 0.0)
     return tuple(x.astype(dtype) for x in outputs), mass if return_mass else None
 
 

@@ -1,7 +1,8 @@
-"""Decode attention as a Pallas Triton kernel.
+"""Split-KV decode attention (as in Flash-Decoding), as a Pallas Triton kernel.
 
-A program takes a block of heads, and every nth block of one row's slots, so that programs which
-run together read neighbouring memory. Their softmaxes are merged afterwards.
+One query per row gives too little parallelism, so each row's KV cache is split between programs. A
+program runs an online softmax for one block of heads over every nth block of slots, so that
+concurrent programs read neighbouring memory. `_merge` then combines the partial softmaxes.
 """
 
 from collections.abc import Callable
@@ -21,10 +22,12 @@ from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchan
 from kvlab.kernels_pallas.padding import pad_to, power_of_two
 from kvlab.kernels_pallas.tiles import iota
 
-_QUERY_BYTES = 1152  # of the head that the table's count of heads is for: MLA's 576 in bf16
+_QUERY_BYTES = 1152  # the query size that the block table assumes: MLA's 576 values in bf16
 
 
 class LaunchPlan(NamedTuple):
+    """How the decode kernel divides heads and KV cache slots between programs."""
+
     heads: int  # in a program
     slots: int  # in a block
     splits: int
@@ -32,7 +35,10 @@ class LaunchPlan(NamedTuple):
 
 
 def _plan(scores: Scores, values: Values) -> LaunchPlan | None:
-    """As many heads as share something cached, while their block fits shared memory. Or None."""
+    """Chooses the block sizes and number of KV splits, or returns None if no block fits.
+
+    A program takes as many heads as share a cached array, within the limit of shared memory.
+    """
     batch, heads, _ = scores.queries[0].shape
     table = gpu_blocks().decode_rebuilt
     if isinstance(scores, DotScores):
@@ -59,11 +65,13 @@ def _plan(scores: Scores, values: Values) -> LaunchPlan | None:
         if heads % count == 0 and all(count % size == 0 or size % count == 0 for size in sizes)
     ]
     # A float32 operand is held as two TF32 terms.
-    slots, room = table.slots, (table.kibibytes << 10) * 2 // cached[0].dtype.itemsize
-    count = next(n for n in counts if block_bytes(n, slots) <= max(room, block_bytes(1, slots)))
-    while slots > 16 and block_bytes(count, slots) > room:
+    slots, max_bytes = table.slots, (table.kibibytes << 10) * 2 // cached[0].dtype.itemsize
+    count = next(
+        n for n in counts if block_bytes(n, slots) <= max(max_bytes, block_bytes(1, slots))
+    )
+    while slots > 16 and block_bytes(count, slots) > max_bytes:
         slots //= 2
-    if block_bytes(count, slots) > room:
+    if block_bytes(count, slots) > max_bytes:
         return None
     splits = max(table.programs // (batch * heads // count), 1)
     launch = Launch(table.warps, table.stages)
@@ -83,31 +91,33 @@ def attend(
     capacity, plan = scores.keys[0].shape[-1], _plan(scores, values)
     assert plan is not None
     widths = [part.shape[2] for part in value_parts(scores, values)]
-    rows, teams = power_of_two(plan.heads), heads // plan.heads
+    rows, head_blocks = power_of_two(plan.heads), heads // plan.heads
     key_scale = None
     if isinstance(scores, DotScores) and scores.key_scale is not None:
         key_scale = jnp.repeat(scores.key_scale, heads // scores.key_scale.shape[1], axis=1)
-        key_scale = key_scale.reshape(batch, teams, plan.heads, capacity)
+        key_scale = key_scale.reshape(batch, head_blocks, plan.heads, capacity)
         scores = replace(scores, key_scale=None)
 
     def place(program: Array) -> tuple[Array, Array, Array]:
-        rest, team = divmod(program, teams)
+        rest, head_block = divmod(program, head_blocks)
         row, split = divmod(rest, plan.splits)
-        return row, team, split
+        return row, head_block, split
 
     def spec(shape: tuple, index: Callable[..., tuple]) -> pl.BlockSpec:
         return pl.BlockSpec(shape, lambda program: index(*place(program)))
 
-    def per_team(x: Any) -> pl.BlockSpec:
-        return spec((None, None, *x.shape[2:]), lambda row, team, _: (row, team, 0, 0))
+    def per_head_block(x: Any) -> pl.BlockSpec:
+        return spec((None, None, *x.shape[2:]), lambda row, head_block, _: (row, head_block, 0, 0))
 
     def per_group(x: Array) -> pl.BlockSpec:
-        """The groups that a team's heads use, of a cached array or a weight."""
+        """Returns the BlockSpec for the KV groups that one block of heads uses."""
         groups, rest = x.shape[-3], x.shape[-2:]
-        share, repeats = max(groups // teams, 1), max(teams // groups, 1)
+        share, repeats = max(groups // head_blocks, 1), max(head_blocks // groups, 1)
         if x.ndim == 3:
-            return spec((share, *rest), lambda _, team, __: (team // repeats, 0, 0))
-        return spec((None, share, *rest), lambda row, team, _: (row, team // repeats, 0, 0))
+            return spec((share, *rest), lambda _, head_block, __: (head_block // repeats, 0, 0))
+        return spec(
+            (None, share, *rest), lambda row, head_block, _: (row, head_block // repeats, 0, 0)
+        )
 
     def per_split(x: Array) -> pl.BlockSpec:
         return spec((None, None, None, *x.shape[3:]), lambda *program: (*program, 0, 0))
@@ -115,16 +125,18 @@ def attend(
     def kernel(*refs: Any) -> None:
         _fold_slots(plan, place(pl.program_id(0))[2], *refs)
 
-    def by_team(query: Array) -> Array:
-        return _padded(query.reshape(batch, teams, plan.heads, -1))
+    def by_head_block(query: Array) -> Array:
+        return _padded(query.reshape(batch, head_blocks, plan.heads, -1))
 
-    scores = scores.map(by_team, unchanged, lambda x: pad_to(x, 1, power_of_two(x.shape[1])))
+    scores = scores.map(by_head_block, unchanged, lambda x: pad_to(x, 1, power_of_two(x.shape[1])))
     if not isinstance(scores, DotScores):
         scores = replace(scores, up=_padded(scores.up))
     running = jax.eval_shape(
-        lambda: tile.Running.empty((batch, teams, plan.splits, rows), [*map(power_of_two, widths)])
+        lambda: tile.Running.empty(
+            (batch, head_blocks, plan.splits, rows), [*map(power_of_two, widths)]
+        )
     )
-    logits: Any = jax.ShapeDtypeStruct((batch, teams, plan.heads, capacity), jnp.float32)
+    logits: Any = jax.ShapeDtypeStruct((batch, head_blocks, plan.heads, capacity), jnp.float32)
     logits = logits if keep_logits else None
     running, logits = triton.call(
         kernel,
@@ -132,20 +144,21 @@ def attend(
         plan.launch,
         interpret,
         out_shape=(running, logits),
-        grid=(batch * teams * plan.splits,),
+        grid=(batch * head_blocks * plan.splits,),
         in_specs=[
             spec((None,), lambda row, *_: (row,)),
-            scores.map(per_team, per_group, per_group),
+            scores.map(per_head_block, per_group, per_group),
             jax.tree.map(per_group, values),
-            jax.tree.map(per_team, key_scale),
+            jax.tree.map(per_head_block, key_scale),
         ],
-        out_specs=(jax.tree.map(per_split, running), jax.tree.map(per_team, logits)),
+        out_specs=(jax.tree.map(per_split, running), jax.tree.map(per_head_block, logits)),
     )(lengths, scores, values, key_scale)
     logits = None if logits is None else logits.reshape(batch, heads, capacity)
     return _merge(running, plan.heads, widths), logits
 
 
 def _fold_slots(plan: LaunchPlan, split: Array, *refs: Any) -> None:
+    """Runs the online softmax over one split's blocks of slots: the body of the kernel."""
     length, scores, values, key_scale, running, logits = refs
     length, capacity, block = length[...], scores.keys[0].shape[-1], plan.slots
     rows = power_of_two(plan.heads)
@@ -196,15 +209,18 @@ def _fold_slots(plan: LaunchPlan, split: Array, *refs: Any) -> None:
 
 
 def _merge(splits: tile.Running, heads: int, widths: list[int]) -> tile.Running:
-    """From [batch, team, split, padded head, padded width]."""
+    """Merges the KV splits' partial softmaxes, rescaling each to their common maximum.
+
+    The inputs are [batch, head block, split, padded head, padded width].
+    """
     splits = jax.tree.map(lambda x: x[:, :, :, :heads], splits)
-    peak = splits.peak.max(axis=2)
-    rescale = jnp.exp(splits.peak - peak[:, :, None])
+    row_max = splits.row_max.max(axis=2)
+    rescale = jnp.exp(splits.row_max - row_max[:, :, None])
     sums = [jnp.sum(rescale * x[..., :w], axis=2) for x, w in zip(splits.sums, widths, strict=True)]
-    merged = tile.Running(peak, jnp.sum(rescale * splits.total, axis=2), tuple(sums))
+    merged = tile.Running(row_max, jnp.sum(rescale * splits.total, axis=2), tuple(sums))
     return jax.tree.map(lambda x: x.reshape(len(x), -1, x.shape[3]), merged)
 
 
 def _padded(x: Array) -> Array:
-    """Its last two axes, to tile sizes."""
+    """Pads the last two axes to powers of two, as Triton's tiles require."""
     return pad_to(pad_to(x, -2, power_of_two(x.shape[-2])), -1, power_of_two(x.shape[-1]))

@@ -1,4 +1,4 @@
-"""Decode attention over the whole cache at once, with each group repeated for its heads."""
+"""Reference decode attention over the whole KV cache, with KV heads repeated per query head."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from kvlab.kernels_pallas.online_softmax import MASKED
 
 
 def attend(scores: Scores, values: Values, lengths: Array) -> tuple[tuple[Array, ...], Array]:
-    """Returns the outputs and each slot's mass."""
+    """Returns the outputs, and each slot's attention probability."""
     heads = scores.queries[0].shape[1]
     filled = jnp.arange(scores.keys[0].shape[-1]) < lengths[:, None, None]
 

@@ -1,4 +1,4 @@
-"""The two ways in which a query scores cached slots.
+"""The two forms of attention logits in decoding: plain dot products, and rebuilt LRKV keys.
 
 A cached array is [batch, group, width, slot]. Consecutive heads share a group, and an array
 with one group is shared by all heads. The slot axis is last because a TPU pads the last axis
@@ -23,14 +23,19 @@ Leaf = Callable[[Any], Any]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class DotScores:
-    """logit = key_scale * sum of queries[i] . keys[i]. The queries carry the softmax's scale."""
+    """Queries and cached key parts whose logits are a sum of dot products.
+
+        logit = key_scale * sum over i of queries[i] . keys[i]
+
+    The queries are already multiplied by the softmax scale.
+    """
 
     queries: tuple[Float[Array, "batch head width"], ...]
     keys: tuple[Float[Array, "batch group width slot"], ...]
     key_scale: Float[Array, "batch group 1 slot"] | None = None
 
     def map(self, query: Leaf, cached: Leaf, weight: Leaf) -> DotScores:
-        """Applies to each array the function for its role."""
+        """Maps `query` over the queries and `cached` over the KV cache arrays."""
         return DotScores(
             tuple(map(query, self.queries)),
             tuple(map(cached, self.keys)),
@@ -41,7 +46,9 @@ class DotScores:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class RebuiltScores:
-    """Rebuilds LRKV's keys a block at a time, because RoPE does not commute with `up`.
+    """Queries and low-rank key factors, from which the kernel rebuilds keys block by block.
+
+    LRKV needs this with RoPE, because the rotation does not commute with `up`:
 
         k = shared + up residual, RMS-normed if there is a gain
         logit = query . (k cos(angle)) + turned_query . (k sin(angle))
@@ -69,7 +76,7 @@ class RebuiltScores:
         return self.shared, self.residual
 
     def map(self, query: Leaf, cached: Leaf, weight: Leaf) -> RebuiltScores:
-        """Applies to each array the function for its role."""
+        """Maps `query` over queries, `cached` over KV cache arrays and `weight` over weights."""
         return replace(
             self,
             query=query(self.query),

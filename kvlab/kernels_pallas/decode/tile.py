@@ -1,8 +1,8 @@
-"""One block of slots for a block of heads: the body of the TPU and the GPU kernel.
+"""One online softmax step over a block of KV cache slots, shared by the TPU and GPU kernels.
 
-A part with several groups is multiplied by all heads, with the other groups' rows zeroed. One
-group's few rows would leave the matrix unit just as busy, and this way the shared part is read
-once and the sums stay [head, width].
+A cached array with several groups is multiplied by all heads, with the rows of other groups zeroed.
+One group's few rows would occupy the matrix unit just as long, and this way an array that all heads
+share is read once and the accumulators stay [head, width].
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ from kvlab.kernels_pallas.trigonometry import cos_sin
 
 
 class Part(NamedTuple):
-    """The block's slots of a cached array."""
+    """A loader for one block of slots of a cached array, one group at a time."""
 
     groups: int
     width: int  # before a back end pads it
@@ -35,6 +35,8 @@ class Part(NamedTuple):
 
 
 class Heads(NamedTuple):
+    """A tile's query heads: `total` real ones, padded to `rows`."""
+
     rows: int
     total: int
     unroll: bool = False
@@ -42,7 +44,7 @@ class Heads(NamedTuple):
     def sum_over_groups(
         self, groups: int, term: Callable[[Array | int, Array], Array], start: Array
     ) -> Array:
-        """Adds up term(group, which rows belong to it)."""
+        """Returns `start` plus the sum over groups of term(group, mask of the group's heads)."""
         size, head = self.total // groups, iota((self.rows, 1), 0)
 
         def add(group: Array | int, total: Array) -> Array:
@@ -56,9 +58,12 @@ class Heads(NamedTuple):
 
 
 class Running(NamedTuple):
-    """An online softmax: per head, the largest logit, and sums weighted relative to it."""
+    """Online softmax state per head: the maximum logit, denominator and weighted value sums.
 
-    peak: Array
+    The denominator (`total`) and the sums use the weights exp(logit - row_max).
+    """
+
+    row_max: Array
     total: Array
     sums: tuple[Array, ...]
 
@@ -74,14 +79,14 @@ class Running(NamedTuple):
 def update(
     running: Running, scores: Any, values: Sequence[Part], filled: Array, heads: Heads
 ) -> tuple[Running, Array]:
-    """Folds a block into the softmax, and returns its logits too.
+    """Updates the online softmax with one block of slots, and also returns the block's logits.
 
     In `scores`, queries are tiles, cached arrays are `Part`s, and weights are refs.
     """
     zeros = jnp.zeros((heads.rows, filled.shape[1]), jnp.float32)
     score = _dot_logits if isinstance(scores, DotScores) else _rebuilt_logits
     logits = score(scores, heads, zeros)
-    weights, rescale, peak = softmax_block(logits, filled, running.peak)
+    weights, rescale, row_max = softmax_block(logits, filled, running.row_max)
 
     def add_values(part: Part, start: Array) -> Array:
         def term(group: Array | int, member: Array) -> Array:
@@ -91,7 +96,7 @@ def update(
         return heads.sum_over_groups(part.groups, term, rescale * start)
 
     sums = tuple(map(add_values, values, running.sums))
-    return Running(peak, rescale * running.total + row_sum(weights), sums), logits
+    return Running(row_max, rescale * running.total + row_sum(weights), sums), logits
 
 
 def _dot_logits(scores: Any, heads: Heads, zeros: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Decode attention as a Pallas TPU kernel: a grid step per row and block of slots."""
+"""Decode attention as a Pallas TPU kernel: an online softmax with a grid step per KV block."""
 
 from typing import Any
 

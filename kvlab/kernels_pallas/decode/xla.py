@@ -1,9 +1,9 @@
-"""Decode attention in XLA: over the whole cache at once, or over its filled blocks.
+"""Decode attention in XLA: over the whole KV cache at once, or blockwise with an online softmax.
 
-XLA copies a slice before it multiplies it, so a block costs several times more for each slot.
-Blocks are for a cache that is mostly empty, for keys that are rebuilt, for when an empty slot held
-something that is not finite, and for a long latent, which the whole form would fetch twice.
-An accelerator would wait for the host to choose between these, so it takes the whole cache at once.
+XLA copies a slice before multiplying it, so blocks cost several times more per slot. A CPU uses
+them only when the cache is mostly empty, when keys must be rebuilt, when an unfilled slot holds NaN
+or infinity, or for a long MLA latent, which a single pass would read from memory twice. On an
+accelerator a data-dependent choice would wait for the host, so dot-product scores take one pass.
 """
 
 import functools
@@ -21,7 +21,7 @@ from kvlab.kernels_pallas.products import einsum
 from kvlab.kernels_pallas.tiles import row_sum
 from kvlab.kernels_pallas.trigonometry import cos_sin
 
-_BLOCK_COST = 4  # of a slot in a block, over one in the whole cache
+_BLOCK_COST = 4  # cost per slot of the blockwise form, relative to a single pass
 
 Carry = tuple[Running, Array | None]
 
@@ -31,14 +31,14 @@ def attend(scores: Scores, values: Values, lengths: Array, keep_logits: bool) ->
     capacity, parts = scores.keys[0].shape[-1], value_parts(scores, values)
     block = min(xla_blocks().decode_slots, capacity)
 
-    def nothing() -> Carry:
+    def initial() -> Carry:
         logits = jnp.zeros((batch, heads, capacity), jnp.float32) if keep_logits else None
         return Running.empty((batch, heads), [v.shape[2] for v in parts]), logits
 
     def whole(clean: bool = False) -> Carry:
         logits, filled = _logits(scores), jnp.arange(capacity) < lengths[:, None, None]
         tiles = [jnp.where(filled[:, None], x, 0) if clean else x for x in parts]
-        return _update(nothing()[0], logits, filled, tiles), logits if keep_logits else None
+        return _update(initial()[0], logits, filled, tiles), logits if keep_logits else None
 
     def fold(block: int, clean: bool, index: Array, carry: Carry) -> Carry:
         running, all_logits = carry
@@ -63,19 +63,19 @@ def attend(scores: Scores, values: Values, lengths: Array, keep_logits: bool) ->
     if not xla_blocks().loops and (isinstance(scores, DotScores) or block == capacity):
         return whole(clean=True)
     if not isinstance(scores, DotScores):
-        return in_blocks(block, True, longest if xla_blocks().loops else capacity, nothing())
+        return in_blocks(block, True, longest if xla_blocks().loops else capacity, initial())
     if values is None and long_block and capacity >= 8 * long_block:
-        done, (running, logits) = jnp.array(True), in_blocks(long_block, False, longest, nothing())
+        done, (running, logits) = jnp.array(True), in_blocks(long_block, False, longest, initial())
     else:  # even for a small cache: outside a conditional, XLA copies it to fuse its update
         done = _BLOCK_COST * jnp.maximum(longest, block) >= capacity
-        running, logits = lax.cond(done, whole, nothing)
+        running, logits = lax.cond(done, whole, initial)
     done &= jnp.isfinite(sum(x.sum() for x in running.sums))
-    running = jax.tree.map(lambda x, empty: jnp.where(done, x, empty), running, nothing()[0])
+    running = jax.tree.map(lambda x, empty: jnp.where(done, x, empty), running, initial()[0])
     return in_blocks(block, True, jnp.where(done, 0, longest), (running, logits))
 
 
 def _update(running: Running, logits: Array, filled: Array, parts: Sequence[Array]) -> Running:
-    weights, rescale, peak = softmax_block(logits, filled, running.peak)
+    weights, rescale, row_max = softmax_block(logits, filled, running.row_max)
 
     def weighted_sum(part: Array) -> Array:
         # With the cache on the right, a CPU would repack it first. The barrier keeps XLA from
@@ -85,7 +85,7 @@ def _update(running: Running, logits: Array, filled: Array, parts: Sequence[Arra
         return total.mT.reshape(*weights.shape[:2], -1)
 
     sums = tuple(rescale * x + weighted_sum(y) for x, y in zip(running.sums, parts, strict=True))
-    return Running(peak, rescale * running.total + row_sum(weights), sums)
+    return Running(row_max, rescale * running.total + row_sum(weights), sums)
 
 
 def _product(query: Array, keys: Array) -> Array:

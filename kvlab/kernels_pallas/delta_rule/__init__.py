@@ -1,1 +1,1 @@
-"""The gated delta rule, behind Gated DeltaNet and Kimi Delta Attention."""
+"""The gated delta rule: the linear attention of Gated DeltaNet and Kimi Delta Attention."""

@@ -46,7 +46,7 @@ def gated_delta_rule(
         S = exp(g) S;    S += beta k (v - S^T k)^T;    out = scale S^T q
 
     Args:
-        q, k, v: Used as they come; nothing is normalised.
+        q, k, v: Queries, keys and values. The caller applies any L2 normalisation.
         g: The log decay, at most 0. Shaped like `k` for KDA, or like `beta` for GDN.
         beta: The strength of each write.
         scale: Defaults to key ** -0.5.

@@ -1,4 +1,7 @@
-"""Lays sequences out as tiles, and runs the forward and backward passes through a driver."""
+"""The chunkwise-parallel delta rule: splits sequences into chunks, and runs both passes.
+
+The arithmetic is in `tile` and `gradients`. A `Driver` supplies each back end's loops.
+"""
 
 import functools
 from typing import Any
@@ -25,7 +28,11 @@ def run(
     scale: float,
     mild: bool = False,
 ) -> tuple[Array, Array]:
-    """Takes the arguments of `reference.run`. `mild` promises what `mild_pairs` needs."""
+    """Runs the delta rule in chunkwise form, or as one recurrent step for a single token.
+
+    The arrays are those of `reference.run`. `mild` asserts that the decay is weak enough for
+    `mild_pairs`.
+    """
     batch, time, heads, key = k.shape
     value, per_channel = v.shape[-1], g.shape[-1] > 1
     key_width, value_width = driver.padded_width(key), driver.padded_width(value)
@@ -58,13 +65,15 @@ def run(
 
 
 def _per_channel(g: Array) -> bool:
-    """A decay that the channels share lies in a row."""
+    """Returns whether tiled `g` is per channel. A scalar decay is stored as a single row."""
     return g.shape[2] > 1
 
 
 def _prepare(
     driver: Driver, scale: float, mild: bool, chunks: tile.Chunk, for_backward: bool
 ) -> tuple[tile.Transition, tile.Solved | None]:
+    """Computes every chunk's WY representation in parallel, since none depends on the state."""
+
     def solve(*inputs: Any) -> Tiles:
         matrices, solved = tile.solve(*inputs, scale=scale, dtype=k.dtype)  # type: ignore[misc]
         return matrices, solved if for_backward else None
@@ -99,7 +108,10 @@ def _chunks_forward(
 
 
 def _solve_backward(driver: Driver, scale: float, shared: Tiles, by_value: Tiles) -> Tiles:
-    """Takes a wide state in blocks of value columns. Each gradient but v's is a sum over those."""
+    """Runs `gradients.solve_backward` over blocks of value columns, so that a wide state fits.
+
+    The blocks' gradients of v are concatenated, and all others are summed.
+    """
     *_, key, width = by_value[0].shape
     size = driver.value_block(key * by_value[0].itemsize, width)
     function = functools.partial(gradients.solve_backward, scale=scale)

@@ -1,4 +1,4 @@
-"""The two loops that a back end supplies to run the functions in `tile`."""
+"""The interface through which a back end runs the per-chunk functions in `tile`."""
 
 from collections.abc import Callable
 from typing import Any, Literal, Protocol
@@ -11,14 +11,16 @@ Stage = Literal["pair", "solve", "solve_backward", "decay_backward"]
 
 
 class Driver(Protocol):
+    """A back end's tile sizes, its parallel map over chunks, and its sequential scan."""
+
     def chunk_size(self, row_bytes: int) -> int:
-        """Tokens per chunk; a power of two."""
+        """Returns the number of tokens per chunk, which is a power of two."""
 
     def padded_width(self, width: int) -> int:
-        """The size to which a key or value axis must be padded."""
+        """Returns the size to which a key or value axis must be padded."""
 
     def value_block(self, column_bytes: int, width: int) -> int:
-        """How many of a state's `width` value columns the backward pass can hold at once."""
+        """Returns how many of the state's value columns the backward pass can hold at once."""
 
     def map(
         self, stage: Stage, function: Callable[..., Tiles], tiles: Tiles, columns: Tiles = ()

@@ -1,4 +1,7 @@
-"""The chunk loops as Pallas Triton kernels: a program per chunk, or per block of values."""
+"""The chunkwise delta rule's map and scan over chunks, as Pallas Triton kernels.
+
+The map has a program per chunk, and the scan a program per head and block of value columns.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,19 +24,20 @@ from kvlab.kernels_pallas.delta_rule.driver import (
 )
 from kvlab.kernels_pallas.padding import power_of_two
 
-_LARGEST_STATE = 32 << 10  # bytes, of which a program can hold two
+_LARGEST_STATE = 32 << 10  # bytes in a block of the state; a program holds two such blocks
 
 
 def run(q: Array, *inputs: Any, interpret: bool) -> tuple[Array, Array]:
-    """Takes the arguments of `reference.run`."""
+    """Runs the chunkwise delta rule on a GPU, with the arguments of `reference.run`."""
     return chunked.run(GpuDriver(q.shape[2], interpret), q, *inputs)
 
 
 @dataclass(frozen=True)
 class GpuDriver:
-    """Its kernels see tiles as [batch, chunk, row, head, column], the order that tokens come in.
+    """The Triton driver, which keeps tiles in the inputs' own token-major layout.
 
-    XLA then cancels the transposes into tiles and back, and no input or output is copied.
+    That layout is [batch, chunk, row, head, column]. XLA then cancels the transposes into tiles and
+    back, and no input or output is copied.
     """
 
     heads: int
@@ -159,7 +163,7 @@ class GpuDriver:
 
 
 def _specs(spec: Callable[[Array, bool], pl.BlockSpec]) -> list[Callable[[Tiles], Tiles]]:
-    """For tiles that a program takes whole, and for those whose columns are split."""
+    """Returns two BlockSpec builders: for whole tiles, and for tiles split by columns."""
     return [
         lambda tiles: jax.tree.map(lambda x: spec(x, False), tiles),
         lambda tiles: jax.tree.map(lambda x: spec(x, True), tiles),

@@ -1,4 +1,7 @@
-"""The backward pass of `tile`, in the order in which its three functions run."""
+"""The chunkwise delta rule's backward pass, in the notation of `tile`.
+
+The three functions run in the order in which they are defined.
+"""
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,7 +16,11 @@ from kvlab.kernels_pallas.tiles import row_sum
 def advance_backward(
     d_next: Array, transition: Transition, d_out: Array
 ) -> tuple[Array, tuple[Array, Array]]:
-    """Returns the gradient of the incoming state, then those of E and of the next state."""
+    """Backpropagates through one chunk's state update.
+
+    Returns the gradient of the incoming state, then those of the pseudo-values E and the next
+    state.
+    """
     dtype, edges = d_out.dtype, transition.edges
     d_written = dot_tn(transition.mix, d_out, dtype) + dot(edges.write, d_next, dtype)
     d_error = dot_tn(transition.solve, d_written, dtype)
@@ -33,9 +40,9 @@ def solve_backward(
     d_next: Array,
     scale: float,
 ) -> tuple[Array, Edges, Array, Array]:
-    """All that sums over the values: the gradients of the pair scores, the edges, v and beta.
+    """Backpropagates through the triangular solve, to the pair scores, `Edges`, v and beta.
 
-    That of `read` already carries the scale.
+    This stage holds every sum over the value axis. The gradient of `read` includes the scale.
     """
     dtype = state.dtype
     i, j = grid(error.shape[0])
@@ -62,7 +69,10 @@ def solve_backward(
 def decay_backward(
     document: Array, d_pairs: Array, g: Array, q: Array, k: Array, d: Edges, mild: bool
 ) -> Gradients:
-    """Gradients of q, k and g. The key channels do not interact, but add to a shared decay's."""
+    """Backpropagates from the pair scores and `Edges` to q, k and g.
+
+    Key channels are independent, except that a scalar decay's gradient sums over them.
+    """
     dtype, scalar, (i, j) = k.dtype, g.shape[0] == 1, grid(len(k))
     g, per_decay = tile.log_decays(g), row_sum if scalar else lambda x: x
     dg = per_decay(d.keep * tile.overall(g, document))

@@ -1,4 +1,8 @@
-"""`pair_scores` in one step, for a decay per channel so mild that exp(-G) cannot overflow."""
+"""A fast path for `pair_scores` when the per-channel decay is weak.
+
+If exp(-G) cannot overflow, the decay between two tokens factors as exp(G_i) exp(-G_j), and each
+score matrix is a single product.
+"""
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,6 +16,7 @@ _CENTRE = 2.0**58  # about exp(80 / 2), so that both factors stay far from float
 
 
 def _factors(g: Array, k: Array) -> tuple[Array, Array]:
+    """Returns exp(G) and exp(-G), scaled in opposite directions to stay within float32's range."""
     i, j = grid(len(g))
     total = sum_over(i >= j, g, k.dtype)
     return _CENTRE * jnp.exp2(total), jnp.exp2(-total) / _CENTRE

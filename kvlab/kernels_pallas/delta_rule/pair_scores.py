@@ -1,4 +1,4 @@
-"""Decayed products between the tokens of one chunk, and their gradients.
+"""The intra-chunk scores: decayed query-key and key-key products, and their gradients.
 
     qk[i, j] = sum_d q[i, d] k[j, d] exp(g[j + 1, d] + ... + g[i, d])    for i >= j
     kk[i, j] = the same with k[i] in place of q[i]                       for i > j
@@ -9,6 +9,10 @@ Writing the exponential as exp(G_i) exp(-G_j), with G the running sum, overflows
 decay. Here each exponent is a plain sum of g's, so it is never positive and nothing cancels.
 `g` is [chunk, key], or [chunk, 1] for a scalar decay. It comes in base 2, and its gradient
 leaves in base e.
+
+A per-channel decay does not factor out of the sum over d, so the chunk is halved recursively. At
+each level, the decay between tokens in adjacent blocks splits at the blocks' common border into
+two factors of at most 1, and one matrix product gives all of that level's pairs.
 """
 
 import jax.numpy as jnp
@@ -22,17 +26,18 @@ Gradients = tuple[Array, Array, Array]
 
 
 def grid(size: int) -> tuple[Array, Array]:
+    """Returns the row and column indices of a square tile, shaped to broadcast together."""
     return iota((size, 1), 0), iota((1, size), 1)
 
 
 def sum_over(mask: Array, x: Array, dtype: DTypeLike) -> Array:
-    """Row i is the sum of the x[j] where mask[i, j]. A TPU kernel has no cumsum."""
+    """Returns masked sums: row i adds the x[j] where mask[i, j]. A TPU kernel has no cumsum."""
     if x.shape[1] == 1:
         return row_sum(jnp.where(mask, x.T, 0.0))
     ones = jnp.where(mask, 1.0, 0.0)
     if dtype == jnp.float32:
         return dot(ones, x)
-    # Two bf16 terms keep 16 bits. The first is cut, since XLA drops a cast there and back.
+    # Two bf16 terms keep 16 bits. The first is bit-masked, since XLA drops a round-trip cast.
     high = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & -(1 << 16), x.dtype)
     return dot(ones, x - high, dtype) + dot(ones, high, dtype)
 
@@ -42,31 +47,31 @@ def levels(size: int) -> int:
 
 
 def level_pairs(size: int, level: Array) -> Array:
-    """Marks i and j in partner blocks of 2**level tokens. Each i != j is marked at one level."""
+    """Masks the pairs (i, j) in sibling blocks of 2**level tokens. Each i != j has one level."""
     i, j = grid(size)
     return (i >> level) == ((j >> level) ^ 1)
 
 
 def _is_odd(i: Array, level: Array) -> Array:
-    """Whether its block is the later of two partners."""
+    """Returns whether token i is in the later of two sibling blocks of 2**level tokens."""
     return ((i >> level) & 1) == 1
 
 
 def _to_border(i: Array, j: Array, level: Array) -> Array:
-    """Marks the tokens j whose decay lies between i and the border with its partner block."""
+    """Masks the tokens j whose decay applies between token i and its sibling block's border."""
     odd, start = _is_odd(i, level), (i >> level) << level
     return (j >= jnp.where(odd, start, i + 1)) & (j <= jnp.where(odd, i, start + (1 << level) - 1))
 
 
 def _scalar_decay(g: Array, dtype: DTypeLike) -> Array:
-    """Between any two tokens, in either order."""
+    """Returns the symmetric matrix of decays between every two tokens, for a scalar decay."""
     i, j = grid(g.shape[0])
     exponent = sum_over(i >= j, jnp.where(i > j, g, 0.0), dtype)
     return jnp.exp2(exponent + exponent.T)
 
 
 def _level_operands(q: Array, k: Array, g: Array, level: Array) -> tuple[Array, Array, Array]:
-    """Across one border the decay splits into a factor for each side.
+    """Returns one level's two matmul operands, decayed to the block border, and that decay.
 
     Only the later block needs its queries, so the earlier one's rows compute kk^T.
     """
@@ -76,6 +81,7 @@ def _level_operands(q: Array, k: Array, g: Array, level: Array) -> tuple[Array, 
 
 
 def forward(q: Array, k: Array, g: Array) -> Array:
+    """Returns one chunk's scores, packed as qk + kk^T."""
     size, dtype = q.shape[0], k.dtype
     i, j = grid(size)
     if g.shape[1] == 1:
@@ -90,7 +96,7 @@ def forward(q: Array, k: Array, g: Array) -> Array:
 
 
 def backward(q: Array, k: Array, g: Array, d_scores: Array, so_far: Gradients) -> Gradients:
-    """Adds to the gradients of q, k and g."""
+    """Adds the scores' contribution to `so_far`, the gradients of q, k and g."""
     size, dtype = q.shape[0], k.dtype
     i, j = grid(size)
     if g.shape[1] == 1:

@@ -1,4 +1,4 @@
-"""The recurrence, a token at a time."""
+"""The reference gated delta rule in recurrent form, one token at a time."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -7,7 +7,7 @@ from jax import Array, lax
 def run(
     q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array, document: Array, scale: float
 ) -> tuple[Array, Array]:
-    """Takes `g` with a channel axis, of size 1 for a scalar decay."""
+    """Returns the outputs and final state. `g` has a channel axis, of size 1 for a scalar decay."""
 
     def step(state: Array, token: list[Array]) -> tuple[Array, Array]:
         q, k, v, g, beta, starts_document = token

@@ -1,13 +1,19 @@
-"""The delta rule's arithmetic on one chunk of one head. Every back end runs these functions.
+"""The gated delta rule in chunkwise form, for one chunk of one head. All back ends share it.
 
-With G the running sum of g in the chunk, S the incoming state and qk, kk from `pair_scores`:
+Each token multiplies the state by a decay and a generalised Householder matrix, I - beta k k^T. The
+WY representation writes a chunk's product of these with one triangular inverse X (the UT
+transform), which turns the recurrence into matrix products (Yang et al., arXiv 2412.06464).
+
+With G the cumulative log decay in the chunk, S the incoming state, and qk and kk the decayed
+products from `pair_scores`:
 
     X = (I + beta kk)^-1
-    E = X beta (V - (K exp G) S)                       what each token writes
-    O = scale (Q exp G) S + scale qk E
+    E = X beta (V - (K exp G) S)                       the pseudo-values, U - W S in the paper
+    O = scale (Q exp G) S + scale qk E                 inter-chunk plus intra-chunk output
     S_next = exp(G_last) S + (K exp(G_last - G))^T E
 
-`pair` and `solve` do all that is free of S, for every chunk at once. `advance` carries S along.
+`pair` and `solve` do not depend on S, so they run on all chunks in parallel. Only `advance` is
+sequential.
 """
 
 from typing import NamedTuple
@@ -26,7 +32,7 @@ _LOWEST_LOG_DECAY = -1e4
 
 
 class Chunk(NamedTuple):
-    """A value per token lies in a row: a TPU would pad a column to 128 lanes."""
+    """One chunk's inputs. Per-token scalars are rows, since a TPU pads a column to 128 lanes."""
 
     q: Array  # [chunk, key]
     k: Array  # [chunk, key]
@@ -36,7 +42,7 @@ class Chunk(NamedTuple):
 
 
 class Edges(NamedTuple):
-    """How a chunk meets the states before and after it."""
+    """The decayed keys and queries that connect a chunk to its incoming and outgoing states."""
 
     recall: Array  # K exp G
     read: Array  # scale Q exp G
@@ -45,44 +51,52 @@ class Edges(NamedTuple):
 
 
 class Transition(NamedTuple):
+    """Everything that `advance` needs of a chunk, apart from its values and the state."""
+
     edges: Edges
     solve: Array  # X beta
     mix: Array  # scale qk
 
 
 class Solved(NamedTuple):
-    """What the backward pass takes over from `solve`."""
+    """The intermediates of `solve` that the backward pass reuses."""
 
     kk: Array
     inverse: Array  # X
 
 
 def log_decays(g: Array) -> Array:
-    """In base 2, and a row for each token."""
+    """Returns the log decays in base 2, clamped from below, with one row per token."""
     return LOG2_E * jnp.maximum(g.T if g.shape[0] == 1 else g, _LOWEST_LOG_DECAY)
 
 
-# Nothing passes a document's border.
+# These three decays are 0 across a document boundary, which resets the state.
 
 
 def since_start(g: Array, document: Array, dtype: DTypeLike) -> Array:
+    """Returns exp(G), the decay from the chunk's start to each token."""
     i, j = grid(g.shape[0])
     return jnp.where(document.T == 0, jnp.exp2(sum_over(i >= j, g, dtype)), 0.0)
 
 
 def until_end(g: Array, document: Array, dtype: DTypeLike) -> Array:
+    """Returns exp(G_last - G), the decay from each token to the chunk's end."""
     i, j = grid(g.shape[0])
     last = jnp.max(document, axis=1, keepdims=True)
     return jnp.where(document.T == last, jnp.exp2(sum_over(i < j, g, dtype)), 0.0)
 
 
 def overall(g: Array, document: Array) -> Array:
+    """Returns exp(G_last), the decay over the whole chunk."""
     unbroken = jnp.max(document, axis=1, keepdims=True) == 0
     return jnp.where(unbroken, jnp.exp2(jnp.sum(g, axis=0, keepdims=True)), 0.0)
 
 
 def _invert(lower: Array, dtype: DTypeLike) -> Array:
-    """(I + lower)^-1, doubling the diagonal blocks. A Neumann series fails on repeated keys."""
+    """Returns (I + lower)^-1 by block inversion, doubling the diagonal blocks at each step.
+
+    A Neumann series would be numerically unstable when keys repeat.
+    """
     size = lower.shape[0]
     i, j = grid(size)
 
@@ -97,7 +111,7 @@ def _invert(lower: Array, dtype: DTypeLike) -> Array:
 def pair(
     document: Array, q: Array, k: Array, g: Array, scale: float, mild: bool
 ) -> tuple[Array, Edges]:
-    """All that reads the keys: the pair scores, which sum over their channels, and the edges."""
+    """Returns a chunk's pair scores and `Edges`, which is all the work that reads q and k."""
     dtype, g = k.dtype, log_decays(g)
     keep = jnp.broadcast_to(overall(g, document), (1, k.shape[1]))
     scores = (mild_pairs if mild else pair_scores).forward(q, k, g)
@@ -111,7 +125,10 @@ def pair(
 def solve(
     scores: Array, beta: Array, document: Array, scale: float, dtype: DTypeLike
 ) -> tuple[tuple[Array, Array], Solved]:
-    """Returns X beta and scale qk. The scores of several blocks of channels lie side by side."""
+    """Computes the UT transform, and returns X beta, scale qk and the `Solved` intermediates.
+
+    `scores` may hold partial sums from several blocks of key channels, side by side.
+    """
     size = len(scores)
     i, j = grid(size)
     while scores.shape[1] > size:
@@ -125,7 +142,10 @@ def solve(
 def advance(
     state: Array, transition: Transition, v: Array
 ) -> tuple[Array, tuple[Array, Array, Array]]:
-    """Returns the next state, then O, and V - (K exp G) S and S for the backward pass."""
+    """Advances the state over one chunk.
+
+    Returns the next state, then the output O, and V - (K exp G) S and S for the backward pass.
+    """
     dtype, edges = v.dtype, transition.edges
     error = v - dot(edges.recall, state, dtype)
     written = dot(transition.solve, error, dtype)
@@ -135,7 +155,7 @@ def advance(
 
 
 def step(state: Array, token: tuple[Array, Array, Array, Array], v: Array) -> tuple[Array, Array]:
-    """One token, from float32 rows. It is bound by reading the state, so it uses no matmul."""
+    """Runs one recurrent step in float32. It is bound by memory bandwidth, so it uses no matmul."""
     q, k, g, beta = token
     state = jnp.exp(g).T * state
     error = v - jnp.sum(k.T * state, axis=0, keepdims=True)

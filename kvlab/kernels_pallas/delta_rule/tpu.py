@@ -1,4 +1,4 @@
-"""The chunk loops as Pallas TPU kernels: a grid step per chunk, with the state held in VMEM."""
+"""The chunkwise delta rule as Pallas TPU kernels: a grid step per chunk, with the state in VMEM."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from kvlab.kernels_pallas.delta_rule.driver import (
 
 
 def run(*inputs: Any, interpret: bool) -> tuple[Array, Array]:
-    """Takes the arguments of `reference.run`."""
+    """Runs the chunkwise delta rule on a TPU, with the arguments of `reference.run`."""
     return chunked.run(TpuDriver(interpret), *inputs)
 
 

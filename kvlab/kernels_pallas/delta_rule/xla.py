@@ -1,4 +1,4 @@
-"""The chunk loops as `vmap` and `scan`."""
+"""The chunkwise delta rule's loops over chunks, as `jax.vmap` and `lax.scan`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

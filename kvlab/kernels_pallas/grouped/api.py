@@ -33,10 +33,11 @@ def grouped_matmul(
     *,
     implementation: Implementation | None = None,
 ) -> Float[Array, "row output"]:
-    """Multiplies the first sizes[0] rows by weights[0], the next sizes[1] by weights[1], ...
+    """Multiplies each consecutive group of rows by its own weight matrix.
 
-    Rows past the last group give 0. The cost follows the rows, and an empty group's matrix is
-    not read. The product is in the dtype of `x`.
+    The first sizes[0] rows use weights[0], the next sizes[1] use weights[1], and so on. Rows past
+    the last group give 0. The cost is proportional to the rows, and an empty group's matrix is not
+    read. The product is in the dtype of `x`.
     """
     if x.ndim != 2 or weights.ndim != 3 or weights.shape[:2] != (*sizes.shape, x.shape[1]):
         raise ValueError(

@@ -52,7 +52,7 @@ def multiply(x: Array, weights: Array, sizes: Array, transposed: bool, interpret
 
 
 def outer_sums(x: Array, y: Array, sizes: Array, dtype: Any, interpret: bool) -> Array:
-    """x.T @ y over each group's rows."""
+    """Returns x.T @ y over each group's rows, which is the gradient of the weights."""
     height, width, depth = _tile(x, y)
 
     def kernel(size: Any, end: Any, x: Any, y: Any, out: Any) -> None:
@@ -88,7 +88,10 @@ def _tile(*operands: Array) -> tuple[int, int, int]:
 
 
 def _window(ref: Any, *index: Any, end: Array | None = None) -> tuple[Any, Array]:
-    """The last two indices are (start, size). A tile may overhang the matrix, or row `end`."""
+    """Returns a tile of `ref`, and a mask of its elements inside the matrix and before row `end`.
+
+    The last two indices are (start, size) pairs.
+    """
     *group, rows, columns = index
     row, column = rows[0] + iota((rows[1], 1), 0), columns[0] + iota((1, columns[1]), 1)
     inside = (row < (ref.shape[-2] if end is None else end)) & (column < ref.shape[-1])

@@ -1,4 +1,4 @@
-"""Every row times every group's matrix, and then a choice."""
+"""The reference grouped product, which multiplies masked copies of all rows by every matrix."""
 
 import jax.numpy as jnp
 from jax import Array

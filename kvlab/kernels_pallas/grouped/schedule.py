@@ -7,7 +7,7 @@ from jax import Array
 
 
 class Schedule(NamedTuple):
-    """Per tile. Those from `used` on are empty."""
+    """Each tile's group and row range. Only the first `used` tiles hold rows."""
 
     group: Array
     start: Array

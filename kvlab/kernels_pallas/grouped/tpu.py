@@ -1,4 +1,7 @@
-"""JAX's megablox kernels. The TPU compiler often makes `lax.ragged_dot` a dense product."""
+"""The grouped product on a TPU, through JAX's megablox kernels.
+
+`lax.ragged_dot` is avoided because the TPU compiler often lowers it to a dense product.
+"""
 
 from jax import Array
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
@@ -26,7 +29,7 @@ def multiply(x: Array, weights: Array, sizes: Array, transposed: bool, interpret
 
 
 def outer_sums(x: Array, y: Array, sizes: Array, dtype: DTypeLike, interpret: bool) -> Array:
-    """x.T @ y over each group's rows."""
+    """Returns x.T @ y over each group's rows, which is the gradient of the weights."""
     tile = _tile(x, y.shape[1], len(sizes))
     with default_precision_for(x.dtype):
         return tgmm(

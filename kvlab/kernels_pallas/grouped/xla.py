@@ -20,7 +20,10 @@ _FETCH_COST = 32  # fetching a group's matrix takes about as long as multiplying
 
 
 def _tile_rows(rows: int, groups: int) -> int:
-    """Most small groups fit one tile. For large ones it balances fetching against padding."""
+    """Returns the rows per tile: enough for most small groups, or else a cost trade-off.
+
+    For large groups, taller tiles fetch the weights less often but multiply more padding.
+    """
     mean = rows / groups
     return power_of_two(math.ceil(min(2 * mean, math.sqrt(_FETCH_COST * mean))), at_least=1)
 
@@ -61,7 +64,7 @@ def multiply(x: Array, weights: Array, sizes: Array, transposed: bool) -> Array:
 
 
 def outer_sums(x: Array, y: Array, sizes: Array, dtype: DTypeLike) -> Array:
-    """x.T @ y over each group's rows."""
+    """Returns x.T @ y over each group's rows, which is the gradient of the weights."""
     if not xla_blocks().loops:
         group, row = _batched_tiles(len(x), sizes)
         parts = einsum("tri,tro->tio", _gather(x, row), _gather(y, row), x.dtype)
