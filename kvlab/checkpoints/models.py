@@ -15,7 +15,8 @@ from kvlab.checkpoints.huggingface import reader, writer
 from kvlab.checkpoints.store import Checkpoints
 from kvlab.configs import io
 from kvlab.data.hub import at_revision, is_hub_name
-from kvlab.data.tokenizers import load_tokenizer, tokenizer_from_dict
+from kvlab.data.tokenizer_files import load_tokenizer
+from kvlab.data.tokenizers import tokenizer_from_dict
 from kvlab.errors import KvlabError
 from kvlab.io import files
 from kvlab.model.building import abstract_model, for_inference

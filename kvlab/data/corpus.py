@@ -12,7 +12,8 @@ from kvlab.configs.fields import check_count
 from kvlab.data import recall
 from kvlab.data.sources import Locations, find_source
 from kvlab.data.token_files import open_token_files, release
-from kvlab.data.tokenizers import Tokenizer, load_tokenizer
+from kvlab.data.tokenizer_files import load_tokenizer
+from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError
 from kvlab.io.files import digest
 

@@ -7,21 +7,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from kvlab.data import chat, hub
-from kvlab.data.special_tokens import config_tokens, has_default, merged_settings, named_tokens
+from kvlab.data import chat
 from kvlab.errors import KvlabError, advice
-from kvlab.io.files import local_path, read_json
-from kvlab.io.text_files import read_text
 
-TOKENIZER_FILES = [
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
-    *("chat_template.jinja", "config.json"),
-]
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
@@ -261,69 +253,3 @@ def tokenizer_from_dict(stored: dict[str, Any]) -> Tokenizer:
     return HuggingFaceTokenizer(
         stored["definition"], stored["eos_id"], stored["chat_template"], roles, arguments
     )
-
-
-def load_tokenizer(name: str | Path) -> Tokenizer:
-    """Takes `bytes`, a tokenizer.json, a folder with one, or a name on the hub."""
-    if name == "bytes":
-        return ByteTokenizer()
-    on_hub = hub.is_hub_name(name) and not str(name).endswith(".json")
-    path = hub.download(str(name), TOKENIZER_FILES) if on_hub else local_path(name, "--tokenizer")
-    path = path / "tokenizer.json" if path.is_dir() else path
-    if not path.is_file():
-        raise KvlabError(f"Found no tokenizer.json at {name}. Name a model or folder with one.")
-    return read_tokenizer(path)
-
-
-def read_tokenizer(path: Path) -> HuggingFaceTokenizer:
-    """Reads a tokenizer.json, and the special tokens and chat template that lie beside it."""
-    folder, stored = path.parent, read_json(path)
-    settings_path, model = folder / "tokenizer_config.json", _optional(folder / "config.json")
-    token_map = _optional(folder / "special_tokens_map.json")
-    settings = merged_settings(_optional(settings_path), token_map)
-    try:
-        named = named_tokens(settings)
-        listed = settings.get("added_tokens_decoder", {}).items()
-        added = {int(number): {"id": int(number), **token} for number, token in listed}
-    except (KvlabError, AttributeError, TypeError, ValueError) as error:
-        raise KvlabError(
-            f"{settings_path} has malformed special tokens ({error!s:.200}). Restore the file."
-        ) from error
-    try:
-        added |= {token["id"]: token for token in stored.get("added_tokens", ())}
-        stored["added_tokens"] = [added[number] for number in sorted(added)]
-        # A stored truncation or padding would silently cut or stuff every document.
-        definition = json.dumps(stored | {"truncation": None, "padding": None})
-        backend = HuggingFaceTokenizer(definition, None).backend
-    except Exception as error:  # the library raises plain Exceptions
-        raise KvlabError(f"{path} is not a Hugging Face tokenizer.json: {error}") from error
-    known = config_tokens(model, backend) | named
-    roles = {x for x in known if x in named or has_default(x, settings, model)}
-    stated = settings.get("add_bos_token")
-    return HuggingFaceTokenizer(
-        definition,
-        # Documents need an end in training, even if only config.json names one.
-        backend.token_to_id(known["eos_token"]) if "eos_token" in known else None,
-        read_chat_template(folder),
-        tuple((role, known[role]) for role in sorted(roles)),
-        overruled_tokens=tuple((role, known[role]) for role in sorted(known.keys() - roles)),
-        stated_add_bos=stated if isinstance(stated, bool) else None,
-    )
-
-
-def read_chat_template(folder: Path) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
-    stated = _optional(path := folder / "tokenizer_config.json").get("chat_template")
-    if isinstance(stated, list) and all(isinstance(entry, dict) for entry in stated):
-        stated = {str(entry.get("name")): entry.get("template") for entry in stated}
-    stated = stated.get("default") if isinstance(stated, dict) else stated
-    if not isinstance(stated, str | None):
-        raise KvlabError(
-            f"{path}: chat_template must be text, or a list of named templates. Restore the file."
-        )
-    return stated
-
-
-def _optional(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}

@@ -4,7 +4,7 @@ import pytest
 import kvlab
 from kvlab.checkpoints import checkpoint
 from kvlab.checkpoints.huggingface import reader
-from kvlab.data.tokenizers import load_tokenizer
+from kvlab.data.tokenizer_files import load_tokenizer
 from kvlab.inference.prompts import encode
 from tests.support import (
     assert_same_arrays,

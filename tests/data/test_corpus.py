@@ -6,7 +6,8 @@ import pytest
 
 import kvlab
 from kvlab.data.corpus import PackedRows, load_corpus
-from kvlab.data.tokenizers import load_tokenizer, tokenizer_from_dict
+from kvlab.data.tokenizer_files import load_tokenizer
+from kvlab.data.tokenizers import tokenizer_from_dict
 from tests.support import trainable_config, write_word_tokenizer
 
 

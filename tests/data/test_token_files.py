@@ -10,7 +10,7 @@ import kvlab
 from kvlab.data import token_files
 from kvlab.data.corpus import load_corpus
 from kvlab.data.sources import find_source
-from kvlab.data.tokenizers import load_tokenizer
+from kvlab.data.tokenizer_files import load_tokenizer
 from kvlab.io import text_files
 from kvlab.io.files import cache_folder
 from tests.data.tokenizer_cases import BOS, EOS, write_tokenizer

@@ -7,12 +7,8 @@ import pytest
 
 import kvlab
 from kvlab.data import chat, encoding, hub
-from kvlab.data.tokenizers import (
-    ByteTokenizer,
-    HuggingFaceTokenizer,
-    load_tokenizer,
-    tokenizer_from_dict,
-)
+from kvlab.data.tokenizer_files import load_tokenizer
+from kvlab.data.tokenizers import ByteTokenizer, HuggingFaceTokenizer, tokenizer_from_dict
 from kvlab.data.windows import cut_windows
 from tests.data.tokenizer_cases import BOS, EOS, KINDS, write_tokenizer
 

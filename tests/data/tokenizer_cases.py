@@ -2,7 +2,7 @@
 
 import json
 
-from kvlab.data.tokenizers import load_tokenizer
+from kvlab.data.tokenizer_files import load_tokenizer
 
 UNK, BOS, EOS = range(3)
 _SPECIAL = ["<unk>", "<s>", "</s>"]

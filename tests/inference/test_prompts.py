@@ -1,7 +1,8 @@
 import pytest
 
 import kvlab
-from kvlab.data.tokenizers import load_tokenizer, tokenizer_from_dict
+from kvlab.data.tokenizer_files import load_tokenizer
+from kvlab.data.tokenizers import tokenizer_from_dict
 from kvlab.inference.prompts import encode
 from kvlab.model.building import abstract_model
 from tests.support import small_config, write_word_tokenizer

@@ -9,7 +9,7 @@ import pytest
 
 import kvlab
 from kvlab.data.problems import read_problems
-from kvlab.data.tokenizers import load_tokenizer
+from kvlab.data.tokenizer_files import load_tokenizer
 from kvlab.inference import answering
 from kvlab.inference.generation import Generation
 from kvlab.inference.text import Output

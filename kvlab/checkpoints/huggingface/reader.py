@@ -18,13 +18,8 @@ from kvlab.checkpoints.huggingface.settings import HubConfig, read_sampling
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.data import hub
-from kvlab.data.tokenizers import (
-    TOKENIZER_FILES,
-    HuggingFaceTokenizer,
-    Tokenizer,
-    read_chat_template,
-    read_tokenizer,
-)
+from kvlab.data.tokenizer_files import TOKENIZER_FILES, read_chat_template, read_tokenizer
+from kvlab.data.tokenizers import HuggingFaceTokenizer, Tokenizer
 from kvlab.errors import KvlabError
 from kvlab.io.files import read_json
 from kvlab.model.building import abstract_model, for_inference

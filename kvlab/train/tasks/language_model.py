@@ -21,7 +21,7 @@ from kvlab.configs.fields import check_seed
 from kvlab.data import recall
 from kvlab.data.corpus import Batch, Corpus, load_corpus
 from kvlab.data.sources import Locations
-from kvlab.data.tokenizers import load_tokenizer
+from kvlab.data.tokenizer_files import load_tokenizer
 from kvlab.errors import KvlabError
 from kvlab.io.files import as_path, digest
 from kvlab.model.block import count_params
