@@ -257,6 +257,13 @@ def test_only_an_unfinished_run_warns_when_loaded(finished, out, tmp_path, caplo
     assert "is unfinished: these are the weights of step 4 of 6" in caplog.text
 
 
+def test_training_from_an_unfinished_run_warns_once(finished, out, caplog):
+    kvlab.fit(data=finished.out.parent / "text.txt", model=out)
+    assert caplog.text.count("is unfinished") == 1
+    kvlab.load(out)
+    assert caplog.text.count("is unfinished") == 2
+
+
 @pytest.mark.parametrize(
     "tail", [b"\0" * 4096, b'{"step": 7, "lo\0\0\0', b"\0\0\0\n", b'{"st\0\0ss": 1}\n', b"\xff\xfe"]
 )

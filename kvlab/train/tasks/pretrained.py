@@ -1,5 +1,6 @@
 """The model that a run starts from, when it does not start from nothing."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -26,12 +27,13 @@ class Pretrained:
     def __init__(
         self, source: Decoder | str | Path, tokenizer: str | Path | None, mesh: MeshLike
     ) -> None:
+        self._logged: set[str] = set()
         if isinstance(source, Decoder):
             if tokenizer is not None:
                 raise KvlabError("The model is already loaded. Give `tokenizer` to kvlab.load.")
             model, self._config = source.require_resident(), source.config
         else:
-            model = load(source, "float32", tokenizer=tokenizer, mesh=mesh)
+            model = self._load(source, tokenizer, mesh)
             self._config = io.resolve(model.config, {"dtype": "auto"})
         self._source, self.tokenizer = source, model.require_tokenizer()
         self._shapes = {name: x.shape for name, x in named_arrays(model).items()}
@@ -58,5 +60,22 @@ class Pretrained:
             arrays = {n: jnp.array(x, jnp.float32) for n, x in named_arrays(self._source).items()}
             arrays = jax.device_put(arrays, weight_shardings(arrays, mesh))
         else:
-            arrays = named_arrays(load(self._source, "float32", mesh=mesh))
+            arrays = named_arrays(self._load(self._source, None, mesh))
         return with_arrays(abstract_model(config, tokenizer), arrays)
+
+    def _load(
+        self, source: str | Path, tokenizer: str | Path | None, mesh: MeshLike | None
+    ) -> Decoder:
+        """Loads the model in float32, without repeating the warnings of an earlier load."""
+
+        def is_new(record: logging.LogRecord) -> bool:
+            repeated = record.getMessage() in self._logged
+            self._logged.add(record.getMessage())
+            return not repeated
+
+        logger = logging.getLogger("kvlab")
+        logger.addFilter(is_new)
+        try:
+            return load(source, "float32", tokenizer=tokenizer, mesh=mesh)
+        finally:
+            logger.removeFilter(is_new)
