@@ -126,7 +126,7 @@ def _where_else(path: Path) -> str:
         return f"Did you mean {path.parent}?"
     remedy = "Give a run's folder, a folder with a config.json, or a name on the hub."
     if files.is_file(path / "run.json"):
-        return f"If its run is unfinished, run the same command again. {remedy}"
+        return f"If its run is unfinished, run its training command again. {remedy}"
     for pattern in (f"*/{store.FOLDER}", f"*/{METADATA}", f"*/*/{store.FOLDER}"):
         if inside := sorted(path.glob(pattern)):
             return f"Did you mean {inside[0].parent}?"

@@ -169,6 +169,14 @@ def test_advice_names_only_flags_of_the_command(capsys, name, arguments, advised
     assert command_flags.get() is None
 
 
+def test_a_run_without_a_checkpoint_gets_advice_that_suits_generate(capsys):
+    Path("begun").mkdir()
+    Path("begun/run.json").write_text("{}")
+    message = run(capsys, "generate", "--model", "./begun", "--prompt", "a", status=2).err
+    assert "run its training command again" in message
+    assert set(re.findall(r"--[\w-]+", message)) <= flags_of("kvlab generate")
+
+
 def test_running_out_of_memory_advises_the_commands_own_flags(capsys, monkeypatch):
     def exhaust(*_, **__):
         raise RuntimeError("RESOURCE_EXHAUSTED: 9 GB.\nDetails")
