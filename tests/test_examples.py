@@ -19,16 +19,23 @@ from tests.support import TEXT, trainable_config
 from tests.test_public_surface import commands
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SMALL = {"num_heads": 4, "mlp": "swiglu", "max_positions": 4096, "context": 64}
 
 
 def blocks(page):
-    """Each with whether it runs. Results are too slow for that, and so are pods."""
-    text = page.read_text()
-    for block in re.finditer(r"(?ms)^(<!-- only parsed[^\n]*\n)?```(sh|python)\n(.*?)^```", text):
-        section = [page.stem, *re.findall(r"(?m)^## (.*)", text[: block.start()])][-1]
-        yield block[2], block[3], not (block[1] or section == "Results" or page.stem == "pods")
+    """Yields each code block's language, its code, and whether it is quick enough to run."""
+    too_slow = page.parent.name == "results" or page.stem == "pods"
+    pattern = r"(?ms)^(<!-- only parsed[^\n]*\n)?```(sh|python)\n(.*?)^```"
+    for block in re.finditer(pattern, page.read_text()):
+        yield block[2], block[3], not (block[1] or too_slow)
+
+
+def anchors(page):
+    """Returns the anchors that GitHub gives the page's headings."""
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    return {re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings}
 
 
 def kvlab_commands(script):
@@ -51,8 +58,20 @@ def test_every_flag_in_the_manual_and_the_help_exists():
 
 def test_every_link_in_the_manual_leads_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page}: {path}"
+            assert not anchor or anchor in anchors(target), f"{page}: {path}#{anchor}"
+
+
+def test_every_benchmark_in_the_manual_exists_and_has_its_flags():
+    text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", " ")
+    lines = re.findall(r"python -m (benchmarks(?:\.\w+)+)([^`\n]*)", text)
+    assert len(lines) > 15
+    for module, arguments in lines:
+        source = ROOT.joinpath(*module.split(".")).with_suffix(".py").read_text()
+        for flag in re.findall(r"--[\w-]+", arguments):
+            assert flag in source, f"{module}: {flag}"
 
 
 @pytest.fixture(scope="module")
