@@ -10,13 +10,12 @@ import jax
 import numpy as np
 
 from kvlab.checkpoints.failures import agreeing, damaged, diagnosed
-from kvlab.checkpoints.huggingface.shards import SLOW_BYTES
 from kvlab.errors import KvlabError, check_version
 from kvlab.io import files
 from kvlab.model.memory import bytes_of
 from kvlab.model.weights import Tree, checksums, named_arrays, ordered_checksums, with_arrays
 from kvlab.parallel.sharding import weight_shardings
-from kvlab.report.progress import progress_bar
+from kvlab.report.progress import SLOW_BYTES, progress_bar
 
 # Version 2 has a checksum of the description, and array checksums that depend on position.
 FORMAT_VERSION = 2

@@ -25,7 +25,7 @@ from kvlab.parallel import hosts
 from kvlab.parallel.mesh import MeshLike
 from kvlab.report import display, plots
 from kvlab.report.progress import progress_bar
-from kvlab.train.tasks.ranks import rank_figure
+from kvlab.train.tasks.rank_report import rank_figure
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from kvlab.model.decoder import Decoder
 from kvlab.parallel import hosts
 from kvlab.parallel.mesh import mesh_of
 from kvlab.train.tasks.language_model import FREE_SETTINGS
-from kvlab.train.tasks.ranks import write_rank_plot
+from kvlab.train.tasks.rank_report import write_rank_plot
 
 
 def compress_in_folder(

@@ -9,6 +9,7 @@ from rich.console import Console
 
 from kvlab.parallel.hosts import is_first
 
+SLOW_BYTES = 1 << 30  # more weights than this are read and written with a progress bar
 _SECONDS_BETWEEN_LINES = 10
 
 

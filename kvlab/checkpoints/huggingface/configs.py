@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvlab.checkpoints.huggingface.families import FAMILIES
-from kvlab.checkpoints.huggingface.families import latent as latent
 from kvlab.checkpoints.huggingface.families.base import Family, delta_sizes, dense_layers, kv_heads
 from kvlab.checkpoints.huggingface.settings import Settings, ignored_rope_keys
 from kvlab.configs import io

@@ -7,12 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from kvlab.checkpoints.huggingface.links import (
-    AS_IS,
-    Link,
-    prefixed,
-    renamed_links,
-)
+from kvlab.checkpoints.huggingface.links import AS_IS, Link, prefixed, renamed_links
 from kvlab.checkpoints.huggingface.settings import HubConfig
 from kvlab.model.decoder import Decoder
 from kvlab.model.weights import named_arrays

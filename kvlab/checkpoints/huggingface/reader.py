@@ -30,7 +30,7 @@ from kvlab.model.moe.offloading import expert_names
 from kvlab.model.weights import named_arrays, with_arrays
 from kvlab.parallel.mesh import MeshLike
 from kvlab.parallel.sharding import weight_shardings
-from kvlab.report.progress import progress_bar
+from kvlab.report.progress import SLOW_BYTES, progress_bar
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 
@@ -97,7 +97,7 @@ def read_model(
     shardings = weight_shardings(shapes, made)
     # The largest first, so that its passing copies come while little else is in memory.
     links.sort(key=lambda link: -sum(shapes[name].size for name in link.ours))
-    with progress_bar("Loading", len(shapes), bytes_of(shapes) > shards.SLOW_BYTES) as show:
+    with progress_bar("Loading", len(shapes), bytes_of(shapes) > SLOW_BYTES) as show:
         for link in links:
             for name, x in link.read(lambda name: tensors[name].read(), shapes).items():
                 if name in on_host:

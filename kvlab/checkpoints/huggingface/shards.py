@@ -15,7 +15,6 @@ from kvlab.io.files import read_json, write_text
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARD_BYTES = 2 << 30
-SLOW_BYTES = 1 << 30  # more weights than this are read and written with a progress bar
 
 
 class Stored(NamedTuple):

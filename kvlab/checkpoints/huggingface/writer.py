@@ -17,7 +17,7 @@ from kvlab.model.decoder import Decoder
 from kvlab.model.memory import bytes_of
 from kvlab.model.mlp import MLP
 from kvlab.model.weights import named_arrays
-from kvlab.report.progress import progress_bar
+from kvlab.report.progress import SLOW_BYTES, progress_bar
 
 
 def write_model(model: Decoder, out: Path) -> str:
@@ -48,7 +48,7 @@ def write_model(model: Decoder, out: Path) -> str:
     with new_folder(out) as folder:
         for name, content in files.items():
             write_text(folder / name, json.dumps(content, indent=2) + "\n")
-        with progress_bar("Writing", len(links), bytes_of(arrays) > shards.SLOW_BYTES) as show:
+        with progress_bar("Writing", len(links), bytes_of(arrays) > SLOW_BYTES) as show:
 
             def tensors() -> Iterator[tuple[str, Any]]:
                 for done, link in enumerate(links, start=1):

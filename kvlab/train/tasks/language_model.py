@@ -40,7 +40,8 @@ from kvlab.train.ambient_mesh import defaults_to_ambient_mesh
 from kvlab.train.log import Metrics
 from kvlab.train.loop import Task, Trainer
 from kvlab.train.tasks.pretrained import Pretrained
-from kvlab.train.tasks.ranks import check_searchable, search_ranks, search_steps, write_rank_plot
+from kvlab.train.tasks.rank_report import write_rank_plot
+from kvlab.train.tasks.ranks import check_searchable, search_ranks, search_steps
 from kvlab.train.tracking import Tracker
 
 # These leave a run's result as it is, to rounding, so they may change when it resumes.

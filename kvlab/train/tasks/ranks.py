@@ -8,14 +8,12 @@ cancel its gate. The backward pass sees a sigmoid.
 
 import dataclasses
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from matplotlib.figure import Figure
 
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs.config import Config
@@ -24,7 +22,6 @@ from kvlab.data.corpus import Batch
 from kvlab.errors import KvlabError
 from kvlab.model.ranks import gated, ranks_of
 from kvlab.parallel import hosts, sharding
-from kvlab.report import plots
 from kvlab.train.loop import Outcome, Trainer
 from kvlab.train.optimizer import rate_share
 from kvlab.train.step import Loss
@@ -116,20 +113,3 @@ def _rounded(ranks: np.ndarray, start: np.ndarray, held: np.ndarray) -> np.ndarr
     margins = np.where(columns < held[..., None], ranks[..., None] - columns, -np.inf)
     best = np.argsort(-margins, axis=None, stable=True)[: start.sum()]
     return np.bincount(best // max(len(columns), 1), minlength=start.size).reshape(start.shape)
-
-
-def write_rank_plot(config: Config, folder: Path) -> None:
-    if hosts.is_first():
-        plots.write_png(rank_figure(config), folder / "ranks.png")
-
-
-def rank_figure(config: Config) -> Figure:
-    figure, (ax,) = plots.panels(1, width=7)
-    ranks, layers = ranks_of(config), np.arange(config.num_layers)
-    for place, (side, alpha) in enumerate({"Keys": 1.0, "Values": 0.4}.items()):
-        where = layers + 0.4 * place - 0.2
-        ax.bar(where, ranks[:, place], 0.4, color=plots.colour("lrkv"), alpha=alpha, label=side)
-    ax.set(title="LRKV's ranks", xlabel="Layer", ylabel=f"Rank, of {config.head_dim}")
-    ax.locator_params(integer=True, min_n_ticks=1)
-    ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
-    return figure

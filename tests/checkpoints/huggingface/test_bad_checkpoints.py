@@ -223,6 +223,7 @@ def test_export_invents_no_bos(tmp_path):
 
 
 def test_large_weights_are_read_and_written_with_progress(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("kvlab.checkpoints.huggingface.shards.SLOW_BYTES", 0)
+    for module in ("reader", "writer"):
+        monkeypatch.setattr(f"kvlab.checkpoints.huggingface.{module}.SLOW_BYTES", 0)
     kvlab.export(write(tmp_path / "in"), tmp_path / "out")
     assert re.search(r"(?s)Loading (\d+)/\1\n.*Writing (\d+)/\2\n", capsys.readouterr().err)

@@ -3,12 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from kvlab.checkpoints.huggingface.links import (
-    Link,
-    interleave,
-    module_links,
-    renamed_links,
-)
+from kvlab.checkpoints.huggingface.links import Link, interleave, module_links, renamed_links
 from kvlab.checkpoints.huggingface.names import Table
 from kvlab.checkpoints.huggingface.settings import HubConfig, Settings, read_rope, write_rope
 from kvlab.configs import io

@@ -1,13 +1,7 @@
 """DeepSeek-V2: MLA, and experts with a softmax router."""
 
-from kvlab.checkpoints.huggingface.families.base import (
-    needs_even_heads,
-)
-from kvlab.checkpoints.huggingface.families.latent import (
-    EXPERT_COUNT_KEYS,
-    MLA_KEYS,
-    LatentFamily,
-)
+from kvlab.checkpoints.huggingface.families.base import needs_even_heads
+from kvlab.checkpoints.huggingface.families.latent import EXPERT_COUNT_KEYS, MLA_KEYS, LatentFamily
 from kvlab.checkpoints.huggingface.settings import HubConfig, Settings, read_rope, write_rope
 from kvlab.configs.config import Config
 

@@ -3,16 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kvlab.checkpoints.huggingface.families.base import (
-    Family,
-)
-from kvlab.checkpoints.huggingface.links import (
-    AS_IS,
-    Link,
-    module_links,
-    prefixed,
-    renamed_links,
-)
+from kvlab.checkpoints.huggingface.families.base import Family
+from kvlab.checkpoints.huggingface.links import AS_IS, Link, module_links, prefixed, renamed_links
 from kvlab.checkpoints.huggingface.names import Table
 from kvlab.checkpoints.huggingface.settings import HubConfig, Settings
 from kvlab.configs.config import Config

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kvlab.checkpoints.huggingface.families.base import (
-    delta_sizes,
-)
+from kvlab.checkpoints.huggingface.families.base import delta_sizes
 from kvlab.checkpoints.huggingface.families.latent import MLA_KEYS, LatentFamily
 from kvlab.checkpoints.huggingface.families.mixtral import NUMBERED_EXPERTS
 from kvlab.checkpoints.huggingface.links import (

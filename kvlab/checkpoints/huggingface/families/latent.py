@@ -3,11 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kvlab.checkpoints.huggingface.families.base import (
-    Family,
-    dense_layers,
-    read_biases,
-)
+from kvlab.checkpoints.huggingface.families.base import Family, dense_layers, read_biases
 from kvlab.checkpoints.huggingface.links import (
     Link,
     interleave,

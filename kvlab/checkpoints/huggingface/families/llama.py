@@ -1,9 +1,6 @@
 """Llama, and the models that share its architecture, such as SmolLM2."""
 
-from kvlab.checkpoints.huggingface.families.base import (
-    GroupedFamily,
-    needs_even_heads,
-)
+from kvlab.checkpoints.huggingface.families.base import GroupedFamily, needs_even_heads
 from kvlab.checkpoints.huggingface.settings import Settings
 from kvlab.configs.config import Config
 

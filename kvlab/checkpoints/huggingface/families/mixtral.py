@@ -1,8 +1,6 @@
 """Mixtral: GQA with a mixture of experts."""
 
-from kvlab.checkpoints.huggingface.families.base import (
-    GroupedFamily,
-)
+from kvlab.checkpoints.huggingface.families.base import GroupedFamily
 from kvlab.configs.config import Config
 
 NUMBERED_EXPERTS = {

@@ -1,8 +1,6 @@
 """Qwen3: GQA with QK-norm."""
 
-from kvlab.checkpoints.huggingface.families.base import (
-    GroupedFamily,
-)
+from kvlab.checkpoints.huggingface.families.base import GroupedFamily
 
 
 class Qwen3(GroupedFamily):

@@ -1,9 +1,6 @@
 """Qwen3 with a mixture of experts."""
 
-from kvlab.checkpoints.huggingface.families.base import (
-    GroupedFamily,
-    dense_layers,
-)
+from kvlab.checkpoints.huggingface.families.base import GroupedFamily, dense_layers
 from kvlab.checkpoints.huggingface.settings import HubConfig, Settings
 from kvlab.configs.config import Config
 

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kvlab.checkpoints.huggingface.families.base import (
-    delta_sizes,
-)
+from kvlab.checkpoints.huggingface.families.base import delta_sizes
 from kvlab.checkpoints.huggingface.families.qwen3_moe import Qwen3MoE
 from kvlab.checkpoints.huggingface.links import (
     CONVOLUTION,
