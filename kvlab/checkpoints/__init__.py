@@ -1,1 +1,1 @@
-"""Models and runs on disk."""
+"""Saves and loads models and training runs, in kvlab's format and in Hugging Face's."""

@@ -26,7 +26,7 @@ _CAST_BYTES_PER_DEVICE = 512 << 20
 def with_checksums(
     description: Mapping[str, Any], trees: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Any]:
-    """Returns the metadata to store beside these named arrays."""
+    """Returns the metadata to save: the description, with checksums of it and of each array."""
     sums = {name: ordered_checksums(arrays) for name, arrays in trees.items()}
     stored = {"format_version": FORMAT_VERSION, "checksums": sums, **description}
     return stored | {"description_checksum": _checksum_of(stored)}
@@ -37,18 +37,18 @@ def _checksum_of(description: Mapping[str, Any]) -> str:
 
 
 class Checkpoint:
-    """One step's folder, inside a run or not. All hosts read it together, and fail together."""
+    """The folder of one saved step. All hosts read it together, and fail together."""
 
     def __init__(self, path: Path) -> None:
         self.path = path if files.is_remote(path) else path.resolve()
 
     def exists(self) -> bool:
-        """Whether the folder is a checkpoint, intact or damaged."""
+        """Returns whether the folder is a checkpoint, intact or damaged."""
         marks = (METADATA, COMMIT_MARKER, "weights/_METADATA")
         return any(files.is_file(self.path / name) for name in marks)
 
     def was_fully_written(self) -> bool:
-        """False only if the save is known to have stopped early."""
+        """Returns False only if the save is known to have stopped early."""
         try:
             return bool(self._metadata()["commit_timestamp_nsecs"])
         except FileNotFoundError:
@@ -58,6 +58,7 @@ class Checkpoint:
 
     @functools.cached_property
     def description(self) -> dict[str, Any]:
+        """The JSON metadata saved with the arrays, after checking its version and checksum."""
         stored = diagnosed(self.path, lambda: dict(self._metadata()["custom_metadata"]))
         with agreeing():
             version = stored.get("format_version")
@@ -70,9 +71,9 @@ class Checkpoint:
         return stored
 
     def read(self, name: str, like: Tree, mesh: Any = None, on_host: Collection[str] = ()) -> Tree:
-        """Fills a tree of shapes, already sharded. Its dtypes win over the stored ones.
+        """Reads the tree saved under `name`, with the structure and dtypes of `like`, onto `mesh`.
 
-        The arrays named in `on_host` come as NumPy's.
+        The arrays named in `on_host` are returned as NumPy arrays.
         """
         wanted, arrays = named_arrays(like), {}
         stored, shardings = self._stored_shapes(name, wanted), weight_shardings(wanted, mesh)
@@ -94,7 +95,7 @@ class Checkpoint:
         return with_arrays(like, arrays)
 
     def _metadata(self) -> dict[str, Any]:
-        """Orbax's own reader returns None for any failure, which hides the cause."""
+        """Reads the metadata file directly, since Orbax's reader hides any failure as None."""
         return json.loads((self.path / METADATA).read_bytes())
 
     def _stored_shapes(self, name: str, wanted: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Tells a damaged checkpoint from one that cannot be reached, in the same way on every host."""
+"""Distinguishes a damaged checkpoint from an unreachable one, consistently on all hosts."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ _Result = TypeVar("_Result")
 
 
 class DamagedCheckpoint(KvlabError):
-    """Its files can be reached, and some are missing or hold the wrong bytes."""
+    """Raised when a checkpoint is accessible, but has missing or corrupt files."""
 
 
 def damaged(path: Path, cause: str) -> DamagedCheckpoint:
@@ -62,7 +62,7 @@ def _attempt(path: Path, read: Callable[[], _Result]) -> _Result:
 
 @contextlib.contextmanager
 def agreeing() -> Iterator[None]:
-    """Raises any host's error on all. It is damage only if every host that failed says so."""
+    """Raises any host's error on all hosts, as damage only if every failed host found damage."""
     failure = None
     try:
         yield
@@ -78,7 +78,10 @@ def agreeing() -> Iterator[None]:
 
 
 def _error_on_opening(folder: Path) -> BaseException | None:
-    """Orbax takes a file that it may not see for one that is missing, so each is opened."""
+    """Opens every file in the folder, and returns the first error, if any.
+
+    Orbax reports a file without read permission as missing, which would look like damage.
+    """
     try:
         pending = files.entries(folder)
         while pending:
@@ -109,7 +112,10 @@ def _summary(error: BaseException) -> str:
 
 @functools.cache
 def _silence_abandoned_reads() -> None:
-    """When one read fails, Orbax closes its event loop, and each other read prints a traceback."""
+    """Suppresses the tracebacks of reads that Orbax abandons.
+
+    When one read fails, Orbax closes its event loop, and every pending read prints one.
+    """
     report = sys.unraisablehook
 
     def hook(unraisable: Any) -> None:

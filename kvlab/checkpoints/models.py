@@ -1,4 +1,4 @@
-"""`load`, `save` and `export`."""
+"""The public functions that read and write whole models: `load`, `save` and `export`."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -32,6 +32,8 @@ from kvlab.report import display
 
 @dataclass(frozen=True)
 class Export(display.Shown):
+    """The result of `export`: the Hugging Face architecture and the folder written."""
+
     family: str  # the `model_type` of transformers
     out: Path
 
@@ -47,15 +49,15 @@ def load(
     add_bos_token: bool | None = None,
     chat_template_args: Mapping[str, Any] | None = None,
 ) -> Decoder:
-    """Reads a model with its tokenizer. No code from it is run.
+    """Loads a model with its tokenizer. No code from the checkpoint is run.
 
     Args:
         source: A name on the Hugging Face hub (NAME@REVISION pins it), a folder in that format,
-            a folder that `fit` or `save` wrote, or one of its checkpoints, wherever that lies.
+            a folder that `fit` or `save` wrote, or a single checkpoint from such a folder.
         dtype: "float32" or "bfloat16". By default float32 on a CPU, and bfloat16 elsewhere.
         tokenizer: A hub name, a folder or a tokenizer.json, to use instead of the model's own.
-        mesh: Such as "tensor=4", or "auto" for all devices. Each gets only its own part.
-        experts_on_host: Puts no expert on the device. The model then runs with `expert_slots`.
+        mesh: Such as "tensor=4", or "auto" for all devices. Each loads only its own shard.
+        experts_on_host: Keeps the experts in host memory. The model then runs with `expert_slots`.
         revision: A branch, tag or commit of a model on the hub.
         add_bos_token: Whether plain text starts with the BOS token. By default, as the tokenizer
             says.
@@ -105,7 +107,7 @@ def _read_checkpoint(path: Path, read: Callable[[Checkpoint], Decoder]) -> Decod
             return read(single)
         if not files.is_remote(path):
             reader.refuse_lone_adapter(path)
-        raise KvlabError(f"Found no checkpoint in {path}. {_where_else(path)}")
+        raise KvlabError(f"Found no checkpoint in {path}. {_missing_checkpoint_advice(path)}")
 
     def read_step(step: int) -> Decoder:
         model = read(checkpoint := checkpoints.at(step))
@@ -121,7 +123,7 @@ def _read_checkpoint(path: Path, read: Callable[[Checkpoint], Decoder]) -> Decod
     return checkpoints.read_newest(read_step)
 
 
-def _where_else(path: Path) -> str:
+def _missing_checkpoint_advice(path: Path) -> str:
     if path.name == store.FOLDER:
         return f"Did you mean {path.parent}?"
     remedy = "Give a run's folder, a folder with a config.json, or a name on the hub."
@@ -136,7 +138,10 @@ def _where_else(path: Path) -> str:
 def loaded(
     model: Decoder | str | Path, mesh: MeshLike | None = None, experts_on_host: bool = False
 ) -> Decoder:
-    """For functions that take a model or whatever `load` takes. The model is left as it is."""
+    """Returns a model on `mesh`, given a model or anything that `load` accepts.
+
+    A model that is passed in is never modified.
+    """
     if not isinstance(model, Decoder):
         return load(model, mesh=mesh, experts_on_host=experts_on_host)
     if experts_on_host:
@@ -160,7 +165,7 @@ def save(model: Decoder, path: str | Path) -> None:
 
 
 def export(model: Decoder | str | Path, out: str | Path) -> Export:
-    """Writes a new folder that transformers loads, if the model fits one of its families."""
+    """Writes the model as a Hugging Face checkpoint, if a supported architecture fits it."""
     out = files.local_path(out, "The folder to export to")
     files.check_vacant(out)
     files.check_writable(out)
@@ -168,6 +173,6 @@ def export(model: Decoder | str | Path, out: str | Path) -> Export:
 
 
 def describe(model: Decoder) -> dict[str, Any]:
-    """All that rebuilds a model but its weights."""
+    """Returns the config and tokenizer as JSON values: all but the weights of a saved model."""
     tokenizer = model.tokenizer and model.tokenizer.to_dict()
     return {"config": io.to_dict(model.config), "tokenizer": tokenizer}

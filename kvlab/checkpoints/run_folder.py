@@ -1,4 +1,4 @@
-"""The folder of one training run: what the run is, its metrics, and its checkpoints."""
+"""The folder of one training run, which holds its settings, metrics and checkpoints."""
 
 import contextlib
 import uuid
@@ -26,14 +26,18 @@ def stored_data_hash(out: Path | None) -> str | None:
 
 
 class RunFolder:
-    """Every host reads it, and saves its part of a checkpoint. Only the first writes the rest."""
+    """A run's folder, which refuses to be resumed with different settings.
+
+    Every host reads it and saves its shard of each checkpoint. Only the first host writes the other
+    files.
+    """
 
     def __init__(
         self, path: str | Path, identity: Mapping[str, Any], defaults: Mapping[str, Any]
     ) -> None:
         """Refuses a folder that holds anything but this same run. Writes nothing.
 
-        `identity` is a flat JSON object of all that decides the run's result. `defaults` stand
+        `identity` is a flat JSON object of all that determines the result. `defaults` stand
         in for settings that did not exist when the folder was written.
         """
         self.path, self._identity, self._defaults = files.as_path(path), identity, defaults
@@ -45,7 +49,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
-        """Keeps other runs out. The claim ends with the process, however that ends."""
+        """Locks the folder against other runs, and writes run.json. The lock dies with the run."""
         with contextlib.ExitStack() as held:
             with hosts.together():
                 if hosts.is_first():
@@ -61,7 +65,7 @@ class RunFolder:
             yield
 
     def begin(self, step: int) -> list[dict[str, float]]:
-        """Forgets what is stored of later steps, which will run again. Returns the metrics left."""
+        """Rewinds the folder to `step`, where training resumes. Returns the earlier metrics."""
         with hosts.together():
             rows = [row for row in self.metrics() if row["step"] <= step]
         with hosts.together():
@@ -79,7 +83,10 @@ class RunFolder:
             files.append_log(self._metrics, row)
 
     def before_saving(self) -> None:
-        """A bucket has neither locks nor appends. The run that came last owns it."""
+        """In a bucket, checks that this run still owns the folder, and uploads the metrics.
+
+        Buckets support neither locks nor appends, so the run that started last is the owner.
+        """
         if files.is_remote(self.path):
             with hosts.together(), files.reading(self._owner):
                 if hosts.is_first():

@@ -1,4 +1,4 @@
-"""A small model that serves a large one, stored as NAME.json and NAME.safetensors."""
+"""Stores a small auxiliary model, such as a predictor, as NAME.json and NAME.safetensors."""
 
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,14 @@ def write_side_model(
 
 
 def read_record(folder: str | Path, name: str, newest: int, command: str) -> dict[str, Any]:
+    """Returns the content of NAME.json. If it is missing, the error suggests running `command`."""
     if not files.is_file(path := files.as_path(folder) / f"{name}.json"):
         raise KvlabError(f"Found no {path.name} in {folder}. Make one with kvlab {command}.")
     return files.read_versioned(path, newest)
 
 
 def read_weights(folder: str | Path, name: str, like: Tree) -> Tree:
+    """Returns `like` filled with the arrays of NAME.safetensors, whose shapes must match."""
     path = files.as_path(folder) / f"{name}.safetensors"
     arrays, _ = read_arrays(path, "Train it again.")
     if {n: x.shape for n, x in arrays.items()} != {

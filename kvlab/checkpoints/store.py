@@ -20,7 +20,7 @@ _Result = TypeVar("_Result")
 
 
 class Checkpoints:
-    """The `checkpoints` folder of a run. A step counts only once it is whole."""
+    """The `checkpoints` folder of a run. It lists only steps whose save has completed."""
 
     def __init__(self, run_folder: Path) -> None:
         self.folder = (run_folder if files.is_remote(run_folder) else run_folder.resolve()) / FOLDER
@@ -34,15 +34,16 @@ class Checkpoints:
             return sorted(int(x.name) for x in paths if not _is_unfinished(x))
 
     def holds_only_leftovers(self) -> bool:
-        """Whether all that is here comes from saves that failed or were killed."""
+        """Returns whether the folder holds nothing but the remains of interrupted saves."""
         with files.reading(self.folder):
             return self.folder.is_dir() and all(map(_is_leftover, files.entries(self.folder)))
 
     @contextlib.contextmanager
     def writer(self, keep: int) -> Iterator[Callable[..., None]]:
-        """Yields `save(step, description, **trees)`, which goes on in the background.
+        """Yields `save(step, description, **trees)`, which saves asynchronously.
 
-        Leaving waits for the last save. An old checkpoint goes only once a newer one is whole.
+        Leaving the context waits for the last save. An old checkpoint is deleted only after a newer
+        one is complete.
         """
         from orbax.checkpoint import v1 as orbax
 
@@ -68,7 +69,7 @@ class Checkpoints:
                 checkpointer.close()
 
     def read_newest(self, read: Callable[[int], _Result]) -> _Result:
-        """Calls `read` with the newest step, and with the one before while that is damaged."""
+        """Returns `read(step)` for the newest step, or for an older one if that is damaged."""
         *older, step = self.steps()
         while True:
             try:
@@ -80,13 +81,16 @@ class Checkpoints:
                 logging.getLogger("kvlab").warning("%s Falling back to step %d.", error, step)
 
     def set_aside_after(self, step: int) -> None:
-        """Renames damaged checkpoints, whose steps are about to be saved again."""
+        """Renames the checkpoints after `step`, which are damaged and will be saved again."""
         for later in (x for x in self.steps() if x > step):
             with self._writing():
                 _set_aside(self.folder / str(later))
 
     def _clear_unfinished(self) -> None:
-        """Orbax's own clean-up would delete any folder in a bucket that lacks the marker."""
+        """Deletes interrupted saves, and renames complete ones that lack their commit marker.
+
+        Orbax's own clean-up would delete both kinds.
+        """
         for path in filter(_is_unfinished, files.entries(self.folder)):
             if not _is_leftover(path):
                 _set_aside(path)
@@ -109,14 +113,17 @@ class Checkpoints:
 
 
 def _is_unfinished(path: Path) -> bool:
-    """Orbax ends a save by renaming the folder, or in a bucket by writing a marker into it."""
+    """Returns whether a save was never committed.
+
+    Orbax commits by renaming the folder or, in a bucket, by writing a marker file into it.
+    """
     if files.is_remote(path):
         return path.name.isdecimal() and COMMIT_MARKER not in (x.name for x in files.entries(path))
     return ".orbax-checkpoint-tmp" in path.name
 
 
 def _is_leftover(path: Path) -> bool:
-    """A whole checkpoint that has only lost its marker is no leftover."""
+    """Returns whether a save was interrupted, as opposed to complete but missing its marker."""
     return _is_unfinished(path) and not (
         files.is_remote(path) and Checkpoint(path).was_fully_written()
     )

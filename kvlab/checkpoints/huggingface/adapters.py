@@ -1,4 +1,4 @@
-"""PEFT adapters, such as LoRA. kvlab does not apply them, and says so wherever it meets one."""
+"""Detects PEFT adapters such as LoRA, which kvlab does not apply, and refuses or warns."""
 
 import logging
 from pathlib import Path
@@ -20,7 +20,7 @@ def refuse_lone_adapter(
     """
     has_weights = any((folder / name).exists() for name in (shards.SINGLE, shards.INDEX))
     has_model = (folder / "config.json").exists() and (has_weights or not needs_weights)
-    if _found(folder) and not has_model:
+    if _adapter_files(folder) and not has_model:
         raise KvlabError(
             f"{source or folder} holds a PEFT adapter, such as LoRA, and no whole model. kvlab "
             f"does not apply adapters. {_REMEDY}"
@@ -28,7 +28,7 @@ def refuse_lone_adapter(
 
 
 def warn_of_adapter(folder: Path, source: str) -> None:
-    if found := _found(folder):
+    if found := _adapter_files(folder):
         logging.getLogger("kvlab").warning(
             "%s holds an adapter (%s) beside its weights. kvlab ignores adapters, and loads the "
             "weights alone. %s",
@@ -36,5 +36,5 @@ def warn_of_adapter(folder: Path, source: str) -> None:
         )
 
 
-def _found(folder: Path) -> list[str]:
+def _adapter_files(folder: Path) -> list[str]:
     return [name for name in _FILES if (folder / name).exists()]

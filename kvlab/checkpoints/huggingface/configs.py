@@ -1,4 +1,4 @@
-"""From config.json to a config, and from a config to the family that it fits."""
+"""Translates between a Hugging Face config.json and a kvlab config."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from kvlab.errors import KvlabError
 
 _LONGEST_DEFAULT_CONTEXT = 1024
 # Configs carry many keys that change nothing. Those with these words usually change the logits.
-_ARITHMETIC = re.compile(
+_AFFECTS_LOGITS = re.compile(
     "rope|rotary|alibi|ntk|logn|softcap|clip|multiplier|scal(e|ing|ar)|qk_(layer)?norm|"
     "attn_factor|attention_factor|temperature_tuning|chunk_attention|attention_chunk|sparse_att"
 )
@@ -21,6 +21,7 @@ _FINE_TUNING = {"learning_rate": 5e-5, "muon_learning_rate": 5e-4, "batch_size":
 
 
 def family_of(stored: Mapping[str, Any]) -> Family:
+    """Returns the family that a config.json names. Refuses unknown and quantised models."""
     if (model_type := str(stored.get("model_type"))) not in FAMILIES:
         raise KvlabError(
             f"The architecture {model_type!r} is not supported. kvlab reads: {', '.join(FAMILIES)}."
@@ -34,6 +35,7 @@ def family_of(stored: Mapping[str, Any]) -> Family:
 
 
 def read_config(stored: Mapping[str, Any]) -> Config:
+    """Returns the kvlab config for a config.json, with training settings for fine-tuning."""
     family = family_of(stored)
     try:
         _check_counts(hub := family.complete(stored))
@@ -47,19 +49,19 @@ def read_config(stored: Mapping[str, Any]) -> Config:
 
 
 def ignored_settings(stored: Mapping[str, Any]) -> list[str]:
-    """Returns the keys that no family reads here, though they look as if they change the output."""
+    """Returns the keys that kvlab does not read, but whose names suggest an effect on logits."""
     family = family_of(stored)
     settings = family.read(hub := family.complete(stored))
     family.rotates_neighbours(hub)
     unread = {key for key in stored.keys() - hub.keys_read if stored[key]}
-    suspects = {key for key in unread if _ARITHMETIC.search(key)}
+    suspects = {key for key in unread if _AFFECTS_LOGITS.search(key)}
     if settings["positions"] != "rope":  # such a model's config may still inherit these
         return sorted(suspects - {"rope_theta", "rope_parameters"})
     return sorted(suspects) + ignored_rope_keys(hub)
 
 
 def _check_counts(hub: Mapping[str, Any]) -> None:
-    """Families list something for each layer, so these cannot wait for the config's own checks."""
+    """Validates counts early, since families build lists from them before the config's checks."""
     if "num_hidden_layers" in hub:
         io.from_dict({"num_layers": hub["num_hidden_layers"]})
     for key in ("moe_intermediate_size", "n_shared_experts"):  # their product could repeat a list
@@ -68,15 +70,18 @@ def _check_counts(hub: Mapping[str, Any]) -> None:
 
 
 def write_config(config: Config) -> tuple[Family, Settings]:
-    """A family fits if what it writes reads back as the same function."""
-    wanted, misses = _function_of(config), {}
+    """Returns the first family that can represent the model, and its config.json.
+
+    A family can if its config.json reads back as a model that computes the same logits.
+    """
+    wanted, misses = _logit_settings(config), {}
     if foreign := set(wanted["attention"]) - {"gqa", "mla", "gdn", "kda"}:
         raise KvlabError(
             f"No Hugging Face family has {min(foreign)} attention. Use kvlab.save for this model."
         )
     for name, family in FAMILIES.items():
         try:
-            found = _function_of(read_config(stored := family.write(config)))
+            found = _logit_settings(read_config(stored := family.write(config)))
         except KvlabError:
             continue
         misses[name] = [
@@ -94,8 +99,8 @@ def write_config(config: Config) -> tuple[Family, Settings]:
     )
 
 
-def _function_of(config: Config) -> Settings:
-    """The settings that decide the logits, each in one canonical form."""
+def _logit_settings(config: Config) -> Settings:
+    """Returns the settings that determine the logits, each in a canonical form."""
     variants = ["gqa" if x in ("mha", "mqa") else x for x in config.layer_variants]
     dense, moe = dense_layers(config), config.moe
     settings = io.flatten(io.to_dict(config)) | delta_sizes(config)

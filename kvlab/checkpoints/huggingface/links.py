@@ -1,4 +1,4 @@
-"""A link says how some of our arrays and some of their tensors hold the same numbers."""
+"""Converts between kvlab's arrays and a checkpoint's tensors, which may be fused or reordered."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,10 +8,10 @@ import numpy as np
 
 
 class Layout(NamedTuple):
-    """Views of one tensor, whose output channels are last in ours."""
+    """A pair of inverse views between a checkpoint's axis order and kvlab's (outputs last)."""
 
-    to_theirs: Callable[[np.ndarray], np.ndarray]
-    to_ours: Callable[[np.ndarray], np.ndarray]
+    to_tensor: Callable[[np.ndarray], np.ndarray]
+    to_array: Callable[[np.ndarray], np.ndarray]
 
 
 def _transpose(x: np.ndarray) -> np.ndarray:
@@ -26,58 +26,71 @@ PER_HEAD = Layout(lambda x: x[None, None, :, None], np.ravel)
 
 @dataclass(frozen=True)
 class Link:
-    """Our arrays, side by side and with their columns in `order`, are theirs side by side."""
+    """A reversible mapping between some of kvlab's arrays and some of a checkpoint's tensors.
 
-    ours: Sequence[str]
-    theirs: Sequence[str]
+    Concatenating the arrays along their output axis, and permuting the columns by `order`, gives
+    the concatenation of the tensors.
+    """
+
+    array_names: Sequence[str]
+    tensor_names: Sequence[str]
     layout: Layout = TRANSPOSED
     order: np.ndarray | None = None
-    stacked: bool = False  # theirs are our first axis instead: one for each expert
-    offset: float = 0.0  # ours = theirs + offset
+    stacked: bool = False  # the tensors, one per expert, stack along the array's first axis
+    offset: float = 0.0  # array = tensor + offset
 
-    def their_shape(self, shapes: Mapping[str, Any]) -> tuple[int, ...]:
-        *rows, _ = shapes[self.ours[0]].shape
-        columns = sum(shapes[name].shape[-1] for name in self.ours)
-        shape = (*rows[1:], columns) if self.stacked else (*rows, columns // len(self.theirs))
-        return self.layout.to_theirs(np.broadcast_to(0, shape)).shape
+    def tensor_shape(self, shapes: Mapping[str, Any]) -> tuple[int, ...]:
+        """Returns the shape that each tensor must have, given the arrays' shapes."""
+        *rows, _ = shapes[self.array_names[0]].shape
+        columns = sum(shapes[name].shape[-1] for name in self.array_names)
+        shape = (*rows[1:], columns) if self.stacked else (*rows, columns // len(self.tensor_names))
+        return self.layout.to_tensor(np.broadcast_to(0, shape)).shape
 
     def read(
         self, tensor: Callable[[str], np.ndarray], shapes: Mapping[str, Any]
     ) -> dict[str, np.ndarray]:
-        pieces = [self.layout.to_ours(tensor(name)) for name in self.theirs]
-        joined = np.stack(pieces) if self.stacked else _side_by_side(pieces)
+        """Returns kvlab's arrays by name. `tensor` reads one of the checkpoint's tensors."""
+        pieces = [self.layout.to_array(tensor(name)) for name in self.tensor_names]
+        joined = np.stack(pieces) if self.stacked else _concatenate(pieces)
         if self.order is not None:
             joined = joined[..., np.argsort(self.order)]
         if self.offset:
             joined = joined.astype(np.float32) + self.offset
-        cuts = np.cumsum([shapes[name].shape[-1] for name in self.ours[:-1]], dtype=int)
-        return dict(zip(self.ours, np.split(joined, cuts, axis=-1), strict=True))
+        cuts = np.cumsum([shapes[name].shape[-1] for name in self.array_names[:-1]], dtype=int)
+        return dict(zip(self.array_names, np.split(joined, cuts, axis=-1), strict=True))
 
     def write(self, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        joined = _side_by_side([np.asarray(arrays[name]) for name in self.ours])
+        """Returns the checkpoint's tensors by name."""
+        joined = _concatenate([np.asarray(arrays[name]) for name in self.array_names])
         if self.order is not None:
             joined = joined[..., self.order]
         if self.offset:
             joined = joined - self.offset
-        pieces = list(joined) if self.stacked else np.split(joined, len(self.theirs), axis=-1)
+        pieces = list(joined) if self.stacked else np.split(joined, len(self.tensor_names), axis=-1)
         return {
-            name: np.ascontiguousarray(self.layout.to_theirs(piece))
-            for name, piece in zip(self.theirs, pieces, strict=True)
+            name: np.ascontiguousarray(self.layout.to_tensor(piece))
+            for name, piece in zip(self.tensor_names, pieces, strict=True)
         }
 
 
-def _side_by_side(pieces: list[np.ndarray]) -> np.ndarray:
+def _concatenate(pieces: list[np.ndarray]) -> np.ndarray:
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=-1)
 
 
 def interleave(sizes: Sequence[int], groups: int) -> np.ndarray:
-    """The order that takes the first group of every part, then the second of each, and so on."""
+    """Returns the permutation that interleaves concatenated parts of these sizes, group by group.
+
+    It takes the first group of every part, then the second of every part, and so on.
+    """
     parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes[:-1]))
     return np.concatenate([part.reshape(groups, -1) for part in parts], axis=1).ravel()
 
 
 def neighbouring_pairs(plain: int, rotary: int, heads: int = 1) -> np.ndarray:
-    """The order that puts each rotary pair side by side, in heads that end with them."""
+    """Returns the permutation from RoPE's split-halves channel order to its interleaved one.
+
+    Each head has `plain` channels without RoPE, followed by `rotary` channels with it.
+    """
     head = np.concatenate([np.arange(plain), plain + interleave([rotary // 2] * 2, rotary // 2)])
     return (np.arange(heads)[:, None] * len(head) + head).ravel()
 
@@ -85,20 +98,29 @@ def neighbouring_pairs(plain: int, rotary: int, heads: int = 1) -> np.ndarray:
 _LEAVES = {"kernel": "weight", "gain": "weight", "bias": "bias"}
 
 
-def module_links(ours: list[str], theirs: list[str], **options: Any) -> Iterator[Link]:
-    for our_leaf, their_leaf in _LEAVES.items():
+def module_links(
+    modules: list[str], checkpoint_modules: list[str], **options: Any
+) -> Iterator[Link]:
+    """Yields links for the kernel, gain and bias of kvlab's modules and the checkpoint's."""
+    for array_leaf, tensor_leaf in _LEAVES.items():
         yield Link(
-            [f"{x}.{our_leaf}" for x in ours], [f"{x}.{their_leaf}" for x in theirs], **options
+            [f"{x}.{array_leaf}" for x in modules],
+            [f"{x}.{tensor_leaf}" for x in checkpoint_modules],
+            **options,
         )
 
 
 def renamed_links(table: dict[str, str]) -> Iterator[Link]:
-    for ours, theirs in table.items():
-        yield from module_links([ours], [theirs])
+    """Yields links for modules that differ only in name, from {kvlab's: the checkpoint's}."""
+    for module, checkpoint_module in table.items():
+        yield from module_links([module], [checkpoint_module])
 
 
-def prefixed(ours: str, theirs: str, links: Any) -> Iterator[Link]:
+def prefixed(array_prefix: str, tensor_prefix: str, links: Any) -> Iterator[Link]:
+    """Yields the links with a prefix on each array name and each tensor name."""
     for link in links:
         yield replace(
-            link, ours=[ours + x for x in link.ours], theirs=[theirs + x for x in link.theirs]
+            link,
+            array_names=[array_prefix + x for x in link.array_names],
+            tensor_names=[tensor_prefix + x for x in link.tensor_names],
         )

@@ -1,4 +1,4 @@
-"""Maps kvlab's arrays to a checkpoint's tensors, as far as families name them alike."""
+"""Maps kvlab's arrays to a checkpoint's tensors, for the names that most families share."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _TO_COMMON = {
 }
 _UNUSED = r"mtp\..*|h\.\d+\.attn\.(masked_)?bias|.*rotary_emb\.inv_freq"
 
-# Our modules to theirs, where that is all there is to say.
+# kvlab's modules to the checkpoint's, where only the name differs.
 _BLOCK = {
     "attention_norm": "input_layernorm",
     "mlp_norm": "post_attention_layernorm",
@@ -39,19 +39,21 @@ _BLOCK = {
 
 
 def common_name(name: str) -> str:
+    """Returns a tensor's name in the one spelling that links use for all families."""
     for pattern, replacement in _TO_COMMON.items():
         name = re.sub(pattern, replacement, name)
     return name
 
 
 def published_name(name: str, family: Family) -> str:
+    """Returns the name under which this family's checkpoints store a tensor."""
     for pattern, replacement in family.renames.items():
         name = re.sub(pattern, replacement, name)
     return name if name.startswith("lm_head") else family.prefix + name
 
 
 def is_unused(name: str, hub: HubConfig) -> bool:
-    """Multi-token-prediction layers, and buffers that older versions of transformers stored."""
+    """Returns whether a tensor is in a multi-token-prediction layer, or is an obsolete buffer."""
     if layer := re.match(r"layers\.(\d+)\.", name):
         predictors = hub.get("num_nextn_predict_layers", hub.get("num_mtp_layers")) or 0
         if 0 <= int(layer[1]) - hub.get("num_hidden_layers", 0) < predictors:
@@ -61,7 +63,10 @@ def is_unused(name: str, hub: HubConfig) -> bool:
 
 @dataclass(frozen=True)
 class Table:
-    """The links of one model. Where a layout has two forms, `is_stored` picks one."""
+    """Builds the links between one model's arrays and its checkpoint's tensors.
+
+    Where a family has two storage layouts, `is_stored(tensor name)` tells which one is in use.
+    """
 
     model: Decoder
     family: Family
@@ -69,38 +74,42 @@ class Table:
     is_stored: Callable[[str], bool]
 
     def links(self) -> list[Link]:
-        """Written for every array that a model might have, and then cut to those that it has."""
+        """Returns the family's links, restricted to the arrays that this model has."""
         arrays = named_arrays(self.model)
         links = [
-            replace(link, ours=[name for name in link.ours if name in arrays])
+            replace(link, array_names=[name for name in link.array_names if name in arrays])
             for link in self.family.links(self)
-            if link.ours[0] in arrays
+            if link.array_names[0] in arrays
         ]
-        # Qwen3-Next stores gain - 1, except in its linear layers.
+        # Qwen3-Next stores gain - 1, except in its linear attention layers.
         return [
             replace(link, offset=self.family.gain_offset)
-            if link.ours[0].endswith("gain") and "output_norm" not in link.ours[0]
+            if link.array_names[0].endswith("gain") and "output_norm" not in link.array_names[0]
             else link
             for link in links
         ]
 
     def embedding_links(self, embedding: str) -> Iterator[Link]:
+        """Yields the input and output embeddings' links. Tied ones may be stored as either."""
         if self.model.config.tie_embeddings and not self.is_stored(embedding):
             embedding = "lm_head.weight" if self.is_stored("lm_head.weight") else embedding
         yield Link(["embedding"], [embedding], AS_IS)
         yield Link(["unembedding"], ["lm_head.weight"], AS_IS)
 
     def llama_style_links(self) -> Iterator[Link]:
+        """Yields all links of a model whose tensors are named as Llama's are."""
         yield from self.embedding_links("embed_tokens.weight")
         yield from renamed_links({"final_norm": "norm"})
         for index, variant in enumerate(self.model.config.layer_variants):
-            ours, theirs = f"blocks.{index}.", f"layers.{index}."
-            yield from prefixed(ours, theirs, renamed_links(_BLOCK))
-            yield from prefixed(f"{ours}mlp.", f"{theirs}mlp.", self._experts(theirs))
+            array_prefix, tensor_prefix = f"blocks.{index}.", f"layers.{index}."
+            yield from prefixed(array_prefix, tensor_prefix, renamed_links(_BLOCK))
+            yield from prefixed(
+                f"{array_prefix}mlp.", f"{tensor_prefix}mlp.", self._experts(tensor_prefix)
+            )
             layer = self.model.blocks[index].attention
-            theirs += self.family.attention_prefix(variant)
-            links = self.family.attention_links(self, variant, layer, theirs)
-            yield from prefixed(f"{ours}attention.", theirs, links)
+            tensor_prefix += self.family.attention_prefix(variant)
+            links = self.family.attention_links(self, variant, layer, tensor_prefix)
+            yield from prefixed(f"{array_prefix}attention.", tensor_prefix, links)
 
     def _experts(self, prefix: str) -> Iterator[Link]:
         moe = self.model.config.moe

@@ -36,7 +36,7 @@ _FLOATS = ("BF16", "F16", "F32", "F64")
 
 
 def download(name: str, revision: str | None = None) -> Path:
-    """The small files come first, so that an unsupported model costs no large download."""
+    """Downloads a Hub model, checking its config first so that an unsupported one fails early."""
     name = str(hub.at_revision(name, revision))
     small = [
         "config.json",
@@ -59,7 +59,7 @@ def read_model(
     mesh: MeshLike | None,
     experts_on_host: bool,
 ) -> Decoder:
-    """Experts that stay on the host come as NumPy arrays."""
+    """Loads the model in `folder`. Experts that stay in host memory are NumPy arrays."""
     refuse_lone_adapter(folder, source)
     stored, config = _read_config(folder, source)
     tensors = _by_common_name(shards.list_tensors(folder))
@@ -95,8 +95,8 @@ def read_model(
     made = mesh_for(config, mesh)
     require_memory_for_weights(model, made, on_host)
     shardings = weight_shardings(shapes, made)
-    # The largest first, so that its passing copies come while little else is in memory.
-    links.sort(key=lambda link: -sum(shapes[name].size for name in link.ours))
+    # Largest first, so that the biggest temporary copies are made while memory is still free.
+    links.sort(key=lambda link: -sum(shapes[name].size for name in link.array_names))
     with progress_bar("Loading", len(shapes), bytes_of(shapes) > SLOW_BYTES) as show:
         for link in links:
             for name, x in link.read(lambda name: tensors[name].read(), shapes).items():
@@ -140,14 +140,15 @@ def _check_needed(
     shapes: Mapping[str, Any],
     family: Family,
 ) -> None:
-    if missing := [name for link in links for name in link.theirs if name not in tensors]:
+    """Refuses a checkpoint in which a needed tensor is missing, quantised or of the wrong shape."""
+    if missing := [name for link in links for name in link.tensor_names if name not in tensors]:
         raise KvlabError(
             f"Missing tensors: {_listed(names.published_name(x, family) for x in missing)}. "
             "Download the model again, and check that config.json belongs to it."
         )
     for link in links:
-        shape = link.their_shape(shapes)
-        for tensor in (tensors[name] for name in link.theirs):
+        shape = link.tensor_shape(shapes)
+        for tensor in (tensors[name] for name in link.tensor_names):
             if tensor.dtype not in _FLOATS:
                 raise KvlabError(
                     f"{tensor.name} is quantised ({tensor.dtype}). Use a bf16 or float32 copy."
@@ -160,10 +161,13 @@ def _check_needed(
 
 
 def _check_spare(links: list[Link], tensors: Mapping[str, shards.Stored], hub: HubConfig) -> None:
-    needed = {name for link in links for name in link.theirs}
+    """Refuses tensors that no link reads, except those known to be safe to skip."""
+    needed = {name for link in links for name in link.tensor_names}
     spare = {name: tensor for name, tensor in tensors.items() if name not in needed}
     if head := spare.pop("lm_head.weight", None):
-        table = tensors[next(link.theirs[0] for link in links if link.ours[0] == "embedding")]
+        table = tensors[
+            next(link.tensor_names[0] for link in links if link.array_names[0] == "embedding")
+        ]
         if not np.array_equal(head.read(), table.read()):
             raise KvlabError(
                 f"{head.name} differs from {table.name}, though config.json ties them. Set "

@@ -1,4 +1,4 @@
-"""The parts of config.json and generation_config.json that families share."""
+"""Reads and writes the settings that all families share: RoPE, and generation defaults."""
 
 import functools
 import logging
@@ -23,7 +23,7 @@ _ROPE_KEYS = {
 _COMMON_ROPE_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "eos_token_id")
-# Generation settings that choose no token. Any other that is not applied gets a warning.
+# Generation settings that do not affect sampling. Any other that is not applied gets a warning.
 _HARMLESS = {
     *("_from_model_config", "transformers_version", "bos_token_id", "pad_token_id"),
     *("max_length", "max_new_tokens", "use_cache", "cache_implementation", "trust_remote_code"),
@@ -31,7 +31,7 @@ _HARMLESS = {
 
 
 class HubConfig(dict[str, Any]):
-    """A config.json, whose errors name the key, and which records the keys that were read."""
+    """A config.json that records which keys were read, and names a missing key in its error."""
 
     @functools.cached_property
     def keys_read(self) -> set[str]:
@@ -48,7 +48,7 @@ class HubConfig(dict[str, Any]):
         raise KvlabError(f"{key!r} is missing. Restore the file from the model's source.")
 
     def require(self, key: str, *supported: Any) -> None:
-        """Refuses a setting that would change the output. It may be absent."""
+        """Refuses a value of `key` that is not among `supported`. An absent or null key passes."""
         if self.get(key) is not None and self[key] not in supported:
             wanted = " or ".join(map(repr, supported)) or "null"
             raise KvlabError(
@@ -58,7 +58,7 @@ class HubConfig(dict[str, Any]):
 
 
 def read_rope(hub: HubConfig, partial: bool) -> Settings:
-    """Reads both `rope_scaling`, as published, and `rope_parameters`, as transformers 5 saves."""
+    """Returns the RoPE settings, from `rope_scaling` or from transformers 5's `rope_parameters`."""
     outer = {key: hub.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     rope = HubConfig(outer | (hub.get("rope_scaling") or hub.get("rope_parameters") or {}))
     rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
@@ -92,7 +92,7 @@ def ignored_rope_keys(hub: HubConfig) -> list[str]:
 
 
 def write_rope(config: Config) -> Settings:
-    """In the published form, which every version of transformers reads."""
+    """Returns the RoPE keys in the `rope_scaling` form, which every transformers version reads."""
     scaling = config.rope_scaling
     values = {key: getattr(scaling, key) for keys in _ROPE_KEYS[scaling.kind] for key in keys}
     stored = {key: value for key, value in values.items() if value or value is False}
@@ -105,7 +105,7 @@ def write_rope(config: Config) -> Settings:
 
 
 def read_sampling(hub: Mapping[str, Any], generation: Mapping[str, Any] | None) -> Settings:
-    """From generation_config.json, or for an older model from config.json."""
+    """Returns sampling defaults from generation_config.json or, without one, from config.json."""
     if generation is None:
         generation = {key: hub.get(key) for key in _SAMPLING}
     stated = {key: value for key, value in generation.items() if value is not None}
@@ -126,6 +126,7 @@ def read_sampling(hub: Mapping[str, Any], generation: Mapping[str, Any] | None) 
 
 
 def write_sampling(config: Config, stop_tokens: list[int]) -> Settings:
+    """Returns the content of generation_config.json."""
     sampling = config.sampling
     stored = {
         "eos_token_id": stop_tokens or None,

@@ -1,4 +1,4 @@
-"""A model's safetensors files, read a tensor at a time and written a shard at a time."""
+"""Reads a model's safetensors files one tensor at a time, and writes them one shard at a time."""
 
 import contextlib
 import json
@@ -18,13 +18,15 @@ _SHARD_BYTES = 2 << 30
 
 
 class Stored(NamedTuple):
+    """The file, name, shape and dtype of one tensor, whose data is read on demand."""
+
     file: Path
     name: str
     shape: tuple[int, ...]
     dtype: str
 
     def read(self) -> np.ndarray:
-        # Opened anew each time, or the pages already read would stay in memory.
+        # Reopening the file each time releases the memory-mapped pages that were already read.
         with _opened(self.file) as file:
             return file.get_tensor(self.name)
 
@@ -55,6 +57,7 @@ def list_tensors(folder: Path) -> list[Stored]:
 
 
 def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+    """Writes tensors into shards of about 2 GiB, with an index if there is more than one."""
     shards: list[list[str]] = []
     pending: dict[str, np.ndarray] = {}
     written = held = 0

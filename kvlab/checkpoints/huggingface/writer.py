@@ -21,11 +21,11 @@ from kvlab.report.progress import SLOW_BYTES, progress_bar
 
 
 def write_model(model: Decoder, out: Path) -> str:
-    """Returns the family's name."""
+    """Writes the model to a new folder, and returns its family's `model_type`."""
     family, stored = configs.write_config(_with_actual_mlp_width(model))
     arrays = named_arrays(model)
     links = names.Table(model, family, family.complete(stored), lambda name: False).links()
-    if unplaced := arrays.keys() - {name for link in links for name in link.ours}:
+    if unplaced := arrays.keys() - {name for link in links for name in link.array_names}:
         raise KvlabError(f"{family.model_type} has no place for {min(unplaced)}. Use kvlab.save.")
     if model.config.tie_embeddings and not family.can_tie:
         links.append(Link(["embedding"], ["lm_head.weight"], AS_IS))
@@ -61,6 +61,7 @@ def write_model(model: Decoder, out: Path) -> str:
 
 
 def _with_actual_mlp_width(model: Decoder) -> Config:
+    """Returns the model's config with the MLP width that `match_params` chose stated explicitly."""
     widths = {block.mlp.up.out_features for block in model.blocks if isinstance(block.mlp, MLP)}
     if len(widths) > 1:
         return model.config

@@ -1,4 +1,4 @@
-"""The model families that kvlab reads and writes. Each file has one's config and tensor names."""
+"""The model families that kvlab reads and writes, each in a file with its keys and tensor names."""
 
 from kvlab.checkpoints.huggingface.families.base import Family
 from kvlab.checkpoints.huggingface.families.deepseek_v2 import DeepSeekV2
@@ -13,7 +13,7 @@ from kvlab.checkpoints.huggingface.families.qwen3 import Qwen3
 from kvlab.checkpoints.huggingface.families.qwen3_moe import Qwen3MoE
 from kvlab.checkpoints.huggingface.families.qwen3_next import Qwen3Next
 
-# Export takes the first that fits.
+# Export uses the first family that can represent the model.
 FAMILIES: dict[str, Family] = {
     family.model_type: family()
     for family in (

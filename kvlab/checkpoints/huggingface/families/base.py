@@ -1,4 +1,4 @@
-"""What a family of checkpoints must say of itself, and the parts that most have in common."""
+"""The base classes of model families, and helpers that several families share."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
@@ -19,13 +19,14 @@ _GQA_TENSORS = {
 
 
 class Family:
-    """Translates config.json both ways.
+    """The translation of one architecture's config.json and tensor names to kvlab's, and back.
 
     `write` need not check that a config fits: export reads the result back and compares.
     """
 
     model_type: ClassVar[str]
     architecture: ClassVar[str]
+    # kvlab's settings to the config.json keys that hold the same value.
     keys: ClassVar[Mapping[str, str]] = {
         "vocab_size": "vocab_size",
         "width": "hidden_size",
@@ -35,11 +36,11 @@ class Family:
         "norm_epsilon": "rms_norm_eps",
         "tie_embeddings": "tie_word_embeddings",
     }
-    own_keys: ClassVar[Mapping[str, str]] = {}  # ours to theirs, beside `keys`
-    aliases: ClassVar[Mapping[str, str]] = {}  # their key, to another spelling of it
-    defaults: ClassVar[Mapping[str, Any]] = {}  # of their keys
-    fixed: ClassVar[Mapping[str, Any]] = {}  # our settings
-    only: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # their keys, and the supported values
+    own_keys: ClassVar[Mapping[str, str]] = {}  # the family's additions to `keys`
+    aliases: ClassVar[Mapping[str, str]] = {}  # a config.json key, to its other spelling
+    defaults: ClassVar[Mapping[str, Any]] = {}  # for keys that config.json may omit
+    fixed: ClassVar[Mapping[str, Any]] = {}  # kvlab settings that the architecture implies
+    only: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # config.json keys' supported values
     prefix: ClassVar[str] = "model."
     renames: ClassVar[Mapping[str, str]] = {}  # patterns, from common tensor names to published
     fuses_experts: ClassVar[bool] = False  # whether it publishes all experts in one tensor
@@ -47,12 +48,13 @@ class Family:
     gain_offset: ClassVar[float] = 0.0  # what the family adds to the stored gain of a norm
 
     def complete(self, stored: Mapping[str, Any]) -> HubConfig:
-        """With one spelling of each key, and the defaults."""
+        """Returns config.json with aliases resolved and defaults filled in."""
         respelt = {key: stored[alias] for key, alias in self.aliases.items() if alias in stored}
         usual = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, "rope_theta": 10_000.0}
         return HubConfig({**usual, **self.defaults, **respelt, **stored})
 
     def read(self, hub: HubConfig) -> Settings:
+        """Returns kvlab's settings for a config.json, and refuses values that are unsupported."""
         for key, supported in {
             "hidden_act": ("silu", "swish"),
             "is_causal": (True,),
@@ -60,17 +62,18 @@ class Family:
         }.items():
             hub.require(key, *supported)
         hub.require("use_sliding_window", False)
-        if not self.model_type.startswith(("qwen2", "qwen3")):  # these have that switch for it
+        if not self.model_type.startswith(("qwen2", "qwen3")):  # these obey use_sliding_window
             hub.require("sliding_window")
         for key, alias in self.aliases.items():
             hub.require(alias, hub.get(key))
-        mapped = {ours: hub[theirs] for ours, theirs in {**self.keys, **self.own_keys}.items()}
+        mapped = {setting: hub[key] for setting, key in {**self.keys, **self.own_keys}.items()}
         limit = hub.get("max_position_embeddings")
         return {"mlp": "swiglu", "max_positions": limit, **mapped, **self.fixed}
 
     def write(self, config: Config) -> Settings:
+        """Returns the content of config.json for a kvlab config."""
         settings = io.flatten(io.to_dict(config))
-        mapped = {theirs: settings[ours] for ours, theirs in {**self.keys, **self.own_keys}.items()}
+        mapped = {key: settings[setting] for setting, key in {**self.keys, **self.own_keys}.items()}
         return {
             "model_type": self.model_type,
             "architectures": [self.architecture],
@@ -79,11 +82,11 @@ class Family:
         }
 
     def needs(self, config: Config) -> list[str]:
-        """What transformers would still lack to run a config that reads back the same."""
+        """Returns the requirements of this family's transformers code that `config` fails."""
         return []
 
     def rotates_neighbours(self, hub: HubConfig) -> bool:
-        """Whether RoPE pairs channel 2i with 2i + 1, where ours pairs the two halves."""
+        """Returns whether RoPE pairs channel 2i with 2i + 1. kvlab pairs a head's two halves."""
         return False
 
     def links(self, table: Table) -> Iterator[Link]:
@@ -104,7 +107,7 @@ class Family:
 
 
 class GroupedFamily(Family):
-    """With GQA and RoPE."""
+    """A family with grouped-query attention (GQA) and rotary position embeddings (RoPE)."""
 
     def read(self, hub: HubConfig) -> Settings:
         hub.require("rope_interleaved", False)
@@ -135,17 +138,18 @@ def read_biases(hub: HubConfig) -> list[str]:
 
 
 def kv_heads(config: Config) -> set[int]:
-    """Of the layers with MHA, MQA or GQA."""
+    """Returns the distinct numbers of KV heads among the MHA, MQA and GQA layers."""
     counts = {"mha": config.num_heads, "mqa": 1, "gqa": config.gqa.num_kv_heads}
     return {counts[variant] for variant in config.layer_variants if variant in counts}
 
 
 def dense_layers(config: Config) -> list[int]:
+    """Returns the indices of the layers that have a plain MLP rather than experts."""
     return [layer for layer in range(config.num_layers) if not config.moe.is_sparse(layer)]
 
 
 def delta_sizes(config: Config) -> Settings:
-    """With their defaults worked out."""
+    """Returns the linear attention layers' head counts and sizes, with defaults resolved."""
     delta = config.delta
     key_heads = delta.num_key_heads or config.num_heads
     return {
@@ -157,4 +161,5 @@ def delta_sizes(config: Config) -> Settings:
 
 
 def needs_even_heads(config: Config) -> list[str]:
+    """Returns the unmet requirement, if any, that the number of heads divides the width."""
     return ["a width that num_heads divides"] if config.width % config.num_heads else []

@@ -1,4 +1,4 @@
-"""DeepSeek-V2: MLA, and experts with a softmax router."""
+"""DeepSeek-V2: multi-head latent attention, and experts with a softmax router."""
 
 from kvlab.checkpoints.huggingface.families.base import needs_even_heads
 from kvlab.checkpoints.huggingface.families.latent import EXPERT_COUNT_KEYS, MLA_KEYS, LatentFamily

@@ -1,4 +1,4 @@
-"""DeepSeek-V3: MLA, and experts with a sigmoid router."""
+"""DeepSeek-V3: multi-head latent attention, and experts with a sigmoid router."""
 
 from kvlab.checkpoints.huggingface.families.latent import EXPERT_COUNT_KEYS, MLA_KEYS, LatentFamily
 from kvlab.checkpoints.huggingface.settings import HubConfig, Settings, read_rope, write_rope

@@ -1,4 +1,4 @@
-"""GPT-2: MHA with learned positions and LayerNorm."""
+"""GPT-2: multi-head attention with learned positions and LayerNorm."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -64,4 +64,4 @@ class GPT2(Family):
         block = [*renamed_links(_TENSORS), *module_links(qkv, ["attn.c_attn"])]
         for index in range(table.model.config.num_layers):
             for link in prefixed(f"blocks.{index}.", f"h.{index}.", block):
-                yield replace(link, layout=AS_IS)  # GPT-2 stores matrices as we do
+                yield replace(link, layout=AS_IS)  # GPT-2 stores kernels as [in, out], like kvlab

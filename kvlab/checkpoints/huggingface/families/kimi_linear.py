@@ -1,4 +1,4 @@
-"""Kimi Linear: a hybrid of Kimi Delta Attention and MLA without RoPE, with experts."""
+"""Kimi Linear: Kimi Delta Attention and multi-head latent attention without RoPE, with experts."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""What the families with multi-head latent attention (MLA) share."""
+"""The base class of the families with multi-head latent attention (MLA)."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -35,6 +35,8 @@ _MLA_TENSORS = {
 
 
 class LatentFamily(Family):
+    """A family with MLA and a DeepSeek-style mixture of experts."""
+
     def read(self, hub: HubConfig) -> Settings:
         hub.require("num_key_value_heads", hub["num_attention_heads"])
         hub.require("moe_layer_freq", 1)

@@ -1,4 +1,4 @@
-"""Mixtral: GQA with a mixture of experts."""
+"""Mixtral: grouped-query attention with a mixture of experts."""
 
 from kvlab.checkpoints.huggingface.families.base import GroupedFamily
 from kvlab.configs.config import Config

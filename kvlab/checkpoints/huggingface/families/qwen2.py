@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5: GQA with biases on the queries, keys and values."""
+"""Qwen2 and Qwen2.5: grouped-query attention with biases on the queries, keys and values."""
 
 from kvlab.checkpoints.huggingface.families.base import GroupedFamily
 from kvlab.checkpoints.huggingface.settings import HubConfig, Settings

@@ -1,4 +1,4 @@
-"""Qwen3: GQA with QK-norm."""
+"""Qwen3: grouped-query attention with normalised queries and keys (QK-norm)."""
 
 from kvlab.checkpoints.huggingface.families.base import GroupedFamily
 

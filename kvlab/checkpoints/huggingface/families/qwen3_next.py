@@ -1,4 +1,4 @@
-"""Qwen3-Next: a hybrid of Gated DeltaNet and gated GQA, with a mixture of experts."""
+"""Qwen3-Next: a hybrid of Gated DeltaNet and gated grouped-query attention, with experts."""
 
 from collections.abc import Iterator
 from typing import Any
