@@ -1,1 +1,1 @@
-"""Converting a trained model so that it caches less."""
+"""Converts a trained model to an attention variant with a smaller KV cache."""

@@ -1,4 +1,4 @@
-"""From a share of a model's cache to the values that a token may store."""
+"""Turns a compression ratio into the number of values that the KV cache may store per token."""
 
 import math
 from numbers import Real
@@ -12,14 +12,16 @@ from kvlab.model.size import model_size
 
 
 def cached_values(config: Config) -> int:
+    """Returns the number of values in the KV cache per token, over all layers."""
     return (
         model_size(config).cache_bytes_per_token // jnp.dtype(resolve_dtype(config.dtype)).itemsize
     )
 
 
 def values_allowed(model: Decoder, ratio: float, least: int, most: int, method: str) -> int:
+    """Returns the values per token that `ratio` allows, which must be from `least` to `most`."""
     whole = cached_values(model.config)
-    # Rounded outwards at the top, so that the figures in the message work.
+    # Both bounds are rounded up, so that the ratios quoted in the message are accepted.
     low, high = (math.ceil(1e4 * values / whole - 1e-9) / 1e4 for values in (least, most))
     if not (isinstance(ratio, Real) and least <= ratio * whole + 1e-6 and ratio <= high):
         raise KvlabError(

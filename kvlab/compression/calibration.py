@@ -1,9 +1,10 @@
-"""Measures what an error in each layer's keys and values would cost.
+"""Estimates how much an error in each layer's keys and values would raise the KL divergence.
 
-To second order, an error E in a projection raises the KL from the original by half the mean of
-(g . E x)^2, where x is a token's input, and g the gradient at the projection's output of the
-log-probability of tokens that the model itself samples. As in K-FAC (Martens and Grosse, 2015),
-x and g are taken apart, into one matrix for the inputs and one for each head's outputs.
+To second order, an error E in a projection raises the KL from the original by half the mean of (g .
+E x)^2. Here x is a token's input, and g is the gradient, at the projection's output, of the
+log-probability of tokens that the model itself samples. As in K-FAC (Martens and Grosse, 2015), x
+and g are treated as independent, which factors the Fisher matrix into one matrix for the inputs and
+one for each head's outputs.
 """
 
 from collections.abc import Iterable
@@ -30,36 +31,40 @@ _INPUT_RIDGE, _OUTPUT_RIDGE = 1e-2, 1e-3
 
 @dataclass(frozen=True)
 class Statistics:
-    """Of one layer. An error E costs about |metric^(1/2) E moments^(1/2)|^2 / 2 nats a token."""
+    """One layer's Kronecker factors: input second moments, and a metric on each head's outputs.
+
+    An error E costs about |metric^(1/2) E moments^(1/2)|^2 / 2 nats per token.
+    """
 
     moments: np.ndarray  # [width + 1, width + 1], of the inputs followed by a constant 1
-    metrics: dict[str, np.ndarray]  # by side: [group, head_dim, head_dim]
+    metrics: dict[str, np.ndarray]  # for "key" and "value": [group, head_dim, head_dim]
 
     @property
     def mean(self) -> np.ndarray:
         return self.moments[-1]
 
     def whitening(self, constant: str) -> tuple[np.ndarray, np.ndarray]:
-        """[width + 1, n], which a projection is multiplied by, and [n, width + 1], the way back.
+        """Returns the input whitening matrix [width + 1, n], and its inverse [n, width + 1].
 
-        The constant is "free" where the model has another place for it, "fitted" where it has
-        biases, and otherwise "absent".
+        `constant` says how the projection's constant term is treated: "free" if the model can
+        absorb it elsewhere, "fitted" if the projection has a bias, and otherwise "absent".
         """
         moments = self.moments - np.outer(self.mean, self.mean) * (constant == "free")
         size = len(moments) - (constant != "fitted")
-        there, back = roots(moments[:size, :size])
+        root, inverse_root = roots(moments[:size, :size])
         embedding = np.eye(len(moments), size)
-        return embedding @ there, back @ embedding.T
+        return embedding @ root, inverse_root @ embedding.T
 
 
 def roots(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The square roots of positive definite matrices, and their inverses."""
+    """Returns the square roots of positive definite matrices, and the roots' inverses."""
     values, vectors = np.linalg.eigh(matrix)
     scales = np.sqrt(np.maximum(values, 1e-12 * values[..., -1:]))[..., None, :]
     return (vectors * scales) @ vectors.mT, (vectors / scales) @ vectors.mT
 
 
 def calibrate(model: Decoder, batches: Iterable[Batch], seed: int) -> dict[int, Statistics]:
+    """Returns each softmax layer's statistics over the batches, by layer index."""
     total: Any = None
     for number, batch in enumerate(batches):
         sums = _sums(model, batch, jax.random.fold_in(jax.random.key(seed), number))
@@ -71,6 +76,7 @@ def calibrate(model: Decoder, batches: Iterable[Batch], seed: int) -> dict[int, 
 
 
 def _statistics(sums: dict[str, np.ndarray]) -> Statistics:
+    """Normalises a layer's accumulated sums, and adds a ridge to keep the factors invertible."""
     count, weight = sums["count"], sums["moments"][-1, -1]
     moments = sums["moments"] / weight
     variance = np.mean(sums["squares"] / count - (sums["inputs"] / count) ** 2)
@@ -85,7 +91,7 @@ def _statistics(sums: dict[str, np.ndarray]) -> Statistics:
 
 
 class _Probed(nnx.Module):
-    """Adds zeros to a projection. Their gradient is that of its outputs."""
+    """A projection plus zeros, whose gradient is the gradient at the projection's output."""
 
     def __init__(self, projection: nnx.Module, zeros: Array) -> None:
         self.projection, self.zeros = projection, zeros
@@ -117,10 +123,10 @@ def _sums(model: Decoder, batch: Batch, key: Array) -> dict[int, dict[str, Array
 def _layer_sums(
     inputs: Array, gradients: dict[str, Array], real: Array, groups: int
 ) -> dict[str, Array]:
-    """A gradient's length weighs its token's input, and only its direction enters the metric.
+    """Returns one layer's sums over a batch, from which its Kronecker factors are computed.
 
-    An attention sink's gradient is huge. It is one input to get right, and would otherwise
-    decide every head's metric.
+    A gradient's squared norm weights its token's input, and only its direction enters the metric.
+    An attention sink's huge gradient would otherwise dominate every head's metric.
     """
     x = real[..., None] * jnp.concatenate([inputs, jnp.ones_like(inputs[..., :1])], axis=-1)
     x = x.astype(jnp.float32)

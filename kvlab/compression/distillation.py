@@ -1,4 +1,4 @@
-"""Trains a converted model's attention layers to give the original's predictions."""
+"""Distils the original model into a converted one, training only the attention layers."""
 
 import dataclasses
 import functools
@@ -30,6 +30,8 @@ Arrays = dict[str, Array]
 
 @dataclass(frozen=True)
 class Distillation:
+    """The teacher, text and training settings with which a converted model is distilled."""
+
     teacher: Decoder
     corpus: Corpus
     config: TrainConfig
@@ -39,7 +41,10 @@ class Distillation:
     def run(
         self, student: Decoder, start_ranks: np.ndarray | None, folder: RunFolder | None
     ) -> tuple[Decoder, float]:
-        """Returns it with its held-out KL. With `start_ranks`, it learns which columns to keep."""
+        """Returns the distilled student and its held-out KL divergence from the teacher.
+
+        With `start_ranks`, the first half of the steps also learns LRKV's ranks.
+        """
         trainer = self._trainer(student, folder)
         if start_ranks is not None:
             search, ranks = search_ranks(trainer, student.config, start_ranks)
@@ -52,11 +57,16 @@ class Distillation:
         return jax.device_put(student, weight_shardings(student, trainer.mesh)), outcome.val_loss
 
     def divergence(self, student: Decoder) -> float:
+        """Returns the student's held-out KL divergence from the teacher, without training."""
         trainer = self._trainer(student, None)
         return trainer.validate(trainer.task.init())
 
     def _trainer(self, student: Decoder, folder: RunFolder | None) -> Trainer:
-        """What trains is each array over its size, so that one learning rate suits any model."""
+        """Returns the trainer of the student's attention weights.
+
+        Each array is trained divided by its root mean square, so that one learning rate suits any
+        model.
+        """
         layers = tuple(f"blocks.{index}.attention." for index in grouped_layers(self.teacher))
         arrays = {n: x for n, x in named_arrays(student).items() if n.startswith(layers)}
         arrays = {name: x.astype(jnp.float32) for name, x in arrays.items()}
@@ -87,6 +97,7 @@ class Distillation:
 
 
 def _student(like: Decoder, trained: Arrays, teacher: Decoder, sizes: Arrays) -> Decoder:
+    """Rebuilds the student from its trained attention arrays and the teacher's other weights."""
     own = {name: x * sizes[name] for name, x in trained.items()}
     return with_arrays(like, named_arrays(teacher) | own)
 

@@ -1,8 +1,9 @@
-"""Fits groups of heads as basis_g (shared + up_g down_g), where the model can absorb the basis.
+"""Factorises each KV head g's projection as basis_g (shared + up_g down_g).
 
-Without the basis the fit is poor, since any change to a head's keys can be undone in its
-queries, and to its values in the output projection. RoPE leaves one rotation and scale for each
-pair of channels. QK-norm and an output gate leave nothing.
+The basis is not cached, because the model absorbs it: a change of basis in a head's keys is undone
+in its queries, and one in its values is undone in the output projection. Without it the fit is
+poor. RoPE restricts the basis to one rotation and scale per pair of channels. QK-norm fixes the
+keys' basis to the identity, and an output gate fixes the values'.
 """
 
 from dataclasses import dataclass, replace
@@ -13,13 +14,17 @@ from kvlab.compression.calibration import Statistics, roots
 from kvlab.compression.source import Arrays, Layer, linear_arrays
 
 _ROUNDS = 60
-_COVERED_WEIGHT = 0.003  # the shared part still serves a little what a residual covers
-_LEAST_USE = 0.2  # of the shared part by any group. It bounds the size of the cached residuals.
+_COVERED_WEIGHT = 0.003  # the weight, in the shared fit, of directions that a residual covers
+# A lower bound on each head's coefficient of the shared part. It bounds the cached residuals' size.
+_MIN_SHARED_SCALE = 0.2
 
 
 @dataclass(frozen=True)
 class GroupFactors:
-    """The residuals' columns are in order of importance, so any first few make a good fit."""
+    """A key or value projection as a shared part and a low-rank residual per KV head.
+
+    The residuals' columns are sorted by importance, so truncating them keeps a good fit.
+    """
 
     basis: np.ndarray  # [group, head_dim, head_dim]
     shared: np.ndarray  # [head_dim, width + 1]
@@ -28,17 +33,22 @@ class GroupFactors:
     gains: np.ndarray  # [rank]: twice the nats that each column saves
 
     def first(self, rank: int) -> "GroupFactors":
+        """Returns the factors with the residuals truncated to `rank`."""
         return replace(self, up=self.up[..., :rank], down=self.down[:, :rank])
 
     @property
     def projection(self) -> np.ndarray:
+        """The full projection that the factors reconstruct, as [group, head_dim, width + 1]."""
         return self.basis @ (self.shared + self.up @ self.down)
 
 
 def fit_factors(
     layer: Layer, statistics: Statistics, side: str, rank: int, groups: slice = slice(None)
 ) -> GroupFactors:
-    """All columns, with the shared part that suits the first `rank`."""
+    """Factorises a layer's "key" or "value" projection, to minimise the estimated KL divergence.
+
+    The shared part is optimised for residuals of `rank`, but all residual columns are returned.
+    """
     config = layer.config
     fixed = config.qk_norm if side == "key" else config.output_gate
     rotated = config.rope.rotated(config.head_dim) if config.rope and side == "key" else 0
@@ -56,7 +66,7 @@ def fit_factors(
     missing = ((0, 0), (0, config.head_dim - down.shape[1]), (0, 0))  # if heads are wider than x
     up, down = np.pad(up.mT, missing).mT, np.pad(down, missing)
     gains = np.pad(np.sum(values**2, axis=0), missing[1])
-    # The cached factors have unit variance. This gives them the size of what they replace.
+    # The cached factors have unit variance. Rescale them to match the original's.
     size = (
         1.0
         if fixed
@@ -74,7 +84,7 @@ def absorbing_arrays(
     value_basis: np.ndarray,
     values: np.ndarray,
 ) -> Arrays:
-    """The query and output projections that undo the bases. `values` is the fitted projection."""
+    """Returns query and output weights that absorb the bases. `values` is the fitted projection."""
     constant = (layer.value - values) @ statistics.mean
     output = value_basis.mT[:, None] @ layer.output
     return linear_arrays("query", key_basis.mT[:, None] @ layer.query) | {
@@ -85,13 +95,17 @@ def absorbing_arrays(
 
 
 def _uncovered(squares: np.ndarray, rank: int) -> np.ndarray:
-    """Weighs down the outputs that a residual would take care of. `squares` is error error^T."""
+    """Returns a metric that down-weights the top `rank` directions of `squares` = error error^T."""
     covered = np.linalg.eigh(squares)[1][..., squares.shape[1] - rank :]
     return np.eye(squares.shape[1]) - (1 - _COVERED_WEIGHT) * covered @ covered.mT
 
 
 def _align_freely(targets: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
-    """Alternates between the residuals and a step of subspace iteration for the shared part."""
+    """Returns unconstrained bases and the shared part.
+
+    It alternates between fitting the residuals and a step of subspace iteration for the shared
+    part.
+    """
     size, width = targets.shape[1:]
     stacked, squares = targets.reshape(-1, width), targets @ targets.mT
     shared = np.linalg.eigh(stacked.T @ stacked)[1][:, -size:].T
@@ -102,14 +116,17 @@ def _align_freely(targets: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarra
     outputs, scales, inputs = np.linalg.svd(targets, full_matrices=False)
     left, cosines, right = np.linalg.svd(inputs @ shared.T)
     scales = np.maximum(scales, 1e-6 * scales.max() + 1e-30)
-    used = (left * np.maximum(cosines, _LEAST_USE)[:, None]) @ right
+    used = (left * np.maximum(cosines, _MIN_SHARED_SCALE)[:, None]) @ right
     return (outputs * scales[:, None]) @ used, shared
 
 
 def _align_pairs(
     weights: np.ndarray, root: np.ndarray, rank: int, rotated: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Alternating least squares. With `rotated` None, every basis stays the identity."""
+    """Returns bases that commute with RoPE, and the shared part, by alternating least squares.
+
+    With `rotated` None, every basis stays the identity.
+    """
     groups, size, _ = weights.shape
     basis, metric = np.tile(np.eye(size), (groups, 1, 1)), root @ root
     for number in range(_ROUNDS + 1):
@@ -128,11 +145,11 @@ def _align_pairs(
 def _best_rotations(
     weights: np.ndarray, shared: np.ndarray, metric: np.ndarray, rotated: int
 ) -> np.ndarray:
-    """A complex number for each rotated pair, and a real one for each other channel."""
+    """Returns least-squares bases with a complex scale per RoPE pair, and a real one elsewhere."""
     size, half = len(shared), rotated // 2
     turn = np.zeros((size, size))
     turn[half:rotated, :half], turn[:half, half:rotated] = np.eye(half), -np.eye(half)
-    number = np.r_[:half, :half, half : size - half]  # that each channel takes
+    number = np.r_[:half, :half, half : size - half]  # the index of each channel's scale
     ties = np.kron(np.eye(2), np.eye(size - half)[number])
     terms = np.vstack([shared, turn @ shared])
     normal = ties.T @ (np.tile(metric, (2, 2)) * (terms @ terms.T)) @ ties
@@ -140,6 +157,8 @@ def _best_rotations(
     ridge = (1e-12 * normal.max() + 1e-60) * np.eye(ties.shape[1])
     real, imaginary = np.split(np.linalg.solve(normal + ridge, known[..., None])[..., 0], 2, axis=1)
     lengths, phases = np.hypot(real, imaginary), np.arctan2(imaginary, real)
-    lengths = np.maximum(lengths / (np.sqrt(np.mean(lengths**2, axis=0)) + 1e-30), _LEAST_USE)
+    lengths = np.maximum(
+        lengths / (np.sqrt(np.mean(lengths**2, axis=0)) + 1e-30), _MIN_SHARED_SCALE
+    )
     real, imaginary = ((lengths * f(phases))[:, number, None] for f in (np.cos, np.sin))
     return real * np.eye(size) + imaginary * turn

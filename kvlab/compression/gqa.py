@@ -1,4 +1,7 @@
-"""Conversion to fewer KV heads: neighbours are aligned and merged, as LRKV's are at rank 0."""
+"""Converts a model to grouped-query attention (GQA) with fewer KV heads.
+
+Neighbouring heads are aligned and merged, by the low-rank KV factorisation at rank 0.
+"""
 
 from collections.abc import Mapping
 
@@ -21,13 +24,14 @@ from kvlab.parallel.mesh import divisors
 
 
 def kv_heads(model: Decoder, ratio: float) -> int:
-    """The most that fit the budget and divide the model's own."""
+    """Returns the largest number of KV heads that fits the budget and divides the original."""
     groups, whole = next(iter(grouped_layers(model).values())).groups, cached_values(model.config)
     allowed = values_allowed(model, ratio, whole // groups, whole, "GQA")
     return max(count for count in divisors(groups) if count * whole // groups <= allowed)
 
 
 def to_gqa(model: Decoder, statistics: Mapping[int, Statistics], count: int) -> Decoder:
+    """Returns the model converted to `count` KV heads per layer."""
     layers = {
         index: _arrays(Layer.read(layer), statistics[index], count)
         for index, layer in grouped_layers(model).items()

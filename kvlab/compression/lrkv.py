@@ -1,4 +1,4 @@
-"""Conversion to LRKV, with the ranks that a budget allows."""
+"""Converts a model to low-rank KV (LRKV) attention, and allocates ranks within a budget."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +23,7 @@ from kvlab.model.ranks import rank_settings
 
 
 def total_rank(model: Decoder, ratio: float) -> int:
-    """The sum over layers and sides that fits the budget."""
+    """Returns the largest sum of ranks, over all layers' keys and values, that fits the budget."""
     layers = grouped_layers(model)
     groups, sides = next(iter(layers.values())).groups, 2 * len(layers)
     # QK-norm may cache a scale, at rank 0 or above it.
@@ -33,14 +33,14 @@ def total_rank(model: Decoder, ratio: float) -> int:
 
 
 def uniform_ranks(model: Decoder, total: int) -> np.ndarray:
-    """[layer, side], with 0 for the layers that stay as they are."""
+    """Returns equal ranks as [layer, key or value], with 0 for linear attention layers."""
     layers, ranks = list(grouped_layers(model)), np.zeros((model.config.num_layers, 2), int)
     ranks[layers] = total // (2 * len(layers))
     return ranks
 
 
 def greedy_ranks(model: Decoder, statistics: Mapping[int, Statistics], total: int) -> np.ndarray:
-    """Buys the columns that save the most KL, wherever they are."""
+    """Allocates `total` to the residual columns, in any layer, that reduce KL divergence most."""
     uniform = uniform_ranks(model, total)
     gains = np.full((*uniform.shape, model.config.head_dim), -1.0)
     for index, source in grouped_layers(model).items():
@@ -55,24 +55,29 @@ def to_lrkv(
     model: Decoder,
     statistics: Mapping[int, Statistics],
     ranks: np.ndarray,
-    held: np.ndarray | None = None,
+    max_ranks: np.ndarray | None = None,
 ) -> Decoder:
-    """The fit suits `ranks`. The model has `held` columns, if it is to have more to choose from."""
-    held = ranks if held is None else held
+    """Returns the model converted to LRKV, with factors optimised for `ranks`.
+
+    With `max_ranks`, it keeps that many columns, so that a rank search has spare ones.
+    """
+    max_ranks = ranks if max_ranks is None else max_ranks
     layers = {
-        index: _arrays(Layer.read(layer), statistics[index], ranks[index], held[index])
+        index: _arrays(Layer.read(layer), statistics[index], ranks[index], max_ranks[index])
         for index, layer in grouped_layers(model).items()
     }
-    return assemble(model, _config(model, held), layers)
+    return assemble(model, _config(model, max_ranks), layers)
 
 
-def _arrays(layer: Layer, statistics: Statistics, ranks: np.ndarray, held: np.ndarray) -> Arrays:
+def _arrays(
+    layer: Layer, statistics: Statistics, ranks: np.ndarray, max_ranks: np.ndarray
+) -> Arrays:
     whole = [fit_factors(layer, statistics, *pair) for pair in zip(SIDES, ranks, strict=True)]
     keys, values = whole
     arrays = absorbing_arrays(
         layer, statistics, keys.basis, values.basis, values.first(ranks[1]).projection
     )
-    for side, factors, rank in zip(SIDES, whole, held, strict=True):
+    for side, factors, rank in zip(SIDES, whole, max_ranks, strict=True):
         factors = factors.first(rank)
         arrays |= linear_arrays(f"{side}.shared", factors.shared)
         arrays |= linear_arrays(f"{side}.residual.down", factors.down)

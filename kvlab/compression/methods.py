@@ -11,12 +11,12 @@ from kvlab.errors import KvlabError, unknown
 from kvlab.model.decoder import Decoder
 
 _METHODS, _RANKS = ("lrkv", "mla", "gqa"), ("uniform", "greedy", "learned")
-# From the statistics to the model, and to the ranks that it starts at if they are to be learned.
+# Maps calibration statistics to the converted model, and its initial ranks if they will be learned.
 Converter = Callable[[Mapping[int, Statistics]], tuple[Decoder, np.ndarray | None]]
 
 
 def converter(model: Decoder, method: str, ranks: str | None, ratio: float) -> Converter:
-    """Checks the budget now, before any work."""
+    """Returns the method's conversion function, after checking that it can meet the budget."""
     if method == "mla":
         width = mla.cache_width(model, ratio)
         return lambda statistics: (mla.to_mla(model, statistics, width), None)
@@ -31,15 +31,16 @@ def converter(model: Decoder, method: str, ranks: str | None, ratio: float) -> C
         start = lrkv.greedy_ranks(model, statistics, total)
         if ranks == "greedy":
             return lrkv.to_lrkv(model, statistics, start), None
-        held = np.zeros_like(start)
+        max_ranks = np.zeros_like(start)
         layers = list(grouped_layers(model))
-        held[layers] = np.minimum(start[layers] + max(size // 8, 2), size)
-        return lrkv.to_lrkv(model, statistics, start, held), start
+        max_ranks[layers] = np.minimum(start[layers] + max(size // 8, 2), size)
+        return lrkv.to_lrkv(model, statistics, start, max_ranks), start
 
     return to_lrkv
 
 
 def checked_ranks(method: str, ranks: str | None, steps: int) -> str | None:
+    """Validates the options, and returns the rank allocation to use, or None without LRKV."""
     if method not in _METHODS:
         raise KvlabError(unknown("method", str(method), _METHODS))
     if ranks is not None and ranks not in _RANKS:
@@ -49,5 +50,5 @@ def checked_ranks(method: str, ranks: str | None, steps: int) -> str | None:
             raise KvlabError(f"Only LRKV has ranks by layer. Leave --ranks out for {method}.")
         return None
     if ranks == "learned" and steps < 2:
-        raise KvlabError("Learning ranks takes distilling. Give --steps, or use --ranks greedy.")
+        raise KvlabError("Learning ranks needs distilling. Give --steps, or use --ranks greedy.")
     return ranks or "greedy"

@@ -1,8 +1,9 @@
-"""Conversion to MLA: one whitened SVD over the keys and values of all heads.
+"""Converts a model to multi-head latent attention (MLA), by a whitened SVD of keys and values.
 
 RoPE cannot pass through the latent. As in TransMLA (Meng et al., arXiv 2502.07864), each
-frequency's channels are mixed across heads so that a few hold most of it, and only those still
-rotate. Here any frequency may keep any number, so that a full cache keeps the logits.
+frequency's channels are mixed across heads so that a few components hold most of the energy, and
+only those keep RoPE. Here a frequency may keep any number of components, so that conversion at a
+cache ratio of 1 is lossless.
 """
 
 import functools
@@ -31,7 +32,7 @@ _SPLITS_TRIED = 9
 
 
 def cache_width(model: Decoder, ratio: float) -> int:
-    """Of the latent and the rotary part together."""
+    """Returns the values that each layer may cache per token: the latent plus the RoPE key."""
     if model.config.qk_norm or model.config.attention_gate:
         raise KvlabError("QK-norm and gated heads do not convert to MLA. Use --method lrkv or gqa.")
     layers, least = len(grouped_layers(model)), 3 if model.config.position_kind == "rope" else 1
@@ -41,6 +42,7 @@ def cache_width(model: Decoder, ratio: float) -> int:
 
 
 def to_mla(model: Decoder, statistics: Mapping[int, Statistics], width: int) -> Decoder:
+    """Returns the model converted to MLA, splitting `width` between latent and RoPE key."""
     config, sources = model.config, grouped_layers(model)
 
     def each() -> Iterator[_Rotary]:  # one at a time, since a large model's would not fit
@@ -80,9 +82,9 @@ class _Rotary:
     layer: Layer
     statistics: Statistics
     components: np.ndarray  # complex [pair, component, width + 1]
-    shares: np.ndarray  # complex [pair, group, component]: the way back to the heads
-    mean_turn: np.ndarray  # complex [pair]: what stands in for a rotation that is dropped
-    costs: np.ndarray  # [pair, component]: of dropping it
+    shares: np.ndarray  # complex [pair, group, component]: maps components back to heads
+    mean_rotation: np.ndarray  # complex [pair]: the mean rotation, used where RoPE is dropped
+    costs: np.ndarray  # [pair, component]: the cost of dropping its RoPE
 
     @classmethod
     def of(cls, layer: Layer, statistics: Statistics, context: int) -> "_Rotary":
@@ -91,30 +93,32 @@ class _Rotary:
         speeds, gain = np.zeros(0), 1.0
         if rope and half:
             speeds, gain = frequencies(size, rope)[:half], float(amplify(jnp.ones(size), rope)[0])
-        distances = np.geomspace(1, context, 256).round() - 1  # attention spreads about like this
-        mean_turn = np.exp(-1j * speeds[:, None] * distances).mean(axis=1)
+        distances = np.geomspace(1, context, 256).round() - 1  # assumed to be log-uniform
+        mean_rotation = np.exp(-1j * speeds[:, None] * distances).mean(axis=1)
         keys = (layer.key[:, :half] + 1j * layer.key[:, half : 2 * half]).swapaxes(0, 1)
         diagonal = np.einsum("gii->ig", statistics.metrics["key"])
         scales = np.sqrt((diagonal[:half] + diagonal[half : 2 * half]) / 2)[..., None]
         weighted = scales * keys
         energies, vectors = np.linalg.eigh(weighted @ statistics.moments @ weighted.conj().mT)
         energies, vectors = energies[:, ::-1], vectors[..., ::-1]
-        size_of = np.sqrt(np.mean(scales**2, axis=1, keepdims=True))  # keeps keys their own size
+        size_of = np.sqrt(np.mean(scales**2, axis=1, keepdims=True))  # preserves the keys' scale
         return cls(
             layer,
             statistics,
             vectors.conj().mT @ weighted / size_of,
             vectors * size_of / scales,
-            gain**2 * mean_turn,
-            np.maximum(energies, 0) * (1 - np.abs(mean_turn[:, None]) ** 2),
+            gain**2 * mean_rotation,
+            np.maximum(energies, 0) * (1 - np.abs(mean_rotation[:, None]) ** 2),
         )
 
     def cost(self, kept: np.ndarray, latent: int) -> float:
+        """Returns the estimated error with RoPE on the `kept` components and this latent size."""
         targets = self._targets(self._plain(kept))
         energies = np.linalg.eigvalsh(targets.T @ targets)
         return self.costs.sum() - self.costs.flat[kept].sum() + energies[:-latent].sum()
 
     def arrays(self, kept: np.ndarray, latent: int) -> Arrays:
+        """Returns the MLA layer's weights, with RoPE on the `kept` components."""
         layer, plain = self.layer, self._plain(kept)
         whiten, restore = self._whitening
         targets = self._targets(plain)
@@ -140,9 +144,11 @@ class _Rotary:
         }
 
     def _plain(self, kept: np.ndarray) -> Arrays:
-        """What goes through the latent."""
+        """Returns the key and value projections that the latent approximates, without RoPE."""
         dropped = ~np.isin(np.arange(self.costs.size), kept).reshape(self.costs.shape)
-        rest = self.mean_turn[:, None, None] * (self.shares * dropped[:, None]) @ self.components
+        rest = (
+            self.mean_rotation[:, None, None] * (self.shares * dropped[:, None]) @ self.components
+        )
         rest = rest.swapaxes(0, 1)
         keys = np.concatenate([rest.real, rest.imag, self.layer.key[:, 2 * len(dropped) :]], axis=1)
         return {"key": keys, "value": self.layer.value}

@@ -1,4 +1,4 @@
-"""`compress`: calibrates, converts, distils and saves."""
+"""`compress`: calibrates a model, converts its attention, distils it and saves the result."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -30,11 +30,13 @@ from kvlab.train.tasks.rank_report import rank_figure
 
 @dataclass(frozen=True)
 class Compression(display.Shown):
+    """The result of `compress`: the converted model, its KV cache size and its KL divergence."""
+
     cache_ratio: float  # measured, against the source model
     cache_bytes_per_token: int
     ranks: dict[str, list[int]]  # LRKV's key_rank and value_rank, by layer
     kl: float  # from the source model on held-out text, in nats per token
-    linear_layers: list[int]  # left as they were
+    linear_layers: list[int]  # linear attention layers, which are not converted
     out: Path | None
     model: Decoder = field(repr=False)
 
@@ -59,17 +61,17 @@ def compress(
     mesh: MeshLike | None = None,
     progress: bool = True,
 ) -> Compression:
-    """Converts an MHA or GQA model so that it caches less. The same call with `out` resumes.
+    """Shrinks an MHA or GQA model's KV cache. The same call with the same `out` resumes.
 
     Args:
         data: Text to calibrate and distil on, as for `fit`. Some is held out.
-        cache_ratio: The most that the result may cache, as a share of what `model` does.
-        method: "lrkv", "mla" or "gqa".
+        cache_ratio: The largest KV cache size allowed, as a fraction of the original's.
+        method: "lrkv" (low-rank KV), "mla" (multi-head latent) or "gqa" (grouped-query).
         ranks: For LRKV: "uniform", "greedy" (the default) or "learned", which needs steps.
-        steps: Of distilling the attention layers from `model`.
-        context: Tokens in a row. By default the model's, up to 1,024.
-        batch_size: Rows in a step. By default about 1,024 tokens for each device.
-        settings: Changes those of `train` and `data`, such as `{"train.learning_rate": 1e-3}`.
+        steps: Steps of distillation from `model`, which trains the attention layers. 0 skips it.
+        context: The sequence length in tokens. By default the model's, up to 1,024.
+        batch_size: Sequences per step. By default about 1,024 tokens for each device.
+        settings: Overrides `train` and `data` settings, such as `{"train.learning_rate": 1e-3}`.
         out: The run folder to write. None saves nothing.
     """
     check_seed(seed)

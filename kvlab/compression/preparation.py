@@ -1,4 +1,4 @@
-"""Loads the text for `compress`, and measures the source model on it."""
+"""Loads the text for `compress`, and collects the source model's calibration statistics on it."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,7 @@ from kvlab.parallel.sharding import batch_shards
 from kvlab.report.progress import progress_bar
 from kvlab.train import batches
 
-TOKENS_PER_CHANNEL = 4  # the least from which a covariance means something
+TOKENS_PER_CHANNEL = 4  # the fewest tokens per model channel that give a usable covariance
 TOKENS_PER_BATCH = 1024
 _LONGEST_DEFAULT_CONTEXT = 1024
 _DISTILLING = {"learning_rate": 1.5e-4, "weight_decay": 0, "decay": "linear", "val_tokens": 2048}
@@ -38,7 +38,7 @@ def prepare(
     progress: bool,
     data_hash: str | None = None,
 ) -> Distillation:
-    """The source model's own training settings do not apply."""
+    """Loads the text and sets up distillation, ignoring the model's own training settings."""
     if context is None:
         context = min(model.config.context, _LONGEST_DEFAULT_CONTEXT)
     check_count("context", context, least=2)
@@ -59,11 +59,12 @@ def prepare(
 def measure(
     model: Decoder, corpus: Corpus, tokens: int, seed: int, progress: bool
 ) -> dict[int, Statistics]:
+    """Returns each layer's calibration statistics on `tokens` of text, scaled by sensitivity."""
     mesh, context = mesh_of(model), corpus.train.context
     size = batch_shards(mesh) * max(TOKENS_PER_BATCH // context, 1)
     assert isinstance(corpus.train, PackedRows)  # only text is loaded for calibration
     count = -(-min(tokens, len(corpus.train.tokens)) // (size * context))
-    # Another order than distilling's, which so starts on fresh text.
+    # A different seed from distillation's, so that distillation starts on other text.
     stream = corpus.train_batches(size, seed ^ 1, 0, batches.local_rows(size, mesh))
     rows = [batches.place(batch, size, mesh) for batch in itertools.islice(stream, count)]
     with progress_bar("Calibrating", count + 1, progress) as show:
@@ -75,7 +76,7 @@ def measure(
 
         statistics = calibrate(model, shown(), seed)
         show(count, "measuring each layer's sensitivity")
-        # Each trial is a pass of its own, so it takes a sixteenth of the text.
+        # Each sensitivity trial needs its own forward pass, so it uses a sixteenth of the text.
         few = [jax.tree.map(lambda x: x[::2], batch) for batch in rows[::8]]
         statistics = scaled_by_trial(model, statistics, few)
         show(count + 1)

@@ -1,7 +1,7 @@
-"""Scales each layer's metrics by the KL that an error there really causes.
+"""Rescales each layer's calibration metrics by the KL divergence that an error there causes.
 
-Calibration treats tokens apart. Errors at different tokens add up or cancel, and by how much
-differs between layers, so its estimates do not compare until they are scaled.
+Calibration treats tokens as independent. In fact their errors add up or cancel, to a degree that
+differs between layers, so the estimates are comparable across layers only after this rescaling.
 """
 
 from collections.abc import Mapping, Sequence
@@ -26,10 +26,13 @@ _MEASURABLE = 1e-7  # nats per token, above float32's rounding
 def scaled_by_trial(
     model: Decoder, statistics: Mapping[int, Statistics], batches: Sequence[Batch]
 ) -> dict[int, Statistics]:
-    """The trial fits one side of one layer at a time, at a third of the full rank."""
+    """Returns the statistics, rescaled so that estimated and measured KL divergence agree.
+
+    Each trial compresses only the keys or the values of one layer, to a third of the full rank.
+    """
     layers, rank = grouped_layers(model), model.config.head_dim // 3
     config = io.resolve(model.config, {"biases": sorted({*model.config.biases, "qkv"})})
-    if config.biases != model.config.biases:  # they take the error's mean out
+    if config.biases != model.config.biases:  # biases are needed to cancel the error's mean
         model = assemble(model, config, {i: _biases(Layer.read(x)) for i, x in layers.items()})
     shapes = jax.eval_shape(lambda same: same, model)
     originals, scaled = [_hidden(model, batch) for batch in batches], {}

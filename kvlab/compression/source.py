@@ -1,4 +1,4 @@
-"""The model that is converted: its grouped layers as plain matrices, and the way back."""
+"""Reads a model's attention layers as plain matrices, and assembles the converted model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def grouped_layers(model: Decoder) -> dict[int, GQA]:
-    """Those that a conversion replaces. They must be all of the model's softmax layers."""
+    """Returns the MHA, GQA and MQA layers by index. Refuses other kinds of softmax attention."""
     layers = {}
     for index, block in enumerate(model.blocks):
         if isinstance(block.attention, GQA):
@@ -37,7 +37,7 @@ def grouped_layers(model: Decoder) -> dict[int, GQA]:
             )
     if not layers:
         raise KvlabError(
-            "This model has only linear layers, whose state never grows. Use it as it is."
+            "This model has only linear attention, and so no KV cache to compress. Use it as it is."
         )
     if len({layer.groups for layer in layers.values()}) > 1:
         raise KvlabError("This model's layers differ in their KV heads. Use one where they agree.")
@@ -46,7 +46,10 @@ def grouped_layers(model: Decoder) -> dict[int, GQA]:
 
 @dataclass(frozen=True)
 class Layer:
-    """In float64. A projection's last input is a constant 1, so its last column is its bias."""
+    """One attention layer's weights as float64 NumPy arrays, split by head.
+
+    The query, key and value projections have their bias as an extra last column.
+    """
 
     config: AttentionConfig
     query: np.ndarray  # [group, head, head_dim, width + 1]
@@ -78,31 +81,33 @@ class Layer:
 
 
 def linear_arrays(name: str, affine: np.ndarray) -> Arrays:
-    """From [..., width + 1] to a kernel and a bias."""
+    """Splits a [..., width + 1] projection into the named kernel and bias arrays."""
     matrix = affine.reshape(-1, affine.shape[-1]).T
     return {f"{name}.kernel": matrix[:-1], f"{name}.bias": matrix[-1]}
 
 
 def converted_config(model: Decoder, variant: str, settings: Mapping[str, Any]) -> Config:
+    """Returns the model's config with its softmax layers changed to `variant`."""
     config, layers = model.config, grouped_layers(model)
     variants = [variant if i in layers else x for i, x in enumerate(config.layer_variants)]
     changes = {
         "attention": variant if len(layers) == len(variants) else variants,
         "max_positions": config.position_limit,
         "train.learn_ranks": False,
-        # It takes the constant that a fit to centred inputs leaves in the values.
+        # The output bias absorbs the constant that fitting centred inputs leaves in the values.
         "biases": sorted({*config.biases, *([] if config.attention_gate else ["output"])}),
     }
     return io.resolve(config, changes | pinned_mlp_widths(config) | dict(settings))
 
 
 def assemble(model: Decoder, config: Config, layers: Mapping[int, Arrays]) -> Decoder:
-    """A new model, which shares every array that `layers` does not replace."""
+    """Returns a model with `config`, which shares every array that `layers` does not replace."""
     shapes = jax.eval_shape(for_inference, abstract_model(config, model.tokenizer))
     return filled(shapes, model, layers)
 
 
 def filled(shapes: Decoder, model: Decoder, layers: Mapping[int, Arrays]) -> Decoder:
+    """Fills an abstract model with the attention arrays in `layers`, and the rest from `model`."""
     wanted = named_arrays(shapes)
     new = {
         name: np.asarray(x, wanted[name].dtype)

@@ -26,7 +26,11 @@ def compress_in_folder(
     distilling: Distillation,
     steps: int,
 ) -> tuple[Decoder, float]:
-    """Until the result is saved, other settings of distilling may go on from the conversion."""
+    """Converts and distils, reusing saved stages, and returns the model and its KL divergence.
+
+    Until the final model is saved, a rerun may change the distillation settings and still reuse the
+    conversion.
+    """
     teacher = distilling.teacher
     settings = {f"train.{key}": x for key, x in vars(distilling.config).items()} | {
         "train.steps": steps

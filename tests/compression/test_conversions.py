@@ -137,7 +137,7 @@ def test_greedy_gives_no_rank_to_a_layer_that_does_not_matter():
 def test_cutting_a_wide_conversion_gives_the_narrow_one():
     model, statistics = calibrated("biases and partial YaRN")
     ranks = np.array([[3, 0], [0, 5]])
-    cut = truncated(lrkv.to_lrkv(model, statistics, ranks, held=ranks + 4), ranks)
+    cut = truncated(lrkv.to_lrkv(model, statistics, ranks, max_ranks=ranks + 4), ranks)
     narrow = lrkv.to_lrkv(model, statistics, ranks)
     assert cut.config == narrow.config
     for name, x in named_arrays(narrow).items():
