@@ -1,6 +1,6 @@
 """Language models that decode in less memory.
 
-Names load on first use, so that `kvlab --help` answers at once and the kernels need only JAX.
+The public names are imported lazily, so that `kvlab --help` is fast and the kernels need only JAX.
 """
 
 import importlib
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from kvlab.train.tasks.language_model import fit as fit
     from kvlab.train.tasks.routes import train_routes as train_routes
 
-_HOMES = {
+_MODULES = {
     "DynTS": "retention",
     "H2O": "retention",
     "RKV": "retention",
@@ -76,13 +76,13 @@ _HOMES = {
     "train_routes": "train.tasks.routes",
     "write_config": "configs.io",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'kvlab' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"kvlab.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"kvlab.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

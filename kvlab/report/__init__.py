@@ -1,1 +1,1 @@
-"""What a user sees: progress, notebook displays, plots and HTML reports."""
+"""Progress bars, notebook displays, and the shared parts of plots and HTML reports."""

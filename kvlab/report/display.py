@@ -1,4 +1,4 @@
-"""How configs and results look in a notebook. All text is escaped."""
+"""Renders configs and results as HTML for notebooks. All text is escaped."""
 
 import dataclasses
 import html
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Shown:
-    """A dataclass that a notebook shows as a table of its fields, and then its `_illustrated`."""
+    """A mixin that shows a dataclass in a notebook as a table, followed by `_illustrated()`."""
 
     def _repr_html_(self) -> str:
         return fields_table(self) + self._illustrated()
@@ -28,6 +28,7 @@ def table(rows: Iterable[Sequence[Any]], headings: Sequence[str] = ()) -> str:
 
 
 def fields_table(result: Any, without: Sequence[str] = ()) -> str:
+    """Returns an HTML table of a dataclass's fields, except None and `repr=False` ones."""
     names = [x.name for x in dataclasses.fields(result) if x.repr and x.name not in without]
     return table((name, value) for name in names if (value := getattr(result, name)) is not None)
 
@@ -37,7 +38,7 @@ def paragraph(text: str) -> str:
 
 
 def shaded(tokens: Iterable[tuple[str, float]]) -> str:
-    """Each text is the greener the larger its share, and grey at 0."""
+    """Returns HTML for (text, share) pairs, shaded green by their share, and faded at 0."""
     spans = "".join(
         f'<span style="background: rgba(0, 158, 115, {0.6 * share:.2f}); '
         f'opacity: {1 if share else 0.45}">{html.escape(text)}</span>'
@@ -47,7 +48,7 @@ def shaded(tokens: Iterable[tuple[str, float]]) -> str:
 
 
 def framed(report: Path) -> str:
-    """In a frame, so that its styles leave the notebook's alone."""
+    """Returns an HTML report inside an iframe, so that its styles do not affect the notebook."""
     page = html.escape(report.read_text("utf-8"))
     style = "width: 100%; height: 50rem; border: 0"
     return f'<div><iframe srcdoc="{page}" style="{style}"></iframe></div>'

@@ -1,4 +1,4 @@
-"""What all plots share: a colour per method, and the way into a page."""
+"""Helpers that all plots share: a colour per method, figure layout, and SVG and PNG output."""
 
 import base64
 import io
@@ -43,12 +43,13 @@ _COLOURS = {
 
 
 def colour(method: str) -> Any:
+    """Returns a method's colour, which is the same in every plot."""
     others = mpl.colormaps["tab20b"]
     return _COLOURS.get(method) or others(zlib.crc32(method.encode()) % others.N)
 
 
 def panels(count: int, width: float = 5, stacked: bool = False) -> tuple[Figure, list[Any]]:
-    """A row or a column of axes. It leaves pyplot, and so a notebook's own figures, alone."""
+    """Returns a figure with a row or column of axes, without touching pyplot's global state."""
     rows, columns = (count, 1) if stacked else (1, count)
     figure = Figure(figsize=(width * columns, 3.8 * rows), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False).flat)
@@ -60,7 +61,7 @@ def panels(count: int, width: float = 5, stacked: bool = False) -> tuple[Figure,
 
 
 def svg(figure: Figure) -> str:
-    """The <svg> element. Letters are drawn as paths, so no label can become markup."""
+    """Returns the figure as an <svg> element. Text becomes paths, so no label can be markup."""
     text = io.StringIO()
     with mpl.rc_context({"svg.fonttype": "path"}):
         figure.savefig(
@@ -74,7 +75,7 @@ def write_png(figure: Figure, path: Path) -> None:
 
 
 def img(figure: Figure) -> str:
-    """The <img> element, for a notebook."""
+    """Returns the figure as an <img> element with an embedded PNG, for a notebook."""
     data = base64.b64encode(_png(figure)).decode()
     return f'<img src="data:image/png;base64,{data}" style="max-width: 100%">'
 
@@ -86,11 +87,11 @@ def _png(figure: Figure) -> bytes:
 
 
 def plain(text: str) -> str:
-    """A label that Matplotlib neither reads as a formula nor leaves out of a legend."""
+    """Escapes a label, so that Matplotlib neither parses it as math nor omits it from a legend."""
     return "\u200b" * text.startswith("_") + text.replace("$", r"\$")
 
 
 def page(template: str, **content: Any) -> str:
-    """Everything is escaped, unless the template marks it safe."""
+    """Renders an HTML template. Values are escaped unless the template marks them safe."""
     templates = jinja2.Environment(loader=jinja2.PackageLoader("kvlab.report"), autoescape=True)
     return templates.get_template(template).render(**content)

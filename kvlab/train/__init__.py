@@ -1,1 +1,1 @@
-"""One training loop, and what it trains."""
+"""The training loop, and in `tasks` the models and losses that it trains."""

@@ -1,4 +1,4 @@
-"""Each host reads only the rows of a batch that its own devices work on."""
+"""Shards batches across hosts, each of which loads only the rows for its own devices."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from kvlab.parallel.sharding import sharding_of
 
 
 def local_rows(batch_size: int, mesh: Mesh | None) -> list[int]:
+    """Returns the indices of the batch rows that this host's devices hold."""
     if mesh is None:
         return list(range(batch_size))
     parts = sharding_of((batch_size,), "batch", mesh).addressable_devices_indices_map((batch_size,))
@@ -17,7 +18,7 @@ def local_rows(batch_size: int, mesh: Mesh | None) -> list[int]:
 
 
 def place(batch: Any, batch_size: int, mesh: Mesh | None) -> Any:
-    """From this host's rows to the whole batch on the mesh."""
+    """Assembles this host's rows of a batch into global arrays, sharded over the mesh."""
     if mesh is None:
         return batch
 

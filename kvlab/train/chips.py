@@ -1,4 +1,4 @@
-"""Published figures for accelerators, by JAX's `device_kind`."""
+"""Published peak FLOP/s and memory of accelerators, keyed by JAX's `device_kind`."""
 
 from typing import NamedTuple
 

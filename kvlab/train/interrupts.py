@@ -1,4 +1,4 @@
-"""Lets a run save before SIGTERM or Ctrl-C ends it."""
+"""Defers SIGTERM and Ctrl-C, so that a run can save a checkpoint before it exits."""
 
 import contextlib
 import signal
@@ -13,9 +13,10 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 @contextlib.contextmanager
 def deferred() -> Iterator[Callable[[], bool]]:
-    """Yields `should_stop()`, to be asked once a step. It turns true on all hosts at once.
+    """Yields `should_stop()`, which is called once per step and turns true on all hosts at once.
 
-    Leaving then raises what the signal would have. A second Ctrl-C does not wait.
+    Leaving the context then raises what the signal would have. A second Ctrl-C interrupts
+    immediately.
     """
     received, agreed = 0, 0
     in_flight: Any = 0
@@ -27,7 +28,7 @@ def deferred() -> Iterator[Callable[[], bool]]:
         received = number
 
     def should_stop() -> bool:
-        # The answer is a step old, so that asking never leaves the devices idle.
+        # Reading the previous step's reduction avoids a sync that would idle the devices.
         nonlocal agreed, in_flight
         agreed, in_flight = int(in_flight), hosts.largest(received)
         return bool(agreed)

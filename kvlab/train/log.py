@@ -1,4 +1,4 @@
-"""Checks every step's metrics, and records some."""
+"""Checks that each training step's metrics are finite, and logs them at intervals."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ Metrics = dict[str, float]
 
 
 class Diverged(KvlabError):
-    pass
+    """Raised when a training metric is NaN or infinite."""
 
 
 def check_finite(step: int, metrics: Metrics) -> None:
@@ -24,6 +24,11 @@ def check_finite(step: int, metrics: Metrics) -> None:
 
 
 class Log:
+    """Collects training metrics and throughput, and passes every `every`-th row to the sinks.
+
+    `rates` maps each per-second metric to its amount per step, such as the tokens in a batch.
+    """
+
     def __init__(
         self,
         rows: list[Metrics],
@@ -31,38 +36,40 @@ class Log:
         rates: Metrics,
         sinks: Sequence[Callable[[Metrics], None]],
     ) -> None:
-        """`rates` holds what one step amounts to, for each figure that is given per second."""
         self.rows, self._every, self._rates, self._sinks = rows, every, rates, sinks
         self._started = time.monotonic() - (rows[-1]["seconds"] if rows else 0)
-        self._held: tuple[int, dict[str, jax.Array]] | None = None
-        self._mark: tuple[int, float] | None = None  # from where speed is measured
+        self._pending: tuple[int, dict[str, jax.Array]] | None = None
+        self._mark: tuple[int, float] | None = None  # (step, time) at the timing interval's start
 
     def add(self, step: int, metrics: dict[str, jax.Array]) -> None:
-        """A step is read only when the next is queued, so that the devices always have work."""
+        """Queues a step's metrics. They are read one step later, so the devices never idle."""
         self.flush()
-        self._held = (step, metrics)
+        self._pending = (step, metrics)
 
     @contextlib.contextmanager
     def off_the_clock(self) -> Iterator[None]:
-        """For validating and saving, which are no part of the training speed."""
-        jax.block_until_ready(self._held)
+        """Excludes the enclosed time, such as validation or saving, from the throughput."""
+        jax.block_until_ready(self._pending)
         paused = time.monotonic()
         yield
         if self._mark:
             self._mark = (self._mark[0], self._mark[1] + time.monotonic() - paused)
 
     def flush(self, **validation: float) -> None:
-        if self._held is None:
+        """Reads and checks the queued step's metrics, and logs them if a row is due."""
+        if self._pending is None:
             return
-        (step, held), self._held = self._held, None
-        metrics = {name: float(held[name]) for name in sorted(held, key="loss".__ne__)} | validation
+        (step, pending), self._pending = self._pending, None
+        metrics = {
+            name: float(pending[name]) for name in sorted(pending, key="loss".__ne__)
+        } | validation
         check_finite(step, metrics)
         mark, now = self._mark, time.monotonic()
         self._mark = mark or (step, now)  # the first step compiles, so it is never timed
         if validation or step == 1 or step % self._every == 0:
             if mark and now > mark[1]:
-                pace = (step - mark[0]) / (now - mark[1])
-                metrics |= {name: pace * amount for name, amount in self._rates.items()}
+                steps_per_s = (step - mark[0]) / (now - mark[1])
+                metrics |= {name: steps_per_s * amount for name, amount in self._rates.items()}
             self.rows.append({"step": step, **metrics, "seconds": round(now - self._started, 3)})
             self._mark = (step, now)
             for sink in self._sinks:

@@ -1,4 +1,4 @@
-"""The one training loop: stepping, validating, logging, saving and resuming."""
+"""The training loop that all tasks share: it steps, validates, logs, saves and resumes."""
 
 import contextlib
 import functools
@@ -27,22 +27,24 @@ from kvlab.train.tracking import Tracker
 
 @dataclass(frozen=True)
 class Task:
-    """What is trained, on what. Batches come with only the rows that this host asks for."""
+    """A model, loss and data for `Trainer`. The batch iterators yield only this host's rows."""
 
     label: str
-    shapes: Any  # the model's
+    shapes: Any  # the abstract model
     init: Callable[[], Any]  # a new model, on the mesh
     loss: Loss
     train_batches: Callable[[int, Sequence[int]], Iterator[Any]]  # (steps taken, rows)
     validation_batches: Callable[[int, Sequence[int]], Iterable[Any]]  # (batch size, rows)
-    description: dict[str, Any]  # what a checkpoint says of the model
+    description: dict[str, Any]  # metadata saved with each checkpoint
     tokens_per_row: int
     flops_per_token: float
-    fixed: tuple[Any, ...] = ()  # further arguments of the loss, which do not train
+    fixed: tuple[Any, ...] = ()  # further arguments of the loss, which get no gradient
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """A trained model, with its final validation loss and logged metrics."""
+
     model: Any
     val_loss: float
     metrics: list[Metrics]
@@ -50,6 +52,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Trainer:
+    """Runs a `Task`, and with a `folder` saves checkpoints and resumes from them."""
+
     task: Task
     config: TrainConfig
     folder: RunFolder | None = None
@@ -61,7 +65,7 @@ class Trainer:
     last_step: int | None = None
 
     def run(self) -> Outcome:
-        """Trains to the last step, from the folder's newest sound checkpoint if it has one."""
+        """Trains to the last step, from the folder's newest intact checkpoint if it has one."""
         try:
             with self.folder.claim() if self.folder else contextlib.nullcontext():
                 return self._run()
@@ -107,7 +111,7 @@ class Trainer:
                 if folder and (last or stopping or step % config.checkpoint_every == 0):
                     log.flush()
                     with log.off_the_clock():
-                        # A step's loss precedes its update, so it cannot vouch for these weights.
+                        # A step's loss precedes its update, so check the new weights too.
                         check_finite(step, {"val_loss": self.validate(model, most_batches=1)})
                         folder.before_saving()
                         description = task.description | {"val_loss": val_loss}
@@ -120,6 +124,7 @@ class Trainer:
         return Outcome(model, val_loss, log.rows)
 
     def _starting_point(self) -> tuple[int, Any, Any]:
+        """Returns (steps taken, model, optimiser state), restored from a checkpoint or new."""
         init = functools.partial(init_optimizer, self.config, steps_taken=self.first_step)
         if not (self.folder and (checkpoints := self.folder.checkpoints).steps()):
             model = self.task.init()
@@ -136,6 +141,7 @@ class Trainer:
         return checkpoints.read_newest(read)
 
     def validate(self, model: Any, most_batches: int | None = None) -> float:
+        """Returns the model's mean loss on the validation batches."""
         size = self.config.batch_size // self.config.microbatches(sharding.batch_shards(self.mesh))
         stream = self.task.validation_batches(size, batches.local_rows(size, self.mesh))
         placed = (batches.place(x, size, self.mesh) for x in itertools.islice(stream, most_batches))
@@ -164,6 +170,7 @@ class Trainer:
 
 
 def mean_loss(loss: Loss, model: Any, stream: Iterable[Any], *fixed: Any) -> float:
+    """Returns the loss per counted token over all batches of `stream`."""
     sums = jax.device_get([_summed_loss(loss, model, batch, *fixed) for batch in stream])
     return math.fsum(x["loss"] for x in sums) / max(sum(int(x["count"]) for x in sums), 1)
 

@@ -1,4 +1,4 @@
-"""AdamW or Muon, with warm-up, decay and clipping."""
+"""Builds the optimiser: AdamW or Muon, with a learning-rate schedule and gradient clipping."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from kvlab.model.weights import name_of, named_arrays
 
 
 def rate_share(config: TrainConfig) -> Callable[[Any], Any]:
-    """From the count of steps already taken to the share of the peak learning rate."""
+    """Returns the schedule that maps steps taken to a fraction of the peak learning rate."""
     warmup = min(config.warmup_steps, config.steps // 2)
     rest, final = max(config.steps - warmup - 1, 1), config.final_rate_share
     decay = {
@@ -23,6 +23,8 @@ def rate_share(config: TrainConfig) -> Callable[[Any], Any]:
 
 
 def init_optimizer(config: TrainConfig, model: Any, steps_taken: int = 0) -> Any:
+    """Returns a new optimiser state, whose step counters start at `steps_taken`."""
+
     def count(path: jax.tree_util.KeyPath, x: Any) -> Any:
         return x + steps_taken if name_of(path).endswith("count") else x
 
@@ -30,7 +32,7 @@ def init_optimizer(config: TrainConfig, model: Any, steps_taken: int = 0) -> Any
 
 
 def make_optimizer(config: TrainConfig) -> Any:
-    """Works on arrays by name. Vectors, such as gains and decay rates, get no weight decay."""
+    """Returns the optimiser for a dict of named arrays. Only matrices get weight decay."""
     share = rate_share(config)
 
     def matrices(weights: Mapping[str, Any]) -> dict[str, bool]:
@@ -56,5 +58,5 @@ def make_optimizer(config: TrainConfig) -> Any:
 
 
 def _muon_labels(weights: Mapping[str, Any]) -> dict[str, str]:
-    """Muon is for projections and stacks of them, not for tables or convolution taps."""
+    """Assigns projection kernels to Muon, and the rest, such as embeddings, to AdamW."""
     return {name: "muon" if name.endswith("kernel") else "adamw" for name in weights}

@@ -1,4 +1,4 @@
-"""`plan`: compiles the real training step for TPUs that this machine need not have."""
+"""`plan`: compiles the training step ahead of time for a TPU pod that need not be attached."""
 
 import functools
 import os
@@ -35,22 +35,24 @@ _COMPILE_ONLY = {
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
-_RESERVED_BYTES = 256 << 20  # what the runtime keeps of a v5e
+_RESERVED_BYTES = 256 << 20  # the memory that the runtime reserves on a v5e
 
 
 @dataclass(frozen=True)
 class Plan(display.Shown):
+    """The result of `plan`: a training job's memory per device and FLOPs per step."""
+
     topology: str
     devices: int
     mesh: dict[str, int]
     microbatches: int
     params: int
     fits: bool
-    bytes_per_device: int  # by the compiler: weights, optimiser, temporaries and code
-    memory_per_device: int  # that a job can use
+    bytes_per_device: int  # as the compiler reports: weights, optimiser, temporaries and code
+    memory_per_device: int  # available to the job
     flops_per_step: float  # by formula, without recomputation
     cache_bytes_per_sequence: int  # for decoding `context` tokens
-    pallas_kernels: int  # distinct ones in the step
+    pallas_kernels: int  # the number of distinct Pallas kernels in the step
 
 
 def plan(
@@ -63,7 +65,9 @@ def plan(
     settings: Mapping[str, Any] | None = None,
     mesh: Mapping[str, int] | str | None = None,
 ) -> Plan:
-    """Finds out whether a job fits, on any Linux machine with libtpu. Nothing runs.
+    """Reports whether training fits a TPU pod's memory, by compiling the step without running it.
+
+    It works on any Linux machine with libtpu.
 
     Args:
         config: A config, a preset's name, or a YAML file.
@@ -129,7 +133,10 @@ def _step_inputs(model: Any, mesh: Any) -> tuple[Any, ...]:
 
 
 def _memory(lowered: Any) -> tuple[bool, int]:
-    """Whether it compiled, and its bytes. The compiler says how much a refused step would need."""
+    """Returns whether the step compiled, and the bytes that it needs per device.
+
+    If the step does not fit, the bytes are parsed from the compiler's error.
+    """
     try:
         memory = lowered.compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:

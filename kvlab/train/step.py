@@ -15,8 +15,8 @@ from kvlab.parallel import sharding
 from kvlab.parallel.mesh import current_mesh
 from kvlab.train.optimizer import make_optimizer, rate_share
 
-# (model, batch, remat, *fixed) -> the summed objective, and sums to report: at least the "loss"
-# and the "count" of what all of them sum over.
+# (model, batch, remat, *fixed) -> (summed objective, summed metrics). The metrics include "loss",
+# and "count", the number of tokens that they are summed over.
 Loss = Callable[..., tuple[Array, dict[str, Array]]]
 
 
@@ -31,6 +31,7 @@ def train_step(
     steps_taken: Array,
     *fixed: Any,
 ) -> tuple[Any, Any, dict[str, Array]]:
+    """Returns the updated model, optimiser state and metrics. It donates the old state."""
     means, gradients = mean_loss_and_gradients(loss, config, model, batch, *fixed)
     weights = named_arrays(model)
     with jax.named_scope("optimizer"):
@@ -47,24 +48,27 @@ def train_step(
 def mean_loss_and_gradients(
     loss: Loss, config: TrainConfig, model: Any, batch: Any, *fixed: Any
 ) -> tuple[dict[str, Array], dict[str, Array]]:
-    """Sums over microbatches and divides once, so that each token weighs the same."""
+    """Returns the mean metrics and gradients of a batch, accumulated over microbatches.
 
-    def summed(piece: Any) -> Any:
-        gradients, sums = jax.grad(loss, has_aux=True)(model, piece, config.remat, *fixed)
+    It sums first and divides once, so that every token has the same weight.
+    """
+
+    def summed(microbatch: Any) -> Any:
+        gradients, sums = jax.grad(loss, has_aux=True)(model, microbatch, config.remat, *fixed)
         return sharding.constrain_weights(gradients), sums
 
-    def cut(x: Array) -> Array:  # each piece takes rows from every device
+    def cut(x: Array) -> Array:  # each microbatch takes rows from every device
         return sharding.constrain(x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), ". batch")
 
-    def add(total: Any, piece: Any) -> tuple[Any, None]:
-        return optax.tree.add(total, summed(piece)), None
+    def add(total: Any, microbatch: Any) -> tuple[Any, None]:
+        return optax.tree.add(total, summed(microbatch)), None
 
     count = config.microbatches(sharding.batch_shards(current_mesh()))
     if count == 1:
         gradients, sums = summed(batch)
     else:
-        pieces = jax.tree.map(cut, batch)
-        shapes = jax.eval_shape(summed, jax.tree.map(lambda x: x[0], pieces))
-        (gradients, sums), _ = jax.lax.scan(add, optax.tree.zeros_like(shapes), pieces)
+        microbatches = jax.tree.map(cut, batch)
+        shapes = jax.eval_shape(summed, jax.tree.map(lambda x: x[0], microbatches))
+        (gradients, sums), _ = jax.lax.scan(add, optax.tree.zeros_like(shapes), microbatches)
     total = jnp.maximum(sums.pop("count"), 1)
     return jax.tree.map(lambda x: x / total, (sums, named_arrays(gradients)))

@@ -1,4 +1,4 @@
-"""Weights & Biases, beside the JSONL log. Whatever goes wrong with it, training goes on."""
+"""Logs training metrics to Weights & Biases (wandb). A wandb failure never stops training."""
 
 import contextlib
 import logging
@@ -15,6 +15,8 @@ _CONNECT_SECONDS = 60
 
 @dataclass
 class Tracker:
+    """A wandb run, which only the first host writes to."""
+
     project: str  # PROJECT or ENTITY/PROJECT
     config: Mapping[str, Any]
     by_layer: Mapping[str, Sequence[float]]  # each becomes a bar chart
@@ -22,7 +24,7 @@ class Tracker:
     _run: Any = field(default=None, init=False)
 
     def start(self, run_id: str | None, name: str) -> None:
-        """The same id continues the same run."""
+        """Starts the wandb run, or resumes the one that has this `run_id`."""
         if not hosts.is_first():
             return
         with self._guard():
@@ -37,7 +39,7 @@ class Tracker:
                 resume="allow",
                 settings=wandb.Settings(init_timeout=_CONNECT_SECONDS, console="off"),
             )
-            # Steps since the last checkpoint come twice, which wandb's own step would refuse.
+            # A resumed run repeats some steps, which wandb's built-in step counter would reject.
             self._run.define_metric("*", step_metric="step")
             for title, values in self.by_layer.items():
                 table = wandb.Table(columns=["layer", title], data=[*map(list, enumerate(values))])

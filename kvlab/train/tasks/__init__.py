@@ -1,1 +1,1 @@
-"""What the training loop can train: a file or a folder for each."""
+"""The training tasks: language models, LRKV's ranks, and the DynTS and route predictors."""

@@ -1,4 +1,4 @@
-"""Trains a decoder to predict the next token."""
+"""`fit`: trains a decoder on next-token prediction, from scratch or from a pretrained model."""
 
 import dataclasses
 import functools
@@ -44,7 +44,7 @@ from kvlab.train.tasks.rank_report import write_rank_plot
 from kvlab.train.tasks.ranks import check_searchable, search_ranks, search_steps
 from kvlab.train.tracking import Tracker
 
-# These leave a run's result as it is, to rounding, so they may change when it resumes.
+# These settings affect a run's result only by rounding, so they may change when it resumes.
 FREE_SETTINGS = {
     *("train.microbatch_size", "train.remat", "train.log_every", "train.val_every"),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.peak_tflops", "data.tfds_dir"),
@@ -61,6 +61,8 @@ DEFAULT_SETTINGS = _fixed_settings(Config())
 
 @dataclass(frozen=True)
 class Run(display.Shown):
+    """The result of `fit`: the trained model, its validation loss and its logged metrics."""
+
     step: int
     val_loss: float  # nats per token
     params: int
@@ -110,10 +112,10 @@ def fit(
             applies, changed by what `config` and the other arguments state.
         tokenizer: A hub name, a folder or a tokenizer.json, instead of the config's or model's.
         add_bos_token: Whether each document starts with the BOS token, as for `load`.
-        attention, steps, batch_size, checkpoint_every, dtype: Change those settings.
-        learn_ranks: Moves LRKV's ranks between layers and sides, keeping their sum.
-        settings: Changes any others, such as `{"lrkv.key_rank": 4}`.
-        seed: Of the weights and of the order of the batches.
+        attention, steps, batch_size, checkpoint_every, dtype: Override those config settings.
+        learn_ranks: Learns how to divide LRKV's total rank among the layers' keys and values.
+        settings: Overrides any other settings, such as `{"lrkv.key_rank": 4}`.
+        seed: Determines the initial weights and the order of the batches.
         out: The folder for checkpoints and metrics, which may be in gs://. None saves nothing.
         mesh: Such as "data=2,fsdp=4". By default, the mesh set by `jax.set_mesh`, or else FSDP
             over all devices.
@@ -155,13 +157,14 @@ def fit(
 
 
 def training_mesh(config: Config, mesh: MeshLike | None) -> Mesh | None:
+    """Returns the mesh to train on, or None for one device, and checks that the batch divides."""
     made = mesh_for(config, mesh or "auto")
     check_batch(config.train.batch_size, made)
     return made
 
 
 class Job:
-    """A run that has passed every check. Nothing is compiled or written until `run`."""
+    """A validated training run. Nothing is compiled or written until `run` is called."""
 
     def __init__(
         self,
@@ -183,7 +186,7 @@ class Job:
         this_run = identity(self.config, corpus, seed)
         this_run |= {"initial_weights_hash": start.fingerprint} if start else {}
         if len(set(hosts.gather(digest(this_run, 32)))) > 1:
-            raise KvlabError("The hosts differ in their settings or data. Give all the same.")
+            raise KvlabError("The hosts differ in their settings or data. Run one command on all.")
         with hosts.together():
             self.folder = None if out is None else RunFolder(out, this_run, DEFAULT_SETTINGS)
         if not (self.folder and config.train.steps in self.folder.checkpoints.steps()):
@@ -205,11 +208,12 @@ class Job:
         return Run(steps, outcome.val_loss, params, out, outcome.model, metrics)
 
     def _after_rank_search(self, trainer: Trainer) -> tuple[Trainer, list[Metrics]]:
+        """Learns the ranks, and returns the trainer for the remaining steps and the metrics."""
         start = ranks_of(self.config)
         used = np.array(self.config.layer_variants)[:, None] == "lrkv"
-        held = used * np.full_like(start, min(2 * start.max(), self.config.head_dim))
+        max_ranks = used * np.full_like(start, min(2 * start.max(), self.config.head_dim))
         changes = (
-            pinned_mlp_widths(self.config) | rank_settings(held) | {"train.learn_ranks": False}
+            pinned_mlp_widths(self.config) | rank_settings(max_ranks) | {"train.learn_ranks": False}
         )
         wide = abstract_model(io.resolve(self.config, changes), self.corpus.tokenizer)
         task = self._task(wide, functools.partial(self._init, wide.config))
@@ -251,6 +255,7 @@ def _name(config: Config) -> str:
 
 
 def _require_memory(shapes: Decoder, mesh: Mesh | None) -> None:
+    """Refuses a run whose estimated weights, optimiser state and activations exceed memory."""
     config, train, weights = shapes.config, shapes.config.train, bytes_of(shapes)
     tokens = train.batch_size // train.microbatches(batch_shards(mesh)) * config.context
     stream = tokens * config.num_layers * config.width * jnp.dtype(shapes.dtype).itemsize
@@ -261,11 +266,12 @@ def _require_memory(shapes: Decoder, mesh: Mesh | None) -> None:
 
 
 def identity(config: Config, corpus: Corpus, seed: int) -> dict[str, Any]:
-    """All that decides a run's result."""
+    """Returns everything that determines a run's result, which must match for it to resume."""
     return _fixed_settings(config) | {"seed": seed, "data_hash": corpus.fingerprint[:16]}
 
 
 def next_token_loss(model: Decoder, batch: Batch, remat: bool) -> tuple[Array, dict[str, Array]]:
+    """Returns the summed cross-entropy plus any expert load-balancing loss, and summed metrics."""
     hidden, _, taps = model.hidden_states(
         batch.tokens, batch.segment_ids, remat=remat, taps=["balance_loss"]
     )

@@ -1,4 +1,4 @@
-"""The model that a run starts from, when it does not start from nothing."""
+"""The pretrained model from which a fine-tuning run starts."""
 
 import logging
 from collections.abc import Mapping
@@ -22,7 +22,10 @@ from kvlab.parallel.sharding import weight_shardings
 
 
 class Pretrained:
-    """Keeps no weights of its own, since a run that resumes has no use for them."""
+    """The source of a fine-tuning run's config, tokenizer and initial weights.
+
+    It holds no loaded weights, since a resumed run reads its own checkpoint instead.
+    """
 
     def __init__(
         self, source: Decoder | str | Path, tokenizer: str | Path | None, mesh: MeshLike
@@ -40,7 +43,7 @@ class Pretrained:
         self.fingerprint = model.fingerprint()
 
     def config(self, changes: Mapping[str, Any]) -> Config:
-        """The model's own, with changes that its weights still fit."""
+        """Returns the model's config with `changes`, which must not alter its architecture."""
         config = io.resolve(self._config, {"max_positions": self._config.position_limit, **changes})
         if config.data.tokenizer != self._config.data.tokenizer:
             raise KvlabError("A loaded model brings its tokenizer. Name another with --tokenizer.")
@@ -52,10 +55,11 @@ class Pretrained:
                     f"they need {needs}. Leave out the preset and any change of architecture."
                 )
         if (config.num_heads, config.delta) != (self._config.num_heads, self._config.delta):
-            raise KvlabError("A loaded model's heads cannot be cut anew. Leave those settings out.")
+            raise KvlabError("A loaded model's heads cannot change. Leave those settings out.")
         return config
 
     def build(self, config: Config, tokenizer: Tokenizer, mesh: Mesh | None) -> Decoder:
+        """Returns a float32 copy of the model to train, placed on `mesh`."""
         if isinstance(self._source, Decoder):  # a copy, because training donates its weights
             arrays = {n: jnp.array(x, jnp.float32) for n, x in named_arrays(self._source).items()}
             arrays = jax.device_put(arrays, weight_shardings(arrays, mesh))

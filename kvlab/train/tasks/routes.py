@@ -1,4 +1,4 @@
-"""`train_routes`: from text or a route trace to ExpertFlow's predictor."""
+"""`train_routes`: trains ExpertFlow's predictor of the experts that each token is routed to."""
 
 import itertools
 import logging
@@ -42,9 +42,11 @@ _HELD_OUT_EVERY, _ROWS, _LONGEST_SEQUENCE = 10, 32, 256
 
 @dataclass(frozen=True)
 class RouteRun(display.Shown):
-    recall: float  # on held-out text: the share of a token's experts among as many predicted
+    """The result of `train_routes`: the predictor's recall, beside that of two baselines."""
+
+    recall: float  # on held-out text: the share of a token's k experts that are in the top k
     frequent_recall: float  # of always guessing each layer's most frequent experts
-    early_router_recall: float | None  # in all but the first layer
+    early_router_recall: float | None  # of applying each router to the previous layer's state
     tokens: int
     params: int
     out: Path
@@ -63,13 +65,13 @@ def train_routes(
     seed: int = 0,
     progress: bool = True,
 ) -> RouteRun:
-    """Records routes and trains the predictor on them. Both stages are saved, and resume.
+    """Records a model's expert routing, and trains a predictor of it. Both stages can resume.
 
     Args:
         data: Text as for `fit`, or .safetensors traces from `record_routes`.
-        out: It is then the `route_predictor` of `generate`.
+        out: The output folder, to pass to `generate` as `route_predictor`.
         max_tokens: How much of the text to read, from its start.
-        expert_slots: For a model that does not fit the device.
+        expert_slots: Offloads experts as in `generate`, for a model too large for the device.
     """
     check_seed(seed)
     for name, count in {"max_tokens": max_tokens, "epochs": epochs}.items():
@@ -92,7 +94,7 @@ def train_routes(
         ]
     if len(texts) < 2:
         raise KvlabError(
-            "It takes two sequences to train on one and hold one out. Add text or prompts, or "
+            "Training needs two sequences, since one is held out. Add text or prompts, or "
             "raise --max-tokens."
         )
     identity = {
@@ -143,12 +145,12 @@ def _given_trace(data: Locations | Trace, fingerprint: str) -> Locations | Trace
 
 
 def recalls(trace: Trace, train: Sequence[Routed]) -> tuple[float, float, float | None]:
-    """Of the trace's predictions, of the experts most frequent in `train`, and of early routers.
+    """Returns the recall of the predictor, of the most frequent experts, and of early routers.
 
-    Where tokens were generated, only those count: a chat template is easy to learn by heart.
+    If the trace has generated tokens, only those count, since a chat template is easy to memorise.
     """
     held_out, train = _generated(trace.sequences), _generated(train)
-    routes, early, chances = (
+    routes, early, probabilities = (
         np.concatenate([getattr(x, name) for x in held_out])
         for name in ("routes", "early", "chances")
     )
@@ -161,10 +163,13 @@ def recalls(trace: Trace, train: Sequence[Routed]) -> tuple[float, float, float 
 
     early_recall = float(recall(early)[:, 1:].mean()) if routes.shape[1] > 1 else None
     usual = _frequencies(train, trace.experts)
-    return float(recall(best(chances)).mean()), float(recall(best(usual)).mean()), early_recall
+    predictor_recall = float(recall(best(probabilities)).mean())
+    return predictor_recall, float(recall(best(usual)).mean()), early_recall
 
 
 def _generated(sequences: Sequence[Routed]) -> Sequence[Routed]:
+    """Returns the generated part of each sequence, or the sequences whole if none has one."""
+
     def cut(x: Routed) -> Routed:
         by_token = {name: y for name, y in x._asdict().items() if np.ndim(y)}
         return x._replace(**{name: y[x.prompt_length :] for name, y in by_token.items()})
@@ -173,6 +178,7 @@ def _generated(sequences: Sequence[Routed]) -> Sequence[Routed]:
 
 
 def _frequencies(sequences: Sequence[Routed], experts: int) -> np.ndarray:
+    """Returns the fraction of tokens routed to each expert, as [layer, expert]."""
     routes = np.concatenate([x.routes for x in sequences]).swapaxes(0, 1)
     return np.array([np.bincount(x.ravel(), minlength=experts) / len(x) for x in routes])
 
@@ -184,6 +190,7 @@ def _recorded(
     folder: Path,
     progress: bool,
 ) -> Trace:
+    """Returns the trace saved in `folder`, first recording it if it is missing or damaged."""
     if files.is_file(path := folder / "routes.safetensors"):
         try:
             return read_trace(path)
@@ -198,7 +205,7 @@ def _task(
     model: Decoder, fingerprint: str, train: list[Routed], held_out: list[Routed], seed: int
 ) -> Task:
     def joined(sequences: list[Routed]) -> tuple[np.ndarray, np.ndarray]:
-        """Each sequence after a window of -1, as the predictor meets it."""
+        """Concatenates the sequences, padding each on the left with -1 as in inference."""
         tokens, routes = zip(*((x.tokens, x.routes) for x in sequences), strict=True)
         return (
             np.concatenate([np.pad(x, (WINDOW - 1, 0), constant_values=-1) for x in tokens]),

@@ -1,1 +1,1 @@
-"""Training DynTS's importance predictor."""
+"""Trains the token-importance predictor of the DynTS eviction policy."""

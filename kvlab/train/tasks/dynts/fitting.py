@@ -1,4 +1,4 @@
-"""Fits DynTS's predictor to labelled traces, and measures it against position alone."""
+"""Fits DynTS's predictor to labelled traces, and compares it with a position-only baseline."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -21,11 +21,14 @@ _POSITION_BINS = 256
 
 @dataclass(frozen=True)
 class Quality:
+    """How well predicted importance agrees with the labels on held-out traces."""
+
     rank_correlation: float  # Spearman's, within a trace; the mean over traces
     top_recall: float  # the share of the true top 20% in the predicted top 20%
 
 
 def rows_of(traces: Sequence[Labelled]) -> list[tuple[Labelled, int]]:
+    """Splits traces into batch rows of `ROW_TOKENS` tokens, each as (trace, first token)."""
     return [(trace, start) for trace in traces for start in range(0, trace.length, ROW_TOKENS)]
 
 
@@ -37,6 +40,7 @@ def predictor_task(
     seed: int,
     mesh: Any,
 ) -> Task:
+    """Returns the task of regressing each token's importance on its hidden state."""
     import grain
 
     shapes = jax.eval_shape(new)
@@ -44,7 +48,7 @@ def predictor_task(
     shuffled = grain.MapDataset.source(rows_of(train)).shuffle(seed).repeat()
 
     def stack(rows: Sequence[tuple[Labelled, int] | None]) -> tuple[np.ndarray, np.ndarray]:
-        """A target of -1 marks padding."""
+        """Returns a batch of hidden states and targets. A target of -1 marks padding."""
         hidden = np.zeros((len(rows), ROW_TOKENS, width), np.float32)
         targets = np.full(hidden.shape[:2], -1, np.float32)
         for index, row in enumerate(rows):
@@ -99,7 +103,7 @@ def predictor_quality(predictor: Predictor, traces: Sequence[Labelled]) -> Quali
 
 
 def position_quality(train: Sequence[Labelled], traces: Sequence[Labelled]) -> Quality:
-    """Of the training labels' mean at each distance from the start of the thinking."""
+    """Scores a baseline that predicts the mean training label at each thinking position."""
     step = -(-max(trace.length for trace in train) // _POSITION_BINS)
     sums, counts = np.zeros(_POSITION_BINS), np.zeros(_POSITION_BINS)
     for trace in train:

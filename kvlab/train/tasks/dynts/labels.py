@@ -18,15 +18,18 @@ from kvlab.parallel import hosts
 
 
 class LabelledTrace(NamedTuple):
+    """The tokens of a reasoning trace, and the span of them that is thinking."""
+
     tokens: np.ndarray
     thinking: slice  # the answer is all that follows it
 
 
 def label(model: Decoder, trace: LabelledTrace) -> dict[str, np.ndarray]:
-    """Each thinking token's last hidden state, and log(1 + its attention / the thinking's mean).
+    """Returns each thinking token's final hidden state and its importance.
 
-    The ratio does not depend on the model's depth or the trace's length, and the logarithm keeps a
-    few huge values from taking over the loss.
+    Importance is log(1 + the attention that the token gets from the answer / its mean over the
+    thinking). The ratio does not depend on the model's depth or the trace's length, and the
+    logarithm keeps a few huge values from dominating the loss.
     """
     length = len(trace.tokens)
     index = np.arange(min(bucket(length), max(length, model.config.position_limit)))[None]
@@ -63,13 +66,14 @@ def _is_intact(path: Path) -> bool:
 
 
 class Labelled(NamedTuple):
-    """One trace's labels on a local disk. All of them together may not fit in memory."""
+    """One trace's labels, kept on local disk because all traces may not fit in memory."""
 
     path: Path
     length: int
 
     @classmethod
     def make(cls, model: Decoder, trace: LabelledTrace, path: Path) -> "Labelled":
+        """Labels the trace and saves it at `path`, unless an intact file is already there."""
         if "" in hosts.gather("stored" * _is_intact(path)):
             arrays = label(model, trace)
             with hosts.together():
@@ -78,8 +82,8 @@ class Labelled(NamedTuple):
         return cls(files.local_copy(path), trace.thinking.stop - trace.thinking.start)
 
     def read(self, start: int = 0, count: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the hidden states and importances of `count` tokens from `start`, or of all."""
         part = slice(start, min(start + (count or self.length), self.length))
         with safetensors.safe_open(self.path, "numpy") as file:
-            return file.get_slice("hidden")[part].astype(np.float32), file.get_slice("importance")[
-                part
-            ]
+            hidden, importance = (file.get_slice(name)[part] for name in ("hidden", "importance"))
+        return hidden.astype(np.float32), importance

@@ -1,4 +1,4 @@
-"""`train_dynts`: from problems to a saved predictor, in stages that each resume."""
+"""`train_dynts`: trains DynTS's importance predictor from problems, in resumable stages."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,11 +45,13 @@ _HELD_OUT_EVERY, _BATCH_ROWS = 10, 16
 
 @dataclass(frozen=True)
 class PredictorRun(display.Shown):
+    """The result of `train_dynts`: the predictor's held-out quality, and the traces used."""
+
     rank_correlation: float  # on held-out traces
     top_recall: float
     by_position: Quality  # of a predictor that knows only the position
     traces: int
-    usable_traces: int  # right, and with thinking before the marker
+    usable_traces: int  # correct, and with thinking before the marker
     without_gold: int
     out: Path
 
@@ -76,11 +78,11 @@ def train_dynts(
     mesh: MeshLike | None = None,
     progress: bool = True,
 ) -> PredictorRun:
-    """Samples traces, keeps the right ones, labels them, and trains DynTS's predictor.
+    """Samples traces, keeps the correct ones, labels them, and trains DynTS's predictor.
 
     Args:
         data: One file of problems or several, which train one predictor together.
-        out: Where each stage is saved. It is then the `predictor` of `kvlab.DynTS`.
+        out: The folder in which each stage is saved, to pass to `kvlab.DynTS` as `predictor`.
         responses: A JSONL file with a `response` for each problem, to use instead of sampling.
         answer_marker: The text at which an answer starts. By default `</think>`.
         max_tokens: The most tokens in a sampled trace.
@@ -106,7 +108,7 @@ def train_dynts(
     table = automaton(marker, model.require_tokenizer(), model.config.vocab_size)
     options = {"seed": seed}
     options |= io.given({"temperature": temperature, "top_k": top_k, "top_p": top_p})
-    # A larger `limit` or `max_tokens` goes on in the same folder.
+    # A larger `limit` or `max_tokens` resumes in the same folder.
     identity = {"task": "dynts", "raw": raw, "data": " ".join(digests), **model_identity(model)}
     fingerprint, folder = identity["model"], RunFolder(out, identity | options, {})
     with folder.claim(), first_day(folder.path):
@@ -172,6 +174,7 @@ def _given(
     responses: list[str],
     progress: bool,
 ) -> list[Answer]:
+    """Grades and tokenises supplied responses, in the format of sampled answers."""
     tokenizer = model.require_tokenizer()
     return [
         {
@@ -185,7 +188,10 @@ def _given(
 
 
 def _usable(answers: list[Answer], table: np.ndarray, marker: str) -> list[list[LabelledTrace]]:
-    """By problem, so that no problem is on both sides of the split."""
+    """Returns the correct traces that have thinking before the marker, grouped by problem.
+
+    The grouping keeps a problem from appearing in both the training and the held-out set.
+    """
     traces: dict[tuple[int, int], list[LabelledTrace]] = {}
     for answer in answers:
         prompt, tokens = answer["prompt_tokens"], answer["tokens"]
@@ -198,7 +204,7 @@ def _usable(answers: list[Answer], table: np.ndarray, marker: str) -> list[list[
         right = sum(answer["correct"] for answer in answers)
         raise KvlabError(
             f"Of {len(answers)} traces, {right} are right, and those of {len(traces)} problems "
-            f"have thinking before {marker!r}. It takes two to learn from. Name the "
+            f"have thinking before {marker!r}. Training needs at least two. Name the "
             "--answer-marker, or raise --limit, --samples or --max-tokens, or use easier problems."
         )
     return list(traces.values())
@@ -207,7 +213,7 @@ def _usable(answers: list[Answer], table: np.ndarray, marker: str) -> list[list[
 def _label_all(
     model: Decoder, traces: list[list[LabelledTrace]], folder: Path, progress: bool
 ) -> tuple[list[Labelled], list[Labelled]]:
-    """The training traces, and the held-out ones."""
+    """Labels every trace, and returns the training set and the held-out set."""
     train: list[Labelled] = []
     held_out: list[Labelled] = []
     with progress_bar("Labelling", len(traces), progress) as show:
