@@ -1,1 +1,1 @@
-"""Measurements behind the figures in the docs. Each module runs with `python -m`."""
+"""The benchmarks behind the numbers and figures in the docs. Each runs with `python -m`."""

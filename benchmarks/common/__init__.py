@@ -1,1 +1,1 @@
-"""What the benchmarks share."""
+"""Timing, result files and plots that several benchmarks share."""

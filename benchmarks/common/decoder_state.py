@@ -1,4 +1,4 @@
-"""Decoding from a cache that is filled with random numbers, and not prefilled."""
+"""Runs decode steps from a KV cache of random numbers, so that no long prefill is needed."""
 
 import math
 from dataclasses import replace
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.common.timing import in_turns
+from benchmarks.common.timing import time_interleaved
 from kvlab.attention import SlotCache
 from kvlab.configs.sampling import SamplingConfig
 from kvlab.inference import budgeted, loop
@@ -16,11 +16,11 @@ from kvlab.model.decoder import Decoder
 from kvlab.model.size import forward_flops
 from kvlab.retention import Policy
 
-_PROMPT = 32  # tokens, which DynTS keeps
+PROMPT_TOKENS = 32  # DynTS never evicts these
 
 
 class Decoding:
-    """Each call runs `steps` steps of `generate`'s own loop, and at most `calls` are made."""
+    """A callable that runs `steps` steps of `generate`'s decode loop, at most `calls` times."""
 
     def __init__(
         self,
@@ -32,25 +32,27 @@ class Decoding:
         policy: Policy | None = None,
     ) -> None:
         self.model, self.policy, self.steps, self.count = model, policy, steps, 1
-        room = -(-(steps * calls + 1) // 32) * 32
-        self.held = min(context, policy.budget) if policy else context
-        memory, prompts = policy and policy.begin(model, batch), np.full(batch, _PROMPT)
-        capacity = self.held if policy else context + room
+        max_new_tokens = -(-(steps * calls + 1) // 32) * 32
+        self.cached = min(context, policy.budget) if policy else context
+        memory, prompts = policy and policy.begin(model, batch), np.full(batch, PROMPT_TOKENS)
+        capacity = self.cached if policy else context + max_new_tokens
 
         def start(model: Decoder, memory: Any) -> budgeted.BudgetedCache:
             kept = budgeted.begin(model, memory, prompts, policy, capacity)
-            return _filled(kept, self.held, context)
+            return _filled(kept, self.cached, context)
 
         self.state = loop.Decoding(
             jax.jit(start)(model, memory),
-            tokens=jnp.ones((batch, room), jnp.int32),
+            tokens=jnp.ones((batch, max_new_tokens), jnp.int32),
             counts=jnp.ones(batch, jnp.int32),
             running=jnp.ones(batch, bool),
             finite=jnp.array(True),
             keys=jax.random.split(jax.random.key(0), batch),
             seen=None,
         )
-        self._advance()  # by no step. The state that it returns may compile anew, at the first call
+        # This runs no step. The loop may recompile for the state that it returns, and should do
+        # so in the warm-up call.
+        self._advance()
 
     def _advance(self) -> None:
         greedy = SamplingConfig(temperature=0)
@@ -60,39 +62,47 @@ class Decoding:
         self.count += self.steps
         self._advance()
         if not self.state.finite or self.count > self.state.tokens.shape[1]:
-            raise RuntimeError("The loop stopped early, so its time means nothing.")
+            raise RuntimeError("The decode loop stopped early, so its timing is invalid.")
         return self.state.counts
 
-    def floors(self, limits: dict[str, float]) -> dict[str, float]:
-        """Seconds to read the weights and the cache once, and to do a plain layer's arithmetic."""
+    def roofline(self, peaks: dict[str, float]) -> dict[str, float]:
+        """Returns two lower bounds on a decode step's seconds, whose maximum is the roofline.
+
+        One is the time to read the weights and the KV cache once. The other is the time for the
+        matrix products and attention, without the FLOPs of rebuilding low-rank keys.
+        """
         size = sum(x.nbytes for x in jax.tree.leaves(self.model)) + self.state.kept.cache.nbytes
-        flops = len(self.state.counts) * forward_flops(self.model, 2 * self.held)
+        flops = len(self.state.counts) * forward_flops(self.model, 2 * self.cached)
         return {
-            "memory_floor": size / limits["read_bytes_per_s"],
-            "arithmetic_floor": flops / limits["flops_per_s"],
+            "memory_floor": size / peaks["read_bytes_per_s"],
+            "arithmetic_floor": flops / peaks["flops_per_s"],
         }
 
 
 def per_step(runs: dict[str, Decoding], rounds: int) -> dict[str, float]:
-    return {name: x / runs[name].steps for name, x in in_turns(runs, rounds, 0).items()}
+    """Returns each run's median seconds per decode step."""
+    return {name: x / runs[name].steps for name, x in time_interleaved(runs, rounds, 0).items()}
 
 
-def _filled(kept: budgeted.BudgetedCache, held: int, context: int) -> budgeted.BudgetedCache:
+def _filled(kept: budgeted.BudgetedCache, cached: int, context: int) -> budgeted.BudgetedCache:
+    """Returns the cache as if it held the last `cached` of `context` tokens, with random values."""
+
     def noise(x: jax.Array) -> jax.Array:
-        """A stretch of a prime length, repeated, since drawing gigabytes would take minutes."""
-        stretch = np.random.default_rng(x.size).normal(size=8191).astype(np.float32)
+        """Returns a repeating random pattern like `x`, as sampling gigabytes would take minutes."""
+        # The pattern's length is prime, so that it does not line up with any axis.
+        pattern = np.random.default_rng(x.size).normal(size=8191).astype(np.float32)
         index = jnp.arange(math.prod(x.shape[:-1])).reshape(*x.shape[:-1], 1) * 97 % 8191
-        return jnp.asarray(stretch)[(index + jnp.arange(x.shape[-1])) % 8191].astype(x.dtype)
+        return jnp.asarray(pattern)[(index + jnp.arange(x.shape[-1])) % 8191].astype(x.dtype)
 
     def fill(x: Any) -> Any:
         if not isinstance(x, SlotCache):
             return noise(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
-        positions = context - held + jnp.arange(x.capacity, dtype=jnp.int32)
+        positions = context - cached + jnp.arange(x.capacity, dtype=jnp.int32)
         parts = {
             name: jnp.broadcast_to(positions, y.shape) if name == "position" else fill(y)
             for name, y in x.parts.items()
         }
-        return SlotCache(parts, x.positions + positions, x.lengths + held)
+        return SlotCache(parts, x.positions + positions, x.lengths + cached)
 
     layers, stats = jax.tree.map(
         fill, (kept.cache.layers, kept.stats), is_leaf=lambda x: isinstance(x, SlotCache)

@@ -1,24 +1,20 @@
-"""What the benchmarks of ratios share. In a row's `seconds`, the last is the baseline."""
-
-import argparse
-from pathlib import Path
+"""The bar chart of speed-ups that several benchmarks draw."""
 
 from benchmarks.common.results import Results
 from kvlab.report import plots
 
 
-def out_folder(description: str | None) -> Path:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--out", type=Path, required=True)
-    return parser.parse_args().out
-
-
 def draw(results: Results) -> None:
+    """Plots the speed-ups in each row's `seconds` over its last entry, if any row has two."""
     bars: dict[str, tuple[str, float]] = {}
     for name, row in results.rows.items():
-        if "seconds" in row:
-            *contenders, (baseline, slowest) = row["seconds"].items()
-            bars |= {f"{name}: {x} over {baseline}": (x, slowest / y) for x, y in contenders}
+        if len(row.get("seconds", ())) > 1:
+            *contenders, (baseline, baseline_seconds) = row["seconds"].items()
+            bars |= {
+                f"{name}: {x} over {baseline}": (x, baseline_seconds / y) for x, y in contenders
+            }
+    if not bars:
+        return
     figure, (ax,) = plots.panels(1, width=9)
     figure.set_figheight(1.2 + 0.3 * len(bars))
     colours = [plots.colour(name) for name, _ in bars.values()]

@@ -1,4 +1,4 @@
-"""A benchmark's figures, kept as they come so that it can resume."""
+"""Stores a benchmark's results as they are measured, so that an interrupted run resumes."""
 
 import importlib.metadata
 import os
@@ -15,6 +15,8 @@ FORMAT_VERSION = 1
 
 
 class Results:
+    """A JSON file of named results, which refuses to mix settings, machines or peer versions."""
+
     def __init__(self, path: Path, settings: Mapping[str, Any], peers: Iterable[str] = ()) -> None:
         self.path, self.settings = path, dict(settings)
         stored = read_versioned(path, FORMAT_VERSION) if path.exists() else {}
@@ -23,7 +25,7 @@ class Results:
         if stored.get("machine", self.machine) != self.machine:
             raise SystemExit(f"{path} was measured on {stored['machine']}. Choose another --out.")
         self.rows: dict[str, Any] = stored.get("rows", {})
-        if not stored:  # at once, so that whatever is saved beside it is tied to these settings
+        if not stored:  # written now, so that files saved beside it are tied to these settings
             self._write()
 
     @property
@@ -31,11 +33,13 @@ class Results:
         device, cores, jax_version = (self.machine[x] for x in ("device", "cores", "jax"))
         return (f"{cores} CPU cores" if device == "cpu" else device) + f", JAX {jax_version}"
 
-    def get(self, name: str, measure: Callable[[], Any]) -> Any:
+    def get(self, name: str, measure: Callable[[], Any], show: bool = True) -> Any:
+        """Returns the result with this name, measuring and saving it first if it is missing."""
         if name not in self.rows:
             self.rows[name] = measure()
             self._write()
-        print(name, self.rows[name], flush=True)
+        if show:
+            print(name, self.rows[name], flush=True)
         return self.rows[name]
 
     def _write(self) -> None:

@@ -1,4 +1,4 @@
-"""Runs small training jobs at once, which one of them alone would leave a GPU idle for."""
+"""Runs small training jobs in parallel processes, since one alone leaves a GPU mostly idle."""
 
 import multiprocessing
 import os
@@ -13,7 +13,7 @@ from benchmarks.common.results import Results
 def run_all(
     jobs: Mapping[str, Callable[[], Any]], workers: int, path: Path, settings: Mapping[str, Any]
 ) -> Results:
-    """Keeps each job's result in `path` as it ends, and skips those that are there."""
+    """Runs the jobs that have no result in `path` yet, and saves each result as its job ends."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     results = Results(path, settings)
     if workers == 1:  # a TPU belongs to one process
@@ -26,5 +26,5 @@ def run_all(
             if not job.exception():
                 results.get(names[job], job.result)
     for job in names:
-        job.result()  # raises, now that the others are safe
+        job.result()  # raises a job's error, now that the other results are saved
     return results

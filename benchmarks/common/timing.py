@@ -1,4 +1,4 @@
-"""Clocks for work on any device, and the two ceilings that it is held against."""
+"""Times work on any device, and measures the peak bandwidth and FLOP/s that set its roofline."""
 
 import collections
 import statistics
@@ -14,16 +14,21 @@ import jax.numpy as jnp
 from kvlab.kernels_pallas.checks import relative_error
 
 Work = Callable[[], Any]
+PROBE_VALUES = 1 << 28  # a gibibyte of float32, far more than any processor's cache holds
+PROBE_SIDES = {"cpu": 2048, "accelerator": 8192}  # of the square matrices that are multiplied
 
 
-def in_turns(
+def time_interleaved(
     contenders: Mapping[str, Work],
     rounds: int = 5,
     round_seconds: float = 0.02,
     wait: Callable[[Any], Any] = jax.block_until_ready,
     pick: Callable[[list[float]], float] = statistics.median,
 ) -> dict[str, float]:
-    """Each one's median seconds per call, after a first call that compiles."""
+    """Returns each contender's seconds per call (by default the median), after a warm-up call.
+
+    The contenders alternate within each round, so that changes in the machine's load affect all.
+    """
 
     def clock(work: Work, calls: int) -> float:
         started = time.perf_counter()
@@ -43,7 +48,7 @@ def in_turns(
 
 
 def device_profile(work: Work, calls: int = 3) -> dict[str, float]:
-    """Seconds per call in each of a GPU's kernels, the longest first."""
+    """Returns the seconds per call that each GPU kernel takes, the longest first."""
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
             jax.block_until_ready([work() for _ in range(calls)])
@@ -56,16 +61,16 @@ def device_profile(work: Work, calls: int = 3) -> dict[str, float]:
     return dict(sorted(seconds.items(), key=lambda item: -item[1]))
 
 
-def ceilings(dtype: str) -> dict[str, float]:
-    """Bytes per second of a copy (read plus written) and of a read, and FLOP/s of a product.
+def peak_rates(dtype: str) -> dict[str, float]:
+    """Measures the bandwidth of a copy (read plus written) and of a read, and matmul FLOP/s.
 
-    Each is the best of several tries, since a busy machine would otherwise flatter every floor.
+    Each is the best of several tries, since a busy machine would make the roofline too easy.
     """
-    size = 2048 if jax.default_backend() == "cpu" else 8192
+    size = PROBE_SIDES["cpu" if jax.default_backend() == "cpu" else "accelerator"]
     key = jax.random.key(0)
     square = jax.random.normal(key, (size, size), dtype)
     large = jnp.tile(
-        jax.random.normal(key, (size, size), jnp.float32), (1 << 28) // size**2
+        jax.random.normal(key, (size, size), jnp.float32), PROBE_VALUES // size**2
     ).ravel()
     # A CPU gives each matrix-vector product one core, and runs several at once.
     pieces, vector = jnp.split(large.reshape(-1, 1024), 4), jnp.ones(1024)
@@ -77,7 +82,7 @@ def ceilings(dtype: str) -> dict[str, float]:
         state[0] = negate(state[0])
         return state[0]
 
-    seconds = in_turns(
+    seconds = time_interleaved(
         {
             "copy": copy,
             "read": lambda: read(pieces, vector),
@@ -94,6 +99,7 @@ def ceilings(dtype: str) -> dict[str, float]:
 
 
 def require_agreement(found: Any, expected: Any, tolerance: float) -> float:
+    """Returns the relative error between two outputs, and exits if it exceeds the tolerance."""
     if not (error := relative_error(found, expected)) <= tolerance:
-        raise SystemExit(f"The outputs differ by {error:.1e}, so their times do not compare.")
+        raise SystemExit(f"The outputs differ by {error:.1e}, so their timings are not comparable.")
     return error

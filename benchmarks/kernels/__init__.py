@@ -1,1 +1,1 @@
-"""Benchmarks of single operations."""
+"""Benchmarks of single kernels."""

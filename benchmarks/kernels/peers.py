@@ -1,4 +1,4 @@
-"""Others' kernels for the same cases, where they are installed and run on this device."""
+"""Other libraries' kernels (peers) for the same cases, where they are installed and can run."""
 
 import functools
 import importlib.util
@@ -12,8 +12,18 @@ from jax import Array, lax
 from kvlab.kernels_pallas.cases import with_gradients
 
 
+def installed(module: str) -> bool:
+    """Returns whether a peer library can be imported, and prints that it did not run if not."""
+    if not (found := importlib.util.find_spec(module) is not None):
+        print(f"{module} did not run: it is not installed.", flush=True)
+    return found
+
+
 def fla_kda(bounded: bool, *inputs: Array) -> Callable[[], Any]:
-    """flash-linear-attention, on the same memory. `bounded` promises log decays above -5."""
+    """Returns a call of flash-linear-attention's KDA kernel that shares the inputs' memory.
+
+    `bounded` promises the kernel that every log decay is above -5.
+    """
     import torch
 
     *tokens, state = map(torch.from_dlpack, jax.block_until_ready(inputs))
@@ -28,6 +38,7 @@ def fla_kda(bounded: bool, *inputs: Array) -> Callable[[], Any]:
 
 
 def wait(result: Any) -> Any:
+    """Blocks until a JAX or PyTorch result has been computed, and returns the result."""
     if isinstance(jax.tree.leaves(result)[0], jax.Array):
         return jax.block_until_ready(result)
     import torch
@@ -45,7 +56,7 @@ def cudnn(q: Array, k: Array, v: Array, _: Array) -> Array:
 
 
 def peers(name: str, inputs: tuple) -> dict[str, Callable[[], Any]]:
-    """For the row of `benchmarks.accelerator` with this name."""
+    """Returns a call of each peer that runs the row of `benchmarks.accelerator` with this name."""
     on_gpu, backward = jax.default_backend() == "gpu", name.endswith("backward")
     found: dict[str, Callable[[], Any]] = {}
 
@@ -53,7 +64,9 @@ def peers(name: str, inputs: tuple) -> dict[str, Callable[[], Any]]:
         function = functools.partial(with_gradients, function) if backward else function
         found[peer] = functools.partial(jax.jit(function), *inputs)
 
-    if name == "KDA" and on_gpu and importlib.util.find_spec("fla"):
+    if name == "KDA" and not on_gpu:
+        print("fla did not run: it needs a GPU.", flush=True)
+    elif name == "KDA" and installed("fla"):
         found["fla"] = fla_kda(False, *inputs)
         found["fla, bounded gate"] = fla_kda(True, *inputs)
     if name.startswith("Causal, one document") and on_gpu:
@@ -64,6 +77,6 @@ def peers(name: str, inputs: tuple) -> dict[str, Callable[[], Any]]:
         try:
             wait(work())
         except Exception as error:  # ragged_dot, for one, may multiply every row by every group
-            print(f"{peer} is left out: {error!r:.300}")
+            print(f"{peer} did not run: {error!r:.300}")
             del found[peer]
     return found

@@ -1,12 +1,13 @@
-"""Times changes to this GPU's entry in `kvlab.kernels_pallas.blocks`.
+"""Searches for faster block sizes than this GPU's entry in `kvlab.kernels_pallas.blocks`.
 
     python -m benchmarks.kernels.tune_blocks --out tuning.json [--only decode] [--changes FILE]
 
-The shapes are not those that `benchmarks.accelerator` reports. Workers compile side by side and
-take turns on the device, so a candidate that aborts the compiler costs only its own row.
+The shapes differ from those that `benchmarks.accelerator` reports, to avoid tuning for them. Worker
+processes compile in parallel and use the GPU one at a time, so a candidate that crashes the
+compiler loses only its own result. Without a GPU the kernels are interpreted, and not timed.
 """
 
-import argparse
+import contextlib
 import dataclasses
 import functools
 import json
@@ -22,26 +23,34 @@ import jax.numpy as jnp
 import numpy as np
 from filelock import FileLock
 
+from benchmarks.common.flags import Parser
 from benchmarks.common.timing import device_profile
-from kvlab.kernels_pallas import cases
+from kvlab.kernels_pallas import cases, interpret
 from kvlab.kernels_pallas.blocks import gpu_blocks, trying
 
-CASES = {
-    "delta kda": cases.delta_rule(1, 6144, 32),
-    "delta kda backward": cases.delta_rule(1, 6144, 32).with_backward(),
-    "decode gqa": cases.decode("gqa", 12, 24576, 16, 8),
-    "decode mla": cases.decode("mla", 48, 24576, 32, 512),
-    "decode mla wide": cases.decode("mla", 24, 24576, 128, 512),
-    "decode lrkv": cases.decode("factored", 12, 24576, 12, 51),
-    "decode lrkv rebuilt": cases.decode("rebuilt", 12, 24576, 12, 51),
-    "causal": cases.causal(2, 6144, 24, 2),
-    "causal backward": cases.causal(2, 6144, 24, 2).with_backward(),
-    "grouped": cases.grouped(49152, 64, 2048, 1536),
-    "grouped backward": cases.grouped(49152, 64, 2048, 1536).with_backward(),
-}
+
+@functools.cache
+def tuning_cases(shrink: int) -> dict[str, cases.Case]:
+    """Returns the cases to tune, with their lengths divided by `shrink`."""
+    time, slots, rows = (x // shrink for x in (6144, 24576, 49152))
+    return {
+        "delta kda": cases.delta_rule(1, time, 32),
+        "delta kda backward": cases.delta_rule(1, time, 32).with_backward(),
+        "decode gqa": cases.decode("gqa", 12, slots, 16, 8),
+        "decode mla": cases.decode("mla", 48, slots, 32, 512),
+        "decode mla wide": cases.decode("mla", 24, slots, 128, 512),
+        "decode lrkv": cases.decode("factored", 12, slots, 12, 51),
+        "decode lrkv rebuilt": cases.decode("rebuilt", 12, slots, 12, 51),
+        "causal": cases.causal(2, time, 24, 2),
+        "causal backward": cases.causal(2, time, 24, 2).with_backward(),
+        "grouped": cases.grouped(rows, 64, 2048, 1536),
+        "grouped backward": cases.grouped(rows, 64, 2048, 1536).with_backward(),
+    }
+
+
 LAUNCHES = [(4, 2), (4, 3), (8, 2), (8, 3)]
 DECODES = [(slots, size, 32, 1056, 4, 2) for slots in (32, 64, 128) for size in (72, 100, 200)]
-# Each is tried alone. A file of changes maps a case to a list of {field: value} instead.
+# Each value is tried with the other fields unchanged. A --changes file replaces this table.
 OPTIONS: dict[str, list[Any]] = {
     "delta_chunk": [32, 64],
     "delta_columns": [16, 32, 64],
@@ -65,48 +74,57 @@ OPTIONS: dict[str, list[Any]] = {
 
 
 @functools.cache
-def _inputs_of(name: str) -> Any:
-    return jax.jit(CASES[name].inputs).lower().compile()
+def _inputs_of(name: str, shrink: int) -> Any:
+    return jax.jit(tuning_cases(shrink)[name].inputs).lower().compile()
 
 
-def attempt(name: str, changes: dict[str, Any], lock: str) -> dict[str, Any]:
+def attempt(name: str, changes: dict[str, Any], shrink: int, lock: str) -> dict[str, Any]:
+    """Times one case with changed block sizes, and returns its outputs' norms for comparison."""
     table = gpu_blocks()
     for field, value in changes.items():
         kind = type(getattr(table, field))
         table = dataclasses.replace(table, **{field: getattr(kind, "_make", kind)(value)})
-    with trying(table):
-        run = CASES[name].compiled("gpu")
-    make = _inputs_of(name)
+    on_gpu = jax.default_backend() == "gpu"
+    with trying(table), contextlib.nullcontext() if on_gpu else interpret("gpu"):
+        run = tuning_cases(shrink)[name].compiled("gpu")
+    make = _inputs_of(name, shrink)
     with FileLock(lock):
         work = functools.partial(run, *make())
         jax.block_until_ready(work())
-        kernels = device_profile(work)  # the host's clock would count the other workers
+        # Wall time would include the other workers' compiling.
+        kernels = device_profile(work) if on_gpu else {}
         outputs = jax.tree.leaves(work())
         norms = [float(jnp.linalg.norm(x.ravel().astype("float32"))) for x in outputs]
-    return {"seconds": sum(kernels.values()), "kernels": kernels, "norms": norms}
+    return {"seconds": sum(kernels.values()) or None, "kernels": kernels, "norms": norms}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(__doc__)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--only", default="", help="The start of the cases' names.")
-    parser.add_argument("--changes", type=Path)
+    parser.add_argument(
+        "--only", default="", help="Runs only the cases whose names start with this."
+    )
+    parser.add_argument(
+        "--changes", type=Path, help="JSON that maps a case to a list of {field: value}."
+    )
     parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 12))
-    parser.add_argument("--seconds", type=float, default=540, help="When to stop waiting.")
+    parser.add_argument("--seconds", type=float, default=540, help="The time limit for the search.")
+    parser.add_size("--shrink", 1, "Divides the sequence lengths by this number.")
     args = parser.parse_args()
-    alone = [{field: value} for field, values in OPTIONS.items() for value in values]
+    single_changes = [{field: value} for field, values in OPTIONS.items() for value in values]
     changes = {
-        name: [{}, *(x for x in alone if next(iter(x)).startswith(case.family))]
-        for name, case in CASES.items()
+        name: [{}, *(x for x in single_changes if next(iter(x)).startswith(case.family))]
+        for name, case in tuning_cases(args.shrink).items()
     }
     changes = json.loads(args.changes.read_text()) if args.changes else changes
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    args.out.parent.mkdir(parents=True, exist_ok=True)
     deadline, rows = time.monotonic() + args.seconds, []
-    usual: dict[str, list[float]] = {}
+    first_norms: dict[str, list[float]] = {}
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, context.Pool(args.workers) as pool:
         jobs = [
-            (name, change, pool.apply_async(attempt, (name, change, f"{folder}/lock")))
+            (name, change, pool.apply_async(attempt, (name, change, args.shrink, f"{folder}/lock")))
             for name in changes
             if name.startswith(args.only)
             for change in changes[name]
@@ -114,15 +132,19 @@ def main() -> None:
         for name, change, job in jobs:
             try:
                 row = job.get(max(deadline - time.monotonic(), 0))
-            except Exception as error:  # too much shared memory, mostly
+            except Exception as error:  # usually the blocks need too much shared memory
                 row = {"error": repr(error)[:300]}
             if "norms" in row and not np.allclose(
-                row["norms"], usual.setdefault(name, row["norms"]), 1e-3
+                row["norms"], first_norms.setdefault(name, row["norms"]), 1e-3
             ):
                 row["error"] = "its outputs differ from the first candidate's"
             rows.append({"case": name, "changes": change} | row)
             args.out.write_text(json.dumps(rows, indent=1))
-            print(name, change, row.get("error") or f"{1e3 * row['seconds']:.3f} ms", flush=True)
+            seconds = row.get("seconds")
+            timing = (
+                f"{1e3 * seconds:.3f} ms" if seconds else "interpreted without a GPU, not timed"
+            )
+            print(name, change, row.get("error") or timing, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""Benchmarks of what a method does to a model's outputs."""
+"""Benchmarks of how each method changes a model's accuracy and predictions."""

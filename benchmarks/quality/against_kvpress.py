@@ -1,51 +1,83 @@
-"""The tokens that SnapKV and StreamingLLM keep of a prompt, in kvlab and in NVIDIA's kvpress."""
+"""Compares the prompt tokens that SnapKV and StreamingLLM keep in kvlab and in NVIDIA's kvpress.
 
-import argparse
+    python -m benchmarks.quality.against_kvpress MODEL speech.txt
+
+Without kvpress, only kvlab's side runs.
+"""
+
 import contextlib
 from pathlib import Path
 from typing import Any
 
-import kvpress
 import numpy as np
-import torch
-import transformers
 
 import kvlab
+from benchmarks.common.flags import Parser
+from benchmarks.kernels.peers import installed
 from kvlab.inference.prompts import read_prompts
+from kvlab.model.decoder import Decoder
+from kvlab.retention import Policy
 
-LENGTH, KEPT = 512, 128
+WINDOW, POOLING, SINKS = 32, 5, 4  # the papers' settings
 
 
-def cached_keys(model: Any, tokens: np.ndarray, press: Any) -> torch.Tensor:
-    """[layer, head, slot, key]"""
-    cache = transformers.DynamicCache()
-    with torch.inference_mode(), press(model) if press else contextlib.nullcontext():
-        model(torch.tensor(tokens[None]).long(), past_key_values=cache)
-    return torch.stack([layer.keys[0] for layer in cache.layers])
+def kvlab_positions(model: Decoder, tokens: np.ndarray, policy: Policy, kept: int) -> np.ndarray:
+    """Returns the positions that kvlab keeps after the prefill, as [layer, head, slot]."""
+    stats = read_prompts(model, [tokens], 1, None, policy).kept.stats.values()
+    return np.array([layer.per_slot.parts["position"][0, :, 0, :kept] for layer in stats])
+
+
+def kvpress_positions(name: str, tokens: np.ndarray, kept: int) -> dict[str, np.ndarray]:
+    """Returns the positions that kvpress keeps under each policy, as [layer, head, slot].
+
+    kvpress does not record positions, so each kept key is matched to the nearest in a full cache.
+    """
+    import kvpress
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+    def cached_keys(press: Any) -> Any:
+        cache = transformers.DynamicCache()
+        with torch.inference_mode(), press(model) if press else contextlib.nullcontext():
+            model(torch.tensor(tokens[None]).long(), past_key_values=cache)
+        return torch.stack([layer.keys[0] for layer in cache.layers])
+
+    every_key, ratio = cached_keys(None), 1 - kept / len(tokens)
+    presses = {
+        "snapkv": kvpress.SnapKVPress(ratio, WINDOW, POOLING),
+        "streaming": kvpress.StreamingLLMPress(ratio, SINKS),
+    }
+    return {
+        policy: torch.cdist(cached_keys(press), every_key).argmin(dim=-1).numpy()
+        for policy, press in presses.items()
+    }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("text", type=Path)
-    arguments = parser.parse_args()
-    ours = kvlab.load(arguments.model, "float32")
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-    tokens = ours.require_tokenizer().encode(arguments.text.read_text("utf-8"))[:LENGTH]
-    every_key, ratio = cached_keys(theirs, tokens, None), 1 - KEPT / LENGTH
-    # Our budget also holds the next token.
-    pairs = {
-        kvlab.SnapKV(budget=KEPT + 1, interval=1): kvpress.SnapKVPress(ratio, 32, 5),
-        kvlab.StreamingLLM(budget=KEPT + 1): kvpress.StreamingLLMPress(ratio, 4),
-    }
-    for policy, press in pairs.items():
-        chosen = torch.cdist(cached_keys(theirs, tokens, press), every_key).argmin(dim=-1).numpy()
-        stats = read_prompts(ours, [tokens], 1, None, policy).kept.stats.values()
-        kept = np.array(
-            [layer_stats.per_slot.parts["position"][0, :, 0, :KEPT] for layer_stats in stats]
-        )
-        shared = (kept[..., None] == chosen[..., None, :]).any(axis=-1)
-        print(f"{policy.name}: {shared.sum():,} of {shared.size:,} kept slots are the same")
+    parser.add_size("--length", 512, "Tokens in the prompt.")
+    parser.add_size("--kept", 128, "Tokens that stay in the KV cache.")
+    args = parser.parse_args()
+    model = kvlab.load(args.model, "float32")
+    tokens = model.require_tokenizer().encode(args.text.read_text("utf-8"))[: args.length]
+    if not WINDOW < args.kept < len(tokens):
+        parser.error(f"--kept must be above {WINDOW} and below the prompt's {len(tokens)} tokens")
+    expected = kvpress_positions(args.model, tokens, args.kept) if installed("kvpress") else {}
+    budget = args.kept + 1  # kvlab's budget also counts the next token
+    for policy in (
+        kvlab.SnapKV(budget=budget, window=WINDOW, interval=1),
+        kvlab.StreamingLLM(budget=budget),
+    ):
+        kept = kvlab_positions(model, tokens, policy, args.kept)
+        distinct = len(np.unique(kept))
+        print(f"{policy.name}: kvlab keeps {kept.size:,} slots, at {distinct} distinct positions")
+        if expected:
+            shared = (kept[..., None] == expected[policy.name][..., None, :]).any(axis=-1)
+            print(f"{policy.name}: {shared.sum():,} of {shared.size:,} kept slots are the same")
 
 
 if __name__ == "__main__":

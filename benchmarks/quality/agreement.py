@@ -1,6 +1,5 @@
-"""Greedy tokens and perplexity of a pretrained model, in kvlab and in transformers."""
+"""Compares a pretrained model's greedy tokens and perplexity in kvlab and in transformers."""
 
-import argparse
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,31 +9,33 @@ import torch
 import transformers
 
 import kvlab
+from benchmarks.common.flags import Parser
 
 PROMPT, STEPS, CONTEXT = "Explain why the sky is blue, step by step.", 64, 1024
 
 
 @dataclass(frozen=True)
 class Agreement:
-    equal_greedy_tokens: int  # of STEPS
+    equal_greedy_tokens: int  # out of those generated
     perplexity: float
     transformers_perplexity: float
 
 
-def measure(name: str, text: Path) -> Agreement:
-    ours = kvlab.load(name, "float32")
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+def measure(name: str, text: Path, steps: int = STEPS, context: int = CONTEXT) -> Agreement:
+    model = kvlab.load(name, "float32")
+    peer_model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    result = kvlab.generate(ours, PROMPT, max_new_tokens=STEPS, temperature=0, ignore_eos=True)
-    pairs = zip(result.outputs[0].tokens, greedy_tokens(theirs, tokenizer), strict=True)
+    result = kvlab.generate(model, PROMPT, max_new_tokens=steps, temperature=0, ignore_eos=True)
+    pairs = zip(result.outputs[0].tokens, greedy_tokens(peer_model, tokenizer, steps), strict=True)
     return Agreement(
         sum(a == b for a, b in pairs),
-        kvlab.perplexity(ours, text, context=CONTEXT, progress=False).perplexity,
-        perplexity(theirs, tokenizer(text.read_text("utf-8")).input_ids),
+        kvlab.perplexity(model, text, context=context, progress=False).perplexity,
+        perplexity(peer_model, tokenizer(text.read_text("utf-8")).input_ids, context),
     )
 
 
-def greedy_tokens(model: Any, tokenizer: Any) -> list[int]:
+def greedy_tokens(model: Any, tokenizer: Any, steps: int) -> list[int]:
+    """Returns the tokens that a transformers model generates greedily after `PROMPT`."""
     if tokenizer.chat_template:
         turn = [{"role": "user", "content": PROMPT}]
         inputs = tokenizer.apply_chat_template(
@@ -43,19 +44,26 @@ def greedy_tokens(model: Any, tokenizer: Any) -> list[int]:
     else:
         inputs = tokenizer(PROMPT, return_tensors="pt")
     model.generation_config.eos_token_id = None
-    return model.generate(**inputs, max_new_tokens=STEPS, do_sample=False)[0, -STEPS:].tolist()
+    return model.generate(**inputs, max_new_tokens=steps, do_sample=False)[0, -steps:].tolist()
 
 
-def perplexity(model: Any, tokens: list[int]) -> float:
-    windows = [x[None] for x in torch.tensor(tokens).split(CONTEXT) if len(x) > 1]
+def perplexity(model: Any, tokens: list[int], context: int) -> float:
+    """Returns a transformers model's perplexity over consecutive windows of `context` tokens."""
+    windows = [x[None] for x in torch.tensor(tokens).split(context) if len(x) > 1]
     with torch.inference_mode():
         total = sum(model(x, labels=x).loss.item() * (x.numel() - 1) for x in windows)
     return math.exp(total / sum(x.numel() - 1 for x in windows))
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def main() -> None:
+    parser = Parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("text", type=Path)
-    arguments = parser.parse_args()
-    print(measure(arguments.model, arguments.text))
+    parser.add_size("--steps", STEPS, "Greedy tokens to compare.")
+    parser.add_size("--context", CONTEXT, "Tokens in each perplexity window.")
+    args = parser.parse_args()
+    print(measure(args.model, args.text, args.steps, args.context))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,12 +1,13 @@
-"""Perplexity and KL from the original, for each conversion at equal bytes.
+"""Scores KV cache compression methods at equal cache size, by perplexity and KL divergence.
 
-    python -m benchmarks.quality.compression MODEL TRAIN_TEXT HELD_OUT_TEXT --ratios 0.5 0.33 --out FILE
+    python -m benchmarks.quality.compression MODEL TRAIN_TEXT HELD_OUT_TEXT \\
+        --ratios 0.5 0.33 --out FILE
 
-It calibrates once. The first ratio is distilled too. The second kind of text is the source of
-Python's standard library.
+The methods convert the model to low-rank KV (LRKV), multi-head latent attention (MLA) or
+grouped-query attention (GQA), from one shared calibration. Models at the first compression ratio
+are also distilled. Each is scored on the held-out text and on Python's standard library source.
 """
 
-import argparse
 import functools
 import itertools
 import math
@@ -19,6 +20,7 @@ import numpy as np
 from jax import Array
 
 import kvlab
+from benchmarks.common.flags import Parser
 from benchmarks.common.results import Results
 from kvlab.compression import lrkv
 from kvlab.compression.budget import cached_values
@@ -30,6 +32,8 @@ from kvlab.data.sources import find_source
 from kvlab.io.files import digest
 from kvlab.model.decoder import Decoder
 
+METHODS = ["uniform", "greedy", "learned", "mla", "gqa"]  # the first three choose LRKV's ranks
+
 
 @jax.jit
 def log_probabilities(model: Decoder, row: Array) -> Array:
@@ -37,7 +41,7 @@ def log_probabilities(model: Decoder, row: Array) -> Array:
 
 
 class Text:
-    """The first window of documents spread over a source, with the original's predictions."""
+    """The first `context` tokens of `count` documents, with the original model's predictions."""
 
     def __init__(self, model: Decoder, data: str | None, context: int, count: int) -> None:
         encode = model.require_tokenizer().encode
@@ -47,16 +51,17 @@ class Text:
         self.original = [log_probabilities(model, row) for row in self.rows]
 
     def score(self, model: Decoder) -> dict[str, float]:
+        """Returns the model's perplexity, and its KL divergence from the original per token."""
         losses, divergences = [], []
         for row, original in zip(self.rows, self.original, strict=True):
-            ours = log_probabilities(model, row)
-            losses.append(-ours[np.arange(len(row) - 1), row[1:]].mean())
-            divergences.append(jnp.sum(jnp.exp(original) * (original - ours), axis=1).mean())
+            converted = log_probabilities(model, row)
+            losses.append(-converted[np.arange(len(row) - 1), row[1:]].mean())
+            divergences.append(jnp.sum(jnp.exp(original) * (original - converted), axis=1).mean())
         return {"perplexity": math.exp(np.mean(losses)), "kl": float(np.mean(divergences))}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(__doc__)
     for name in ("model", "train", "held_out"):
         parser.add_argument(name)
     parser.add_argument("--ratios", type=float, nargs="+", required=True)
@@ -64,6 +69,7 @@ def main() -> None:
     sizes = {"steps": 24, "context": 512, "windows": 4, "calibration-tokens": 8192}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_size("--methods", METHODS, "The conversions to score.", choices=METHODS)
     args = parser.parse_args()
     model = kvlab.load(args.model)
     keys = ("model", "steps", "context", "windows", "calibration_tokens")
@@ -98,14 +104,15 @@ def main() -> None:
     results.get("original", lambda: score(model))
     layers, head_dim = grouped_layers(model), model.config.head_dim
     for ratio in args.ratios:
-        # All get the bytes that uniform ranks use, except GQA, whose steps are coarser still.
+        # Every method gets the cache size that uniform ranks reach, except GQA, which can only
+        # remove whole KV heads.
         rank = lrkv.uniform_ranks(model, lrkv.total_rank(model, ratio)).max()
-        equal = 1 / next(iter(layers.values())).groups + rank / head_dim
-        runs = itertools.product(("uniform", "greedy", "learned", "mla", "gqa"), (False, True))
+        uniform_ratio = 1 / next(iter(layers.values())).groups + rank / head_dim
+        runs = itertools.product(args.methods, (False, True))
         for name, distil in runs:
             if (ratio == args.ratios[0] and name != "gqa") if distil else name != "learned":
                 label = f"{ratio} {name}{' distilled' * distil}"
-                budget = ratio if name == "gqa" else equal
+                budget = ratio if name == "gqa" else uniform_ratio
                 results.get(label, functools.partial(row, name, budget, distil))
 
 

@@ -1,8 +1,9 @@
-"""The LRKV paper's figure of head diversity, from six-head models that it trains.
+"""Trains small six-head models and draws the low-rank KV (LRKV) paper's head diversity figure.
 
     python -m benchmarks.quality.head_diversity TEXT --out FOLDER [--workers 6]
 
-The ranks and MLA's latent are the same shares of a head as in the paper.
+LRKV's ranks and the latent of multi-head latent attention (MLA) are the same fractions of the head
+dimension as in the paper. The figure is FOLDER/pca/diversity.png.
 """
 
 import argparse
@@ -11,10 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import kvlab
+from benchmarks.common.flags import Parser
 from benchmarks.common.side_by_side import run_all
 
 
 def models(head: int) -> dict[str, dict[str, Any]]:
+    """Returns each model's attention settings, for this head dimension."""
+
     def lrkv(rank: int) -> dict[str, Any]:
         return {"attention": "lrkv", "lrkv.key_rank": rank, "lrkv.value_rank": rank}
 
@@ -33,13 +37,16 @@ def train(name: str, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(__doc__)
     parser.add_argument("data")
     parser.add_argument("--out", type=Path, required=True)
     for name, default in {"steps": 200, "layers": 3, "head-dim": 32, "workers": 1}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--models", nargs="+", help="Trains only these, such as mha and lrkv-4.")
     args = parser.parse_args()
-    names = list(models(args.head_dim))
+    known = list(models(args.head_dim))
+    if not set(names := args.models or known) <= set(known):
+        parser.error(f"--models must be among {', '.join(known)}")
     jobs = {name: functools.partial(train, name, args) for name in names}
     settings = {x: getattr(args, x) for x in ("data", "steps", "layers", "head_dim")}
     run_all(jobs, args.workers, args.out / "training.json", settings)

@@ -1,13 +1,15 @@
-"""Needle accuracy under each policy that can cut a prompt. DynTS keeps all of it.
+"""Measures needle-in-a-haystack accuracy under each policy that evicts prompt tokens.
 
-python -m benchmarks.quality.needle HuggingFaceTB/SmolLM2-135M-Instruct --out FOLDER
+    python -m benchmarks.quality.needle HuggingFaceTB/SmolLM2-135M-Instruct --out FOLDER
+
+DynTS is left out, because it keeps the whole prompt.
 """
 
-import argparse
 import functools
 from pathlib import Path
 
 import kvlab
+from benchmarks.common.flags import Parser
 from benchmarks.common.results import Results
 from benchmarks.quality.recall_training import plot_accuracy
 from kvlab.report import plots
@@ -15,7 +17,7 @@ from kvlab.retention import make_policy
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--lengths", type=int, nargs="+", default=[256, 512])

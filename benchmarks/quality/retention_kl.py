@@ -1,11 +1,11 @@
-"""Each policy's KL from the full cache, while a model is fed GSM8K's own solutions.
+"""Measures each eviction policy's KL divergence from the full KV cache, on GSM8K's solutions.
 
     python -m benchmarks.quality.retention_kl MODEL gsm8k_train.jsonl gsm8k_test.jsonl --out FOLDER
 
-DynTS's predictor learns from the first file, and the second is scored.
+The model is teacher-forced with the reference solutions. DynTS's predictor trains on the first
+file, and the second is scored.
 """
 
-import argparse
 import functools
 import itertools
 from pathlib import Path
@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 
 import kvlab
+from benchmarks.common.flags import Parser
 from benchmarks.common.results import Results
 from kvlab.inference import budgeted
 from kvlab.inference.prompts import encode, read_prompts
@@ -38,7 +39,7 @@ def read(path: Path, field: str, count: int) -> list[str]:
 def predictions(
     model: Decoder, prompts: list[np.ndarray], solutions: list[np.ndarray], policy: Policy | None
 ) -> Any:
-    """Yields the log-probabilities before each token of the solutions."""
+    """Yields the log-probabilities that the model predicts for each position of the solutions."""
     lengths = np.array([len(x) for x in solutions])
     tokens = np.stack([np.pad(x, (0, lengths.max() - len(x))) for x in solutions])
     logits, kept, _ = read_prompts(model, prompts, lengths.max(), None, policy)
@@ -48,19 +49,19 @@ def predictions(
 
 
 @jax.jit
-def divergence(full: Array, ours: Array) -> Array:
-    return jnp.sum(jnp.exp(full) * (full - ours), axis=-1)
+def divergence(full: Array, budgeted_run: Array) -> Array:
+    return jnp.sum(jnp.exp(full) * (full - budgeted_run), axis=-1)
 
 
 def mean_and_error(sums: np.ndarray, counts: np.ndarray) -> dict[str, float]:
-    """Per token, with the standard error over solutions."""
+    """Returns the mean KL divergence per token, and its standard error over solutions."""
     mean = sums.sum() / counts.sum()
     error = np.std(sums - mean * counts, ddof=1) * len(sums) ** 0.5 / counts.sum()
     return {"kl": float(mean), "error": float(error), "tokens": int(counts.sum())}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(__doc__)
     parser.add_argument("model")
     for name in ("train", "test"):
         parser.add_argument(name, type=Path)
@@ -111,7 +112,8 @@ def main() -> None:
 
     for name in ("dynts", "streaming", "h2o", "snapkv", "rkv"):
         results.get(name, functools.partial(measure, name))
-    # To tell DynTS's choices from its window, and from the room that the question takes.
+    # These separate the effect of DynTS's predictor from that of its window and of keeping the
+    # whole question.
     wide = {"window": args.budget * 3 // 4, "keep_share": 0.8}
     results.get("dynts, wide window", functools.partial(measure, "dynts", **wide))
     results.get("dynts, only a window", functools.partial(measure, "dynts", window=args.budget))

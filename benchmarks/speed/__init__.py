@@ -1,1 +1,1 @@
-"""Benchmarks of a whole model's time and memory."""
+"""Benchmarks of a whole model's latency, throughput and memory."""

@@ -1,13 +1,13 @@
-"""Expert policies against Cache-MoE: measured on this machine, and modelled for a stated link.
+"""Compares expert offloading policies with Cache-MoE, a least-recently-used cache of experts.
 
-    python -m benchmarks.speed.expert_cache MODEL --translation wmt16.jsonl --summarisation xsum.jsonl \\
-        --out FOLDER
+    python -m benchmarks.speed.expert_cache MODEL --translation wmt16.jsonl \\
+        --summarisation xsum.jsonl --out FOLDER
 
-Either file may be a folder of prose instead. The predictor learns from other prompts than are
-reported. Each stage is saved, and the same command resumes.
+Recorded routes are replayed with a modelled host-to-device link, and each policy is also timed on
+this machine. Either file may be a folder of prose instead. The route predictor trains on prompts
+that are not reported. Each stage is saved, and the same command resumes.
 """
 
-import argparse
 import dataclasses
 import functools
 import itertools
@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import kvlab
+from benchmarks.common.flags import Parser
 from benchmarks.common.results import Results
 from benchmarks.speed.expert_prompts import INSTRUCTIONS, prompts
 from kvlab.checkpoints.models import loaded
@@ -31,15 +32,16 @@ from kvlab.train.tasks.routes import recalls
 
 SLOTS, BATCHES = (1, 3, 4, 12), (1, 4, 8, 16)
 TABLE_BATCH = 4
-changed = functools.partial(dataclasses.replace, POLICIES["expertflow"])
+expertflow_with = functools.partial(dataclasses.replace, POLICIES["expertflow"])
 ABLATIONS = {
-    "without the scheduler": changed(schedule=False),
-    "without the shared pool": changed(shared=False),
-    "without the predictor": changed(forecast="history", schedule=False),
+    "without the scheduler": expertflow_with(schedule=False),
+    "without the shared pool": expertflow_with(shared=False),
+    "without the predictor": expertflow_with(forecast="history", schedule=False),
 }
 
 
 def recorded(model: Decoder, texts: list[str], path: Path, **options: Any) -> Trace:
+    """Returns the routing trace at `path`, recording it first if it is missing."""
     if not path.exists():
         kvlab.record_routes(
             model, texts, path, batch_size=32, temperature=0, ignore_eos=True, **options
@@ -48,7 +50,7 @@ def recorded(model: Decoder, texts: list[str], path: Path, **options: Any) -> Tr
 
 
 def replayed(model: Decoder, trace: Trace, slots: int, batch: int, policies: Any) -> dict[str, Any]:
-    """As bf16, whatever was recorded."""
+    """Replays a trace under each policy, with experts sized as bf16 whatever the model's dtype."""
     size = 2 * trace.expert_bytes // jnp.dtype(model.dtype).itemsize
     options: dict[str, Any] = {"expert_policy": policies, "batch_size": batch, "expert_bytes": size}
     runs = kvlab.replay_routes(trace, slots, **options).runs
@@ -58,7 +60,7 @@ def replayed(model: Decoder, trace: Trace, slots: int, batch: int, policies: Any
 def measured(
     model: Decoder, texts: list[str], slots: int, new: int, predictor: Path
 ) -> dict[str, Any]:
-    """The policies take turns in one process. Each must give the resident model's tokens."""
+    """Times each policy, and checks that it generates the same tokens as without offloading."""
     offloaded = loaded(model, experts_on_host=True)
     run = functools.partial(
         kvlab.generate, prompts=texts, batch_size=TABLE_BATCH, temperature=0, ignore_eos=True
@@ -78,19 +80,20 @@ def measured(
         }
         rows[name] |= vars(result.experts) if result.experts else {}
         if result.outputs != (expected := expected or result.outputs):
-            raise SystemExit(f"{name} changed the tokens.")
+            raise SystemExit(f"{name} generated other tokens than the model without offloading.")
     return rows
 
 
 def draw(rows: dict[str, Any], path: Path) -> None:
+    """Plots each policy's modelled speed-up over Cache-MoE, by slots and batch size."""
     figure, axes = plots.panels(2, width=10, stacked=True)
     cells, shown = list(itertools.product(SLOTS, BATCHES)), list(POLICIES)[1:]
     for ax, task in zip(axes, INSTRUCTIONS, strict=True):
         times = [
             {k: x["modelled_seconds"] for k, x in rows[f"{task} {s} {b}"].items()} for s, b in cells
         ]
-        for place, name in enumerate(shown):
-            where = np.arange(len(cells)) + 0.17 * (place - 2)
+        for index, name in enumerate(shown):
+            where = np.arange(len(cells)) + 0.17 * (index - 2)
             heights = [x["lru"] / x[name] for x in times]
             ax.bar(where, heights, 0.17, color=plots.colour(name), label=name)
         ax.axhline(1, color=plots.colour("lru"), lw=1)
@@ -104,18 +107,20 @@ def draw(rows: dict[str, Any], path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(__doc__)
     parser.add_argument("model")
     for task in INSTRUCTIONS:
         parser.add_argument(f"--{task}", required=True)
     parser.add_argument("--out", type=Path, required=True)
     for name, default in {"train-prompts": 32, "test-prompts": 32, "new-tokens": 32}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--untimed", action="store_true", help="Leave out the measured runs.")
+    parser.add_argument(
+        "--untimed", action="store_true", help="Skips the timed runs, and only replays."
+    )
     args = parser.parse_args()
     keys = ("model", "train_prompts", "test_prompts", "new_tokens")
     model, predictor = kvlab.load(args.model), args.out / "predictor"
-    quarter, count = max(model.config.moe.num_experts // 4, 1), args.test_prompts
+    table_slots, count = max(model.config.moe.num_experts // 4, 1), args.test_prompts
     texts = {x: prompts(x, getattr(args, x), count + args.train_prompts) for x in INSTRUCTIONS}
     settings = {key: getattr(args, key) for key in keys} | {"data": digest(texts)}
     results = Results(args.out / "results.json", settings)
@@ -136,15 +141,19 @@ def main() -> None:
             )
         results.get(
             f"{task} table",
-            functools.partial(replayed, model, trace, quarter, TABLE_BATCH, POLICIES | ABLATIONS),
+            functools.partial(
+                replayed, model, trace, table_slots, TABLE_BATCH, POLICIES | ABLATIONS
+            ),
         )
-        twice = functools.partial(replayed, model, trace, quarter, 2 * TABLE_BATCH, "lru")
+        twice = functools.partial(replayed, model, trace, table_slots, 2 * TABLE_BATCH, "lru")
         results.get(f"{task} at twice the batch", twice)
     draw(results.rows, args.out / "experts.png")
     if not args.untimed:
         some = texts["translation"][: 2 * TABLE_BATCH]
         timed = Results(args.out / "measured.json", settings)
-        timed.get("measured", lambda: measured(model, some, quarter, args.new_tokens, predictor))
+        timed.get(
+            "measured", lambda: measured(model, some, table_slots, args.new_tokens, predictor)
+        )
 
 
 if __name__ == "__main__":

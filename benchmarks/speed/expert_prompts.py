@@ -1,4 +1,4 @@
-"""Translation and summarisation prompts, from WMT16 and XSUM files or from any prose."""
+"""Makes translation and summarisation prompts from WMT16 and XSUM files, or from any prose."""
 
 import itertools
 import random
@@ -11,11 +11,11 @@ from kvlab.errors import KvlabError
 from kvlab.io.records import holds_records, read_rows
 
 INSTRUCTIONS = {"translation": "Translate into German: ", "summarisation": "Summarise: "}
-_WORDS = {"translation": 25, "summarisation": 100}  # of a passage of prose
+_WORDS = {"translation": 25, "summarisation": 100}  # in a prompt that is cut from prose
 
 
 def prompts(task: str, data: str, count: int) -> list[str]:
-    """From prose, each comes from another document."""
+    """Returns `count` prompts for the task, each from a different row or document of `data`."""
     if holds_records(Path(data)):
         texts = [
             _text_of(data, *row)

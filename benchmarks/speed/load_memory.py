@@ -1,9 +1,8 @@
-"""Peak resident memory of `kvlab.load` over an idle process, as a multiple of the weights.
+"""Measures the peak resident memory that `kvlab.load` adds, as a multiple of the weights' size.
 
-It reads /proc, so it needs Linux.
+The measurement reads /proc, so it needs Linux.
 """
 
-import argparse
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import jax
 
+from benchmarks.common.flags import Parser
 from kvlab import load
 
 
@@ -19,20 +19,27 @@ def _resident_bytes(field: str) -> int:
 
 
 def _measure(name: str, dtype: str) -> float:
-    jax.numpy.zeros(1).block_until_ready()  # an idle process has started its back end
+    jax.numpy.zeros(1).block_until_ready()  # so that the baseline includes JAX's back end
     idle = _resident_bytes("VmRSS")
     weights = sum(x.nbytes for x in jax.tree.leaves(load(name, dtype)))
     return (_resident_bytes("VmHWM") - idle) / weights
 
 
 def peak_over_weights(name: str, dtype: str) -> float:
+    """Loads the model in a new process, and returns its added peak memory over its weights."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as new_process:
         return new_process.submit(_measure, name, dtype).result()
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def main() -> None:
+    parser = Parser(__doc__)
     parser.add_argument("models", nargs="+")
-    for model in parser.parse_args().models:
-        for dtype in ("float32", "bfloat16"):
+    parser.add_size("--dtypes", ["float32", "bfloat16"], "The dtypes to load in.")
+    args = parser.parse_args()
+    for model in args.models:
+        for dtype in args.dtypes:
             print(f"{model} {dtype}: {peak_over_weights(model, dtype):.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
