@@ -1,4 +1,4 @@
-"""A reasoning evaluation as one self-contained HTML page."""
+"""Writes the results of a reasoning evaluation as one self-contained HTML page."""
 
 from collections.abc import Iterator
 
@@ -12,6 +12,7 @@ from kvlab.report import plots
 
 
 def write_report(result: Reasoning, tokenizer: Tokenizer) -> None:
+    """Writes accuracy by budget, peak KV cache lengths and kept tokens to `result.report`."""
     assert result.report is not None
     sets = {
         name: [x for x in result.scores if x.data == name]
@@ -21,9 +22,11 @@ def write_report(result: Reasoning, tokenizer: Tokenizer) -> None:
         "reasoning.html",
         result=result,
         headings=HEADINGS,
-        accuracy=[plots.svg(_accuracy(name, scores)) for name, scores in sets.items()],
-        peaks=plots.svg(_peaks(sets)),
-        diagram=[(_label(x), list(_tokens(x, tokenizer))) for x in next(iter(sets.values()))],
+        accuracy=[plots.svg(_accuracy_figure(name, scores)) for name, scores in sets.items()],
+        peaks=plots.svg(_peak_cache_figure(sets)),
+        diagram=[
+            (_label(x), list(token_retention(x, tokenizer))) for x in next(iter(sets.values()))
+        ],
     )
     write_text(result.report, page)
 
@@ -32,7 +35,7 @@ def _label(score: Score) -> str:
     return f"{score.policy}, {score.budget:,}" if score.budget else score.policy
 
 
-def _accuracy(name: str, scores: list[Score]) -> Figure:
+def _accuracy_figure(name: str, scores: list[Score]) -> Figure:
     figure, (ax,) = plots.panels(1, width=8)
     for policy in dict.fromkeys(score.policy for score in scores):
         points = sorted((x for x in scores if x.policy == policy), key=lambda x: x.budget or 0)
@@ -60,16 +63,16 @@ def _accuracy(name: str, scores: list[Score]) -> Figure:
     return figure
 
 
-def _peaks(sets: dict[str, list[Score]]) -> Figure:
+def _peak_cache_figure(sets: dict[str, list[Score]]) -> Figure:
     figure, (ax,) = plots.panels(1, width=8)
-    for place, scores in enumerate(sets.values()):
+    for index, scores in enumerate(sets.values()):
         offsets = (np.arange(len(scores)) + 0.5) * (width := 0.8 / len(scores)) - 0.4
         heights, colours = (
             [x.peak_cache_tokens for x in scores],
             [plots.colour(x.policy) for x in scores],
         )
-        bars = ax.bar(place + offsets, heights, 0.9 * width, color=colours)
-        if place == 0:
+        bars = ax.bar(index + offsets, heights, 0.9 * width, color=colours)
+        if index == 0:
             handles = {score.policy: bar for score, bar in zip(scores, bars, strict=True)}
             ax.legend(
                 handles.values(), handles, frameon=False, loc="center left", bbox_to_anchor=(1, 0.5)
@@ -79,8 +82,12 @@ def _peaks(sets: dict[str, list[Score]]) -> Figure:
     return figure
 
 
-def _tokens(score: Score, tokenizer: Tokenizer) -> Iterator[tuple[str, str, float]]:
-    """Each fed token's text, why it is still cached, and in what share of layers and heads."""
+def token_retention(score: Score, tokenizer: Tokenizer) -> Iterator[tuple[str, str, float]]:
+    """Yields (text, status, share) for each token of the first problem that entered the KV cache.
+
+    The status is "evicted", or says why the token is still cached when the answer ends. The share
+    is the fraction of layers and KV heads that still hold the token.
+    """
     policy, answer = score.example
     prompt, fed = answer["prompt_tokens"], answer["prompt_tokens"] + answer["tokens"][:-1]
     _, first, window = policy.limits(len(prompt)) if policy else (0, 0, len(fed))
