@@ -1,0 +1,103 @@
+"""The benchmarks of accuracy and divergence, at tiny sizes."""
+
+import importlib.util
+import json
+import math
+import re
+
+import pytest
+
+from kvlab.data import sums
+from kvlab.data.recall import TASKS
+from tests.benchmarks.support import MARKS, assert_drawn, rows_of
+from tests.support import TEXT
+
+pytestmark = MARKS
+
+
+def test_against_kvpress(run, llama, text):
+    printed = run("quality.against_kvpress", "--length 64 --kept 40", llama, text)
+    # Each of two KV heads keeps 40 tokens, and under StreamingLLM both keep the same ones.
+    assert "snapkv: kvlab keeps 80 slots" in printed
+    assert "streaming: kvlab keeps 80 slots, at 40 distinct positions" in printed
+    if importlib.util.find_spec("kvpress"):
+        assert printed.count("80 of 80 kept slots are the same") == 2
+    else:
+        assert "kvpress did not run" in printed
+
+
+def test_agreement(run, llama, tmp_path):
+    (tmp_path / "short.txt").write_text(TEXT[:256])
+    printed = run("quality.agreement", "--steps 8 --context 64", llama, "short.txt")
+    found = {name: float(x) for name, x in re.findall(r"(\w+)=([\d.e+]+)", printed)}
+    assert found["equal_greedy_tokens"] == 8
+    assert found["perplexity"] == pytest.approx(found["transformers_perplexity"], rel=1e-3)
+
+
+def test_compression(run, llama, text, tmp_path):
+    flags = "--ratios 0.75 --steps 2 --context 32 --windows 1 --calibration-tokens 256"
+    run("quality.compression", f"{flags} --out out.json", llama, text, text)
+    rows = rows_of(tmp_path / "out.json")
+    original = rows.pop("original")
+    assert (original["cache_ratio"], original["held_out"]["kl"]) == (1, 0)
+    assert len(rows) == 8  # four conversions, and four distillations
+    for name, row in rows.items():
+        assert 0.5 <= row["cache_ratio"] <= 0.75, name
+        assert all(0 < row[x]["kl"] < math.inf for x in ("held_out", "python")), name
+
+
+def test_head_diversity(run, text, tmp_path):
+    flags = "--out out --steps 2 --layers 1 --head-dim 8 --models mha lrkv-4"
+    run("quality.head_diversity", flags, text)
+    rows = rows_of(tmp_path / "out/training.json")
+    assert list(rows) == ["mha", "lrkv-4"]
+    assert all(0 < row["val_loss"] < 1.1 * math.log(257) for row in rows.values())
+    assert_drawn(tmp_path / "out/pca/diversity.png")
+
+
+def test_kept_tokens(run, llama, tmp_path):
+    flags = "--out . --policies full streaming --budgets 16 --max-new-tokens 24"
+    run("quality.kept_tokens", flags, llama)
+    full, streaming = rows_of(tmp_path / "retention.json")["runs"]
+    question, _ = next(sums.problems("test"))
+    assert "".join(token for token, _, _ in full["tokens"]).startswith(question)
+    assert all(share == 1 for _, _, share in full["tokens"])
+    statuses = "".join(status[0] for _, status, _ in streaming["tokens"])
+    assert re.fullmatch("s{4}e+r{11,12}", statuses)  # sinks, evicted tokens, recent tokens
+    assert_drawn(tmp_path / "retention.png")
+
+
+def test_needle(run, llama, tmp_path):
+    run("quality.needle", "--out . --lengths 448 --budget 64 --samples 1", llama)
+    # A model with random weights cannot copy the needle's digits.
+    names = ("full", "streaming", "h2o", "snapkv", "rkv")
+    assert rows_of(tmp_path / "needle.json") == {name: {"448": 0} for name in names}
+    assert_drawn(tmp_path / "needle.png")
+
+
+def test_recall_training(run, tmp_path):
+    flags = "--out . --steps 2 --variants mla --layers 1 --lengths 16 --samples 2"
+    run("quality.recall_training", flags)
+    rows = rows_of(tmp_path / "recall.json")
+    assert list(rows) == [f"mla {task}" for task in TASKS]
+    for row in rows.values():
+        assert row["val_loss"] == pytest.approx(math.log(257), rel=0.2)
+        assert 0 <= row["accuracy"]["16"] < 0.5
+    assert_drawn(tmp_path / "recall.png")
+
+
+def test_retention_kl(run, llama, tmp_path):
+    rows = (
+        {"question": f"{n} + {n}?", "answer": f"Adding {n} to itself doubles it.\n#### {2 * n}"}
+        for n in range(10, 22)
+    )
+    (tmp_path / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    flags = "--out out --budget 16 --solutions 2 --traces 12"
+    run("quality.retention_kl", flags, llama, "sums.jsonl", "sums.jsonl")
+    rows = rows_of(tmp_path / "out/results.json")
+    assert -1 <= rows.pop("predictor")["rank_correlation"] <= 1
+    assert len(rows) == 7
+    for name, row in rows.items():
+        assert 0 < row["solution"]["kl"] < math.inf, name
+        assert row["solution"]["tokens"] == 2 * len("Adding 10 to itself doubles it.\n#### 20")
+        assert row["final_answer"]["tokens"] == 2 * len(" 20")

@@ -1,0 +1,105 @@
+"""The benchmarks of latency, throughput and memory, at tiny sizes. No speed is asserted."""
+
+import json
+import re
+
+import pytest
+
+from benchmarks.common.results import Results
+from kvlab.configs import io
+from kvlab.data.recall import TASKS
+from kvlab.errors import KvlabError
+from kvlab.offload.policies import POLICIES
+from tests.benchmarks.support import MARKS, assert_drawn, assert_positive, rows_of
+from tests.support import trainable_config
+
+pytestmark = MARKS
+
+
+def test_against_transformers(run, llama, tmp_path):
+    flags = "--out . --batches 2 --contexts 64 --prefill-tokens 32 --train-tokens 16"
+    run("speed.against_transformers", flags, llama)
+    rows = rows_of(tmp_path / "against_transformers.json")
+    names = ["Decode, batch 2, context 64", "Prefill of 32 tokens", "Training step"]
+    decode, prefill, training = (rows[name] for name in names)
+    for row in (decode, prefill, training):
+        assert_positive(row["seconds"], ["kvlab", "transformers"])
+    assert decode["logit_gap"] < 1e-3
+    assert prefill["difference"] < 1e-4
+    assert_drawn(tmp_path / "against_transformers.png")
+
+
+def test_corpus_memory(run, tmp_path):
+    io.write_config(trainable_config(), tmp_path / "small.yaml")
+    flags = "--preset small.yaml --steps 2 --megabytes 1 2 --formats jsonl"
+    printed = run("speed.corpus_memory", flags)
+    found = re.match(r"corpus.jsonl: peak (\d+) MB for a corpus of 1 MB, (\d+) MB for 2 ", printed)
+    assert all(100 < int(megabytes) < 20_000 for megabytes in found.groups())
+
+
+def test_decode_speed(run, llama):
+    flags = "--batches 1 --prompt-tokens 16 --steps 4 --repeats 1"
+    _, line = run("speed.decode_speed", flags, llama).splitlines()
+    batch, kvlab_speed, peer_speed, ratio = map(float, line.split()[:4])
+    assert batch == 1
+    assert ratio == pytest.approx(kvlab_speed / peer_speed, rel=0.05, abs=0.01)
+
+
+def test_expert_cache(run, mixtral, tmp_path):
+    for name, row in {"wmt": {"translation": {"en": "N"}}, "xsum": {"document": "N"}}.items():
+        lines = (json.dumps(row).replace("N", f"No. {n}") + "\n" for n in range(8))
+        (tmp_path / f"{name}.jsonl").write_text("".join(lines))
+    flags = "--translation wmt.jsonl --summarisation xsum.jsonl --out out"
+    run("speed.expert_cache", f"{flags} --train-prompts 4 --test-prompts 4 --new-tokens 4", mixtral)
+    rows = rows_of(tmp_path / "out/results.json")
+    for task in ("translation", "summarisation"):
+        assert all(0 <= recall <= 1 for recall in rows[f"{task} recall"])
+        seconds = {name: x["modelled_seconds"] for name, x in rows[f"{task} 3 4"].items()}
+        assert_positive(seconds, POLICIES)
+        assert seconds["perfect"] < seconds["lru"]
+    measured = rows_of(tmp_path / "out/measured.json")["measured"]
+    seconds = {name: x["seconds"] for name, x in measured.items()}
+    assert_positive(seconds, {"resident", *POLICIES} - {"perfect"})
+    assert_drawn(tmp_path / "out/experts.png")
+
+
+def test_load_memory(run, llama):
+    label, ratio = run("speed.load_memory", "--dtypes float32", llama).rsplit(": ", 1)
+    assert label == f"{llama} float32"
+    assert float(ratio) > 1
+
+
+def test_long_context(run, tmp_path):
+    recall = Results(tmp_path / "recall.json", {})
+    for name in (f"{variant} {task}" for variant in ("mla", "gdn-h") for task in TASKS):
+        recall.get(name, lambda: {"accuracy": {256: 0.5}})
+    flags = "--contexts 64 --mha-context 64 --hybrids gdn-h --width 48 --mlp-width 32"
+    run("speed.long_context", f"--out . --recall recall.json {flags}")
+    rows = rows_of(tmp_path / "long_context.json")
+    assert_positive(rows["64"]["seconds"], ["mla", "gdn-h", "gdn-h at equal memory"])
+    assert_positive(
+        rows["against MHA"]["seconds"], ["mla", "lrkv, factored", "lrkv, rebuilt", "mha"]
+    )
+    single, batched = (rows["64"]["floors"][x] for x in ("gdn-h", "gdn-h at equal memory"))
+    assert batched["arithmetic_floor"] == pytest.approx(4 * single["arithmetic_floor"])
+    assert_drawn(tmp_path / "long_context.png")
+
+
+def test_policy_speed(run, llama, tmp_path):
+    flags = "--out . --batch 2 --context 128 --budget 64"
+    printed = run("speed.policy_speed", flags, llama)
+    row = rows_of(tmp_path / "policy_speed.json")["Batch 2"]
+    assert_positive(row["seconds"], ["streaming", "h2o", "snapkv", "rkv", "dynts", "full"])
+    assert max(row["floors"], key=lambda name: row["floors"][name]["memory_floor"]) == "full"
+    assert_drawn(tmp_path / "policy_speed.png")
+    assert run("speed.policy_speed", flags, llama) == printed  # it resumes, and times nothing again
+    with pytest.raises(KvlabError, match="budget is 64 there and 96 here"):
+        run("speed.policy_speed", f"{flags} --budget 96", llama)
+
+
+def test_preset_sizes(run):
+    printed = run("speed.preset_sizes", "--presets tiny")
+    shares = dict(re.findall(r"\| `([\w-]+)` \| [\d.]+M \(([\d.]+)%\) \|", printed))
+    assert len(shares) == 9
+    # The preset has four heads, and GQA has two KV heads.
+    assert [shares[x] for x in ("mha", "gqa", "mqa", "kda")] == ["100.0", "50.0", "25.0", "0.0"]
