@@ -97,7 +97,8 @@ def shortened(words):
     limits = {"--steps": "4", "--seeds": "1", "--samples": "1", "--lengths": "256"}
     words = [limits.get(flag, word) for flag, word in zip(["", *words], words, strict=False)]
     if words[1] == "compare" or words[1:3] == ["train", "tiny"]:
-        words += ["--steps", "4", "--set", "num_layers=1", "--set", "train.val_tokens=256"]
+        words += ["--steps", "4"] * ("--steps" not in words)
+        words += ["--set", "num_layers=1", "--set", "train.val_tokens=256"]
         words += ["--variants", "mha"] * ("--variants" not in words and words[1] == "compare")
         words += ["--data", "corpus/"] * ("--data" not in words)
     return words[1:]
