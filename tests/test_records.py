@@ -2,6 +2,9 @@
 
 import csv
 import json
+import logging
+import sys
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -26,13 +29,22 @@ def texts(path, content=None):
         ('1|"Open\n2|a disk of 5"\n', 3),
         ('1|"Open\n\n2|between\n3|a disk of 5"\n4|after\n', 5),
         ('"1|one\n2"|two\n', 3),
+        ('"Who said hi?| Bob\nHow long is 5"| 3\n', 3),
+        ('1|"a b\n2| c d\n3|e f"', 4),
+        ('1|"a b\n2|c d|\n3|e f"', 4),
+        ('1|"He said ""x""\n2|c d"\n', 3),
     ],
 )
 @pytest.mark.parametrize("delimiter", "\t,;")
-def test_stray_quotes_in_two_rows_are_refused(tmp_path, delimiter, rows, last):
+def test_rows_that_stray_quotes_join_are_named(tmp_path, caplog, delimiter, rows, last):
     path = tmp_path / ("a.tsv" if delimiter == "\t" else "a.csv")
-    with pytest.raises(kvlab.KvlabError, match=f"lines 2 to {last}: .*quotation marks join"):
-        texts(path, f"id|text\n{rows}".replace("|", delimiter))
+    texts(path, f"id|text\n{rows}".replace("|", delimiter))
+    assert f"lines 2 to {last}: quotation marks join" in caplog.text
+
+
+def test_later_joined_rows_are_named_too(tmp_path, caplog):
+    texts(tmp_path / "a.csv", "id,text\n" + '1,"a\n2,b"\n' * 3)
+    assert caplog.messages[1].endswith("the lines that start at 4, 6.")
 
 
 def test_an_unclosed_quote_names_the_line_where_it_opens(tmp_path):
@@ -55,8 +67,10 @@ def test_a_cell_that_may_be_two_rows_gives_a_warning(tmp_path, caplog, content, 
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        ('id,text\n1,"Hello\nworld, again"\n', ["Hello\nworld, again"]),
-        ('id,text\n1,"say(""a"")\nf(a,b)"\n', ['say("a")\nf(a,b)']),
+        ('id,text\n1,"Hello, you\nworld"\n', ["Hello, you\nworld"]),
+        ('id,text\n1, "Add 1 and 2"\n2, "a, b" \n', ["Add 1 and 2", "a, b"]),
+        ('id, text,n\n1, "a, b", "3"\n', ["a, b"]),
+        ('id, text\n1, "a\n b"\n2, "Hi" she said\n', ["a\n b", ' "Hi" she said']),
         ('id, text\n1, a\n2, "b, c"\n', ["a", "b, c"]),
         ("id,text\n1, a\n", [" a"]),
         ('id\ttext\n1\ta 5" disk\n2\ta 3" disk\n', ['a 5" disk', 'a 3" disk']),
@@ -72,23 +86,34 @@ def test_quotes_that_are_not_in_doubt_are_read_quietly(tmp_path, caplog, content
     st.lists(st.sampled_from(["a", "b c", '"a', 'a"', '"', 'a"b']), min_size=2, max_size=6),
     st.sampled_from("\t,"),
 )
-def test_rows_typed_without_quoting_are_never_joined(tmp_path_factory, cells, delimiter):
+def test_rows_typed_without_quoting_are_never_joined_silently(tmp_path_factory, cells, delimiter):
     rows = "".join(f"{n}{delimiter}{cell}\n" for n, cell in enumerate(cells))
     try:
-        found = texts(tmp_path_factory.getbasetemp() / "a.csv", f"id{delimiter}text\n{rows}")
+        with mock.patch.object(logging.getLogger("kvlab"), "warning") as warning:
+            found = texts(tmp_path_factory.getbasetemp() / "a.csv", f"id{delimiter}text\n{rows}")
     except kvlab.KvlabError:
         assert any(cell.startswith('"') for cell in cells)
     else:
-        assert found == cells
+        assert warning.called == (found != cells)
 
 
 @quick
-@given(st.lists(st.lists(st.sampled_from(["a", ", ", '"', "\n", " "])), min_size=1, max_size=4))
-def test_prose_that_the_csv_module_wrote_is_read_back(tmp_path_factory, pieces):
+@given(
+    st.lists(st.lists(st.sampled_from([*'a,"\n\t ', ', "', '" ,'])), min_size=1, max_size=4),
+    st.sampled_from("\t,"),
+)
+def test_whatever_the_csv_module_wrote_is_read_back(tmp_path_factory, pieces, delimiter):
     cells, path = ["".join(x) for x in pieces], tmp_path_factory.getbasetemp() / "a.csv"
     with path.open("w", newline="") as file:
-        csv.writer(file).writerows([("id", "text"), *enumerate(cells)])
+        rows = [(x, n, x) for n, x in enumerate(cells)]
+        csv.writer(file, delimiter=delimiter).writerows([("copy", "id", "text"), *rows])
     assert texts(path) == cells
+
+
+def test_an_oversized_wrapper_is_told_to_keep_only_its_list(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.modules["kvlab.io.records.json_rows"], "LONGEST_LINE", 100)
+    with pytest.raises(kvlab.KvlabError, match="save only the list"):
+        texts(tmp_path / "a.json", json.dumps({"data": [{"text": "a"}] * 20}, indent=2))
 
 
 JSON = st.recursive(
@@ -106,7 +131,7 @@ def test_json_reads_the_same_wherever_blocks_end(tmp_path_factory, values, inden
         "\n".join(json.dumps(x, indent=indent) for x in ([records] if array else records))
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text_files, "_BLOCK_BYTES", block)
+        patch.setattr(text_files, "_BLOCK_CHARACTERS", block)
         assert [row for _, row in read_rows(path, ["text"])] == records
 
 

@@ -10,6 +10,7 @@ import pytest
 import kvlab
 from kvlab.cli.groups import Prompts
 from kvlab.configs.training import DataConfig
+from kvlab.data import token_format_1
 from kvlab.data.problems import read_problems, read_responses
 from kvlab.data.sources import find_source
 from kvlab.io import text_files
@@ -88,21 +89,17 @@ def test_a_config(tmp_path, encoding):
 def test_the_first_accent_may_stand_anywhere_in_a_later_block(
     tmp_path, monkeypatch, encoding, before
 ):
-    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 8)
+    monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", 8)
     text = "a" * before + "€ and é\n"
     (tmp_path / "a.txt").write_text(text, encoding)
     assert text_files.read_text(tmp_path / "a.txt") == text
 
 
-def test_blocks_are_cut_by_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 8)
+def test_format_1_cuts_blocks_by_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr(token_format_1, "_BLOCK_BYTES", 8)
     (tmp_path / "a.txt").write_bytes("éé\r\nab|cdefgh\r\nijklmn€o".encode())
-    assert list(text_files.read_blocks(tmp_path / "a.txt")) == [
-        "éé\nab",
-        "|cdefgh",
-        "\nijklmn€",
-        "o",
-    ]
+    blocks = text_files.read_pieces(tmp_path / "a.txt", token_format_1._blocks)
+    assert list(blocks) == ["éé\nab", "|cdefgh", "\nijklmn€", "o"]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +107,7 @@ def test_blocks_are_cut_by_bytes(tmp_path, monkeypatch):
     [
         (b"text\n\xcf\xf0\xe8\xe2\xe5\xf2", "line 2: not UTF-8"),
         ("text\né\n".encode("cp1252") + "é".encode(), "line 2: not UTF-8"),
-        (b"Title\ntext,Text\na,b", "line 2: two fields are named 'text'"),
+        (b"Title\ntext,Text\na,b", "line 3: two fields are named 'text'"),
         (b"Title\ntext,id\na,1\nb,c,2", "line 4: the row and the header differ"),
         (b'text\n"open', "line 2: unexpected end"),
         (b"body;id\na;1", r"no field 'text' among \['body', 'id'\]"),

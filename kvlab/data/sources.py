@@ -1,4 +1,4 @@
-"""The documents that `--data` names, as a stream of pieces of bounded size."""
+"""Finds the documents that `--data` names, and streams them in pieces of bounded size."""
 
 import glob
 import itertools
@@ -25,21 +25,24 @@ _NOT_LIBRARY_CODE = {
 }
 
 Locations = str | Path | Sequence[str | Path]  # what one `--data` names, or several
-Document = Iterable[str]  # its pieces; only a large text file has more than one
+Document = Iterable[str]  # pieces of text; only a large text file has more than one
 
 
 @dataclass(frozen=True)
 class Source:
+    """A named corpus, which can be read any number of times."""
+
     name: str
-    files: list[Path]  # while these are unchanged, so is the text
+    files: list[Path]  # the text changes only if one of these does
     read: Callable[[], Iterable[Document]]
+    text_field: str | None = None  # set only if `files` are the user's own text and record files
 
     def check(self) -> None:
         """Reads the first document, so that a wrong field or a blank file fails before any work."""
         next(self.documents())
 
     def documents(self) -> Iterator[Document]:
-        """A text file is one document, and so is each record. Blank ones are dropped."""
+        """Yields the documents that are not blank. A text file is one, and so is each record."""
         empty = True
         for pieces in map(iter, self.read()):
             start, blank = [], 0
@@ -72,6 +75,7 @@ def find_source(data: Locations | None, config: DataConfig) -> Source:
         ", ".join(source.name for source in sources),
         [path for source in sources for path in source.files],
         lambda: itertools.chain.from_iterable(source.read() for source in sources),
+        config.text_field if all(source.text_field for source in sources) else None,
     )
 
 
@@ -97,7 +101,9 @@ def _find_one(data: str | Path, config: DataConfig) -> Source:
         texts = lambda: ([text] for text in tfds.read_texts(folder, config))  # noqa: E731
         return Source(data, sorted(folder.iterdir()), texts)
     files = _files(data)
-    return Source(str(data), files, lambda: _read_files(files, config.text_field))
+    return Source(
+        str(data), files, lambda: _read_files(files, config.text_field), config.text_field
+    )
 
 
 def _read_files(files: list[Path], text_field: str) -> Iterator[Document]:
@@ -105,17 +111,7 @@ def _read_files(files: list[Path], text_field: str) -> Iterator[Document]:
         if holds_records(path):
             yield from ([text] for text in read_field(path, text_field, tfds.text_field_advice()))
         else:
-            yield _cut_between_words(read_blocks(path))
-
-
-def _cut_between_words(blocks: Iterator[str]) -> Iterator[str]:
-    """Moves each cut back to the start of some whitespace, where tokenizers cut too."""
-    held = next(blocks, "")
-    for block in blocks:
-        whole = held[: max(held.rfind(" "), held.rfind("\n"), 0)].rstrip() or held
-        yield whole
-        held = held[len(whole) :] + block
-    yield held
+            yield read_blocks(path)
 
 
 def _files(data: str | Path) -> list[Path]:

@@ -28,7 +28,10 @@ from kvlab.io.files import cache_folder, local_path, read_json, read_versioned, 
 from kvlab.report.progress import progress_bar
 
 FORMAT_VERSION = 2
-_FORMAT_1_FAULT = "a doubled BOS or EOS token, or a stray token where a large file was cut"
+_FORMAT_1_FAULT = (
+    "a doubled BOS or EOS token, a stray token where a large file was cut, or the spaces typed "
+    "around CSV cells"
+)
 _SPLITS = ("train", "validation")
 _FILES = [f"{split}.{kind}" for split in _SPLITS for kind in ("tokens", "ends")]
 _LARGE_BYTES = 50 << 20
@@ -81,7 +84,7 @@ def _bring_up_to_date(source: Source, tokenizer: Tokenizer, share: float, folder
         _tokenise(source, tokenizer, share, folder, FORMAT_VERSION)
         return
     earlier, aside = _description(folder), _format_1_folder(folder)
-    if not token_format_1.may_differ(source.documents(), tokenizer):
+    if not token_format_1.may_differ(source, tokenizer):
         write_versioned(folder / "corpus.json", earlier, FORMAT_VERSION)
         return
     shutil.rmtree(aside, ignore_errors=True)
@@ -102,7 +105,7 @@ def _as_begun(
 ) -> TokenFiles | None:
     """Returns format 1's tokens, if they are the ones that a run began on."""
     if not _is_whole(aside := _format_1_folder(folder), 1):
-        if not token_format_1.may_differ(source.documents(), tokenizer):
+        if not token_format_1.may_differ(source, tokenizer):
             return None
         _tokenise(source, tokenizer, share, aside, version=1)
     if not (files := _mapped(aside)).fingerprint.startswith(data_hash):
@@ -173,6 +176,7 @@ def _tokenise(
     """Holds out whole documents, evenly spread. Of too few, it holds out each one's end."""
     if large := sum(path.stat().st_size for path in source.files) > _LARGE_BYTES:
         logging.getLogger("kvlab").warning("Tokenising %s into %s, once.", source.name, folder)
+    source = token_format_1.as_read(source) if version == 1 else source
     period, largest = round(1 / share), 0
     few = sum(1 for _ in itertools.islice(source.documents(), period)) < period
     dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"

@@ -15,7 +15,7 @@ from kvlab.errors import KvlabError
 LONGEST_LINE = 2**25  # characters in a line or a record; plain text that is streamed has no limit
 LONGEST_TEXT = 2**27  # characters in a file that is read whole, such as a tokenizer.json
 
-_BLOCK_BYTES = 1 << 20
+_BLOCK_CHARACTERS = 1 << 20
 _GZIP = b"\x1f\x8b"
 # UTF-32 comes first because its mark starts with UTF-16's.
 _MARKED_ENCODINGS = {
@@ -43,7 +43,7 @@ def read_text(path: Path, limit: int = LONGEST_TEXT) -> str:
 
 def read_lines(path: Path) -> Iterator[str]:
     """Yields the lines with their ends. Only \\n and \\r end a line."""
-    lines = _read(path, lambda file: iter(lambda: file.readline(LONGEST_LINE + 2), ""))
+    lines = read_pieces(path, lambda file: iter(lambda: file.readline(LONGEST_LINE + 2), ""))
     for number, line in enumerate(lines, start=1):
         if len(line) - line.endswith("\n") > LONGEST_LINE:
             raise too_long(path, number)
@@ -52,42 +52,24 @@ def read_lines(path: Path) -> Iterator[str]:
 
 def read_blocks(path: Path) -> Iterator[str]:
     """Yields the text in pieces of bounded size. Lines end in \\n."""
-    return _read(path, _blocks)
+    return read_pieces(path, lambda file: iter(lambda: file.read(_BLOCK_CHARACTERS), ""))
 
 
-def too_long(path: Path, line: int) -> KvlabError:
+def too_long(path: Path, line: int, remedy: str = "Split it.") -> KvlabError:
+    """Returns the error for a line or record that is longer than `LONGEST_LINE`."""
     return KvlabError(
         f"{path}, line {line}: a line or record is past the limit of {LONGEST_LINE:,} characters. "
-        "Split it."
+        + remedy
     )
 
 
 def is_unicode(text: str) -> bool:
-    """False for lone surrogates, which JSON escapes and command lines can carry."""
+    """Returns False if the text has lone surrogates, as JSON escapes and command lines can."""
     return text.isascii() or not _NOT_UNICODE.search(text)
 
 
-def _blocks(file: io.TextIOWrapper) -> Iterator[str]:
-    """Cuts at multiples of a size in bytes, not in characters.
-
-    Some tokenizers' output depends on the cuts, and a run resumes only on the same tokens.
-    """
-    file.reconfigure(newline="")
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    mark = len("".encode(file.encoding))
-    left = -mark
-    while True:
-        parts, left = [], left + _BLOCK_BYTES
-        while left > 0 and (part := file.read(max(left // 4, 1))):  # up to 4 bytes a character
-            parts.append(part)
-            left -= len(part.encode(file.encoding, "surrogateescape")) - mark
-        if block := newlines.decode("".join(parts), final=not parts):
-            yield block
-        if not parts:
-            return
-
-
-def _read(path: Path, split: Callable[[io.TextIOWrapper], Iterator[str]]) -> Iterator[str]:
+def read_pieces(path: Path, split: Callable[[io.TextIOWrapper], Iterator[str]]) -> Iterator[str]:
+    """Opens a text file, gzipped or not, and yields the pieces that `split` reads from it."""
     try:
         with _open_bytes(path) as stored:
             file = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == _GZIP else stored
@@ -101,14 +83,14 @@ def _read(path: Path, split: Callable[[io.TextIOWrapper], Iterator[str]]) -> Ite
 
 
 def _open_bytes(path: Path) -> Any:
-    """A bucket's file objects cannot peek. Only small files of ours are read from there."""
+    """Opens a binary file that can peek. A bucket's cannot, and is small, so it is read whole."""
     if isinstance(path, Path):
         return path.open("rb")
     return io.BufferedReader(io.BytesIO(path.read_bytes()))
 
 
 def _checked(pieces: Iterator[str], path: Path, encoding: str | None) -> Iterator[str]:
-    """Refuses what is not text in one encoding.
+    """Yields the pieces, and refuses a file that is not text in a single encoding.
 
     Without a byte-order mark, the first piece that is not ASCII chooses between UTF-8 and
     Windows-1252. Looking for that piece beforehand would read a large ASCII corpus twice.

@@ -48,7 +48,7 @@ def test_a_truncated_token_file_is_made_again(data):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_blocks_split_no_word_character_or_line_ending(tmp_path, monkeypatch, encoding):
-    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 37)
+    monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", 37)
     write_word_tokenizer(tmp_path, ["<end>", "naïve", "€uro"])
     (tmp_path / "text.txt").write_bytes(("naïve €uro\r\n" * 100).encode(encoding))
     corpus = load_corpus(tmp_path / "text.txt", CONFIG, load_tokenizer(tmp_path))
@@ -67,7 +67,7 @@ def test_ids_past_16_bits_survive(tmp_path):
 
 @pytest.mark.parametrize("name", ["one.txt", "many.jsonl"])
 def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", 1 << 16)
     peaks = []
     for copies in (100, 1000):
         (tmp_path / name).write_text((json.dumps({"text": TEXT}) + "\n") * copies)
@@ -98,9 +98,9 @@ def first_document(files):
     return files.train.tokens[: files.train.ends[0]].tolist()
 
 
-def cache_in_format_1(tmp_path, tokenizer):
+def cache_in_format_1(tmp_path, tokenizer, name="data.jsonl"):
     """Returns the fingerprint. The folder's name is worked out as format 1 did."""
-    path, data = tmp_path / "data.jsonl", CONFIG.data
+    path, data = tmp_path / name, CONFIG.data
     settings = [1, tokenizer.to_dict(), data.text_field, data.split, data.val_share]
     status = repr((path.resolve(), path.stat().st_size, path.stat().st_mtime_ns))
     key = hashlib.sha256((json.dumps(settings) + status).encode()).hexdigest()[:24]
@@ -154,6 +154,18 @@ def test_a_run_begun_on_doubled_tokens_keeps_them_with_a_warning(tmp_path, caplo
     assert first_document(open_files(tmp_path, tokenizer, data_hash)) == [BOS, BOS, ok, EOS, EOS]
     assert "keeps those tokens" in caplog.text
     assert first_document(open_files(tmp_path, tokenizer, "another run")) == [BOS, ok, EOS]
+
+
+@pytest.mark.parametrize("cached", [True, False])
+def test_a_run_begun_on_a_padded_csv_file_keeps_its_spaces(tmp_path, cached):
+    (tmp_path / "a.csv").write_text("id, text\n" + "0, hi\n" * 200)
+    tokenizer, source = load_tokenizer("bytes"), find_source(tmp_path / "a.csv", CONFIG.data)
+    data_hash = cache_in_format_1(tmp_path, tokenizer, "a.csv")[:16]
+    if not cached:
+        shutil.rmtree(cache_folder() / "tokens")
+    for begun_on, text in [(data_hash, b" hi"), (None, b"hi")]:
+        files = token_files.open_token_files(source, tokenizer, CONFIG.data, begun_on)
+        assert first_document(files) == [*text, 256]
 
 
 def test_fit_resumes_a_run_begun_on_doubled_tokens(tmp_path, monkeypatch, caplog):

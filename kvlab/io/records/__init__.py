@@ -1,4 +1,4 @@
-"""The one reader of users' tables: JSONL, JSON, CSV, TSV and Parquet."""
+"""Reads records from users' JSONL, JSON, CSV, TSV and Parquet files."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -6,8 +6,9 @@ from typing import Any
 
 from kvlab.errors import KvlabError, import_extra
 from kvlab.io.records.csv_rows import csv_rows, delimiter_of
-from kvlab.io.records.fields import Rows, check_distinct
+from kvlab.io.records.fields import Rows, as_record
 from kvlab.io.records.fields import field_name as field_name
+from kvlab.io.records.fields import is_repeated as is_repeated
 from kvlab.io.records.json_rows import DEEPEST as DEEPEST
 from kvlab.io.records.json_rows import json_rows
 from kvlab.io.records.json_rows import parse_json as parse_json
@@ -17,41 +18,59 @@ _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
 def holds_records(path: Path) -> bool:
+    """Returns whether a file's extension marks it as records rather than plain text."""
     return _kind(path) in (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 
-def read_field(path: Path, field: str, remedy: str) -> Iterator[str]:
-    for place, row in _rows(path, [field_name(field)]):
-        spellings = [key for key in row if field_name(key) == field_name(field)]
-        key = spellings[0] if len(spellings) == 1 else field
-        if key not in row:
+def is_delimited(path: Path) -> bool:
+    """Returns whether a file's extension marks it as CSV or TSV."""
+    return _kind(path) in _DELIMITERS
+
+
+def read_field(path: Path, field: str, remedy: str, keep_padding: bool = False) -> Iterator[str]:
+    """Yields one text field of every record.
+
+    Args:
+        remedy: Ends the message for a record that lacks the field.
+        keep_padding: Keeps the spaces that were typed after a CSV file's delimiters.
+    """
+    name = field_name(field)
+    for place, row in _rows(path, [name], keep_padding):
+        if not (spellings := [key for key in row if field_name(key) == name]):
             raise KvlabError(
                 f"{path}, {place}: no field {field!r} among {list(row)!s:.400}. {remedy}"
             )
-        if not isinstance(text := row[key], str) or not is_unicode(text):
-            raise KvlabError(f"{path}, {place}: {key!r} must be text, but is {text!r:.60}.")
+        # JSON's keys are case-sensitive, so there the exact spelling decides between two.
+        keys = [field] if field in row and not is_delimited(path) else spellings
+        if len(keys) > 1 or is_repeated(row, keys[0]):
+            raise KvlabError(f"{path}, {place}: two fields are named {name!r}. Rename one.")
+        if not isinstance(text := row[keys[0]], str) or not is_unicode(text):
+            raise KvlabError(f"{path}, {place}: {keys[0]!r} must be text, but is {text!r:.60}.")
         yield text
 
 
 def read_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Under each field's `field_name`. The header is the first line with one of `wanted`."""
+    """Yields each record's place in the file, and its values by `field_name`.
+
+    The `wanted` names identify a table's header. The caller checks the fields that it uses with
+    `is_repeated`.
+    """
     for place, row in _rows(path, wanted):
-        check_distinct(row, wanted, f"{path}, {place}")
-        yield place, {field_name(key): value for key, value in row.items()}
+        yield place, as_record((field_name(key), value) for key, value in row.items())
 
 
 def has_semicolons(path: Path, wanted: Collection[str]) -> bool:
-    """As spreadsheets save a table where the comma is the decimal mark."""
-    return _kind(path) in _DELIMITERS and delimiter_of(path, wanted) == ";"
+    """Returns whether semicolons delimit a table, as they do in locales with a decimal comma."""
+    return is_delimited(path) and delimiter_of(path, wanted) == ";"
 
 
 def _kind(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _rows(path: Path, wanted: Collection[str]) -> Rows:
-    if _kind(path) in _DELIMITERS:
-        rows = csv_rows(path, wanted, _DELIMITERS[_kind(path)])
+def _rows(path: Path, wanted: Collection[str], keep_padding: bool = False) -> Rows:
+    if is_delimited(path):
+        rows = csv_rows(path, wanted, _DELIMITERS[_kind(path)], keep_padding)
     else:
         rows = _parquet_rows(path) if _kind(path) == ".parquet" else json_rows(path, wanted)
     for place, row in rows:

@@ -1,14 +1,15 @@
 """Reads CSV and TSV tables as spreadsheets save them and as people type them."""
 
 import csv
+import functools
 import itertools
 import logging
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from kvlab.errors import KvlabError
-from kvlab.io.records.fields import Rows, check_distinct, field_name
+from kvlab.io.records.fields import Rows, as_record, field_name
 from kvlab.io.text_files import LONGEST_LINE, read_lines, too_long
 
 _LONGEST_TITLE = 20  # lines above a header
@@ -16,42 +17,79 @@ _MOST_LINES = 250_000  # in one record
 _LONGEST_HEADER = 1 << 16  # characters of a line in which to look for the header's names
 
 
-def csv_rows(path: Path, wanted: Collection[str], usual: str) -> Rows:
-    """Yields each row under the header's names. The delimiter is `usual` unless another fits."""
+def csv_rows(path: Path, wanted: Collection[str], usual: str, keep_padding: bool = False) -> Rows:
+    """Yields each row as a dict by the header's names.
+
+    Args:
+        wanted: Field names by which to recognise the header.
+        usual: The delimiter, unless another splits the header better.
+        keep_padding: Keeps the spaces that were typed after delimiters.
+    """
     lines = read_lines(path)
     top = list(itertools.islice(lines, _LONGEST_TITLE + 1))
     skipped, delimiter = _find_header(top, wanted, usual)
-    header_line = "".join(top[skipped : skipped + 1])
-    per_row = header_line.count(delimiter)
-    spaced = 0 < per_row == header_line.count(f"{delimiter} ")  # typed as "id, text"
-    records = _records(path, itertools.chain(top[skipped:], lines), delimiter, spaced, skipped)
+    unpad = str if keep_padding else _padding_remover("".join(top[skipped:][:1]), delimiter)
+    records = _records(path, itertools.chain(top[skipped:], lines), delimiter, unpad, skipped)
     _, header, _ = next(records, (0, [], []))
-    check_distinct(header, wanted, f"{path}, line {skipped + 1}")
-    quotes = _StrayQuotes(path, delimiter, spaced, per_row)
     while header and not header[-1].strip():
         header.pop()
+    warn, doubtful = logging.getLogger("kvlab").warning, list[int]()
     for line, row, row_lines in records:
-        if not "".join(row).strip() or row[: len(header)] == header:  # of joined files
+        if not "".join(row).strip() or row[: len(header)] == header:  # as in concatenated files
             continue
         if len(row) < len(header) or "".join(row[len(header) :]).strip():
             raise KvlabError(
                 f"{path}, line {line}: the row and the header differ in length. Check its quotes."
             )
-        quotes.check(line, row, row_lines)
-        yield f"line {line}", dict(zip(header, row, strict=False))
+        if _may_be_several_rows(row_lines, delimiter, len(header)):
+            if not doubtful:
+                warn(
+                    f"{path}, lines {line} to {line + len(row_lines) - 1}: quotation marks join "
+                    "these lines into one row. If they are separate rows, double each stray "
+                    "mark, and put its cell in quotes."
+                )
+            doubtful.append(line)
+        yield f"line {line}", as_record(zip(header, row, strict=False))
+    if more := doubtful[1:]:
+        starts = ", ".join(map(str, more[:10])) + ", ..." * (len(more) > 10)
+        warn(f"{path}: quotation marks also join the lines that start at {starts}.")
 
 
 def delimiter_of(path: Path, wanted: Collection[str]) -> str:
+    """Returns the delimiter of a table's header."""
     return _find_header(itertools.islice(read_lines(path), _LONGEST_TITLE + 1), wanted, ",")[1]
 
 
+def _may_be_several_rows(lines: list[str], delimiter: str, columns: int) -> bool:
+    """Returns whether a record's first and last lines each have enough cells to be a row.
+
+    A stray quote in each of two rows gives such a record. So can a valid cell with line breaks,
+    and nothing in the file tells the two apart.
+    """
+    return len(lines) > 1 and all(x.count(delimiter) >= columns - 1 for x in (lines[0], lines[-1]))
+
+
+def _padding_remover(header: str, delimiter: str) -> Callable[[str], str]:
+    """Returns a function that removes the spaces typed around a line's cells.
+
+    No CSV writer puts spaces around a quoted cell, so those always go. Spaces before another cell
+    may be its indentation, and go only if the header is typed as "id, text" too.
+    """
+    is_padded = 0 < header.count(delimiter) == header.count(f"{delimiter} ")
+    mark, opened = re.escape(delimiter), r'"[^"]*+(?:""[^"]*+)*+'
+    closed = rf' *+({opened}") *+(?={mark}|$)'
+    others = rf' *+({opened}\Z)| ++(?!")' if is_padded else rf"({opened}\Z)"
+    remove = functools.partial(re.compile(rf"(?<![^{mark}])(?:{closed}|{others})").sub, r"\1\2")
+    return lambda line: remove(line) if is_padded or ' "' in line or '" ' in line else line
+
+
 def _records(
-    path: Path, lines: Iterable[str], delimiter: str, spaced: bool, skipped: int
+    path: Path, lines: Iterable[str], delimiter: str, unpad: Callable[[str], str], skipped: int
 ) -> Iterator[tuple[int, list[str], list[str]]]:
     """Yields each record's first line number, its cells, and the lines that it was read from."""
     first, size, held = skipped + 1, 0, list[str]()
 
-    def noted() -> Iterator[str]:
+    def tracked_lines() -> Iterator[str]:
         nonlocal size
         for line in lines:
             if (size := size + len(line)) > LONGEST_LINE + 1:
@@ -59,10 +97,11 @@ def _records(
             if len(held) == _MOST_LINES:
                 raise csv.Error(f"the record is past the limit of {_MOST_LINES:,} lines")
             held.append(line)
-            yield line
+            # A record's later lines start inside a quoted cell.
+            yield unpad(line) if len(held) == 1 else unpad(f'"{line}')[1:]
 
     try:
-        for row in csv.reader(noted(), delimiter=delimiter, skipinitialspace=spaced, strict=True):
+        for row in csv.reader(tracked_lines(), delimiter=delimiter, strict=True):
             yield first, row, held
             first, size, held = first + len(held), 0, []
     except csv.Error as error:
@@ -73,58 +112,23 @@ def _records(
         ) from error
 
 
-class _StrayQuotes:
-    """Notices when a stray quote in each of two rows makes one cell of the rows between them.
-
-    The sign is a record of several lines, each of which would be a whole row by itself. A cell
-    with line breaks can look the same, so this only warns if the table has one column, or has
-    shown that its writer quotes cells.
-    """
-
-    def __init__(self, path: Path, delimiter: str, spaced: bool, per_row: int) -> None:
-        self._path, self._delimiter = path, delimiter
-        # In prose a space follows a comma. Between cells it does only if it does in the header.
-        in_prose = delimiter in ",;" and not spaced
-        self._splits = re.compile(re.escape(delimiter) + "(?! )" * in_prose)
-        self._per_row = per_row  # delimiters
-        self._quotes_cells = self._warned = False
-
-    def check(self, line: int, row: list[str], lines: list[str]) -> None:
-        if len(lines) == 1 or not self._look_like_rows(lines):
-            special = (self._delimiter, "\n")
-            self._quotes_cells = self._quotes_cells or any(x in y for x in special for y in row)
-            return
-        if self._warned or any('"' in cell for cell in row if "\n" in cell):  # it was doubled
-            return
-        problem = (
-            f"{self._path}, lines {line} to {line + len(lines) - 1}: these look like separate "
-            "rows, but quotation marks join them into one."
-        )
-        remedy = "If they are stray, double each, and put its cell in quotes."
-        if self._per_row and not self._quotes_cells:
-            raise KvlabError(f"{problem} {remedy} If it is one row, save the table as JSONL.")
-        if self._per_row or not self._quotes_cells:
-            logging.getLogger("kvlab").warning("%s They are read as one. %s", problem, remedy)
-            self._warned = True
-
-    def _look_like_rows(self, lines: list[str]) -> bool:
-        counts = [len(self._splits.findall(line)) for line in lines if line.strip()]
-        return len(counts) > 1 and set(counts) == {self._per_row}
-
-
 def _find_header(lines: Iterable[str], wanted: Collection[str], usual: str) -> tuple[int, str]:
-    """Of the lines that name a wanted field, the first with the most fields, and its delimiter."""
+    """Returns the index and the delimiter of the first line that names the most wanted fields.
+
+    If no line names one, the first line serves, so that a message can list its fields.
+    """
     csv.field_size_limit(2**31 - 1)  # the limit on a record applies instead
-    best, found = (False, 0), (0, usual)
+    best, found = (0, False), (0, usual)
     for number, line in enumerate(lines):
+        counts = {}
         for delimiter in (usual, *",;\t|"):
             start = [line[:_LONGEST_HEADER]]
             cells = next(csv.reader(start, delimiter=delimiter, skipinitialspace=True), [])
             names = [field_name(x) for x in cells if x.strip()]
-            named = any(name in wanted for name in names)
-            # If none does, the first line serves, for a message that lists what it has.
-            if (named or number == 0) and (named, len(names)) > best:
-                best, found = (named, len(names)), (number, delimiter)
-        if best[0] and best[1] > 1:
-            break
+            counts[delimiter] = len(set(names).intersection(wanted)), len(names)
+        delimiter = max(counts, key=counts.__getitem__)
+        named, fields = counts[delimiter]
+        # A title may be one wanted word, so a line of several fields outranks a line of one.
+        if number == 0 or (named and (named, fields > 1) > best):
+            best, found = (named, fields > 1), (number, delimiter)
     return found

@@ -1,21 +1,26 @@
-"""The names of fields, which match in any case and spacing."""
+"""Normalises the names of a record's fields, so that they match in any case and spacing."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from kvlab.errors import KvlabError
-
-Rows = Iterator[tuple[str, Any]]  # each with its place, for messages
+Rows = Iterator[tuple[str, Any]]  # each record follows its place in the file, such as "line 3"
+_REPEATED = "#2"
 
 
 def field_name(name: object) -> str:
-    """Returns the same for `Correct Answer` and `correct_answer`."""
+    """Returns a name in snake case, so that `Correct Answer` becomes `correct_answer`."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
 
 
-def check_distinct(names: Iterable[str], wanted: Collection[str], place: str) -> None:
-    used = [name for name in map(field_name, names) if name in wanted]
-    if len(set(used)) < len(used):
-        twice = max(set(used), key=used.count)
-        raise KvlabError(f"{place}: two fields are named {twice!r}. Rename one.")
+def as_record(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds a dict in which a repeated name gets a suffix, instead of replacing the first."""
+    record: dict[str, Any] = {}
+    for name, value in pairs:
+        record[name + _REPEATED if name in record else name] = value
+    return record
+
+
+def is_repeated(record: Mapping[str, Any], name: str) -> bool:
+    """Returns whether `as_record` met this name more than once."""
+    return name + _REPEATED in record

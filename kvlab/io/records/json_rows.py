@@ -1,6 +1,5 @@
 """Reads JSON records as a stream: JSONL, pretty-printed objects, or an array of any size."""
 
-import collections
 import itertools
 import json
 import re
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kvlab.errors import KvlabError
-from kvlab.io.records.fields import Rows, field_name
+from kvlab.io.records.fields import Rows, as_record, field_name
 from kvlab.io.text_files import LONGEST_LINE, read_blocks, too_long
 
 DEEPEST = 100  # levels of lists and mappings, in JSON and in YAML
@@ -21,7 +20,7 @@ _LONGEST_LITERAL = len("-Infinity")
 
 
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
-    """Parses a whole JSON document, of which `path` and `first_line` give the place."""
+    """Parses a whole JSON document. `path` and `first_line` locate it in error messages."""
     try:
         return _within_depth(json.loads(text))
     except (ValueError, RecursionError) as error:
@@ -31,7 +30,7 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
 
 def json_rows(path: Path, wanted: Collection[str]) -> Rows:
     """Yields each record. A file such as {"data": [...]} gives the records of its one list."""
-    rows = _values(_Stream(path, wanted))
+    rows = _values(_Stream(path))
     first = list(itertools.islice(rows, 1))
     if first and (inner := _wrapped_records(first[0][1], wanted)):
         if second := list(itertools.islice(rows, 1)):
@@ -67,12 +66,12 @@ def _wrapped_records(value: Any, wanted: Collection[str]) -> list[Any] | None:
 
 
 class _Stream:
-    """A cursor in a file's text, which holds little more than the value that it is parsing."""
+    """A cursor in a file's text that buffers little more than the JSON value being parsed."""
 
-    def __init__(self, path: Path, wanted: Collection[str]) -> None:
-        self._path, self._wanted, self._blocks = path, wanted, read_blocks(path)
+    def __init__(self, path: Path) -> None:
+        self._path, self._blocks = path, read_blocks(path)
         self._text, self._at, self.line = "", 0, 1
-        self._decoder = json.JSONDecoder(object_pairs_hook=self._object)
+        self._decoder = json.JSONDecoder(object_pairs_hook=as_record)
 
     def peek(self) -> str:
         """Skips white space, and returns the next character, or "" at the end."""
@@ -104,7 +103,7 @@ class _Stream:
             except (ValueError, RecursionError) as error:
                 raise self.error(_problem(error)) from None
         if end - self._at > LONGEST_LINE:
-            raise too_long(self._path, self.line)
+            raise self._too_long()
         self._move_to(end)
         return value
 
@@ -116,31 +115,27 @@ class _Stream:
         self._at = index
 
     def _read_more(self, whole_line: bool = False) -> bool:
-        """Multiplies the unparsed text, so that a long record is parsed only a few times.
+        """Grows the buffer eightfold, so that a long record is parsed only a few times.
 
-        With `whole_line` it reads on to a line's end, and refuses a long line without parsing it.
+        With `whole_line`, reads on to the line's end, and refuses a long line without parsing it.
         """
         parts = [self._text[self._at :]]
         size, open_line = len(parts[0]), whole_line and "\n" not in parts[0]
         if size > LONGEST_LINE:
-            raise too_long(self._path, self.line)
+            raise self._too_long()
         target = min(8 * size, LONGEST_LINE)
         while (size <= target or open_line) and (block := next(self._blocks, "")):
             parts.append(block)
             size, open_line = size + len(block), open_line and "\n" not in block
             if open_line and size > LONGEST_LINE:
-                raise too_long(self._path, self.line)
+                raise self._too_long()
         if len(parts) > 1:
             self._text, self._at = "".join(parts), 0
         return len(parts) > 1
 
-    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        """Refuses a wanted key that stands twice, of which JSON would keep the last."""
-        if len(record := dict(pairs)) < len(pairs):
-            for key, count in collections.Counter(key for key, _ in pairs).items():
-                if count > 1 and field_name(key) in self._wanted:
-                    raise KvlabError(f"two fields are named {key!r}")
-        return record
+    def _too_long(self) -> KvlabError:
+        remedy = 'Split it. If it wraps many records, as {"data": [...]} does, save only the list.'
+        return too_long(self._path, self.line, remedy)
 
 
 def _within_depth(value: Any) -> Any:
