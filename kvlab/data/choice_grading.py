@@ -37,6 +37,8 @@ _DISOWNED = (
     r"|tempting|tempted|might|may)|n't)(?: (?:think|believe|say|sure|mean|that|the|to|we|I|you"
     rf"|{_RIGHT}|{_NOUN}))* $"
 )
+_REJECTION = r"(?i:\b(?:incorrect|wrong|not (?:correct|right))\b)"
+_CONDITION = r"(?i)\b(?:if|had|were|otherwise|unless|without|suppose|assuming)\b"
 _RETRACTION = r"(?i)\b(?:wait|actually|correction|mistake|final answer)\b"
 # Before these words, "A" is a label. Before any other, it is the article.
 _AFTER_LABEL = (
@@ -53,11 +55,11 @@ _NO_SINGLE_CHOICE = "?"
 def chosen_letter(
     response: str, boxes: Sequence[tuple[str, int]], count: int, texts: Sequence[str]
 ) -> str | None:
-    """Returns the letter that is boxed last, else stated last, else that of a quoted option.
+    """Returns the last boxed letter, else the last stated one, else that of a quoted option.
 
     `boxes` has each box's content and where it ends. Without a `count`, any capital is an option.
     """
-    reader = _Reader(count, texts)
+    reader = _ChoiceReader(count, texts)
     return next(filter(None, reader.candidates(response, boxes)), None)
 
 
@@ -71,13 +73,15 @@ def plain_text(text: str) -> str:
     return re.sub(r" ?\n ?", "\n", re.sub(r"[^\S\n]+", " ", text)).strip()
 
 
-class _Reader:
+class _ChoiceReader:
+    """Finds option letters in a response, given the number of options and their texts."""
+
     def __init__(self, count: int, texts: Sequence[str]) -> None:
         self.letters, self.takes_lowercase = ascii_uppercase[: count or None], count > 0
         self.texts = [_comparable(text) for text in texts]
 
     def candidates(self, response: str, boxes: Sequence[tuple[str, int]]) -> Iterator[str | None]:
-        """Yields what each kind of evidence finds, the strongest first."""
+        """Yields the letter, or None, that each kind of evidence gives, the strongest first."""
         if boxes:
             content, end = boxes[-1]
             last_line = plain_text(response[:end]).rpartition("\n")[2]
@@ -98,12 +102,18 @@ class _Reader:
         if len(set(filter(None, found))) == 1:  # several would be a list of the options
             yield found[0] or found[-1]
         yield self.quoted(response)
+        yield self.stated(plain, counterfactual=True)
 
-    def stated(self, text: str) -> str | None:
+    def stated(self, text: str, counterfactual: bool = False) -> str | None:
+        """Returns the letter of the last statement of the strongest kind.
+
+        Statements such as "if x were 2, the answer would be C" count only with `counterfactual`.
+        """
         for rank, pattern in enumerate(_STATEMENTS):
             found = [
                 (x.start(), self.leading(text[x.end() : x.end() + 500]))
                 for x in re.finditer(f"(?m){pattern}", text)
+                if counterfactual or not _is_counterfactual(x)
             ]
             if rank == 1:
                 found += [(x.start(), self.leading(x[1])) for x in re.finditer(_VERDICT, text)]
@@ -115,7 +125,7 @@ class _Reader:
     def labelled(self, text: str, strict: bool = False) -> str | None:
         """Reads a box or a line such as "B", "(B) 17" or "B. 17", but not "B = 17"."""
         text = re.sub(rf"(?i)^(?:the )?(?:{_RIGHT} )?{_NOUN}(?: is)?:? ?", "", text)
-        if strict and re.search(r"(?i)\b(?:incorrect|wrong|not (?:correct|right))\b", text):
+        if strict and re.search(_REJECTION, text):
             return self.quoted(text)
         follows = r"$|[.):]| \(| -+ |, | because | since " + ("" if strict else r"|[,/]| \w")
         if not strict and re.fullmatch(r"[A-Z]( [A-Z])+|([A-Z][.)] .*[,;] )+[A-Z][.)] .*", text):
@@ -146,8 +156,8 @@ class _Reader:
             return quoted  # "B cells", or "A and B" where that is an option
         if re.match(_SECOND_LETTER, rest):
             return _NO_SINGLE_CHOICE
-        following = chr(ord(letter) + 1)
-        if re.match(rf"\)?\?|[.):][^\n]*\n+\(?{following}[.):] ", rest):
+        starts_list = letter == "A" and re.match(rf"[.):].*\n+\(?B[.):] (?!.*{_REJECTION})", rest)
+        if starts_list or re.match(r"\)?\?", rest):
             return None  # a question, or the start of a list of the options
         if found[2].islower() and not (
             self.takes_lowercase and re.match(r"\.?(\n|$)|\)|\. ", rest)
@@ -157,13 +167,23 @@ class _Reader:
         return self.with_own_text(line) if is_word and not is_marked else letter
 
     def quoted(self, text: str) -> str | None:
+        """Returns the letter of the one option whose text equals `text`."""
         text = _comparable(text)
         return (
             self.letters[self.texts.index(text)] if text and self.texts.count(text) == 1 else None
         )
 
 
+def _is_counterfactual(statement: re.Match[str]) -> bool:
+    """Returns whether a statement says what the answer would be under some condition."""
+    text, start, end = statement.string, statement.start(), statement.end()
+    before = re.split(r"[.!?] |\n", text[max(start - 200, 0) : start])[-1]
+    after = re.split(r"[.!?] |\n", text[end : end + 200])[0]
+    return "would" in statement[0] and bool(re.search(_CONDITION, f"{before} {after}"))
+
+
 def _comparable(text: str) -> str:
+    """Normalises formatting, spacing and case, so that an option's text can be matched."""
     text = re.sub(r"\\[dt]?frac\{(\w+)\}\{(\w+)\}", r"\1/\2", notation.standard(text))
     text = re.sub(r"(?<=\d)\*(?=\d)|\}\{", " @ ", text)  # so that 2*3 does not become 23
     return re.sub(r"(?<!\d) | (?!\d)|\\(?=%)", "", plain_text(text).lower()).removesuffix(".")

@@ -1,4 +1,4 @@
-"""Whether a response gives a problem's answer. Only what follows the thinking counts."""
+"""Grades a response against a problem's gold answer. Only the text after </think> counts."""
 
 import re
 from collections.abc import Sequence
@@ -11,29 +11,27 @@ from kvlab.report.progress import progress_bar
 
 START_OF_THINKING, END_OF_THINKING = "<think>", "</think>"
 _TRUTH_VALUES = {"yes": True, "true": True, "no": False, "false": False}
+_NUMBER = r"-?\d[\d.,]*"
+_CLAUSE_END = r"[.!](?!\d)|\n| because | since "
 
 
 def is_correct(problem: Problem, response: str, already_thinking: bool = False) -> bool:
-    """`already_thinking` says that the chat template opened the thinking."""
+    """Returns whether a response gives the gold answer.
+
+    `already_thinking` says that the chat template ended the prompt with <think>.
+    """
     assert problem.gold is not None
     _, ended, answer = response.rpartition(END_OF_THINKING)
     if START_OF_THINKING in answer or (already_thinking and not ended):
-        return False  # it ran out of tokens before it answered
-    boxes = _boxes(answer)
-    stated = boxes[-1][0] if boxes else _after_hashes(answer)
+        return False  # the model ran out of tokens before it answered
     if problem.options:
-        return chosen_letter(answer, boxes, problem.options, problem.option_texts) == problem.gold
-    if problem.references:
-        needed = any if problem.any_reference else all
-        alone = problem.any_reference or len(problem.references) == 1
-        return needed(_mentions(x, answer, stated, alone) for x in problem.references)
-    if letter := re.fullmatch(r"\(?([A-Z])\)?", plain_text(problem.gold)):
-        # The question lists its options itself, or the answer is a variable.
-        if (chosen := chosen_letter(answer, boxes, 0, ())) or stated is None:
-            return chosen == letter[1]
-    elif _is_words(problem.gold):
-        return _says(problem.gold, answer, stated)
-    return same_math(problem.gold, answer if stated is None else stated, stated is None)
+        letter = chosen_letter(answer, _boxes(answer), problem.options, problem.option_texts)
+        return letter == problem.gold
+    if not problem.references:
+        return _gives(problem.gold, answer, problem.prompt)
+    if problem.any_reference or len(problem.references) == 1:
+        return any(_gives_reference(x, answer, problem) for x in problem.references)
+    return _gives_every_reference(answer, problem)
 
 
 def grade_responses(
@@ -62,7 +60,7 @@ def _boxes(text: str) -> list[tuple[str, int]]:
                 break
         if depth and end == len(text):
             return []
-    return boxes
+    return [box for box in boxes if box[0].strip()]  # an empty box only quotes the instruction
 
 
 def _after_hashes(text: str) -> str | None:
@@ -72,45 +70,111 @@ def _after_hashes(text: str) -> str | None:
     return marked[-1].rstrip(". ") if is_number else None
 
 
+def _marked_answer(answer: str) -> str | None:
+    """Returns the content of the last box, or else the number after ####."""
+    boxes = _boxes(answer)
+    return boxes[-1][0] if boxes else _after_hashes(answer)
+
+
+def _after_answer_is(answer: str) -> str | None:
+    """Returns the plain text after the last "answer is" or "answer:", if there is one."""
+    _, *later = re.split(r"(?i)\banswers?(?: (?:is|are)\b:?|:)\s*", plain_text(answer))
+    return later[-1] if later else None
+
+
+def _first_clause(text: str, gold: str) -> str:
+    """Cuts a text at the first full stop or reason, past any that "St. Louis" has itself."""
+    ends = list(re.finditer(_CLAUSE_END, text))[len(re.findall(_CLAUSE_END, gold.rstrip("."))) :]
+    return text[: ends[0].start()] if ends else text
+
+
+def _gives(gold: str, answer: str, prompt: str) -> bool:
+    """Returns whether the answer equals one gold letter, phrase, number or formula."""
+    marked = _marked_answer(answer)
+    if letter := re.fullmatch(r"\(?([A-Z])\)?", plain_text(gold)):
+        # The question lists its options itself, or the answer is a variable.
+        if (chosen := chosen_letter(answer, _boxes(answer), 0, ())) or marked is None:
+            return chosen == letter[1]
+    elif _is_words(gold):
+        return _has_same_words(gold, answer)
+    return same_math(gold, answer if marked is None else marked, marked is None, prompt)
+
+
+def _gives_reference(reference: str, answer: str, problem: Problem) -> bool:
+    """Returns whether the answer gives one item of a list of acceptable answers."""
+    is_number, later = re.fullmatch(_NUMBER, reference), _after_answer_is(answer)
+    is_plain = _is_plain(reference) and _words(reference) not in _TRUTH_VALUES
+    if is_plain and problem.is_retrieval and _marked_answer(answer) is None:
+        if later is None:
+            return _contains(answer, reference)
+        if not is_number:
+            clause = _first_clause(later, reference)
+            hedges = {"not", "or"}.difference(_words(reference).split())
+            return _contains(clause, reference) and hedges.isdisjoint(_words(clause).split())
+    if is_plain and not is_number and _has_same_words(reference, answer):
+        return True
+    return _gives(reference, answer, problem.prompt)
+
+
+def _gives_every_reference(answer: str, problem: Problem) -> bool:
+    """Returns whether the answer gives all items of a list, in any order."""
+    references, marked, later = problem.references, _marked_answer(answer), _after_answer_is(answer)
+    are_numbers = all(re.fullmatch(_NUMBER, x) for x in references)
+    if not all(map(_is_plain, references)) or (are_numbers and not problem.is_retrieval):
+        return _gives(", ".join(x.strip("$") for x in references), answer, problem.prompt)
+    wanted = _words(" ; ".join(references)).split()
+    if marked is None and later is None and problem.is_retrieval:
+        return all(_contains(answer, x) for x in references)
+    if marked is None:
+        # A list may have an item on each line, after a number or a bullet.
+        items = re.sub(r"(?m)\n?^(?:\d+[.)]|[-•]) ", " ", later or answer)
+        marked = _first_clause(items, " ".join(references))
+    given = _words(marked).split()
+    return sorted(x for x in given if x != "and") == sorted(x for x in wanted if x != "and")
+
+
+def _is_plain(reference: str) -> bool:
+    """Returns whether a reference is words, a number or an identifier, rather than a formula."""
+    if re.search(r"[\\^_=+*<>{}]|\$.*\$", notation.standard(reference, literally=True)):
+        return False
+    has_word = re.search(r"[^\W\d]{3}|\w{8}|[\u3040-\u9fff]", reference)
+    return bool(has_word or re.fullmatch(rf"[^\W\d]+|{_NUMBER}", reference))
+
+
 def _is_words(gold: str) -> bool:
-    """math-verify would read words as products of letters, and so accept their anagrams."""
+    """Returns whether a gold is a word or a name, which math-verify would read as a product."""
     text = re.sub(r"\\text\w*\{([^{}]*)\}", r"\1", gold)
     if text in ("inf", "infinity"):
         return False
     is_text = re.fullmatch(r"[^\W\d_]+(?:[ '][^\W\d_]+)*\.?", text) and len(text) > 2
-    return bool(is_text and notation.standard(text) == text) or text.lower() in _TRUTH_VALUES
+    is_name = re.fullmatch(r"[^\W\d][\w .,'&-]*", text) and re.search(r"[A-Z][a-z]{2}", text)
+    is_words = (is_text or is_name) and notation.standard(text) == text
+    return bool(is_words) or text.lower() in _TRUTH_VALUES
 
 
 def _words(text: str) -> str:
+    """Returns a text's words, numbers and signs in lower case, without articles or punctuation."""
     text = plain_text(notation.standard(text)).casefold()
     text = re.sub(r"(?<![\d.,])\d{1,3}(,\d{3})+(?!,?\d)", lambda x: x[0].replace(",", ""), text)
-    words = re.findall(
-        r"(?:(?<!\w)-)?\d+(?:[./]\d+)*(?![^\W\u3040-\u9fff])|[\u3040-\u9fff]|\w+", text
-    )
+    number = r"\d+(?:[./]\d+)*(?![^\W\u3040-\u9fff])"
+    words = re.findall(rf"[\u3040-\u9fff]|(?:(?<![\w-])-)?(?:{number}|\w+)|[+^]", text)
     return " ".join([x for x in words if x not in ("a", "an", "the")] or words)
 
 
-def _says(gold: str, answer: str, stated: str | None) -> bool:
-    """Whether the box, or the clause that gives the answer, is these words and no others."""
-    if stated is None:
-        clause = re.split(r"(?i)\banswer(?: is:?|:)\s*", plain_text(answer))[-1]
-        inline = re.findall(r"\$([^$]+)\$", answer)[-1:]
-        clauses = [*inline, clause, re.split(r"[.!\n]| because | since ", clause)[0]]
+def _has_same_words(gold: str, answer: str) -> bool:
+    """Returns whether the box, or else the clause that states the answer, is the gold's words."""
+    if (marked := _marked_answer(answer)) is None:
+        later = _after_answer_is(answer)
+        inline = [] if later else re.findall(r"\$([^$]+)\$", answer)[-1:]
+        text = later or plain_text(answer)
+        clauses = [*inline, text, _first_clause(text, gold)]
     else:
-        clauses = [stated]
+        clauses = [re.sub(r"^\s*-\s+", "-", marked)]
     if (truth := _TRUTH_VALUES.get(_words(gold))) is not None:
         return _TRUTH_VALUES.get(_words(clauses[-1].partition(",")[0])) is truth
     return _words(gold).replace(" ", "") in [_words(x).replace(" ", "") for x in clauses]
 
 
-def _mentions(reference: str, answer: str, stated: str | None, alone: bool) -> bool:
-    """Whether the answer has the reference as whole words. `alone` says that it needs no other."""
-    wanted, found = _words(reference), _words(answer if stated is None else stated)
-    if wanted in _TRUTH_VALUES:
-        return _says(reference, answer, stated)
-    if stated is not None and alone:
-        if re.fullmatch(r"-?[\d.,]+", reference):
-            return same_math(reference, stated)
-        if " or " in found and " or " not in wanted:
-            return False
-    return f" {wanted} " in f" {found} " if wanted else reference in (stated or answer)
+def _contains(text: str, reference: str) -> bool:
+    """Returns whether a text contains the reference as whole words."""
+    return f" {_words(reference)} " in f" {_words(text)} "

@@ -1,9 +1,10 @@
-"""Whether two mathematical answers are equal.
+"""Decides whether two mathematical answers are equal.
 
 math-verify parses them and compares their structure. It rounds to six decimal places, and so finds
 all small numbers equal. Their values are therefore compared here, exactly.
 """
 
+import math
 import re
 import threading
 from typing import Any, NamedTuple
@@ -29,27 +30,38 @@ _DROPPED = (
 
 class _Value(NamedTuple):
     number: Any
-    is_decimal: bool  # as it was written
+    is_decimal: bool  # whether the answer wrote it with a decimal point
 
 
-def same_math(gold: str, given: str, is_prose: bool = False) -> bool:
-    """With `is_prose`, math-verify finds the answer within `given`."""
-    ambiguous = notation.is_ambiguous(gold) or notation.is_ambiguous(given)
+def same_math(gold: str, given: str, is_prose: bool = False, question: str = "") -> bool:
+    """Returns whether two answers are mathematically equal.
+
+    Args:
+        is_prose: Has math-verify find the answer within `given`.
+        question: "5 million" equals a gold of 5 only if the question speaks of millions.
+    """
+    scales = re.findall(notation.SCALE_WORD, given)
+    is_unit = any(word in gold or word in question.lower() for word in scales)
+    ambiguous = notation.is_ambiguous(gold) or (
+        notation.is_ambiguous(given) and (is_unit or not scales)
+    )
     return any(
         _same(notation.standard(form, literally), notation.standard(given, literally), is_prose)
-        for form in {gold, _as_meant(gold)}
+        for form in {gold, _intended_gold(gold)}
         for literally in {False, ambiguous}
     )
 
 
 def _same(gold: str, given: str, is_prose: bool) -> bool:
-    if _squeezed(given) == _squeezed(gold):
+    if _without_spaces(given) == _without_spaces(gold):
         return True
-    squeezed = [_squeezed(gold), _squeezed(given)]
-    if all(re.fullmatch(r"0|-?[1-9]\d*", x) for x in squeezed):
+    compact = [_without_spaces(gold), _without_spaces(given)]
+    if all(re.fullmatch(r"0|-?[1-9]\d*", x) for x in compact):
         return False
-    if any(re.fullmatch(r"\d+( \d+)+|\d{4}-\d\d-\d\d", x) for x in squeezed):
+    if any(re.fullmatch(r"\d+( \d+)+|\d{4}-\d\d-\d\d", x) for x in compact):
         return False  # math-verify would add up the numbers of a list or a date
+    if _are_different_times(gold, given, is_prose):
+        return False  # math-verify would divide the hours by the minutes
     if not is_prose and "=" not in gold and _is_equation(given):
         return False  # math-verify would take its right-hand side for the answer
     if not is_prose and any(x and y and x != y for x, y in _dropped_parts(gold, given)):
@@ -67,7 +79,7 @@ def _same(gold: str, given: str, is_prose: bool) -> bool:
 
 
 def _parse(text: str, is_prose: bool, seconds: int | None) -> list[Any]:
-    """Returns the SymPy expression, if there is one, and then its text."""
+    """Returns math-verify's parse: the SymPy expression, if there is one, then its text."""
     import math_verify
 
     if is_prose:
@@ -130,6 +142,7 @@ def _parts(answer: Any) -> list[Any]:
 
 
 def _exact(answer: Any) -> Any:
+    """Replaces an expression's floats with the rationals that their digits spell."""
     import sympy
 
     return answer.xreplace({x: sympy.Rational(str(x)) for x in answer.atoms(sympy.Float)})
@@ -156,26 +169,28 @@ def _same_value(gold: _Value, given: _Value) -> bool:
 
 
 def _rounds(value: _Value, error: Any) -> bool:
-    """Whether it is a decimal of several digits, which is wrong only past the last of them."""
+    """Returns whether a value is a long decimal whose error lies past its last digit."""
     if not value.is_decimal:
         return False
     if not value.number.is_Rational:
         return True  # 0.333333 * pi has no last digit
     is_long = _significant_digits(value.number) >= _LEAST_DIGITS
-    return is_long and bool(error * 10 ** _places(value.number) < 1 - 1e-9)
+    return is_long and bool(error * 10 ** _decimal_places(value.number) < 1 - 1e-9)
 
 
-def _places(decimal: Any) -> int:
+def _decimal_places(decimal: Any) -> int:
     import sympy
 
     return max(sympy.multiplicity(factor, decimal.q) for factor in (2, 5))
 
 
 def _significant_digits(decimal: Any) -> int:
-    return len(str(abs(int(decimal * 10 ** _places(decimal))))) if decimal.is_Rational else 0
+    return (
+        len(str(abs(int(decimal * 10 ** _decimal_places(decimal))))) if decimal.is_Rational else 0
+    )
 
 
-def _as_meant(gold: str) -> str:
+def _intended_gold(gold: str) -> str:
     """Undoes a float's error, as in 0.30000000000000004, and an accountant's trailing minus."""
     gold = re.sub(r"^([\d,.]+)-$", r"-\1", gold)
     is_float = re.fullmatch(r"-?\d{1,9}\.\d+(e-\d+)?", gold) and repr(float(gold)) == gold
@@ -183,17 +198,26 @@ def _as_meant(gold: str) -> str:
 
 
 def _dropped_parts(gold: str, given: str) -> list[list[list[str]]]:
+    """Returns, for each kind of suffix that math-verify ignores, the last one in each answer."""
     texts = [text.lower().replace(".m", "m") for text in (gold, given)]
     return [[re.findall(pattern, text)[-1:] for text in texts] for pattern in _DROPPED]
 
 
+def _are_different_times(gold: str, given: str, is_prose: bool) -> bool:
+    """Returns whether the answers differ and one is a time: 3:30 is, and the ratio 1:10 is not."""
+    clock = r"(?<![\d:.])(\d{1,2}) ?: ?([0-5]\d)(?![\d:])"
+    found = [[(int(h), int(m)) for h, m in re.findall(clock, x)[-1:]] for x in (gold, given)]
+    is_time = any(math.gcd(h, m) > 1 or m < 10 for side in found for h, m in side)
+    return is_time and found[0] != found[1] and (bool(found[0]) or not is_prose)
+
+
 def _is_equation(text: str) -> bool:
-    """Such as x^2 + y^2 = 1, but not x = 1 or 3 * 6 = 18."""
+    """Returns whether a text relates variables, as x^2 + y^2 = 1 does and x = 1 does not."""
     left = re.sub(r"\\text\{[^}]*\}|\\[a-z]+", "", text.partition("=")[0]) if "=" in text else ""
     return len(set(re.findall("[a-z]", left))) > 1 and bool(re.search(r"[-+]", left))
 
 
-def _squeezed(text: str) -> str:
+def _without_spaces(text: str) -> str:
     return re.sub(r"\$|(?<!\d)\s|\s(?!\d)", "", text)  # "1 2" is not 12
 
 

@@ -1,4 +1,4 @@
-"""The options of a multiple-choice problem, and which of them a file's answers name."""
+"""Reads a multiple-choice problem's options, and works out which option each answer names."""
 
 import ast
 import itertools
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from kvlab.errors import KvlabError
 
 LIST_FIELDS = ("options", "choices", "endings", "answer_choices", "answer_options", "candidates")
-COLUMN_PREFIXES = ("choice", "option", "answer", "ending", "sol", "op", "")
+_COLUMN_PREFIXES = ("choice", "option", "answer", "ending", "sol", "op", "")
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 _LABELLED = re.compile(r"(?s)(?:(?i:option|choice)[ _]?)?\(?([A-Za-z])(?:\s?[.):]\s*(.*))?")
 
@@ -22,25 +22,33 @@ _FROM_0, _FROM_1 = "an index from 0", "an index from 1"
 
 
 class Options(NamedTuple):
+    """The options of one multiple-choice problem."""
+
     texts: Sequence[str] = ()
-    fields: Sequence[str] = ()  # that they were read from
-    labels: Sequence[str] = ()  # the file's own, if it has any
-    are_strings: bool = True  # in the file, so that a JSON number is none of them
+    fields: Sequence[str] = ()  # the fields that held the options
+    labels: Sequence[str] = ()  # the file's own labels, if it has any
+    are_strings: bool = True  # if so, an answer that is a JSON number must be an index
 
 
 class Key(NamedTuple):
-    """One row's answer, before the whole file shows how to read it."""
+    """One row's answer, with every way to read it. The other rows decide between them."""
 
     answer: str
     readings: dict[str, int]  # the option that it names under each reading that fits
     convention: str | None  # the reading that the layout is known to use
     layout: tuple[str, str]  # the fields of the answer and of the options
 
+    def may_be_text(self) -> bool:
+        """Returns whether the answer equals an option's text."""
+        return _TEXT in self.readings
+
     def is_label(self) -> bool:
+        """Returns whether the answer is a label, and no other reading names another option."""
         return _LABEL in self.readings and len(set(self.readings.values())) == 1
 
 
 def as_text(value: Any) -> str:
+    """Returns a cell as stripped text. None and NaN are empty, and a list is comma-separated."""
     if isinstance(value, list):
         return ", ".join(map(as_text, value))
     return "" if value is None or value != value else str(value).strip()
@@ -59,17 +67,44 @@ def as_list(value: Any) -> Any:
     return value
 
 
-def read_options(fields: Mapping[str, Any], answer: str) -> Options:
-    """Finds a row's options, in one field or in a column each. It may have none."""
-    name = next((x for x in LIST_FIELDS if as_text(fields.get(x)) not in ("", "[]")), None)
-    options = _from_list(name, fields[name]) if name else _from_columns(fields, answer)
+def option_fields(fields: Mapping[str, Any]) -> list[str]:
+    """Returns the names of the fields that may hold a row's options: one list, or a column each."""
+    if name := next((x for x in LIST_FIELDS if as_text(fields.get(x)) not in ("", "[]")), None):
+        return [name]
+    series = (ascii_lowercase, range(27), range(1, 28))
+    for prefix, joint, suffixes in itertools.product(_COLUMN_PREFIXES, ("_", ""), series):
+        every = (f"{prefix}{joint}{suffix}" for suffix in suffixes)
+        names = list(itertools.takewhile(fields.__contains__, every))
+        while names and not as_text(fields[names[-1]]):
+            names.pop()
+        if len(names) > 1:
+            return names
+    return []
+
+
+def read_options(fields: Mapping[str, Any], names: Sequence[str]) -> Options:
+    """Reads the options from the fields that `option_fields` named."""
+    if len(names) == 1:
+        options = _from_list(names[0], fields[names[0]])
+    else:
+        if "" in (texts := [as_text(fields[name]) for name in names]):
+            raise KvlabError(f"the option `{names[texts.index('')]}` is empty. Fill it in.")
+        options = Options(texts, names, (), all(isinstance(fields[x], str) for x in names))
     if len(options.texts) > len(ascii_uppercase):
         raise KvlabError(f"{len(options.texts)} options are too many for letters. Keep 26 at most.")
-    found = [_LABELLED.fullmatch(text) for text in options.texts]
-    bare = [x[2] for x, y in zip(found, ascii_uppercase, strict=False) if x and x[1].upper() == y]
-    if len(bare) == len(found) > 1 and all(bare):  # AQuA's "A)21"
-        return options._replace(texts=bare)
     return options
+
+
+def without_labels(texts: Sequence[str]) -> Sequence[str]:
+    """Removes the letters from options that all start with their own, as AQuA's "A)21" does."""
+    found = [_LABELLED.fullmatch(text) for text in texts]
+    bare = [x[2] for x, y in zip(found, ascii_uppercase, strict=False) if x and x[1].upper() == y]
+    return bare if len(bare) == len(found) > 1 and all(bare) else texts
+
+
+def looks_like_label(answer: str) -> bool:
+    """Returns whether an answer has the form of an option's label: "C", "(c)" or "C. east"."""
+    return bool(_LABELLED.fullmatch(answer))
 
 
 def _from_list(name: str, stored: Any) -> Options:
@@ -94,25 +129,6 @@ def _from_list(name: str, stored: Any) -> Options:
         stored = stored[:-1]
     texts, labels = [*map(as_text, stored)], [as_text(x).upper() for x in labels[: len(stored)]]
     return Options(texts, [name], labels, all(isinstance(x, str) for x in stored))
-
-
-def _from_columns(fields: Mapping[str, Any], answer: str) -> Options:
-    series = (ascii_lowercase, range(27), range(1, 28))
-    for prefix, joint, suffixes in itertools.product(COLUMN_PREFIXES, ("_", ""), series):
-        every = (f"{prefix}{joint}{suffix}" for suffix in suffixes)
-        names = list(itertools.takewhile(fields.__contains__, every))
-        texts = [as_text(fields[name]) for name in names]
-        while texts and not texts[-1]:
-            texts.pop()
-        # A few fields such as `a` and `b` beside a numeric answer are the problem's operands.
-        are_operands = not prefix and len(names) < 4 and not answer.lstrip("(")[:1].isalpha()
-        are_solutions = prefix in ("answer", "sol") and "answer" in fields and len(names) < 3
-        if len(texts) < 2 or are_operands or are_solutions:
-            continue
-        if "" in texts:
-            raise KvlabError(f"the option `{names[texts.index('')]}` is empty. Fill it in.")
-        return Options(texts, names, (), all(isinstance(fields[x], str | None) for x in names))
-    return Options()
 
 
 def read_key(field: str, stored: Any, options: Options) -> Key:
@@ -145,6 +161,7 @@ def read_key(field: str, stored: Any, options: Options) -> Key:
 
 
 def _convention(field: str, options: Options) -> str | None:
+    """Returns whether the benchmark with these field names counts its options from 0 or 1."""
     first = options.fields[0]
     if field in ("answerkey", "answer_key") or (field, first) == ("answer", "option1"):
         return _FROM_1  # ARC, WinoGrande
@@ -154,7 +171,7 @@ def _convention(field: str, options: Options) -> str | None:
 
 
 def resolve_keys(keys: Mapping[str, Key]) -> dict[str, str]:
-    """Returns each row's letter by its place. One reading must fit all rows of a layout."""
+    """Maps each row's place to its gold letter. One reading must fit all rows of a layout."""
     letters: dict[str, str] = {}
     for layout in dict.fromkeys(key.layout for key in keys.values()):
         letters |= _resolve({place: key for place, key in keys.items() if key.layout == layout})

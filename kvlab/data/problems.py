@@ -1,4 +1,4 @@
-"""Reasoning problems, from the usual benchmarks' files as people have them."""
+"""Reads reasoning problems and given responses from the files of common benchmarks."""
 
 import itertools
 import logging
@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvlab.data import sums
-from kvlab.data.layouts import FIELDS, Row, read_row
+from kvlab.data.layouts import HEADER_FIELDS, Row, read_row
 from kvlab.data.options import resolve_keys
 from kvlab.errors import KvlabError
 from kvlab.io import files
-from kvlab.io.records import has_semicolons, read_field, read_rows
+from kvlab.io.records import has_semicolons, is_delimited, read_field, read_rows
 
 INSTRUCTION = "\nReason step by step, and put your final answer within \\boxed{}."
 
@@ -23,19 +23,24 @@ Data = str | Path | Sequence[str | Path]
 
 @dataclass(frozen=True)
 class Problem:
-    """A prompt and its gold answer. Run folders store a digest of the repr, which must not grow."""
+    """A prompt and its gold answer.
+
+    Run folders store a digest of the repr, so new fields must stay out of it.
+    """
 
     prompt: str
     gold: str | None  # None where the file has no answer
     options: int = 0  # how many, if the answer is an option's letter
     option_texts: Sequence[str] = field(default=(), repr=False, compare=False)
-    references: Sequence[str] = field(default=(), repr=False, compare=False)  # to find in an answer
-    any_reference: bool = field(default=False, repr=False, compare=False)  # rather than all of them
+    references: Sequence[str] = field(default=(), repr=False, compare=False)  # a gold's items
+    any_reference: bool = field(default=False, repr=False, compare=False)  # one reference suffices
     answer_prefix: str = field(default="", repr=False, compare=False)  # the end of `prompt`
+    # In RULER and LongBench, a response without a stated answer need only contain the references.
+    is_retrieval: bool = field(default=False, repr=False, compare=False)
 
 
 class ProblemSet(NamedTuple):
-    """The problems of one `--data`."""
+    """The problems that one `--data` flag names."""
 
     source: str | Path
     problems: list[Problem]  # up to the limit
@@ -60,7 +65,10 @@ def read_sets(
 def read_problems(
     data: str | Path, split: str, limit: int | None, seed: int, instruction: str | None
 ) -> list[Problem]:
-    """`split` is for the generated task. `seed` shuffles the options where the first is right."""
+    """Reads up to `limit` problems from a file or from the generated task.
+
+    `split` applies to the generated task. `seed` shuffles options that list the right one first.
+    """
     if data == sums.NAME:
         pairs = itertools.islice(sums.problems(split), limit)
         return [Problem(question + (instruction or ""), answer) for question, answer in pairs]
@@ -68,6 +76,7 @@ def read_problems(
     rows = seen = list(itertools.islice(stream, limit))
     if any(row.key and not row.key.is_label() for _, row in rows):
         seen = [*rows, *stream]  # so that `limit` does not change how an index is read
+    _check_misfits(seen)
     letters = resolve_keys({place: row.key for place, row in seen if row.key})
     problems = [_problem(row, letters.get(place, row.gold), instruction) for place, row in rows]
     _warn_of_missing_text(data, rows)
@@ -76,6 +85,7 @@ def read_problems(
 
 
 def read_responses(path: str | Path, problems: int, limit: int | None) -> list[str]:
+    """Reads a file of responses, which must have one for each problem."""
     responses = _responses(path)[:limit]
     if len(responses) != problems:
         raise KvlabError(
@@ -88,7 +98,7 @@ def read_responses(path: str | Path, problems: int, limit: int | None) -> list[s
 def responses_by_set(
     path: str | Path, sets: Sequence[ProblemSet], limit: int | None
 ) -> list[list[str]]:
-    """Splits one file of responses, which follows the sets' rows in order, with or past `limit`."""
+    """Splits one file of responses between the sets. It may include the rows past `limit`."""
     if len(sets) == 1:
         return [read_responses(path, len(sets[0].problems), limit)]
     responses, taken = _responses(path), [len(x.problems) for x in sets]
@@ -109,13 +119,13 @@ def _responses(path: str | Path) -> list[str]:
 
 def _rows(data: str | Path, seed: int) -> Iterator[tuple[str, Row]]:
     path = files.local_path(data, "--data")
-    rows, semicolons = read_rows(path, FIELDS), has_semicolons(path, FIELDS)
-    is_spreadsheet = path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
+    rows, semicolons = read_rows(path, HEADER_FIELDS), has_semicolons(path, HEADER_FIELDS)
     for index, (place, fields) in enumerate(rows):
         try:
             row = read_row(fields, random.Random(f"{seed} {index}"))
-            if is_spreadsheet and not row.options:
-                _check_number(str(fields.get("answer", row.gold)).strip(), semicolons)
+            if is_delimited(path) and not row.options:
+                answer = str(fields.get("answer", row.gold)).strip()
+                _check_number(answer, semicolons, f"{data}, {place}")
         except KvlabError as error:
             raise KvlabError(f"{data}, {place}: {error}") from None
         yield f"{data}, {place}", row
@@ -133,7 +143,16 @@ def _problem(row: Row, gold: str | None, instruction: str | None) -> Problem:
         row.references,
         row.any_reference,
         row.answer_prefix,
+        bool(row.references and (row.has_context or row.answer_prefix)),
     )
+
+
+def _check_misfits(rows: Sequence[tuple[str, Row]]) -> None:
+    """Refuses an answer that names no option, if other rows name theirs by letter or index."""
+    keyed = {row.key.layout[1] for _, row in rows if row.key and not row.key.may_be_text()}
+    for place, row in rows:
+        if row.misfit and row.misfit[0] in keyed:
+            raise KvlabError(f"{place}: {row.misfit[1]}")
 
 
 def _warn_of_missing_text(data: str | Path, rows: Sequence[tuple[str, Row]]) -> None:
@@ -155,8 +174,14 @@ def _require_gold(data: str | Path, problems: Sequence[Problem]) -> None:
         )
 
 
-def _check_number(answer: str, semicolons: bool) -> None:
-    if re.fullmatch(r"\(\$?(\d+(\.\d+)?|\d{1,3}(,\d{3})+\.\d+)\)", answer):
+def _check_number(answer: str, semicolons: bool, place: str) -> None:
+    """Refuses, or warns of, a number that a spreadsheet's format makes ambiguous."""
+    if re.fullmatch(r"\(\d+\)", answer):  # also the usual label of an equation or an option
+        logging.getLogger("kvlab").warning(
+            f"{place}: the answer {answer} is read as written. If it is a negative number in "
+            "accounting format, write it with a minus sign."
+        )
+    elif re.fullmatch(r"\(\$?(\d+(\.\d+)?|\d{1,3}(,\d{3})+\.\d+)\)", answer):
         raise KvlabError(
             f"the answer {answer!r} may be a negative number in accounting format. Write it with "
             "a minus sign, or between dollar signs if the parentheses belong to it."

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF001
 
+import random
 from decimal import Decimal
 from fractions import Fraction
 
@@ -10,7 +11,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from kvlab.data.grading import is_correct
-from kvlab.data.problems import Problem
+from kvlab.data.layouts import read_row
+from kvlab.data.problems import Problem, _problem
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 OPTIONS = ["12", "17", r"$\frac{1}{2}$", "B cells"]
@@ -62,6 +64,12 @@ STATEMENTS = [
     "It must be @.",
     r"\boxed{C}. Wait, that is wrong. The answer is @.",
     "The answer is&nbsp;<b>@</b>.",
+    "The answer is @. Had x been 2, the answer would be C.",
+    "@ is correct. The answer would be C without friction.",
+    r"\boxed{@} Actually, if it were negative the answer would be C.",
+    "If we round it, the answer would be @.",
+    "The answer is C. Wait, no, the answer would be @.",
+    "The answer is:\n\n@. 17\nB. is wrong\nC. is wrong",
 ]
 
 
@@ -186,6 +194,11 @@ def test_working_and_thinking_do_not_change_a_choice(statement, letter, working,
         ("-12,345.75", "-12345.75", "12345.75"),
         ("12.5-", "-12.5", "12.5"),
         ("€5", "£5.00", "€50"),
+        ("3:30", r"3:30\text{ pm}", "1:10"),
+        ("1:10", r"\frac{1}{10}", "3:30"),
+        ("5", "5.0", r"5\text{ million}"),
+        ("mgh", "m g h", "-mgh"),
+        ("Apollo 11", r"\text{apollo 11}", "Gemini 11"),
         ("52_8", "52_{8}", "52_9"),
         ("EJMT", r"\text{EJMT}", "JEMT"),
         (r"\text{east}", "East", "seat"),
@@ -211,6 +224,8 @@ def test_equal_and_unequal_answers(gold, right, wrong):
         ("18", r"<think>\boxed{18}", False),
         ("18", r"\boxed{7}</think>\boxed{18}", True),
         ("18", "", False),
+        ("18", r"\boxed{18}, in \boxed{} as asked", True),
+        ("St. Louis", "The answer is St. Louis. It lies west.", True),
         ("18", r"\boxed{}", False),
         ("18", r"\boxed{\frac{18}{0}}", False),
         ("1.5", "She needs 1 1/2 cups.", True),
@@ -275,9 +290,79 @@ def test_a_mixed_number_is_a_sum(whole, fraction, form, sign):
         assert is_correct(Problem("", str(value)), rf"\boxed{{{mixed}}}") is expected
 
 
+def test_a_scale_word_is_a_unit_only_if_the_question_has_it():
+    assert is_correct(Problem("How many millions?", "5"), r"\boxed{5 \text{ million}}")
+    assert not is_correct(Problem("How many?", "5"), "The answer is 5 million.")
+
+
+def problem_of(fields):
+    row = read_row({"question": "?", **fields}, random.Random(0))
+    return _problem(row, row.gold, "")
+
+
+# Each wraps one gold in a layout that must not change how a stated answer is graded.
+LAYOUTS = [
+    lambda gold: {"answer": gold},
+    lambda gold: {"answer": gold, "context": "Text."},
+    lambda gold: {"final_answer": [gold]},
+    lambda gold: {"answers": [gold, "something else"], "context": "Text."},
+    lambda gold: {"answer": [gold], "answer_prefix": "It is"},
+]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("$x+1$", r"\boxed{1+x}", r"\boxed{x-1}"),
+        ("x - 1", r"\boxed{x-1}", r"\boxed{x+1}"),
+        (r"$\frac{1}{2}$", r"\boxed{0.5}", r"\boxed{-\dfrac{1}{2}}"),
+        (r"$\sqrt{2}$", r"\boxed{2^{1/2}}", r"\boxed{3\sqrt{2}}"),
+        ("$2 n-2$", r"\boxed{2n-2}", r"\boxed{2 n+2}"),
+        ("mg", r"\boxed{mg}", r"\boxed{-mg}"),
+        ("Bob", "Bob beats Ann. The answer is Bob.", "Ann beats Bob. The answer is Ann."),
+        ("Bob", r"\boxed{\text{Bob}}", r"\boxed{\text{not Bob}}"),
+        ("Bob", "Answer: Bob. Ann lost.", "The answer is not Bob."),
+        ("3", "Step 7: add. So the answer is 3.", "Step 3: add. So the answer is 7."),
+    ],
+)
+def test_a_gold_is_graded_alike_in_every_layout(layout, gold, right, wrong):
+    problem = problem_of(layout(gold))
+    assert [is_correct(problem, x) for x in (right, wrong)] == [True, False]
+
+
 @seeded
-@given(st.text(r"\boxed{}()$#AB .,/^e-×½²√" + "\n", max_size=30))
-def test_text_without_the_answer_is_wrong_and_raises_nothing(text):
-    for problem in (Problem("", "731"), Problem("", "C", 4), Problem("", "x", references=["fig"])):
-        assert is_correct(problem, text) is False
-        assert is_correct(problem, rf"\boxed{{{text}}}") is False
+@given(st.sampled_from(LAYOUTS), st.integers(2, 9), st.integers(1, 9), st.integers(0, 3))
+def test_a_formula_rejects_its_near_misses_in_every_layout(layout, a, b, miss):
+    problem = problem_of(layout(f"{a}n - {b}"))
+    near = [f"{a}n + {b}", f"-{a}n - {b}", f"{a}n - {b} + m", f"{a}n - {b}^n - 1"][miss]
+    assert is_correct(problem, rf"\boxed{{-{b} + {a} n}}")
+    assert not is_correct(problem, rf"\boxed{{{near}}}")
+
+
+@seeded
+@given(
+    st.lists(st.integers(1, 99).map(str), min_size=3, max_size=5, unique=True)
+    | st.permutations(["Ann", "Bob", "New York", "fig"]),
+    st.sampled_from(["context", "answer_prefix", "id"]),
+    st.sampled_from([r"\boxed{@}", "The answer is $@$."]),
+)
+def test_a_list_needs_all_its_items_and_no_other(items, field, form):
+    *gold, other = items
+    problem = problem_of({"outputs": gold, field: "Text."})
+    assert is_correct(problem, form.replace("@", ", ".join(gold[::-1])))
+    for near in (gold[1:], [other, *gold[1:]], [f"-{gold[0]}", *gold[1:]], items):
+        assert not is_correct(problem, form.replace("@", ", ".join(near)))
+
+
+@seeded
+@given(st.text(r"\{}()$#ABC137fig .,/^e-×½²√" + "\n", max_size=20), st.integers(0, 2))
+def test_any_text_is_graded_and_a_later_box_overrides_it(text, index):
+    problem, right, wrong = [
+        (Problem("", "731"), "731", "137"),
+        (Problem("", "C", 4), "C", "B"),
+        (Problem("", "fig", references=["fig"], is_retrieval=True), "fig", "gif"),
+    ][index]
+    assert is_correct(problem, text) in (True, False)
+    assert is_correct(problem, f"{text}\nSo \\boxed{{{right}}}")
+    assert not is_correct(problem, f"{text} {right}\nSo \\boxed{{{wrong}}}")

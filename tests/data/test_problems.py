@@ -86,7 +86,7 @@ def columns(form, suffixes="ABCD"):
         {"choices": SHEDS, "answer": 2.0},
         {"choices": SHEDS, "answer": "C. east"},
         {"options": SHEDS, "answer_index": 2},
-        {"options": SHEDS, "answer": None, "label": "C"},
+        {"options": SHEDS, "label": "C"},
         {"options": ["A)north", "B)south", "C)east", "D)west"], "correct": "C"},
     ],
 )
@@ -172,9 +172,82 @@ def test_svamps_body_comes_before_its_question(tmp_path):
     assert read(tmp_path / "a.json", [row]) == [Problem("Al has 3 figs.\n\nHow many?", "3")]
 
 
-def test_operands_are_no_options(tmp_path):
-    row = {"question": "1 + 2?", "a": 1, "b": 2, "answer": 3}
-    assert read(tmp_path / "a.jsonl", [row]) == [Problem("1 + 2?", "3")]
+@pytest.mark.parametrize(
+    ("fields", "answer"),
+    [
+        ({"a": 1, "b": 2}, "3"),
+        ({"a": 3, "b": 2}, "yes"),
+        ({"a": 3, "b": 2}, "x"),
+        ({"a": 1, "b": 2, "c": 3, "d": 4}, "10"),
+        ({"a": 1, "b": 2, "c": 7, "d": 4}, "7"),
+        ({"op1": 3, "op2": 4}, "4"),
+        ({"sol1": "add", "sol2": "count", "sol3": "guess"}, "2"),
+        ({"answer_1": "2", "answer_2": "3", "answer_3": "5"}, "2"),
+        ({"candidates": ["I think 7", "maybe 8"]}, "1"),
+        ({"choices": ["3.0", "4.0"]}, "3"),
+    ],
+)
+def test_fields_that_are_no_options_are_named_and_left_out(tmp_path, caplog, fields, answer):
+    row = {"question": "?", "answer": answer} | fields
+    assert read(tmp_path / "a.jsonl", [row]) == [Problem("?", answer)]
+    assert all(f"`{name}`" in caplog.text for name in fields)
+
+
+@pytest.mark.parametrize("choices", ["(A) x (B) y", ["x", "y"]])
+def test_options_that_the_question_lists_are_not_listed_again(tmp_path, caplog, choices):
+    row = {"question": "Pick (A) x (B) y", "choices": choices, "answer": "B"}
+    assert read(tmp_path / "a.jsonl", [row]) == [Problem("Pick (A) x (B) y", "B")]
+    assert not caplog.text
+
+
+def test_labelled_options_beside_an_answer_keep_their_labels(tmp_path):
+    row = {"question": "?", "options": ["(A) 21", "(B) 22"], "answer": "B"}
+    (problem,) = read(tmp_path / "a.jsonl", [row])
+    assert problem == Problem("?\nA. (A) 21\nB. (B) 22", "B", 2)
+    assert is_correct(problem, r"\boxed{22}")
+
+
+def test_no_other_field_replaces_a_blank_answer(tmp_path):
+    row = {"question": "?", "options": ["x", "y"], "label": "hard", "Label": "A"}
+    problems = read(tmp_path / "a.jsonl", [row | {"answer": "B"}, row | {"answer": ""}])
+    assert [x.gold for x in problems] == ["B", None]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+@pytest.mark.parametrize("twice", ["question", "answer", "context"])
+def test_a_used_field_must_not_be_repeated(tmp_path, name, twice):
+    with pytest.raises(kvlab.KvlabError, match=f"two fields are named '{twice}'"):
+        read(tmp_path / name, [{"question": "?", "answer": 1, "context": "x", twice.upper(): "y"}])
+
+
+@pytest.mark.parametrize(
+    ("context", "text"),
+    [({"title": "T", "text": "a"}, "title: T\n\ntext: a"), ([["T", ["a", "b"]]], "T\na\nb")],
+)
+def test_a_nested_context_is_flattened(tmp_path, context, text):
+    row = {"context": context, "question": "?", "answer": 1}
+    assert read(tmp_path / "a.jsonl", [row]) == [Problem(f"{text}\n\n?", "1")]
+
+
+@pytest.mark.parametrize("title", ["Document,Math quiz", "Target,grade 5", "Prompt,v2", "Question"])
+def test_a_title_is_no_header(tmp_path, title):
+    (tmp_path / "a.csv").write_text(f"{title}\nquestion,answer\nWhich?,(3)\n")
+    assert read_problems(tmp_path / "a.csv", "test", None, 0, "") == [Problem("Which?", "(3)")]
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"grid": [[1, 2], [3, 4]]},
+        {"grid": "1,2\n3,4"},
+        {"grid": "1 | 2 | 3 | 4"},
+        {"note": "梯子在东边的棚子里。"},
+        {"question": "How many?"},
+    ],
+)
+def test_short_text_that_may_be_needed_is_named(tmp_path, caplog, field):
+    read(tmp_path / "a.jsonl", [{"problem": "Al has figs.", "answer": 1} | field])
+    assert f"`{next(iter(field))}` is not used" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
