@@ -1,6 +1,7 @@
 """Configs from presets, YAML and overrides, and back to plain data."""
 
 import dataclasses
+import logging
 import re
 import typing
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from kvlab.configs.config import Config
 from kvlab.configs.limits import shown
 from kvlab.configs.yaml_reader import LONGEST_CONFIG, KindOf, parse_yaml, setting_name
-from kvlab.errors import KvlabError, advice, check_version, unknown
+from kvlab.errors import KvlabError, advice, check_version, command_flags, unknown
 from kvlab.io.files import as_path, write_text
 from kvlab.io.records import DEEPEST
 from kvlab.io.text_files import read_text
@@ -69,10 +70,20 @@ def given(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def combine(settings: Mapping[str, Any] | None, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Joins `settings` and the named arguments that were given. They must not disagree."""
-    flat = flatten(settings or {})
-    _add(flat, given(arguments))
-    return flat
+    """Merges `settings` with the named arguments that are not None.
+
+    Where the two disagree, a command refuses. In Python the argument wins, with a warning.
+    """
+    flat, named = flatten(settings or {}), given(arguments)
+    if command_flags.get() is not None:
+        _add(flat, named)
+    for key, value in named.items():
+        if flat.get(key, value) != value:
+            logging.getLogger("kvlab").warning(
+                f"`settings` has {key} = {shown(flat[key])}, but the named argument's "
+                f"{shown(value)} is used. Remove one."
+            )
+    return flat | named
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:

@@ -102,9 +102,12 @@ def test_a_setting_given_twice_is_refused(read):
         read("train.steps: 7\ntrain: {steps: 9}")
     with pytest.raises(kvlab.KvlabError, match="set twice, to 7 and to 9"):
         kvlab.preset("tiny", **{"train.steps": 7}, train={"steps": 9})
-    with pytest.raises(kvlab.KvlabError, match="set twice, to 9 and to 7"):
-        io.combine({"train": {"steps": 9}}, {"train.steps": 7})
     assert read("preset: tiny\ntrain.steps: 7\ntrain: {beta1: 0.5}")["train.steps"] == 7
+
+
+def test_in_python_a_named_argument_overrides_settings(caplog):
+    assert io.combine({"train": {"steps": 9}}, {"train.steps": 7}) == {"train.steps": 7}
+    assert "the named argument's 7 is used" in caplog.text
 
 
 def test_the_released_files_read_as_pyyaml_reads_them():
