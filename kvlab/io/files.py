@@ -31,7 +31,7 @@ def as_path(path: str | Path) -> Path:
     from etils import epath
 
     # gcsfs caches listings for ever, so one host would never see the files that another writes.
-    listings = epath.backend.fsspec_backend.fs("gs://").dircache
+    listings = _bucket_client().dircache
     listings.use_listings_cache = False
     listings.clear()
     return cast(Path, epath.Path(f"gs://{url[2]}"))
@@ -101,14 +101,34 @@ def write_log(path: Path, rows: Iterable[Any]) -> None:
 
 
 def append_log(path: Path, *rows: Any) -> None:
-    """Adds rows to a JSONL file. A bucket rewrites the whole file, so pass a batch at once."""
+    """Appends rows to a JSONL file. A bucket allows one write a second, so pass a whole batch."""
     with writing(path):
-        if is_remote(path):  # gcsfs turns an append into an overwrite
-            path.write_bytes((path.read_bytes() if path.exists() else b"") + _log_lines(rows))
+        if is_remote(path):
+            _append_in_bucket(path, _log_lines(rows))
             return
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
             file.write(_log_lines(rows))
+
+
+def _append_in_bucket(path: Path, content: bytes) -> None:
+    """Uploads only the new bytes, and has the bucket concatenate them to the object atomically.
+
+    gcsfs turns a file opened for appending into an overwrite.
+    """
+    if not path.exists():
+        path.write_bytes(content)
+        return
+    (tail := path.with_name(f".{path.name}.tail")).write_bytes(content)
+    _bucket_client().merge(str(path), [str(path), str(tail)])
+    tail.unlink()
+
+
+def _bucket_client() -> Any:
+    """Returns the gcsfs file system that etils uses for gs:// paths."""
+    from etils import epath
+
+    return epath.backend.fsspec_backend.fs("gs://")
 
 
 def _log_lines(rows: Iterable[Any]) -> bytes:
