@@ -1,4 +1,4 @@
-"""`kvlab eval reasoning`."""
+"""The `kvlab eval reasoning` command, which measures pass@1 on problems with known answers."""
 
 from typing import Annotated, Any
 
@@ -7,14 +7,17 @@ from typer import Context, Option
 import kvlab
 from kvlab.cli import groups, options
 from kvlab.cli.output import print_json, print_table, print_traffic
+from kvlab.configs.limits import has_limit
 from kvlab.errors import KvlabError, unknown
 from kvlab.eval.reasoning_results import HEADINGS
 from kvlab.io.files import as_path
 from kvlab.io.records import field_name
 
+_OTHER_COUNTS = ("seed", "limit", "process_id", "format_version")
+
 
 def _use_as_defaults(context: Context, path: str | None) -> None:
-    """Reads a YAML file of flags. Each value stays text, and is parsed as the flag's would be."""
+    """Reads a YAML file of flags, and makes its values the command's defaults."""
     if path is None:
         return
     from kvlab.configs.io import read_yaml
@@ -24,7 +27,7 @@ def _use_as_defaults(context: Context, path: str | None) -> None:
         for flag in context.command.params
         for name in (str(flag.name), *flag.opts)
     }
-    stated = read_yaml(as_path(path), lambda key: None if key == "format_version" else str)
+    stated = read_yaml(as_path(path), lambda x: int if has_limit(x) or x in _OTHER_COUNTS else str)
     defaults: dict[str, Any] = {}
     for key, value in stated.items():
         if key not in known:
@@ -35,9 +38,11 @@ def _use_as_defaults(context: Context, path: str | None) -> None:
         if value is None:
             continue
         takes_several = known[key].multiple or name in ("policy", "budget")
-        if not all(isinstance(x, str) for x in values) or (values is value and not takes_several):
+        is_nested = any(isinstance(x, list | dict | None) for x in values)
+        if is_nested or (values is value and not takes_several):
             expected = "one value, or a list of values" if takes_several else "one value"
             raise KvlabError(f"{path}: {key} takes {expected}. Put text with brackets in quotes.")
+        values = [str(int(x) if isinstance(x, float) and x.is_integer() else x) for x in values]
         defaults[name] = values if known[key].multiple else ",".join(values)
     context.default_map = defaults
 
@@ -51,14 +56,16 @@ def reasoning(
         str | None,
         Option(callback=_use_as_defaults, is_eager=True, help="A YAML file of these flags."),
     ] = None,
-    policy: Annotated[str, Option(help="Names, separated by commas.")] = "full",
-    budget: Annotated[str | None, Option(help="Numbers, separated by commas.")] = None,
+    policy: Annotated[str, Option(help="Eviction policies, separated by commas.")] = "full",
+    budget: Annotated[
+        str | None, Option(help="KV cache budgets in tokens, separated by commas.")
+    ] = None,
     settings: groups.PolicySettings,
     experts: groups.Offloading,
     max_new_tokens: options.MaxNewTokens = 1024,
     sampling: groups.Sampling,
     prefill_chunk: options.PrefillChunk = None,
-    out: Annotated[str | None, Option(help="Default: a folder under runs/.")] = None,
+    out: Annotated[str | None, Option(help="The run folder. Default: one under runs/.")] = None,
     loading: groups.Loading,
     mesh: options.Mesh = None,
     hosts: groups.Hosts,

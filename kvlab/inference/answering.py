@@ -1,6 +1,8 @@
-"""Has a model answer problems, and writes each batch's answers down before it goes on."""
+"""Generates and grades answers to problems, and saves each batch so that a run can resume."""
 
 import datetime
+import logging
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -28,16 +30,21 @@ _MOST_SAMPLES = 1 << 10
 
 
 def model_identity(model: Decoder) -> dict[str, Any]:
-    """All of a model that decides its answers. Defaults are left out, so that new ones may come."""
-    usual, own = (io.flatten(io.to_dict(config)) for config in (Config(), model.config))
-    idle = ("train.", "data.", "dtype", "context")
-    settings = {key: x for key, x in own.items() if x != usual[key] and not key.startswith(idle)}
+    """Returns the weights' hash, the tokenizer's hash and the settings that decide the answers.
+
+    Settings at their defaults are left out, so that adding a setting changes no stored identity.
+    """
+    defaults, own = (io.flatten(io.to_dict(config)) for config in (Config(), model.config))
+    irrelevant = ("train.", "data.", "dtype", "context")
+    settings = {
+        key: x for key, x in own.items() if x != defaults[key] and not key.startswith(irrelevant)
+    }
     tokenizer = files.digest(model.require_tokenizer().identity())
     return {"model": model.fingerprint(), "dtype": model.dtype, "tokenizer": tokenizer, **settings}
 
 
 def first_day(folder: Path) -> AbstractContextManager[None]:
-    """Has chat templates keep the date on which the folder was begun."""
+    """Returns a context in which chat templates see the date on which the run was started."""
     path = folder / "date.txt"
     with hosts.together():
         if hosts.is_first() and not path.exists():
@@ -78,8 +85,9 @@ def answer_problems(
     progress: bool,
     rows_at_once: int | None = None,
 ) -> list[Answer]:
-    """Skips problems without a gold answer. The answers that `path` holds are graded again.
+    """Returns `samples` graded answers to each problem that has a gold answer.
 
+    The answers already in `path` are reused and graded again, and new ones are appended to it.
     `options` are for `generate`. A sample's random numbers do not depend on its batch.
     """
     scored = [index for index, problem in enumerate(problems) if problem.gold is not None]
@@ -94,6 +102,7 @@ def answer_problems(
                 row["correct"] = is_correct(problems[row["problem"]], row["response"], thinking)
                 show(count)
     if hosts.is_first():
+        _warn_of_answers_to_other_prompts(path.parent)
         files.write_log(path, done.values())  # without a line that a kill cut off
     missing = sorted(
         (key for key in wanted if key not in done), key=lambda key: len(prompts[key[0]])
@@ -136,13 +145,27 @@ def answer_problems(
     return [done[key] for key in wanted]
 
 
+def _warn_of_answers_to_other_prompts(folder: Path) -> None:
+    """Warns if a new folder of answers, NAME-DIGEST, has a sibling with another digest."""
+    if not (named := re.fullmatch(r"(.+-)[0-9a-f]{8}", folder.name)) or files.entries(folder):
+        return
+    sibling = re.compile(re.escape(named[1]) + "[0-9a-f]{8}")
+    if others := [x for x in files.entries(folder.parent) if sibling.fullmatch(x.name)]:
+        logging.getLogger("kvlab").warning(
+            f"{others[0]} holds answers to other prompts or gold answers from a file of this name. "
+            "The file, the instruction or the way kvlab reads it has changed, so the problems "
+            f"are answered again, in {folder}."
+        )
+
+
 def _opens_thinking(model: Decoder, prompt: list[int]) -> bool:
+    """Returns whether a prompt ends inside a <think> block."""
     ending = "".join(map(model.require_tokenizer().token_text, prompt[-12:]))
     return START_OF_THINKING in ending.rpartition(END_OF_THINKING)[2]
 
 
 def _with_thinking_tags(model: Decoder, output: Output) -> str:
-    """Where they are special tokens, they are missing from the output's text."""
+    """Returns the output's text with <think> and </think>, which decoding drops if special."""
     tokenizer, pieces, start = model.require_tokenizer(), [], 0
     tokens = output.tokens[:-1] if output.finish_reason == "stop" else output.tokens
     for index, token in enumerate(tokens):

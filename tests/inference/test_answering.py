@@ -1,0 +1,26 @@
+"""Stored answers, and the command that makes them."""
+
+import json
+
+import pytest
+
+import kvlab
+from tests.cli.support import run
+from tests.support import random_model, trainable_config
+
+
+def test_answers_to_other_prompts_are_pointed_out_once(tmp_path, caplog):
+    model, data = random_model(trainable_config()), tmp_path / "a.jsonl"
+    for question, warnings in [("1?", 0), ("2?", 1), ("2?", 1)]:
+        data.write_text(json.dumps({"question": question, "answer": 1}))
+        kvlab.reasoning(model, data, instruction="", max_new_tokens=2, out=tmp_path / "out")
+        assert caplog.text.count("answers to other prompts") == warnings
+
+
+@pytest.mark.parametrize("limit", ["0x2", "2e0", "02"])
+def test_a_file_of_flags_takes_counts_as_a_config_does(tmp_path, capsys, monkeypatch, limit):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.csv").write_text("question,answer,response\n" + "?,1,1\n" * 3)
+    (tmp_path / "a.yaml").write_text(f"data: a.csv\nresponses: a.csv\nseed: 0x10\nlimit: {limit}")
+    printed = run(capsys, "eval", "reasoning", "--config", "a.yaml", "--json")
+    assert json.loads(printed.out)["problems"] == 2
