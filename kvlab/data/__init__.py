@@ -1,1 +1,1 @@
-"""Text, tokenizers and packing."""
+"""Corpora, tokenizers, reasoning problems and their grading."""

@@ -1,4 +1,4 @@
-"""Chat templates. They come from checkpoints, so they run only in Jinja's sandbox."""
+"""Renders chat templates, in Jinja's sandbox because they come from untrusted checkpoints."""
 
 import contextlib
 import contextvars
@@ -22,7 +22,7 @@ _NOW = contextvars.ContextVar[datetime.datetime | None]("now", default=None)
 
 @contextlib.contextmanager
 def dated(now: datetime.datetime) -> Iterator[None]:
-    """Some templates put the date in every prompt."""
+    """Fixes the date that chat templates see, since some put it in every prompt."""
     token = _NOW.set(now)
     try:
         yield
@@ -31,7 +31,7 @@ def dated(now: datetime.datetime) -> Iterator[None]:
 
 
 def render(template: str, messages: Messages, variables: Mapping[str, Any]) -> str:
-    """The conversation, up to where the assistant's next turn begins.
+    """Returns the conversation as text, up to the start of the assistant's next turn.
 
     `variables` are the special tokens and the template's own arguments.
     """
@@ -91,17 +91,17 @@ def _parsed(template: str) -> jinja2.nodes.Template:
 
 @functools.cache
 def _sandbox() -> jinja2.Environment:
-    """With the helpers that transformers gives to templates."""
+    """Returns a sandboxed Jinja environment with the helpers that transformers gives templates."""
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    sandbox.globals["raise_exception"] = _refuse
+    sandbox.globals["raise_exception"] = _raise_exception
     sandbox.globals["strftime_now"] = lambda form: (_NOW.get() or datetime.datetime.now()).strftime(
         form
     )
     return sandbox
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)

@@ -1,4 +1,4 @@
-"""Tokenised documents, packed into rows and shuffled into batches."""
+"""Packs tokenised documents into rows, and shuffles the rows into training batches."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -19,6 +19,8 @@ from kvlab.io.files import digest
 
 
 class Batch(NamedTuple):
+    """Packed input tokens, their document ids, and their next-token targets."""
+
     tokens: Any
     segment_ids: Any
     targets: Any
@@ -27,7 +29,7 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class PackedRows:
-    """Documents laid end to end and cut into rows, as a Grain source. The last row is padded."""
+    """A Grain source of documents, concatenated and cut into rows. The last row is padded."""
 
     tokens: np.ndarray
     ends: np.ndarray
@@ -47,7 +49,7 @@ class PackedRows:
 
 @dataclass(frozen=True)
 class RecallRows:
-    """New examples of any length up to the context, packed. Only their answers are scored."""
+    """A Grain source of rows packed with generated recall examples. Only the answers are scored."""
 
     task: str
     split: str
@@ -60,8 +62,8 @@ class RecallRows:
     def __getitem__(self, row: int) -> Batch:
         rng, used = recall.random_for(self.split, row), 0
         tokens, ids, answers = np.zeros((3, self.context + 1), np.int32)
-        while (room := self.context - used) >= recall.SHORTEST:
-            length = min(int(rng.integers(recall.SHORTEST, self.context + 1)), room)
+        while (free_tokens := self.context - used) >= recall.SHORTEST:
+            length = min(int(rng.integers(recall.SHORTEST, self.context + 1)), free_tokens)
             example = recall.TASKS[self.task](rng, length, self.vocab)
             place = np.s_[used : (used := used + len(example.tokens))]
             tokens[place], answers[place], ids[place] = *example, ids.max() + 1
@@ -70,7 +72,11 @@ class RecallRows:
 
 @dataclass(frozen=True)
 class Corpus:
-    """A batch is the same on any number of hosts. `rows` are those of it that this one reads."""
+    """The training and validation rows of a dataset, with their tokenizer.
+
+    A global batch is the same on any number of hosts. The methods' `rows` argument selects the
+    rows of each batch that this host reads.
+    """
 
     name: str
     tokenizer: Tokenizer
@@ -82,7 +88,7 @@ class Corpus:
     def train_batches(
         self, batch_size: int, seed: int, start: int = 0, rows: Sequence[int] | None = None
     ) -> Iterator[Batch]:
-        """Endless, reshuffled each epoch, and a function of the seed and the step alone."""
+        """Yields batches for ever, reshuffled each epoch. Each depends only on seed and step."""
         import grain
 
         shuffled = grain.MapDataset.source(self.train).shuffle(seed).repeat()
@@ -92,7 +98,7 @@ class Corpus:
     def validation_batches(
         self, max_tokens: int, batch_size: int, rows: Sequence[int] | None = None
     ) -> Iterator[Batch]:
-        """Rows spread evenly over the held-out text, and the same at any batch size."""
+        """Yields rows spread evenly over the held-out text, the same ones at any batch size."""
         available = len(self.validation)
         count = min(available, max(max_tokens // self.validation.context, 1))
         blank = Batch(*map(np.zeros_like, self.validation[0]))
@@ -141,7 +147,9 @@ def _recall_corpus(task: str, config: Config, tokenizer: Tokenizer | None) -> Co
         tokenizer = load_tokenizer(config.data.tokenizer)
         vocab = max(vocab, tokenizer.vocab_size)
     check_count("context", config.context, least=recall.SHORTEST)
-    recall.TASKS[task](recall.random_for("train"), config.context, vocab)  # it may refuse
+    recall.TASKS[task](
+        recall.random_for("train"), config.context, vocab
+    )  # raises if the vocabulary is too small
     train, held_out = (RecallRows(task, x, vocab, config.context) for x in ("train", "validation"))
     fingerprint = digest([x.tolist() for x in train[0]], 16)
     return Corpus(f"generated:{task}", tokenizer, train, held_out, vocab - 1, fingerprint)

@@ -43,7 +43,7 @@ def _bare_tokens(
     while more := _take(blocks, wanted):
         # In a run such as "aaa…", tokens depend on where it began. Then all the text overlaps.
         for overlap in (text[-_OVERLAP:], text):
-            # The overlap's own tokens align the two: it ends as one does, and starts as the other.
+            # The overlap's tokens end as the old block's do, and start as the new block's do.
             shared, new = encode(overlap), encode(overlap + more)
             settled = len(shared) - _common_prefix(shared[::-1], held[::-1])
             join = _common_prefix(shared, new) - _AGREEING
@@ -63,7 +63,7 @@ def _common_prefix(first: np.ndarray, second: np.ndarray) -> int:
 
 
 def _take(blocks: Iterator[str], characters: int) -> str:
-    """Joins blocks until there are that many characters, or none is left."""
+    """Concatenates blocks until the text has `characters` characters, or the blocks run out."""
     text = ""
     while len(text) < characters and (block := next(blocks, "")):
         text += block

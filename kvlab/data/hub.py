@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face hub."""
+"""Recognises model names on the Hugging Face Hub, and downloads their files."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ from kvlab.errors import KvlabError
 
 
 def is_hub_name(source: str | Path) -> bool:
-    """Whether it looks like OWNER/MODEL or OWNER/MODEL@REVISION, and not like a mistyped path."""
+    """Returns whether `source` looks like OWNER/MODEL[@REVISION] rather than a local path."""
     name = r"[A-Za-z0-9][\w.-]*"
     if not isinstance(source, str) or not re.fullmatch(rf"({name}/)?{name}(@[\w./-]+)?", source):
         return False
@@ -29,7 +29,7 @@ def at_revision(source: str | Path, revision: str | None) -> str | Path:
 
 
 def download(name: str, files: list[str]) -> Path:
-    """The folder that holds those of the files that the repository has."""
+    """Downloads those of `files` that the repository has, and returns their local folder."""
     import huggingface_hub
 
     repository, _, revision = name.partition("@")
@@ -39,7 +39,7 @@ def download(name: str, files: list[str]) -> Path:
                 repository, revision=revision or None, allow_patterns=files
             )
         )
-    except Exception as error:  # its HTTP client's errors share no base class with its own
+    except Exception as error:  # the Hub's errors and its HTTP client's share no base class
         cause = str(error).strip().partition("\n")[0]
         raise KvlabError(
             f"{name!r} is no folder here, and the Hugging Face hub did not give it "

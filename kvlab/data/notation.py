@@ -1,4 +1,4 @@
-"""Rewrites answers in the forms that math-verify reads correctly."""
+"""Rewrites mathematical answers into the forms that math-verify parses correctly."""
 
 import re
 import unicodedata
@@ -66,7 +66,10 @@ def standard(text: str, literally: bool = False) -> str:
 
 
 def is_ambiguous(text: str) -> bool:
-    """2e-1 may hold Euler's number, and "5 million" may answer "How many millions?"."""
+    """Returns whether a text has a number that can be read in two ways.
+
+    2e-1 may hold Euler's number, and "5 million" may answer "How many millions?".
+    """
     return bool(re.search(r"(?<![\d.])[2-9]e[-+][1-9](?!\d)", text) or _SCALED.search(text))
 
 

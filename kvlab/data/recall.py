@@ -1,6 +1,6 @@
-"""The Kimi Linear paper's tests of memory (arXiv 2510.26692), on token ids.
+"""The synthetic recall tasks of the Kimi Linear paper (arXiv 2510.26692), as token ids.
 
-Each gives a sequence of at most `length` tokens, and marks those that follow from the rest.
+Each task returns at most `length` tokens, and marks those that the earlier tokens determine.
 """
 
 from collections.abc import Callable
@@ -15,12 +15,17 @@ _STACKS = 64
 
 
 class Example(NamedTuple):
+    """A token sequence, and a mask of the tokens that the model must predict."""
+
     tokens: np.ndarray
     answers: np.ndarray
 
 
 def mqar(rng: np.random.Generator, length: int, vocab: int) -> Example:
-    """Multi-query associative recall (Arora et al., 2023): pairs, and then the same shuffled."""
+    """Returns key-value pairs, then the same pairs shuffled, whose values are the answers.
+
+    This is multi-query associative recall (MQAR; Arora et al., 2023).
+    """
     count, half = length // 4, vocab // 2
     if count > half:
         raise KvlabError(
@@ -36,7 +41,7 @@ def mqar(rng: np.random.Generator, length: int, vocab: int) -> Example:
 
 
 def palindrome(rng: np.random.Generator, length: int, vocab: int) -> Example:
-    """Random tokens, the separator 0, and the tokens in reverse."""
+    """Returns random tokens, the separator 0, and the same tokens in reverse as the answers."""
     half = rng.integers(1, vocab, (length - 1) // 2)
     return Example(
         np.concatenate([half, [0], half[::-1]]), np.arange(2 * len(half) + 1) > len(half)
@@ -44,7 +49,10 @@ def palindrome(rng: np.random.Generator, length: int, vocab: int) -> Example:
 
 
 def stack(rng: np.random.Generator, length: int, vocab: int) -> Example:
-    """Triples: 0 to push or 1 to pop, one of 64 stacks, and the item. The last is a pop."""
+    """Returns pushes and pops on 64 stacks. The popped items are the answers.
+
+    An operation is three tokens: 0 to push or 1 to pop, the stack, and the item. The last is a pop.
+    """
     count, first_item = length // 3, 2 + _STACKS
     if vocab < first_item + 2:
         raise KvlabError(f"stack needs a vocab_size of at least {first_item + 2}, not {vocab}.")
@@ -82,5 +90,5 @@ def task_named(data: object) -> str | None:
 
 
 def random_for(split: str, *numbers: int) -> np.random.Generator:
-    """Streams that never meet between splits."""
+    """Returns a random generator seeded by the split and `numbers`, so splits are independent."""
     return np.random.default_rng([("train", "validation", "test").index(split), *numbers])

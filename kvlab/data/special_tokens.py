@@ -1,4 +1,7 @@
-"""Reads which tokens are BOS, EOS, UNK and PAD from a Hugging Face model's JSON files."""
+"""Reads the special tokens from a Hugging Face model's JSON files.
+
+Their roles are beginning of sequence (BOS), end of sequence (EOS), unknown and padding.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -41,7 +44,7 @@ def config_tokens(model: Mapping[str, Any], backend: Any) -> dict[str, str]:
 
 
 def has_default(role: str, settings: Mapping[str, Any], model: Mapping[str, Any]) -> bool:
-    """Whether transformers would fill a role from the tokenizer's class, as it does for GPT-2.
+    """Returns whether transformers would take this token from the tokenizer's class, as for GPT-2.
 
     Only then may config.json stand in. Qwen2.5's has a bos_token_id, and its tokenizer no BOS.
     """

@@ -14,12 +14,12 @@ NAME = "generated:sums"
 MARKER = "\\boxed"
 _BASE, _DIGITS = 5, 8
 _LABELS = string.ascii_lowercase
-_JUMP_CHANCE = 0.3
+_JUMP_PROBABILITY = 0.3
 _SPLITS = {"test": slice(0, 5000), "train": slice(5000, None)}
 
 
 def problems(split: str) -> Iterator[tuple[str, str]]:
-    """Questions and their answers. No question is in both splits."""
+    """Yields questions with their answers. No question is in both splits."""
     for number in random.Random(0).sample(range(_BASE**_DIGITS), 50_000)[_SPLITS[split]]:
         digits = [number // _BASE**place % _BASE for place in range(_DIGITS)]
         pairs = enumerate(zip(digits[::2], digits[1::2], strict=True))
@@ -28,7 +28,7 @@ def problems(split: str) -> Iterator[tuple[str, str]]:
 
 
 def traces() -> Iterator[str]:
-    """Each training question with its working and its answer."""
+    """Yields each training question as one text, with its reasoning trace and its answer."""
     noise = random.Random(1)
     for question, answer in problems("train"):
         results = dict(zip(_LABELS[:_DIGITS:2], answer, strict=True))
@@ -40,13 +40,14 @@ def traces() -> Iterator[str]:
 
 
 def _labels(noise: random.Random) -> Iterator[str]:
-    """In order, with random jumps after the results. Greedy decoding takes none of them.
+    """Yields the steps' labels in alphabetical order, with random jumps after the results.
 
-    Without them a model tells its place from the size of its cache, and any eviction derails it.
+    Without jumps, a model infers its position from the size of its KV cache, and any eviction
+    derails it. They are rare enough that greedy decoding takes none.
     """
     place = 0
     while place < len(_LABELS) - 1:
         yield _LABELS[place]
-        jumps = place >= _DIGITS - 1 and noise.random() < _JUMP_CHANCE
+        jumps = place >= _DIGITS - 1 and noise.random() < _JUMP_PROBABILITY
         place = noise.randrange(_DIGITS, len(_LABELS)) if jumps else place + 1
     yield _LABELS[-1]

@@ -1,4 +1,4 @@
-"""Prepared TensorFlow Datasets, read through Grain without TensorFlow and without a network."""
+"""Reads prepared TensorFlow Datasets (TFDS) through Grain, without TensorFlow or a network."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _PREPARE = (
 
 
 def find_folder(name: str, data_dir: str | None) -> Path:
-    """NAME, NAME/CONFIG, or either with :VERSION. By default, the newest version."""
+    """Returns the folder of the dataset NAME[/CONFIG][:VERSION], by default its newest version."""
     stated = data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
     root = local_path(stated, "The TFDS folder")
     dataset, _, version = name.partition(":")
@@ -33,10 +33,12 @@ def find_folder(name: str, data_dir: str | None) -> Path:
 
 
 def text_field_advice() -> str:
+    """Returns the remedy for a missing text field, in terms of the running command's flags."""
     return advice("name the field with --text-field", "use --set data.text_field=NAME")
 
 
 def read_texts(folder: Path, config: DataConfig) -> Iterator[str]:
+    """Yields the text field of each record in the configured split, in order."""
     import grain
 
     info = read_json(folder / "dataset_info.json")

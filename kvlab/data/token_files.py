@@ -1,7 +1,7 @@
-"""A corpus, tokenised once into files that are memory-mapped from then on.
+"""Tokenises a corpus once, into cached files that are memory-mapped from then on.
 
 Each split is `NAME.tokens`, its documents end to end, and `NAME.ends`, the int64 offset at which
-each ends. Both are little-endian. `corpus.json` is written last, and marks the folder as whole.
+each ends. Both are little-endian. `corpus.json` is written last, and marks the folder complete.
 """
 
 import hashlib
@@ -35,40 +35,48 @@ _FORMAT_1_FAULT = (
 _SPLITS = ("train", "validation")
 _FILES = [f"{split}.{kind}" for split in _SPLITS for kind in ("tokens", "ends")]
 _LARGE_BYTES = 50 << 20
-_AT_ONCE = 1 << 18  # characters that are tokenised together
+_BATCH_CHARACTERS = 1 << 18  # characters that are tokenised together
 
 
 class Split(NamedTuple):
+    """The concatenated tokens of one split, and the offset at which each document ends."""
+
     tokens: np.ndarray
     ends: np.ndarray
 
 
 class TokenFiles(NamedTuple):
+    """A tokenised corpus's memory-mapped training and validation splits."""
+
     train: Split
     validation: Split
     largest_id: int
-    fingerprint: str  # of the tokens, so that the text may move
+    fingerprint: str  # a hash of the tokens, so that moving the text files does not change it
 
 
 def open_token_files(
     source: Source, tokenizer: Tokenizer, config: DataConfig, data_hash: str | None = None
 ) -> TokenFiles:
-    """Tokenises first if it must. Of several processes, one does that while the others wait.
+    """Returns a corpus's memory-mapped tokens, and tokenises it first if they are not cached.
 
-    `data_hash` starts the fingerprint of a run that is being resumed. If that run began on format
-    1's tokens, it gets those, with a warning.
+    Of several processes, one tokenises while the others wait. `data_hash` is a prefix of the
+    fingerprint of a run that is being resumed. If that run began on format 1's tokens, it gets
+    those, with a warning.
     """
     cache = local_path(cache_folder(), "KVLAB_CACHE")
-    folder = cache / "tokens" / _key(source, tokenizer, config)
+    folder = cache / "tokens" / _cache_key(source, tokenizer, config)
     if isinstance(tokenizer, HuggingFaceTokenizer):
-        _ = tokenizer.checked_opening  # its warning holds for cached tokens too
+        _ = tokenizer.checked_opening  # warns of conflicting BOS settings, even with a cache
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
             _bring_up_to_date(source, tokenizer, config.val_share, folder)
-            files = _mapped(folder)
+            files = _memory_map(folder)
             if data_hash and not files.fingerprint.startswith(data_hash):
-                return _as_begun(source, tokenizer, config.val_share, folder, data_hash) or files
+                return (
+                    _format_1_tokens(source, tokenizer, config.val_share, folder, data_hash)
+                    or files
+                )
             return files
     except OSError as error:
         raise KvlabError(
@@ -77,10 +85,10 @@ def open_token_files(
 
 
 def _bring_up_to_date(source: Source, tokenizer: Tokenizer, share: float, folder: Path) -> None:
-    """Keeps files of format 1 if they hold today's tokens, and otherwise sets them aside."""
-    if _is_whole(folder, FORMAT_VERSION):
+    """Writes the current format's files. Format 1's are reused if equal, and else moved aside."""
+    if _is_complete(folder, FORMAT_VERSION):
         return
-    if not _is_whole(folder, 1):
+    if not _is_complete(folder, 1):
         _tokenise(source, tokenizer, share, folder, FORMAT_VERSION)
         return
     earlier, aside = _description(folder), _format_1_folder(folder)
@@ -100,15 +108,15 @@ def _bring_up_to_date(source: Source, tokenizer: Tokenizer, share: float, folder
         )
 
 
-def _as_begun(
+def _format_1_tokens(
     source: Source, tokenizer: Tokenizer, share: float, folder: Path, data_hash: str
 ) -> TokenFiles | None:
     """Returns format 1's tokens, if they are the ones that a run began on."""
-    if not _is_whole(aside := _format_1_folder(folder), 1):
+    if not _is_complete(aside := _format_1_folder(folder), 1):
         if not token_format_1.may_differ(source, tokenizer):
             return None
         _tokenise(source, tokenizer, share, aside, version=1)
-    if not (files := _mapped(aside)).fingerprint.startswith(data_hash):
+    if not (files := _memory_map(aside)).fingerprint.startswith(data_hash):
         return None
     logging.getLogger("kvlab").warning(
         "An earlier kvlab began this run on tokens of %s that have %s. The run keeps those "
@@ -126,7 +134,7 @@ def _description(folder: Path) -> dict[str, Any]:
     return read_versioned(folder / "corpus.json", FORMAT_VERSION)
 
 
-def _mapped(folder: Path) -> TokenFiles:
+def _memory_map(folder: Path) -> TokenFiles:
     stored = _description(folder)
 
     def mapped(name: str, dtype: str) -> np.ndarray:
@@ -140,13 +148,13 @@ def _mapped(folder: Path) -> TokenFiles:
 
 
 def release(*arrays: np.ndarray) -> None:
-    """Unmaps the pages read so far. Linux maps megabytes around each, and counts them as ours."""
+    """Unmaps the pages read so far, since Linux counts megabytes around each as resident memory."""
     for array in arrays:
         if isinstance(array.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
             array.base.madvise(mmap.MADV_DONTNEED)
 
 
-def _key(source: Source, tokenizer: Tokenizer, config: DataConfig) -> str:
+def _cache_key(source: Source, tokenizer: Tokenizer, config: DataConfig) -> str:
     settings = [
         1,  # the same in every format, so that older files are found and migrated
         tokenizer.identity(),
@@ -161,7 +169,7 @@ def _key(source: Source, tokenizer: Tokenizer, config: DataConfig) -> str:
     return digest.hexdigest()[:24]
 
 
-def _is_whole(folder: Path, version: int) -> bool:
+def _is_complete(folder: Path, version: int) -> bool:
     try:
         stored = read_json(folder / "corpus.json")
         sizes = {name: (folder / name).stat().st_size for name in _FILES}
@@ -173,7 +181,10 @@ def _is_whole(folder: Path, version: int) -> bool:
 def _tokenise(
     source: Source, tokenizer: Tokenizer, share: float, folder: Path, version: int
 ) -> None:
-    """Holds out whole documents, evenly spread. Of too few, it holds out each one's end."""
+    """Writes both splits' token files, with `share` of the data held out for validation.
+
+    Evenly spaced documents are held out whole. If there are too few, the end of each is held out.
+    """
     if large := sum(path.stat().st_size for path in source.files) > _LARGE_BYTES:
         logging.getLogger("kvlab").warning("Tokenising %s into %s, once.", source.name, folder)
     source = token_format_1.as_read(source) if version == 1 else source
@@ -216,7 +227,7 @@ def _tokenise(
 def _encode(
     documents: Iterable[Document], tokenizer: Tokenizer
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Each part's tokens with its document's number. Short documents go in batches."""
+    """Yields each piece's document number and tokens. Short documents are tokenised in batches."""
     waiting: dict[int, str] = {}
     size = 0
 
@@ -226,19 +237,21 @@ def _encode(
 
     for number, pieces in enumerate(map(iter, documents)):
         text, more = next(pieces), next(pieces, "")
-        if more or len(text) > _AT_ONCE:
+        if more or len(text) > _BATCH_CHARACTERS:
             yield from flush()
             parts = encode_document(tokenizer, itertools.chain([text, more], pieces))
             yield from ((number, part) for part in parts)
             continue
         waiting[number] = text
-        if (size := size + len(text)) > _AT_ONCE:
+        if (size := size + len(text)) > _BATCH_CHARACTERS:
             yield from flush()
             size = 0
     yield from flush()
 
 
 class _SplitWriter:
+    """Appends documents to one split's `.tokens` and `.ends` files."""
+
     def __init__(self, stem: Path, dtype: str) -> None:
         self._tokens, self._ends = (stem.with_suffix(x).open("w+b") for x in (".tokens", ".ends"))
         self._dtype, self.length = np.dtype(dtype), 0
@@ -251,6 +264,7 @@ class _SplitWriter:
         self._ends.write(self.length.to_bytes(8, "little"))
 
     def move_tail(self, count: int, other: "_SplitWriter") -> None:
+        """Moves the last `count` tokens to the end of another split."""
         self.length, other.length = self.length - count, other.length + count
         self._tokens.seek(self.length * self._dtype.itemsize)
         shutil.copyfileobj(self._tokens, other._tokens)

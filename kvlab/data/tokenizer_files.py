@@ -18,7 +18,7 @@ TOKENIZER_FILES = [
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
-    """Takes `bytes`, a tokenizer.json, a folder with one, or a name on the hub."""
+    """Loads a tokenizer from "bytes", a tokenizer.json, a folder with one, or a name on the Hub."""
     if name == "bytes":
         return ByteTokenizer()
     on_hub = hub.is_hub_name(name) and not str(name).endswith(".json")
@@ -32,9 +32,12 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
 def read_tokenizer(path: Path) -> HuggingFaceTokenizer:
     """Reads a tokenizer.json, and the special tokens and chat template that lie beside it."""
     folder, stored = path.parent, read_json(path)
-    settings_path, model = folder / "tokenizer_config.json", _optional(folder / "config.json")
-    token_map = _optional(folder / "special_tokens_map.json")
-    settings = merged_settings(_optional(settings_path), token_map)
+    settings_path, model = (
+        folder / "tokenizer_config.json",
+        _read_json_if_present(folder / "config.json"),
+    )
+    token_map = _read_json_if_present(folder / "special_tokens_map.json")
+    settings = merged_settings(_read_json_if_present(settings_path), token_map)
     try:
         named = named_tokens(settings)
         listed = settings.get("added_tokens_decoder", {}).items()
@@ -66,9 +69,10 @@ def read_tokenizer(path: Path) -> HuggingFaceTokenizer:
 
 
 def read_chat_template(folder: Path) -> str | None:
+    """Returns a model folder's default chat template, or None if it has none."""
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
-    stated = _optional(path := folder / "tokenizer_config.json").get("chat_template")
+    stated = _read_json_if_present(path := folder / "tokenizer_config.json").get("chat_template")
     if isinstance(stated, list) and all(isinstance(entry, dict) for entry in stated):
         stated = {str(entry.get("name")): entry.get("template") for entry in stated}
     stated = stated.get("default") if isinstance(stated, dict) else stated
@@ -79,5 +83,5 @@ def read_chat_template(folder: Path) -> str | None:
     return stated
 
 
-def _optional(path: Path) -> dict[str, Any]:
+def _read_json_if_present(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}

@@ -1,4 +1,7 @@
-"""Bytes, or a Hugging Face tokenizer."""
+"""The two tokenizers: UTF-8 bytes, and a wrapper around a Hugging Face tokenizer.json.
+
+BOS and EOS are the tokens that mark the beginning and the end of a sequence.
+"""
 
 import dataclasses
 import json
@@ -19,7 +22,7 @@ _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 @dataclass(frozen=True)
 class ByteTokenizer:
-    """UTF-8 bytes, and one more id that ends a document."""
+    """A tokenizer whose ids are UTF-8 bytes, with 256 as the EOS token."""
 
     vocab_size: ClassVar[int] = 257
     eos_id: ClassVar[int] = 256
@@ -31,7 +34,7 @@ class ByteTokenizer:
     def with_options(
         self, add_bos_token: bool | None = None, chat_template_args: Mapping[str, Any] | None = None
     ) -> "ByteTokenizer":
-        """Warns of options that ask for a BOS token or a chat template, since it has neither."""
+        """Returns this tokenizer, and warns if the options need a BOS token or a chat template."""
         _wants_bos(add_bos_token, available=False)
         if chat_template_args is not None:
             chat.checked_arguments(None, chat_template_args)
@@ -59,7 +62,7 @@ class ByteTokenizer:
         return self.to_dict()
 
     def hub_files(self) -> dict[str, Any]:
-        """As a BPE that knows no word, and so falls back to bytes."""
+        """Returns Hugging Face files for an equivalent BPE tokenizer with only byte fallback."""
         end = "<|endoftext|>"
         vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {end: self.eos_id}
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
@@ -75,6 +78,8 @@ class ByteTokenizer:
 
 @dataclass(frozen=True)
 class HuggingFaceTokenizer:
+    """A Hugging Face fast tokenizer, with its special tokens and chat template."""
+
     definition: str = field(repr=False)  # the text of a tokenizer.json
     eos_id: int | None
     chat_template: str | None = field(default=None, repr=False)
@@ -144,14 +149,14 @@ class HuggingFaceTokenizer:
         import tokenizers
 
         tokenizer = tokenizers.Tokenizer.from_str(self.definition)
-        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from 1.0
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # tokenizers 1.0
 
     @cached_property
     def vocab_size(self) -> int:
         return max(self.backend.get_vocab().values()) + 1
 
     def encode(self, text: str, add_special_tokens: bool = True) -> np.ndarray:
-        """Adds the post-processor's special tokens, except those that the text already has."""
+        """Returns a text's ids, with the special tokens added unless the text already has them."""
         ids = np.asarray(self.backend.encode(text, add_special_tokens=False).ids, np.int32)
         return self.with_closing(self.with_opening(ids)) if add_special_tokens else ids
 
@@ -191,11 +196,11 @@ class HuggingFaceTokenizer:
         return self.backend.decode([int(token) for token in tokens])
 
     def token_text(self, token: int) -> str:
-        """A special token's too."""
+        """Returns one token's text, even for a special token, which `decode` drops."""
         return self.backend.decode([token], skip_special_tokens=False)
 
     def is_byte_fallback(self, token: int) -> bool:
-        """Whether it is one of SentencePiece's tokens for a byte, such as <0x0A>."""
+        """Returns whether a token is one of SentencePiece's byte tokens, such as <0x0A>."""
         return bool(_BYTE_TOKEN.fullmatch(self.backend.id_to_token(token) or ""))
 
     def to_dict(self) -> dict[str, Any]:
@@ -209,7 +214,7 @@ class HuggingFaceTokenizer:
         } | ({"chat_template_args": arguments} if arguments else {})
 
     def identity(self) -> dict[str, Any]:
-        """What a stored result hashes, to tell whether this tokenizer made it.
+        """Returns the description that stored results hash, to tell which tokenizer made them.
 
         Stored hashes include the overruled tokens. These count as a change only if the chat
         template reads them, since nothing else about a prompt depends on them.
@@ -229,7 +234,7 @@ Tokenizer = ByteTokenizer | HuggingFaceTokenizer
 
 
 def ends_with(tokenizer: Tokenizer, ids: np.ndarray, token: int) -> bool:
-    """Whether only whitespace follows the token, as a newline follows a chat's last turn."""
+    """Returns whether `ids` end with `token`, ignoring whitespace such as a final newline."""
     last = ids[-4:].tolist()[::-1]
     after = last[: last.index(token)] if token in last else None
     return after is not None and not any(tokenizer.token_text(x).strip() for x in after)
@@ -246,6 +251,7 @@ def _wants_bos(add_bos_token: bool | None, available: bool) -> bool:
 
 
 def tokenizer_from_dict(stored: dict[str, Any]) -> Tokenizer:
+    """Rebuilds a tokenizer from the result of its `to_dict`."""
     if stored["kind"] == "bytes":
         return ByteTokenizer()
     roles = tuple(sorted(stored["special_tokens"].items()))

@@ -1,4 +1,4 @@
-"""Documents as consecutive windows of tokens."""
+"""Cuts documents into consecutive windows of tokens, for evaluation and calibration."""
 
 from collections.abc import Iterable, Iterator
 
@@ -12,7 +12,7 @@ from kvlab.data.tokenizers import Tokenizer
 def cut_windows(
     tokenizer: Tokenizer, documents: Iterable[Document], context: int, budget: int | None
 ) -> Iterator[np.ndarray]:
-    """Stops reading and tokenising once `budget` tokens are given."""
+    """Yields windows of up to `context` tokens, and stops reading after `budget` tokens in all."""
     for document in documents:
         tokens = np.empty(0, np.int32)
         for part in encode_document(tokenizer, document):
