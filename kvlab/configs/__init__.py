@@ -1,1 +1,1 @@
-"""Typed, frozen configs, and the presets."""
+"""The typed, frozen configs of models and training runs, and the named presets."""

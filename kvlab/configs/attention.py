@@ -1,4 +1,4 @@
-"""Each variant's settings, and the config that one attention layer receives."""
+"""Each attention variant's settings, and the config that one attention layer receives."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from kvlab.errors import KvlabError
 
 @dataclass(frozen=True, kw_only=True, config=RULES)
 class GQAConfig:
+    """Settings of grouped-query attention (GQA)."""
+
     num_kv_heads: Count = 2
 
     def check(self, layer: AttentionConfig) -> None:
@@ -23,15 +25,17 @@ class GQAConfig:
 
 @dataclass(frozen=True, kw_only=True, config=RULES)
 class MLAConfig:
+    """Settings of multi-head latent attention (MLA), which caches one low-rank latent per token."""
+
     latent: Count = 32
-    rope_dim: CountOrZero = 16  # the key part that heads share; it stays when nothing is rotated
+    rope_dim: CountOrZero = 16  # width of the key that heads share, kept even without RoPE
     value_dim: Count | None = None  # None: head_dim
-    query_latent: Count | None = None  # None: no bottleneck
-    latent_epsilon: Positive = 1e-6  # of the norms of both latents
+    query_latent: Count | None = None  # None: queries are not low-rank
+    latent_epsilon: Positive = 1e-6  # of the KV and query latents' norms
     # A converted model needs these three.
     latent_norm: bool = True
     query_bias: bool = False
-    rope_pairs: tuple[CountOrZero, ...] = ()  # each rotary pair turns like this pair of a head
+    rope_pairs: tuple[CountOrZero, ...] = ()  # the head's pair whose frequency each pair takes
 
     def check(self, layer: AttentionConfig) -> None:
         layer.check_rotatable("mla.rope_dim", self.rope_dim)
@@ -47,9 +51,11 @@ class MLAConfig:
 
 @dataclass(frozen=True, kw_only=True, config=RULES)
 class LRKVConfig:
-    key_rank: CountOrZero | tuple[CountOrZero, ...] = 8  # one for all layers, or one each
+    """Settings of low-rank KV attention (LRKV): shared keys and values, plus per-head residuals."""
+
+    key_rank: CountOrZero | tuple[CountOrZero, ...] = 8  # one for all layers, or one per layer
     value_rank: CountOrZero | tuple[CountOrZero, ...] = 8
-    num_kv_heads: Count | None = None  # how many residuals; None: one per head
+    num_kv_heads: Count | None = None  # low-rank residuals; None: one per head
     rotary: Literal["rebuild", "factored"] = "rebuild"
     residual_bias: bool = False  # for a converted model whose heads had biases of their own
 
@@ -67,7 +73,7 @@ class LRKVConfig:
 
 @dataclass(frozen=True, kw_only=True, config=RULES)
 class DeltaConfig:
-    """For Gated DeltaNet and Kimi Delta Attention."""
+    """Settings of the linear attention variants, Gated DeltaNet and Kimi Delta Attention."""
 
     num_key_heads: Count | None = None  # None: num_heads
     num_value_heads: Count | None = None  # None: num_key_heads
@@ -84,14 +90,14 @@ class DeltaConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionConfig:
-    """All that one attention layer knows."""
+    """The settings that one attention layer is built from."""
 
     index: int
     width: int
     num_heads: int
     head_dim: int
     rope: Rope | None
-    scale: float | None  # of the softmax; None: the key's width ** -0.5
+    scale: float | None  # of the attention logits; None: the key's width ** -0.5
     output_gate: bool
     biases: tuple[str, ...]
     qk_norm: bool
@@ -105,10 +111,12 @@ class AttentionConfig:
 
     @property
     def lrkv_ranks(self) -> tuple[int, ...]:
+        """This layer's LRKV key rank and value rank."""
         ranks = (self.lrkv.key_rank, self.lrkv.value_rank)
         return tuple(rank if isinstance(rank, int) else rank[self.index] for rank in ranks)
 
     def check_rotatable(self, name: str, width: int) -> None:
+        """Refuses an odd width if the layer uses rotary position embeddings (RoPE)."""
         if self.rope is not None and width % 2:
             raise KvlabError(f"RoPE rotates pairs, so {name} must be even, not {width}.")
 

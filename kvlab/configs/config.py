@@ -21,12 +21,15 @@ _ALWAYS_SHOWN = ("attention", "context", "num_layers", "width", "num_heads", "he
 
 @dataclass(frozen=True, kw_only=True, config=RULES)
 class Config:
-    """Frozen and checked. Change it with `dataclasses.replace`, or in YAML."""
+    """A model's architecture, with its sampling, data and training settings.
+
+    A config is frozen and validated. Change one with `dataclasses.replace`, or in YAML.
+    """
 
     attention: str | tuple[str, ...] = "mha"  # a variant, a hybrid, or a pattern of layers
     vocab_size: Count = 257
     context: Count = 128  # the training length
-    max_positions: Count | None = None  # what the model is made for; None: context
+    max_positions: Count | None = None  # the longest supported sequence; None: context
     num_layers: Count = 4
     width: Count = 128
     num_heads: Count = 4
@@ -37,7 +40,7 @@ class Config:
     layer_mlp_widths: tuple[Count, ...] = ()  # one for each layer, instead of the two above
     positions: Literal["auto", "rope", "learned", "none"] = "auto"
     rope_base: Positive = 10_000.0
-    rope_share: Annotated[Positive, Field(le=1)] = 1.0  # of a head's channels
+    rope_share: Annotated[Positive, Field(le=1)] = 1.0  # the share of channels that is rotated
     qk_norm: bool = False
     attention_gate: bool = False  # a sigmoid gate on the heads of softmax layers
     attention_scale: Positive | None = None  # None: the key's width ** -0.5
@@ -88,40 +91,45 @@ class Config:
                 sections[variant].check(layer)
 
     def _repr_html_(self) -> str:
-        """The model's shape, and whatever else is not at its default."""
-        usual, rows = dataclasses.asdict(Config()), []
+        """Returns an HTML table of the model's shape and of every setting not at its default."""
+        defaults, rows = dataclasses.asdict(Config()), []
         for name, value in dataclasses.asdict(self).items():
             if isinstance(value, dict):
-                rows += [(f"{name}.{x}", y) for x, y in value.items() if y != usual[name][x]]
-            elif value != usual[name] or name in _ALWAYS_SHOWN:
+                rows += [(f"{name}.{x}", y) for x, y in value.items() if y != defaults[name][x]]
+            elif value != defaults[name] or name in _ALWAYS_SHOWN:
                 rows.append((name, value))
         return display.table(rows, ("Setting", "Value"))
 
     @property
     def layer_variants(self) -> tuple[str, ...]:
+        """The name of each layer's attention variant."""
         return names.layer_variants(self.attention, self.num_layers)
 
     @property
     def position_kind(self) -> str:
-        """`auto` is RoPE, except that the named hybrids leave order to their linear layers."""
+        """The position encoding in use. `auto` means RoPE, or none in the named hybrids.
+
+        A hybrid's linear attention layers already encode the order of the tokens.
+        """
         if self.positions != "auto":
             return self.positions
         return "none" if self.attention in names.HYBRIDS else "rope"
 
     @property
     def position_limit(self) -> int:
-        """The size of a learned position table. Any other model can run past it."""
+        """The longest sequence that the model is made for. Only learned positions enforce it."""
         return self.max_positions or self.context
 
     @property
     def lrkv_ranks(self) -> dict[str, list[int]]:
-        """Each side's rank in every layer, with 0 for other variants. Empty without LRKV."""
+        """Every layer's LRKV key and value rank, or 0 for other variants. Empty without LRKV."""
         used = [variant == "lrkv" for variant in self.layer_variants]
         ranks = [self.layer(i, "float32").lrkv_ranks if x else (0, 0) for i, x in enumerate(used)]
         keys, values = map(list, zip(*ranks, strict=True))
         return {"key_rank": keys, "value_rank": values} if any(used) else {}
 
     def layer(self, index: int, dtype: str) -> AttentionConfig:
+        """Returns the config of the attention layer at `index`."""
         rope = Rope(self.rope_base, self.rope_share, self.rope_scaling)
         return AttentionConfig(
             index=index,

@@ -10,16 +10,18 @@ from kvlab.errors import KvlabError
 
 @dataclass(frozen=True, kw_only=True, config=RULES)
 class MoEConfig:
+    """Settings of the mixture-of-experts (MoE) layers and their router."""
+
     num_experts: CountOrZero = 0  # 0: every layer has a plain MLP
     top_k: Count = 2
     width: Count = 128  # of one expert
     dense_layers: tuple[CountOrZero, ...] = ()  # these keep a plain MLP; counted from 0
-    router: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid chooses with a correction bias
+    router: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid adds a bias to choose experts
     renormalize: bool = True  # whether a token's weights sum to 1, before `scale`
     scale: Positive = 1.0
     num_groups: Count = 1  # a token chooses among the experts of its `top_groups` best groups
     top_groups: Count = 1
-    shared_width: CountOrZero = 0  # of the MLP that every token passes through
+    shared_width: CountOrZero = 0  # of the shared expert, which every token passes through
     shared_gate: bool = False
     balance_weight: NonNegative = 0.01
 
@@ -38,4 +40,5 @@ class MoEConfig:
             )
 
     def is_sparse(self, layer: int) -> bool:
+        """Returns whether a layer has experts rather than a dense MLP."""
         return self.num_experts > 0 and layer not in self.dense_layers

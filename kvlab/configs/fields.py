@@ -31,20 +31,21 @@ Fraction = Annotated[float, Field(ge=0, lt=1), _Number]
 
 
 def check_count(name: str, value: int, least: int = 1) -> None:
-    """For a function's argument. A config's fields check themselves."""
+    """Refuses an argument that is not a whole number between `least` and its limit."""
     if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
         raise KvlabError(f"{name} must be a whole number of at least {least}, not {shown(value)}.")
     check_limit(name, value)
 
 
 def check_seed(seed: int) -> None:
+    """Refuses a seed that is not a whole number from 0 to 2**32 - 1."""
     check_count("seed", seed, least=0)
     if seed >= 2**32:  # JAX would drop the high bits
         raise KvlabError(f"seed must be below 2**32, not {seed}.")
 
 
 def check_counts(least: int = 1, /, **counts: int | None) -> None:
-    """Those that are not None."""
+    """Applies `check_count` to each named argument that is not None."""
     for name, count in counts.items():
         if count is not None:
             check_count(name, count, least)

@@ -1,4 +1,4 @@
-"""Configs from presets, YAML and overrides, and back to plain data."""
+"""Builds configs from presets, YAML files and overrides, and converts them to plain data."""
 
 import dataclasses
 import logging
@@ -25,30 +25,31 @@ _ADAPTER = TypeAdapter(Config)
 
 
 def preset(name: str, **changes: Any) -> Config:
-    """A named config. A dict changes part of a section: `lrkv={"key_rank": 4}`."""
+    """Returns a preset with changes. A dict changes part of a section: `mla={"latent": 8}`."""
     if name not in _PRESETS:
         raise KvlabError(unknown("preset", name, _PRESETS))
     return resolve(name, changes)
 
 
 def read_config(path: str | Path) -> Config:
-    """Reads a YAML file. With `preset: NAME` in it, the rest changes that preset."""
+    """Reads a config from YAML. If the file has `preset: NAME`, its settings change that preset."""
     return from_dict(_read_settings(as_path(path)), source=str(path))
 
 
 def write_config(config: Config, path: str | Path) -> None:
+    """Writes every setting of a config to a YAML file that `read_config` reads back."""
     settings = {"format_version": FORMAT_VERSION, **to_dict(config)}
     write_text(as_path(path), yaml.safe_dump(settings, sort_keys=False))
 
 
 def resolve(config: Config | str | Path, changes: Mapping[str, Any] | None = None) -> Config:
-    """A config, preset name or YAML path, with changes that are checked all together."""
+    """Returns the config that a Config, preset name or YAML path gives, with `changes` applied."""
     source = "" if isinstance(config, Config) or config in _PRESETS else str(config)
     return from_dict(stated(config) | flatten(changes or {}), source)
 
 
 def stated(config: Config | str | Path) -> dict[str, Any]:
-    """The settings that a preset or a YAML file states, or all of a config's."""
+    """Returns the settings that a preset or a YAML file states, or all of a Config's settings."""
     if isinstance(config, Config):
         return flatten(to_dict(config))
     if not isinstance(config, str | Path):
@@ -106,10 +107,12 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def to_dict(config: Config) -> dict[str, Any]:
+    """Returns a config as nested, JSON-compatible data."""
     return _ADAPTER.dump_python(config, mode="json")
 
 
 def from_dict(settings: Mapping[str, Any], source: str = "") -> Config:
+    """Builds and validates a config from nested or dotted settings. Errors name `source`."""
     prefix = f"{source}: " if source else ""
     known = flatten(to_dict(Config()))
     nested: dict[str, Any] = {}
@@ -155,6 +158,7 @@ def _unknown_setting(key: str, known: Mapping[str, Any]) -> str:
 
 
 def _describe(error: ValidationError, known: Mapping[str, Any]) -> str:
+    """Returns the most telling of pydantic's errors as a message that names the setting."""
     problems = error.errors()  # a setting of several types has one for each
     problem = next((x for x in problems if x["type"] == "value_error"), problems[0])
     key = ".".join(map(str, problem["loc"][:2]))
@@ -166,6 +170,7 @@ def _describe(error: ValidationError, known: Mapping[str, Any]) -> str:
 
 
 def read_yaml(path: Path, kind_of: KindOf) -> dict[str, Any]:
+    """Reads a YAML file of settings, and checks its format version."""
     settings = parse_yaml(read_text(path, LONGEST_CONFIG), str(path), kind_of)
     if not isinstance(settings, dict):
         raise KvlabError(f"{path} must hold settings, as 'name: value', one to a line.")

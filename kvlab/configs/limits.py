@@ -1,4 +1,4 @@
-"""Checks on counts that need no slow import. docs/files.md lists the limits."""
+"""Upper limits on counts, which can be checked before JAX is imported. See docs/files.md."""
 
 import re
 
@@ -28,15 +28,16 @@ _OTHER_COUNTS = 2**63 - 1
 
 def check_limit(name: str, count: float) -> None:
     """Refuses a count past its limit. `name` is an argument, a flag or a dotted setting."""
-    if count > (limit := LIMITS.get(_bare(name), _OTHER_COUNTS)):
+    if count > (limit := LIMITS.get(_limit_key(name), _OTHER_COUNTS)):
         raise KvlabError(f"{name} is {shown(count)}, and the limit is {limit:,}. Lower it.")
 
 
 def has_limit(name: str) -> bool:
-    return _bare(name) in LIMITS
+    """Returns whether a setting, flag or argument has a limit of its own."""
+    return _limit_key(name) in LIMITS
 
 
-def _bare(name: str) -> str:
+def _limit_key(name: str) -> str:
     return name.rpartition(".")[2].lstrip("-").replace("-", "_")
 
 

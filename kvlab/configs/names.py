@@ -11,7 +11,7 @@ _variants = {"mha", "mqa", "gqa", "mla", "lrkv", "gdn", "kda"}
 
 
 def declare(name: str) -> None:
-    """Lets configs name a variant. The name becomes a folder's, so it must be plain."""
+    """Allows a variant's name in configs. It is also used for folders, so it must be plain."""
     if name in HYBRIDS or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
         raise KvlabError(
             f"Cannot call a variant {name!r}. Use lower-case letters, digits, - and _, "
@@ -21,6 +21,7 @@ def declare(name: str) -> None:
 
 
 def layer_variants(attention: str | tuple[str, ...], num_layers: int) -> tuple[str, ...]:
+    """Expands a variant, a named hybrid or a repeating pattern into each layer's variant."""
     if isinstance(attention, str) and attention in HYBRIDS:
         linear, full = HYBRIDS[attention]
         return tuple(

@@ -10,6 +10,7 @@ from kvlab.errors import KvlabError
 
 
 def import_plugins(modules: Iterable[str] | None) -> None:
+    """Imports each plugin, given as a module name or as the path of a .py file."""
     for module in modules or ():
         # An installed command does not look in the working folder, where a user's file lies.
         folder, name = os.path.split(module.removesuffix(".py"))

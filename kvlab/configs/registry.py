@@ -8,11 +8,13 @@ Base = TypeVar("Base")
 
 
 class Registry(dict[str, type[Base]]):
+    """A dict of classes by name, which refuses a name that another module has taken."""
+
     def __init__(self, kind: str, reserved: tuple[str, ...] = ()) -> None:
         self._kind, self._reserved = kind, reserved
 
     def add(self, name: str, member: type[Base]) -> None:
-        """Lets a module replace its own entry, as a notebook's cell does when it runs again."""
+        """Registers a class. A module may replace its own entry, as a rerun notebook cell does."""
         owner = "kvlab" if name in self._reserved else self.get(name, member).__module__
         if owner != member.__module__:
             raise KvlabError(

@@ -1,4 +1,4 @@
-"""The settings of rotary positions."""
+"""The settings of rotary position embeddings (RoPE)."""
 
 import dataclasses
 from typing import Literal
@@ -11,7 +11,7 @@ from kvlab.errors import KvlabError
 
 @dataclass(frozen=True, kw_only=True, config=RULES)
 class RopeScaling:
-    """Stretches RoPE beyond the training length. The names are those of transformers."""
+    """Settings that extend RoPE beyond the training length, named as in transformers."""
 
     kind: Literal["none", "linear", "llama3", "yarn"] = "none"
     factor: Positive = 1.0
@@ -34,11 +34,14 @@ class RopeScaling:
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
+    """The RoPE settings that one attention layer uses."""
+
     base: float
-    share: float = 1.0  # of a vector's channels, from the first
+    share: float = 1.0  # the leading share of a vector's channels that is rotated
     scaling: RopeScaling = dataclasses.field(default_factory=RopeScaling)
-    # A head's width, and for each pair the pair of that head whose frequency it takes.
+    # For a converted model: the original head's width, and the index of each pair's frequency.
     borrowed: tuple[int, tuple[int, ...]] | None = None
 
     def rotated(self, width: int) -> int:
+        """Returns how many of a vector's `width` channels are rotated."""
         return width if self.borrowed else int(width * self.share) // 2 * 2

@@ -1,4 +1,4 @@
-"""How a model is trained."""
+"""The settings of a training run's data, optimiser and schedule."""
 
 from typing import Annotated, Literal
 
@@ -10,6 +10,8 @@ from kvlab.configs.fields import RULES, Count, CountOrZero, Fraction, NonNegativ
 
 @dataclass(frozen=True, kw_only=True, config=RULES)
 class DataConfig:
+    """Settings for reading, tokenising and splitting a corpus."""
+
     tokenizer: str = "bytes"  # or a hub name, a folder or a tokenizer.json
     text_field: str = "text"  # of JSONL and TFDS records
     split: str = "train"  # of a TFDS dataset
@@ -19,12 +21,14 @@ class DataConfig:
 
 @dataclass(frozen=True, kw_only=True, config=RULES)
 class TrainConfig:
+    """Settings of the optimiser, the learning-rate schedule, logging and checkpoints."""
+
     steps: Count = 1000
     batch_size: Count = 16  # rows per optimiser step
     microbatch_size: Count | None = None  # the most rows that a device takes at once
     remat: bool = False
     optimizer: Literal["adamw", "muon"] = "adamw"
-    learning_rate: Positive = 1e-3  # AdamW's, which beside Muon trains all but the matrices
+    learning_rate: Positive = 1e-3  # AdamW's; with Muon, AdamW trains all but the matrices
     muon_learning_rate: Positive = 0.02
     beta1: Fraction = 0.9
     beta2: Fraction = 0.95
@@ -39,10 +43,10 @@ class TrainConfig:
     val_tokens: Count = 1_000_000
     checkpoint_every: Count = 500
     keep_checkpoints: Count = 2
-    peak_tflops: Positive | None = None  # of one device, for MFU; None: from the table of chips
+    peak_tflops: Positive | None = None  # per device, for model FLOPs utilisation; None: look up
 
     def microbatches(self, shards: int) -> int:
-        """The fewest equal pieces of a batch that is split `shards` ways. Gradients accumulate."""
+        """Returns the number of gradient accumulation steps for a batch split `shards` ways."""
         rows = self.batch_size // shards
         most = self.microbatch_size or rows
         return next(n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= most)

@@ -50,19 +50,23 @@ def parse_yaml(text: str, source: str, kind_of: KindOf, key: str = "") -> Any:
 
 
 def setting_name(key: str) -> str:
-    """Returns the same for `Train.Batch Size` and `train.batch_size`."""
+    """Normalises a dotted key, so that `Train.Batch Size` becomes `train.batch_size`."""
     return ".".join(map(field_name, key.split(".")))
 
 
-def _fault(problem: str, where: Any) -> yaml.YAMLError:
+def _yaml_error(problem: str, where: Any) -> yaml.YAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=where.start_mark)
 
 
 def _check_size(values: int, depth: int, where: Any) -> None:
     if values > MOST_VALUES:
-        raise _fault(f"past the limit of {MOST_VALUES:,} keys and values, aliases included", where)
+        raise _yaml_error(
+            f"past the limit of {MOST_VALUES:,} keys and values, aliases included", where
+        )
     if depth > DEEPEST:
-        raise _fault(f"nested past the limit of {DEEPEST} levels, or an alias holds itself", where)
+        raise _yaml_error(
+            f"nested past the limit of {DEEPEST} levels, or an alias holds itself", where
+        )
 
 
 class _Composer(yaml.BaseLoader):
@@ -110,7 +114,9 @@ class _Builder:
             if not isinstance(value, yaml.MappingNode):
                 if dotted in self._lines:
                     first = self._lines[dotted]
-                    raise _fault(f"{dotted!r} is set twice, here and on line {first}", key_node)
+                    raise _yaml_error(
+                        f"{dotted!r} is set twice, here and on line {first}", key_node
+                    )
                 self._lines[dotted] = line
         return mapping
 
@@ -118,7 +124,7 @@ class _Builder:
         self._values += 1
         _check_size(self._values, depth, node)
         if node.tag != _UNQUOTED and node.tag.removeprefix(_STANDARD_TAG) not in _TAGS:
-            raise _fault(f"there is no constructor for the tag {node.tag!r:.80}", node)
+            raise _yaml_error(f"there is no constructor for the tag {node.tag!r:.80}", node)
 
     def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         """Returns a mapping's own entries, over those that `<<` merges in."""
@@ -126,16 +132,16 @@ class _Builder:
         for key, value in node.value:
             self._visit(key, depth + 1)
             if not isinstance(key, yaml.ScalarNode):
-                raise _fault("a setting's name must be text", key)
+                raise _yaml_error("a setting's name must be text", key)
             if (name := setting_name(key.value)) in own:
-                raise _fault(f"{name!r} is set twice", key)
+                raise _yaml_error(f"{name!r} is set twice", key)
             own[name] = key, value
         if "<<" in own:
             _, merged = own.pop("<<")
             for other in merged.value if isinstance(merged, yaml.SequenceNode) else [merged]:
                 self._visit(other, depth + 1)
                 if not isinstance(other, yaml.MappingNode):
-                    raise _fault("<< merges only mappings", other)
+                    raise _yaml_error("<< merges only mappings", other)
                 own = self._entries(other, depth + 1) | own
         return own
 
@@ -146,9 +152,9 @@ class _Builder:
         start, end = node.start_mark.index, node.end_mark.index
         before, after = self._text[max(start - 2, 0) : start], self._text[end : end + 80]
         if kind is str and re.match(r" +##+\S* *(\n|$)", after):  # GSM8K's answer marker is ####
-            raise _fault(f"# starts a comment, so the value of {key} needs quotes", node)
+            raise _yaml_error(f"# starts a comment, so the value of {key} needs quotes", node)
         if re.fullmatch(r"\d,", before) and re.fullmatch(r"0\d\d", text):
-            raise _fault(f"a comma splits a number of {key}; write it without", node)
+            raise _yaml_error(f"a comma splits a number of {key}; write it without", node)
         if text in _NULLS:
             return None
         if kind is str:
@@ -158,9 +164,9 @@ class _Builder:
         if not (_FLOAT.fullmatch(text) or _PREFIXED.fullmatch(text)):
             return text  # a true-or-false setting itself reads yes, no, on and off
         if len(text) > LONGEST_NUMBER:
-            raise _fault(f"{key} is past the limit of {LONGEST_NUMBER} digits", node)
+            raise _yaml_error(f"{key} is past the limit of {LONGEST_NUMBER} digits", node)
         if kind is int and (doubt := ambiguous_count(text)):
-            raise _fault(f"{key} = {doubt}", node)
+            raise _yaml_error(f"{key} = {doubt}", node)
         if _PREFIXED.fullmatch(text):
             return int(text, 0)
         return (int if _DECIMAL.fullmatch(text) else float)(text.replace("_", ""))

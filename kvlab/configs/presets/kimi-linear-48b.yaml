@@ -1,4 +1,4 @@
-# The architecture of Kimi Linear 48B-A3B (arXiv 2510.26692). The training settings are ours.
+# The architecture of Kimi Linear 48B-A3B (arXiv 2510.26692). The training settings are kvlab's.
 format_version: 1
 attention: kimi-linear
 vocab_size: 163840
