@@ -1,4 +1,4 @@
-"""The errors that a user can put right."""
+"""The exception for bad input, and helpers that word its messages."""
 
 import difflib
 import importlib.util
@@ -12,11 +12,11 @@ command_flags: ContextVar[frozenset[str] | None] = ContextVar("command_flags", d
 
 
 class KvlabError(ValueError):
-    """Bad input. The message names the cause and the remedy."""
+    """An error in the user's input. Its message names the cause and the remedy."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
-    """A message that offers the nearest known name, or else all of them."""
+    """Returns a message for an unknown name, which suggests the nearest known one or lists all."""
     known = sorted(known)
     nearest = difflib.get_close_matches(name.lower(), known, n=1)
     remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
@@ -44,10 +44,12 @@ def check_version(found: object, newest: int, what: str) -> None:
 
 
 def require_extra(module: str, extra: str) -> None:
+    """Refuses, with the install command, if an optional dependency is missing."""
     if importlib.util.find_spec(module) is None:
         raise KvlabError(f'This needs {module}. In a clone of kvlab, run: pip install ".[{extra}]"')
 
 
 def import_extra(module: str, extra: str) -> Any:
+    """Imports an optional dependency, or refuses with the command that installs it."""
     require_extra(module, extra)
     return importlib.import_module(module)

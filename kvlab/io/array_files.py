@@ -1,11 +1,11 @@
-"""Our own safetensors files, on a disk or in a bucket. Each carries a checksum in its header."""
+"""Reads and writes safetensors files with a checksum in the header, on a disk or in a bucket."""
 
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp  # also teaches NumPy bfloat16
+import jax.numpy as jnp  # also registers bfloat16 with NumPy
 import numpy as np
 import safetensors.numpy
 
@@ -16,12 +16,13 @@ _CHECKSUM = "sha256"
 
 
 class DamagedArrays(KvlabError):
-    """The file is missing, cut or changed, as opposed to out of reach."""
+    """An array file is missing, truncated or corrupt, as opposed to unreachable or forbidden."""
 
 
 def write_arrays(
     path: Path, arrays: Mapping[str, Any], metadata: Mapping[str, str] | None = None
 ) -> None:
+    """Writes arrays and metadata atomically, with a checksum of both."""
     tensors, header = {name: np.array(x, order="C") for name, x in arrays.items()}, metadata or {}
     header = {**header, _CHECKSUM: _checksum(tensors, header)}
     files.write_bytes(path, safetensors.numpy.save(tensors, header))

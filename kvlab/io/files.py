@@ -1,4 +1,4 @@
-"""Our own files and folders, on a disk or in a bucket. A kill never leaves half of a file."""
+"""Reads and writes kvlab's files, on a disk or in a bucket. Whole files are written atomically."""
 
 import atexit
 import contextlib
@@ -23,7 +23,7 @@ _URL = re.compile(r"([a-z][a-z0-9+.-]+)://?(.*)", re.IGNORECASE | re.DOTALL)
 
 
 def as_path(path: str | Path) -> Path:
-    """Takes a local path or a bucket's, such as gs://bucket/run, and refuses other URLs."""
+    """Returns a path object for a local path or for gs://BUCKET/FOLDER, and refuses other URLs."""
     if not (url := _URL.fullmatch(str(path))):
         return Path(path).expanduser()
     if url[1] != "gs" or not url[2].strip("/"):
@@ -38,7 +38,7 @@ def as_path(path: str | Path) -> Path:
 
 
 def local_path(path: str | Path, what: str) -> Path:
-    """Refuses a URL. `what` names the flag or the file, for the message."""
+    """Returns a local path, and refuses a URL. `what` names the flag or file in the message."""
     if is_remote(path):
         raise KvlabError(
             f"{what} must be on a local disk, and {path} is a URL. Give a local path, and copy "
@@ -48,6 +48,7 @@ def local_path(path: str | Path, what: str) -> Path:
 
 
 def is_remote(path: str | Path) -> bool:
+    """Returns whether a path is a URL."""
     return bool(_URL.fullmatch(str(path)))
 
 
@@ -70,13 +71,13 @@ def _downloads() -> tempfile.TemporaryDirectory[str]:
 
 
 def cache_folder() -> Path:
-    """For what can be made again: tokenised text and compiled programs."""
+    """Returns the folder that caches tokenised text and compiled programs."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kvlab")
     return local_path(os.environ.get("KVLAB_CACHE") or usual, "KVLAB_CACHE")
 
 
 def read_log(path: Path) -> list[Any]:
-    """Reads a JSONL file that we append to, without the rows that a kill or a power cut spoiled."""
+    """Reads an append-only JSONL file, and skips rows that a crash left incomplete."""
     with reading(path):
         *lines, _unfinished = (path.read_bytes() if path.exists() else b"").split(b"\n")
     rows = []
@@ -97,6 +98,7 @@ def read_log(path: Path) -> list[Any]:
 
 
 def write_log(path: Path, rows: Iterable[Any]) -> None:
+    """Replaces a JSONL file with these rows."""
     write_bytes(path, _log_lines(rows))
 
 
@@ -136,11 +138,12 @@ def _log_lines(rows: Iterable[Any]) -> bytes:
 
 
 def digest(content: Any, length: int = 8) -> str:
-    """A short name for JSON-like content."""
+    """Returns the first `length` hex digits of the SHA-256 hash of JSON-compatible content."""
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:length]
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Reads a file that must hold one JSON object."""
     with reading(path):
         content = parse_json(read_text(path), path)
     if not isinstance(content, dict):
@@ -149,13 +152,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """Reads what `write_versioned` wrote."""
+    """Reads a JSON object, and refuses it if its format version is above `newest`."""
     content = read_json(path)
     check_version(content.pop("format_version", None), newest, str(path))
     return content
 
 
 def write_versioned(path: Path, content: dict[str, Any], version: int) -> None:
+    """Writes a JSON object with its format version."""
     write_text(path, json.dumps({"format_version": version, **content}, indent=2) + "\n")
 
 
@@ -164,6 +168,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Replaces a file atomically, and creates its folder if needed."""
     with writing(path):
         if is_remote(path):  # a bucket replaces an object in one step
             path.write_bytes(content)
@@ -181,10 +186,12 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def reading(path: Path) -> contextlib.AbstractContextManager[None]:
+    """Returns a context that turns a failure to read `path` into a KvlabError."""
     return _accessing(path, "read", "Check its permissions.")
 
 
 def writing(path: Path) -> contextlib.AbstractContextManager[None]:
+    """Returns a context that turns a failure to write `path` into a KvlabError."""
     return _accessing(path, "write", "Check its permissions and free space.")
 
 
@@ -219,13 +226,13 @@ def entries(folder: Path) -> list[Path]:
 
 
 def is_vacant(path: Path, ignoring: Collection[str] = ()) -> bool:
-    """Whether a folder can be made here, or is here with nothing but hidden files in it."""
+    """Returns whether a path is unused, or is a folder with only hidden or ignored entries."""
     names = (entry.name for entry in entries(path))
     return not is_file(path) and all(x.startswith(".") or x in ignoring for x in names)
 
 
 def check_writable(folder: Path) -> None:
-    """Fails now if writing into this folder would fail after the work. Leaves nothing behind."""
+    """Tests that a folder can be written, so that a job fails before its work. Leaves no files."""
     with writing(folder):
         if is_remote(folder):
             (probe := folder / f".probe-{uuid.uuid4().hex}").write_bytes(b"")
@@ -236,6 +243,7 @@ def check_writable(folder: Path) -> None:
 
 
 def check_vacant(path: Path, ignoring: Collection[str] = ()) -> None:
+    """Refuses an output path that already holds files."""
     if not is_vacant(path, ignoring):
         raise KvlabError(f"{path} exists and is not empty. Choose another folder, or delete it.")
 
@@ -252,6 +260,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def check_same_run(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    """Refuses to resume in a folder whose stored settings differ from the wanted ones."""
     differences = [
         f"{key} is {stored.get(key)!r} there and {wanted.get(key)!r} here"
         for key in {**stored, **wanted}
