@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from kvlab.eval.recall import recall as recall
     from kvlab.inference.generation import generate as generate
     from kvlab.inference.recording import record_routes as record_routes
-    from kvlab.inference.steps import decode_step as decode_step
-    from kvlab.inference.steps import prefill as prefill
+    from kvlab.inference.user_loop import decode_step as decode_step
+    from kvlab.inference.user_loop import prefill as prefill
     from kvlab.model.building import build as build
     from kvlab.model.size import model_size as model_size
     from kvlab.offload.policies import ExpertPolicy as ExpertPolicy
@@ -53,7 +53,7 @@ _MODULES = {
     "build": "model.building",
     "compare": "eval.comparison",
     "compress": "compression.pipeline",
-    "decode_step": "inference.steps",
+    "decode_step": "inference.user_loop",
     "devices": "eval.devices",
     "export": "checkpoints.models",
     "fit": "train.tasks.language_model",
@@ -64,7 +64,7 @@ _MODULES = {
     "pca": "eval.pca",
     "perplexity": "eval.perplexity",
     "plan": "train.planning",
-    "prefill": "inference.steps",
+    "prefill": "inference.user_loop",
     "preset": "configs.io",
     "read_config": "configs.io",
     "reasoning": "eval.reasoning",

@@ -30,6 +30,7 @@ class Context:
     cache_is_empty: bool = field(default=False, metadata={"static": True})
     taps: frozenset[str] = field(default=frozenset(), metadata={"static": True})
     mass_weights: Float[Array, "batch time"] | None = None  # of each query, in the "mass" tap
+    max_filled: int | None = field(default=None, metadata={"static": True})  # slots in any row
 
     @property
     def lengths(self) -> Int[Array, " batch"]:

@@ -1,7 +1,8 @@
 """The KV cache that every softmax attention variant uses."""
 
+import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from kvlab.attention.base import Context
+from kvlab.kernels_pallas.padding import pad_to
 from kvlab.parallel.sharding import on_shards
 
 Entries = dict[str, Float[Array, "batch time group width"]]
@@ -23,6 +25,8 @@ class SlotCache:
     parts: dict[str, Float[Array, "batch group width slot"]]
     positions: Int[Array, "batch 1 1 slot"]
     lengths: Int[Array, " batch"]  # counts on past the capacity, so that an overflow shows
+    # What an eviction policy knows about each slot. It moves with the slot.
+    stats: dict[str, Float[Array, "batch group 1 slot"]] = field(default_factory=dict)
 
     @classmethod
     def empty(cls, entries: Mapping[str, Any], batch: int, capacity: int) -> "SlotCache":
@@ -41,6 +45,17 @@ class SlotCache:
     def filled(self) -> Bool[Array, "batch slot"]:
         return jnp.arange(self.capacity) < self.lengths[:, None]
 
+    @property
+    def slot_bytes(self) -> int:
+        """The bytes of one slot in one row, with its position and statistics."""
+        arrays = jax.tree.leaves((self.parts, self.positions, self.stats))
+        return sum(x.shape[1] * x.shape[2] * x.dtype.itemsize for x in arrays)
+
+    @property
+    def token_positions(self) -> Int[Array, "batch group slot"]:
+        """The position at which each slot's token was read."""
+        return self.stats.get("position", self.positions)[:, :, 0]
+
     def read(self) -> tuple[Entries, Int[Array, "batch slot"]]:
         """Returns every slot's entries, in the layout that `append` takes, and their positions."""
         entries = {name: jnp.moveaxis(x, -1, 1) for name, x in self.parts.items()}
@@ -56,16 +71,24 @@ class SlotCache:
         kept = jnp.where(context.last_segment == 1, self.lengths, 0)
         count = jnp.sum(context.segment_ids == context.last_segment[:, None], axis=1)
 
-        def write(slots: Array, tokens: Array) -> Array:
-            inputs = (slots, tokens, kept, context.lengths - count)
-            axes = ("batch heads", "batch . heads", "batch", "batch")
-            return on_shards(_write_tokens, inputs, axes, "batch heads")
-
-        return SlotCache(
-            jax.tree.map(write, self.parts, self.matching(entries)),
-            write(self.positions, context.positions[..., None, None]),
-            kept + count,
+        write = functools.partial(_write, index=kept, first_token=context.lengths - count)
+        return replace(
+            self,
+            parts=jax.tree.map(write, self.parts, self.matching(entries)),
+            positions=write(self.positions, context.positions[..., None, None]),
+            lengths=kept + count,
         )
+
+    def with_latest_stats(
+        self, values: Mapping[str, Float[Array, "batch time"]], count: Int[Array, " batch"]
+    ) -> "SlotCache":
+        """Sets the statistics of the `count` slots that each row has just appended."""
+
+        def write(name: str, slots: Array) -> Array:
+            tokens = jnp.repeat(values[name][..., None, None], slots.shape[1], axis=2)
+            return _write(slots, tokens.astype(slots.dtype), self.lengths - count, 0 * count)
+
+        return replace(self, stats={name: write(name, x) for name, x in self.stats.items()})
 
     def reordered(self, order: Int[Array, "batch group slot"], lengths: Array) -> "SlotCache":
         """Permutes the slots by `order` and sets `lengths`, in the rows whose length changes."""
@@ -96,14 +119,21 @@ class SlotCache:
             return lax.dynamic_update_slice_in_dim(slots, jnp.moveaxis(tokens, 1, -1), 0, 3)
 
         parts = jax.tree.map(write, self.parts, self.matching(entries))
-        return SlotCache(parts, write(self.positions, positions[..., None, None]), self.lengths)
+        return replace(
+            self, parts=parts, positions=write(self.positions, positions[..., None, None])
+        )
 
     def first(self, capacity: int) -> "SlotCache":
         """Returns the cache cut to its first `capacity` slots."""
         return self._map(lambda x: x[..., :capacity], self.lengths)
 
+    def resized(self, capacity: int) -> "SlotCache":
+        """Returns the cache cut or padded to `capacity` slots."""
+        return self._map(lambda x: pad_to(x[..., :capacity], 3, capacity), self.lengths)
+
     def _map(self, function: Callable[[Array], Array], lengths: Array) -> "SlotCache":
-        return SlotCache(*jax.tree.map(function, (self.parts, self.positions)), lengths)  # type: ignore[call-arg]
+        parts, positions, stats = jax.tree.map(function, (self.parts, self.positions, self.stats))
+        return SlotCache(parts, positions, lengths, stats)
 
 
 def _match_groups(slots: Array, per_group: Array) -> Array:
@@ -145,25 +175,35 @@ def _move_slot(slots: Array, source: Array, target: Int[Array, "batch group"]) -
     )
 
 
-def _write_token(slots: Array, token: Array, index: Array) -> Array:
-    # `slots.at[rows, :, :, index]` means the same, but XLA transposes the whole cache for it.
-    rows = jnp.arange(len(index))
-    return lax.scatter(
-        slots,
-        jnp.stack([rows, 0 * rows, 0 * rows, index], axis=1),
-        token[..., None],
-        lax.ScatterDimensionNumbers((1, 2, 3, 4), (), (0, 1, 2, 3)),
-        indices_are_sorted=True,
-        unique_indices=True,
-        mode="drop",
-    )
+def _write(slots: Array, tokens: Array, index: Array, first_token: Array) -> Array:
+    axes = ("batch heads", "batch . heads", "batch", "batch")
+    return on_shards(_write_tokens, (slots, tokens, index, first_token), axes, "batch heads")
 
 
 def _write_tokens(slots: Array, tokens: Array, index: Array, first_token: Array) -> Array:
     """Fills each row from slot `index` on. What lands past the row's length is never read."""
     if tokens.shape[1] == 1:
-        return _write_token(slots, tokens, index)
-    offset = jnp.arange(slots.shape[-1]) - index[:, None]
+        return _write_window(slots, jnp.moveaxis(tokens, 1, -1), index)
+    size = min(tokens.shape[1], slots.shape[-1])
+    start = jnp.minimum(index, slots.shape[-1] - size)  # a window must end within the cache
+    offset = (start - index)[:, None] + jnp.arange(size)
     source = jnp.clip(first_token[:, None] + offset, 0, tokens.shape[1] - 1)
-    moved = jax.vmap(lambda row, source: row[source])(tokens, source)
-    return jnp.where(offset[:, None, None] >= 0, jnp.moveaxis(moved, 1, -1), slots)
+    moved = jnp.moveaxis(jax.vmap(lambda row, source: row[source])(tokens, source), 1, -1)
+    old = jax.vmap(lambda row, start: lax.dynamic_slice_in_dim(row, start, size, 2))(slots, start)
+    return _write_window(slots, jnp.where(offset[:, None, None] >= 0, moved, old), start)
+
+
+def _write_window(
+    slots: Array, window: Float[Array, "batch group width time"], start: Array
+) -> Array:
+    # `slots.at[rows, :, :, index]` means the same, but XLA transposes the whole cache for it.
+    rows = jnp.arange(len(start))
+    return lax.scatter(
+        slots,
+        jnp.stack([rows, 0 * rows, 0 * rows, start], axis=1),
+        window[:, None],
+        lax.ScatterDimensionNumbers((1, 2, 3, 4), (), (0, 1, 2, 3)),
+        indices_are_sorted=True,
+        unique_indices=True,
+        mode="drop",
+    )

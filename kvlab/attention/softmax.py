@@ -15,6 +15,7 @@ from kvlab.attention.mass import attention_mass
 from kvlab.configs.attention import AttentionConfig
 from kvlab.kernels_pallas import DotScores, causal_attention, decode_attention
 from kvlab.kernels_pallas.decode.scores import Scores
+from kvlab.kernels_pallas.padding import pad_to
 from kvlab.layers.linear import linear
 from kvlab.layers.norms import RMSNorm
 from kvlab.parallel.sharding import kv_head_copies
@@ -125,12 +126,16 @@ class SoftmaxAttention(Attention):
 
             heads = self.decode(x, context.positions, updated, attend)
         else:
-            heads = self._attend(x, entries, context, None if context.cache_is_empty else cache)
+            past = None if context.cache_is_empty else cache
+            if past is not None and context.max_filled is not None:
+                past = past.first(context.max_filled)
+            heads = self._attend(x, entries, context, past)
             if wants_mass and updated is not None:
                 queries = self.scale * self.queries(x, context.positions)
                 visible = (updated.lengths - context.lengths)[:, None] + jnp.cumsum(real, axis=1)
-                keys, _ = self.expand(*updated.read())
-                taps["mass"] = attention_mass(queries, keys, visible, weights)
+                filled = updated.first((past.capacity if past else 0) + x.shape[1])
+                mass = attention_mass(queries, self.expand(*filled.read())[0], visible, weights)
+                taps["mass"] = pad_to(mass, 2, updated.capacity)
         heads = heads.reshape(*x.shape[:2], -1)
         out = self.output(heads if self.gate is None else heads * jax.nn.sigmoid(self.gate(x)))
         if updated is not None:

@@ -121,6 +121,13 @@ class Config:
         return self.max_positions or self.context
 
     @property
+    def usable_context(self) -> int:
+        """The longest sequence that it was made for. Qwen's configs omit YaRN from their limit."""
+        scaling = self.rope_scaling
+        extended = int(scaling.original_context * scaling.factor) if scaling.kind == "yarn" else 0
+        return max(self.position_limit, extended)
+
+    @property
     def lrkv_ranks(self) -> dict[str, list[int]]:
         """Every layer's LRKV key and value rank, or 0 for other variants. Empty without LRKV."""
         used = [variant == "lrkv" for variant in self.layer_variants]

@@ -14,9 +14,9 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from kvlab.attention import AttentionConfig, SoftmaxAttention
-from kvlab.inference.budgeted import softmax_layers
 from kvlab.kernels_pallas.products import einsum
 from kvlab.model.decoder import Decoder
+from kvlab.model.policies import softmax_layers
 from kvlab.parallel.hosts import fetch
 
 _ROUNDING = 1e-6  # float32 rounding error: a smaller relative variance counts as zero

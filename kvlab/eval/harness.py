@@ -3,7 +3,6 @@
 `python -m kvlab.eval.harness` runs the harness's command line with this back end registered.
 """
 
-import dataclasses
 import itertools
 import json
 import logging
@@ -19,17 +18,18 @@ from kvlab.configs.plugins import import_plugins
 from kvlab.data import chat, hub
 from kvlab.errors import KvlabError, import_extra, unknown
 from kvlab.eval.windows import warn_past_context
-from kvlab.inference import budgeted
 from kvlab.inference.generation import generate
 from kvlab.inference.scoring import score_continuations
 from kvlab.inference.text import Output
 from kvlab.io.files import digest
 from kvlab.io.records import parse_json
 from kvlab.model.decoder import Decoder
+from kvlab.model.policies import check_policy
 from kvlab.offload.expert_cache import with_expert_cache
 from kvlab.parallel.mesh import MeshLike
 from kvlab.report.progress import progress_bar
 from kvlab.retention import Policy, make_policy
+from kvlab.retention.by_name import describe
 
 import_extra("lm_eval", "lm-eval")
 from lm_eval import utils  # noqa: E402
@@ -142,9 +142,7 @@ class KvlabLM(TemplateLM):
             "model_dtype": self.model.dtype,
             "model_revision": self._revision,
             "model_fingerprint": self.model.fingerprint(),
-            "policy": self.policy.name if self.policy else "full",
-            "budget": self.policy.budget if self.policy else None,
-            "policy_settings": _policy_settings(self.policy) if self.policy else {},
+            **_described(self.policy),
             "prefill_chunk": self._options["prefill_chunk"],
             "max_length": self.max_length,
             "add_bos_token": bool(self._tokenizer.added_ids[0]),
@@ -194,8 +192,8 @@ class KvlabLM(TemplateLM):
         def score(batch: list[int]) -> list[tuple[float, bool]]:
             prompts, continuations = zip(*(pairs[index] for index in batch), strict=True)
             chunk = self._options["prefill_chunk"]
-            found = score_continuations(
-                self.model, prompts, continuations, self.policy, self.experts, chunk
+            found, _ = score_continuations(
+                self.model, prompts, continuations, empty, self.experts, chunk
             )
             wanted = (np.s_[-len(requests[index][2]) :] for index in batch)
             return [
@@ -205,7 +203,8 @@ class KvlabLM(TemplateLM):
 
         pairs = [cut(context, continuation) for _, context, continuation in requests]
         self._warn_of_lengths((len(x) + len(y) - 1 for _, x, y in requests))
-        budgeted.check_policy(self.model, self.policy, (len(x) for x, _ in pairs))
+        check_policy(self.model, self.policy, (len(x) for x, _ in pairs))
+        empty = self.model.init_cache(1, 1, policy=self.policy)
         lengths = {index: len(x) + len(y) for index, (x, y) in enumerate(pairs)}
         scores = self._in_batches("Scoring", score, lengths, not disable_tqdm)
         for index, (key, *_) in enumerate(requests):
@@ -265,22 +264,20 @@ class KvlabLM(TemplateLM):
         eos = "" if self.eot_token_id is None else self._tokenizer.token_text(self.eot_token_id)
         # Stop strings may occur inside the thinking, so they then apply only to the answer.
         early = [x for x in ([eos] if self._think_end else [*stop, eos]) if x]
-
-        def run(batch: list[int]) -> list[str]:
-            result = generate(
-                self.model,
-                [prompts[index] for index in batch],
-                policy=self.policy,
-                max_new_tokens=new,
-                stop=early,
-                streams=batch,
-                batch_size=self.batch_size,
-                **self._options | settings,
-            )
-            answers = map(self._answer, result.outputs)
-            return [postprocess_generated_text(x, [*stop, *early], None) for x in answers]
-
-        return self._in_batches("Generating", run, {i: len(x) for i, x in prompts.items()}, show)
+        order = sorted(prompts, key=lambda index: -len(prompts[index]))
+        result = generate(
+            self.model,
+            [prompts[index] for index in order],
+            policy=self.policy,
+            max_new_tokens=new,
+            stop=early,
+            streams=order,
+            batch_size=self.batch_size,
+            progress=show,
+            **self._options | settings,
+        )
+        answers = zip(order, map(self._answer, result.outputs), strict=True)
+        return {i: postprocess_generated_text(x, [*stop, *early], None) for i, x in answers}
 
     def _answer(self, output: Output) -> str:
         """Decodes the new tokens without their prompt, as the Hugging Face back end does."""
@@ -328,11 +325,12 @@ def _template_arguments(given: Any, enable_thinking: bool | None) -> Any:
     return {**(given or {}), "enable_thinking": enable_thinking}
 
 
-def _policy_settings(policy: Policy) -> dict[str, Any]:
-    """Returns a policy's scalar settings, and a hash that also covers any predictor's weights."""
-    values = {x.name: getattr(policy, x.name) for x in dataclasses.fields(policy)}
-    plain = {key: x for key, x in values.items() if isinstance(x, int | float | str | None)}
-    return plain | {"hash": digest(policy.identity())}
+def _described(policy: Policy | None) -> dict[str, Any]:
+    """Adds to a policy's settings a hash that also covers any predictor's weights."""
+    described = describe(policy)
+    if policy is not None:
+        described["policy_settings"]["hash"] = digest(policy.identity())
+    return described
 
 
 if __name__ == "__main__":

@@ -21,10 +21,10 @@ from kvlab.errors import KvlabError
 from kvlab.eval.diversity import ModelAnalysis, analyse_heads, spectrum
 from kvlab.eval.pca_report import diversity_figure, spectra_figure
 from kvlab.eval.windows import default_context, window_batches
-from kvlab.inference.budgeted import softmax_layers
 from kvlab.io import files
 from kvlab.kernels_pallas.products import einsum
 from kvlab.model.decoder import Decoder
+from kvlab.model.policies import softmax_layers
 from kvlab.parallel import hosts
 from kvlab.parallel.mesh import MeshLike, mesh_of
 from kvlab.parallel.sharding import batch_shards, follows_mesh

@@ -4,15 +4,15 @@ import math
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
+from kvlab.checkpoints.models import loaded
 from kvlab.configs import io
 from kvlab.configs.fields import check_counts
 from kvlab.configs.training import DataConfig
@@ -20,12 +20,13 @@ from kvlab.data.sources import Source, find_source
 from kvlab.data.windows import cut_windows
 from kvlab.errors import KvlabError
 from kvlab.eval.windows import default_context, warn_past_context, window_batches
-from kvlab.inference import budgeted
-from kvlab.inference.prompts import read_prompts
-from kvlab.inference.scoring import decoded
+from kvlab.inference.scoring import Reference, score_by_decoding, usage_of_full_cache
+from kvlab.inference.usage import CacheUsage
 from kvlab.io.text_files import is_unicode
-from kvlab.model.decoder import Decoder
-from kvlab.model.losses import token_losses
+from kvlab.model.cache import Cache
+from kvlab.model.decoder import Decoder, head_of
+from kvlab.model.losses import divergences, token_losses
+from kvlab.model.policies import check_policy
 from kvlab.model.size import model_size
 from kvlab.offload.expert_cache import ExpertCache, with_expert_cache
 from kvlab.offload.policies import ExpertPolicy
@@ -37,6 +38,8 @@ from kvlab.parallel.sharding import batch_shards
 from kvlab.report import display
 from kvlab.report.progress import progress_bar
 from kvlab.retention import Policy
+from kvlab.retention.budgets import for_length
+from kvlab.retention.by_name import describe
 
 _DECODED_ROWS = 16
 _MANY_TOKENS = 1 << 21
@@ -47,12 +50,20 @@ _LIKE_A_LOCATION = re.compile(
 
 @dataclass(frozen=True)
 class Perplexity(display.Shown):
+    """With a full cache, scoring allocates none, and the byte counts are those of decoding."""
+
     perplexity: float
     loss: float  # nats per token
     tokens: int  # that were scored
     context: int
     cache_bytes_per_token: int
     experts: Traffic | None = None  # with `expert_slots`
+    kl: float | None = None  # from the reference's predictions, in nats per token
+    cache_bytes: int = 0  # that the longest window needed at its peak, without padding
+    peak_cache_bytes: int = 0  # allocated for a whole batch
+    policy: str = "full"
+    budget: float | None = None
+    policy_settings: dict[str, Any] = field(default_factory=dict)
 
 
 def perplexity(
@@ -60,6 +71,8 @@ def perplexity(
     data: str | Path | Sequence[str] | Sequence[Path] | Source,
     *,
     policy: Policy | None = None,
+    kl: bool = False,
+    reference: Decoder | str | Path | None = None,
     context: int | None = None,
     max_tokens: int | None = None,
     batch_size: int | None = None,
@@ -80,6 +93,8 @@ def perplexity(
             locations.
         policy: Scores by decoding, so that each token sees only what the policy kept. A window's
             first token is its prompt.
+        kl: Also gives the KL divergence from the same model with a full cache.
+        reference: Gives the KL divergence from this model instead. It must share the tokenizer.
         context: Tokens in a window. By default 1,024, or what the model is made for if less.
         max_tokens: Reads only this many tokens, from the start of the data.
         batch_size: Windows at a time, which changes only memory and speed.
@@ -95,7 +110,13 @@ def perplexity(
     model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
     context = context or default_context(model)
     model.check_length(context)
-    budgeted.check_policy(model, policy, [1])
+    check_policy(model, policy)
+    policy = for_length(policy, context)
+    check_policy(model, policy, [1])
+    original = model if kl else None
+    if reference is not None:
+        original = _checked_reference(loaded(reference, mesh), model, context)
+    empty = model.init_cache(1, 1, policy=policy)
     windows, read = [], 0
     size = sum(path.stat().st_size for path in source.files)
     slow = min(size, max_tokens or size) > _MANY_TOKENS  # a token has at least a byte
@@ -110,20 +131,43 @@ def perplexity(
     warn_past_context(model, max(map(len, windows)))
     tokens, done = sum(len(window) - 1 for window in windows), 0
     shards = batch_shards(mesh_of(model))
-    sums: list[float] = []
+    batches: list[_Scores] = []
     batch_size = batch_size or (_DECODED_ROWS if policy else None)
     batch_size = experts.rows_at_once(batch_size) if experts and batch_size else batch_size
     with progress_bar("Scoring", tokens, progress) as show:
         for rows, lengths in window_batches(windows, context, batch_size, shards):
             model.check_inputs(rows)
-            sums.extend(fetch(_losses(model, rows, lengths, policy, experts)))
+            batches.append(_score(model, rows, lengths, empty, experts, original))
             show(done := done + int(np.maximum(lengths - 1, 0).sum()))
-    if not math.isfinite(loss := math.fsum(sums) / tokens):
+    if not math.isfinite(loss := math.fsum(x.loss for x in batches) / tokens):
         raise KvlabError("The loss is not finite. Check the weights, or try --dtype float32.")
-    cache = model_size(model.config).cache_bytes_per_token
+    if not math.isfinite(divergence := math.fsum(x.kl for x in batches) / tokens):
+        raise KvlabError("The KL divergence is not finite. Check the reference's weights.")
+    usage = CacheUsage.peak(x.usage for x in batches)
     return Perplexity(
-        math.exp(loss), loss, tokens, context, cache, experts.traffic if experts else None
+        math.exp(loss),
+        loss,
+        tokens,
+        context,
+        model_size(model.config).cache_bytes_per_token,
+        experts.traffic if experts else None,
+        None if original is None else divergence,
+        usage.cache_bytes,
+        usage.peak_cache_bytes,
+        **describe(policy),
     )
+
+
+def _checked_reference(reference: Decoder, model: Decoder, context: int) -> Decoder:
+    own = model.require_tokenizer()
+    same_tokens = (reference.tokenizer or own).identity() == own.identity()
+    if reference.config.vocab_size != model.config.vocab_size or not same_tokens:
+        raise KvlabError(
+            "The reference has another vocabulary or tokenizer, so its predictions cannot be "
+            "compared. Use the model that this one was made from."
+        )
+    reference.check_length(context)
+    return reference
 
 
 def _source_of(data: Any, config: DataConfig) -> Source:
@@ -158,27 +202,48 @@ def _source_of(data: Any, config: DataConfig) -> Source:
     return Source("the given texts", [], lambda: ([text] for text in items))
 
 
-def _losses(
-    model: Decoder, rows: Any, lengths: Any, policy: Policy | None, experts: ExpertCache | None
-) -> Float[Array, " batch"]:
-    if policy is None:
-        if experts is None:
-            return window_losses(model, rows, lengths)
-        real = np.arange(rows.shape[1]) < lengths[:, None]
-        return _summed(model, experts(model, rows, real.astype(np.int32)).hidden, rows, real)
-    first, kept, _ = read_prompts(model, list(rows[:, :1]), rows.shape[1], None, policy, experts)
-    found = decoded(model, first, kept, rows[:, 1:], lengths - 1, policy, experts)
-    return -found.log_probability.sum(axis=1)
+class _Scores(NamedTuple):
+    """Sums over one batch of windows."""
+
+    loss: float
+    kl: float
+    usage: CacheUsage
+
+
+def _score(
+    model: Decoder,
+    rows: np.ndarray,
+    lengths: np.ndarray,
+    empty: Cache,
+    experts: ExpertCache | None,
+    original: Decoder | None,
+) -> _Scores:
+    real = (np.arange(rows.shape[1]) < lengths[:, None]).astype(np.int32)
+    reference = None
+    if original is not None and (original is not model or empty.policy):
+        forward = experts if experts and original is model else _hidden_states
+        reference = Reference(head_of(original), forward(original, rows, real).hidden[:, :-1])
+    if empty.policy is None:
+        hidden = (experts or _hidden_states)(model, rows, real).hidden
+        losses, kl = _summed(model, hidden, rows, real, reference)
+        usage = usage_of_full_cache(empty, int(lengths.max()) - 1, *rows.shape)
+    else:
+        (scores, kl, _), usage = score_by_decoding(
+            model, list(rows[:, :1]), rows[:, 1:], lengths - 1, empty, experts, None, reference
+        )
+        losses = -scores.log_probability.sum(axis=1)
+    return _Scores(math.fsum(fetch(losses)), math.fsum(fetch(kl)), usage)
+
+
+_hidden_states = jax.jit(Decoder.hidden_states)
 
 
 @jax.jit
-def window_losses(
-    model: Decoder, rows: Int[Array, "batch time"], lengths: Int[Array, " batch"]
-) -> Float[Array, " batch"]:
-    real = jnp.arange(rows.shape[1]) < lengths[:, None]
-    return _summed(model, model.hidden_states(rows, real.astype(jnp.int32)).hidden, rows, real)
-
-
-@jax.jit
-def _summed(model: Decoder, hidden: Array, rows: Array, real: Array) -> Float[Array, " batch"]:
-    return jnp.sum(token_losses(model, hidden[:, :-1], rows[:, 1:]), axis=1, where=real[:, 1:])
+def _summed(
+    model: Decoder, hidden: Array, rows: Array, real: Array, reference: Reference | None
+) -> tuple[Float[Array, " batch"], Float[Array, " batch"]]:
+    """Returns each window's summed negative log-likelihood and KL divergence."""
+    hidden, scored = hidden[:, :-1], real[:, 1:] != 0
+    losses = token_losses(model, hidden, rows[:, 1:])
+    kl = divergences(model, hidden, reference.hidden, reference.head) if reference else 0 * losses
+    return losses.sum(axis=1, where=scored), kl.sum(axis=1, where=scored)

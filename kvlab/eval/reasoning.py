@@ -13,7 +13,6 @@ from kvlab.data.problems import Problem, read_problems, read_responses, read_set
 from kvlab.errors import KvlabError
 from kvlab.eval.reasoning_report import write_report
 from kvlab.eval.reasoning_results import Reasoning, Score, wilson_interval
-from kvlab.inference import budgeted
 from kvlab.inference.answering import (
     Answer,
     answer_problems,
@@ -23,6 +22,7 @@ from kvlab.inference.answering import (
 )
 from kvlab.io import files
 from kvlab.model.decoder import Decoder
+from kvlab.model.policies import check_policy
 from kvlab.model.weights import checksums, named_arrays
 from kvlab.offload.expert_cache import with_expert_cache
 from kvlab.offload.policies import ExpertPolicy
@@ -31,6 +31,7 @@ from kvlab.offload.predictor import RoutePredictor
 from kvlab.parallel import hosts
 from kvlab.parallel.mesh import MeshLike
 from kvlab.retention import Policy
+from kvlab.retention.by_name import describe
 
 
 def reasoning(
@@ -97,7 +98,7 @@ def reasoning(
     every = [problem for x in sets for problem in x.problems]
     lengths = [*map(len, encode_problems(model, every, raw, progress, "Checking prompts"))]
     for chosen in policies:  # validate every policy before the first slow run
-        budgeted.check_policy(model, chosen, lengths)
+        check_policy(model, chosen, lengths)
         if chosen:
             chosen.begin(model, 1)
     options: dict[str, Any] = {
@@ -136,7 +137,6 @@ def reasoning(
                     policy=chosen,
                     options=options,
                     progress=progress,
-                    rows_at_once=experts.rows_at_once(batch_size) if experts else None,
                 )
                 traffic += [Traffic(**x["batch_experts"]) for x in answers if "batch_experts" in x]
                 scores.append(_summarise(name, problems, chosen, answers))
@@ -170,6 +170,12 @@ def _grade(name: str, problems: list[Problem], responses: list[str], progress: b
     return _score(name, problems, correct, policy="given", budget=None)
 
 
+def _largest(answers: list[Answer], key: str) -> int | None:
+    """Returns None if some answers were stored without it, by an earlier release."""
+    values = [answer.get(key) for answer in answers]
+    return None if None in values else max(filter(None, values), default=0)
+
+
 def _summarise(
     name: str, problems: list[Problem], policy: Policy | None, answers: list[Answer]
 ) -> Score:
@@ -181,11 +187,12 @@ def _summarise(
         name,
         problems,
         [answer["correct"] for answer in answers],
-        policy=policy.name if policy else "full",
-        budget=policy.budget if policy else None,
+        **describe(policy),
         unfinished=sum(answer["finish_reason"] == "length" for answer in answers),
         answers_evicted=sum(answer["answer_evicted"] for answer in answers),
         peak_cache_tokens=max(answer["batch_peak_cache_tokens"] for answer in answers),
+        cache_bytes=_largest(answers, "cache_bytes"),
+        peak_cache_bytes=_largest(answers, "peak_cache_bytes"),
         decode_tokens_per_s=sum(decoded) / seconds if seconds else None,
         example=(policy, answers[0]),
     )

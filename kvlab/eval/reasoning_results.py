@@ -26,7 +26,7 @@ class Score:
 
     data: str
     policy: str
-    budget: int | None
+    budget: float | None
     accuracy: float  # pass@1: the mean over problems and samples
     interval: tuple[float, float]
     problems: int  # the number that were scored
@@ -36,11 +36,15 @@ class Score:
     peak_cache_tokens: int | None = None
     decode_tokens_per_s: float | None = None
     example: Any = field(default=None, repr=False)  # (the policy, its first answer)
+    cache_bytes: int | None = None  # that the longest sequence needed at its peak
+    peak_cache_bytes: int | None = None  # allocated for a whole batch
+    policy_settings: dict[str, Any] = field(default_factory=dict)
 
     def row(self) -> tuple[str, ...]:
         """Returns the formatted table row, in the order of `HEADINGS`."""
         sizes = (self.budget, self.problems, self.peak_cache_tokens, self.decode_tokens_per_s)
         budget, *rest = ("" if x is None else f"{x:,.0f}" for x in sizes)
+        budget = f"{self.budget:g}" if self.budget and self.budget < 1 else budget
         interval = "{:.1f}-{:.1f}".format(*(100 * x for x in self.interval))
         return (self.data, self.policy, budget, f"{self.accuracy:.1%}", interval, *rest)
 

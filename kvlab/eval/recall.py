@@ -5,7 +5,7 @@ import functools
 import itertools
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,12 @@ from kvlab.data import recall as token_tasks
 from kvlab.data import ruler
 from kvlab.errors import KvlabError, unknown
 from kvlab.eval.windows import warn_past_context
-from kvlab.inference import budgeted
 from kvlab.inference.generation import generate
 from kvlab.inference.prompts import tokenize
 from kvlab.inference.scoring import score_continuations
+from kvlab.inference.usage import CacheUsage
 from kvlab.model.decoder import Decoder
+from kvlab.model.policies import check_policy
 from kvlab.offload.expert_cache import with_expert_cache
 from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Traffic
@@ -30,8 +31,10 @@ from kvlab.parallel.mesh import MeshLike
 from kvlab.report import display
 from kvlab.report.progress import progress_bar
 from kvlab.retention import Policy
+from kvlab.retention.by_name import describe
 
 _TOKENS_PER_REFERENCE = 16
+_BATCHES_IN_A_CALL = 8
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,11 @@ class Recall(display.Shown):
     standard_error: dict[int, float | None]  # over the examples
     samples: int
     experts: Traffic | None = None  # with `expert_slots`
+    cache_bytes: int = 0  # that the longest sequence needed at its peak, without padding
+    peak_cache_bytes: int = 0  # allocated for a whole batch
+    policy: str = "full"
+    budget: float | None = None
+    policy_settings: dict[str, Any] = field(default_factory=dict)
 
 
 def recall(
@@ -83,6 +91,7 @@ def recall(
     model.check_length(max(lengths))
     warn_past_context(model, max(lengths))
     size = experts.rows_at_once(batch_size) if experts else batch_size
+    size *= _BATCHES_IN_A_CALL if task in ruler.TASKS else 1  # `generate` refills its own rows
 
     def make_example(length: int, index: int) -> tuple[np.ndarray, Any]:
         rng = functools.partial(token_tasks.random_for, "test", seed, length, index)
@@ -94,9 +103,10 @@ def recall(
 
     def score(prompts: Sequence[np.ndarray], expected: Sequence[Any]) -> list[float]:
         if task in token_tasks.TASKS:
-            found = score_continuations(
-                model, prompts, [x.tokens for x in expected], policy, experts, prefill_chunk
+            found, usage = score_continuations(
+                model, prompts, [x.tokens for x in expected], empty, experts, prefill_chunk
             )
+            usages.append(usage)
             return [
                 float(x.is_greedy[y.answers].mean()) for x, y in zip(found, expected, strict=True)
             ]
@@ -104,12 +114,15 @@ def recall(
             model,
             prompts,
             policy=policy,
-            max_new_tokens=_answer_tokens(expected[0]),
+            max_new_tokens=[*map(_answer_tokens, expected)],
             temperature=0,
             repetition_penalty=1,  # a penalty would discourage the copying that the task needs
             batch_size=batch_size,
             prefill_chunk=prefill_chunk,
             expert_slots=experts,  # type: ignore[arg-type]
+        )
+        usages.append(
+            CacheUsage(result.peak_cache_tokens, result.cache_bytes, result.peak_cache_bytes)
         )
         return [x.score(y.text or "") for x, y in zip(expected, result.outputs, strict=True)]
 
@@ -119,7 +132,8 @@ def recall(
         for done, (length, index) in enumerate(itertools.product(lengths, range(samples)), 1):
             examples[length].append(make_example(length, index))
             show(done)
-    budgeted.check_policy(model, policy, (len(x) for rows in examples.values() for x, _ in rows))
+    check_policy(model, policy, (len(x) for rows in examples.values() for x, _ in rows))
+    empty, usages = model.init_cache(1, 1, policy=policy), list[CacheUsage]()
     scores: dict[int, list[float]] = {length: [] for length in lengths}
     with progress_bar(task, len(lengths) * samples, progress) as show:
         for length, rows in examples.items():
@@ -132,6 +146,8 @@ def recall(
         {n: statistics.stdev(x) / samples**0.5 if samples > 1 else None for n, x in scores.items()},
         samples,
         experts.traffic if experts else None,
+        *CacheUsage.peak(usages)[1:],
+        **describe(policy),
     )
 
 

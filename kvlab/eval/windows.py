@@ -19,10 +19,7 @@ def default_context(model: Decoder) -> int:
 
 def warn_past_context(model: Decoder, length: int) -> None:
     """Warns if a sequence is longer than the model was trained or configured for."""
-    limit, scaling = model.config.position_limit, model.config.rope_scaling
-    if scaling.kind == "yarn":  # Qwen's configs keep the unscaled length as their limit
-        limit = max(limit, int(scaling.original_context * scaling.factor))
-    if length > limit:
+    if length > (limit := model.config.usable_context):
         logging.getLogger("kvlab").warning(
             "Scoring %s tokens at a time, past the model's context of %s. The result includes "
             "how badly it extrapolates.",

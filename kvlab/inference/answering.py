@@ -3,7 +3,7 @@
 import datetime
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,20 @@ import numpy as np
 
 from kvlab.configs import io
 from kvlab.configs.config import Config
+from kvlab.configs.fields import check_counts, check_seed
 from kvlab.data import chat
 from kvlab.data.grading import END_OF_THINKING, START_OF_THINKING, is_correct
 from kvlab.data.problems import Problem
-from kvlab.inference import budgeted
-from kvlab.inference.generation import generate
+from kvlab.inference.engine import Engine, Finished
 from kvlab.inference.prompts import encode
-from kvlab.inference.text import Output
+from kvlab.inference.sampling import sampler_for
+from kvlab.inference.scheduler import Request
+from kvlab.inference.text import Output, Transcript
 from kvlab.io import files
 from kvlab.model.decoder import Decoder
+from kvlab.model.policies import check_policy
+from kvlab.offload.expert_cache import with_expert_cache
+from kvlab.offload.pool import Traffic
 from kvlab.parallel import hosts
 from kvlab.report.progress import progress_bar
 from kvlab.retention import Policy
@@ -83,7 +88,6 @@ def answer_problems(
     policy: Policy | None,
     options: Mapping[str, Any],
     progress: bool,
-    rows_at_once: int | None = None,
 ) -> list[Answer]:
     """Returns `samples` graded answers to each problem that has a gold answer.
 
@@ -91,7 +95,7 @@ def answer_problems(
     `options` are for `generate`. A sample's random numbers do not depend on its batch.
     """
     scored = [index for index, problem in enumerate(problems) if problem.gold is not None]
-    budgeted.check_policy(model, policy, (len(prompts[index]) for index in scored))
+    check_policy(model, policy, (len(prompts[index]) for index in scored))
     wanted = [(index, sample) for index in scored for sample in range(samples)]
     with hosts.together():
         done = {(row["problem"], row["sample"]): row for row in files.read_log(path)}
@@ -107,20 +111,12 @@ def answer_problems(
     missing = sorted(
         (key for key in wanted if key not in done), key=lambda key: len(prompts[key[0]])
     )
-    size = rows_at_once or batch_size
     with progress_bar(path.stem, len(wanted), progress) as show:
         show(len(stored))
-        for first in range(0, len(missing), size):
-            keys = missing[first : first + size]
-            result = generate(
-                model,
-                [prompts[index] for index, _ in keys],
-                policy=policy,
-                batch_size=batch_size,
-                streams=[index * _MOST_SAMPLES + sample for index, sample in keys],
-                **options,
-            )
-            for (index, sample), output in zip(keys, result.outputs, strict=True):
+        requests = [(prompts[index], index * _MOST_SAMPLES + sample) for index, sample in missing]
+        for finished, traffic in _generate(model, requests, policy, batch_size, **options):
+            keys = [missing[x.request.index] for x in finished]
+            for (index, sample), (request, output, usage, _) in zip(keys, finished, strict=True):
                 thinking = _opens_thinking(model, prompts[index].tolist())
                 response = _with_thinking_tags(model, output)
                 done[index, sample] = {
@@ -130,18 +126,23 @@ def answer_problems(
                     "response": response,
                     "finish_reason": output.finish_reason,
                     "answer_evicted": output.answer_evicted,
-                    "batch_peak_cache_tokens": result.peak_cache_tokens,
-                    "batch_tokens_per_s": result.decode_tokens_per_s,
+                    "batch_peak_cache_tokens": usage.tokens,
+                    "batch_tokens_per_s": request.decoded / request.seconds
+                    if request.seconds
+                    else None,
+                    "cache_bytes": usage.cache_bytes,
+                    "peak_cache_bytes": usage.peak_cache_bytes,
                     "prompt_tokens": prompts[index].tolist(),
                     "tokens": output.tokens,
                     "kept_share": output.kept_share if (index, sample) == wanted[0] else None,
                 }
-            if result.experts:
-                done[keys[0]]["batch_experts"] = vars(result.experts)
+            if traffic:
+                done[keys[0]]["batch_experts"] = vars(traffic)
             if hosts.is_first():
                 files.append_log(path, *(done[key] for key in keys))
             right = [done[key]["correct"] for key in wanted if key in done]
-            show(len(right), f"{sum(right)} right")
+            is_due = len(right) % batch_size < len(keys) or len(right) == len(wanted)
+            show(len(right), f"{sum(right)} right" if is_due else None)  # a line for each batch
     return [done[key] for key in wanted]
 
 
@@ -156,6 +157,48 @@ def _warn_of_answers_to_other_prompts(folder: Path) -> None:
             "The file, the instruction or the way kvlab reads it has changed, so the problems "
             f"are answered again, in {folder}."
         )
+
+
+def _generate(
+    model: Decoder,
+    prompts: Sequence[tuple[np.ndarray, int]],
+    policy: Policy | None,
+    batch_size: int,
+    *,
+    max_new_tokens: int,
+    seed: int = 0,
+    prefill_chunk: int | None = None,
+    expert_slots: int | None = None,
+    expert_policy: Any = None,
+    route_predictor: Any = None,
+    **sampling: float | None,
+) -> Iterator[tuple[list[Finished], Traffic | None]]:
+    """Continues each (prompt, stream), and yields answers as they end, for saving."""
+    check_counts(max_new_tokens=max_new_tokens, prefill_chunk=prefill_chunk)
+    check_seed(seed)
+    if not prompts:
+        return
+    model.check_length(max(len(x) for x, _ in prompts) + max_new_tokens - 1)
+    requests = [
+        Request(index, x, max_new_tokens, stream, Transcript(model.tokenizer, x.tolist(), ()))
+        for index, (x, stream) in enumerate(prompts)
+    ]
+    sampler, start = (
+        sampler_for(model, model.stop_tokens, **sampling),
+        model.init_cache(1, 1, policy=policy),
+    )
+    if expert_slots is None:
+        engine = Engine(model, start, sampler, seed, prefill_chunk)
+        yield from ((finished, None) for finished in engine.run(requests, batch_size))
+        return
+    # Each batch starts with no expert on the device, so that a resumed run has the same traffic.
+    while requests:
+        _, experts = with_expert_cache(model, None, expert_slots, expert_policy, route_predictor)
+        assert experts is not None
+        size = experts.rows_at_once(batch_size)
+        engine = Engine(model, start, sampler, seed, prefill_chunk, experts)
+        yield [x for ended in engine.run(requests[:size], size) for x in ended], experts.traffic
+        requests = requests[size:]
 
 
 def _opens_thinking(model: Decoder, prompt: list[int]) -> bool:

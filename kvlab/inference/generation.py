@@ -1,41 +1,34 @@
-"""Text generation: batches prompts, runs the decode loop, and measures memory and throughput."""
+"""`generate`: checks and tokenises its prompts, runs the engine, and reports what it measured."""
 
-import dataclasses
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from kvlab.configs import io
-from kvlab.configs.fields import check_counts, check_seed
-from kvlab.configs.sampling import SamplingConfig
+from kvlab.configs.fields import check_count, check_counts, check_seed
 from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError
-from kvlab.inference import budgeted
-from kvlab.inference.budgeted import BudgetedCache
-from kvlab.inference.loop import Decoding, choose_next, decode_until, halt
-from kvlab.inference.offloaded_loop import decode_offloaded
-from kvlab.inference.prompts import Prompt, encode, read_prompts
+from kvlab.inference.engine import Engine, Finished
+from kvlab.inference.prefixes import prefix_of
+from kvlab.inference.prompts import Prompt
+from kvlab.inference.sampling import sampler_for
+from kvlab.inference.scheduler import Request
 from kvlab.inference.text import Output, Transcript
-from kvlab.kernels_pallas.padding import round_up
+from kvlab.inference.usage import CacheUsage
+from kvlab.model.cache import Cache, concatenate
 from kvlab.model.decoder import Decoder
-from kvlab.offload.expert_cache import ExpertCache, with_expert_cache
+from kvlab.offload.expert_cache import with_expert_cache
 from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Traffic
 from kvlab.offload.predictor import RoutePredictor
-from kvlab.parallel.hosts import fetch
 from kvlab.parallel.mesh import MeshLike
 from kvlab.report import display
 from kvlab.report.progress import progress_bar
 from kvlab.retention import Policy
+from kvlab.retention.by_name import describe
 
-_STEPS_BETWEEN_LOOKS = 8  # for stop strings, which only the host can see
-_STEPS_BETWEEN_REPORTS = 64
 _SHOWN = 8  # outputs, in a notebook
 
 
@@ -51,6 +44,11 @@ class Generation:
     experts: Traffic | None = None  # with `expert_slots`
     prompt_tokens: Sequence[np.ndarray] = field(default=(), repr=False, compare=False)
     tokenizer: Tokenizer | None = field(default=None, repr=False, compare=False)
+    cache_bytes: int = 0  # that the longest sequence needed at its peak, without padding
+    policy: str = "full"
+    budget: float | None = None
+    policy_settings: dict[str, Any] = field(default_factory=dict)
+    cache: Cache | None = field(default=None, repr=False, compare=False)  # with `return_cache`
 
     def _repr_html_(self) -> str:
         """Renders the outputs, shading each token by the share of layers and heads that kept it."""
@@ -72,8 +70,12 @@ def generate(
     prompts: str | Sequence[Prompt] | np.ndarray,
     *,
     policy: Policy | None = None,
+    document: str | Sequence[int] | np.ndarray | None = None,
+    cache: Cache | None = None,
+    return_cache: bool = False,
     raw: bool = False,
-    max_new_tokens: int = 128,
+    max_new_tokens: int | Sequence[int] = 128,
+    logprobs: bool = False,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
@@ -96,6 +98,13 @@ def generate(
     Args:
         prompts: Texts, lists of chat messages or lists of token ids, of any lengths.
         policy: A KV cache eviction policy, such as `kvlab.H2O(budget=256)`.
+        document: Is read once, and cut to the policy's budget before any prompt is seen. Each
+            prompt is then a question on it.
+        cache: Continues from an earlier result's cache, which is left as it is and brings its own
+            policy. A text is the user's next turn. One row serves all prompts.
+        return_cache: Keeps each prompt's row, with its last token, as the result's `cache`.
+        max_new_tokens: One limit, or one for each prompt.
+        logprobs: Gives the model's own log-probability of each new token.
         raw: Continues texts as they are, even if the model has a chat template.
         temperature, top_k, top_p, repetition_penalty: By default those of `config.sampling`.
             Temperature 0 is greedy. Giving top_k or top_p to a greedy model samples at 1.
@@ -103,7 +112,8 @@ def generate(
         ignore_eos: Goes on past the model's stop tokens.
         seed, streams: A prompt's random numbers depend only on the seed and its stream, which
             is by default its place in the list.
-        batch_size: How many prompts decode together. By default, all.
+        batch_size: How many rows decode at once, by default all. A row that ends takes the next
+            prompt. Equal prompts that follow each other share one prefill.
         prefill_chunk: Prefills this many tokens at a time, which bounds prefill's memory.
             A policy then evicts between chunks.
         expert_slots: Offloads the experts to the host, and caches this many per layer on device.
@@ -114,22 +124,21 @@ def generate(
         progress: Counts tokens on standard error. A row that stops early counts in full.
     """
     check_seed(seed)
-    check_counts(max_new_tokens=max_new_tokens, batch_size=batch_size, prefill_chunk=prefill_chunk)
+    check_counts(batch_size=batch_size, prefill_chunk=prefill_chunk)
+    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+    if not prompts:
+        raise KvlabError("There is no prompt. Give at least one.")
+    limits = _for_each("max_new_tokens", max_new_tokens, len(prompts))
+    for limit in set(limits):
+        check_count("max_new_tokens", limit)
+    streams = _for_each(
+        "streams", range(len(prompts)) if streams is None else streams, len(prompts)
+    )
     model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
     stop = [stop] if isinstance(stop, str) else list(stop)
     if not all(isinstance(x, str) and x for x in stop) or (stop and model.tokenizer is None):
         raise KvlabError("Each stop must be a string that is not empty, and needs a tokenizer.")
-    encoded = [
-        encode(model, prompt, raw)
-        for prompt in ([prompts] if isinstance(prompts, str) else prompts)
-    ]
-    if not encoded:
-        raise KvlabError("There is no prompt. Give at least one.")
-    if len(streams := range(len(encoded)) if streams is None else streams) != len(encoded):
-        raise KvlabError(f"There are {len(streams)} streams for {len(encoded)} prompts.")
-    model.check_length(max(map(len, encoded)) + max_new_tokens - 1)
-    budgeted.check_policy(model, policy, map(len, encoded))
-    sampling = _sampling(
+    sampler = sampler_for(
         model,
         (() if ignore_eos else model.stop_tokens) + _special_tokens_among(stop, model),
         temperature=temperature,
@@ -137,46 +146,72 @@ def generate(
         top_p=top_p,
         repetition_penalty=repetition_penalty,
     )
-    job = _Job(
-        model,
-        policy,
-        sampling,
-        max_new_tokens,
-        stop,
-        seed,
-        streams,
-        prefill_chunk,
-        on_text,
-        experts,
-    )
-    size = batch_size or len(encoded)
+    prefix = prefix_of(model, prompts, policy, document, cache, raw)
+    prefix.check_lengths(model, limits, return_cache)
+    start, document_bytes = prefix.read(model, prefill_chunk, experts)
+    requests = [
+        Request(
+            index,
+            x,
+            limits[index],
+            streams[index],
+            Transcript(model.tokenizer, x.tolist(), stop),
+            row,
+        )
+        for index, (x, row) in enumerate(zip(prefix.prompts, prefix.rows, strict=True))
+    ]
+    size = batch_size or len(requests)
     size = experts.rows_at_once(size) if experts else size
-    outputs: list[Output] = []
-    with progress_bar("Generating", len(encoded) * max_new_tokens, progress) as show:
-        for first in range(0, len(encoded), size):
-            outputs += job.run(encoded[first : first + size], first, show if progress else None)
-            show(len(outputs) * max_new_tokens)
-    speed = job.decoded / job.seconds if job.decoded else None
+    with progress_bar("Generating", sum(limits), progress) as show:
+        report = _reporter(show, on_text)
+        engine = Engine(
+            model, start, sampler, seed, prefill_chunk, experts, return_cache, report, bool(on_text)
+        )
+        finished = [x for ended in engine.run(requests, size) for x in ended]
+    finished.sort(key=lambda x: x.request.index)
+    usage = CacheUsage.peak(x.usage for x in finished)
     return Generation(
-        outputs,
-        job.peak_tokens,
-        job.peak_bytes,
-        job.prefill_bytes,
-        speed,
+        [x.output if logprobs else replace(x.output, logprobs=None) for x in finished],
+        usage.tokens,
+        usage.peak_cache_bytes,
+        max(engine.prefill_bytes, document_bytes),
+        _tokens_per_second(finished),
         experts.traffic if experts else None,
-        encoded,
+        [*map(engine.history, requests)],
         model.tokenizer,
+        usage.cache_bytes,
+        cache=concatenate([x.cache for x in finished if x.cache]) if return_cache else None,
+        **describe(start.policy),
     )
 
 
-def _sampling(
-    model: Decoder, stop_tokens: tuple[int, ...], **choices: float | None
-) -> SamplingConfig:
-    given = io.given(choices)
-    if model.config.sampling.temperature == 0 and given.keys() & {"top_k", "top_p"}:
-        given.setdefault("temperature", 1.0)
-    config = io.resolve(model.config, {"sampling": given}).sampling
-    return dataclasses.replace(config, stop_tokens=stop_tokens)
+def _for_each(name: str, value: Any, prompts: int) -> list[Any]:
+    if np.ndim(value) == 0:
+        return [value] * prompts
+    if len(value) != prompts:
+        raise KvlabError(f"There are {len(value)} {name} for {prompts} prompts. Give one for each.")
+    return list(value)
+
+
+def _reporter(
+    show: Callable[[int], None], on_text: Callable[[int, str], None] | None
+) -> Callable[[Request], None]:
+    counted, total = dict[int, int](), 0
+
+    def report(request: Request) -> None:
+        nonlocal total
+        done = request.max_new_tokens - request.remaining
+        total, counted[request.index] = total + done - counted.get(request.index, 0), done
+        show(total)
+        if on_text and (text := request.transcript.unshown(final=not request.remaining)):
+            on_text(request.index, text)
+
+    return report
+
+
+def _tokens_per_second(finished: Sequence[Finished]) -> float | None:
+    seconds = sum(x.request.seconds for x in finished)
+    return sum(x.request.decoded for x in finished) / seconds if seconds else None
 
 
 def _special_tokens_among(stop: list[str], model: Decoder) -> tuple[int, ...]:
@@ -185,104 +220,3 @@ def _special_tokens_among(stop: list[str], model: Decoder) -> tuple[int, ...]:
         return ()
     encoded = (model.tokenizer.encode(text, add_special_tokens=False).tolist() for text in stop)
     return tuple(ids[0] for ids in encoded if len(ids) == 1 and not model.tokenizer.decode(ids))
-
-
-def _kept_shares(kept: BudgetedCache) -> list[list[float]]:
-    per_slot = [layer_stats.per_slot for layer_stats in kept.stats.values()]
-    positions = np.concatenate([fetch(x.parts["position"])[:, :, 0] for x in per_slot], axis=1)
-    rows = zip(positions, fetch(per_slot[0].lengths), fetch(kept.cache.next_position), strict=True)
-    return [(np.bincount(x[:, :n].ravel(), minlength=fed) / len(x)).tolist() for x, n, fed in rows]
-
-
-@dataclass
-class _Job:
-    """The settings of one `generate` call, and its measurements over all batches."""
-
-    model: Decoder
-    policy: Policy | None
-    sampling: SamplingConfig
-    max_new_tokens: int
-    stop: list[str]
-    seed: int
-    streams: Sequence[int]
-    prefill_chunk: int | None
-    on_text: Callable[[int, str], None] | None
-    experts: ExpertCache | None
-    peak_tokens: int = 0
-    peak_bytes: int = 0
-    prefill_bytes: int = 0
-    decoded: int = 0
-    seconds: float = 0.0
-
-    def run(
-        self, prompts: list[np.ndarray], first: int, show: Callable[[int], None] | None
-    ) -> list[Output]:
-        rows = [Transcript(self.model.tokenizer, p.tolist(), self.stop) for p in prompts]
-        state = self._start(prompts, first)
-        stride = _STEPS_BETWEEN_REPORTS if show else self.max_new_tokens
-        stride = 1 if self.on_text else _STEPS_BETWEEN_LOOKS if self.stop else stride
-        for count in (*range(stride, self.max_new_tokens, stride), self.max_new_tokens):
-            state = self._decode(state, count)
-            for index, row in enumerate(rows):
-                tokens = np.asarray(state.tokens)[index, : np.asarray(state.counts)[index]]
-                row.update(tokens, int(tokens[-1]) in self.sampling.stop_tokens)
-                if self.on_text and (text := row.unshown(final=count == self.max_new_tokens)):
-                    self.on_text(first + index, text)
-            if show:
-                show(first * self.max_new_tokens + count * len(rows))
-            if all(stopped := [row.stopped for row in rows]):
-                break
-            state = halt(state, np.array(stopped))
-        self.decoded += int(fetch(state.counts).sum()) - len(rows)
-        kept = state.kept
-        peak = max(int(kept.peak), int(budgeted.filled(self.model, kept)))
-        self.peak_tokens = max(self.peak_tokens, peak)
-        self.peak_bytes = max(self.peak_bytes, kept.cache.nbytes)
-        if self.policy is None:
-            return [row.output for row in rows]
-        return [
-            dataclasses.replace(row.output, answer_evicted=bool(lost), kept_share=share)
-            for row, lost, share in zip(
-                rows, fetch(kept.lost_answer), _kept_shares(kept), strict=True
-            )
-        ]
-
-    def _start(self, prompts: list[np.ndarray], first: int) -> Decoding:
-        """Prefills the prompts, samples the first tokens, and compiles the decode loop."""
-        batch, new = len(prompts), round_up(self.max_new_tokens, 32)
-        logits, kept, reading = read_prompts(
-            self.model, prompts, new, self.prefill_chunk, self.policy, self.experts
-        )
-        self.prefill_bytes = max(self.prefill_bytes, reading)
-        seen = None
-        if self.sampling.repetition_penalty != 1:
-            seen = jnp.array([np.isin(np.arange(logits.shape[1]), prompt) for prompt in prompts])
-        state = Decoding(
-            kept,
-            tokens=jnp.zeros((batch, new), jnp.int32),
-            counts=jnp.zeros(batch, jnp.int32),
-            running=jnp.ones(batch, bool),
-            finite=jnp.array(True),
-            keys=jax.vmap(jax.random.fold_in, (None, 0))(
-                jax.random.key(self.seed), jnp.array(self.streams[first : first + batch])
-            ),
-            seen=seen,
-        )
-        state = choose_next(state, logits, self.sampling)
-        state = self._until(state, 0)
-        return jax.block_until_ready(state)
-
-    def _until(self, state: Decoding, count: int) -> Decoding:
-        inputs = (self.model, state, count, self.sampling, self.policy)
-        return decode_offloaded(*inputs, self.experts) if self.experts else decode_until(*inputs)
-
-    def _decode(self, state: Decoding, count: int) -> Decoding:
-        started = time.perf_counter()
-        state = self._until(state, count)
-        if not state.finite:
-            raise KvlabError(
-                f"The logits for new token {np.max(state.counts)} are NaN or infinite. Check the "
-                "model's weights, or try --dtype float32."
-            )
-        self.seconds += time.perf_counter() - started
-        return state

@@ -1,89 +1,171 @@
-"""The compiled decode loop."""
+"""The compiled decode loop. It takes the cache through up to `MOST_STEPS` steps in one call."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from kvlab.configs.sampling import SamplingConfig
-from kvlab.inference import budgeted
-from kvlab.inference.budgeted import BudgetedCache, Forward
-from kvlab.inference.sampling import sample
+from kvlab.attention import SlotCache
+from kvlab.inference.sampling import Sampler, sample
+from kvlab.inference.step import Forward, step
+from kvlab.model.cache import Cache
 from kvlab.model.decoder import Decoder
+from kvlab.model.losses import scores_of
+from kvlab.offload.expert_cache import ExpertCache
 from kvlab.parallel.sharding import constrain, follows_mesh
-from kvlab.retention import Policy
+
+MOST_STEPS = 64
 
 
-class Decoding(NamedTuple):
-    """A batch's state between decode steps. Each row's newest token is not in the KV cache yet."""
+class Sequences(NamedTuple):
+    """The sampling state of each row."""
 
-    kept: BudgetedCache
-    tokens: Int[Array, "batch new"]
+    token: Int[Array, " batch"]  # the latest, which the cache does not hold yet
+    log_probability: Float[Array, " batch"]  # of that token; not finite if the logits were not
+    count: Int[Array, " batch"]  # of new tokens
+    peak_slots: Int[Array, " batch"]  # the most that a layer has held since the prefill
+    key: Key[Array, " batch"]
+    seen: Bool[Array, "batch vocab"] | None  # for the repetition penalty
+
+
+class Decoded(NamedTuple):
+    """What one call of the loop has produced."""
+
+    tokens: Int[Array, "batch step"]
+    log_probabilities: Float[Array, "batch step"]
     counts: Int[Array, " batch"]
     running: Bool[Array, " batch"]
-    finite: Bool[Array, ""]  # whether all logits so far were finite
-    keys: Key[Array, " batch"]
-    seen: Bool[Array, "batch vocab"] | None
+    steps: Int[Array, ""]
 
 
-@functools.partial(jax.jit, static_argnums=2, donate_argnums=0)
+State = tuple[Cache, Sequences, Decoded]
+
+
+@jax.jit
 @follows_mesh
-def choose_next(
-    state: Decoding, logits: Float[Array, "batch vocab"], config: SamplingConfig
-) -> Decoding:
-    """Samples a token for each running row."""
-    rows = jnp.arange(len(logits))
-    # A row's randomness depends on nothing but its key and its own count.
-    keys = jax.vmap(jax.random.fold_in)(state.keys, state.counts)
-    token = sample(logits, keys, state.seen, config)
-    stops = jnp.isin(token, jnp.array(config.stop_tokens, jnp.int32))
-    state = state._replace(
-        tokens=state.tokens.at[rows, state.counts].set(token, mode="drop"),
-        counts=state.counts + state.running,
-        running=state.running & ~stops,
-        finite=state.finite & jnp.all(jnp.isfinite(logits), where=state.running[:, None]),
-        seen=None if state.seen is None else state.seen.at[rows, token].set(True),
-    )
-    return _readable(state)
+def first_tokens(
+    logits: Array, cache: Cache, key: Array, streams: Array, seen: Array | None, sampler: Sampler
+) -> Sequences:
+    """Starts each row from its prompt's logits."""
+    zeros = jnp.zeros(len(logits), jnp.int32)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, streams)
+    sequences = Sequences(zeros, zeros.astype(jnp.float32), zeros, zeros, keys, seen)
+    return _replicated(_sampled(sequences, logits, cache, sampler, zeros == 0))
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 @follows_mesh
-def halt(state: Decoding, stopped: Bool[Array, " batch"]) -> Decoding:
-    return _readable(state._replace(running=state.running & ~stopped))
+def put_sequence(sequences: Sequences, row: Array, other: Sequences) -> Sequences:
+    return _replicated(jax.tree.map(lambda x, y: x.at[row].set(y[0]), sequences, other))
 
 
-def _readable(state: Decoding) -> Decoding:
-    """Replicates all state but the KV cache and its statistics, so every process can read it."""
-    small = state._replace(kept=state.kept._replace(cache=None, stats={}))  # type: ignore[arg-type]
-    small = jax.tree.map(lambda x: constrain(x, ""), small)
-    large = {"cache": state.kept.cache.constrained(), "stats": state.kept.stats}
-    return small._replace(kept=small.kept._replace(**large))
-
-
-@functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=1)
+@functools.partial(jax.jit, donate_argnums=(1, 2))
 @follows_mesh
-def decode_until(
-    model: Decoder, state: Decoding, count: int, config: SamplingConfig, policy: Policy | None
-) -> Decoding:
-    """Decodes until each row has `count` new tokens or stops. A new count does not recompile."""
-    step = functools.partial(advance, model, config=config, policy=policy)
-    return _readable(jax.lax.while_loop(functools.partial(unfinished, count=count), step, state))
-
-
-def unfinished(state: Decoding, count: int) -> Array:
-    return state.finite & jnp.any(state.running & (state.counts < count))
-
-
-def advance(
+def decode(
     model: Decoder,
-    state: Decoding,
-    config: SamplingConfig,
-    policy: Policy | None,
-    forward: Forward = Decoder.hidden_states,
-) -> Decoding:
-    newest = jnp.take_along_axis(state.tokens, state.counts[:, None] - 1, axis=1)
-    logits, kept = budgeted.step(model, state.kept, newest[:, 0], state.running, policy, forward)
-    return choose_next(state._replace(kept=kept), logits, config)
+    cache: Cache,
+    sequences: Sequences,
+    sampler: Sampler,
+    remaining: Int[Array, " batch"],
+    steps: int,
+    until_any_ends: bool,
+) -> State:
+    """Decodes for `steps` steps, or until every row has ended. No argument's value is compiled in.
+
+    Args:
+        remaining: The most tokens that each row may add. A row with 0 is left as it is.
+        until_any_ends: Returns as soon as one row ends, so that a waiting prompt can take it.
+    """
+    goes_on = functools.partial(_goes_on, remaining, steps, until_any_ends)
+    advance = functools.partial(_advance, model, sampler, remaining, Decoder.hidden_states)
+    cache, *small = jax.lax.while_loop(goes_on, advance, (cache, sequences, _nothing(remaining)))
+    return cache.constrained(), *_replicated(small)
+
+
+def decode_offloaded(
+    experts: ExpertCache,
+    model: Decoder,
+    cache: Cache,
+    sequences: Sequences,
+    sampler: Sampler,
+    remaining: Int[Array, " batch"],
+    steps: int,
+    until_any_ends: bool,
+) -> State:
+    """Runs `decode` from the host, which must read each router's choice. 0 steps only compile."""
+    state = (cache, sequences, _nothing(remaining))
+    if steps == 0:
+        idle = (cache, sequences, _nothing(0 * remaining))
+        state = (*_advance(model, sampler, remaining, experts, idle)[:2], state[2])
+        experts.slots.compile_runs()
+    while _goes_on(remaining, steps, until_any_ends, state):
+        state = _advance(model, sampler, remaining, experts, state)
+    return state
+
+
+def _nothing(remaining: Array) -> Decoded:
+    tokens = jnp.zeros((len(remaining), MOST_STEPS), jnp.int32)
+    running = jnp.asarray(remaining) > 0
+    return Decoded(tokens, tokens.astype(jnp.float32), tokens[:, 0], running, jnp.int32(0))
+
+
+def _goes_on(remaining: Array, steps: int, until_any_ends: bool, state: State) -> Array:
+    decoded = state[2]
+    one_ended = jnp.any((remaining > 0) & ~decoded.running)
+    return (decoded.steps < steps) & decoded.running.any() & ~(one_ended & until_any_ends)
+
+
+def _advance(
+    model: Decoder, sampler: Sampler, remaining: Array, forward: Forward, state: State
+) -> State:
+    cache, sequences, decoded = state
+    tokens, real = sequences.token[:, None], decoded.running[:, None].astype(jnp.int32)
+    logits, cache = step(model, cache, tokens, real, forward=forward)
+    return cache, *_after_step(logits, cache, sequences, decoded, sampler, remaining)
+
+
+@jax.jit
+def _after_step(
+    logits: Array,
+    cache: Cache,
+    sequences: Sequences,
+    decoded: Decoded,
+    sampler: Sampler,
+    remaining: Array,
+) -> tuple[Sequences, Decoded]:
+    sequences = _sampled(sequences, logits, cache, sampler, decoded.running)
+    counts = decoded.counts + decoded.running
+    ends = jnp.isin(sequences.token, sampler.stop_tokens) | (counts >= remaining)
+    return sequences, Decoded(
+        decoded.tokens.at[:, decoded.steps].set(sequences.token),
+        decoded.log_probabilities.at[:, decoded.steps].set(sequences.log_probability),
+        counts,
+        decoded.running & ~ends & jnp.isfinite(sequences.log_probability),
+        decoded.steps + 1,
+    )
+
+
+def _sampled(
+    sequences: Sequences, logits: Array, cache: Cache, sampler: Sampler, running: Array
+) -> Sequences:
+    # A row's random numbers depend on nothing but its key and its own count.
+    keys = jax.vmap(jax.random.fold_in)(sequences.key, sequences.count)
+    token = jnp.where(running, sample(logits, keys, sequences.seen, sampler), sequences.token)
+    log_probability = scores_of(logits, token).log_probability
+    lengths = (x.lengths for x in cache.layers if isinstance(x, SlotCache))
+    seen = sequences.seen
+    return Sequences(
+        token,
+        jnp.where(running, log_probability, sequences.log_probability),
+        sequences.count + running,
+        functools.reduce(jnp.maximum, lengths, sequences.peak_slots),
+        sequences.key,
+        None if seen is None else seen.at[jnp.arange(len(token)), token].set(True),
+    )
+
+
+def _replicated(tree: Any) -> Any:
+    """Gives every process of a mesh the whole of each array, so that each can read it."""
+    return jax.tree.map(lambda x: constrain(x, ""), tree)

@@ -1,31 +1,22 @@
-"""Tokenises prompts, and prefills them into a KV cache."""
+"""Turns prompts into token ids, and pads them into batches."""
 
-import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 
 from kvlab.data import chat
-from kvlab.errors import KvlabError, advice
-from kvlab.inference import budgeted
-from kvlab.inference.budgeted import BudgetedCache, Forward
+from kvlab.errors import KvlabError
 from kvlab.io.text_files import is_unicode
 from kvlab.kernels_pallas.padding import power_of_two, round_up
 from kvlab.model.decoder import Decoder
-from kvlab.model.memory import bytes_of, require_memory
-from kvlab.parallel.mesh import mesh_of
-from kvlab.retention import Policy
 
 Prompt = str | chat.Messages | Sequence[int] | np.ndarray
 
 
 def encode(model: Decoder, prompt: Prompt, raw: bool, answer_prefix: str = "") -> np.ndarray:
     """Returns a prompt's validated token ids, whether it is text, chat messages or ids."""
-    is_chat = isinstance(prompt, list | tuple) and any(isinstance(x, Mapping) for x in prompt)
-    is_text = is_chat or isinstance(prompt, str)
+    is_text = is_chat(prompt) or isinstance(prompt, str)
     tokens = tokenize(model, prompt, raw, answer_prefix) if is_text else prompt
     tokens = np.asarray(tokens)
     if tokens.ndim != 1:
@@ -49,9 +40,18 @@ def tokenize(model: Decoder, prompt: Any, raw: bool, answer_prefix: str = "") ->
         prompt = chat.render(template, messages, tokenizer.template_variables) + answer_prefix
     if not isinstance(prompt, str):
         raise KvlabError("Messages need a chat template, and none is in use. Give plain text.")
-    if not is_unicode(prompt):
-        raise KvlabError(f"The prompt {prompt!r:.60} is not valid Unicode. Give it as UTF-8.")
-    return tokenizer.encode(prompt, add_special_tokens=not template)  # a template adds its own
+    # A template adds its own special tokens.
+    return tokenizer.encode(checked_text(prompt), add_special_tokens=not template)
+
+
+def checked_text(text: str) -> str:
+    if not is_unicode(text):
+        raise KvlabError(f"The prompt {text!r:.60} is not valid Unicode. Give it as UTF-8.")
+    return text
+
+
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(x, Mapping) for x in prompt)
 
 
 def bucket(length: int) -> int:
@@ -69,52 +69,3 @@ def padded(rows: Sequence[np.ndarray], width: int) -> tuple[np.ndarray, np.ndarr
     tokens = np.zeros(real.shape, np.int32)
     tokens[real] = np.concatenate(rows)
     return tokens, real
-
-
-class Prefilled(NamedTuple):
-    logits: Float[Array, "batch vocab"]
-    kept: BudgetedCache
-    peak_bytes: int  # of the KV cache during prefill
-
-
-def read_prompts(
-    model: Decoder,
-    prompts: Sequence[np.ndarray],
-    room: int,
-    chunk: int | None,
-    policy: Policy | None,
-    forward: Forward | None = None,
-) -> Prefilled:
-    """Prefills the prompts into a new KV cache with capacity for `room` more tokens.
-
-    Prefill takes `chunk` tokens at a time, or else all at once. Expert offloading passes its own
-    `forward`, which runs the layers one by one from the host.
-    """
-    read: Any = functools.partial(budgeted.read_with, forward) if forward else budgeted.read
-    lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-    longest = bucket(int(lengths.max()))
-    size, capacity = min(chunk or longest, longest), longest + room
-    reading = capacity
-    if policy is not None:
-        capacity = min(capacity, policy.limits(longest)[0])
-        reading = max(capacity, min(capacity + size, longest))
-    tokens, real = padded(prompts, round_up(int(lengths.max()), size))
-    parts = {"weights": model, "cache": Decoder.init_cache.eval_shape(model, len(prompts), reading)}
-    remedy = advice(
-        "lower --batch-size",
-        "lower --max-new-tokens",
-        "use a --policy with --prefill-chunk",
-        "use shorter prompts",
-    )
-    require_memory("Decoding", {x: bytes_of(y) for x, y in parts.items()}, mesh_of(model), remedy)
-    memory = policy.begin(model, len(prompts)) if policy else None
-    kept = budgeted.begin(model, memory, lengths, policy, reading)
-    peak_bytes = kept.cache.nbytes
-    logits, kept = read(model, kept, tokens[:, :size], real[:, :size], policy, True)
-    for start in range(size, real.shape[1], size):
-        piece = np.s_[:, start : start + size]
-        latest, kept = read(model, kept, tokens[piece], real[piece], policy, False)
-        logits = jnp.where(real[:, start, None], latest, logits)
-    return Prefilled(
-        logits, kept if reading == capacity else budgeted.shrink(kept, capacity), peak_bytes
-    )

@@ -1,13 +1,50 @@
 """Token sampling: repetition penalty, temperature, top-k and top-p, applied in that order."""
 
+from dataclasses import dataclass, field, replace
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key
 
+from kvlab.configs import io
 from kvlab.configs.sampling import SamplingConfig
+from kvlab.kernels_pallas.padding import round_up
+from kvlab.model.decoder import Decoder
 
 Logits = Float[Array, "batch vocab"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sampler:
+    """Sampling settings as arrays, so that another value compiles nothing. Only `top_k` does."""
+
+    temperature: Any
+    top_p: Any
+    repetition_penalty: Any  # None if there is none
+    stop_tokens: Any  # padded with -1
+    top_k: int = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, config: SamplingConfig) -> "Sampler":
+        stops = np.full(round_up(len(config.stop_tokens) + 1, 16), -1, np.int32)
+        stops[: len(config.stop_tokens)] = config.stop_tokens
+        penalty = None if config.repetition_penalty == 1 else np.float32(config.repetition_penalty)
+        return cls(
+            np.float32(config.temperature), np.float32(config.top_p), penalty, stops, config.top_k
+        )
+
+
+def sampler_for(model: Decoder, stop_tokens: tuple[int, ...], **choices: float | None) -> Sampler:
+    """Returns the model's own settings, changed by those that are not None."""
+    given = io.given(choices)
+    if model.config.sampling.temperature == 0 and given.keys() & {"top_k", "top_p"}:
+        given.setdefault("temperature", 1.0)
+    config = io.resolve(model.config, {"sampling": given}).sampling
+    return Sampler.of(replace(config, stop_tokens=stop_tokens))
 
 
 @jax.named_scope("sampling")
@@ -15,22 +52,24 @@ def sample(
     logits: Logits,
     keys: Key[Array, " batch"],
     seen: Bool[Array, "batch vocab"] | None,
-    config: SamplingConfig,
+    sampler: Sampler,
 ) -> Int[Array, " batch"]:
     """Samples one token per row. `seen` marks the tokens that the repetition penalty applies to."""
-    if seen is not None:
-        penalty = config.repetition_penalty
+    if seen is not None and (penalty := sampler.repetition_penalty) is not None:
         logits = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
-    if config.temperature == 0:
-        return jnp.argmax(logits, axis=-1)
-    logits = (logits - logits.max(axis=-1, keepdims=True)) / config.temperature
-    ids = None
-    if 0 < config.top_k < logits.shape[-1]:
-        logits, ids = lax.top_k(logits, config.top_k)
-    if config.top_p < 1:
-        logits = jnp.where(nucleus(jax.nn.softmax(logits), config.top_p), logits, -jnp.inf)
-    choice = jax.vmap(jax.random.categorical)(keys, logits)
-    return choice if ids is None else jnp.take_along_axis(ids, choice[:, None], axis=1)[:, 0]
+
+    def within_top_p(logits: Logits) -> Logits:
+        return jnp.where(nucleus(jax.nn.softmax(logits), sampler.top_p), logits, -jnp.inf)
+
+    def draw(logits: Logits) -> Array:
+        logits, ids = (logits - logits.max(axis=-1, keepdims=True)) / sampler.temperature, None
+        if 0 < sampler.top_k < logits.shape[-1]:
+            logits, ids = lax.top_k(logits, sampler.top_k)
+        logits = lax.cond(sampler.top_p < 1, within_top_p, lambda x: x, logits)
+        choice = jax.vmap(jax.random.categorical)(keys, logits).astype(jnp.int32)
+        return choice if ids is None else jnp.take_along_axis(ids, choice[:, None], axis=1)[:, 0]
+
+    return lax.cond(sampler.temperature > 0, draw, lambda x: x.argmax(-1).astype(jnp.int32), logits)
 
 
 def nucleus(probabilities: Logits, top_p: float) -> Bool[Array, "batch vocab"]:

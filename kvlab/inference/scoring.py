@@ -2,77 +2,111 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array, Float, Int
 
-from kvlab.errors import KvlabError
-from kvlab.inference import budgeted
-from kvlab.inference.budgeted import BudgetedCache, Forward
-from kvlab.inference.prompts import bucket, padded, read_prompts
+from kvlab.attention import SlotCache
+from kvlab.inference.prefilling import decoding_capacity, not_finite, read_prompts
+from kvlab.inference.prompts import bucket, padded
+from kvlab.inference.step import Forward, step
+from kvlab.inference.usage import CacheUsage
+from kvlab.model.cache import Cache
 from kvlab.model.decoder import Decoder
-from kvlab.model.losses import TokenScores, scores_of, token_scores
+from kvlab.model.head import Head
+from kvlab.model.losses import TokenScores, kl_divergence, scores_of, token_scores
 from kvlab.model.packing import reorder
 from kvlab.offload.expert_cache import ExpertCache
 from kvlab.parallel.hosts import fetch
-from kvlab.retention import Policy
+from kvlab.parallel.sharding import follows_mesh
+
+
+class Reference(NamedTuple):
+    """The predictions that a KL divergence is taken from, before their output head."""
+
+    head: Head
+    hidden: Float[Array, "batch target width"]
+
+
+class Scored(NamedTuple):
+    """Past a row's count of targets, its scores are 0."""
+
+    scores: TokenScores
+    kl: Float[Array, " batch"]  # summed over its targets; 0 without a reference
+    peak_slots: Int[Array, ""]
+
+
+Carry = tuple[Scored, Array, Cache]
 
 
 def score_continuations(
     model: Decoder,
     prompts: Sequence[np.ndarray],
     continuations: Sequence[np.ndarray],
-    policy: Policy | None,
+    empty: Cache,
     experts: ExpertCache | None,
     prefill_chunk: int | None = None,
-) -> list[TokenScores]:
+) -> tuple[list[TokenScores], CacheUsage]:
     """Scores each token of one batch of continuations, given their prompts.
 
-    Under an eviction policy it decodes step by step, so each token sees only what was retained.
+    If the `empty` cache has a policy it decodes, so that each token sees only what was kept.
     """
     counts = np.array([len(x) for x in continuations], np.int32)
-    targets, _ = padded(continuations, bucket(int(counts.max())))
+    targets, is_target = padded(continuations, bucket(int(counts.max())))
     fed = [np.concatenate([x, y[:-1]]) for x, y in zip(prompts, continuations, strict=True)]
     model.check_length(longest := max(map(len, fed)))
     tokens, real = padded(fed, bucket(longest))
     for rows in (tokens, targets):
         model.check_inputs(rows, np.ones_like(rows))  # type: ignore[arg-type]
-    if policy is None and prefill_chunk is None:
+    if empty.policy is None and prefill_chunk is None:
         hidden = (experts or _hidden_states)(model, tokens, real.astype(np.int32))[0]
         found = _after(model, hidden, np.array([len(x) - 1 for x in prompts]), targets)
+        usage = usage_of_full_cache(empty, longest, *tokens.shape)
+        if not np.isfinite(fetch(found.log_probability)[is_target]).all():
+            raise not_finite(empty)
     else:
-        room = targets.shape[1]
-        logits, kept, _ = read_prompts(model, prompts, room, prefill_chunk, policy, experts)
-        found = decoded(model, logits, kept, targets, counts, policy, experts)
+        (found, *_), usage = score_by_decoding(
+            model, prompts, targets, counts, empty, experts, prefill_chunk
+        )
     each = zip(*map(fetch, found), counts, strict=True)
-    verdicts = [TokenScores(x[:count], y[:count]) for x, y, count in each]
-    if not all(np.isfinite(x.log_probability).all() for x in verdicts):
-        raise KvlabError("The logits are not finite. Check the weights, or try --dtype float32.")
-    return verdicts
+    return [TokenScores(x[:count], y[:count]) for x, y, count in each], usage
 
 
-def decoded(
+def score_by_decoding(
     model: Decoder,
-    logits: Array,
-    kept: BudgetedCache,
-    targets: Any,
-    counts: Any,
-    policy: Policy | None,
+    prompts: Sequence[np.ndarray],
+    targets: np.ndarray,
+    counts: np.ndarray,
+    empty: Cache,
     experts: ExpertCache | None,
-) -> TokenScores:
-    """Scores `targets` by teacher-forced decoding, starting from prefill's `logits` and cache.
-
-    Past a row's count of targets, the result is 0.
-    """
+    prefill_chunk: int | None = None,
+    reference: Reference | None = None,
+) -> tuple[Scored, CacheUsage]:
+    """Prefills the prompts, and then feeds each row its first `counts` targets one at a time."""
+    capacity = decoding_capacity(empty.policy, max(map(len, prompts)), targets.shape[1])
+    logits, cache, _ = read_prompts(
+        model, prompts, empty, capacity, chunk=prefill_chunk, forward=experts
+    )
     if experts is None:
-        return _compiled(model, logits, kept, targets, counts, policy)
-    carry = (_nothing(targets), logits, kept)
-    for index in range(counts.max()):
-        carry = _score_and_feed(model, targets, counts, policy, experts, index, carry)
-    return carry[0]
+        scored, _, cache = _compiled(model, targets, counts, reference, logits, cache)
+    else:
+        carry = (_nothing(targets), logits, cache)
+        for index in range(counts.max()):
+            carry = _score_and_feed(model, targets, counts, reference, experts, index, carry)
+        scored, _, cache = carry
+    if not np.isfinite(fetch(scored.scores.log_probability)).all():
+        raise not_finite(cache)
+    tokens = int(fetch(scored.peak_slots))
+    return scored, CacheUsage(tokens, cache.sequence_bytes(tokens), cache.nbytes)
+
+
+def usage_of_full_cache(empty: Cache, longest: int, rows: int, width: int) -> CacheUsage:
+    """Returns what decoding would take. Scoring with a full cache is one pass, and needs none."""
+    tokens = longest if any(empty.capacities) else 0
+    return CacheUsage(tokens, empty.sequence_bytes(longest), rows * empty.sequence_bytes(width))
 
 
 _hidden_states = jax.jit(Decoder.hidden_states)
@@ -84,36 +118,42 @@ def _after(model: Decoder, hidden: Array, last_of_prompt: Array, targets: Array)
     return token_scores(model, reorder(hidden, jnp.minimum(index, hidden.shape[1] - 1)), targets)
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@functools.partial(jax.jit, donate_argnums=5)
+@follows_mesh
 def _compiled(
-    model: Decoder,
-    logits: Array,
-    kept: BudgetedCache,
-    targets: Array,
-    counts: Array,
-    policy: Policy | None,
-) -> TokenScores:
-    step = functools.partial(_score_and_feed, model, targets, counts, policy, Decoder.hidden_states)
-    return jax.lax.fori_loop(0, counts.max(), step, (_nothing(targets), logits, kept))[0]
+    model: Decoder, targets: Array, counts: Array, reference: Reference | None, *start: Any
+) -> Carry:
+    feed = functools.partial(
+        _score_and_feed, model, targets, counts, reference, Decoder.hidden_states
+    )
+    return jax.lax.fori_loop(0, counts.max(), feed, (_nothing(targets), *start))
 
 
-def _nothing(targets: Array) -> TokenScores:
-    return TokenScores(jnp.zeros(targets.shape), jnp.zeros(targets.shape, bool))
+def _nothing(targets: Any) -> Scored:
+    scores = TokenScores(jnp.zeros(targets.shape), jnp.zeros(targets.shape, bool))
+    return Scored(scores, jnp.zeros(len(targets)), jnp.int32(0))
 
 
 def _score_and_feed(
     model: Decoder,
-    targets: Array,
-    counts: Array,
-    policy: Policy | None,
+    targets: Any,
+    counts: Any,
+    reference: Reference | None,
     forward: Forward,
     index: Any,
-    carry: tuple[TokenScores, Array, BudgetedCache],
-) -> tuple[TokenScores, Array, BudgetedCache]:
-    def note(column: Array, so_far: Array) -> Array:
-        return so_far.at[:, index].set(jnp.where(index < counts, column, so_far[:, index]))
+    carry: Carry,
+) -> Carry:
+    (scores, kl, peak), logits, cache = carry
+    token, is_target = targets[:, index], index < counts
 
-    so_far, logits, kept = carry
-    token = targets[:, index]
-    so_far = jax.tree.map(note, scores_of(logits, token), so_far)
-    return so_far, *budgeted.step(model, kept, token, index + 1 < counts, policy, forward)
+    def with_column(column: Array, so_far: Array) -> Array:
+        return so_far.at[:, index].set(jnp.where(is_target, column, so_far[:, index]))
+
+    scores = jax.tree.map(with_column, scores_of(logits, token), scores)
+    if reference is not None:
+        original = reference.head(reference.hidden[:, index])
+        kl += jnp.where(is_target, kl_divergence(original, logits), 0)
+    real = (index + 1 < counts)[:, None].astype(np.int32)
+    logits, cache = step(model, cache, token[:, None], real, forward=forward)
+    lengths = (x.lengths.max() for x in cache.layers if isinstance(x, SlotCache))
+    return Scored(scores, kl, functools.reduce(jnp.maximum, lengths, peak)), logits, cache

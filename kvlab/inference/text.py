@@ -20,6 +20,7 @@ class Output:
     answer_evicted: bool = False  # under DynTS: the question and the answer filled the budget
     # Under a policy, the share of layers and heads in which each fed token is still cached.
     kept_share: list[float] | None = field(default=None, repr=False)
+    logprobs: list[float] | None = None  # of each new token, before any sampling setting
 
 
 class Transcript:
@@ -29,22 +30,26 @@ class Transcript:
         self, tokenizer: Tokenizer | None, prompt: Sequence[int], stop: Sequence[str]
     ) -> None:
         self._text = Detokenizer(tokenizer, prompt) if tokenizer else None
-        self._stop, self._tokens, self._shown = stop, list[int](), 0
+        self._stop, self.tokens, self._shown = stop, list[int](), 0
         self._cut: int | None = None  # where a stop string begins
         self.stopped = False
 
     @property
+    def has_stop_strings(self) -> bool:
+        return bool(self._stop)
+
+    @property
     def output(self) -> Output:
         text = (self._text.settled + self._text.pending)[: self._cut] if self._text else None
-        return Output(text, list(self._tokens), "stop" if self.stopped else "length")
+        return Output(text, list(self.tokens), "stop" if self.stopped else "length")
 
-    def update(self, tokens: Sequence[int] | np.ndarray, ends_in_stop_token: bool) -> None:
-        """Takes all of the row's generated tokens so far, and detokenises the unseen ones."""
-        for token in map(int, tokens[len(self._tokens) :]):
+    def extend(self, tokens: Sequence[int] | np.ndarray, ends_in_stop_token: bool) -> None:
+        """Adds new tokens, up to the one that completes a stop string."""
+        for count, token in enumerate(map(int, tokens), start=1):
             if self.stopped:
                 return
-            self._tokens.append(token)
-            if ends_in_stop_token and len(self._tokens) == len(tokens):
+            self.tokens.append(token)
+            if ends_in_stop_token and count == len(tokens):
                 self.stopped = True
             elif self._text:
                 self._add(self._text, token)

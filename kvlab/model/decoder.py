@@ -1,7 +1,7 @@
 """The decoder: embeddings, blocks with a per-layer attention variant, and the output head."""
 
-import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from kvlab.attention import Context
 from kvlab.configs.config import Config
+from kvlab.configs.fields import check_count
 from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError, advice, unknown
 from kvlab.io.files import digest
@@ -19,12 +20,16 @@ from kvlab.kernels_pallas.segments import renumber
 from kvlab.kernels_pallas.target import default_dtype
 from kvlab.layers.norms import NORMS
 from kvlab.model.block import Block
-from kvlab.model.cache import Cache
+from kvlab.model.cache import Cache, empty_cache
+from kvlab.model.cache_record import CacheRecord, Origin
 from kvlab.model.head import Head, gathered
 from kvlab.model.moe.host_experts import NOT_RESIDENT, HostExperts, Store
 from kvlab.model.packing import Rows, default_positions, padding_last, reorder
+from kvlab.model.policies import check_policy
 from kvlab.model.weights import checksums, named_arrays
 from kvlab.parallel.sharding import constrain, entering_layer, follows_mesh
+from kvlab.retention import Policy
+from kvlab.retention.state import RatingMemory
 
 _TOKEN_TAPS = {"inputs", "midway", "queries", "routes"}
 _TAPS = {*_TOKEN_TAPS, "mass", "balance_loss"}
@@ -79,12 +84,31 @@ class Decoder(nnx.Module):
         """Applies the output head to final hidden states."""
         return head_of(self)(hidden)
 
-    @functools.partial(jax.jit, static_argnames=("batch", "capacity"), keep_unused=True)
-    @follows_mesh
-    def init_cache(self, batch: int, capacity: int) -> Cache:
-        """Returns an empty cache for `batch` rows of up to `capacity` tokens each."""
-        layers = tuple(block.attention.init_cache(batch, capacity) for block in self.blocks)
-        return Cache(layers, jnp.zeros(batch, jnp.int32)).constrained()
+    def init_cache(
+        self, batch: int, capacity: int | Sequence[int], *, policy: Policy | None = None
+    ) -> Cache:
+        """Returns an empty cache for `batch` rows.
+
+        Args:
+            capacity: The most tokens in a row, or a number for each layer.
+            policy: Keeps the cache within a budget in `prefill` and `decode_step`.
+        """
+        capacities = tuple(np.ravel(capacity).tolist())
+        capacities *= len(self.blocks) if np.ndim(capacity) == 0 else 1
+        if len(capacities) != len(self.blocks):
+            raise KvlabError(
+                f"Give one capacity, or one for each of the {len(self.blocks)} layers."
+            )
+        check_count("batch", batch)
+        check_count("capacity", min(capacities), least=0)
+        check_policy(self, policy)
+        memory = RatingMemory.begin(policy, self, batch) if policy else None
+        cache = empty_cache(self, batch, capacities, policy, memory)
+        if isinstance(cache.next_position, jax.core.Tracer):
+            return cache
+        zeros, nothing = np.zeros(batch, int), (np.zeros(0, int),) * batch
+        record = CacheRecord(zeros, zeros, capacities, Origin.of(self), nothing)
+        return replace(cache, record=record)
 
     @follows_mesh
     def hidden_states(
@@ -95,6 +119,7 @@ class Decoder(nnx.Module):
         *,
         cache: Cache | None = None,
         cache_is_empty: bool = False,
+        max_filled: int | None = None,
         remat: bool = False,
         taps: Collection[str] = (),
         mass_weights: Array | None = None,
@@ -102,9 +127,10 @@ class Decoder(nnx.Module):
     ) -> Pass:
         """Returns the hidden states after the final norm, and the cache with the tokens added.
 
-        `cache_is_empty` promises that there is nothing to attend to in the cache, which saves
-        reading it. `remat` recomputes each block in the backward pass, and `run_block` stands in
-        for calling it. `taps` names what to return from inside each layer that has it:
+        It evicts nothing: `prefill` and `decode_step` do. `cache_is_empty` promises that the cache
+        holds nothing, and `max_filled` that no row holds more slots, which saves reading the rest.
+        `remat` recomputes each block in the backward pass, and `run_block` stands in for calling
+        it. `taps` names what to return from inside each layer that has it:
 
             inputs [batch, time, width]: the attention layer's input, after the norm
             midway [batch, time, width]: the residual stream after its attention
@@ -137,7 +163,12 @@ class Decoder(nnx.Module):
             start = jnp.zeros(len(tokens), jnp.int32) if cache is None else cache.next_position
             positions = default_positions(segment_ids, start)
         context = Context(
-            positions.astype(jnp.int32), segment_ids, cache_is_empty, frozenset(taps), mass_weights
+            positions.astype(jnp.int32),
+            segment_ids,
+            cache_is_empty,
+            frozenset(taps),
+            mass_weights,
+            max_filled,
         )
 
         x, layers = self._embed(tokens, context), []
@@ -153,8 +184,8 @@ class Decoder(nnx.Module):
         x = jnp.where(segment_ids[..., None] != 0, self.final_norm(x), 0)
         if cache is not None:
             last = reorder(context.positions, context.lengths[:, None] - 1)[:, 0]
-            cache = Cache(tuple(layers), jnp.where(context.lengths, last + 1, cache.next_position))
-            cache = cache.constrained()
+            position = jnp.where(context.lengths, last + 1, cache.next_position)
+            cache = replace(cache, layers=tuple(layers), next_position=position).constrained()
         if restore is not None:
             by_token = {name: tapped[name] for name in _TOKEN_TAPS & tapped.keys()}
             x, by_token = jax.tree.map(lambda y: reorder(y, restore), (x, by_token))

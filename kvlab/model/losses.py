@@ -78,14 +78,20 @@ def sampled_losses(model: Decoder, hidden: Hidden, key: Array) -> PerToken:
 
 
 @follows_mesh
-def divergences(model: Decoder, hidden: Hidden, original: Hidden) -> PerToken:
-    """Returns each token's KL(original || hidden) after the output head, in nats."""
+def divergences(
+    model: Decoder, hidden: Hidden, original: Hidden, original_head: Head | None = None
+) -> PerToken:
+    """Returns each token's KL(original || hidden) in nats. By default both use one head."""
 
     def kl(head: Head, hidden: Array, original: Array) -> Array:
-        log_q, log_p = (jax.nn.log_softmax(_logits(head, x)) for x in (hidden, original))
-        return jnp.sum(jnp.exp(log_p) * (log_p - log_q), axis=-1)
+        return kl_divergence(_logits(original_head or head, original), _logits(head, hidden))
 
     return _in_blocks(kl, head_of(model), hidden, jax.lax.stop_gradient(original))
+
+
+def kl_divergence(original_logits: Array, logits: Array) -> Array:
+    log_p, log_q = jax.nn.log_softmax(original_logits), jax.nn.log_softmax(logits)
+    return jnp.sum(jnp.exp(log_p) * (log_p - log_q), axis=-1)
 
 
 def _logits(head: Head, hidden: Array) -> Array:

@@ -105,7 +105,7 @@ class ExpertCache:
         self, model: Decoder, tokens: np.ndarray, real: np.ndarray, fresh: bool
     ) -> np.ndarray:
         assert self.predictor is not None
-        if fresh:
+        if fresh or len(tokens) != len(self._recent):  # or the rows are copies of a shared prefix
             self._recent = np.full((len(tokens), WINDOW - 1), -1, np.int32)
         text = np.hstack([self._recent, np.where(real, tokens, -1)])
         latest = real.sum(axis=1, keepdims=True) + np.arange(WINDOW - 1)

@@ -5,7 +5,7 @@ import contextlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -13,6 +13,8 @@ from jaxtyping import Array, Bool, Float, Int
 from kvlab.configs.fields import check_count
 from kvlab.configs.registry import Registry
 from kvlab.errors import KvlabError
+from kvlab.retention.budgets import is_share, tokens_in
+from kvlab.retention.definition import check_fields, check_needs
 
 Scores = Float[Array, "batch group slot"]
 PerRow = Int[Array, "batch 1 1"]
@@ -37,16 +39,19 @@ class Slots:
     rating: Any  # "rating": each token's rating from `Policy.rate`
     keys: Any  # "keys": [batch, group, key head, slot, key]
     logits: Any  # "queries": of the last `queries_kept` tokens, [batch, group, head, query, slot]
+    values: Any = None  # "values": [batch, group, key head, slot, value]
+    layer: int = 0  # its index in the model
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy(abc.ABC):
     """The base class of eviction policies, which keep a KV cache within `budget` tokens.
 
-    The budget is the most tokens that a decode step attends to, its own token included.
+    The budget is the most tokens that a decode step attends to, its own token included. A
+    budget below 1 is that share of the prompt, the document or the perplexity window.
     """
 
-    budget: int
+    budget: int | float
     sinks: int = 0  # attention sinks: this many first tokens are never evicted
     window: int | None = None  # this many latest tokens are never evicted; None: `default_window`
     beyond_prompt: bool = False  # whether each row's budget is its prompt plus `budget`
@@ -54,10 +59,20 @@ class Policy(abc.ABC):
     needs: ClassVar[frozenset[str]] = frozenset()
     keeps_prompt: ClassVar[bool] = False
 
+    def __new__(cls, *_: Any, **settings: Any) -> Self:
+        check_fields(cls, settings)
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
-        check_count("budget", self.budget, least=2)
+        if not is_share(self.budget):
+            check_count("budget", self.budget, least=2)
+        elif self.beyond_prompt:
+            raise KvlabError(
+                "A budget below 1 is a share of the prompt. Leave out --beyond-prompt."
+            )
         check_count("sinks", self.sinks, least=0)
         check_count("window", 0 if self.window is None else self.window, least=0)
+        check_needs(self)
 
     @abc.abstractmethod
     def score(self, slots: Slots) -> Scores:
@@ -113,7 +128,7 @@ class Policy(abc.ABC):
 
     def limits(self, prompt_length: Any) -> tuple[Any, Any, Any]:
         """Returns a row's budget, and how many first and latest tokens are never evicted."""
-        budget = self.budget + self.beyond_prompt * prompt_length
+        budget = tokens_in(self.budget, prompt_length) + self.beyond_prompt * prompt_length
         question = self.keeps_prompt * prompt_length
         window = self.default_window(budget - question) if self.window is None else self.window
         return budget, question + (self.sinks - question) * (self.sinks > question), window

@@ -1,8 +1,11 @@
 """Builds eviction policies from names and settings, as the command line gives them."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from kvlab.errors import KvlabError, unknown
 from kvlab.retention.base import POLICIES, Policy
@@ -48,3 +51,22 @@ def _settings_of(name: str) -> set[str]:
     return (
         {field.name for field in dataclasses.fields(POLICIES[name])} if name in POLICIES else set()
     )
+
+
+def describe(policy: Policy | None) -> dict[str, Any]:
+    """Returns the `policy`, `budget` and `policy_settings` that a result reports, fit for JSON."""
+    if policy is None:
+        return {"policy": "full", "budget": None, "policy_settings": {}}
+    settings = {x.name: getattr(policy, x.name) for x in dataclasses.fields(policy)}
+    plain = {name: _plain(x) for name, x in settings.items()}
+    return {"policy": policy.name, "budget": plain["budget"], "policy_settings": plain}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, tuple | list):
+        return [*map(_plain, value)]
+    if isinstance(value, str | int | float | None):
+        return value
+    return str(value) if isinstance(value, os.PathLike) else type(value).__name__

@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 import kvlab
 import tests.plugin  # noqa: F401
 from kvlab.data.corpus import Batch
-from kvlab.inference.steps import extend
+from kvlab.inference.step import step
 from kvlab.model.building import abstract_model
 from kvlab.train.tasks.language_model import next_token_loss
 from tests.compilers.targets import kernel_names, lower_for
@@ -62,8 +62,8 @@ def programs(model):
     cache = jax.eval_shape(lambda model: model.init_cache(ROWS, 2 * TIME), model)
     return {
         "training": (jax.grad(lambda *x: next_token_loss(*x, remat=False)[0]), model, batch),
-        "prefill": (functools.partial(extend, cache_is_empty=True), model, cache, ids),
-        "decode": (extend, model, cache, token),
+        "prefill": (functools.partial(step, is_prompt=True, max_filled=0), model, cache, ids),
+        "decode": (step, model, cache, token),
     }
 
 
@@ -96,7 +96,7 @@ def test_kv_heads_that_are_fewer_than_the_devices_are_still_split():
     model = model_of({"attention": "gqa", "num_heads": 32, "gqa.num_kv_heads": 4})
 
     def decode(model, token):
-        return extend(model, model.init_cache(ROWS, 512), token)
+        return step(model, model.init_cache(ROWS, 512), token)
 
     token, rows = (jax.ShapeDtypeStruct((ROWS, time), jnp.int32) for time in (1, 256))
     text = lower_for("v5e", decode, model, token, mesh={"tensor": 8}).as_text()
@@ -113,7 +113,7 @@ def test_a_t4_computes_in_float32_and_decodes_without_loops():
     def decode(token):
         model = kvlab.build(config)
         assert model.dtype == "float32"
-        return extend(model, model.init_cache(ROWS, 8192), token)
+        return step(model, model.init_cache(ROWS, 8192), token)
 
     lowered = lower_for("T4", decode, jax.ShapeDtypeStruct((ROWS, 1), jnp.int32))
     assert not kernel_names(lowered)

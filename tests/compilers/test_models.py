@@ -8,7 +8,7 @@ import pytest
 
 import kvlab
 from kvlab.data.corpus import Batch
-from kvlab.inference.steps import extend
+from kvlab.inference.step import step
 from kvlab.model.building import abstract_model
 from kvlab.train.tasks.language_model import next_token_loss
 from tests.compilers.targets import compile_for, every_tpu, isolated
@@ -34,7 +34,7 @@ def cache_sizes(target):
         model = abstract_model(kvlab.preset("lrkv-128m", attention=variant, dtype="bfloat16"))
         cache = jax.eval_shape(lambda model: model.init_cache(BATCH, CAPACITY), model)
         token = jax.ShapeDtypeStruct((BATCH, 1), jnp.int32)
-        memory = compile_for(target, extend, model, cache, token, donate=1).memory_analysis()
+        memory = compile_for(target, step, model, cache, token, donate=1).memory_analysis()
         # Exactly the donated cache is aliased, in the compiler's own padded layout.
         ratio = memory.alias_size_in_bytes / (BATCH * (2 * values * layers * CAPACITY + state))
         print(f"{variant}: {ratio:.3f} of its formula, {memory.temp_size_in_bytes:,} temporary")

@@ -1,11 +1,10 @@
 import json
 
-import jax
 import numpy as np
 import pytest
 
 import kvlab
-from kvlab.eval.perplexity import window_losses
+from kvlab.eval.perplexity import _summed
 from kvlab.model.building import abstract_model
 from tests.data.tokenizer_cases import write_tokenizer
 from tests.support import TEXT, forward, random_model, small_config
@@ -54,9 +53,8 @@ def test_a_window_that_cannot_be_scored_is_refused(model, data, context, message
 
 def test_a_windows_logits_are_never_held():
     model = abstract_model(small_config(vocab_size=150_000, num_layers=1))
-    compiled = window_losses.lower(
-        model, np.zeros((1, 4096), int), jax.numpy.ones(1, int)
-    ).compile()
+    rows, hidden = np.zeros((1, 4096), int), np.zeros((1, 4096, 40), np.float32)
+    compiled = _summed.lower(model, hidden, rows, rows, None).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 150_000 * 4 / 6
 
 

@@ -65,8 +65,9 @@ def test_a_text_task_fills_its_length_and_holds_its_answer(model, task):
 def test_forcing_agrees_with_the_logits(model, policy):
     rows = [np.random.default_rng(n).integers(257, size=n) for n in (9, 30)]
     rows[0][-1] = model(rows[0][None, :-1])[0, -1].argmax()
-    found = score_continuations(
-        model, [rows[0][:6], rows[1][:1]], [rows[0][6:], rows[1][1:]], policy, None
+    empty = model.init_cache(1, 1, policy=policy)
+    found, _ = score_continuations(
+        model, [rows[0][:6], rows[1][:1]], [rows[0][6:], rows[1][1:]], empty, None
     )
     for row, start, verdicts in zip(rows, (6, 1), found, strict=True):
         scores = np.asarray(jax.nn.log_softmax(model(row[None])[0]))[start - 1 : -1]

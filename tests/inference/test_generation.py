@@ -9,7 +9,7 @@ from flax import nnx
 import kvlab
 from kvlab.attention import linear
 from kvlab.inference.prompts import bucket
-from kvlab.inference.steps import compiled_extend
+from kvlab.inference.step import compiled_step
 from kvlab.model.building import abstract_model
 from kvlab.model.weights import named_arrays, with_arrays
 from tests.data.test_tokenizers import THINKING
@@ -150,7 +150,7 @@ def test_a_step_never_copies_the_cache(attention):
 
     def scratch_bytes(capacity, batch=2):
         cache = jax.eval_shape(lambda model: model.init_cache(batch, capacity), model)
-        step = compiled_extend.lower(model, cache, np.ones((batch, 1), np.int32), None, False)
+        step = compiled_step.lower(model, cache, np.ones((batch, 1), np.int32), None, False, None)
         return step.compile().memory_analysis().temp_size_in_bytes
 
     logits = 2 * 6 * 65536 * 4
@@ -162,7 +162,7 @@ def test_a_step_never_copies_the_cache(attention):
 def test_one_row_with_a_small_cache_does_not_copy_it_either():
     model = abstract_model(small_config(attention="gqa"))
     cache = jax.eval_shape(lambda model: model.init_cache(1, 544), model)
-    step = compiled_extend.lower(model, cache, np.ones((1, 1), np.int32), None, False)
+    step = compiled_step.lower(model, cache, np.ones((1, 1), np.int32), None, False, None)
     assert not re.search(r"f32\[1,2,16,544\]\S* copy\(", step.compile().as_text())
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from kvlab.configs.sampling import SamplingConfig
 from kvlab.data.tokenizers import ByteTokenizer
-from kvlab.inference.sampling import nucleus, sample
+from kvlab.inference.sampling import Sampler, nucleus, sample
 from kvlab.inference.text import Transcript
 
 P = np.array([0.15, 0.5, 0.05, 0.3], np.float32)
@@ -24,8 +24,10 @@ P = np.array([0.15, 0.5, 0.05, 0.3], np.float32)
 def test_frequencies(settings, weights):
     draws = 20_000
     keys, seen = jax.random.split(jax.random.key(0), draws), np.tile(P == 0.5, (draws, 1))
-    draw = jax.jit(sample, static_argnums=3)
-    tokens = draw(np.tile(np.log(P), (draws, 1)), keys, seen, SamplingConfig(**settings))
+    draw = jax.jit(sample)
+    tokens = draw(
+        np.tile(np.log(P), (draws, 1)), keys, seen, Sampler.of(SamplingConfig(**settings))
+    )
     expected = np.array(weights) / np.sum(weights)
     found = np.bincount(tokens, minlength=4) / draws
     np.testing.assert_allclose(found, expected, atol=0.012)
@@ -43,6 +45,6 @@ def test_the_nucleus_equals_sorting(top_p):
 def test_half_a_character_is_not_streamed():
     transcript, tokens, shown = Transcript(ByteTokenizer(), [65], ()), list("a€b".encode()), []
     for count in range(1, 6):
-        transcript.update(tokens[:count], ends_in_stop_token=False)
+        transcript.extend(tokens[count - 1 : count], ends_in_stop_token=False)
         shown.append(transcript.unshown(final=False))
     assert shown == ["a", "", "", "€", "b"]

@@ -16,9 +16,9 @@ def stream(tokenizer, prompt, tokens, stop=()):
         "",
     )
     for count in range(1, len(tokens) + 1):
-        row.update(tokens[:count], False)
+        row.extend(tokens[count - 1 : count], False)
         shown += row.unshown(final=count == len(tokens))
-    at_once.update(tokens, False)
+    at_once.extend(tokens, False)
     assert (shown, at_once.output) == (row.output.text, row.output)
     return row.output
 

@@ -12,7 +12,7 @@ import kvlab
 import tests.plugin  # noqa: F401
 from kvlab.checkpoints.models import loaded
 from kvlab.data.corpus import Batch
-from kvlab.inference.steps import compiled_extend
+from kvlab.inference.step import compiled_step
 from kvlab.kernels_pallas import cases as kernel_cases
 from kvlab.kernels_pallas import interpret
 from kvlab.kernels_pallas.checks import relative_error
@@ -182,7 +182,7 @@ def test_a_policy_keeps_the_same_tokens_on_a_mesh(policy):
 def test_a_decode_step_moves_no_cache_between_devices(mesh):
     config = small_config(attention=["gqa", "mla", "lrkv"], num_layers=3, num_heads=4)
     model = loaded(random_model(config), mesh)
-    step = compiled_extend.lower(model, model.init_cache(4, 1000), IDS[:4, :1], None, False)
+    step = compiled_step.lower(model, model.init_cache(4, 1000), IDS[:4, :1], None, False, None)
     moves = re.findall(r".* (?:all-\w+|collective-\w+)\S*\(.*", step.compile().as_text())
     assert moves
     assert not [line for line in moves if ",1000]" in line]

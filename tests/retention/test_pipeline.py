@@ -11,8 +11,10 @@ import kvlab
 from kvlab.data.problems import read_problems
 from kvlab.data.tokenizer_files import load_tokenizer
 from kvlab.inference import answering
-from kvlab.inference.generation import Generation
+from kvlab.inference.engine import Finished
+from kvlab.inference.scheduler import Request
 from kvlab.inference.text import Output
+from kvlab.inference.usage import CacheUsage
 from kvlab.retention.policies.marker import answer_start, automaton
 from kvlab.train.tasks.dynts import labels as importance
 from tests.checkpoints.huggingface import cases
@@ -208,13 +210,14 @@ def test_a_larger_limit_samples_only_the_new_problems_of_each_file(monkeypatch):
         write_lines(name, [{"problem": str(n), "answer": n} for n in numbers])
     asked = []
 
-    def repeat_the_question(model, prompts, **_):
-        asked.extend(WORDS[x[0]] for x in prompts)
-        answers = [[5, 6, 7, WORDS.index("</think>"), int(x[0]), 0] for x in prompts]
-        outputs = [Output(model.tokenizer.decode(x[:-1]), x, "stop") for x in answers]
-        return Generation(outputs, 1, 1, 1, 1)
+    def repeat_the_question(model, prompts, *_, **__):
+        for index, (prompt, _) in enumerate(prompts):
+            asked.append(WORDS[prompt[0]])
+            tokens = [5, 6, 7, WORDS.index("</think>"), int(prompt[0]), 0]
+            output = Output(model.tokenizer.decode(tokens[:-1]), tokens, "stop")
+            yield [Finished(Request(index, prompt, 6, 0, None), output, CacheUsage(), None)], None
 
-    monkeypatch.setattr(answering, "generate", repeat_the_question)
+    monkeypatch.setattr(answering, "_generate", repeat_the_question)
     for limit in (1, 2):
         options = {"limit": limit, "instruction": "", "epochs": 1}
         result = kvlab.train_dynts("model", ["a.jsonl", "b.jsonl"], "out", **options)

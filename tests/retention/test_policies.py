@@ -11,8 +11,8 @@ from flax import nnx
 
 import kvlab
 import tests.plugin  # noqa: F401
-from kvlab.inference import budgeted
-from kvlab.inference.prompts import read_prompts
+from kvlab.inference.prefilling import decoding_capacity, read_prompts
+from kvlab.inference.step import compiled_step
 from kvlab.retention import Policy, make_policy
 from kvlab.retention.policies.predictor import Predictor
 from tests.kernels_pallas.support import assert_close
@@ -23,7 +23,6 @@ BUDGET, MARKER = 16, "##"
 TOKENS = random_tokens(3, 50, vocab_size=26) + ord("a")
 TOKENS[0, 30:32] = TOKENS[1, 2:4] = TOKENS[2, 47:49] = ord("#")  # row 1's is in its prompt
 YARN = {"kind": "yarn", "factor": 4, "original_context": 16}
-step = jax.jit(budgeted.step, static_argnums=4)
 
 
 @functools.cache
@@ -70,10 +69,12 @@ def oracle_of(name, model, prompt_length):
 def follow(model, policy, lengths, chunk=None):
     """Feeds all of TOKENS. Rows with longer prompts end sooner."""
     prompts, rows = [row[:n] for row, n in zip(TOKENS, lengths, strict=True)], np.arange(3)
-    logits, kept, _ = read_prompts(model, prompts, 64, chunk, policy)
+    empty, capacity = model.init_cache(1, 1, policy=policy), decoding_capacity(policy, 32, 64)
+    logits, kept, _ = read_prompts(model, prompts, empty, capacity, chunk=chunk)
     history = [logits]
     for index in np.array(lengths) + np.arange(50 - min(lengths))[:, None]:
-        logits, kept = step(model, kept, TOKENS[rows, np.minimum(index, 49)], index < 50, policy)
+        tokens, real = TOKENS[rows, np.minimum(index, 49), None], np.int32(index < 50)[:, None]
+        logits, kept = compiled_step(model, kept, tokens, real, False, None)
         history.append(logits)
     return [np.array(history)[: 51 - n, row] for row, n in enumerate(lengths)], kept
 
@@ -84,18 +85,14 @@ def check(name, attention, lengths, chunk=None):
     for row, length in enumerate(lengths):
         run = oracle_of(name, model, length)
         assert_close(logits[row], run.follow(TOKENS[row], length, chunk), 2e-5, f"row {row}")
-        for layer, layer_stats in zip(run.layers, kept.stats.values(), strict=True):
-            per_slot = {
-                key: np.asarray(x)[row, :, 0, : len(layer.kept[0])]
-                for key, x in layer_stats.per_slot.parts.items()
-            }
-            assert layer_stats.per_slot.lengths[row] == len(layer.kept[0])
-            assert np.sort(per_slot["position"]).tolist() == layer.kept
+        for layer, slots in zip(run.layers, kept.layers, strict=True):
+            positions = np.asarray(slots.token_positions)[row, :, : len(layer.kept[0])]
+            assert slots.lengths[row] == len(layer.kept[0])
+            assert np.sort(positions).tolist() == layer.kept
             if name == "h2o":
-                assert_close(
-                    per_slot["mass"], np.take_along_axis(layer.mass, per_slot["position"], 1), 1e-5
-                )
-    assert (kept.peak, kept.cache.layers[0].capacity) == (BUDGET, BUDGET)
+                mass = slots.stats["mass"][row, :, 0, : len(layer.kept[0])]
+                assert_close(mass, np.take_along_axis(layer.mass, positions, 1), 1e-5)
+    assert max(kept.capacities) == BUDGET
     return kept
 
 
@@ -116,7 +113,7 @@ def test_a_chunked_prompt_is_cut_between_its_pieces(name):
 @pytest.mark.parametrize("attention", ["gqa", "mla", "lrkv"])
 def test_dynts_with_a_long_answer_a_long_question_and_no_answer(attention):
     kept = check("dynts", attention, [3, 11, 5])
-    assert kept.lost_answer.tolist() == [True, False, False]
+    assert kept.policy_state.lost_answer.tolist() == [True, False, False]
 
 
 def test_a_variant_from_outside_gets_policies_too():
@@ -139,7 +136,7 @@ class Constant(Policy):
         return jnp.where(slots.protected, -jnp.inf, self.value)
 
 
-@pytest.mark.parametrize("value", [0.0, float("inf"), float("nan")])
+@pytest.mark.parametrize("value", [0.0, float("inf"), -float("inf")])
 def test_sinks_and_window_survive_any_scores(value):
     policy = Constant(budget=8, sinks=2, window=3, value=value)
     result = kvlab.generate(
@@ -156,10 +153,12 @@ def test_generation_frees_memory_and_carries_nothing_between_calls():
     assert batched.outputs == alone
     assert (batched.peak_cache_tokens, batched.peak_cache_bytes) == (
         16,
-        model.init_cache(2, 16).nbytes,
+        model.init_cache(2, 16, policy=options["policy"]).nbytes,
     )
     chunked = kvlab.generate(model, "long " * 100, prefill_chunk=8, **options)
-    assert chunked.prefill_cache_bytes == model.init_cache(1, 16 + 8).nbytes
+    assert (
+        chunked.prefill_cache_bytes == model.init_cache(1, 16 + 8, policy=options["policy"]).nbytes
+    )
 
 
 def test_a_budget_beyond_the_prompt_is_each_rows_own():
@@ -187,11 +186,11 @@ def test_perplexity_under_a_policy_is_that_of_decoding(tmp_path):
 def test_a_step_under_a_policy_never_holds_a_second_cache(name):
     model = random_model(small_config(attention="mha", num_layers=4, head_dim=128))
     policy = policy_of(name, model, budget=4096)
-    kept = jax.eval_shape(lambda: budgeted.begin(model, None, np.ones(2, int), policy, 4096))
-    donating = jax.jit(budgeted.step, static_argnums=4, donate_argnums=1)
-    compiled = donating.lower(model, kept, np.ones(2, int), np.ones(2, bool), policy).compile()
+    kept = jax.eval_shape(lambda: model.init_cache(2, 4096, policy=policy))
+    token = np.ones((2, 1), np.int32)
+    compiled = compiled_step.lower(model, kept, token, token, False, None).compile()
     most = 0.4 if name == "snapkv" else 0.1  # an eviction also reads a layer's keys
-    assert compiled.memory_analysis().temp_size_in_bytes < most * kept.cache.nbytes
+    assert compiled.memory_analysis().temp_size_in_bytes < most * kept.nbytes
 
 
 @pytest.mark.parametrize(
@@ -216,9 +215,9 @@ def test_a_policy_that_cannot_work_is_refused(attention, make, message):
 def test_after_200_steps_by_slot_a_layer_sees_the_kept_tokens_as_a_fresh_text():
     model, tokens = model_of("mha"), random_tokens(1, 216, vocab_size=257)
     policy = policy_of("streaming-by-slot", model)
-    logits, kept, _ = read_prompts(model, [tokens[0, :16]], 200, None, policy)
+    logits, kept = kvlab.prefill(model, tokens[:, :16], model.init_cache(1, 16, policy=policy))
     for token in tokens.T[16:]:
-        logits, kept = step(model, kept, token, np.array([True]), policy)
+        logits, kept = kvlab.decode_step(model, token, kept)
     fresh = forward(model, np.hstack([tokens[:, :4], tokens[:, -12:]]))
     assert_close(logits, fresh[:, -1], 1e-4)
 

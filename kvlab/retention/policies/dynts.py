@@ -74,7 +74,7 @@ class DynTS(Policy):
         self, memory: _Memory, hidden: Array, tokens: Array, in_prompt: bool
     ) -> tuple[Array, _Memory]:
         if in_prompt:  # the prompt may quote the marker, which must not start the answer
-            return jnp.zeros(tokens.shape), memory
+            return jnp.zeros(tokens.shape), memory._replace(matched=0 * memory.matched)
         matched = memory.automaton[memory.matched, tokens[:, 0]]
         answering = matched[:, None] == len(memory.automaton) - 1
         rating = jnp.where(answering, jnp.inf, memory.predictor(hidden))

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Float
 
 from kvlab.configs.fields import check_count
 from kvlab.errors import KvlabError
-from kvlab.retention.base import Policy
+from kvlab.retention.base import PerRow, Policy, Slots
+from kvlab.retention.budgets import clip, is_share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,19 +29,34 @@ class ObservingPolicy(Policy):
         if self.pool % 2 == 0:
             raise KvlabError(f"pool must be odd, so that it has a centre, not {self.pool}.")
 
-    def default_window(self, room: Any) -> int:
-        share = self.budget if self.beyond_prompt else self.budget // 4  # the prompt is extra
-        return max(min(self.usual_window, share), 1)
+    def default_window(self, room: Any) -> Any:
+        return clip(self.budget if self.beyond_prompt else room // 4, 1, self.usual_window)
 
     @property
     def queries_kept(self) -> int:
+        if is_share(self.budget):  # the most that any row's budget can ask for
+            return self.window or self.usual_window
         return self.window or self.default_window(self.budget)
 
     @property
-    def at_once(self) -> int:
-        return self.interval or max(min(self.budget // 8, 128), 1)
+    def at_once(self) -> int | None:
+        return self.interval or (None if is_share(self.budget) else _usual_interval(self.budget))
+
+    def keep(self, slots: Slots) -> PerRow:
+        return slots.budget - (self.at_once or _usual_interval(slots.budget))
+
+    def observation_window(self, slots: Slots) -> tuple[PerRow, Float[Array, "batch 1 query 1"]]:
+        """Returns the window's first position, and each stored query's weight in a mean over it."""
+        size = self.window or self.default_window(slots.budget)
+        size = jnp.broadcast_to(size, slots.now.shape)[..., None]
+        inside = jnp.arange(self.queries_kept)[:, None] >= self.queries_kept - size
+        return slots.now - size[..., 0], inside / size
 
     def pooled(self, x: Array, combine: Any) -> Array:
         """Pools `x` over `pool` neighbouring slots, with zero padding at both ends."""
         shape = (1,) * (x.ndim - 1) + (self.pool,)
         return lax.reduce_window(x, 0.0, combine, shape, (1,) * x.ndim, "SAME")
+
+
+def _usual_interval(budget: Any) -> Any:
+    return clip(budget // 8, 1, 128)

@@ -34,8 +34,10 @@ class RKV(ObservingPolicy):
             )
 
     def score(self, slots: Slots) -> Scores:
-        older = slots.filled & (slots.positions < slots.now - self.queries_kept)
-        votes = jax.nn.softmax(slots.logits.max(axis=2), where=older[:, :, None]).mean(axis=2)
+        first, weights = self.observation_window(slots)
+        older = slots.filled & (slots.positions < first)
+        attention = jax.nn.softmax(slots.logits.max(axis=2), where=older[:, :, None])
+        votes = jnp.sum(weights * attention, axis=2)
         per_head = jnp.vectorize(_redundancy, signature="(s,k),(s)->(s)")
         redundancy = per_head(slots.keys, slots.filled[:, :, None]).mean(axis=2)
         weight = self.importance_weight

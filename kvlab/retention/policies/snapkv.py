@@ -23,8 +23,9 @@ class SnapKV(ObservingPolicy):
     usual_window = 32
 
     def score(self, slots: Slots) -> Scores:
-        first = slots.now - self.queries_kept
-        query_positions = first[..., None] + jnp.arange(self.queries_kept)[:, None]
+        first, weights = self.observation_window(slots)
+        query_positions = slots.now[..., None] + jnp.arange(-self.queries_kept, 0)[:, None]
         visible = slots.filled[:, :, None] & (slots.positions[:, :, None] <= query_positions)
-        votes = jax.nn.softmax(slots.logits, where=visible[:, :, None]).mean(axis=(2, 3))
+        attention = jax.nn.softmax(slots.logits, where=visible[:, :, None]).mean(axis=2)
+        votes = jnp.sum(weights * attention, axis=2)
         return self.pooled(jnp.where(slots.positions < first, votes, 0), jax.lax.add) / self.pool

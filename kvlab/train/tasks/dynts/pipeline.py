@@ -17,7 +17,6 @@ from kvlab.data import sums
 from kvlab.data.grading import END_OF_THINKING, grade_responses
 from kvlab.data.problems import Problem, read_sets, responses_by_set
 from kvlab.errors import KvlabError
-from kvlab.inference import budgeted
 from kvlab.inference.answering import (
     Answer,
     answer_problems,
@@ -28,6 +27,7 @@ from kvlab.inference.answering import (
 from kvlab.io import files
 from kvlab.kernels_pallas.padding import round_up
 from kvlab.model.decoder import Decoder
+from kvlab.model.policies import require_softmax
 from kvlab.parallel import hosts
 from kvlab.parallel.mesh import MeshLike, mesh_of
 from kvlab.parallel.sharding import batch_shards
@@ -102,7 +102,7 @@ def train_dynts(
         )
     given = None if responses is None else responses_by_set(responses, sets, limit)
     model = loaded(model, mesh)
-    budgeted.require_softmax(model)
+    require_softmax(model)
     is_generated = all(x.source == sums.NAME for x in sets)
     marker = answer_marker or (sums.MARKER if is_generated else END_OF_THINKING)
     table = automaton(marker, model.require_tokenizer(), model.config.vocab_size)

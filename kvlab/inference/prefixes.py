@@ -1,0 +1,119 @@
+"""What comes before the prompts of a `generate` call: nothing, a document, or an earlier cache."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvlab.errors import KvlabError
+from kvlab.inference.prefilling import decoding_capacity, read_prompts
+from kvlab.inference.prompts import Prompt, encode
+from kvlab.inference.step import Forward
+from kvlab.inference.turns import encode_document, encode_turn
+from kvlab.model.cache import Cache, check_shapes, has_movable_rows, record_of
+from kvlab.model.decoder import Decoder
+from kvlab.model.policies import check_policy
+from kvlab.retention import Policy
+from kvlab.retention.budgets import for_length
+
+
+class Prefix(NamedTuple):
+    """The prompts as token ids, and what each follows. Only `read` runs the model."""
+
+    cache: Cache  # empty unless the caller gave one
+    prompts: list[np.ndarray]
+    rows: list[int]  # of the cache, for each prompt
+    document: np.ndarray | None = None
+
+    def check_lengths(self, model: Decoder, limits: Sequence[int], keeps_cache: bool) -> None:
+        if keeps_cache:
+            _require_movable_rows(model)
+        before, policy = record_of(self.cache).fed[self.rows], self.cache.policy
+        documents = [] if self.document is None else [len(self.document)]
+        lengths = before + sum(documents) + [len(x) for x in self.prompts]
+        model.check_length(int(np.max(lengths + limits)) - (not keeps_cache))
+        check_policy(model, policy, [*documents, *lengths])
+        # A model that states no limit may extrapolate, and so may one whose positions stay small.
+        is_bounded = model.config.max_positions and not (policy and policy.moves_sinks)
+        if before.any() and is_bounded and lengths.max() > (limit := model.config.usable_context):
+            raise KvlabError(
+                f"This turn would end at token {lengths.max():,}, past the model's context of "
+                f"{limit:,}. Start again without the cache, or use a shorter turn."
+            )
+
+    def read(self, model: Decoder, chunk: int | None, forward: Forward | None) -> tuple[Cache, int]:
+        """Returns the cache that the prompts continue, and the bytes that reading it took."""
+        if self.document is None:
+            return self.cache, 0
+        capacity = decoding_capacity(self.cache.policy, len(self.document), 0)
+        read = read_prompts(
+            model, [self.document], self.cache, capacity, chunk=chunk, forward=forward
+        )
+        return read.cache, read.peak_bytes
+
+
+def prefix_of(
+    model: Decoder,
+    prompts: Sequence[Prompt],
+    policy: Policy | None,
+    document: Any,
+    cache: Cache | None,
+    raw: bool,
+) -> Prefix:
+    check_policy(model, policy)
+    first_row = [0] * len(prompts)
+    if document is None and cache is None:
+        encoded = [encode(model, x, raw) for x in prompts]
+        return Prefix(model.init_cache(1, 1, policy=policy), encoded, first_row)
+    _require_movable_rows(model)
+    if cache is None:
+        tokens, encoded = encode_document(model, document, prompts, raw)
+        empty = model.init_cache(1, 1, policy=for_length(policy, len(tokens)))
+        record = replace(record_of(empty), asked_policy=policy)
+        return Prefix(replace(empty, record=record), encoded, first_row, tokens)
+    if document is not None:
+        raise KvlabError("Give a document or a cache, not both. A turn can hold a document's text.")
+    cache = _checked(model, cache, policy, len(prompts))
+    rows, record = first_row if cache.batch == 1 else [*range(cache.batch)], record_of(cache)
+
+    def encoded_for(row: int, prompt: Prompt) -> np.ndarray:
+        history = record.tokens[row] if record.tokens else np.zeros(0, int)
+        return (
+            encode_turn(model, history, prompt, raw)
+            if record.fed[row]
+            else encode(model, prompt, raw)
+        )
+
+    return Prefix(cache, [*map(encoded_for, rows, prompts)], rows)
+
+
+def _checked(model: Decoder, cache: Cache, policy: Policy | None, prompts: int) -> Cache:
+    if not isinstance(cache, Cache):
+        raise KvlabError(
+            f"Expected a cache, not {cache!r:.60}. Get one from generate(..., return_cache=True)."
+        )
+    record = record_of(cache)
+    if record.origin:
+        record.origin.confirmed(model)
+    else:
+        check_shapes(model, cache)
+    if policy is not None and policy not in (cache.policy, record.asked_policy):
+        raise KvlabError(
+            f"This cache is kept by {cache.policy or 'no policy'}, not by {policy}. Leave the "
+            "policy out, or read the text again under it."
+        )
+    if cache.batch not in (1, prompts):
+        raise KvlabError(
+            f"The cache has {cache.batch} rows, and there are {prompts} prompts. Give a prompt for "
+            "each row, or choose rows with cache.take(...)."
+        )
+    return replace(cache, record=record)
+
+
+def _require_movable_rows(model: Decoder) -> None:
+    if not has_movable_rows(model):
+        raise KvlabError(
+            "This model's cache cannot be reused. Each layer's must be a SlotCache, or arrays of a "
+            "fixed size whose first axis is the batch."
+        )

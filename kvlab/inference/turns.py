@@ -1,0 +1,91 @@
+"""Tokenises text that follows what a cache holds: a question on a document, or the next turn."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kvlab.data import chat
+from kvlab.data.tokenizers import Tokenizer
+from kvlab.errors import KvlabError
+from kvlab.inference.prompts import Prompt, checked_text, encode, is_chat
+from kvlab.model.decoder import Decoder
+
+_MARK = "\u2063kvlab\u2063"  # stands in a message, to show where the template puts it
+_LEAD_CHARACTERS = 64
+_LEAD_TOKENS = 16
+
+
+def encode_document(
+    model: Decoder, document: Any, questions: Sequence[Prompt], raw: bool
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """With a chat template, the document opens the user's turn and each question ends it."""
+    if any(map(is_chat, (document, *questions))):
+        raise KvlabError("A document and its questions must be text or token ids, not messages.")
+    all_text = all(isinstance(x, str) for x in (document, *questions))
+    if raw or not all_text or not model.require_tokenizer().chat_template:
+        tokens = encode(model, document, True)
+        return tokens, [_directly_after(model, tokens, x) for x in questions]
+    tokenizer = model.require_tokenizer()
+    if not document:
+        raise KvlabError("The document is empty. Give some text, or leave it out.")
+    opening = _around_mark(tokenizer, [_user(document + _MARK)])[0]
+    endings = (_around_mark(tokenizer, [_user(f"x{_MARK}{x}")])[1] for x in questions)
+    tokens = encode(model, tokenizer.encode(checked_text(opening), add_special_tokens=False), True)
+    return tokens, [encode(model, _continuation(tokenizer, opening, x), True) for x in endings]
+
+
+def encode_turn(model: Decoder, history: np.ndarray, prompt: Prompt, raw: bool) -> np.ndarray:
+    """With a chat template, closes the assistant's turn and adds the user's.
+
+    `history` is the end of what the cache holds. It may be empty if the host has not seen it.
+    """
+    is_text = isinstance(prompt, str) or is_chat(prompt)
+    if raw or not (is_text and len(prompt) and model.require_tokenizer().chat_template):
+        return _directly_after(model, history, prompt)
+    tokenizer = model.require_tokenizer()
+    messages: Any = [_user(prompt)] if isinstance(prompt, str) else prompt
+    earlier = [_user("x"), {"role": "assistant", "content": _MARK}]
+    text = _around_mark(tokenizer, [*earlier, *messages])[1]
+    last = "".join(map(tokenizer.token_text, history[-1:].tolist()))
+    if history[-1:].tolist() and history[-1] in model.stop_tokens and last:
+        # The model has closed its turn itself. A template may put a space before that token.
+        before, found, after = text.partition(last)
+        text = after if found and not before.strip() else text
+    return encode(model, _continuation(tokenizer, last, text), True)
+
+
+def _directly_after(model: Decoder, history: np.ndarray, prompt: Prompt) -> np.ndarray:
+    if not isinstance(prompt, str):
+        return encode(model, prompt, True)
+    tokenizer = model.require_tokenizer()
+    before = "".join(map(tokenizer.token_text, history[-_LEAD_TOKENS:].tolist()))
+    return encode(model, _continuation(tokenizer, before, prompt), True)
+
+
+def _continuation(tokenizer: Tokenizer, before: str, text: str) -> np.ndarray:
+    """Tokenises it in its place, since some tokenizers add a space at the start of a text."""
+    for lead in (before[-_LEAD_CHARACTERS:], "\n", ""):  # a lead must not merge with the text
+        start, both = (
+            tokenizer.encode(x, add_special_tokens=False) for x in (lead, lead + checked_text(text))
+        )
+        if np.array_equal(both[: len(start)], start):
+            break
+    return both[len(start) :]
+
+
+def _around_mark(tokenizer: Tokenizer, messages: list[Any]) -> tuple[str, str]:
+    assert tokenizer.chat_template is not None
+    parts = chat.render(tokenizer.chat_template, messages, tokenizer.template_variables).split(
+        _MARK
+    )
+    if len(parts) != 2:
+        raise KvlabError(
+            "This chat template does not write each message once, so a cache cannot be continued "
+            "with it. Pass token ids, or raw=True."
+        )
+    return parts[0], parts[1]
+
+
+def _user(text: str) -> dict[str, str]:
+    return {"role": "user", "content": text}

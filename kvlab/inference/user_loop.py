@@ -1,0 +1,106 @@
+"""Prefill and the single decode step, for a decode loop of your own."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from kvlab.errors import KvlabError
+from kvlab.inference.prefilling import filled_bound
+from kvlab.inference.step import Step, compiled_step, step
+from kvlab.model.cache import Cache, check_shapes, record_of, resize
+from kvlab.model.cache_record import CacheRecord
+from kvlab.model.decoder import Decoder
+from kvlab.model.packing import Rows
+
+
+def prefill(model: Decoder, tokens: Rows, cache: Cache, segment_ids: Rows | None = None) -> Step:
+    """Reads a prompt, or its next piece, and returns the logits after each row's last token.
+
+    The cache comes from `model.init_cache`. It is donated: use the returned one. Under a policy it
+    comes back cut to the budget, with the other slots freed. Segment 0 marks padding, on either
+    side.
+    """
+    tokens = jnp.asarray(tokens)
+    segment_ids = None if segment_ids is None else jnp.asarray(segment_ids)
+    model.check_inputs(tokens, segment_ids)
+    _check_rows(cache, len(tokens))
+    if _is_traced(model, tokens, segment_ids, cache):
+        return step(model, cache, tokens, segment_ids, True)
+    ids = np.ones(tokens.shape, int) if segment_ids is None else np.asarray(segment_ids)
+    is_packed = any(len(set(row) - {0}) > 1 for row in ids.tolist())
+    if is_packed and cache.policy:
+        raise KvlabError("A policy takes one document to a row. Give each its own row.")
+    before, added = _confirmed_record(model, cache), np.count_nonzero(ids, axis=1)
+    fed, held = before.fed + added, int(before.held(cache.policy).max())
+    prompt_lengths = np.where(added, fed, before.prompt_lengths)
+    after = _checked(model, cache, replace(before, fed=fed, prompt_lengths=prompt_lengths))
+    if cache.policy:
+        for length in set(prompt_lengths[added > 0].tolist()):
+            cache.policy.check_prompt(length)
+        cache = resize(cache, np.maximum(cache.capacities, held + tokens.shape[1]))
+    bound = filled_bound(held, max(cache.capacities))
+    logits, cache = compiled_step(model, cache, tokens, segment_ids, True, bound)
+    if cache.policy:
+        cache = resize(cache, np.minimum(after.capacities, cache.policy.limits(int(fed.max()))[0]))
+    if is_packed:  # each row now holds only its last document
+        after = replace(record_of(cache), origin=after.origin)
+    return logits, replace(cache, record=after)
+
+
+def decode_step(model: Decoder, token: Int[Array, " batch"], cache: Cache) -> Step:
+    """Feeds each row one token, and returns the next logits. The cache is donated.
+
+    It reads nothing back from the device, so steps can be queued ahead. For that reason a token
+    that is on the device is not checked, and gives NaN logits if it is outside the vocabulary.
+    """
+    token = token if isinstance(token, jax.Array) else np.asarray(token)
+    if token.ndim != 1 or not jnp.issubdtype(token.dtype, jnp.integer):
+        raise KvlabError(
+            f"decode_step takes a token id per row, not {token.dtype} of shape {token.shape}."
+        )
+    _check_rows(cache, len(token))
+    if _is_traced(model, token, cache):
+        return step(model, cache, jnp.asarray(token)[:, None])
+    if isinstance(token, np.ndarray):
+        model.check_inputs(token[:, None])
+    before = _confirmed_record(model, cache)
+    after = _checked(model, cache, replace(before, fed=before.fed + 1))
+    logits, cache = compiled_step(model, cache, token[:, None], None, False, None)
+    return logits, replace(cache, record=after)
+
+
+def _is_traced(*trees: Any) -> bool:
+    leaves = [*jax.tree.leaves(trees[1:]), trees[0].embedding[...]]
+    return any(isinstance(x, jax.core.Tracer) for x in leaves)
+
+
+def _check_rows(cache: Cache, rows: int) -> None:
+    if not isinstance(cache, Cache):
+        raise KvlabError(f"Expected a cache from model.init_cache, not {cache!r:.60}.")
+    if cache.batch != rows:
+        raise KvlabError(
+            f"The cache has {cache.batch} rows and the tokens {rows}. They must agree."
+        )
+
+
+def _confirmed_record(model: Decoder, cache: Cache) -> CacheRecord:
+    record = record_of(cache)
+    if cache.record is None:
+        check_shapes(model, cache)
+    return replace(record, origin=record.origin and record.origin.confirmed(model), tokens=None)
+
+
+def _checked(model: Decoder, cache: Cache, after: CacheRecord) -> CacheRecord:
+    """Refuses a step that would not fit, while the cache is still usable."""
+    model.check_length(int(after.fed.max()))
+    capacities = [x for x, real in zip(after.capacities, cache.capacities, strict=True) if real]
+    if capacities and (needed := after.held(cache.policy).max()) > min(capacities):
+        raise KvlabError(
+            f"The cache has room for {min(capacities)} tokens, and this step needs {needed}. "
+            "Give init_cache a larger capacity."
+        )
+    return after

@@ -1,0 +1,32 @@
+"""Checks that an eviction policy suits a model and its prompts."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from kvlab.attention import SoftmaxAttention
+from kvlab.errors import KvlabError
+from kvlab.retention import Policy
+
+
+def softmax_layers(model: Any) -> dict[int, SoftmaxAttention]:
+    """Returns the attention layers that have a KV cache, by their index."""
+    layers = {index: block.attention for index, block in enumerate(model.blocks)}
+    return {index: x for index, x in layers.items() if isinstance(x, SoftmaxAttention)}
+
+
+def require_softmax(model: Any) -> None:
+    if not softmax_layers(model):
+        raise KvlabError(
+            "This model has no softmax layer, so its state never grows and there is nothing to "
+            "evict. Use it without a policy."
+        )
+
+
+def check_policy(model: Any, policy: Policy | None, prompt_lengths: Iterable[int] = ()) -> None:
+    if policy is None:
+        return
+    if not isinstance(policy, Policy):
+        raise KvlabError(f"Expected a policy such as kvlab.H2O(budget=256), not {policy!r}.")
+    require_softmax(model)
+    for length in sorted(set(prompt_lengths), reverse=True):
+        policy.check_prompt(int(length))

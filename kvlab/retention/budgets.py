@@ -1,0 +1,38 @@
+"""Budgets that are a share of a sequence's length."""
+
+import dataclasses
+from fractions import Fraction
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+_Policy = TypeVar("_Policy")
+
+
+def is_share(budget: Any) -> bool:
+    return isinstance(budget, float | np.floating) and bool(0 < budget < 1)
+
+
+def tokens_in(budget: float, length: Any) -> Any:
+    """Returns the budget in tokens: a share of `length` rounded down, and at least 2."""
+    if not is_share(budget):
+        return budget
+    # In integers, so that the host and the device round alike.
+    above, below = Fraction(float(budget)).limit_denominator(10_000).as_integer_ratio()
+    return clip(length // below * above + length % below * above // below, 2, None)
+
+
+def for_length(policy: _Policy, length: int) -> _Policy:
+    """Fixes a share to its number of tokens for one length, such as a document's."""
+    budget = getattr(policy, "budget", 0)
+    if not is_share(budget):
+        return policy
+    return dataclasses.replace(policy, budget=int(tokens_in(budget, length)))  # type: ignore[type-var]
+
+
+def clip(x: Any, lowest: int, highest: int | None) -> Any:
+    """Clips a number, a NumPy array or a traced array, and keeps it of that kind."""
+    if isinstance(x, np.ndarray | jax.Array):
+        return x.clip(lowest, highest)
+    return int(np.clip(x, lowest, highest))
