@@ -15,6 +15,8 @@ from benchmarks.quality.recall_training import plot_accuracy
 from kvlab.report import plots
 from kvlab.retention import make_policy
 
+POLICIES = ["full", "streaming", "h2o", "snapkv", "rkv"]
+
 
 def main() -> None:
     parser = Parser(__doc__)
@@ -23,8 +25,10 @@ def main() -> None:
     parser.add_argument("--lengths", type=int, nargs="+", default=[256, 512])
     parser.add_argument("--budget", type=int, default=128)
     parser.add_argument("--samples", type=int, default=16)
+    parser.add_size("--policies", POLICIES, "The policies to score.")
     args = parser.parse_args()
-    results = Results(args.out / "needle.json", vars(args) | {"out": None})
+    settings = {key: x for key, x in vars(args).items() if key != "policies"} | {"out": None}
+    results = Results(args.out / "needle.json", settings)
     model = kvlab.load(args.model)
 
     def accuracy(name: str) -> dict[int, float]:
@@ -34,7 +38,7 @@ def main() -> None:
         ).accuracy
 
     figure, (ax,) = plots.panels(1)
-    for name in ("full", "streaming", "h2o", "snapkv", "rkv"):
+    for name in args.policies:
         plot_accuracy(ax, name, results.get(name, functools.partial(accuracy, name)))
     ax.set_title(f"One needle, budget {args.budget}; {results.hardware}")
     figure.legend(loc="outside lower center", ncols=3, frameon=False)

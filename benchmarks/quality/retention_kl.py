@@ -29,6 +29,7 @@ from kvlab.retention.by_name import make_policy
 from kvlab.retention.policies.marker import answer_start, automaton
 
 MARKER = "####"
+BASELINES = ["streaming", "h2o", "snapkv", "rkv"]
 step = jax.jit(budgeted.step, static_argnums=4, donate_argnums=1)
 
 
@@ -68,6 +69,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     for name, default in {"budget": 32, "solutions": 32, "traces": 100}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_size("--baselines", BASELINES, "The policies to compare DynTS with.")
     args = parser.parse_args()
     model = kvlab.load(args.model)
     tokenizer, predictor = model.require_tokenizer(), args.out / "predictor"
@@ -110,7 +112,7 @@ def main() -> None:
             key: mean_and_error(kl.sum(axis=0, where=x), x.sum(axis=0)) for key, x in parts.items()
         }
 
-    for name in ("dynts", "streaming", "h2o", "snapkv", "rkv"):
+    for name in ("dynts", *args.baselines):
         results.get(name, functools.partial(measure, name))
     # These separate the effect of DynTS's predictor from that of its window and of keeping the
     # whole question.

@@ -30,7 +30,7 @@ from kvlab.offload.traces import Trace, read_trace
 from kvlab.report import plots
 from kvlab.train.tasks.routes import recalls
 
-SLOTS, BATCHES = (1, 3, 4, 12), (1, 4, 8, 16)
+SLOTS, BATCHES = [1, 3, 4, 12], [1, 4, 8, 16]
 TABLE_BATCH = 4
 expertflow_with = functools.partial(dataclasses.replace, POLICIES["expertflow"])
 ABLATIONS = {
@@ -84,10 +84,10 @@ def measured(
     return rows
 
 
-def draw(rows: dict[str, Any], path: Path) -> None:
+def draw(rows: dict[str, Any], cells: list[tuple[int, int]], path: Path) -> None:
     """Plots each policy's modelled speed-up over Cache-MoE, by slots and batch size."""
     figure, axes = plots.panels(2, width=10, stacked=True)
-    cells, shown = list(itertools.product(SLOTS, BATCHES)), list(POLICIES)[1:]
+    shown = list(POLICIES)[1:]
     for ax, task in zip(axes, INSTRUCTIONS, strict=True):
         times = [
             {k: x["modelled_seconds"] for k, x in rows[f"{task} {s} {b}"].items()} for s, b in cells
@@ -117,7 +117,10 @@ def main() -> None:
     parser.add_argument(
         "--untimed", action="store_true", help="Skips the timed runs, and only replays."
     )
+    parser.add_size("--slots", SLOTS, "The numbers of expert slots per layer to replay.")
+    parser.add_size("--batches", BATCHES, "The batch sizes to replay.")
     args = parser.parse_args()
+    cells = list(itertools.product(args.slots, args.batches))
     keys = ("model", "train_prompts", "test_prompts", "new_tokens")
     model, predictor = kvlab.load(args.model), args.out / "predictor"
     table_slots, count = max(model.config.moe.num_experts // 4, 1), args.test_prompts
@@ -134,7 +137,7 @@ def main() -> None:
             texts[task][:count], args.out / f"{task}.safetensors", route_predictor=predictor
         )
         results.get(f"{task} recall", functools.partial(recalls, trace, train.sequences))
-        for slots, batch in itertools.product(SLOTS, BATCHES):
+        for slots, batch in cells:
             results.get(
                 f"{task} {slots} {batch}",
                 functools.partial(replayed, model, trace, slots, batch, POLICIES),
@@ -147,7 +150,7 @@ def main() -> None:
         )
         twice = functools.partial(replayed, model, trace, table_slots, 2 * TABLE_BATCH, "lru")
         results.get(f"{task} at twice the batch", twice)
-    draw(results.rows, args.out / "experts.png")
+    draw(results.rows, cells, args.out / "experts.png")
     if not args.untimed:
         some = texts["translation"][: 2 * TABLE_BATCH]
         timed = Results(args.out / "measured.json", settings)

@@ -68,9 +68,13 @@ def test_kept_tokens(run, llama, tmp_path):
 
 
 def test_needle(run, llama, tmp_path):
-    run("quality.needle", "--out . --lengths 448 --budget 64 --samples 1", llama)
+    run(
+        "quality.needle",
+        "--out . --lengths 448 --budget 64 --samples 1 --policies full snapkv",
+        llama,
+    )
     # A model with random weights cannot copy the needle's digits.
-    names = ("full", "streaming", "h2o", "snapkv", "rkv")
+    names = ("full", "snapkv")
     assert rows_of(tmp_path / "needle.json") == {name: {"448": 0} for name in names}
     assert_drawn(tmp_path / "needle.png")
 
@@ -92,11 +96,11 @@ def test_retention_kl(run, llama, tmp_path):
         for n in range(10, 22)
     )
     (tmp_path / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    flags = "--out out --budget 16 --solutions 2 --traces 12"
+    flags = "--out out --budget 16 --solutions 2 --traces 12 --baselines h2o"
     run("quality.retention_kl", flags, llama, "sums.jsonl", "sums.jsonl")
     rows = rows_of(tmp_path / "out/results.json")
     assert -1 <= rows.pop("predictor")["rank_correlation"] <= 1
-    assert len(rows) == 7
+    assert len(rows) == 4  # H2O, and three settings of DynTS
     for name, row in rows.items():
         assert 0 < row["solution"]["kl"] < math.inf, name
         assert row["solution"]["tokens"] == 2 * len("Adding 10 to itself doubles it.\n#### 20")

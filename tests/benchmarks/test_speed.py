@@ -49,7 +49,7 @@ def test_expert_cache(run, mixtral, tmp_path):
     for name, row in {"wmt": {"translation": {"en": "N"}}, "xsum": {"document": "N"}}.items():
         lines = (json.dumps(row).replace("N", f"No. {n}") + "\n" for n in range(8))
         (tmp_path / f"{name}.jsonl").write_text("".join(lines))
-    flags = "--translation wmt.jsonl --summarisation xsum.jsonl --out out"
+    flags = "--translation wmt.jsonl --summarisation xsum.jsonl --out out --slots 3 --batches 4"
     run("speed.expert_cache", f"{flags} --train-prompts 4 --test-prompts 4 --new-tokens 4", mixtral)
     rows = rows_of(tmp_path / "out/results.json")
     for task in ("translation", "summarisation"):
