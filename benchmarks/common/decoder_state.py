@@ -11,7 +11,10 @@ import numpy as np
 from benchmarks.common.timing import time_interleaved
 from kvlab.attention import SlotCache
 from kvlab.configs.sampling import SamplingConfig
-from kvlab.inference import budgeted, loop
+from kvlab.inference import loop
+from kvlab.inference.sampling import Sampler
+from kvlab.kernels_pallas.padding import round_up
+from kvlab.model.cache import Cache, take_rows
 from kvlab.model.decoder import Decoder
 from kvlab.model.size import forward_flops
 from kvlab.retention import Policy
@@ -31,39 +34,40 @@ class Decoding:
         calls: int,
         policy: Policy | None = None,
     ) -> None:
-        self.model, self.policy, self.steps, self.count = model, policy, steps, 1
-        max_new_tokens = -(-(steps * calls + 1) // 32) * 32
-        self.cached = min(context, policy.budget) if policy else context
-        memory, prompts = policy and policy.begin(model, batch), np.full(batch, PROMPT_TOKENS)
-        capacity = self.cached if policy else context + max_new_tokens
+        self.model, self.steps = model, steps
+        self.sampler = Sampler.of(SamplingConfig(temperature=0))
+        self.cached = min(context, int(policy.budget)) if policy else context
+        capacity = self.cached if policy else context + round_up(steps * calls + 1, 32)
+        empty = model.init_cache(batch, 1, policy=policy)
 
-        def start(model: Decoder, memory: Any) -> budgeted.BudgetedCache:
-            kept = budgeted.begin(model, memory, prompts, policy, capacity)
-            return _filled(kept, self.cached, context)
+        def start(empty: Cache) -> Cache:
+            return _filled(take_rows(empty, np.arange(batch), capacity), self.cached, context)
 
-        self.state = loop.Decoding(
-            jax.jit(start)(model, memory),
-            tokens=jnp.ones((batch, max_new_tokens), jnp.int32),
-            counts=jnp.ones(batch, jnp.int32),
-            running=jnp.ones(batch, bool),
-            finite=jnp.array(True),
-            keys=jax.random.split(jax.random.key(0), batch),
-            seen=None,
+        self.cache = jax.jit(start)(empty)
+        logits, key = jnp.zeros((batch, model.config.vocab_size)), jax.random.key(0)
+        self.sequences = loop.first_tokens(
+            logits, self.cache, key, np.arange(batch), None, self.sampler
         )
+        self.tokens = np.asarray(self.sequences.token)[
+            :, None
+        ].copy()  # all that were fed or chosen
         # This runs no step. The loop may recompile for the state that it returns, and should do
         # so in the warm-up call.
-        self._advance()
+        self._advance(0)
 
-    def _advance(self) -> None:
-        greedy = SamplingConfig(temperature=0)
-        self.state = loop.decode_until(self.model, self.state, self.count, greedy, self.policy)
-
-    def __call__(self) -> jax.Array:
-        self.count += self.steps
-        self._advance()
-        if not self.state.finite or self.count > self.state.tokens.shape[1]:
+    def _advance(self, steps: int) -> None:
+        remaining = np.full(self.cache.batch, steps, np.int32)
+        self.cache, self.sequences, decoded = loop.decode(
+            self.model, self.cache, self.sequences, self.sampler, remaining, steps, False
+        )
+        if not (np.isfinite(decoded.log_probabilities).all() and decoded.steps == steps):
             raise RuntimeError("The decode loop stopped early, so its timing is invalid.")
-        return self.state.counts
+        self.tokens = np.hstack([self.tokens, np.asarray(decoded.tokens)[:, :steps]])
+
+    def __call__(self) -> np.ndarray:
+        for done in range(0, self.steps, loop.MOST_STEPS):
+            self._advance(min(self.steps - done, loop.MOST_STEPS))
+        return self.tokens
 
     def roofline(self, peaks: dict[str, float]) -> dict[str, float]:
         """Returns two lower bounds on a decode step's seconds, whose maximum is the roofline.
@@ -71,8 +75,8 @@ class Decoding:
         One is the time to read the weights and the KV cache once. The other is the time for the
         matrix products and attention, without the FLOPs of rebuilding low-rank keys.
         """
-        size = sum(x.nbytes for x in jax.tree.leaves(self.model)) + self.state.kept.cache.nbytes
-        flops = len(self.state.counts) * forward_flops(self.model, 2 * self.cached)
+        size = sum(x.nbytes for x in jax.tree.leaves(self.model)) + self.cache.nbytes
+        flops = self.cache.batch * forward_flops(self.model, 2 * self.cached)
         return {
             "memory_floor": size / peaks["read_bytes_per_s"],
             "arithmetic_floor": flops / peaks["flops_per_s"],
@@ -84,7 +88,7 @@ def per_step(runs: dict[str, Decoding], rounds: int) -> dict[str, float]:
     return {name: x / runs[name].steps for name, x in time_interleaved(runs, rounds, 0).items()}
 
 
-def _filled(kept: budgeted.BudgetedCache, cached: int, context: int) -> budgeted.BudgetedCache:
+def _filled(cache: Cache, cached: int, context: int) -> Cache:
     """Returns the cache as if it held the last `cached` of `context` tokens, with random values."""
 
     def noise(x: jax.Array) -> jax.Array:
@@ -98,14 +102,18 @@ def _filled(kept: budgeted.BudgetedCache, cached: int, context: int) -> budgeted
         if not isinstance(x, SlotCache):
             return noise(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
         positions = context - cached + jnp.arange(x.capacity, dtype=jnp.int32)
-        parts = {
+        stats = {
             name: jnp.broadcast_to(positions, y.shape) if name == "position" else fill(y)
-            for name, y in x.parts.items()
+            for name, y in x.stats.items()
         }
-        return SlotCache(parts, x.positions + positions, x.lengths + cached)
+        return SlotCache(
+            jax.tree.map(fill, x.parts), x.positions + positions, x.lengths + cached, stats
+        )
 
-    layers, stats = jax.tree.map(
-        fill, (kept.cache.layers, kept.stats), is_leaf=lambda x: isinstance(x, SlotCache)
-    )
-    cache = replace(kept.cache, layers=layers, next_position=kept.cache.next_position + context)
-    return kept._replace(cache=cache, stats=stats)
+    layers = jax.tree.map(fill, cache.layers, is_leaf=lambda x: isinstance(x, SlotCache))
+    if state := cache.policy_state:
+        prompts, observed = state.prompt_length + PROMPT_TOKENS, jax.tree.map(fill, state.observed)
+        cache = replace(
+            cache, policy_state=replace(state, prompt_length=prompts, observed=observed)
+        )
+    return replace(cache, layers=layers, next_position=cache.next_position + context)

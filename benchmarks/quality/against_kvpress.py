@@ -9,12 +9,12 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 import kvlab
 from benchmarks.common.flags import Parser
 from benchmarks.kernels.peers import installed
-from kvlab.inference.prompts import read_prompts
 from kvlab.model.decoder import Decoder
 from kvlab.retention import Policy
 
@@ -23,8 +23,9 @@ WINDOW, POOLING, SINKS = 32, 5, 4  # the papers' settings
 
 def kvlab_positions(model: Decoder, tokens: np.ndarray, policy: Policy, kept: int) -> np.ndarray:
     """Returns the positions that kvlab keeps after the prefill, as [layer, head, slot]."""
-    stats = read_prompts(model, [tokens], 1, None, policy).kept.stats.values()
-    return np.array([layer.per_slot.parts["position"][0, :, 0, :kept] for layer in stats])
+    empty = model.init_cache(1, len(tokens), policy=policy)
+    _, cache = kvlab.prefill(model, jnp.asarray(tokens)[None], empty)
+    return np.array([layer.token_positions[0, :, :kept] for layer in cache.layers])
 
 
 def kvpress_positions(name: str, tokens: np.ndarray, kept: int) -> dict[str, np.ndarray]:

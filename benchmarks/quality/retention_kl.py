@@ -19,8 +19,7 @@ from jax import Array
 import kvlab
 from benchmarks.common.flags import Parser
 from benchmarks.common.results import Results
-from kvlab.inference import budgeted
-from kvlab.inference.prompts import encode, read_prompts
+from kvlab.inference.prompts import bucket, encode, padded
 from kvlab.io import files
 from kvlab.io.records import read_field
 from kvlab.model.decoder import Decoder
@@ -30,7 +29,6 @@ from kvlab.retention.policies.marker import answer_start, automaton
 
 MARKER = "####"
 BASELINES = ["streaming", "h2o", "snapkv", "rkv"]
-step = jax.jit(budgeted.step, static_argnums=4, donate_argnums=1)
 
 
 def read(path: Path, field: str, count: int) -> list[str]:
@@ -43,10 +41,12 @@ def predictions(
     """Yields the log-probabilities that the model predicts for each position of the solutions."""
     lengths = np.array([len(x) for x in solutions])
     tokens = np.stack([np.pad(x, (0, lengths.max() - len(x))) for x in solutions])
-    logits, kept, _ = read_prompts(model, prompts, lengths.max(), None, policy)
+    ids, real = padded(prompts, bucket(max(map(len, prompts))))
+    cache = model.init_cache(len(ids), ids.shape[1] + int(lengths.max()), policy=policy)
+    logits, cache = kvlab.prefill(model, jnp.asarray(ids), cache, jnp.asarray(real, int))
     for index in range(lengths.max()):
         yield jax.nn.log_softmax(logits)
-        logits, kept = step(model, kept, tokens[:, index], index + 1 < lengths, policy)
+        logits, cache = kvlab.decode_step(model, jnp.asarray(tokens[:, index]), cache)
 
 
 @jax.jit

@@ -38,7 +38,7 @@ def decoding(
 ) -> dict[str, Any]:
     """Times a decode step in both libraries, and checks that they choose the same tokens."""
     run_kvlab = Decoding(model, batch, context, STEPS, ROUNDS + 1)
-    layers = run_kvlab.state.kept.cache.layers
+    layers = run_kvlab.cache.layers
     caches = [
         transformers.DynamicCache(),
         transformers.StaticCache(peer_model.config, layers[0].capacity),
@@ -51,7 +51,7 @@ def decoding(
     @torch.no_grad()
     def run_transformers(cache: Any, gaps: list[Any]) -> float:
         """Feeds kvlab's tokens to transformers, so that a tie cannot make the two diverge."""
-        tokens = torch.tensor(np.asarray(run_kvlab.state.tokens), device=peer_model.device).long()
+        tokens = torch.tensor(run_kvlab.tokens, device=peer_model.device).long()
         for step in range(len(gaps), len(gaps) + STEPS):
             logits = peer_model(tokens[:, step, None], past_key_values=cache).logits[:, 0]
             gaps.append((logits.amax(1, True) - logits.gather(1, tokens[:, step + 1, None])).max())

@@ -16,6 +16,19 @@ from tests.support import trainable_config
 pytestmark = MARKS
 
 
+def test_engine(run, llama, tmp_path):
+    sizes = "--prompts 4 --rows 2 --longest 32 --questions 2 --document 8 --prefill 32 --chunk 16"
+    run("speed.engine", f"--out . {sizes}", llama)
+    rows = rows_of(tmp_path / "engine.json")
+    assert_positive(
+        rows["Skewed answers"]["seconds"], ["continuous", "fixed batches", "transformers"]
+    )
+    assert rows["Skewed answers"]["tokens"] == 1 + 4 + 11 + 32
+    assert [rows[x]["equal"] for x in ("Skewed answers", "Questions", "Prefill")] == [1, 1, 1]
+    assert len(set(rows["Ten times the prompts"]["peak_cache_bytes"].values())) == 1
+    assert_drawn(tmp_path / "engine.png")
+
+
 def test_against_transformers(run, llama, tmp_path):
     flags = "--out . --batches 2 --contexts 64 --prefill-tokens 32 --train-tokens 16"
     run("speed.against_transformers", flags, llama)
