@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 import jax
@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from kvlab.configs import names
+from kvlab.configs import names, variant_settings
 from kvlab.configs.attention import AttentionConfig
+from kvlab.configs.config import Config
 from kvlab.configs.registry import Registry
 
 
@@ -73,12 +74,23 @@ VARIANTS = Registry[Attention]("variant")
 _Variant = TypeVar("_Variant", bound=type[Attention])
 
 
-def register(name: str) -> Callable[[_Variant], _Variant]:
-    """Returns a class decorator that makes a variant available to configs as `attention: NAME`."""
+def register(name: str, settings: type | None = None) -> Callable[[_Variant], _Variant]:
+    """Returns a class decorator that makes a variant available to configs as `attention: NAME`.
+
+    Args:
+        settings: A frozen dataclass whose fields have defaults. Each field becomes the config
+            setting `NAME.FIELD`, and the layer reads it as `config.settings.FIELD`.
+    """
+    if settings is not None:
+        taken = ["preset", "format_version", *(x.name for x in fields(Config))]
+        variant_settings.check_definition(name, settings, taken)
 
     def add(variant: _Variant) -> _Variant:
         names.declare(name)
         VARIANTS.add(name, variant)
+        variant_settings.SECTIONS.pop(section := variant_settings.section_of(name), None)
+        if settings is not None:
+            variant_settings.SECTIONS[section] = settings
         return variant
 
     return add

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from pydantic.dataclasses import dataclass
@@ -108,6 +108,7 @@ class AttentionConfig:
     mla: MLAConfig
     lrkv: LRKVConfig
     delta: DeltaConfig
+    settings: Any = None  # of a user's variant: an instance of the class that it registered
 
     @property
     def lrkv_ranks(self) -> tuple[int, ...]:

@@ -1,12 +1,12 @@
 """The config of a model and of its training."""
 
 import dataclasses
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from pydantic.dataclasses import dataclass
 
-from kvlab.configs import names
+from kvlab.configs import names, variant_settings
 from kvlab.configs.attention import AttentionConfig, DeltaConfig, GQAConfig, LRKVConfig, MLAConfig
 from kvlab.configs.experts import MoEConfig
 from kvlab.configs.fields import RULES, Count, Positive
@@ -16,6 +16,9 @@ from kvlab.configs.training import DataConfig, TrainConfig
 from kvlab.errors import KvlabError
 from kvlab.report import display
 
+_VariantSettings = Annotated[
+    tuple[tuple[str, Any], ...], BeforeValidator(variant_settings.normalised)
+]
 _ALWAYS_SHOWN = ("attention", "context", "num_layers", "width", "num_heads", "head_dim")
 
 
@@ -61,6 +64,7 @@ class Config:
     sampling: SamplingConfig = SamplingConfig()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
+    variants: _VariantSettings = ()  # the settings of users' variants, given as {name: settings}
 
     def __post_init__(self) -> None:
         for side, ranks in (("key", self.lrkv.key_rank), ("value", self.lrkv.value_rank)):
@@ -96,6 +100,8 @@ class Config:
         for name, value in dataclasses.asdict(self).items():
             if isinstance(value, dict):
                 rows += [(f"{name}.{x}", y) for x, y in value.items() if y != defaults[name][x]]
+            elif name == "variants":
+                rows += [(f"{section}.{x}", y) for section, own in value for x, y in own.items()]
             elif value != defaults[name] or name in _ALWAYS_SHOWN:
                 rows.append((name, value))
         return display.table(rows, ("Setting", "Value"))
@@ -135,6 +141,13 @@ class Config:
         keys, values = map(list, zip(*ranks, strict=True))
         return {"key_rank": keys, "value_rank": values} if any(used) else {}
 
+    def settings_of(self, variant: str) -> Any:
+        """Returns the settings of a user's variant, or None if it registered none."""
+        section = variant_settings.section_of(variant)
+        if section not in variant_settings.SECTIONS:
+            return None
+        return variant_settings.build(section, dict(self.variants).get(section, {}))
+
     def layer(self, index: int, dtype: str) -> AttentionConfig:
         """Returns the config of the attention layer at `index`."""
         rope = Rope(self.rope_base, self.rope_share, self.rope_scaling)
@@ -155,4 +168,5 @@ class Config:
             mla=self.mla,
             lrkv=self.lrkv,
             delta=self.delta,
+            settings=self.settings_of(self.layer_variants[index]),
         )

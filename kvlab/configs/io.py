@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from kvlab.configs import typed_settings, variant_settings
 from kvlab.configs.config import Config
 from kvlab.configs.limits import shown
 from kvlab.configs.yaml_reader import LONGEST_CONFIG, KindOf, parse_yaml, setting_name
@@ -99,7 +100,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
         key = setting_name(key)
         if text.lstrip().startswith("#"):
             raise KvlabError(f"--set {key}: # starts a comment in YAML. Put the value in quotes.")
-        settings = flatten({key: parse_yaml(text, f"--set {key}", _KINDS.get, key)})
+        settings = flatten({key: parse_yaml(text, f"--set {key}", _kind_of, key)})
         if twice := settings.keys() & changes.keys():
             raise KvlabError(f"{min(twice)!r} is set twice with --set. Remove one.")
         changes |= settings
@@ -107,20 +108,30 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def to_dict(config: Config) -> dict[str, Any]:
-    """Returns a config as nested, JSON-compatible data."""
-    return _ADAPTER.dump_python(config, mode="json")
+    """Returns a config as nested, JSON-compatible data.
+
+    A user's variant has a section if a layer uses it, or if its settings are not the defaults.
+    """
+    data = _ADAPTER.dump_python(config, mode="json", exclude={"variants"})
+    used = map(variant_settings.section_of, config.layer_variants)
+    for section in sorted({*used, *dict(config.variants)} & variant_settings.SECTIONS.keys()):
+        data[section] = variant_settings.to_dict(config.settings_of(section))
+    return data
 
 
 def from_dict(settings: Mapping[str, Any], source: str = "") -> Config:
     """Builds and validates a config from nested or dotted settings. Errors name `source`."""
     prefix = f"{source}: " if source else ""
     known = flatten(to_dict(Config()))
+    for section, kind in variant_settings.SECTIONS.items():
+        known |= {f"{section}.{name}": None for name in typed_settings.setting_names(kind)}
     nested: dict[str, Any] = {}
     for key, value in flatten(settings).items():
         if key not in known:
             raise KvlabError(prefix + _unknown_setting(key, known))
         section, _, field = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[field] = value
+    nested["variants"] = {x: nested.pop(x) for x in variant_settings.SECTIONS if x in nested}
     try:
         return _ADAPTER.validate_python(nested)
     except ValidationError as error:
@@ -152,6 +163,12 @@ def _add(flat: dict[str, Any], more: Mapping[str, Any]) -> None:
 def _unknown_setting(key: str, known: Mapping[str, Any]) -> str:
     if inside := [name for name in known if name.startswith(f"{key}.")]:
         return f"{key!r} is a section. Set one of: {', '.join(inside)}."
+    section, dot, _ = key.partition(".")
+    if dot and not any(name.startswith(f"{section}.") for name in known):
+        return (
+            f"{unknown('setting', key[:80], known)} For the settings of your own variant, import "
+            "its module first, or pass --plugin MODULE."
+        )
     if elsewhere := [name for name in known if name.endswith(f".{key}")]:
         return f"Unknown setting {key!r}. Did you mean {' or '.join(map(repr, elsewhere))}?"
     return unknown("setting", key[:80], known)
@@ -179,7 +196,7 @@ def read_yaml(path: Path, kind_of: KindOf) -> dict[str, Any]:
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
-    settings = read_yaml(path, _KINDS.get)
+    settings = read_yaml(path, _kind_of)
     if (base := settings.pop("preset", None)) is None:
         return flatten(settings)
     if str(base) not in _PRESETS:
@@ -189,15 +206,22 @@ def _read_settings(path: Path) -> dict[str, Any]:
 
 def _scalar_kinds(section: Any, prefix: str = "") -> Iterator[tuple[str, type]]:
     """Yields the settings that hold text, with `str`, and whole numbers, with `int`."""
-
-    def leaves(hint: Any) -> list[Any]:
-        return [leaf for x in typing.get_args(hint) for leaf in leaves(x)] or [hint]
-
     for name, hint in typing.get_type_hints(section).items():
         if dataclasses.is_dataclass(hint):
             yield from _scalar_kinds(hint, f"{name}.")
         else:
-            yield from ((prefix + name, kind) for kind in (str, int) if kind in leaves(hint))
+            types = typed_settings.types_in(hint)
+            yield from ((prefix + name, kind) for kind in (str, int) if kind in types)
+
+
+def _kind_of(key: str) -> type | None:
+    """Returns `str` or `int` if the setting holds text or whole numbers, a user's own included."""
+    section, _, name = key.partition(".")
+    kind = variant_settings.SECTIONS.get(section)
+    if kind is None or name not in typed_settings.setting_names(kind):
+        return _KINDS.get(key)
+    types = typed_settings.types_in(typed_settings.annotation_of(kind, name))
+    return next((x for x in (int, str) if x in types), None)
 
 
 _KINDS = dict(_scalar_kinds(Config))
