@@ -48,7 +48,8 @@ class KvlabLM(TemplateLM):
 
     Args:
         pretrained: A model, or whatever `load` takes.
-        policy: An eviction policy, or its name with `budget` and other settings as keywords.
+        policy: An eviction policy, or its name. Settings such as `budget` are keywords, or follow
+            the name, as in "snapkv:pool=7".
         max_length: Longer inputs are truncated on the left. By default, the model's context.
         think_end_token: Only what follows this text or token is a generation's answer.
         enable_thinking: Short for that entry of `chat_template_args`.
@@ -90,7 +91,7 @@ class KvlabLM(TemplateLM):
             )
         import_plugins([plugin] if isinstance(plugin, str) else plugin)
         arguments = _template_arguments(chat_template_args, enable_thinking)
-        self.policy = make_policy(policy, **settings) if isinstance(policy, str) else policy
+        self.policy = _named_policy(policy, settings) if isinstance(policy, str) else policy
         # The harness reads a revision such as 1000 as a number, and scripts often pass "main".
         self._revision = None if revision is None else str(revision)
         source = "A loaded model" if isinstance(pretrained, Decoder) else pretrained
@@ -323,6 +324,15 @@ def _template_arguments(given: Any, enable_thinking: bool | None) -> Any:
     if enable_thinking is None or not isinstance(given, Mapping | None):
         return given
     return {**(given or {}), "enable_thinking": enable_thinking}
+
+
+def _named_policy(name: str, settings: dict[str, Any]) -> Policy | None:
+    """Builds a policy, and rejoins "NAME:KEY=VALUE,KEY=VALUE", which the harness cuts at commas."""
+    if ":" not in name:
+        return make_policy(name, **settings)
+    plain = {key: x for key, x in settings.items() if isinstance(x, str | int | float)}
+    rest = {key: x for key, x in settings.items() if key not in plain}
+    return make_policy(",".join([name, *(f"{key}={x}" for key, x in plain.items())]), **rest)
 
 
 def _described(policy: Policy | None) -> dict[str, Any]:

@@ -31,7 +31,9 @@ from kvlab.offload.predictor import RoutePredictor
 from kvlab.parallel import hosts
 from kvlab.parallel.mesh import MeshLike
 from kvlab.retention import Policy
-from kvlab.retention.by_name import describe
+from kvlab.retention.by_name import describe, label
+
+_POLICY_FORMAT_VERSION = 1
 
 
 def reasoning(
@@ -127,6 +129,9 @@ def reasoning(
                     if chosen
                     else "full"
                 )
+                if chosen and hosts.is_first():
+                    record = folder.path / "policies" / f"{stem}.json"
+                    files.write_versioned(record, describe(chosen), _POLICY_FORMAT_VERSION)
                 answers = answer_problems(
                     model,
                     problems,
@@ -139,7 +144,7 @@ def reasoning(
                     progress=progress,
                 )
                 traffic += [Traffic(**x["batch_experts"]) for x in answers if "batch_experts" in x]
-                scores.append(_summarise(name, problems, chosen, answers))
+                scores.append(_summarise(name, problems, chosen, label(chosen, policies), answers))
         result = Reasoning(
             scores[0].accuracy,
             scores[0].problems,
@@ -167,17 +172,21 @@ def _score(name: str, problems: list[Problem], correct: list[bool], **rest: Any)
 def _grade(name: str, problems: list[Problem], responses: list[str], progress: bool) -> Score:
     """Scores responses that were supplied, rather than generated."""
     correct = list(grade_responses(problems, responses, progress).values())
-    return _score(name, problems, correct, policy="given", budget=None)
+    return _score(name, problems, correct, policy="given", label="given", budget=None)
 
 
 def _largest(answers: list[Answer], key: str) -> int | None:
-    """Returns None if some answers were stored without it, by an earlier release."""
+    """Returns the answers' largest value of `key`, or None if some were stored without one."""
     values = [answer.get(key) for answer in answers]
     return None if None in values else max(filter(None, values), default=0)
 
 
 def _summarise(
-    name: str, problems: list[Problem], policy: Policy | None, answers: list[Answer]
+    name: str,
+    problems: list[Problem],
+    policy: Policy | None,
+    policy_label: str,
+    answers: list[Answer],
 ) -> Score:
     """Returns the accuracy, peak cache length and throughput of one policy's answers."""
     timed = [answer for answer in answers if answer["batch_tokens_per_s"]]
@@ -188,6 +197,7 @@ def _summarise(
         problems,
         [answer["correct"] for answer in answers],
         **describe(policy),
+        label=policy_label,
         unfinished=sum(answer["finish_reason"] == "length" for answer in answers),
         answers_evicted=sum(answer["answer_evicted"] for answer in answers),
         peak_cache_tokens=max(answer["batch_peak_cache_tokens"] for answer in answers),

@@ -1,14 +1,18 @@
 """Writes the results of a reasoning evaluation as one self-contained HTML page."""
 
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from kvlab.data.tokenizers import Tokenizer
 from kvlab.eval.reasoning_results import HEADINGS, Reasoning, Score
 from kvlab.io.files import write_text
 from kvlab.report import plots
+from kvlab.retention.budgets import is_share
 
 
 def write_report(result: Reasoning, tokenizer: Tokenizer) -> None:
@@ -22,7 +26,11 @@ def write_report(result: Reasoning, tokenizer: Tokenizer) -> None:
         "reasoning.html",
         result=result,
         headings=HEADINGS,
-        accuracy=[plots.svg(_accuracy_figure(name, scores)) for name, scores in sets.items()],
+        accuracy=[
+            plots.svg(_accuracy_figure(name, part))
+            for name, scores in sets.items()
+            for part in _by_budget_unit(scores)
+        ],
         peaks=plots.svg(_peak_cache_figure(sets)),
         diagram=[
             (_label(x), list(token_retention(x, tokenizer))) for x in next(iter(sets.values()))
@@ -32,16 +40,29 @@ def write_report(result: Reasoning, tokenizer: Tokenizer) -> None:
 
 
 def _label(score: Score) -> str:
-    return f"{score.policy}, {score.budget:,}" if score.budget else score.policy
+    return f"{score.label}, {score.budget:,}" if score.budget else score.label
+
+
+def _by_budget_unit(scores: list[Score]) -> list[list[Score]]:
+    """Separates budgets in tokens from shares, which need their own axis. Both keep `full`."""
+    units = sorted({is_share(x.budget) for x in scores if x.budget}) or [False]
+    return [[x for x in scores if not x.budget or is_share(x.budget) == unit] for unit in units]
+
+
+def _colours(scores: list[Score]) -> dict[str, Any]:
+    """Returns each label's colour: its policy's own, or if that has several labels, a new one."""
+    policies = {score.label: score.policy for score in scores}
+    spare = itertools.cycle(colormaps["tab20b"](np.arange(20) * 9 % 20))
+    return {x: plots.colour(x) if x == name else next(spare) for x, name in policies.items()}
 
 
 def _accuracy_figure(name: str, scores: list[Score]) -> Figure:
     figure, (ax,) = plots.panels(1, width=8)
-    for policy in dict.fromkeys(score.policy for score in scores):
-        points = sorted((x for x in scores if x.policy == policy), key=lambda x: x.budget or 0)
+    for policy in dict.fromkeys(score.label for score in scores):
+        points = sorted((x for x in scores if x.label == policy), key=lambda x: x.budget or 0)
         values, colour = (
             100 * np.array([(x.accuracy, *x.interval) for x in points]),
-            plots.colour(policy),
+            _colours(scores)[policy],
         )
         if policy == "full":
             ax.axhline(values[0, 0], color=colour, ls="--", label=policy)
@@ -57,7 +78,8 @@ def _accuracy_figure(name: str, scores: list[Score]) -> Figure:
                 capsize=3,
                 label=policy,
             )
-    ax.set(xlabel="Budget (tokens)", ylabel="Accuracy (%)", ylim=(-3, 103))
+    unit = "share of the prompt" if any(is_share(x.budget) for x in scores) else "tokens"
+    ax.set(xlabel=f"Budget ({unit})", ylabel="Accuracy (%)", ylim=(-3, 103))
     ax.set_title(name, parse_math=False)
     ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
@@ -69,11 +91,11 @@ def _peak_cache_figure(sets: dict[str, list[Score]]) -> Figure:
         offsets = (np.arange(len(scores)) + 0.5) * (width := 0.8 / len(scores)) - 0.4
         heights, colours = (
             [x.peak_cache_tokens for x in scores],
-            [plots.colour(x.policy) for x in scores],
+            [_colours(scores)[x.label] for x in scores],
         )
         bars = ax.bar(index + offsets, heights, 0.9 * width, color=colours)
         if index == 0:
-            handles = {score.policy: bar for score, bar in zip(scores, bars, strict=True)}
+            handles = {score.label: bar for score, bar in zip(scores, bars, strict=True)}
             ax.legend(
                 handles.values(), handles, frameon=False, loc="center left", bbox_to_anchor=(1, 0.5)
             )

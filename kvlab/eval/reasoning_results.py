@@ -18,6 +18,7 @@ HEADINGS = (
     "Peak cache",
     "Tok/s",
 )
+BYTE_HEADINGS = ("Data", "Policy", "Budget", "cache_bytes", "peak_cache_bytes")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Score:
     cache_bytes: int | None = None  # that the longest sequence needed at its peak
     peak_cache_bytes: int | None = None  # allocated for a whole batch
     policy_settings: dict[str, Any] = field(default_factory=dict)
+    label: str = ""  # the policy, with the settings that tell it from others in the sweep
 
     def row(self) -> tuple[str, ...]:
         """Returns the formatted table row, in the order of `HEADINGS`."""
@@ -46,7 +48,14 @@ class Score:
         budget, *rest = ("" if x is None else f"{x:,.0f}" for x in sizes)
         budget = f"{self.budget:g}" if self.budget and self.budget < 1 else budget
         interval = "{:.1f}-{:.1f}".format(*(100 * x for x in self.interval))
-        return (self.data, self.policy, budget, f"{self.accuracy:.1%}", interval, *rest)
+        policy = self.label or self.policy
+        return (self.data, policy, budget, f"{self.accuracy:.1%}", interval, *rest)
+
+
+def byte_row(score: Score) -> tuple[str, ...]:
+    """Returns a score's KV cache sizes as a table row, in the order of `BYTE_HEADINGS`."""
+    sizes = (score.cache_bytes, score.peak_cache_bytes)
+    return (*score.row()[:3], *("" if x is None else f"{x:,}" for x in sizes))
 
 
 @dataclass(frozen=True)
@@ -72,7 +81,8 @@ class Reasoning:
             "answers_evicted": "answers were too long to keep within the budget",
         }
         return [
-            f"{score.data}, {score.policy} {score.budget or ''}".strip() + f": {count} {meaning}."
+            f"{score.data}, {score.label or score.policy} {score.budget or ''}".strip()
+            + f": {count} {meaning}."
             for score in self.scores
             for name, meaning in counts.items()
             if (count := getattr(score, name))

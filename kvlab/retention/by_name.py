@@ -2,55 +2,150 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from kvlab.configs import typed_settings
+from kvlab.configs.limits import shown
+from kvlab.configs.yaml_reader import parse_yaml
 from kvlab.errors import KvlabError, unknown
+from kvlab.io.files import digest
 from kvlab.retention.base import POLICIES, Policy
+from kvlab.retention.definition import check_fields
+
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[\]]*\])")
 
 
 def make_policy(name: str, **settings: Any) -> Policy | None:
     """Builds the named eviction policy, or returns None for "full" (no eviction).
 
-    A setting of None or False counts as not given.
+    Args:
+        name: Such as "h2o", or with settings, "snapkv:pool=7,interval=4". Each value is converted
+            to the annotated type of its field.
+        settings: More settings. None counts as not given, as does False unless the default is True.
     """
-    settings = _given(settings)
-    if name != "full" and name not in POLICIES:
-        raise KvlabError(unknown("policy", name, ["full", *POLICIES]))
+    name, written = _parse(name)
+    settings = _given(name, settings)
     if stray := settings.keys() - _settings_of(name):
         flag = min(stray).replace("_", "-")
         raise KvlabError(f"--{flag} has no effect with --policy {name}. Change one of them.")
-    if name != "full" and "budget" not in settings:
+    for key in sorted(written.keys() & settings.keys()):
+        if written[key] != settings[key]:
+            raise KvlabError(
+                f"{key} of {name} is set twice, to {shown(written[key])} and to "
+                f"{shown(settings[key])}. Remove one."
+            )
+    if name == "full":
+        return None
+    settings |= written
+    if "budget" not in settings:
         raise KvlabError(f"--policy {name} needs a --budget: the most tokens that a step sees.")
-    return None if name == "full" else POLICIES[name](**settings)
+    for field in dataclasses.fields(POLICIES[name]):
+        is_required = field.init and field.default is field.default_factory is dataclasses.MISSING
+        if is_required and field.name not in settings:
+            raise KvlabError(f"{name} needs {field.name}. Give --policy {name}:{field.name}=VALUE.")
+    return typed_settings.constructed(POLICIES[name], settings, name)
 
 
-def sweep(names: Sequence[str], budgets: Sequence[int], **settings: Any) -> list[Policy | None]:
+def split_policies(text: str) -> list[str]:
+    """Splits a list such as "snapkv:pool=7,interval=4,h2o" into policies with their settings."""
+    policies: list[str] = []
+    for piece in (x.strip() for x in _COMMA_OUTSIDE_BRACKETS.split(text)):
+        key, equals, _ = piece.partition("=")
+        if equals and ":" not in key and policies and ":" in policies[-1]:
+            policies[-1] += f",{piece}"
+        else:
+            policies.append(piece)
+    return policies
+
+
+def sweep(names: Sequence[str], budgets: Sequence[float], **settings: Any) -> list[Policy | None]:
     """Builds each named policy at each budget.
 
-    A setting goes to the policies that accept it, and is refused if none does.
+    The budgets and each setting go to the policies that accept them and do not state their own,
+    and are refused if there is no such policy.
     """
-    settings, policies = _given(settings), list[Policy | None]()
-    taken = set[str]().union(*map(_settings_of, names))
-    for name in names:
-        own = {
-            key: x for key, x in settings.items() if key in _settings_of(name) or key not in taken
-        }
-        sizes: Sequence[int | None] = budgets if name != "full" or not taken else ()
+    accepted = [_settings_of(name) - written.keys() for name, written in map(_parse, names)]
+    taken, policies = set[str]().union(*accepted), list[Policy | None]()
+    for name, keys in zip(names, accepted, strict=True):
+        own = {key: x for key, x in settings.items() if key in keys or key not in taken}
+        sizes: Sequence[float | None] = budgets if "budget" in keys or "budget" not in taken else ()
         policies += [make_policy(name, budget=size, **own) for size in sizes or [None]]
     return policies
 
 
-def _given(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: x for key, x in settings.items() if x is not None and x is not False}
+def _parse(text: str) -> tuple[str, dict[str, Any]]:
+    """Returns the name and the typed settings in "NAME:KEY=VALUE,KEY=VALUE"."""
+    name, colon, assignments = (text, "", "") if text in POLICIES else text.partition(":")
+    if "=" in name and name not in POLICIES:
+        raise KvlabError(
+            f"Cannot read the policy {shown(text)}. Settings follow a name and a colon, as in "
+            "snapkv:pool=7,interval=4."
+        )
+    if name != "full" and name not in POLICIES:
+        raise KvlabError(unknown("policy", name, ["full", *POLICIES]))
+    if name == "full" and colon:
+        raise KvlabError("The policy full evicts nothing, and has no settings. Leave them out.")
+    settings: dict[str, Any] = {}
+    for assignment in _COMMA_OUTSIDE_BRACKETS.split(assignments) if colon else ():
+        key, equals, value = (part.strip() for part in assignment.partition("="))
+        if not (key and equals and value):
+            raise KvlabError(
+                f"The settings of {name} are KEY=VALUE, such as {name}:window=8, not "
+                f"{shown(assignment)}."
+            )
+        if (key := key.replace("-", "_")) not in _settings_of(name):
+            check_fields(POLICIES[name], [key])
+            raise KvlabError(unknown(f"setting of {name}", key[:80], _settings_of(name)))
+        if key in settings:
+            raise KvlabError(f"{key} of {name} is set twice. Remove one.")
+        annotation = typed_settings.annotation_of(POLICIES[name], key)
+        settings[key] = _parse_value(value, annotation, f"{name}:{key}")
+    return name, settings
+
+
+def _parse_value(text: str, annotation: Any, setting: str) -> Any:
+    types = typed_settings.types_in(annotation)
+    if type(None) in types and text.lower() in ("none", "null"):
+        return None
+    if str in types and not {int, float, bool} & {*types} and not text.startswith("["):
+        return typed_settings.converted(text, annotation, setting)  # YAML would drop "####"
+    value = parse_yaml(text, setting, lambda _: int if int in types else None, setting)
+    value = typed_settings.converted(text if value is None else value, annotation, setting)
+    return tuple(value) if isinstance(value, list) else value  # a policy must be hashable
+
+
+def _given(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    def is_given(key: str, value: Any) -> bool:
+        if value is False:
+            return getattr(POLICIES.get(name), key, None) is True and key in _settings_of(name)
+        return value is not None
+
+    return {key: x for key, x in settings.items() if is_given(key, x)}
 
 
 def _settings_of(name: str) -> set[str]:
-    return (
-        {field.name for field in dataclasses.fields(POLICIES[name])} if name in POLICIES else set()
-    )
+    return set(typed_settings.setting_names(POLICIES[name])) if name in POLICIES else set()
+
+
+def label(policy: Policy | None, others: Sequence[Policy | None]) -> str:
+    """Returns a policy's name, with the settings that tell it from others of the same name.
+
+    Budgets are left out, so that one label covers a sweep over them.
+    """
+    if policy is None:
+        return "full"
+    namesakes = [x for x in others if x and x.name == policy.name]
+    own, *rest = (describe(x)["policy_settings"] | {"budget": None} for x in (policy, *namesakes))
+    parts = [f"{key}={x}" for key, x in own.items() if any(y.get(key) != x for y in rest)]
+    # Policies can also differ in an object, such as a predictor, that has no short description.
+    twins = [x for x in namesakes if x is not policy and describe(x) == describe(policy)]
+    if any(x.identity() != policy.identity() for x in twins):
+        parts.append(f"hash={digest(policy.identity())}")
+    return f"{policy.name}:{','.join(parts)}" if parts else policy.name
 
 
 def describe(policy: Policy | None) -> dict[str, Any]:

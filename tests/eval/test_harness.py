@@ -212,3 +212,13 @@ def test_a_revision_reaches_the_hub(tmp_path, monkeypatch):
     assert asked == {("some/model", "1000")}
     with pytest.raises(kvlab.KvlabError, match="no revision"):
         KvlabLM(folder, revision="v2")
+
+
+def test_policy_settings_survive_the_harness_splitting_its_arguments():
+    from lm_eval.utils import simple_parse_args_string
+
+    from kvlab.eval.harness import KvlabLM
+
+    arguments = simple_parse_args_string("policy=snapkv:pool=7,interval=4,budget=0.25")
+    model = KvlabLM(random_model(small_config(vocab_size=257)), **arguments)
+    assert model.policy == kvlab.SnapKV(budget=0.25, pool=7, interval=4)
