@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from kvlab.eval.perplexity import perplexity as perplexity
     from kvlab.eval.reasoning import reasoning as reasoning
     from kvlab.eval.recall import recall as recall
+    from kvlab.inference.conversation import chat as chat
     from kvlab.inference.generation import generate as generate
     from kvlab.inference.recording import record_routes as record_routes
     from kvlab.inference.user_loop import decode_step as decode_step
@@ -51,6 +52,7 @@ _MODULES = {
     "ExpertPolicy": "offload.policies",
     "KvlabError": "errors",
     "build": "model.building",
+    "chat": "inference.conversation",
     "compare": "eval.comparison",
     "compress": "compression.pipeline",
     "decode_step": "inference.user_loop",

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import typer
 
+from kvlab.cli.chat import chat
 from kvlab.cli.command import Command
 from kvlab.cli.compare import compare
 from kvlab.cli.compress import compress
@@ -45,6 +46,7 @@ app = _group(
     train,
     train_dynts,
     generate,
+    chat,
     compress,
     pca,
     train_routes,

@@ -1,24 +1,35 @@
 """`kvlab generate`: generates text from prompts."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 import kvlab
 from kvlab.cli import groups, options
-from kvlab.cli.output import print_json, print_traffic
+from kvlab.cli.output import print_cache, print_json, print_table, print_traffic
+from kvlab.io.files import local_path
+from kvlab.io.text_files import read_text
 
 
 def generate(
     *,
     model: options.Model,
     prompts: groups.Prompts,
+    document: Annotated[
+        str | None,
+        Option(
+            metavar="FILE",
+            help="A text file that is read once, and cut to the budget before any prompt is seen. "
+            "Each prompt is a question on it.",
+        ),
+    ] = None,
+    logprobs: Annotated[
+        bool, Option("--logprobs", help="Also give the log-probability of each new token.")
+    ] = False,
     max_new_tokens: options.MaxNewTokens = 128,
     sampling: groups.Sampling,
-    repetition_penalty: Annotated[
-        float | None, Option(help="Penalty on tokens that already occurred. 1 disables it.")
-    ] = None,
+    repetition_penalty: options.RepetitionPenalty = None,
     stop: Annotated[
         list[str] | None, Option(help="Stop a sequence when it produces this string. Repeatable.")
     ] = None,
@@ -29,7 +40,9 @@ def generate(
     retention: groups.Retention,
     experts: groups.Offloading,
     loading: groups.Loading,
-    batch_size: options.BatchSize = None,
+    batch_size: Annotated[
+        int | None, Option(help="Number of rows that decode at once. Default: one per prompt.")
+    ] = None,
     mesh: options.Mesh = None,
     hosts: groups.Hosts,
     common: groups.Common,
@@ -39,6 +52,7 @@ def generate(
     Example: kvlab generate --model runs/lrkv --prompt "def main(" --temperature 0.8
     """
     texts = prompts.read()
+    document_text = None if document is None else read_text(local_path(document, "--document"))
     hosts.join()
     policy = retention.make()
     streams = len(texts) == 1 and not common.json
@@ -46,6 +60,8 @@ def generate(
         loading.load(model, mesh, experts.expert_slots),
         texts,
         policy=policy,
+        document=document_text,
+        logprobs=logprobs,
         max_new_tokens=max_new_tokens,
         repetition_penalty=repetition_penalty,
         stop=stop or (),
@@ -62,11 +78,24 @@ def generate(
         return
     blocks = (f"--- {n} ---\n{output.text}" for n, output in enumerate(result.outputs, start=1))
     print("" if streams else "\n".join(blocks), flush=True)
+    if logprobs:
+        _print_logprobs(result)
     if any(output.answer_evicted for output in result.outputs):
         print(
             "Tokens of an answer were evicted from the KV cache. Raise --budget.", file=sys.stderr
         )
-    cache = f"Peak KV cache: {result.peak_cache_tokens:,} tokens, {result.peak_cache_bytes:,} bytes"
+    cache = f"Peak KV cache: {result.peak_cache_tokens:,} tokens"
     speed = f", {result.decode_tokens_per_s:,.1f} tokens/s" if result.decode_tokens_per_s else ""
     print(cache + speed, file=sys.stderr)
+    print_cache(result, sys.stderr)
     print_traffic(result.experts)
+
+
+def _print_logprobs(result: Any) -> None:
+    rows = [
+        (str(number), repr(result.tokenizer.token_text(token)), f"{logprob:.4f}")
+        for number, output in enumerate(result.outputs, start=1)
+        for token, logprob in zip(output.tokens, output.logprobs, strict=True)
+    ]
+    print()
+    print_table(("Prompt", "Token", "Log-probability"), rows)

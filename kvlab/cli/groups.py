@@ -177,7 +177,7 @@ class Problems:
         str | None,
         Option(help="Text appended to each question. Default: a request for a boxed answer."),
     ] = None
-    batch_size: Annotated[int, Option(help="Number of answers decoded in one batch.")] = 16
+    batch_size: Annotated[int, Option(help="Number of answers that decode at once.")] = 16
 
 
 @dataclass
@@ -207,6 +207,10 @@ class PolicySettings:
     ] = None
     answer_marker: options.AnswerMarker = None
 
+    def given(self) -> dict[str, Any]:
+        """Returns the flags that were given. A switch that is off leaves the policy's default."""
+        return {name: x for name, x in vars(self).items() if x is not None and x is not False}
+
 
 @dataclass
 class Retention(PolicySettings):
@@ -216,18 +220,25 @@ class Retention(PolicySettings):
         str,
         Option(
             help="KV cache eviction policy: full (no eviction), streaming, h2o, snapkv, rkv, "
-            "dynts, or one from a --plugin."
+            "dynts, or one from a --plugin. Settings may follow the name, as in "
+            "snapkv:pool=7,interval=4."
         ),
     ] = "full"
     budget: Annotated[
-        int | None, Option(help="KV cache budget: the most tokens that a decode step attends to.")
+        str | None,  # the callback makes it a number
+        Option(
+            callback=options.parse_budget,
+            metavar="NUMBER",
+            help="KV cache budget: the most tokens that a decode step attends to. Below 1, that "
+            "share of the prompt, the document or the perplexity window.",
+        ),
     ] = None
 
     def make(self) -> Any:
         """Returns the eviction policy, or None for the full KV cache."""
         from kvlab.retention import make_policy
 
-        settings = dict(vars(self))
+        settings = self.given()
         return make_policy(settings.pop("policy"), **settings)
 
 

@@ -1,5 +1,6 @@
 """Flags that mean the same in every command, and the parsers of their values."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -73,11 +74,39 @@ def parse_numbers(flag: str, text: str) -> list[int]:
     """Parses comma-separated integers, and refuses thousands separators such as 1,024."""
     if not all(number.isdecimal() and len(number) <= 100 for number in parse_names(text)):
         raise KvlabError(f"{flag} takes numbers such as 128,256, not {shown(text)}.")
-    if re.search(r"\d,0\d\d\b", text):
-        raise KvlabError(f"{flag} {text}: commas separate numbers. Write each one without any.")
+    _refuse_thousands_separator(flag, text)
     numbers = [int(number) for number in parse_names(text)]
     check_limit(flag, max(numbers))
     return numbers
+
+
+def parse_budget(text: str | None) -> float | None:
+    """Parses a budget: a whole number of tokens, or a share between 0 and 1."""
+    if text is None:
+        return None
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < 1:
+            return float(text)
+    try:
+        tokens = int(text)
+    except ValueError:
+        raise KvlabError(
+            "--budget takes numbers of tokens such as 128, or shares below 1 such as 0.25, not "
+            f"{shown(text)}."
+        ) from None
+    check_limit("--budget", tokens)
+    return tokens
+
+
+def parse_budgets(text: str) -> list[float]:
+    """Parses comma-separated budgets, and refuses thousands separators such as 1,024."""
+    _refuse_thousands_separator("--budget", text)
+    return [x for x in map(parse_budget, parse_names(text)) if x is not None]
+
+
+def _refuse_thousands_separator(flag: str, text: str) -> None:
+    if re.search(r"\d,0\d\d\b", text):
+        raise KvlabError(f"{flag} {text}: commas separate numbers. Write each one without any.")
 
 
 Attention = Annotated[str | None, Option(help="An attention variant or hybrid, such as mla.")]
@@ -134,6 +163,9 @@ AnswerMarker = Annotated[
     str | None, Option(help="The text that separates the thinking from the answer.")
 ]
 MaxNewTokens = Annotated[int, Option(help="Maximum number of tokens to generate per prompt.")]
+RepetitionPenalty = Annotated[
+    float | None, Option(help="Penalty on tokens that already occurred. 1 disables it.")
+]
 PrefillChunk = Annotated[
     int | None, Option(help="Prefill prompts in chunks of this many tokens, to save memory.")
 ]

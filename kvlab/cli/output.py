@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 
 def print_json(result: Any) -> None:
@@ -18,6 +18,22 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
     width = shutil.get_terminal_size().columns  # 80 in a pipe
     print(*table_lines(headings, list(rows), width), "", sep="\n")
+
+
+def byte_counts(result: Any) -> str:
+    return f"cache_bytes {result.cache_bytes:,}, peak_cache_bytes {result.peak_cache_bytes:,}"
+
+
+def print_cache(result: Any, file: TextIO | None = None) -> None:
+    """Prints the eviction policy with its settings, the budget, and the KV cache's byte counts."""
+    settings = [
+        f"{name}={value}"
+        for name, value in result.policy_settings.items()
+        if name != "budget" and value is not None and value is not False
+    ]
+    policy = result.policy + f" ({', '.join(settings)})" * bool(settings)
+    budget = "no budget" if result.budget is None else f"budget {result.budget:,}"
+    print(f"Policy {policy}, {budget}: {byte_counts(result)}", file=file)
 
 
 def print_traffic(experts: Any) -> None:

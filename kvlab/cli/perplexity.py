@@ -1,12 +1,13 @@
 """`kvlab eval perplexity`: measures a model's perplexity on text."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Option
 
 import kvlab
 from kvlab.cli import groups, options
-from kvlab.cli.output import print_json, print_traffic
+from kvlab.cli.output import print_cache, print_json, print_traffic
 
 
 def perplexity(
@@ -17,6 +18,14 @@ def perplexity(
         int | None, Option(help="Window length in tokens. Default: up to 1,024.")
     ] = None,
     max_tokens: Annotated[int | None, Option(help="Read only this many tokens.")] = None,
+    kl: Annotated[
+        bool,
+        Option("--kl", help="Also give the KL divergence from this model with a full KV cache."),
+    ] = False,
+    reference: Annotated[
+        str | None,
+        Option(help="Give the KL divergence from this other model. It must share the tokenizer."),
+    ] = None,
     text_field: options.TextField = "text",
     split: Annotated[str, Option(help="The split of a TFDS dataset.")] = "test",
     data_dir: options.DataDir = None,
@@ -40,10 +49,14 @@ def perplexity(
     source.check()
     hosts.join()
     policy = retention.make()
+    # --revision belongs to --model. The reference names its own, as NAME@REVISION.
+    original = None if reference is None else replace(loading, revision=None).load(reference, mesh)
     result = kvlab.perplexity(
         loading.load(model, mesh, experts.expert_slots),
         source,
         policy=policy,
+        kl=kl,
+        reference=original,
         context=context,
         max_tokens=max_tokens,
         batch_size=batch_size,
@@ -56,4 +69,8 @@ def perplexity(
             f"Perplexity {result.perplexity:.3f} over {result.tokens:,} tokens in windows of "
             f"{result.context:,}, with {result.cache_bytes_per_token:,} KV cache bytes per token."
         )
+        if result.kl is not None:
+            origin = reference or "the full KV cache"
+            print(f"KL divergence from {origin}: {result.kl:.4g} nats per token.")
+        print_cache(result)
         print_traffic(result.experts)

@@ -9,7 +9,7 @@ from kvlab.cli import groups, options
 from kvlab.cli.output import print_json, print_table, print_traffic
 from kvlab.configs.limits import has_limit
 from kvlab.errors import KvlabError, unknown
-from kvlab.eval.reasoning_results import HEADINGS
+from kvlab.eval.reasoning_results import BYTE_HEADINGS, HEADINGS, byte_row
 from kvlab.io.files import as_path
 from kvlab.io.records import field_name
 
@@ -56,9 +56,15 @@ def reasoning(
         str | None,
         Option(callback=_use_as_defaults, is_eager=True, help="A YAML file of these flags."),
     ] = None,
-    policy: Annotated[str, Option(help="Eviction policies, separated by commas.")] = "full",
+    policy: Annotated[
+        str,
+        Option(
+            help="Eviction policies, separated by commas. Settings may follow a name, as in "
+            "snapkv:pool=7,interval=4,h2o."
+        ),
+    ] = "full",
     budget: Annotated[
-        str | None, Option(help="KV cache budgets in tokens, separated by commas.")
+        str | None, Option(help="KV cache budgets, in tokens or as shares, separated by commas.")
     ] = None,
     settings: groups.PolicySettings,
     experts: groups.Offloading,
@@ -75,11 +81,11 @@ def reasoning(
 
     Example: kvlab eval reasoning --model M --data gsm8k.jsonl --policy full,h2o --budget 128,256
     """
-    budgets = [] if budget is None else options.parse_numbers("--budget", budget)
+    budgets = [] if budget is None else options.parse_budgets(budget)
     hosts.join()
-    from kvlab.retention.by_name import sweep
+    from kvlab.retention.by_name import split_policies, sweep
 
-    policies = sweep(options.parse_names(policy), budgets, **vars(settings))
+    policies = sweep(split_policies(policy), budgets, **settings.given())
     result = kvlab.reasoning(
         loading.load(model, mesh, experts.expert_slots) if model else None,
         data,
@@ -95,5 +101,7 @@ def reasoning(
         print_json(result)
         return
     print_table(HEADINGS, [score.row() for score in result.scores])
+    if model:
+        print_table(BYTE_HEADINGS, [byte_row(score) for score in result.scores])
     print(*result.notes(), *([f"Report: {result.report}"] if result.report else []), sep="\n")
     print_traffic(result.experts)

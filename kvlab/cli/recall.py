@@ -6,7 +6,7 @@ from typer import Option
 
 import kvlab
 from kvlab.cli import groups, options
-from kvlab.cli.output import print_json, print_table, print_traffic
+from kvlab.cli.output import print_cache, print_json, print_table, print_traffic
 
 _TASKS = (
     "The task: mqar (multi-query associative recall), palindrome, stack, needle, needle-multikey, "
@@ -58,4 +58,5 @@ def recall(
         for length, error in result.standard_error.items()
     ]
     print_table(("Length", "Accuracy", "Standard error"), rows)
+    print_cache(result)
     print_traffic(result.experts)

@@ -1,0 +1,151 @@
+"""`chat`: a conversation whose turns share one KV cache, within an eviction policy's budget."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kvlab.configs.fields import check_counts, check_seed
+from kvlab.errors import KvlabError
+from kvlab.inference.generation import generate
+from kvlab.inference.prompts import checked_text
+from kvlab.inference.sampling import sampler_for
+from kvlab.model.cache import Cache
+from kvlab.model.decoder import Decoder
+from kvlab.offload.expert_cache import with_expert_cache
+from kvlab.offload.policies import ExpertPolicy
+from kvlab.offload.pool import Traffic
+from kvlab.offload.predictor import RoutePredictor
+from kvlab.parallel.mesh import MeshLike
+from kvlab.report import display
+from kvlab.retention import Policy
+from kvlab.retention.by_name import describe
+
+RESET = "/reset"
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One prompt of a conversation, with the reply and the KV cache's size during that reply."""
+
+    prompt: str
+    text: str = ""
+    tokens: list[int] = field(default_factory=list)
+    finish_reason: str = "refused"  # or "stop", "length", or "reset" for the prompt "/reset"
+    error: str | None = None  # why the turn was refused
+    peak_cache_tokens: int = 0
+    cache_bytes: int = 0
+    peak_cache_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Chat(display.Shown):
+    """The result of `chat`: every turn, and the largest size that the KV cache reached."""
+
+    turns: list[Turn]
+    peak_cache_tokens: int
+    cache_bytes: int
+    peak_cache_bytes: int
+    policy: str
+    budget: float | None
+    policy_settings: dict[str, Any]
+    experts: Traffic | None = None  # with `expert_slots`
+    cache: Cache | None = field(default=None, repr=False, compare=False)  # `generate` continues it
+
+
+def chat(
+    model: Decoder | str | Path,
+    prompts: str | Iterable[str],
+    *,
+    system: str | None = None,
+    policy: Policy | None = None,
+    raw: bool = False,
+    max_new_tokens: int = 512,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    repetition_penalty: float | None = None,
+    seed: int = 0,
+    prefill_chunk: int | None = None,
+    expert_slots: int | None = None,
+    expert_policy: str | ExpertPolicy | None = None,
+    route_predictor: RoutePredictor | str | Path | None = None,
+    mesh: MeshLike | None = None,
+    on_text: Callable[[str], None] | None = None,
+    on_turn: Callable[[Turn], None] | None = None,
+) -> Chat:
+    """Replies to each prompt in turn, continuing from the KV cache of the turns before it.
+
+    A turn that is refused, such as one past the model's context, gets an `error` and leaves the
+    cache as it was. Ctrl-C ends the conversation, and the finished turns are returned.
+
+    Args:
+        prompts: The user's turns. Each is taken only after the previous reply, so an iterator may
+            wait for input. "/reset" empties the cache and starts over.
+        system: A system message that opens the conversation. It needs a chat template.
+        seed: Each reply has its own random numbers, which depend on this and on its number.
+        on_text: Called with each new piece of a reply.
+        on_turn: Called with each turn when it ends.
+        Others: As for `generate`.
+    """
+    check_seed(seed)
+    check_counts(max_new_tokens=max_new_tokens, prefill_chunk=prefill_chunk)
+    model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
+    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    sampling["repetition_penalty"] = repetition_penalty
+    # A bad setting would refuse every turn, so it is reported before the first is read.
+    sampler_for(model, (), **sampling)
+    model.init_cache(1, 1, policy=policy)
+    has_template = model.require_tokenizer().chat_template and not raw
+    if system is not None and not has_template:
+        raise KvlabError("--system needs a chat template, and none is in use. Leave it out.")
+    opening = [] if system is None else [{"role": "system", "content": checked_text(system)}]
+    replies = itertools.count()
+
+    def reply(prompt: str, cache: Cache | None) -> tuple[Turn, Cache | None]:
+        if prompt.strip() == RESET:
+            return Turn(prompt, finish_reason="reset"), None
+        messages: Any = [*opening, {"role": "user", "content": prompt}]
+        try:
+            result = generate(
+                model,
+                [messages if opening and cache is None else prompt],
+                policy=policy,
+                cache=cache,
+                return_cache=True,
+                raw=raw,
+                max_new_tokens=max_new_tokens,
+                seed=seed,
+                streams=[next(replies)],
+                prefill_chunk=prefill_chunk,
+                expert_slots=experts,  # type: ignore[arg-type]
+                on_text=(lambda _, text: on_text(text)) if on_text else None,
+                **sampling,
+            )
+        except KvlabError as error:
+            return Turn(prompt, error=str(error)), cache
+        (output,) = result.outputs
+        sizes = (result.peak_cache_tokens, result.cache_bytes, result.peak_cache_bytes)
+        turn = Turn(prompt, output.text or "", output.tokens, output.finish_reason, None, *sizes)
+        return turn, result.cache
+
+    turns, cache = list[Turn](), None
+    with contextlib.suppress(KeyboardInterrupt):
+        for prompt in [prompts] if isinstance(prompts, str) else prompts:
+            if not isinstance(prompt, str):
+                raise KvlabError(f"Each turn must be text, not {prompt!r:.60}.")
+            turn, cache = reply(prompt, cache)
+            turns.append(turn)
+            if on_turn:
+                on_turn(turn)
+    return Chat(
+        turns,
+        peak_cache_tokens=max((x.peak_cache_tokens for x in turns), default=0),
+        cache_bytes=max((x.cache_bytes for x in turns), default=0),
+        peak_cache_bytes=max((x.peak_cache_bytes for x in turns), default=0),
+        experts=experts.traffic if experts else None,
+        cache=cache,
+        **describe(policy),
+    )
