@@ -42,6 +42,14 @@ def test_rows_that_stray_quotes_join_are_named(tmp_path, caplog, delimiter, rows
     assert f"lines 2 to {last}: quotation marks join" in caplog.text
 
 
+def test_stray_quotes_do_not_merge_tab_separated_rows(tmp_path):
+    rows = ['"Open', "between", 'a disk of 5"', "after"]
+    content = "id\ttext\n" + "".join(f"{n}\t{x}\n" for n, x in enumerate(rows))
+    assert texts(tmp_path / "a.tsv", content) == rows
+    code = "def f():\n\treturn 1"
+    assert texts(tmp_path / "a.tsv", f'id\ttext\n1\t"{code}"\n') == [code]
+
+
 def test_later_joined_rows_are_named_too(tmp_path, caplog):
     texts(tmp_path / "a.csv", "id,text\n" + '1,"a\n2,b"\n' * 3)
     assert caplog.messages[1].endswith("the lines that start at 4, 6.")

@@ -39,18 +39,18 @@ def encode(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[tupl
 def may_differ(source: Source, tokenizer: Tokenizer) -> bool:
     """Returns whether format 1's tokens may differ from the current ones, without tokenising."""
     try:
-        return _has_padding(source) or _has_other_tokens(as_read(source), tokenizer)
+        return _reads_differently(source) or _has_other_tokens(as_read(source), tokenizer)
     except KvlabError:
         for _ in source.documents():  # raises if the fault is the file's
             pass
         return False  # format 1 could not read this file, so nothing was made from it
 
 
-def _has_padding(source: Source) -> bool:
+def _reads_differently(source: Source) -> bool:
     if (field := source.text_field) is None:
         return False
     for path in filter(is_delimited, source.files):
-        readings = (read_field(path, field, "", keep_padding=x) for x in (True, False))
+        readings = (read_field(path, field, "", as_format_1=x) for x in (True, False))
         if any(old != new for old, new in itertools.zip_longest(*readings)):
             return True
     return False
@@ -72,7 +72,7 @@ def _has_other_tokens(source: Source, tokenizer: Tokenizer) -> bool:
 def _documents(files: list[Path], field: str) -> Iterator[Document]:
     for path in files:
         if holds_records(path):
-            yield from ([text] for text in read_field(path, field, "", keep_padding=True))
+            yield from ([text] for text in read_field(path, field, "", as_format_1=True))
         else:
             yield _cut_between_words(read_pieces(path, _blocks))
 

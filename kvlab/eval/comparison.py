@@ -76,7 +76,9 @@ def compare(
     out = None if out is None else as_path(out)
     mesh = training_mesh(configs[names[0]], mesh)
     corpus = load_corpus(data, configs[names[0]], data_hash=_Record.data_hash(out))
-    shared = identity(configs[names[0]], corpus, seed=0) | {"attention": None}
+    # A user's variant has settings of its own, which the other variants' runs do not share.
+    common = io.resolve(configs[names[0]], {"attention": "mha"})
+    shared = identity(common, corpus, seed=0) | {"attention": None}
     out = out or Path("runs", f"compare-{digest(shared)}")
     record = _Record(out, shared)
     jobs = {

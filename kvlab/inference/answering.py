@@ -42,7 +42,9 @@ def model_identity(model: Decoder) -> dict[str, Any]:
     defaults, own = (io.flatten(io.to_dict(config)) for config in (Config(), model.config))
     irrelevant = ("train.", "data.", "dtype", "context")
     settings = {
-        key: x for key, x in own.items() if x != defaults[key] and not key.startswith(irrelevant)
+        key: x
+        for key, x in own.items()
+        if x != defaults.get(key) and not key.startswith(irrelevant)
     }
     tokenizer = files.digest(model.require_tokenizer().identity())
     return {"model": model.fingerprint(), "dtype": model.dtype, "tokenizer": tokenizer, **settings}

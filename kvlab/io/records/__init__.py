@@ -27,15 +27,15 @@ def is_delimited(path: Path) -> bool:
     return _kind(path) in _DELIMITERS
 
 
-def read_field(path: Path, field: str, remedy: str, keep_padding: bool = False) -> Iterator[str]:
+def read_field(path: Path, field: str, remedy: str, as_format_1: bool = False) -> Iterator[str]:
     """Yields one text field of every record.
 
     Args:
         remedy: Ends the message for a record that lacks the field.
-        keep_padding: Keeps the spaces that were typed after a CSV file's delimiters.
+        as_format_1: Reads a CSV or TSV file as version 1 of the token files did.
     """
     name = field_name(field)
-    for place, row in _rows(path, [name], keep_padding):
+    for place, row in _rows(path, [name], as_format_1):
         if not (spellings := [key for key in row if field_name(key) == name]):
             raise KvlabError(
                 f"{path}, {place}: no field {field!r} among {list(row)!s:.400}. {remedy}"
@@ -68,9 +68,9 @@ def _kind(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _rows(path: Path, wanted: Collection[str], keep_padding: bool = False) -> Rows:
+def _rows(path: Path, wanted: Collection[str], as_format_1: bool = False) -> Rows:
     if is_delimited(path):
-        rows = csv_rows(path, wanted, _DELIMITERS[_kind(path)], keep_padding)
+        rows = csv_rows(path, wanted, _DELIMITERS[_kind(path)], as_format_1)
     else:
         rows = _parquet_rows(path) if _kind(path) == ".parquet" else json_rows(path, wanted)
     for place, row in rows:

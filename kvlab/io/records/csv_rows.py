@@ -17,18 +17,18 @@ _MOST_LINES = 250_000  # in one record
 _LONGEST_HEADER = 1 << 16  # characters of a line in which to look for the header's names
 
 
-def csv_rows(path: Path, wanted: Collection[str], usual: str, keep_padding: bool = False) -> Rows:
+def csv_rows(path: Path, wanted: Collection[str], usual: str, as_format_1: bool = False) -> Rows:
     """Yields each row as a dict by the header's names.
 
     Args:
         wanted: Field names by which to recognise the header.
         usual: The delimiter, unless another splits the header better.
-        keep_padding: Keeps the spaces that were typed after delimiters.
+        as_format_1: Reads as the first token files did: padding stays, and quotes always join.
     """
     lines = read_lines(path)
     top = list(itertools.islice(lines, _LONGEST_TITLE + 1))
     skipped, delimiter = _find_header(top, wanted, usual)
-    unpad = str if keep_padding else _padding_remover("".join(top[skipped:][:1]), delimiter)
+    unpad = str if as_format_1 else _padding_remover("".join(top[skipped:][:1]), delimiter)
     records = _records(path, itertools.chain(top[skipped:], lines), delimiter, unpad, skipped)
     _, header, _ = next(records, (0, [], []))
     while header and not header[-1].strip():
@@ -41,6 +41,15 @@ def csv_rows(path: Path, wanted: Collection[str], usual: str, keep_padding: bool
             raise KvlabError(
                 f"{path}, line {line}: the row and the header differ in length. Check its quotes."
             )
+        if not as_format_1 and _are_tab_separated_rows(row_lines, delimiter, len(header)):
+            warn(
+                f"{path}, lines {line} to {line + len(row_lines) - 1}: quotation marks join these "
+                "lines, but each is a whole row. They are read apart, with the marks as text."
+            )
+            for number, text in enumerate(row_lines, start=line):
+                if len(cells := text.rstrip("\n").split("\t")) > 1:
+                    yield f"line {number}", as_record(zip(header, cells, strict=False))
+            continue
         if _may_be_several_rows(row_lines, delimiter, len(header)):
             if not doubtful:
                 warn(
@@ -58,6 +67,16 @@ def csv_rows(path: Path, wanted: Collection[str], usual: str, keep_padding: bool
 def delimiter_of(path: Path, wanted: Collection[str]) -> str:
     """Returns the delimiter of a table's header."""
     return _find_header(itertools.islice(read_lines(path), _LONGEST_TITLE + 1), wanted, ",")[1]
+
+
+def _are_tab_separated_rows(lines: list[str], delimiter: str, columns: int) -> bool:
+    """Returns whether each line of a TSV record has exactly a row's cells.
+
+    Text holds commas anywhere, but tabs only as indentation, so this is no cell with line breaks.
+    """
+    rows = [x for x in lines if x.strip()]
+    whole = (x.rstrip().count("\t") == columns - 1 and not x.startswith("\t") for x in rows)
+    return delimiter == "\t" and columns > 1 and len(rows) > 1 and all(whole)
 
 
 def _may_be_several_rows(lines: list[str], delimiter: str, columns: int) -> bool:
