@@ -1,6 +1,7 @@
 """Records are read as they were written, and stray quotes never join rows silently."""
 
 import csv
+import io
 import json
 import logging
 import sys
@@ -102,7 +103,9 @@ def test_rows_typed_without_quoting_are_never_joined_silently(tmp_path_factory, 
     except kvlab.KvlabError:
         assert any(cell.startswith('"') for cell in cells)
     else:
-        assert warning.called == (found != cells)
+        are_joined = len(list(csv.reader(io.StringIO(rows), delimiter=delimiter))) < len(cells)
+        assert warning.called == are_joined
+        assert (found == cells) == (delimiter == "\t" or not are_joined)
 
 
 @quick

@@ -91,7 +91,11 @@ class SlotCache:
         return replace(self, stats={name: write(name, x) for name, x in self.stats.items()})
 
     def reordered(self, order: Int[Array, "batch group slot"], lengths: Array) -> "SlotCache":
-        """Permutes the slots by `order` and sets `lengths`, in the rows whose length changes."""
+        """Evicts tokens by moving the slots to keep to the front, and shortening each row.
+
+        `order` lists the kept slots first, and `lengths` counts them. A row whose length stays the
+        same is not permuted.
+        """
 
         def reorder(x: Array) -> Array:
             inputs = (x, _match_groups(x, order), lengths != self.lengths)

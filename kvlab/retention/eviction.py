@@ -58,7 +58,11 @@ def record(
     rating: Array,
     taps: dict[str, Array],
 ) -> tuple[SlotCache, Observed]:
-    """Adds statistics for the right-padded tokens that the layer has just cached."""
+    """Updates the eviction statistics after the layer has cached new, right-padded tokens.
+
+    `rating` is each token's score from `Policy.rate`. `taps` holds the layer's intermediate values:
+    the attention that each slot received, the queries and the inputs.
+    """
     new = {"position": context.positions, "token": tokens, "rating": rating, "mass": 0 * tokens}
     cache, observed = cache.with_latest_stats(new, context.lengths), dict(observed)
     if (mass := cache.stats.get("mass")) is not None:
