@@ -19,7 +19,11 @@ def cached_values(config: Config) -> int:
 
 
 def values_allowed(model: Decoder, ratio: float, least: int, most: int, method: str) -> int:
-    """Returns the values per token that `ratio` allows, which must be from `least` to `most`."""
+    """Returns how many values the KV cache may store per token, at `ratio` of its present size.
+
+    `least` and `most` are the smallest and largest counts that the conversion `method` can
+    produce. A ratio outside that range is refused. All counts are summed over the layers.
+    """
     whole = cached_values(model.config)
     # Both bounds are rounded up, so that the ratios quoted in the message are accepted.
     low, high = (math.ceil(1e4 * values / whole - 1e-9) / 1e4 for values in (least, most))

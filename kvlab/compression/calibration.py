@@ -91,7 +91,10 @@ def _statistics(sums: dict[str, np.ndarray]) -> Statistics:
 
 
 class _Probed(nnx.Module):
-    """A projection plus zeros, whose gradient is the gradient at the projection's output."""
+    """Wraps a projection so that the loss's gradient with respect to its output can be read.
+
+    It adds `zeros` to the output, and the gradient with respect to `zeros` is the one wanted.
+    """
 
     def __init__(self, projection: nnx.Module, zeros: Array) -> None:
         self.projection, self.zeros = projection, zeros

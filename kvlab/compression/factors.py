@@ -95,7 +95,10 @@ def absorbing_arrays(
 
 
 def _uncovered(squares: np.ndarray, rank: int) -> np.ndarray:
-    """Returns a metric that down-weights the top `rank` directions of `squares` = error error^T."""
+    """Returns a metric that nearly ignores the error that a residual of `rank` can correct.
+
+    `squares` is error @ error^T, and the residual corrects its top `rank` eigenvectors.
+    """
     covered = np.linalg.eigh(squares)[1][..., squares.shape[1] - rank :]
     return np.eye(squares.shape[1]) - (1 - _COVERED_WEIGHT) * covered @ covered.mT
 
@@ -145,7 +148,11 @@ def _align_pairs(
 def _best_rotations(
     weights: np.ndarray, shared: np.ndarray, metric: np.ndarray, rotated: int
 ) -> np.ndarray:
-    """Returns least-squares bases with a complex scale per RoPE pair, and a real one elsewhere."""
+    """Returns each KV head's basis, as the least-squares fit of basis @ shared to `weights`.
+
+    A basis must commute with RoPE. It may therefore only rotate and scale each pair of the first
+    `rotated` channels, and only scale each of the other channels.
+    """
     size, half = len(shared), rotated // 2
     turn = np.zeros((size, size))
     turn[half:rotated, :half], turn[:half, half:rotated] = np.eye(half), -np.eye(half)

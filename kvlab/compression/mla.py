@@ -112,7 +112,10 @@ class _Rotary:
         )
 
     def cost(self, kept: np.ndarray, latent: int) -> float:
-        """Returns the estimated error with RoPE on the `kept` components and this latent size."""
+        """Estimates the conversion's error, if only the `kept` key components keep their RoPE.
+
+        The other key components and the values are approximated by a latent of width `latent`.
+        """
         targets = self._targets(self._plain(kept))
         energies = np.linalg.eigvalsh(targets.T @ targets)
         return self.costs.sum() - self.costs.flat[kept].sum() + energies[:-latent].sum()

@@ -48,7 +48,10 @@ def grade_responses(
 
 
 def _boxes(text: str) -> list[tuple[str, int]]:
-    """Returns each innermost box's content and end, or none if the last box is never closed."""
+    """Returns the content and end offset of each innermost LaTeX box in a response.
+
+    The list is empty if the last box is never closed.
+    """
     boxes = []
     starts = list(re.finditer(r"\\(?:boxed|fbox) ?\{", text))
     ends = [*(start.start() for start in starts[1:]), len(text)]
@@ -83,7 +86,10 @@ def _after_answer_is(answer: str) -> str | None:
 
 
 def _first_clause(text: str, gold: str) -> str:
-    """Cuts a text at the first full stop or reason, past any that "St. Louis" has itself."""
+    """Returns `text` up to the end of its first sentence or line, or to "because" or "since".
+
+    It skips as many such breaks as the gold answer contains, so that "St. Louis" stays whole.
+    """
     ends = list(re.finditer(_CLAUSE_END, text))[len(re.findall(_CLAUSE_END, gold.rstrip("."))) :]
     return text[: ends[0].start()] if ends else text
 
@@ -162,7 +168,11 @@ def _words(text: str) -> str:
 
 
 def _has_same_words(gold: str, answer: str) -> bool:
-    """Returns whether the box, or else the clause that states the answer, is the gold's words."""
+    """Returns whether a response's final answer has the same words as the gold answer.
+
+    The final answer is the content of the last box or the number after ####, or else the clause
+    after "the answer is". Case, punctuation and articles are ignored.
+    """
     if (marked := _marked_answer(answer)) is None:
         later = _after_answer_is(answer)
         inline = [] if later else re.findall(r"\$([^$]+)\$", answer)[-1:]

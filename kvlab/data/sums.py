@@ -40,10 +40,11 @@ def traces() -> Iterator[str]:
 
 
 def _labels(noise: random.Random) -> Iterator[str]:
-    """Yields the steps' labels in alphabetical order, with random jumps after the results.
+    """Yields the letters that label a training trace's steps, from a to z with random jumps.
 
-    Without jumps, a model infers its position from the size of its KV cache, and any eviction
-    derails it. They are rare enough that greedy decoding takes none.
+    After the four results, the next label is sometimes a random one. Otherwise every trace would
+    have the same length, a model would infer its position from the size of its KV cache, and any
+    eviction would derail it. The next letter stays the likeliest, so greedy decoding never jumps.
     """
     place = 0
     while place < len(_LABELS) - 1:

@@ -140,5 +140,9 @@ def xla_blocks() -> XlaBlocks:
 
 
 def shrunk(tokens: int, row_bytes: int) -> int:
-    """Reduces a block's token count in proportion when a row exceeds 128 bf16 values."""
+    """Scales down a kernel's block size, in tokens, so that wide heads still fit on-chip memory.
+
+    `tokens` suits 256 bytes per token (128 bfloat16 values), and `row_bytes` is the actual size.
+    The result is at least 16.
+    """
     return max(16, min(tokens, tokens * 256 // row_bytes))

@@ -66,7 +66,10 @@ def _mixed_sum(x: Any, index: Any) -> Any:
 @jax.jit
 def _ordered_sums(arrays: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
     def flat_index(shape: tuple[int, ...]) -> jax.Array:
-        """Builds flat indices axis by axis, since flattening a sharded array would gather it."""
+        """Returns each element's row-major index, in an array of this shape.
+
+        It is built axis by axis, because flattening a sharded array would all-gather it.
+        """
         index = jnp.uint32(0)
         for size, along in zip(shape, jnp.indices(shape, jnp.uint32, sparse=True), strict=True):
             index = index * size + along

@@ -56,7 +56,11 @@ class Log:
             self._mark = (self._mark[0], self._mark[1] + time.monotonic() - paused)
 
     def flush(self, **validation: float) -> None:
-        """Reads and checks the queued step's metrics, and logs them if a row is due."""
+        """Fetches the metrics that `add` queued, and raises `Diverged` if any is not finite.
+
+        They are logged at step 1, at every `every`-th step, and whenever `validation` metrics are
+        given, which join the same row.
+        """
         if self._pending is None:
             return
         (step, pending), self._pending = self._pending, None

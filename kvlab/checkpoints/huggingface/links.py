@@ -101,7 +101,11 @@ _LEAVES = {"kernel": "weight", "gain": "weight", "bias": "bias"}
 def module_links(
     modules: list[str], checkpoint_modules: list[str], **options: Any
 ) -> Iterator[Link]:
-    """Yields links for the kernel, gain and bias of kvlab's modules and the checkpoint's."""
+    """Yields the `Link`s that map these modules' parameters to a checkpoint's tensors.
+
+    A linear layer's kernel and a norm's learned scale (`gain`) both map to `weight`, and `bias`
+    keeps its name. `options` are passed to each `Link`.
+    """
     for array_leaf, tensor_leaf in _LEAVES.items():
         yield Link(
             [f"{x}.{array_leaf}" for x in modules],
@@ -111,7 +115,10 @@ def module_links(
 
 
 def renamed_links(table: dict[str, str]) -> Iterator[Link]:
-    """Yields links for modules that differ only in name, from {kvlab's: the checkpoint's}."""
+    """Yields the `Link`s of modules whose weights a checkpoint stores under another name.
+
+    `table` maps each module's name in kvlab to its name in the checkpoint.
+    """
     for module, checkpoint_module in table.items():
         yield from module_links([module], [checkpoint_module])
 

@@ -39,7 +39,10 @@ _BLOCK = {
 
 
 def common_name(name: str) -> str:
-    """Returns a tensor's name in the one spelling that links use for all families."""
+    """Normalises a checkpoint's tensor name, so that one mapping serves all model families.
+
+    For example, Mixtral's `block_sparse_moe` becomes `mlp`, and its `w1` becomes `gate_proj`.
+    """
     for pattern, replacement in _TO_COMMON.items():
         name = re.sub(pattern, replacement, name)
     return name

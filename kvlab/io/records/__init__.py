@@ -50,10 +50,10 @@ def read_field(path: Path, field: str, remedy: str, keep_padding: bool = False) 
 
 
 def read_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yields each record's place in the file, and its values by `field_name`.
+    """Yields each record as (its location for error messages, its values by snake-case name).
 
-    The `wanted` names identify a table's header. The caller checks the fields that it uses with
-    `is_repeated`.
+    `wanted` lists the expected field names, by which a table's header line is found. Duplicate
+    fields are not refused here: the caller checks those that it uses with `is_repeated`.
     """
     for place, row in _rows(path, wanted):
         yield place, as_record((field_name(key), value) for key, value in row.items())

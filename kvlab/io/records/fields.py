@@ -22,5 +22,5 @@ def as_record(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def is_repeated(record: Mapping[str, Any], name: str) -> bool:
-    """Returns whether `as_record` met this name more than once."""
+    """Returns whether a record built by `as_record` had more than one field of this name."""
     return name + _REPEATED in record

@@ -226,13 +226,20 @@ def _block(blocks: int) -> Array:
 
 
 def _tokens(setting: Setting, backward: bool) -> list[int]:
-    """Returns the number of tokens per program, and per step of its inner loop."""
+    """Returns flash attention's two block sizes, in tokens, for the forward or backward kernels.
+
+    The first is the block that one program (a GPU thread block) computes. The second is the block
+    that it reads in each iteration of its inner loop.
+    """
     sizes = gpu_blocks().causal_backward_tokens if backward else gpu_blocks().causal_tokens
     return [shrunk(size, setting.row_bytes) for size in sizes]
 
 
 def _visible(lead: Array, query_ids: Array, key_ids: Array) -> Array:
-    """Returns a tile's causal and document mask. Its first query is `lead` past its first key."""
+    """Returns a [query, key] tile's mask: causal, and within one document.
+
+    `lead` is the position of the tile's first query minus that of its first key.
+    """
     shape = (len(query_ids), len(key_ids))
     return (lead + iota(shape, 0) >= iota(shape, 1)) & (query_ids[:, None] == key_ids[None])
 

@@ -30,8 +30,9 @@ def run(
 ) -> tuple[Array, Array]:
     """Runs the delta rule in chunkwise form, or as one recurrent step for a single token.
 
-    The arrays are those of `reference.run`. `mild` asserts that the decay is weak enough for
-    `mild_pairs`.
+    The arrays are those of `reference.run`. `mild` selects the faster intra-chunk scores of
+    `mild_pairs`, which overflow under strong decay. The caller must first check that no chunk's
+    total log decay is below -`mild_pairs.LARGEST_LOG_DECAY`.
     """
     batch, time, heads, key = k.shape
     value, per_channel = v.shape[-1], g.shape[-1] > 1

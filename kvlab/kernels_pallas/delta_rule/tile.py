@@ -125,9 +125,11 @@ def pair(
 def solve(
     scores: Array, beta: Array, document: Array, scale: float, dtype: DTypeLike
 ) -> tuple[tuple[Array, Array], Solved]:
-    """Computes the UT transform, and returns X beta, scale qk and the `Solved` intermediates.
+    """Inverts a chunk's triangular system, X = (I + beta kk)^-1, which is the UT transform.
 
-    `scores` may hold partial sums from several blocks of key channels, side by side.
+    Returns the two matrices that `advance` needs, (X beta, scale qk), and then the intermediates
+    for the backward pass. The module's docstring defines the symbols. `scores` may hold partial
+    sums from several blocks of key channels, side by side.
     """
     size = len(scores)
     i, j = grid(size)

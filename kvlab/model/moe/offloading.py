@@ -25,7 +25,10 @@ def expert_names(model: Decoder) -> set[str]:
 
 
 def move_experts_to_host(model: Decoder) -> Decoder:
-    """Offloads the experts in place, so that only one layer's weights are ever held twice."""
+    """Moves the experts' weights from the device to host memory, and returns the same model.
+
+    It changes the model in place, a layer at a time, so only one layer's experts are ever in both.
+    """
     for mixture in mixtures(model).values():
         mixture.experts = HostExperts(Store(named_arrays(mixture.experts)))
     return model
