@@ -14,6 +14,13 @@ import kvlab
 from kvlab import attention, kernels_pallas, retention
 from kvlab.cli.app import app
 
+# Members that other modules of kvlab use, and that no release has offered.
+INTERNAL = {
+    *("record", "policy_state", "observation_window", "usable_context"),
+    *("matching", "resized", "slot_bytes", "with_latest_stats"),
+    *("is_byte_fallback", "overruled_tokens", "stated_add_bos", "with_closing", "with_opening"),
+}
+
 
 def commands(group=None, name="kvlab"):
     for word, command in (group or typer.main.get_command(app)).commands.items():
@@ -58,7 +65,8 @@ def members(kind):
             ):
                 returned = getattr(function, "__annotations__", {}).get("return")
                 found[name] = (None if isinstance(x, property) else function, returned)
-    return {name: x for name, x in found.items() if name == "__call__" or name[0] != "_"}
+    offered = (name for name in found if name == "__call__" or name[0] != "_")
+    return {name: found[name] for name in offered if name not in INTERNAL}
 
 
 def surface():

@@ -78,7 +78,8 @@ def continuous_batching(model: Decoder, peer: Any, count: int, rows: int, longes
             )
 
     seconds, outputs = {}, []
-    for name, parts in {"continuous": [np.s_[:]], "fixed batches": batches}.items():
+    ways: dict[str, list[Any]] = {"continuous": [np.s_[:]], "fixed batches": batches}
+    for name, parts in ways.items():
         run(parts, stop=list(string.printable))  # the same shapes, and each row ends at once
         seconds[name], found = timed(functools.partial(run, parts))
         outputs.append(found)

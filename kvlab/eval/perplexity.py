@@ -221,12 +221,14 @@ def _score(
     real = (np.arange(rows.shape[1]) < lengths[:, None]).astype(np.int32)
     reference = None
     if original is not None and (original is not model or empty.policy):
-        forward = experts if experts and original is model else _hidden_states
+        forward: Any = _hidden_states
+        if experts and original is model:  # with slots of its own, so that no traffic is counted
+            forward = with_expert_cache(model, None, 1, "lru", None)[1]
         reference = Reference(head_of(original), forward(original, rows, real).hidden[:, :-1])
     if empty.policy is None:
         hidden = (experts or _hidden_states)(model, rows, real).hidden
         losses, kl = _summed(model, hidden, rows, real, reference)
-        usage = usage_of_full_cache(empty, int(lengths.max()) - 1, *rows.shape)
+        usage = usage_of_full_cache(model, empty, int(lengths.max()) - 1, *rows.shape)
     else:
         (scores, kl, _), usage = score_by_decoding(
             model, list(rows[:, :1]), rows[:, 1:], lengths - 1, empty, experts, None, reference

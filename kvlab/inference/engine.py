@@ -22,7 +22,16 @@ from kvlab.inference.sampling import Sampler
 from kvlab.inference.scheduler import Request, Scheduler
 from kvlab.inference.text import Output
 from kvlab.inference.usage import CacheUsage
-from kvlab.model.cache import Cache, has_movable_rows, put_row, record_of, resize, take_rows
+from kvlab.model.cache import (
+    Cache,
+    has_movable_rows,
+    put_row,
+    record_of,
+    recorded,
+    resize,
+    sequence_bytes,
+    take_rows,
+)
 from kvlab.model.decoder import Decoder
 from kvlab.offload.expert_cache import ExpertCache
 from kvlab.parallel.hosts import fetch
@@ -55,9 +64,10 @@ class Engine:
     def run(self, requests: Sequence[Request], batch_size: int) -> Iterator[list[Finished]]:
         """Yields the requests as they end, in any order."""
         # Offloading schedules its experts for whole batches, as a replay of their routes does.
-        self._moves_rows = self.experts is None and has_movable_rows(self.model)
+        self._moves_rows = self.experts is None and has_movable_rows(self.model, self.start)
         self._scheduler = scheduler = Scheduler(requests, batch_size, self._moves_rows)
-        self._before, self._shared = record_of(self.start), dict[Any, Prefilled]()
+        self._before, self._shared = record_of(self.start).fetched(), dict[Any, Prefilled]()
+        self._sizes = set(map(self._slots_for, requests)) if self._moves_rows else set()
         while scheduler.waiting or scheduler.active:
             if not scheduler.active:
                 self._start_batch(scheduler.start_batch())
@@ -102,9 +112,8 @@ class Engine:
         return decoding_capacity(self.start.policy, length, request.max_new_tokens)
 
     def _capacity_for(self, slots: int) -> int:
-        """Also fits the waiting requests that need up to twice as much, since growing compiles."""
-        waiting = self._scheduler.waiting if self._moves_rows else ()
-        return max([slots, *(x for x in map(self._slots_for, waiting) if x <= 2 * slots)])
+        """Also fits the other requests that need up to twice as much, since growing compiles."""
+        return max([slots, *(x for x in self._sizes if x <= 2 * slots)])
 
     def _prefill(self, requests: list[Request], capacity: int) -> Prefilled:
         prefilled = read_prompts(
@@ -168,7 +177,8 @@ class Engine:
     def _decode(self) -> None:
         active, steps = self._scheduler.active, loop.MOST_STEPS
         if any(x.transcript.has_stop_strings for x in active.values()):
-            steps = 1 if self.keeps_caches else _STEPS_BETWEEN_LOOKS  # a cache cannot be rewound
+            # Steps past a stop string would show in a returned cache, or in what a policy kept.
+            steps = 1 if self.keeps_caches or self.start.policy else _STEPS_BETWEEN_LOOKS
         started = time.perf_counter()
         remaining = {row: request.remaining for row, request in active.items()}
         decoded = self._run_loop(remaining, 1 if self.streams_text else steps)
@@ -190,7 +200,9 @@ class Engine:
                 )
             # A row runs on for a few steps before the host sees its stop string.
             tokens = int(min(peaks[row], self._length(request) - 1))
-            usage = CacheUsage(tokens, self._cache.sequence_bytes(tokens), self._cache.nbytes)
+            usage = CacheUsage(
+                tokens, sequence_bytes(self.model, self._cache, tokens), self._cache.nbytes
+            )
             finished[row] = Finished(request, output, usage, None)
         if not self.keeps_caches:
             return [*finished.values()]
@@ -207,11 +219,14 @@ class Engine:
         record = replace(
             self._before,
             fed=np.array([length]),
+            filled=self._before.filled[[request.start_row]]
+            + len(request.prompt)
+            + len(request.transcript.tokens),
             prompt_lengths=np.array([length - len(request.transcript.tokens)]),
             capacities=cache.capacities,
-            tokens=(tokens,),
+            tokens=(tokens,) if self._before.tokens else None,
         )
-        return replace(cache, record=record)
+        return recorded(cache, record)
 
 
 def _kept_share(cache: Cache, row: int) -> list[float]:

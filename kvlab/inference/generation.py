@@ -148,6 +148,7 @@ def generate(
     )
     prefix = prefix_of(model, prompts, policy, document, cache, raw)
     prefix.check_lengths(model, limits, return_cache)
+    prefix.check_history(sampler)
     start, document_bytes = prefix.read(model, prefill_chunk, experts)
     requests = [
         Request(

@@ -24,7 +24,7 @@ class Sequences(NamedTuple):
 
     token: Int[Array, " batch"]  # the latest, which the cache does not hold yet
     log_probability: Float[Array, " batch"]  # of that token; not finite if the logits were not
-    count: Int[Array, " batch"]  # of new tokens
+    generated: Int[Array, " batch"]  # new tokens so far
     peak_slots: Int[Array, " batch"]  # the most that a layer has held since the prefill
     key: Key[Array, " batch"]
     seen: Bool[Array, "batch vocab"] | None  # for the repetition penalty
@@ -80,8 +80,9 @@ def decode(
     """
     goes_on = functools.partial(_goes_on, remaining, steps, until_any_ends)
     advance = functools.partial(_advance, model, sampler, remaining, Decoder.hidden_states)
-    cache, *small = jax.lax.while_loop(goes_on, advance, (cache, sequences, _nothing(remaining)))
-    return cache.constrained(), *_replicated(small)
+    start = (cache, sequences, _nothing(remaining))
+    cache, sequences, decoded = jax.lax.while_loop(goes_on, advance, start)
+    return cache.constrained(), _replicated(sequences), _replicated(decoded)
 
 
 def decode_offloaded(
@@ -123,7 +124,8 @@ def _advance(
     cache, sequences, decoded = state
     tokens, real = sequences.token[:, None], decoded.running[:, None].astype(jnp.int32)
     logits, cache = step(model, cache, tokens, real, forward=forward)
-    return cache, *_after_step(logits, cache, sequences, decoded, sampler, remaining)
+    sequences, decoded = _after_step(logits, cache, sequences, decoded, sampler, remaining)
+    return cache, sequences, decoded
 
 
 @jax.jit
@@ -151,7 +153,7 @@ def _sampled(
     sequences: Sequences, logits: Array, cache: Cache, sampler: Sampler, running: Array
 ) -> Sequences:
     # A row's random numbers depend on nothing but its key and its own count.
-    keys = jax.vmap(jax.random.fold_in)(sequences.key, sequences.count)
+    keys = jax.vmap(jax.random.fold_in)(sequences.key, sequences.generated)
     token = jnp.where(running, sample(logits, keys, sequences.seen, sampler), sequences.token)
     log_probability = scores_of(logits, token).log_probability
     lengths = (x.lengths for x in cache.layers if isinstance(x, SlotCache))
@@ -159,7 +161,7 @@ def _sampled(
     return Sequences(
         token,
         jnp.where(running, log_probability, sequences.log_probability),
-        sequences.count + running,
+        sequences.generated + running,
         functools.reduce(jnp.maximum, lengths, sequences.peak_slots),
         sequences.key,
         None if seen is None else seen.at[jnp.arange(len(token)), token].set(True),

@@ -14,7 +14,15 @@ from kvlab.errors import KvlabError, advice
 from kvlab.inference.prompts import bucket, padded
 from kvlab.inference.step import Forward, compiled_step, step
 from kvlab.kernels_pallas.padding import power_of_two, round_up
-from kvlab.model.cache import Cache, has_movable_rows, record_of, resize, take_rows
+from kvlab.model.cache import (
+    Cache,
+    has_movable_rows,
+    record_of,
+    recorded,
+    resize,
+    sequence_bytes,
+    take_rows,
+)
 from kvlab.model.decoder import Decoder
 from kvlab.model.memory import bytes_of, require_memory
 from kvlab.parallel.hosts import fetch
@@ -48,8 +56,8 @@ def read_prompts(
         rows: Each prompt's row of `start`. By default the first.
         forward: Runs the layers from the host, for offloaded experts.
     """
-    rows = np.zeros(len(prompts), int) if rows is None else np.array(rows)
-    policy, before = start.policy, record_of(start).take(rows)
+    chosen = np.zeros(len(prompts), int) if rows is None else np.array(rows)
+    policy, before = start.policy, record_of(start).take(chosen)
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
     fed, held = before.fed + lengths, int(before.held(policy).max())
     longest = bucket(int(lengths.max()))
@@ -57,8 +65,8 @@ def read_prompts(
     budget = policy.limits(bucket(int(fed.max())))[0] if policy else reading
     reading = max(min(reading, budget + size), policy.sinks if policy else 0)
     require_cache_memory(model, start, len(prompts), max(reading, capacity))
-    if has_movable_rows(model):
-        cache = take_rows(start, rows, reading)
+    if has_movable_rows(model, start):
+        cache = take_rows(start, chosen, reading)
     else:
         reading = max(reading, capacity)
         cache = model.init_cache(len(prompts), reading, policy=policy)
@@ -75,9 +83,9 @@ def read_prompts(
         latest, cache = run(model, cache, tokens[piece], real[piece].astype(np.int32), True, bound)
         logits = latest if logits is None else jnp.where(real[:, first, None], latest, logits)
     assert logits is not None
-    history = before.tokens and tuple(map(np.append, before.tokens, prompts))
-    after = replace(before, fed=fed, prompt_lengths=fed, tokens=history)
-    return Prefilled(logits, replace(resize(cache, capacity), record=after), peak_bytes)
+    return Prefilled(
+        logits, recorded(resize(cache, capacity), before.after_reading(prompts)), peak_bytes
+    )
 
 
 def decoding_capacity(policy: Policy | None, prompt_length: int, new_tokens: int) -> int:
@@ -89,7 +97,7 @@ def decoding_capacity(policy: Policy | None, prompt_length: int, new_tokens: int
 
 def filled_bound(filled: int, capacity: int) -> int:
     """Rounds up how much of the cache a chunk must read. Each result is compiled once."""
-    return filled and min(power_of_two(int(filled), _LEAST_BOUND), capacity)
+    return filled and min(power_of_two(int(filled), _LEAST_BOUND), max(capacity, 1))
 
 
 def require_cache_memory(model: Decoder, like: Cache, rows: int, capacity: int) -> None:
@@ -99,7 +107,7 @@ def require_cache_memory(model: Decoder, like: Cache, rows: int, capacity: int) 
         "use a --policy with --prefill-chunk",
         "use shorter prompts",
     )
-    parts = {"weights": bytes_of(model), "cache": rows * like.sequence_bytes(capacity)}
+    parts = {"weights": bytes_of(model), "cache": rows * sequence_bytes(model, like, capacity)}
     require_memory("Decoding", parts, mesh_of(model), remedy)
 
 

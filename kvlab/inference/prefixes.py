@@ -9,9 +9,10 @@ import numpy as np
 from kvlab.errors import KvlabError
 from kvlab.inference.prefilling import decoding_capacity, read_prompts
 from kvlab.inference.prompts import Prompt, encode
+from kvlab.inference.sampling import Sampler
 from kvlab.inference.step import Forward
-from kvlab.inference.turns import encode_document, encode_turn
-from kvlab.model.cache import Cache, check_shapes, has_movable_rows, record_of
+from kvlab.inference.turns import NO_HISTORY, encode_document, encode_turn
+from kvlab.model.cache import FIXED_ROWS, Cache, has_movable_rows, record_for, record_of, recorded
 from kvlab.model.decoder import Decoder
 from kvlab.model.policies import check_policy
 from kvlab.retention import Policy
@@ -28,7 +29,7 @@ class Prefix(NamedTuple):
 
     def check_lengths(self, model: Decoder, limits: Sequence[int], keeps_cache: bool) -> None:
         if keeps_cache:
-            _require_movable_rows(model)
+            _require_movable_rows(model, self.cache)
         before, policy = record_of(self.cache).fed[self.rows], self.cache.policy
         documents = [] if self.document is None else [len(self.document)]
         lengths = before + sum(documents) + [len(x) for x in self.prompts]
@@ -40,6 +41,13 @@ class Prefix(NamedTuple):
             raise KvlabError(
                 f"This turn would end at token {lengths.max():,}, past the model's context of "
                 f"{limit:,}. Start again without the cache, or use a shorter turn."
+            )
+
+    def check_history(self, sampler: Sampler) -> None:
+        record = record_of(self.cache)
+        if sampler.repetition_penalty is not None and record.fed.any() and not record.tokens:
+            raise KvlabError(
+                f"{NO_HISTORY} A repetition penalty needs them: pass repetition_penalty=1."
             )
 
     def read(self, model: Decoder, chunk: int | None, forward: Forward | None) -> tuple[Cache, int]:
@@ -66,19 +74,19 @@ def prefix_of(
     if document is None and cache is None:
         encoded = [encode(model, x, raw) for x in prompts]
         return Prefix(model.init_cache(1, 1, policy=policy), encoded, first_row)
-    _require_movable_rows(model)
     if cache is None:
         tokens, encoded = encode_document(model, document, prompts, raw)
         empty = model.init_cache(1, 1, policy=for_length(policy, len(tokens)))
+        _require_movable_rows(model, empty)
         record = replace(record_of(empty), asked_policy=policy)
-        return Prefix(replace(empty, record=record), encoded, first_row, tokens)
+        return Prefix(recorded(empty, record), encoded, first_row, tokens)
     if document is not None:
         raise KvlabError("Give a document or a cache, not both. A turn can hold a document's text.")
     cache = _checked(model, cache, policy, len(prompts))
     rows, record = first_row if cache.batch == 1 else [*range(cache.batch)], record_of(cache)
 
     def encoded_for(row: int, prompt: Prompt) -> np.ndarray:
-        history = record.tokens[row] if record.tokens else np.zeros(0, int)
+        history = record.tokens[row] if record.tokens else None
         return (
             encode_turn(model, history, prompt, raw)
             if record.fed[row]
@@ -93,11 +101,8 @@ def _checked(model: Decoder, cache: Cache, policy: Policy | None, prompts: int) 
         raise KvlabError(
             f"Expected a cache, not {cache!r:.60}. Get one from generate(..., return_cache=True)."
         )
-    record = record_of(cache)
-    if record.origin:
-        record.origin.confirmed(model)
-    else:
-        check_shapes(model, cache)
+    _require_movable_rows(model, cache)
+    record = record_for(model, cache).fetched()
     if policy is not None and policy not in (cache.policy, record.asked_policy):
         raise KvlabError(
             f"This cache is kept by {cache.policy or 'no policy'}, not by {policy}. Leave the "
@@ -108,12 +113,9 @@ def _checked(model: Decoder, cache: Cache, policy: Policy | None, prompts: int) 
             f"The cache has {cache.batch} rows, and there are {prompts} prompts. Give a prompt for "
             "each row, or choose rows with cache.take(...)."
         )
-    return replace(cache, record=record)
+    return recorded(cache, record)
 
 
-def _require_movable_rows(model: Decoder) -> None:
-    if not has_movable_rows(model):
-        raise KvlabError(
-            "This model's cache cannot be reused. Each layer's must be a SlotCache, or arrays of a "
-            "fixed size whose first axis is the batch."
-        )
+def _require_movable_rows(model: Decoder, cache: Cache) -> None:
+    if not has_movable_rows(model, cache):
+        raise KvlabError(FIXED_ROWS)

@@ -14,7 +14,7 @@ from kvlab.inference.prefilling import decoding_capacity, not_finite, read_promp
 from kvlab.inference.prompts import bucket, padded
 from kvlab.inference.step import Forward, step
 from kvlab.inference.usage import CacheUsage
-from kvlab.model.cache import Cache
+from kvlab.model.cache import Cache, sequence_bytes
 from kvlab.model.decoder import Decoder
 from kvlab.model.head import Head
 from kvlab.model.losses import TokenScores, kl_divergence, scores_of, token_scores
@@ -64,7 +64,7 @@ def score_continuations(
     if empty.policy is None and prefill_chunk is None:
         hidden = (experts or _hidden_states)(model, tokens, real.astype(np.int32))[0]
         found = _after(model, hidden, np.array([len(x) - 1 for x in prompts]), targets)
-        usage = usage_of_full_cache(empty, longest, *tokens.shape)
+        usage = usage_of_full_cache(model, empty, longest, *tokens.shape)
         if not np.isfinite(fetch(found.log_probability)[is_target]).all():
             raise not_finite(empty)
     else:
@@ -100,13 +100,17 @@ def score_by_decoding(
     if not np.isfinite(fetch(scored.scores.log_probability)).all():
         raise not_finite(cache)
     tokens = int(fetch(scored.peak_slots))
-    return scored, CacheUsage(tokens, cache.sequence_bytes(tokens), cache.nbytes)
+    return scored, CacheUsage(tokens, sequence_bytes(model, cache, tokens), cache.nbytes)
 
 
-def usage_of_full_cache(empty: Cache, longest: int, rows: int, width: int) -> CacheUsage:
+def usage_of_full_cache(
+    model: Decoder, empty: Cache, longest: int, rows: int, width: int
+) -> CacheUsage:
     """Returns what decoding would take. Scoring with a full cache is one pass, and needs none."""
     tokens = longest if any(empty.capacities) else 0
-    return CacheUsage(tokens, empty.sequence_bytes(longest), rows * empty.sequence_bytes(width))
+    return CacheUsage(
+        tokens, sequence_bytes(model, empty, longest), rows * sequence_bytes(model, empty, width)
+    )
 
 
 _hidden_states = jax.jit(Decoder.hidden_states)

@@ -12,6 +12,7 @@ from kvlab.inference.prompts import Prompt, checked_text, encode, is_chat
 from kvlab.model.decoder import Decoder
 
 _MARK = "\u2063kvlab\u2063"  # stands in a message, to show where the template puts it
+NO_HISTORY = "This cache has been through jax.jit or a tree map, which drops its list of tokens."
 _LEAD_CHARACTERS = 64
 _LEAD_TOKENS = 16
 
@@ -35,14 +36,18 @@ def encode_document(
     return tokens, [encode(model, _continuation(tokenizer, opening, x), True) for x in endings]
 
 
-def encode_turn(model: Decoder, history: np.ndarray, prompt: Prompt, raw: bool) -> np.ndarray:
+def encode_turn(
+    model: Decoder, history: np.ndarray | None, prompt: Prompt, raw: bool
+) -> np.ndarray:
     """With a chat template, closes the assistant's turn and adds the user's.
 
-    `history` is the end of what the cache holds. It may be empty if the host has not seen it.
+    `history` is the tokens that the cache has read, or None if they are not known.
     """
     is_text = isinstance(prompt, str) or is_chat(prompt)
     if raw or not (is_text and len(prompt) and model.require_tokenizer().chat_template):
-        return _directly_after(model, history, prompt)
+        return _directly_after(model, np.zeros(0, int) if history is None else history, prompt)
+    if history is None:
+        raise KvlabError(f"{NO_HISTORY} A chat turn needs them: pass token ids, or raw=True.")
     tokenizer = model.require_tokenizer()
     messages: Any = [_user(prompt)] if isinstance(prompt, str) else prompt
     earlier = [_user("x"), {"role": "assistant", "content": _MARK}]

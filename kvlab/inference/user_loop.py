@@ -11,10 +11,11 @@ from jaxtyping import Array, Int
 from kvlab.errors import KvlabError
 from kvlab.inference.prefilling import filled_bound
 from kvlab.inference.step import Step, compiled_step, step
-from kvlab.model.cache import Cache, check_shapes, record_of, resize
+from kvlab.model.cache import Cache, record_for, record_of, recorded, resize
 from kvlab.model.cache_record import CacheRecord
 from kvlab.model.decoder import Decoder
 from kvlab.model.packing import Rows
+from kvlab.parallel.hosts import fetch
 
 
 def prefill(model: Decoder, tokens: Rows, cache: Cache, segment_ids: Rows | None = None) -> Step:
@@ -30,25 +31,31 @@ def prefill(model: Decoder, tokens: Rows, cache: Cache, segment_ids: Rows | None
     _check_rows(cache, len(tokens))
     if _is_traced(model, tokens, segment_ids, cache):
         return step(model, cache, tokens, segment_ids, True)
-    ids = np.ones(tokens.shape, int) if segment_ids is None else np.asarray(segment_ids)
+    ids = np.ones(tokens.shape, int) if segment_ids is None else fetch(segment_ids)
     is_packed = any(len(set(row) - {0}) > 1 for row in ids.tolist())
     if is_packed and cache.policy:
         raise KvlabError("A policy takes one document to a row. Give each its own row.")
-    before, added = _confirmed_record(model, cache), np.count_nonzero(ids, axis=1)
-    fed, held = before.fed + added, int(before.held(cache.policy).max())
-    prompt_lengths = np.where(added, fed, before.prompt_lengths)
-    after = _checked(model, cache, replace(before, fed=fed, prompt_lengths=prompt_lengths))
+    before, prompts = (
+        record_for(model, cache),
+        [x[y != 0] for x, y in zip(fetch(tokens), ids, strict=True)],
+    )
+    after, held = (
+        _checked(model, cache, before.after_reading(prompts)),
+        int(before.held(cache.policy).max()),
+    )
     if cache.policy:
-        for length in set(prompt_lengths[added > 0].tolist()):
+        for length in set(after.prompt_lengths[ids.any(axis=1)].tolist()):
             cache.policy.check_prompt(length)
         cache = resize(cache, np.maximum(cache.capacities, held + tokens.shape[1]))
     bound = filled_bound(held, max(cache.capacities))
     logits, cache = compiled_step(model, cache, tokens, segment_ids, True, bound)
     if cache.policy:
-        cache = resize(cache, np.minimum(after.capacities, cache.policy.limits(int(fed.max()))[0]))
+        cache = resize(
+            cache, np.minimum(after.capacities, cache.policy.limits(int(after.fed.max()))[0])
+        )
     if is_packed:  # each row now holds only its last document
         after = replace(record_of(cache), origin=after.origin)
-    return logits, replace(cache, record=after)
+    return logits, recorded(cache, after)
 
 
 def decode_step(model: Decoder, token: Int[Array, " batch"], cache: Cache) -> Step:
@@ -57,7 +64,7 @@ def decode_step(model: Decoder, token: Int[Array, " batch"], cache: Cache) -> St
     It reads nothing back from the device, so steps can be queued ahead. For that reason a token
     that is on the device is not checked, and gives NaN logits if it is outside the vocabulary.
     """
-    token = token if isinstance(token, jax.Array) else np.asarray(token)
+    token = token if isinstance(token, jax.Array) else np.array(token)
     if token.ndim != 1 or not jnp.issubdtype(token.dtype, jnp.integer):
         raise KvlabError(
             f"decode_step takes a token id per row, not {token.dtype} of shape {token.shape}."
@@ -67,10 +74,9 @@ def decode_step(model: Decoder, token: Int[Array, " batch"], cache: Cache) -> St
         return step(model, cache, jnp.asarray(token)[:, None])
     if isinstance(token, np.ndarray):
         model.check_inputs(token[:, None])
-    before = _confirmed_record(model, cache)
-    after = _checked(model, cache, replace(before, fed=before.fed + 1))
+    after = _checked(model, cache, record_for(model, cache).after_decoding(token))
     logits, cache = compiled_step(model, cache, token[:, None], None, False, None)
-    return logits, replace(cache, record=after)
+    return logits, recorded(cache, after)
 
 
 def _is_traced(*trees: Any) -> bool:
@@ -85,13 +91,6 @@ def _check_rows(cache: Cache, rows: int) -> None:
         raise KvlabError(
             f"The cache has {cache.batch} rows and the tokens {rows}. They must agree."
         )
-
-
-def _confirmed_record(model: Decoder, cache: Cache) -> CacheRecord:
-    record = record_of(cache)
-    if cache.record is None:
-        check_shapes(model, cache)
-    return replace(record, origin=record.origin and record.origin.confirmed(model), tokens=None)
 
 
 def _checked(model: Decoder, cache: Cache, after: CacheRecord) -> CacheRecord:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 
 from kvlab.attention import SlotCache
 from kvlab.errors import KvlabError
-from kvlab.model.cache_record import OTHER_MODEL, CacheRecord
+from kvlab.model.cache_record import OTHER_MODEL, CacheRecord, Origin
 from kvlab.model.memory import bytes_of
 from kvlab.model.policies import softmax_layers
 from kvlab.parallel.hosts import fetch
@@ -22,6 +22,11 @@ from kvlab.retention.eviction import with_statistics
 from kvlab.retention.state import PolicyState, RatingMemory
 
 RowIndices = Sequence[int] | np.ndarray
+FIXED_ROWS = (
+    "This cache's rows cannot be copied or reused. Each layer's state must be a SlotCache, or "
+    "arrays of a fixed size whose first axis is the batch. So must all that a policy's `rate` "
+    "changes."
+)
 
 
 @functools.partial(
@@ -57,17 +62,11 @@ class Cache:
         """Each layer's number of slots, with 0 for a layer whose state has a fixed size."""
         return tuple(x.capacity if isinstance(x, SlotCache) else 0 for x in self.layers)
 
-    def sequence_bytes(self, tokens: int) -> int:
-        """Returns the bytes that one row needs to hold this many tokens in each layer."""
-        slots = [x for x in self.layers if isinstance(x, SlotCache)]
-        resized = sum(x.slot_bytes * (tokens - x.capacity) for x in slots)
-        shared = bytes_of(self.policy_state.memory.shared) if self.policy_state else 0
-        return (self.nbytes - shared) // self.batch + resized
-
     def take(self, rows: RowIndices) -> "Cache":
         """Returns a copy of these rows. Repeating a row forks its sequence."""
         rows = self._checked(rows)
-        return replace(take_rows(self, rows), record=self.record and self.record.take(rows))
+        record = record_of(self).take(rows)
+        return recorded(take_rows(self, rows), record)
 
     def put(self, rows: RowIndices, other: "Cache") -> "Cache":
         """Returns a copy in which the other cache's rows replace these."""
@@ -83,6 +82,8 @@ class Cache:
         return map_rows(lambda x: constrain(x, per_row_axes(x)), self)
 
     def _checked(self, rows: RowIndices) -> np.ndarray:
+        if self.policy_state and not self.policy_state.memory.movable:
+            raise KvlabError(FIXED_ROWS)
         rows = np.asarray(rows)
         if rows.ndim != 1 or rows.dtype.kind != "i" or not np.isin(rows, range(self.batch)).all():
             raise KvlabError(f"Give a list of rows from 0 to {self.batch - 1}, not {rows}.")
@@ -105,38 +106,71 @@ def empty_cache(
     return Cache(tuple(layers), zeros(jnp.int32), policy, state).constrained()
 
 
-def has_movable_rows(model: Any) -> bool:
-    """Whether rows can be moved and resized. A user's variant may have a state that cannot."""
-    one, two = (
-        empty_cache.eval_shape(model, n, (n,) * len(model.blocks), None, None).layers
-        for n in (1, 2)
+def has_movable_rows(model: Any, cache: Cache) -> bool:
+    """Whether rows can be moved and resized. A user's variant or policy may not allow that."""
+    return _has_plain_states(model) and (
+        not cache.policy_state or cache.policy_state.memory.movable
     )
-    states = [(x, y) for x, y in zip(one, two, strict=True) if type(x) is not SlotCache]
+
+
+def sequence_bytes(model: Any, cache: Cache, tokens: int) -> int:
+    """Returns the bytes that one row of such a cache needs for this many tokens."""
+    slots = [x for x in cache.layers if isinstance(x, SlotCache)]
+    states = [x for x in cache.layers if not isinstance(x, SlotCache)]
+    memory = cache.policy_state and cache.policy_state.memory
+    shared = bytes_of(memory.shared) if memory and memory.movable else 0
+    own = (cache.nbytes - shared - bytes_of(states)) // cache.batch
+    one_row = _shapes(model, 1, 1 if _has_plain_states(model) else tokens)
+    own += bytes_of([x for x in one_row if not isinstance(x, SlotCache)])
+    return own + sum(x.slot_bytes * (tokens - x.capacity) for x in slots)
+
+
+def _has_plain_states(model: Any) -> bool:
+    """Whether each state but a `SlotCache` has a fixed size and leads with the batch."""
+    both = zip(_shapes(model, 1, 1), _shapes(model, 2, 2), strict=True)
+    states = [pair for pair in both if type(pair[0]) is not SlotCache]
     pairs = (zip(*map(jax.tree.leaves, pair), strict=True) for pair in states)
     return all(x.shape[:1] == (1,) and y.shape == (2, *x.shape[1:]) for z in pairs for x, y in z)
 
 
-def check_shapes(model: Any, cache: Cache) -> None:
-    """Refuses another model's cache by its arrays' widths, for one that has lost its record."""
+def _shapes(model: Any, batch: int, capacity: int) -> tuple[Any, ...]:
+    return empty_cache.eval_shape(model, batch, (capacity,) * len(model.blocks), None, None).layers
+
+
+def recorded(cache: Cache, record: CacheRecord) -> Cache:
+    """Attaches a record that is true of the cache as it now is."""
+    return replace(cache, record=replace(record, counters=_counters(cache)))
+
+
+def record_of(cache: Cache) -> CacheRecord:
+    """Returns its record, or reads one from the device if the cache has lost or outdated it."""
+    if cache.next_position.is_deleted():
+        raise KvlabError("This cache was donated to an earlier step. Use the one it returned.")
+    record, counters = cache.record, _counters(cache)
+    if record and [*map(id, record.counters)] == [*map(id, counters)]:
+        return record
+    fed, *lengths = map(fetch, counters)
+    prompts = fetch(cache.policy_state.prompt_length) if cache.policy_state else fed
+    return CacheRecord(fed, np.max(lengths or [fed], axis=0), prompts, cache.capacities)
+
+
+def record_for(model: Any, cache: Cache) -> CacheRecord:
+    """Returns its record, and refuses a cache that another model has filled."""
+    record = record_of(cache)
+    if record.origin and (record.fed.any() or record.origin.is_of(model)):
+        return replace(record, origin=record.origin.confirmed(model))
 
     def widths(layers: Any) -> list[Any]:
         parts = (x.parts if isinstance(x, SlotCache) else None for x in layers)
         return [x and {name: (y.shape[2], y.dtype) for name, y in x.items()} for x in parts]
 
-    own = empty_cache.eval_shape(model, 1, (1,) * len(model.blocks), None, None)
-    if widths(own.layers) != widths(cache.layers):
+    if widths(_shapes(model, 1, 1)) != widths(cache.layers):
         raise KvlabError(OTHER_MODEL)
+    return replace(record, origin=Origin.of(model))
 
 
-def record_of(cache: Cache) -> CacheRecord:
-    """Returns its record, or reads one from the device if the cache has lost it."""
-    if cache.next_position.is_deleted():
-        raise KvlabError("This cache was donated to an earlier step. Use the one it returned.")
-    if cache.record is not None:
-        return cache.record
-    fed = fetch(cache.next_position)
-    prompts = fetch(cache.policy_state.prompt_length) if cache.policy_state else fed
-    return CacheRecord(fed, prompts, cache.capacities)
+def _counters(cache: Cache) -> tuple[Array, ...]:
+    return cache.next_position, *(x.lengths for x in cache.layers if isinstance(x, SlotCache))
 
 
 def map_rows(function: Callable[..., Array], cache: Cache, *others: Cache) -> Cache:
@@ -170,7 +204,7 @@ def put_row(cache: Cache, row: Array, other: Cache) -> Cache:
     return map_rows(write, cache, other).constrained()
 
 
-def resize(cache: Cache, capacities: int | Sequence[int]) -> Cache:
+def resize(cache: Cache, capacities: int | Sequence[int] | np.ndarray) -> Cache:
     """Changes the number of slots, and consumes the cache, so that two are never held at once."""
     sizes = np.broadcast_to(capacities, len(cache.layers)).tolist()
     layers = list(cache.layers)
@@ -187,7 +221,7 @@ def concatenate(caches: Sequence[Cache]) -> Cache:
     origins = [x.origin for x in records if x.origin]
     for origin in origins[1:]:
         origins[0].check_same(origin)
-    return replace(_concatenated(caches), record=functools.reduce(CacheRecord.joined, records))
+    return recorded(_concatenated(caches), functools.reduce(CacheRecord.joined, records))
 
 
 @jax.jit

@@ -18,6 +18,7 @@ OTHER_MODEL = (
     "This cache was filled by another model, or in another dtype. Use that model, or read the "
     "text again with this one."
 )
+_COUNTS = ("fed", "filled", "prompt_lengths")
 _SAMPLED_WEIGHTS = 64  # of each array
 
 
@@ -36,8 +37,14 @@ class Origin:
         weights = [x for name, x in named_arrays(model).items() if ".experts." not in name]
         return cls(weakref.ref(model), layers, _checksum(weights))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"model": None}  # a weak reference cannot be copied to another process
+
+    def is_of(self, model: Any) -> bool:
+        return self.model is not None and self.model() is model
+
     def confirmed(self, model: Any) -> "Origin":
-        if self.model() is model:
+        if self.is_of(model):
             return self
         self.check_same(other := Origin.of(model))
         return other
@@ -53,33 +60,63 @@ class Origin:
 class CacheRecord:
     """It is no part of the cache's pytree, so a cache that passes through `jax.jit` loses it."""
 
-    fed: np.ndarray  # tokens that each row has read, evicted ones included
+    fed: np.ndarray  # each row's next position
+    filled: np.ndarray  # at least each row's filled slots, were nothing evicted since
     prompt_lengths: np.ndarray
     capacities: tuple[int, ...]  # as the caller asked for them, by layer
     origin: Origin | None = None
-    tokens: tuple[np.ndarray, ...] | None = None  # all that each row has read, if the host saw it
+    tokens: tuple[np.ndarray, ...] | None = None  # what each row has read, if the host saw it
+    decoded: tuple[Any, ...] = ()  # a token per row from each later step, perhaps on the device
     asked_policy: Policy | None = None  # before a document fixed its share to a number
+    counters: tuple[jax.Array, ...] = ()  # the cache's arrays that all this is true of
+
+    def after_reading(self, prompts: Sequence[np.ndarray]) -> "CacheRecord":
+        """Returns the record once each row has read its prompt, which may be empty."""
+        added, before = np.array([len(x) for x in prompts]), self.fetched()
+        return replace(
+            before,
+            fed=self.fed + added,
+            filled=self.filled + added,
+            prompt_lengths=np.where(added, self.fed + added, self.prompt_lengths),
+            tokens=before.tokens and tuple(map(np.append, before.tokens, prompts)),
+        )
+
+    def after_decoding(self, token: Any) -> "CacheRecord":
+        decoded = (*self.decoded, token) if self.tokens else ()
+        return replace(self, fed=self.fed + 1, filled=self.filled + 1, decoded=decoded)
+
+    def fetched(self) -> "CacheRecord":
+        """Moves the decoded tokens into `tokens`, unless the caller has since donated one."""
+        if not (self.tokens and self.decoded):
+            return self
+        if any(isinstance(x, jax.Array) and x.is_deleted() for x in self.decoded):
+            return replace(self, tokens=None, decoded=())
+        rows = np.stack([*map(fetch, self.decoded)], axis=1)
+        return replace(self, tokens=tuple(map(np.append, self.tokens, rows)), decoded=())
 
     def take(self, rows: Sequence[int] | np.ndarray) -> "CacheRecord":
-        rows = list(rows)
-        tokens = self.tokens and tuple(self.tokens[row] for row in rows)
+        rows, whole = list(rows), self.fetched()
+        counts: dict[str, Any] = {name: getattr(self, name)[rows] for name in _COUNTS}
         return replace(
-            self, fed=self.fed[rows], prompt_lengths=self.prompt_lengths[rows], tokens=tokens
+            whole, tokens=whole.tokens and tuple(whole.tokens[x] for x in rows), **counts
         )
 
     def joined(self, other: "CacheRecord") -> "CacheRecord":
         """Returns the record of this cache's rows followed by the other's."""
+        first, second = self.fetched(), other.fetched()
+        counts: dict[str, Any] = {x: np.r_[getattr(first, x), getattr(second, x)] for x in _COUNTS}
         return replace(
-            self,
-            fed=np.r_[self.fed, other.fed],
-            prompt_lengths=np.r_[self.prompt_lengths, other.prompt_lengths],
-            capacities=tuple(map(max, self.capacities, other.capacities)),
-            tokens=self.tokens and other.tokens and self.tokens + other.tokens,
+            first,
+            capacities=tuple(map(max, first.capacities, second.capacities)),
+            tokens=first.tokens and second.tokens and first.tokens + second.tokens,
+            **counts,
         )
 
     def held(self, policy: Policy | None) -> np.ndarray:
         """Returns an upper bound on each row's filled slots."""
-        return np.minimum(self.fed, policy.limits(self.prompt_lengths)[0]) if policy else self.fed
+        if policy is None:
+            return self.filled
+        return np.minimum(self.filled, policy.limits(self.prompt_lengths)[0])
 
 
 @jax.jit

@@ -20,7 +20,7 @@ from kvlab.kernels_pallas.segments import renumber
 from kvlab.kernels_pallas.target import default_dtype
 from kvlab.layers.norms import NORMS
 from kvlab.model.block import Block
-from kvlab.model.cache import Cache, empty_cache
+from kvlab.model.cache import Cache, empty_cache, recorded
 from kvlab.model.cache_record import CacheRecord, Origin
 from kvlab.model.head import Head, gathered
 from kvlab.model.moe.host_experts import NOT_RESIDENT, HostExperts, Store
@@ -107,8 +107,8 @@ class Decoder(nnx.Module):
         if isinstance(cache.next_position, jax.core.Tracer):
             return cache
         zeros, nothing = np.zeros(batch, int), (np.zeros(0, int),) * batch
-        record = CacheRecord(zeros, zeros, capacities, Origin.of(self), nothing)
-        return replace(cache, record=record)
+        record = CacheRecord(zeros, zeros, zeros, capacities, Origin.of(self), nothing)
+        return recorded(cache, record)
 
     @follows_mesh
     def hidden_states(

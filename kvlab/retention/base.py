@@ -5,7 +5,7 @@ import contextlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -65,7 +65,7 @@ class Policy(abc.ABC):
 
     def __post_init__(self) -> None:
         if not is_share(self.budget):
-            check_count("budget", self.budget, least=2)
+            check_count("budget", cast(int, self.budget), least=2)
         elif self.beyond_prompt:
             raise KvlabError(
                 "A budget below 1 is a share of the prompt. Leave out --beyond-prompt."

@@ -1,5 +1,6 @@
 """What an eviction policy stores beside the KV cache, apart from its statistics for each slot."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,20 +17,27 @@ from kvlab.retention.base import Policy
 class RatingMemory:
     """The pytree that `Policy.rate` carries, split into per-row arrays and shared ones.
 
-    A row's own arrays move with that row. Shared ones, such as a predictor's weights, stay.
+    A row's own arrays lead with the batch axis, and move with that row. Shared ones, such as a
+    predictor's weights, must never change. Any other memory is not `movable`, and is kept whole.
     """
 
     per_row: dict[int, Array]  # by their place among the pytree's leaves
     shared: dict[int, Array]
     structure: Any = field(metadata={"static": True})
+    movable: bool = field(metadata={"static": True})
 
     @classmethod
     def begin(cls, policy: Policy, model: Any, batch: int) -> "RatingMemory":
-        """An array is per row if its shape follows the batch size."""
-        leaves, structure = jax.tree.flatten(policy.begin(model, batch))
+        value = policy.begin(model, batch)
+        leaves, structure = jax.tree.flatten(value)
         wider = jax.tree.leaves(policy.begin(model, batch + 1)) if leaves else []
-        is_per_row = [np.shape(x) != np.shape(y) for x, y in zip(leaves, wider, strict=True)]
-        return cls._split(leaves, is_per_row, structure)
+        shapes = [(np.shape(x), np.shape(y)) for x, y in zip(leaves, wider, strict=True)]
+        per_row = {i: leaves[i] for i, (x, y) in enumerate(shapes) if x != y}
+        shared = {i: x for i, x in enumerate(leaves) if i not in per_row}
+        lead = all((x[:1], y) == ((batch,), (batch + 1, *x[1:])) for x, y in shapes if x != y)
+        if lead and _rating_keeps(shared.keys(), value, policy, model, batch):
+            return cls(per_row, shared, structure, True)
+        return cls({}, dict(enumerate(leaves)), structure, False)
 
     @property
     def value(self) -> Any:
@@ -37,18 +45,35 @@ class RatingMemory:
         return jax.tree.unflatten(self.structure, [leaves[index] for index in sorted(leaves)])
 
     def updated(self, value: Any, rows: Bool[Array, " batch"]) -> "RatingMemory":
-        """Takes the new value's per-row arrays only in the given rows."""
+        """Takes the new value only for the rows that have read tokens."""
         leaves, structure = jax.tree.flatten(value)
-        if structure != self.structure:  # a policy may make its state when it first rates
-            return self._split(leaves, [jnp.shape(x)[:1] == rows.shape for x in leaves], structure)
-        per_row = {i: jnp.where(rows, leaves[i].T, old.T).T for i, old in self.per_row.items()}
-        return replace(self, per_row=per_row, shared={i: leaves[i] for i in self.shared})
+        if self.movable:
+            per_row = {i: jnp.where(rows, leaves[i].T, x.T).T for i, x in self.per_row.items()}
+            return replace(self, per_row=per_row)
+        old = jax.tree.leaves(self.value)
+        if [*map(jnp.shape, old)] == [*map(jnp.shape, leaves)]:
+            leaves = [jnp.where(rows.any(), x, y) for x, y in zip(leaves, old, strict=True)]
+        return replace(self, shared=dict(enumerate(leaves)), structure=structure)
 
-    @classmethod
-    def _split(cls, leaves: list[Any], is_per_row: list[bool], structure: Any) -> "RatingMemory":
-        per_row = {index: x for index, x in enumerate(leaves) if is_per_row[index]}
-        shared = {index: x for index, x in enumerate(leaves) if not is_per_row[index]}
-        return cls(per_row, shared, structure)
+
+def _rating_keeps(
+    shared: Collection[int], value: Any, policy: Policy, model: Any, batch: int
+) -> bool:
+    """Returns whether `rate` passes on the pytree's structure and these leaves unchanged."""
+    if type(policy).rate is Policy.rate:
+        return True
+    unchanged = []
+
+    def trace(value: Any) -> None:
+        hidden = jnp.zeros((batch, 1, model.config.width), model.dtype)
+        old, structure = jax.tree.flatten(value)
+        for in_prompt in (True, False):
+            _, new = policy.rate(value, hidden, jnp.zeros((batch, 1), jnp.int32), in_prompt)
+            leaves, after = jax.tree.flatten(new)
+            unchanged.append(after == structure and all(leaves[i] is old[i] for i in shared))
+
+    jax.eval_shape(trace, value)
+    return all(unchanged)
 
 
 @jax.tree_util.register_dataclass

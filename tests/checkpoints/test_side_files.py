@@ -87,8 +87,8 @@ def test_a_changed_or_impossible_trace_is_refused(tmp_path):
 
 
 def test_damaged_labels_are_made_again(tmp_path, monkeypatch):
-    labels = {"hidden": np.ones((3, 2), np.float32), "importance": np.float32([1, 2, 3])}
-    monkeypatch.setattr(importance, "label", lambda model, trace: labels)
+    arrays = {"hidden": np.ones((3, 2), np.float32), "importance": np.float32([1, 2, 3])}
+    monkeypatch.setattr(labels, "label", lambda model, trace: arrays)
     trace, path = labels.LabelledTrace(np.arange(5), slice(1, 4)), tmp_path / "labels.safetensors"
     labels.Labelled.make(None, trace, path)
     flip_a_low_bit(path)

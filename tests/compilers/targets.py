@@ -67,15 +67,13 @@ def tracing_for(target, mesh=None, axis_type=AxisType.Auto):
         yield mesh
 
 
-def lower_for(target, function, *arguments, mesh=None, axis_type=AxisType.Auto, donate=()):
+def lower_for(target, function, *arguments, mesh=None, axis_type=AxisType.Auto):
     """Takes arguments that are only shapes."""
     # cuDNN's partitioning rule asks for devices, but does not use them inside a shard_map.
     check = "jax._src.dispatch.jaxpr_has_prim_requiring_devices"
     no_devices = mock.patch(check, return_value=False) if mesh else contextlib.nullcontext()
     with tracing_for(target, mesh, axis_type) as made, no_devices:
-        traced = jax.jit(function, donate_argnums=donate).trace(
-            *(_replicated(arguments, made) if mesh else arguments)
-        )
+        traced = jax.jit(function).trace(*(_replicated(arguments, made) if mesh else arguments))
         return traced.lower(lowering_platforms=(made.abstract_device.platform,))
 
 

@@ -87,12 +87,14 @@ def test_a_trained_model_recalls_until_a_policy_evicts_the_answer():
 
 
 def test_each_generated_text_is_scored_against_its_own_question(model, monkeypatch):
-    def right_in_the_first_row(model, prompts, **options):
-        first, *others = kvlab.generate(model, prompts, **options).outputs
-        code = re.search(r"is (\d+)", model.tokenizer.decode(prompts[0]))[1]
-        return SimpleNamespace(outputs=[SimpleNamespace(text=first.text + code), *others])
+    def right_in_two_rows(model, prompts, **options):
+        result = kvlab.generate(model, prompts, **options)
+        for row in (0, 2):
+            code = re.search(r"is (\d+)", model.tokenizer.decode(prompts[row]))[1]
+            result.outputs[row] = SimpleNamespace(text=result.outputs[row].text + code)
+        return result
 
-    monkeypatch.setattr(evaluation, "generate", right_in_the_first_row)
+    monkeypatch.setattr(evaluation, "generate", right_in_two_rows)
     result = kvlab.recall(model, "needle", [200], samples=4, batch_size=2)
     assert result.accuracy == {200: 0.5}
     assert result.standard_error[200] == pytest.approx((1 / 12) ** 0.5)

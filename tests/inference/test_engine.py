@@ -1,7 +1,7 @@
 """Byte counts, log-probabilities, budgets as shares, and what the steps compile and read."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,9 @@ import pytest
 import kvlab
 from kvlab.attention import Attention, register
 from kvlab.attention.base import VARIANTS
-from kvlab.inference.step import step
+from kvlab.inference.step import compiled_step
 from kvlab.retention import Policy
-from tests.compilers.targets import kernel_names, lower_for
+from tests.compilers.targets import kernel_names, tracing_for
 from tests.data.tokenizer_cases import write_tokenizer
 from tests.kernels_pallas.support import assert_close
 from tests.support import compiles, forward, random_model, random_tokens, small_config
@@ -83,6 +83,14 @@ def test_each_layer_has_its_own_capacity():
         kvlab.decode_step(model, tokens[:, 6], cache)
 
 
+def noting_reads(function, reads):
+    def noted(x, *arguments, **options):
+        reads.extend(function.__name__ for y in jax.tree.leaves(x) if isinstance(y, jax.Array))
+        return function(x, *arguments, **options)
+
+    return noted
+
+
 def test_a_decode_step_reads_nothing_back(model, monkeypatch):
     cache = model.init_cache(1, 64, policy=kvlab.H2O(budget=16))
     logits, cache = kvlab.prefill(model, np.array([TEXT[0]]), cache)
@@ -93,6 +101,8 @@ def test_a_decode_step_reads_nothing_back(model, monkeypatch):
     for module in ("kvlab.model.cache", "kvlab.model.cache_record"):
         monkeypatch.setattr(f"{module}.fetch", reads.append)
     monkeypatch.setattr(type(model), "check_inputs", lambda *_: reads.append("tokens"))
+    for module, name in ((np, "asarray"), (np, "array"), (jax, "device_get")):
+        monkeypatch.setattr(module, name, noting_reads(getattr(module, name), reads))
     for _ in range(3):
         _, cache = kvlab.decode_step(model, token, cache)
     assert not reads
@@ -104,9 +114,9 @@ def test_the_step_under_a_policy_has_its_kernels_and_donates_its_cache(target):
         lambda: kvlab.build(small_config(attention=["gqa", "kda"], head_dim=128))
     )
     cache = jax.eval_shape(lambda x: x.init_cache(2, 256, policy=kvlab.H2O(budget=256)), model)
-    lowered = lower_for(
-        target, step, model, cache, jax.ShapeDtypeStruct((2, 1), jnp.int32), donate=1
-    )
+    with tracing_for(target) as mesh:
+        traced = compiled_step.trace(model, cache, jax.ShapeDtypeStruct((2, 1), jnp.int32))
+        lowered = traced.lower(lowering_platforms=(mesh.abstract_device.platform,))
     assert kernel_names(lowered) == {"decode_attention", "delta_rule_scan"}
     donated = re.findall(r"tf\.aliasing_output|jax\.buffer_donor", lowered.as_text())
     assert len(donated) == len(jax.tree.leaves(cache))
@@ -236,20 +246,87 @@ def test_mistakes_in_a_policy_are_named(model):
             generate(model, [TEXT[0][:20]], policy=make())
 
 
+def test_a_cache_that_the_caller_edits_is_read_anew(model):
+    tokens = np.array([TEXT[0][:32]])
+    expected = forward(model, tokens)[:, -1]
+    _, first = kvlab.prefill(model, tokens[:, :24], model.init_cache(1, 32))
+    moved = replace(model.init_cache(1, 32), layers=first.layers, next_position=first.next_position)
+    logits, full = kvlab.prefill(model, tokens[:, 24:], moved)
+    assert_close(logits, expected, 1e-5)
+    layers = tuple(replace(x, lengths=x.lengths - 8) for x in full.layers)
+    rewound = replace(full, layers=layers, next_position=full.next_position - 8)
+    assert_close(kvlab.prefill(model, tokens[:, 24:], rewound)[0], expected, 1e-5)
+    shifted = model.hidden_states(
+        tokens[:, :24], positions=np.arange(100, 124)[None], cache=model.init_cache(1, 32)
+    )
+    assert_close(kvlab.prefill(model, tokens[:, 24:], shifted.cache)[0], expected, 1e-4)
+
+
+def test_an_empty_cache_serves_any_model_of_its_shape(model):
+    other, tokens = random_model(model.config, seed=3), np.array([TEXT[0][:24]])
+    logits, _ = kvlab.prefill(other, tokens, model.init_cache(1, 32))
+    assert_close(logits, forward(other, tokens)[:, -1], 1e-5)
+
+
+def test_the_repetition_penalty_covers_a_loop_of_ones_own_or_is_refused(model):
+    _, cache = kvlab.prefill(model, np.array([TEXT[0][:24]]), model.init_cache(1, 32))
+    _, cache = kvlab.decode_step(model, jnp.array([9]), cache)
+    result = generate(model, [[7]], cache=cache, repetition_penalty=50)
+    assert result.prompt_tokens[0].tolist() == [*TEXT[0][:24], 9, 7]
+    assert result.outputs == generate(model, result.prompt_tokens, repetition_penalty=50).outputs
+    with pytest.raises(kvlab.KvlabError, match="repetition_penalty=1"):
+        generate(model, [[7]], cache=jax.tree.map(jnp.copy, cache), repetition_penalty=50)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AtRandom(Policy):
+    """Its state is one key for all rows, which it advances."""
+
+    needs = frozenset({"rating"})
+
+    def begin(self, model, batch):
+        return jax.random.key(0)
+
+    def rate(self, memory, hidden, tokens, in_prompt):
+        memory, key = jax.random.split(memory)
+        return jnp.broadcast_to(jax.random.uniform(key, tokens.shape[1:]), tokens.shape), memory
+
+    def score(self, slots):
+        return slots.rating
+
+
+def test_a_policy_whose_state_has_no_rows_decodes_in_batches_and_refuses_reuse(model):
+    prompts, policy = [x[:20] for x in TEXT], AtRandom(budget=8)
+    found = generate(model, prompts, policy=policy, batch_size=2, max_new_tokens=[2, 9, 9])
+    assert (
+        found.outputs[2] == generate(model, prompts[2:], policy=policy, max_new_tokens=9).outputs[0]
+    )
+    with pytest.raises(kvlab.KvlabError, match="cannot be copied or reused"):
+        generate(model, prompts, policy=policy, return_cache=True)
+
+
 def test_a_variant_whose_state_has_no_rows_decodes_in_batches_and_refuses_reuse():
+    told = []
+
     @register("counting")
     class Counting(Attention):
         def init_cache(self, batch, capacity):
             return jnp.zeros(()), jnp.zeros((batch, capacity))
 
         def __call__(self, x, context, cache=None):
+            told.append(context.cache_is_empty)
             return x, cache and (cache[0] + 1, cache[1])
 
     try:
         model = random_model(small_config(attention=["counting", "gqa"]))
         prompts = [[1, 2], [3], [4, 5, 6]]
         assert generate(model, prompts, batch_size=2).outputs == generate(model, prompts).outputs
-        with pytest.raises(kvlab.KvlabError, match="cannot be reused"):
+        with pytest.raises(kvlab.KvlabError, match="cannot be copied or reused"):
             generate(model, prompts, document=[1])
+        alone = random_model(small_config(attention="counting", num_layers=1, vocab_size=257))
+        _, cache = kvlab.prefill(alone, np.array([[1, 2]]), alone.init_cache(1, 9))
+        kvlab.prefill(alone, np.array([[1, 2]]), cache)
+        assert told[-2:] == [True, False]
+        assert kvlab.perplexity(alone, ["ten tokens"]).cache_bytes == alone.init_cache(1, 9).nbytes
     finally:
         del VARIANTS["counting"]

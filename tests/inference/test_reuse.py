@@ -16,8 +16,16 @@ from tests.support import forward, random_model, random_tokens, small_config
 
 # One layer of every variant. The named hybrids are made of these.
 VARIANTS = ["mha", "mqa", "gqa", "mla", "lrkv", "gdn", "kda", "tied"]
-POLICIES = ["streaming", "streaming-by-slot", "h2o", "snapkv", "rkv", "dynts"]
+LAYERS = {
+    "streaming": ("mha", "gdn"),
+    "streaming-by-slot": ("lrkv", "mqa"),
+    "h2o": ("gqa", "lrkv"),
+    "snapkv": ("kda", "mla"),
+    "rkv": ("gqa", "tied"),
+    "dynts": ("mla", "mha"),
+}
 TEXT = random_tokens(6, 30, vocab_size=256).tolist()
+BUDGET = 20
 GREEDY = {"ignore_eos": True, "max_new_tokens": 6}
 
 
@@ -33,22 +41,27 @@ def policy_of(name, model, budget):
     if name == "dynts":  # which must hold the whole prompt
         predictor = Predictor(40, model.fingerprint(), "##", nnx.Rngs(0))
         extra = {"predictor": predictor, "beyond_prompt": True}
+        budget = 8
     return make_policy(name.removesuffix("-by-slot"), budget=budget, **extra)
 
 
 def grouped(values):
     """Keeps the tests that share compiled programs in one process."""
-    return [pytest.param(x, marks=pytest.mark.xdist_group(f"reuse-{x}")) for x in values]
+    marks = {x: [pytest.mark.xdist_group(f"reuse-{x}")] for x in values}
+    quick = ("full", "h2o")
+    return [
+        pytest.param(x, marks=marks[x] + [pytest.mark.policies] * (x not in quick)) for x in values
+    ]
 
 
 def case(name, budget):
     if name == "full":
         return model_of(*VARIANTS), None
-    model = model_of("gqa", "kda", "mla")
+    model = model_of(*LAYERS[name])
     return model, policy_of(name, model, budget)
 
 
-every_case = pytest.mark.parametrize("name", grouped(["full", *POLICIES]))
+every_case = pytest.mark.parametrize("name", grouped(["full", *LAYERS]))
 
 
 def tokens_of(model, prompts, **options):
@@ -82,29 +95,29 @@ def in_a_loop(model, policy, *pieces):
 
 @every_case
 def test_while_nothing_is_evicted_a_turn_and_a_document_equal_one_prompt(name):
-    model, policy = case(name, 32)
-    first = kvlab.generate(model, [TEXT[0][:7]], policy=policy, return_cache=True, **GREEDY)
-    whole = TEXT[0][:7] + first.outputs[0].tokens + TEXT[1][:5]
+    model, policy = case(name, BUDGET)
+    first = kvlab.generate(model, [TEXT[0][:3]], policy=policy, return_cache=True, **GREEDY)
+    whole = TEXT[0][:3] + first.outputs[0].tokens + TEXT[1][:5]
     expected = [without_a_cache(model, whole)]
     assert tokens_of(model, [TEXT[1][:5]], cache=first.cache) == expected
-    assert tokens_of(model, [whole[11:]], document=whole[:11], policy=policy) == expected
+    assert tokens_of(model, [whole[9:]], document=whole[:9], policy=policy) == expected
 
 
 @every_case
 def test_past_the_budget_generate_equals_a_loop_of_ones_own(name):
-    model, policy = case(name, 32)
+    model, policy = case(name, BUDGET)
     first = kvlab.generate(model, [TEXT[0]], policy=policy, return_cache=True, **GREEDY)
     assert first.outputs[0].tokens == in_a_loop(model, policy, TEXT[0], 6)
     second = kvlab.generate(model, [TEXT[1][:9]], cache=first.cache, **GREEDY)
     assert second.outputs[0].tokens == in_a_loop(model, policy, TEXT[0], 6, TEXT[1][:9], 6)
-    assert second.peak_cache_tokens == (50 if name in ("full", "dynts") else 32)
+    assert second.peak_cache_tokens == (50 if name in ("full", "dynts") else BUDGET)
     asked = tokens_of(model, [TEXT[1][:9]], document=TEXT[0], policy=policy)
     assert asked == [in_a_loop(model, policy, TEXT[0], TEXT[1][:9], 6)]
 
 
 @every_case
 def test_refilled_rows_equal_each_prompt_alone(name):
-    model, policy = case(name, 32)
+    model, policy = case(name, BUDGET)
     prompts, limits = (
         [x[:n] for x, n in zip(TEXT, (30, 3, 28, 9, 1, 29), strict=True)],
         [9, 2, 30, 1, 5, 7],

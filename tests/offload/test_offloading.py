@@ -1,5 +1,6 @@
 import functools
 import gc
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -89,7 +90,7 @@ def test_the_device_never_holds_more_than_the_slots_from_loading_on(tmp_path, mo
         odd.fingerprint(),
     )
     stacks, counts = experts_on_the_device({(7, 11, 40)}), []
-    store, load = kvlab.model.moe.offloading.Store, slots.Slots.load
+    store, load = kvlab.model.moe.offloading.Store, slots.DeviceSlots.load
 
     def watched_store(arrays):
         assert experts_on_the_device({(7, 11, 40)}) == stacks
@@ -100,7 +101,7 @@ def test_the_device_never_holds_more_than_the_slots_from_loading_on(tmp_path, mo
         counts.append(experts_on_the_device({(11, 40)}))
 
     monkeypatch.setattr(kvlab.model.moe.offloading, "Store", watched_store)
-    monkeypatch.setattr(slots.Slots, "load", watched_load)
+    monkeypatch.setattr(slots.DeviceSlots, "load", watched_load)
     offloaded = kvlab.load(tmp_path, experts_on_host=True)
     assert (experts_on_the_device({(11, 40)}), offloaded.fingerprint()) == (0, fingerprint)
     assert (
@@ -113,13 +114,13 @@ def test_the_device_never_holds_more_than_the_slots_from_loading_on(tmp_path, mo
             misuse(offloaded)
 
 
-def test_nothing_compiles_while_decoding_is_timed():
+def test_nothing_compiles_while_decoding_is_timed(monkeypatch):
     options = {"expert_slots": 2, "max_new_tokens": 9, "ignore_eos": True}
     with compiles() as compiled:
         seen = []
-        kvlab.generate(
-            model(), PROMPTS[:5], **options, on_text=lambda *_: seen.append(len(compiled))
-        )
+        clock = SimpleNamespace(perf_counter=lambda: seen.append(len(compiled)) or len(seen))
+        monkeypatch.setattr("kvlab.inference.engine.time", clock)
+        kvlab.generate(model(), PROMPTS[:5], **options)
     assert not {"jit(_expert)", "jit(attend_and_route)"} & set(compiled[seen[0] :])
 
 

@@ -116,9 +116,11 @@ def test_an_evaluation_resumes_with_the_same_answers_at_any_batch_size(monkeypat
     whole = answers("out", batch_size=4)
     log = next(Path("out").glob("*/full.jsonl"))
     log.write_text(log.read_text()[:-20])
-    batches, generate = [], answering.generate
+    batches, generate = [], answering._generate
     monkeypatch.setattr(
-        answering, "generate", lambda m, x, **k: batches.append(len(x)) or generate(m, x, **k)
+        answering,
+        "_generate",
+        lambda m, x, *a, **k: batches.append(len(x)) or generate(m, x, *a, **k),
     )
     assert (answers("out", batch_size=4), batches) == (whole, [1])
     before = files_in(Path("out"))
@@ -154,7 +156,8 @@ def test_an_end_of_thinking_that_is_a_special_token_is_graded_as_one(tmp_path, m
     model.tokenizer, tokens = load_tokenizer(tmp_path), [WORDS.index("7"), 1, WORDS.index("4"), 0]
     output = Output(model.tokenizer.decode(tokens[:-1]), tokens, "stop")
     assert output.text == "7 4"
-    monkeypatch.setattr(answering, "generate", lambda *_, **__: Generation([output], 1, 1, 1, 1))
+    finished = Finished(Request(0, None, 4, 0, None), output, CacheUsage(), None)
+    monkeypatch.setattr(answering, "_generate", lambda *_, **__: [([finished], None)])
     write_lines(tmp_path / "problems.jsonl", [{"problem": "2", "answer": 4}])
     assert kvlab.reasoning(model, tmp_path / "problems.jsonl", out=tmp_path / "out").accuracy == 1
 
@@ -182,7 +185,7 @@ def test_stored_answers_are_graded_again_on_resuming(monkeypatch):
     stale = [("0.00001", False), ("1.5", False), ("0.0000001", True)]
     rows = zip(map(json.loads, log.read_text().splitlines()), stale, strict=True)
     write_lines(log, [row | {"response": rf"\boxed{{{x}}}", "correct": y} for row, (x, y) in rows])
-    monkeypatch.setattr(answering, "generate", None)
+    monkeypatch.setattr(answering, "Engine", None)
     assert kvlab.reasoning("model", "small.jsonl", **options).accuracy == pytest.approx(2 / 3)
     assert [json.loads(x)["correct"] for x in log.read_text().splitlines()] == [True, True, False]
 
