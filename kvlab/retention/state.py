@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +69,7 @@ def _rating_keeps(
         old, structure = jax.tree.flatten(value)
         for in_prompt in (True, False):
             _, new = policy.rate(value, hidden, jnp.zeros((batch, 1), jnp.int32), in_prompt)
-            leaves, after = jax.tree.flatten(new)
+            leaves, after = jax.tree.leaves(new), cast(object, jax.tree.structure(new))
             unchanged.append(after == structure and all(leaves[i] is old[i] for i in shared))
 
     jax.eval_shape(trace, value)

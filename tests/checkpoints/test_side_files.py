@@ -12,6 +12,7 @@ import kvlab
 from kvlab.offload.predictor import predictor_for, save_route_predictor
 from kvlab.offload.traces import read_trace, write_trace
 from kvlab.retention.policies.predictor import check_predictor, load_predictor, save_predictor
+from kvlab.train.tasks.dynts import labels
 from tests.checkpoints.test_stored_formats import FORMAT_1
 from tests.support import assert_same_arrays
 
