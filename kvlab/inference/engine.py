@@ -132,7 +132,7 @@ class Engine:
         seen = None
         if self.sampler.repetition_penalty is not None:
             seen = np.array([np.isin(range(logits.shape[1]), self.history(x)) for x in requests])
-        streams = np.array([x.stream for x in requests], np.uint32)
+        streams = np.array([x.stream for x in requests]).astype(np.uint32)
         key = jax.random.key(self.seed)
         sequences = loop.first_tokens(logits, cache, key, streams, seen, self.sampler)
         first = fetch(sequences.token)[:, None], fetch(sequences.log_probability)[:, None]
