@@ -93,7 +93,8 @@ def alone(model, document):
 
 
 def test_every_variant_has_a_case():
-    assert VARIANTS.keys() - CASES.keys() == {"no-attention"}
+    built_in = {name for name, x in VARIANTS.items() if x.__module__.startswith("kvlab.")}
+    assert {"mha", "kda"} <= built_in <= CASES.keys()
 
 
 def test_a_token_changes_later_logits_and_no_earlier_ones(model):
