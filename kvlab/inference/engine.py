@@ -108,8 +108,8 @@ class Engine:
         self._sequences = loop.put_sequence(self._sequences, row, sequence)
 
     def _slots_for(self, request: Request) -> int:
-        length = self._before.fed[request.start_row] + len(request.prompt)
-        return decoding_capacity(self.start.policy, length, request.max_new_tokens)
+        prefix, policy = self._before.fed[request.start_row], self.start.policy
+        return decoding_capacity(policy, len(request.prompt), request.max_new_tokens, prefix)
 
     def _capacity_for(self, slots: int) -> int:
         """Also fits the other requests that need up to twice as much, since growing compiles."""

@@ -64,6 +64,8 @@ def read_prompts(
     size, reading = min(chunk or longest, longest), (held and bucket(held)) + longest
     budget = policy.limits(bucket(int(fed.max())))[0] if policy else reading
     reading = max(min(reading, budget + size), policy.sinks if policy else 0)
+    if held:  # a long prefix is then copied only once
+        reading = max(reading, capacity)
     require_cache_memory(model, start, len(prompts), max(reading, capacity))
     if has_movable_rows(model, start):
         cache = take_rows(start, chosen, reading)
@@ -88,9 +90,12 @@ def read_prompts(
     )
 
 
-def decoding_capacity(policy: Policy | None, prompt_length: int, new_tokens: int) -> int:
+def decoding_capacity(
+    policy: Policy | None, prompt_length: int, new_tokens: int, prefix_length: int = 0
+) -> int:
     """Returns the slots that a sequence needs, rounded up so that few shapes compile."""
-    length = bucket(int(prompt_length))
+    apart = bucket(int(prefix_length)) + bucket(int(prompt_length))  # tighter after a document
+    length = min(bucket(int(prefix_length + prompt_length)), apart)
     slots = length + round_up(int(new_tokens), 32)
     return min(slots, max(int(policy.limits(length)[0]), policy.sinks)) if policy else slots
 
