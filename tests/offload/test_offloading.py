@@ -114,6 +114,16 @@ def test_the_device_never_holds_more_than_the_slots_from_loading_on(tmp_path, mo
             misuse(offloaded)
 
 
+def test_a_document_and_a_turn_give_the_resident_tokens():
+    def outputs(**options):
+        options |= {"max_new_tokens": 3, "ignore_eos": True}
+        first = kvlab.generate(model(), ["a", "bc"], document="Text.", return_cache=True, **options)
+        second = kvlab.generate(model(), ["d", "e"], cache=first.cache, **options)
+        return first.outputs, second.outputs
+
+    assert outputs(expert_slots=2) == outputs()
+
+
 def test_nothing_compiles_while_decoding_is_timed(monkeypatch):
     options = {"expert_slots": 2, "max_new_tokens": 9, "ignore_eos": True}
     with compiles() as compiled:

@@ -188,6 +188,17 @@ def test_a_decode_step_moves_no_cache_between_devices(mesh):
     assert not [line for line in moves if ",1000]" in line]
 
 
+def test_a_document_refilled_rows_and_a_turn_on_a_mesh_equal_one_device():
+    def outputs(model):
+        options = {"max_new_tokens": [2, 6, 3], "batch_size": 2, "policy": kvlab.H2O(budget=8)}
+        prompts, document = [[1], [2, 3], [4]], list(range(20))
+        first = kvlab.generate(model, prompts, document=document, return_cache=True, **options)
+        return first.outputs, kvlab.generate(model, prompts, cache=first.cache, **options).outputs
+
+    model = random_model(small_config(attention="gqa", num_layers=1))
+    assert outputs(loaded(model, "data=4,tensor=2")) == outputs(model)
+
+
 def test_weights_are_created_and_loaded_already_sharded(tmp_path):
     config = small_config(num_layers=1, num_heads=4)
     built = kvlab.build(config, seed=5, mesh="fsdp=4,tensor=2")
