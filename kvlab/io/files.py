@@ -8,7 +8,11 @@ import json
 import logging
 import os
 import re
+import shutil
+import signal
+import sys
 import tempfile
+import threading
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -266,14 +270,81 @@ def check_vacant(path: Path, ignoring: Collection[str] = ()) -> None:
 
 
 @contextlib.contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """Yields a hidden folder, whose files move into the vacant `path` once all are written."""
-    with writing(path):
-        path.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path, prefix=".partial-") as partial:
-            yield Path(partial)
-            for file in Path(partial).iterdir():
-                file.rename(path / file.name)
+def new_folder(path: Path, last: str | None = None) -> Iterator[Path]:
+    """Yields a hidden local folder, whose files move into the vacant `path` once all are written.
+
+    Of two runs with one `path`, at most one succeeds. The file named `last`, by which readers
+    recognise the folder, arrives after the others.
+    """
+    home = cache_folder() / "uploads" / digest(str(path), 32) if is_remote(path) else path
+    check_vacant(path)
+    with writing(home), _staging(home, path) as partial:
+        check_vacant(path)  # another run may have ended since
+        yield partial
+        written = sorted(partial.iterdir(), key=lambda file: file.name == last)
+        if is_remote(path):
+            _upload_alone(written, path)
+            return
+        for file in written:
+            with file.open("r+b") as opened:
+                os.fsync(opened.fileno())
+        for file in written:
+            file.rename(path / file.name)
+
+
+@contextlib.contextmanager
+def _staging(home: Path, destination: Path) -> Iterator[Path]:
+    """Locks `home`, deletes what killed runs left there, and yields a temporary folder in it."""
+    import filelock
+
+    home.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_exiting_on_sigterm())
+        try:
+            stack.enter_context(filelock.FileLock(lock := home / ".lock", timeout=0))
+        except filelock.Timeout:
+            raise _in_use(destination) from None
+        stack.callback(_remove_lock_file, lock)
+        for leftover in home.glob(".partial-*"):
+            shutil.rmtree(leftover)
+        yield Path(stack.enter_context(tempfile.TemporaryDirectory(dir=home, prefix=".partial-")))
+
+
+def _remove_lock_file(lock: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows cannot while it is held, and does so on release
+        lock.unlink()
+
+
+@contextlib.contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """Turns SIGTERM into SystemExit, so that clean-up runs. A program's own handler stays."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if replaced := is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        if replaced:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _upload_alone(written: list[Path], folder: Path) -> None:
+    """A bucket has no locks. Each run writes a claim, and goes on only if it then sees no other."""
+    write_bytes(claim := folder / f".claim-{uuid.uuid4().hex}", b"")
+    with writing(folder), contextlib.ExitStack() as undo:
+        undo.callback(claim.unlink)
+        if rivals := [x for x in entries(folder) if x.name.startswith(".claim-") and x != claim]:
+            raise _in_use(folder, f" If that run was killed, delete {rivals[0]}.")
+        check_vacant(folder)
+        for file in written:
+            upload(file, folder / file.name)
+            undo.callback((folder / file.name).unlink)
+        undo.pop_all()
+        claim.unlink()
+
+
+def _in_use(path: Path, note: str = "") -> KvlabError:
+    return KvlabError(f"Another run is writing to {path}. Stop it, or choose another folder.{note}")
 
 
 def check_same_run(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:

@@ -45,7 +45,7 @@ def write_model(model: Decoder, out: Path) -> str:
             "apply_chat_template.",
             json.dumps(arguments),
         )
-    with new_folder(out) as folder:
+    with new_folder(out, last="config.json") as folder:
         for name, content in files.items():
             write_text(folder / name, json.dumps(content, indent=2) + "\n")
         with progress_bar("Writing", len(links), bytes_of(arrays) > SLOW_BYTES) as show:
