@@ -126,22 +126,25 @@ class Prompts:
         str | None,
         Option(help="A text file with one prompt per line, or JSONL with a `prompt` field."),
     ] = None
+    encoding: options.Encoding = "utf-8"
 
     def read(self) -> list[str]:
         texts = list(self.prompt or ())
         path = None if self.prompts is None else local_path(self.prompts, "--prompts")
         if path:
-            texts += _read_prompts(path)
+            texts += _read_prompts(path, self.encoding)
         if not texts:
             raise KvlabError("There is no prompt. Give --prompt TEXT, or --prompts FILE with some.")
         return texts
 
 
-def _read_prompts(path: Path) -> list[str]:
+def _read_prompts(path: Path, encoding: str) -> list[str]:
     if holds_records(path):
-        texts = list(read_field(path, "prompt", "Put each prompt under that name."))
+        texts = list(
+            read_field(path, "prompt", "Put each prompt under that name.", encoding=encoding)
+        )
     else:
-        texts = [line.removesuffix("\n") for line in read_lines(path) if line.strip()]
+        texts = [line.removesuffix("\n") for line in read_lines(path, encoding) if line.strip()]
     # An empty prompt or a trailing space is hard to see in an editor, but changes the output.
     if odd := [n for n, text in enumerate(texts, start=1) if not text or text[-1] in " \t"]:
         logging.getLogger("kvlab").warning(

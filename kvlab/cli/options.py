@@ -12,6 +12,7 @@ from kvlab.configs.limits import check_limit, has_limit, shown
 from kvlab.configs.plugins import import_plugins
 from kvlab.errors import KvlabError
 from kvlab.io.records import parse_json
+from kvlab.io.text_files import check_encoding
 
 _LITERALS = {"true": True, "false": False, "null": None, "none": None}
 _JSON = re.compile(r'["\[{].*|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?', re.DOTALL)
@@ -136,6 +137,8 @@ Dtype = Annotated[
         help="float32 or bfloat16. Default: bfloat16 on a device with bf16 units, else float32."
     ),
 ]
+ENCODING_HELP = "The encoding of text files without a byte-order mark, such as cp1252."
+Encoding = Annotated[str, Option(callback=check_encoding, help=ENCODING_HELP)]
 Model = Annotated[
     str, Option(help="A Hugging Face Hub name or checkpoint folder, or a kvlab run folder.")
 ]

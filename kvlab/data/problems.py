@@ -120,7 +120,7 @@ def _responses(path: str | Path) -> list[str]:
 
 def _rows(data: str | Path, seed: int) -> Iterator[tuple[str, Row]]:
     path = files.local_path(data, "--data")
-    rows, semicolons = read_rows(path, HEADER_FIELDS), has_semicolons(path, HEADER_FIELDS)
+    rows, semicolons = read_rows(path, HEADER_FIELDS), has_semicolons(path, HEADER_FIELDS, "utf-8")
     for index, (place, fields) in enumerate(rows):
         try:
             row = read_row(fields, random.Random(f"{seed} {index}"))

@@ -1,9 +1,12 @@
-"""Reads a user's file as text, in blocks or in lines."""
+"""Reads a file as text, in blocks or in lines.
+
+A byte-order mark decides the encoding, and otherwise the `encoding` that the user chose. That is
+None for files that offer no choice and are UTF-8, such as configs and a checkpoint's JSON.
+"""
 
 import codecs
 import gzip
 import io
-import logging
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -23,36 +26,45 @@ _MARKED_ENCODINGS = {
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
     "utf-8-sig": (codecs.BOM_UTF8,),
 }
-# Bytes that are not UTF-8 arrive as the surrogates U+DC80 to U+DCFF.
+# Bytes that cannot be decoded arrive as surrogates, so that an error can name their line.
 _NOT_UNICODE = re.compile("[\ud800-\udfff]")
-# Real UTF-8, a byte that Windows-1252 lacks, or four accented letters in a row (another script).
-_NOT_WINDOWS_1252 = re.compile(
-    "[^\0-\x7f\udc80-\udcff]|[\udc81\udc8d\udc8f\udc90\udc9d]|[\udcc0-\udcff]{4}"
-)
 
 
-def read_text(path: Path, limit: int = LONGEST_TEXT) -> str:
+def check_encoding(name: str) -> str:
+    """Returns Python's own name for a text encoding, such as cp1252 for Windows-1252."""
+    try:
+        "a".encode(name)  # refuses codecs that are not for text, such as zip
+        return codecs.lookup(name).name
+    except (LookupError, TypeError, ValueError):
+        raise KvlabError(
+            f"Unknown encoding {name!r:.60}. Give a name such as utf-8, cp1252 or shift_jis."
+        ) from None
+
+
+def read_text(path: Path, limit: int = LONGEST_TEXT, encoding: str | None = None) -> str:
     """Returns a whole file, which may have up to `limit` characters."""
     blocks, size = [], 0
-    for block in read_blocks(path):
+    for block in read_blocks(path, encoding):
         if (size := size + len(block)) > limit:
             raise KvlabError(f"{path} is past the limit of {limit:,} characters. Check the file.")
         blocks.append(block)
     return "".join(blocks)
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     """Yields the lines with their ends. Only \\n and \\r end a line."""
-    lines = read_pieces(path, lambda file: iter(lambda: file.readline(LONGEST_LINE + 2), ""))
+    lines = read_pieces(
+        path, lambda file: iter(lambda: file.readline(LONGEST_LINE + 2), ""), encoding
+    )
     for number, line in enumerate(lines, start=1):
         if len(line) - line.endswith("\n") > LONGEST_LINE:
             raise too_long(path, number)
         yield line
 
 
-def read_blocks(path: Path) -> Iterator[str]:
+def read_blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
     """Yields the text in pieces of bounded size. Lines end in \\n."""
-    return read_pieces(path, lambda file: iter(lambda: file.read(_BLOCK_CHARACTERS), ""))
+    return read_pieces(path, lambda file: iter(lambda: file.read(_BLOCK_CHARACTERS), ""), encoding)
 
 
 def too_long(path: Path, line: int, remedy: str = "Split it.") -> KvlabError:
@@ -68,15 +80,18 @@ def is_unicode(text: str) -> bool:
     return text.isascii() or not _NOT_UNICODE.search(text)
 
 
-def read_pieces(path: Path, split: Callable[[io.TextIOWrapper], Iterator[str]]) -> Iterator[str]:
+def read_pieces(
+    path: Path, split: Callable[[io.TextIOWrapper], Iterator[str]], encoding: str | None = None
+) -> Iterator[str]:
     """Opens a text file, gzipped or not, and yields the pieces that `split` reads from it."""
     try:
         with _open_bytes(path) as stored:
             file = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == _GZIP else stored
             start = file.peek(4)
             marked = next((x for x, y in _MARKED_ENCODINGS.items() if start.startswith(y)), None)
-            with io.TextIOWrapper(file, marked or "utf-8", errors="surrogateescape") as text:
-                yield from _checked(split(text), path, marked)
+            name = marked or check_encoding(encoding or "utf-8")
+            with io.TextIOWrapper(file, name, errors="surrogateescape") as text:
+                yield from _checked(split(text), path, name, bool(encoding and not marked))
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise KvlabError(f"Cannot read {path}: {cause}. Check the path and the file.") from error
@@ -89,29 +104,16 @@ def _open_bytes(path: Path) -> Any:
     return io.BufferedReader(io.BytesIO(path.read_bytes()))
 
 
-def _checked(pieces: Iterator[str], path: Path, encoding: str | None) -> Iterator[str]:
-    """Yields the pieces, and refuses a file that is not text in a single encoding.
-
-    Without a byte-order mark, the first piece that is not ASCII chooses between UTF-8 and
-    Windows-1252. Looking for that piece beforehand would read a large ASCII corpus twice.
-    """
-    line, refusal = 1, None
+def _checked(pieces: Iterator[str], path: Path, encoding: str, has_choice: bool) -> Iterator[str]:
+    """Yields the pieces, and refuses the first that is not text in `encoding`."""
+    line, name, remedy = 1, encoding.removesuffix("-sig").upper(), "Save it as UTF-8"
+    if has_choice:
+        remedy += ", or name its encoding, such as --encoding cp1252 for a Western file from Excel"
     for piece in pieces:
-        if not piece.isascii():
-            if refusal is None and (byte := _NOT_UNICODE.search(piece)):
-                place = line + piece.count("\n", 0, byte.start())
-                name = (encoding or "utf-8").removesuffix("-sig").upper()
-                refusal = f"{path}, line {place}: not {name} text. Save it as UTF-8, or omit it."
-            if encoding is None:
-                encoding = "utf-8" if _NOT_WINDOWS_1252.search(piece) else "cp1252"
-                if encoding == "cp1252":
-                    message = "%s is not UTF-8, and is read as Windows-1252."
-                    logging.getLogger("kvlab").warning(message, path)
-            if refusal:
-                if encoding != "cp1252" or _NOT_WINDOWS_1252.search(piece):
-                    raise KvlabError(refusal)
-                piece = piece.encode("utf-8", "surrogateescape").decode(encoding)
+        if not piece.isascii() and (byte := _NOT_UNICODE.search(piece)):
+            line += piece.count("\n", 0, byte.start())
+            raise KvlabError(f"{path}, line {line}: not {name} text. {remedy}.")
         if "\0" in piece:
-            raise KvlabError(f"{path} holds NUL bytes. Save it as UTF-8 text, or leave it out.")
+            raise KvlabError(f"{path} holds NUL bytes, so it is not {name} text. {remedy}.")
         line += piece.count("\n")
         yield piece

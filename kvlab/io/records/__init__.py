@@ -27,7 +27,9 @@ def is_delimited(path: Path) -> bool:
     return _kind(path) in _DELIMITERS
 
 
-def read_field(path: Path, field: str, remedy: str, as_format_1: bool = False) -> Iterator[str]:
+def read_field(
+    path: Path, field: str, remedy: str, as_format_1: bool = False, encoding: str = "utf-8"
+) -> Iterator[str]:
     """Yields one text field of every record.
 
     Args:
@@ -35,7 +37,7 @@ def read_field(path: Path, field: str, remedy: str, as_format_1: bool = False) -
         as_format_1: Reads a CSV or TSV file as version 1 of the token files did.
     """
     name = field_name(field)
-    for place, row in _rows(path, [name], as_format_1):
+    for place, row in _rows(path, [name], encoding, as_format_1):
         if not (spellings := [key for key in row if field_name(key) == name]):
             raise KvlabError(
                 f"{path}, {place}: no field {field!r} among {list(row)!s:.400}. {remedy}"
@@ -49,30 +51,34 @@ def read_field(path: Path, field: str, remedy: str, as_format_1: bool = False) -
         yield text
 
 
-def read_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_rows(
+    path: Path, wanted: Collection[str], encoding: str = "utf-8"
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields each record as (its location for error messages, its values by snake-case name).
 
     `wanted` lists the expected field names, by which a table's header line is found. Duplicate
     fields are not refused here: the caller checks those that it uses with `is_repeated`.
     """
-    for place, row in _rows(path, wanted):
+    for place, row in _rows(path, wanted, encoding):
         yield place, as_record((field_name(key), value) for key, value in row.items())
 
 
-def has_semicolons(path: Path, wanted: Collection[str]) -> bool:
+def has_semicolons(path: Path, wanted: Collection[str], encoding: str) -> bool:
     """Returns whether semicolons delimit a table, as they do in locales with a decimal comma."""
-    return is_delimited(path) and delimiter_of(path, wanted) == ";"
+    return is_delimited(path) and delimiter_of(path, wanted, encoding) == ";"
 
 
 def _kind(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _rows(path: Path, wanted: Collection[str], as_format_1: bool = False) -> Rows:
+def _rows(path: Path, wanted: Collection[str], encoding: str, as_format_1: bool = False) -> Rows:
     if is_delimited(path):
-        rows = csv_rows(path, wanted, _DELIMITERS[_kind(path)], as_format_1)
+        rows = csv_rows(path, wanted, _DELIMITERS[_kind(path)], encoding, as_format_1)
+    elif _kind(path) == ".parquet":
+        rows = _parquet_rows(path)
     else:
-        rows = _parquet_rows(path) if _kind(path) == ".parquet" else json_rows(path, wanted)
+        rows = json_rows(path, wanted, encoding)
     for place, row in rows:
         if not isinstance(row, dict):
             example = f'{{"{next(iter(wanted))}": "..."}}'

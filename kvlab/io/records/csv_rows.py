@@ -17,7 +17,9 @@ _MOST_LINES = 250_000  # in one record
 _LONGEST_HEADER = 1 << 16  # characters of a line in which to look for the header's names
 
 
-def csv_rows(path: Path, wanted: Collection[str], usual: str, as_format_1: bool = False) -> Rows:
+def csv_rows(
+    path: Path, wanted: Collection[str], usual: str, encoding: str, as_format_1: bool = False
+) -> Rows:
     """Yields each row as a dict by the header's names.
 
     Args:
@@ -25,7 +27,7 @@ def csv_rows(path: Path, wanted: Collection[str], usual: str, as_format_1: bool 
         usual: The delimiter, unless another splits the header better.
         as_format_1: Reads as the first token files did: padding stays, and quotes always join.
     """
-    lines = read_lines(path)
+    lines = read_lines(path, encoding)
     top = list(itertools.islice(lines, _LONGEST_TITLE + 1))
     skipped, delimiter = _find_header(top, wanted, usual)
     unpad = str if as_format_1 else _padding_remover("".join(top[skipped:][:1]), delimiter)
@@ -64,9 +66,10 @@ def csv_rows(path: Path, wanted: Collection[str], usual: str, as_format_1: bool 
         warn(f"{path}: quotation marks also join the lines that start at {starts}.")
 
 
-def delimiter_of(path: Path, wanted: Collection[str]) -> str:
+def delimiter_of(path: Path, wanted: Collection[str], encoding: str) -> str:
     """Returns the delimiter of a table's header."""
-    return _find_header(itertools.islice(read_lines(path), _LONGEST_TITLE + 1), wanted, ",")[1]
+    top = itertools.islice(read_lines(path, encoding), _LONGEST_TITLE + 1)
+    return _find_header(top, wanted, ",")[1]
 
 
 def _are_tab_separated_rows(lines: list[str], delimiter: str, columns: int) -> bool:

@@ -28,9 +28,9 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
         raise KvlabError(f"{path}, line {line}: {_problem(error)}. Correct it.") from None
 
 
-def json_rows(path: Path, wanted: Collection[str]) -> Rows:
+def json_rows(path: Path, wanted: Collection[str], encoding: str) -> Rows:
     """Yields each record. A file such as {"data": [...]} gives the records of its one list."""
-    rows = _values(_Stream(path))
+    rows = _values(_Stream(path, encoding))
     first = list(itertools.islice(rows, 1))
     if first and (inner := _wrapped_records(first[0][1], wanted)):
         if second := list(itertools.islice(rows, 1)):
@@ -68,8 +68,8 @@ def _wrapped_records(value: Any, wanted: Collection[str]) -> list[Any] | None:
 class _Stream:
     """A cursor in a file's text that buffers little more than the JSON value being parsed."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._blocks = path, read_blocks(path)
+    def __init__(self, path: Path, encoding: str) -> None:
+        self._path, self._blocks = path, read_blocks(path, encoding)
         self._text, self._at, self.line = "", 0, 1
         self._decoder = json.JSONDecoder(object_pairs_hook=as_record)
 
