@@ -1,4 +1,4 @@
-"""Grades a response against a problem's gold answer. Only the text after </think> counts."""
+"""Grades a response against a problem's gold answer. Its thinking never counts."""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from kvlab.data import notation
 from kvlab.data.choice_grading import chosen_letter, plain_text
 from kvlab.data.math_grading import same_math
 from kvlab.data.problems import Problem
+from kvlab.data.thinking import final_answer
 from kvlab.report.progress import progress_bar
 
 START_OF_THINKING, END_OF_THINKING = "<think>", "</think>"
@@ -18,11 +19,10 @@ _CLAUSE_END = r"[.!](?!\d)|\n| because | since "
 def is_correct(problem: Problem, response: str, already_thinking: bool = False) -> bool:
     """Returns whether a response gives the gold answer.
 
-    `already_thinking` says that the chat template ended the prompt with <think>.
+    `already_thinking` says that the prompt opened the thinking, as with a last <think>.
     """
     assert problem.gold is not None
-    _, ended, answer = response.rpartition(END_OF_THINKING)
-    if START_OF_THINKING in answer or (already_thinking and not ended):
+    if not (answer := final_answer(response, already_thinking)):
         return False  # the model ran out of tokens before it answered
     if problem.options:
         letter = chosen_letter(answer, _boxes(answer), problem.options, problem.option_texts)
