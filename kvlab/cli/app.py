@@ -1,6 +1,8 @@
 """The entry point of the `kvlab` command, which registers the subcommands and reports errors."""
 
+import contextlib
 import io
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -28,6 +30,7 @@ from kvlab.cli.train_dynts import train_dynts
 from kvlab.cli.train_policy import train_policy
 from kvlab.errors import KvlabError
 from kvlab.io.files import cache_folder
+from kvlab.terminal import PrintableStream, escape_record, printable
 
 
 def _group(summary: str, *commands: Callable[..., None]) -> typer.Typer:
@@ -76,10 +79,13 @@ def main(arguments: list[str] | None = None) -> None:
     _enable_compilation_cache()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what a terminal cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
+    if logging.lastResort:  # which prints the warnings of other libraries too
+        logging.lastResort.addFilter(escape_record)
     try:
-        app(arguments, prog_name="kvlab")
+        with contextlib.redirect_stdout(PrintableStream(sys.stdout)):
+            app(arguments, prog_name="kvlab")
     except KvlabError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(2)
 
 

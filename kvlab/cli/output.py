@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
+from kvlab.terminal import printable
+
 
 def print_json(result: Any) -> None:
     print(json.dumps(result, default=_to_json, allow_nan=False))
@@ -35,7 +37,7 @@ def print_cache(result: Any, file: TextIO | None = None) -> None:
     budget = "no budget" if result.budget is None else f"budget {result.budget:,}"
     dtype = getattr(result, "cache_dtype", None)
     stored = f", {dtype} cache" if dtype else ""
-    print(f"Policy {policy}, {budget}{stored}: {byte_counts(result)}", file=file)
+    print(f"Policy {printable(policy)}, {budget}{stored}: {byte_counts(result)}", file=file)
 
 
 def print_traffic(experts: Any) -> None:

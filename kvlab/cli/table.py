@@ -10,6 +10,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
+from kvlab.terminal import printable
+
 _LONGEST_LABEL = 16  # a first column up to this wide stays in the table
 _RULE_UNDER_HEADER = Box("    \n    \n -- \n" + "    \n" * 5, ascii=True)
 _GAP = 2  # between columns: one space of padding and one of the box
@@ -23,6 +25,7 @@ def table_lines(headings: Row, rows: Sequence[Row], width: int) -> Iterator[str]
     To fit, headings and sentences wrap between words. If that is not enough, each long name in the
     first column becomes the title of its own table. A table that still does not fit is wider.
     """
+    headings, *rows = ([*map(printable, row)] for row in (headings, *rows))
     lines = _render(headings, rows, width)
     has_long_name = len(headings) > 1 and any(cell_len(row[0]) > _LONGEST_LABEL for row in rows)
     if not has_long_name or max(map(cell_len, lines)) <= width:

@@ -17,6 +17,7 @@ from kvlab.model.size import model_size
 from kvlab.report import plots
 from kvlab.report.exports import write_exports
 from kvlab.report.provenance import Provenance
+from kvlab.report.sharing import shareable
 from kvlab.train.tasks.language_model import Run
 
 
@@ -47,7 +48,7 @@ def write_report(comparison: Comparison, runs: Mapping[str, list[Run]], data: st
         dtype=model.dtype,
         data=data,
         unit=unit,
-        settings=yaml.safe_dump(settings, sort_keys=False),
+        settings=yaml.safe_dump(shareable(settings), sort_keys=False),
         provenance=provenance,
         **{name: plots.svg(figure) for name, figure in figures.items()},
     )

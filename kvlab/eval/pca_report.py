@@ -12,6 +12,7 @@ from kvlab.io import files
 from kvlab.report import plots
 from kvlab.report.exports import write_exports
 from kvlab.report.provenance import Provenance
+from kvlab.report.sharing import shareable
 
 _MARKERS = "os^Dv<>"
 
@@ -27,9 +28,18 @@ def write_report(
             (folder / stale).unlink(missing_ok=True)
     for name, figure in figures.items():
         plots.write_png(figure, folder / f"{name}.png")
-    layers = [(model.name, layer) for model in models for layer in model.layers]
+    named = zip(_labels(models), models, strict=True)
+    layers = [(label, layer) for label, model in named for layer in model.layers]
     table = [("Model", *HEADINGS), *((name, *layer.row()) for name, layer in layers)]
     write_exports(folder, provenance, [_record(*x) for x in layers], table, figures)
+
+
+def _labels(models: Sequence[ModelAnalysis]) -> list[str]:
+    """Returns the models' names without their folders, numbered where that makes them equal."""
+    names = [shareable(x.name) for x in models]
+    return [
+        f"{x} ({names[:n].count(x) + 1})" if names.count(x) > 1 else x for n, x in enumerate(names)
+    ]
 
 
 def _record(name: str, layer: LayerAnalysis) -> dict[str, Any]:
@@ -86,12 +96,12 @@ def spectra_figure(models: Sequence[ModelAnalysis]) -> Figure:
 def _styled(models: Sequence[ModelAnalysis]) -> Iterator[tuple[ModelAnalysis, dict[str, Any]]]:
     """Yields each model with its line style: one colour per variant, and one marker per model."""
     colours: list[Any] = []
-    for model in models:
+    for name, model in zip(_labels(models), models, strict=True):
         # A hybrid's softmax layers are another variant's, and a conversion to MQA is a GQA.
         colour = plots.colour(model.name if model.name in (*HYBRIDS, "mqa") else model.attention)
         marker = _MARKERS[colours.count(colour) % len(_MARKERS)]
         colours.append(colour)
-        label = plots.plain(model.name if len(model.name) <= 32 else "…" + model.name[-31:])
+        label = plots.plain(name if len(name) <= 32 else "…" + name[-31:])
         yield (
             model,
             {

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from kvlab.io.files import write_text
 from kvlab.report import plots
 from kvlab.report.provenance import Provenance
+from kvlab.report.sharing import shareable
 
 _LATEX = {x: f"\\{x}" for x in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -41,7 +42,7 @@ def write_exports(
         records: The CSV file's rows, with unrounded numbers.
         table: The LaTeX table's headings, followed by its formatted rows.
     """
-    origin = provenance.as_text()
+    origin, records, table = provenance.as_text(), shareable(records), shareable(table)
     write_text(folder / "results.csv", as_csv([{**x, **origin} for x in records]))
     write_text(folder / "results.tex", as_latex(table, origin))
     subject = " ".join(f"{name}: {text}." for name, text in origin.items())

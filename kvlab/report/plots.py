@@ -11,6 +11,7 @@ import matplotlib as mpl
 from matplotlib.figure import Figure
 
 from kvlab.io.files import write_bytes
+from kvlab.report.sharing import shareable
 
 _COLOURS = {
     "mha": "#444444",
@@ -82,7 +83,7 @@ def write_png(figure: Figure, path: Path) -> None:
 
 def write_pdf(figure: Figure, path: Path, subject: str) -> None:
     """Writes a PDF file with TrueType fonts, since publishers refuse Matplotlib's Type 3."""
-    content, subject = io.BytesIO(), subject.encode(errors="backslashreplace").decode()
+    content = io.BytesIO()
     with mpl.rc_context({"pdf.fonttype": 42}):
         figure.savefig(content, format="pdf", metadata={"Subject": subject, "CreationDate": None})
     write_bytes(path, content.getvalue())
@@ -101,11 +102,19 @@ def _png(figure: Figure) -> bytes:
 
 
 def plain(text: str) -> str:
-    """Escapes a label, so that Matplotlib neither parses it as math nor omits it from a legend."""
+    """Returns a `shareable` label that Matplotlib neither parses as math nor leaves out."""
+    text = shareable(text)
     return "\u200b" * text.startswith("_") + text.replace("$", r"\$")
 
 
 def page(template: str, **content: Any) -> str:
-    """Renders an HTML template. Values are escaped unless the template marks them safe."""
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("kvlab.report"), autoescape=True)
+    """Renders an HTML template, with every value escaped and `shareable`.
+
+    The filter `e` keeps a value's paths, and `safe` keeps its markup too.
+    """
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("kvlab.report"),
+        autoescape=True,
+        finalize=lambda x: x if hasattr(x, "__html__") else shareable(str(x)),
+    )
     return templates.get_template(template).render(**content)

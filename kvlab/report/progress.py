@@ -8,6 +8,7 @@ from rich import progress
 from rich.console import Console
 
 from kvlab.parallel.hosts import is_first
+from kvlab.terminal import printable
 
 SLOW_BYTES = 1 << 30  # more weights than this are read and written with a progress bar
 _SECONDS_BETWEEN_LINES = 10
@@ -22,7 +23,7 @@ class _Console(Console):
 @contextlib.contextmanager
 def progress_bar(label: str, total: int | None, show: bool) -> Iterator[Callable[..., None]]:
     """Yields `update(completed, note=None)`. `total` is None if it is not known."""
-    show = show and is_first()
+    label, show = printable(label), show and is_first()
     console = _Console(stderr=True, markup=False, emoji=False, highlight=False, quiet=not show)
     if not (show and (console.is_terminal or console.is_jupyter)):
         yield _line_printer(console, label, total)
@@ -40,7 +41,7 @@ def progress_bar(label: str, total: int | None, show: bool) -> Iterator[Callable
         def update(completed: int, note: str | None = None) -> None:
             bar.update(task, completed=completed)
             if note is not None:
-                bar.update(task, note=note)
+                bar.update(task, note=printable(note))
 
         yield update
 
@@ -55,7 +56,8 @@ def _line_printer(console: Console, label: str, total: int | None) -> Callable[.
             return
         count = str(completed) if total is None else f"{completed}/{total}"
         with contextlib.suppress(OSError):  # the terminal has gone
-            console.print(f"{label} {count}" + (f": {note}" if note else ""), soft_wrap=True)
+            line = f"{label} {count}" + (f": {printable(note)}" if note else "")
+            console.print(line, soft_wrap=True)
         due, printed = monotonic() + _SECONDS_BETWEEN_LINES, completed
 
     return update

@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 
+from kvlab.report.sharing import shareable
+
 
 @dataclass(frozen=True)
 class Provenance:
@@ -18,11 +20,13 @@ class Provenance:
     settings: Mapping[str, Any]
 
     def as_text(self) -> dict[str, str]:
+        """Returns the lines that a report prints, which name no folder of this machine."""
+        settings = shareable(self.settings)
         versions = [f"{x} {importlib.metadata.version(x)}" for x in ("kvlab", "jax", "flax")]
         return {
-            "model": self.model,
-            "data": self.data,
-            "settings": ", ".join(f"{x}={y}" for x, y in self.settings.items() if y is not None),
+            "model": shareable(self.model),
+            "data": shareable(self.data),
+            "settings": ", ".join(f"{x}={y}" for x, y in settings.items() if y is not None),
             "hardware": jax.devices()[0].device_kind,
             "versions": ", ".join([*versions, f"Python {platform.python_version()}"]),
         }
