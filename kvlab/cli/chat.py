@@ -9,7 +9,13 @@ from typer import Option
 
 import kvlab
 from kvlab.cli import groups, options
+from kvlab.cli.generate import Extrapolate
 from kvlab.cli.output import byte_counts, print_cache, print_json, print_traffic
+
+_CUT_OFF = {
+    "length": "; cut off by --max-new-tokens",
+    "context": "; cut off at the end of the model's context, so /reset to go on",
+}
 
 
 def chat(
@@ -19,6 +25,7 @@ def chat(
         str | None, Option(help="A system message that opens the conversation.")
     ] = None,
     max_new_tokens: options.MaxNewTokens = 512,
+    extrapolate: Extrapolate = False,
     sampling: groups.Sampling,
     repetition_penalty: options.RepetitionPenalty = None,
     prefill_chunk: options.PrefillChunk = None,
@@ -45,7 +52,7 @@ def chat(
             print("[The KV cache is empty. This is a new conversation.]", file=sys.stderr)
         else:
             print(file=replies, flush=True)
-            cut = "; cut off by --max-new-tokens" * (turn.finish_reason == "length")
+            cut = _CUT_OFF.get(turn.finish_reason, "")
             size = f"{turn.peak_cache_tokens:,} tokens, {byte_counts(turn)}"
             print(f"[KV cache: {size}{cut}]", file=sys.stderr)
 
@@ -56,6 +63,7 @@ def chat(
         policy=policy,
         cache_dtype=cache_dtype,
         max_new_tokens=max_new_tokens,
+        extrapolate=extrapolate,
         repetition_penalty=repetition_penalty,
         prefill_chunk=prefill_chunk,
         on_text=lambda text: print(text, end="", file=replies, flush=True),

@@ -11,6 +11,13 @@ from kvlab.cli.output import print_cache, print_json, print_table, print_traffic
 from kvlab.io.files import local_path
 from kvlab.io.text_files import read_text
 
+Extrapolate = Annotated[
+    bool,
+    Option(
+        "--extrapolate", help="Go past the context that the model states, at a loss of quality."
+    ),
+]
+
 
 def generate(
     *,
@@ -28,6 +35,7 @@ def generate(
         bool, Option("--logprobs", help="Also give the log-probability of each new token.")
     ] = False,
     max_new_tokens: options.MaxNewTokens = 128,
+    extrapolate: Extrapolate = False,
     sampling: groups.Sampling,
     repetition_penalty: options.RepetitionPenalty = None,
     stop: Annotated[
@@ -65,6 +73,7 @@ def generate(
         document=document_text,
         logprobs=logprobs,
         max_new_tokens=max_new_tokens,
+        extrapolate=extrapolate,
         repetition_penalty=repetition_penalty,
         stop=stop or (),
         ignore_eos=ignore_eos,
@@ -82,6 +91,11 @@ def generate(
     print("" if streams else "\n".join(blocks), flush=True)
     if logprobs:
         _print_logprobs(result)
+    if cut := sum(output.finish_reason == "context" for output in result.outputs):
+        print(
+            f"{cut} of {len(texts)} answers stopped at the end of the model's context.",
+            file=sys.stderr,
+        )
     if any(output.answer_evicted for output in result.outputs):
         print(
             "Tokens of an answer were evicted from the KV cache. Raise --budget.", file=sys.stderr

@@ -16,6 +16,7 @@ from kvlab.configs.fields import check_counts, check_seed
 from kvlab.data import chat
 from kvlab.data.grading import END_OF_THINKING, START_OF_THINKING, is_correct
 from kvlab.data.problems import Problem
+from kvlab.inference.context import answer_room, attention_span, check_context
 from kvlab.inference.engine import Engine, Finished
 from kvlab.inference.prompts import encode
 from kvlab.inference.sampling import sampler_for
@@ -169,6 +170,7 @@ def _generate(
     batch_size: int,
     *,
     max_new_tokens: int,
+    extrapolate: bool = False,
     seed: int = 0,
     cache_dtype: str | None = None,
     prefill_chunk: int | None = None,
@@ -182,9 +184,18 @@ def _generate(
     check_seed(seed)
     if not prompts:
         return
-    model.check_length(max(len(x) for x, _ in prompts) + max_new_tokens - 1)
+    longest = max(len(x) for x, _ in prompts)
+    span = attention_span(policy, longest, prefill_chunk or longest)
+    check_context(model, span, extrapolate, "The longest prompt")
     requests = [
-        Request(index, x, max_new_tokens, stream, Transcript(model.tokenizer, x.tolist(), ()))
+        Request(
+            index,
+            x,
+            max_new_tokens,
+            stream,
+            Transcript(model.tokenizer, x.tolist(), ()),
+            room=answer_room(model, policy, len(x), extrapolate),
+        )
         for index, (x, stream) in enumerate(prompts)
     ]
     sampler = sampler_for(model, model.stop_tokens, **sampling)

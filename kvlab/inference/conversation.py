@@ -34,7 +34,7 @@ class Turn:
     prompt: str
     text: str = ""
     tokens: list[int] = field(default_factory=list)
-    finish_reason: str = "refused"  # or "stop", "length", or "reset" for the prompt "/reset"
+    finish_reason: str = "refused"  # or "stop", "length", "context", or "reset" after "/reset"
     error: str | None = None  # why the turn was refused
     peak_cache_tokens: int = 0
     cache_bytes: int = 0
@@ -66,6 +66,7 @@ def chat(
     cache_dtype: str | None = None,
     raw: bool = False,
     max_new_tokens: int = 512,
+    extrapolate: bool = False,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
@@ -122,6 +123,7 @@ def chat(
                 return_cache=True,
                 raw=raw,
                 max_new_tokens=max_new_tokens,
+                extrapolate=extrapolate,
                 seed=seed,
                 streams=[next(replies)],
                 prefill_chunk=prefill_chunk,

@@ -114,7 +114,7 @@ class Engine:
 
     def _slots_for(self, request: Request) -> np.ndarray:
         prefix = self._before.fed[request.start_row]
-        return decoding_capacity(self.start, len(request.prompt), request.max_new_tokens, prefix)
+        return decoding_capacity(self.start, len(request.prompt), request.token_limit, prefix)
 
     def _capacity_for(self, slots: np.ndarray) -> np.ndarray:
         """Also fits the other requests that need up to twice as much, since growing compiles."""
@@ -196,8 +196,7 @@ class Engine:
     def _finish(self, ended: dict[int, Request]) -> list[Finished]:
         peaks, finished = fetch(self._sequences.peak_slots), {}
         for row, request in ended.items():
-            output = request.transcript.output
-            output = replace(output, logprobs=request.log_probabilities[: len(output.tokens)])
+            output = request.output
             if state := self._cache.policy_state:
                 lost = bool(fetch(state.lost_answer)[row])
                 output = replace(

@@ -11,6 +11,7 @@ from kvlab.configs.cache_dtypes import check_cache_dtype
 from kvlab.configs.fields import check_count, check_counts, check_seed
 from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError
+from kvlab.inference.context import answer_room
 from kvlab.inference.engine import Engine, Finished
 from kvlab.inference.prefixes import prefix_of
 from kvlab.inference.prompts import Prompt
@@ -78,6 +79,7 @@ def generate(
     return_cache: bool = False,
     raw: bool = False,
     max_new_tokens: int | Sequence[int] = 128,
+    extrapolate: bool = False,
     logprobs: bool = False,
     temperature: float | None = None,
     top_k: int | None = None,
@@ -108,6 +110,8 @@ def generate(
             policy and dtype. A text is the user's next turn. One row serves all prompts.
         return_cache: Keeps each prompt's row, with its last token, as the result's `cache`.
         max_new_tokens: One limit, or one for each prompt.
+        extrapolate: Goes past the context that the model states. Without it a longer prompt or
+            document is refused, and an answer stops there with the `finish_reason` "context".
         logprobs: Gives the model's own log-probability of each new token.
         raw: Continues texts as they are, even if the model has a chat template.
         temperature, top_k, top_p, repetition_penalty: By default those of `config.sampling`.
@@ -152,7 +156,7 @@ def generate(
         repetition_penalty=repetition_penalty,
     )
     prefix = prefix_of(model, prompts, policy, cache_dtype, document, cache, raw)
-    prefix.check_lengths(model, limits, return_cache)
+    prefix.check_lengths(model, prefill_chunk, return_cache, extrapolate)
     prefix.check_history(sampler)
     start, document_bytes = prefix.read(model, prefill_chunk, experts)
     requests = [
@@ -162,9 +166,10 @@ def generate(
             limits[index],
             streams[index],
             Transcript(model.tokenizer, x.tolist(), stop),
-            row,
+            prefix.rows[index],
+            answer_room(model, start.policy, length, extrapolate),
         )
-        for index, (x, row) in enumerate(zip(prefix.prompts, prefix.rows, strict=True))
+        for index, (x, length) in enumerate(zip(prefix.prompts, prefix.lengths, strict=True))
     ]
     size = batch_size or len(requests)
     size = experts.rows_at_once(size) if experts else size

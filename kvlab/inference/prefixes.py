@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvlab.errors import KvlabError
+from kvlab.inference.context import attention_span, check_context
 from kvlab.inference.prefilling import decoding_capacity, read_prompts
 from kvlab.inference.prompts import Prompt, encode
 from kvlab.inference.sampling import Sampler
@@ -25,23 +26,28 @@ class Prefix(NamedTuple):
     cache: Cache  # empty unless the caller gave one
     prompts: list[np.ndarray]
     rows: list[int]  # of the cache, for each prompt
-    document: np.ndarray | None = None
+    document: np.ndarray = np.zeros(0, int)
 
-    def check_lengths(self, model: Decoder, limits: Sequence[int], keeps_cache: bool) -> None:
+    @property
+    def lengths(self) -> list[int]:
+        """Each sequence's tokens, up to the end of its prompt."""
+        before = record_of(self.cache).fed[self.rows] + len(self.document)
+        return (before + [len(x) for x in self.prompts]).tolist()
+
+    def check_lengths(
+        self, model: Decoder, chunk: int | None, keeps_cache: bool, extrapolate: bool
+    ) -> None:
+        policy, is_turn = self.cache.policy, record_of(self.cache).fed.any()
+        reads = [("The document", len(self.document), self.document)] if len(self.document) else []
+        for number, (length, prompt) in enumerate(zip(self.lengths, self.prompts, strict=True), 1):
+            reads.append(("The conversation" if is_turn else f"Prompt {number}", length, prompt))
+        for subject, length, tokens in reads:
+            span = attention_span(policy, length, min(chunk or length, len(tokens)))
+            check_context(model, span, extrapolate, subject)
         if keeps_cache:
             _require_movable_rows(model, self.cache)
-        before, policy = record_of(self.cache).fed[self.rows], self.cache.policy
-        documents = [] if self.document is None else [len(self.document)]
-        lengths = before + sum(documents) + [len(x) for x in self.prompts]
-        model.check_length(int(np.max(lengths + limits)) - (not keeps_cache))
-        check_policy(model, policy, [*documents, *lengths])
-        # A model that states no limit may extrapolate, and so may one whose positions stay small.
-        is_bounded = model.config.max_positions and not (policy and policy.moves_sinks)
-        if before.any() and is_bounded and lengths.max() > (limit := model.config.usable_context):
-            raise KvlabError(
-                f"This turn would end at token {lengths.max():,}, past the model's context of "
-                f"{limit:,}. Start again without the cache, or use a shorter turn."
-            )
+            model.check_length(max(self.lengths) + 1)  # it also holds the answer's last token
+        check_policy(model, policy, [length for _, length, _ in reads])
 
     def check_history(self, sampler: Sampler) -> None:
         record = record_of(self.cache)
@@ -52,7 +58,7 @@ class Prefix(NamedTuple):
 
     def read(self, model: Decoder, chunk: int | None, forward: Forward | None) -> tuple[Cache, int]:
         """Returns the cache that the prompts continue, and the bytes that reading it took."""
-        if self.document is None:
+        if not len(self.document):
             return self.cache, 0
         capacity = decoding_capacity(self.cache, len(self.document), 0)
         read = read_prompts(

@@ -1,12 +1,13 @@
 """Decides which prompt decodes in which row. It runs on the host alone."""
 
+import math
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from kvlab.inference.text import Transcript
+from kvlab.inference.text import Output, Transcript
 
 
 @dataclass
@@ -19,13 +20,28 @@ class Request:
     stream: int  # which random numbers it samples with
     transcript: Transcript
     start_row: int = 0  # of the cache that it continues
+    room: float = math.inf  # the new tokens that fit in the model's context
     log_probabilities: list[float] = field(default_factory=list)
     seconds: float = 0.0  # its share of the decoding time
 
     @property
+    def token_limit(self) -> int:
+        return int(min(self.max_new_tokens, self.room))
+
+    @property
     def remaining(self) -> int:
-        stopped = self.transcript.stopped
-        return 0 if stopped else self.max_new_tokens - len(self.transcript.tokens)
+        return 0 if self.transcript.stopped else self.token_limit - len(self.transcript.tokens)
+
+    @property
+    def output(self) -> Output:
+        """The result of a request that has ended."""
+        output = self.transcript.output
+        is_cut = output.finish_reason == "length" and self.room < self.max_new_tokens
+        return replace(
+            output,
+            finish_reason="context" if is_cut else output.finish_reason,
+            logprobs=self.log_probabilities[: len(output.tokens)],
+        )
 
     @property
     def decoded(self) -> int:
@@ -47,7 +63,7 @@ class Scheduler:
 
     def __init__(self, requests: Iterable[Request], batch_size: int, refills: bool) -> None:
         # Long answers go first, so that the last ones do not decode beside idle rows.
-        self.waiting = deque(sorted(requests, key=lambda x: -x.max_new_tokens * refills))
+        self.waiting = deque(sorted(requests, key=lambda x: -x.token_limit * refills))
         self.rows: list[Request | None] = []
         self._batch_size, self._refills = batch_size, refills
 

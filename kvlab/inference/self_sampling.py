@@ -60,6 +60,7 @@ def _sample(model: Decoder, numbers: range, length: int, seed: int) -> dict[str,
         top_p=1.0,
         repetition_penalty=1.0,
         ignore_eos=True,
+        extrapolate=True,  # the caller has chosen the length
         seed=seed,
         streams=numbers,
     ).outputs

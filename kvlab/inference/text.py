@@ -16,7 +16,7 @@ class Output:
 
     text: str | None  # None without a tokenizer; it ends before a stop token or string
     tokens: list[int]  # the new ones, with the one that stopped the row
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "context"]  # "context": it filled the model's
     answer_evicted: bool = False  # under DynTS: the question and the answer filled the budget
     # Under a policy, the share of layers and heads in which each fed token is still cached.
     kept_share: list[float] | None = field(default=None, repr=False)
