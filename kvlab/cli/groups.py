@@ -212,7 +212,8 @@ class PolicySettings:
         bool | None,
         Option(
             "--keep-prompt/--no-keep-prompt",
-            help="Never evict the prompt. Default: only dynts keeps it.",
+            help="Never evict the prompt. Default: dynts keeps it, and so do the policies "
+            "compared with it.",
         ),
     ] = None
     allocation: Annotated[
@@ -277,7 +278,7 @@ class Offloading:
         str | None,
         Option(
             help="How offloaded experts are cached and prefetched: lru, history, prefetch-all, "
-            "early-router (default) or expertflow."
+            "early-router or expertflow. Default: early-router for batches below 4, else lru."
         ),
     ] = None
     route_predictor: options.RoutePredictor = None

@@ -139,6 +139,12 @@ Dtype = Annotated[
 ]
 ENCODING_HELP = "The encoding of text files without a byte-order mark, such as cp1252."
 Encoding = Annotated[str, Option(callback=check_encoding, help=ENCODING_HELP)]
+Extrapolate = Annotated[
+    bool,
+    Option(
+        "--extrapolate", help="Go past the context that the model states, at a loss of quality."
+    ),
+]
 Model = Annotated[
     str, Option(help="A Hugging Face Hub name or checkpoint folder, or a kvlab run folder.")
 ]
