@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,7 @@ def load(
     add_bos_token: bool | None = None,
     chat_template_args: Mapping[str, Any] | None = None,
     expert_dtype: str | None = None,
+    plain_sampling: bool = False,
 ) -> Decoder:
     """Loads a model with its tokenizer. No code from the checkpoint is run.
 
@@ -70,6 +71,8 @@ def load(
         chat_template_args: Variables for the chat template, such as `{"enable_thinking": False}`.
         expert_dtype: "int8" rounds the experts on the host, which halves their bytes in bfloat16.
             Those that are published as FP8 or MXFP4 stay so in any case.
+        plain_sampling: Drops the model's generation settings, other than its temperature, top-k,
+            top-p, repetition penalty and stop tokens.
     """
     if experts_on_host and mesh is not None:
         raise KvlabError(NO_MESH)
@@ -78,6 +81,14 @@ def load(
     model = _read(source, dtype, tokenizer, mesh, experts_on_host, expert_dtype)
     if add_bos_token is not None or chat_template_args:
         model.tokenizer = model.require_tokenizer().with_options(add_bos_token, chat_template_args)
+    return with_plain_sampling(model) if plain_sampling else model
+
+
+def with_plain_sampling(model: Decoder) -> Decoder:
+    """Returns a model with the same weights, and only the plain sampling settings."""
+    if (plain := model.config.sampling.plain()) != model.config.sampling:
+        model = nnx.clone(model)
+        model.config = replace(model.config, sampling=plain)
     return model
 
 

@@ -19,6 +19,7 @@ P = np.array([0.15, 0.5, 0.05, 0.3], np.float32)
         ({"temperature": 1, "top_p": 0.6}, P * [0, 1, 0, 1]),
         ({"temperature": 1, "top_k": 2, "top_p": 0.6}, [0, 1, 0, 0]),
         ({"temperature": 1, "repetition_penalty": 2}, P ** [1, 2, 1, 1]),
+        ({"temperature": 0.5, "min_p": 0.2}, P**2 * [0, 1, 0, 1]),
     ],
 )
 def test_frequencies(settings, weights):

@@ -13,9 +13,10 @@ import numpy as np
 from kvlab.checkpoints.huggingface import adapters, configs, names, shards
 from kvlab.checkpoints.huggingface.adapters import refuse_lone_adapter
 from kvlab.checkpoints.huggingface.families.base import Family
+from kvlab.checkpoints.huggingface.generation import read_sampling
 from kvlab.checkpoints.huggingface.links import AS_IS, Link
 from kvlab.checkpoints.huggingface.quantised import Quantised, Scheme, Tensor, paired
-from kvlab.checkpoints.huggingface.settings import HubConfig, read_sampling
+from kvlab.checkpoints.huggingface.settings import HubConfig
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.data import hub

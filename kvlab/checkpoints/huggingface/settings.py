@@ -1,8 +1,6 @@
-"""Reads and writes the settings that all families share: RoPE, and generation defaults."""
+"""Reads and writes the settings of config.json that all families share, such as RoPE."""
 
 import functools
-import logging
-from collections.abc import Mapping
 from typing import Any
 
 from kvlab.configs.config import Config
@@ -22,12 +20,6 @@ _ROPE_KEYS = {
 }
 _COMMON_ROPE_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
-_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "eos_token_id")
-# Generation settings that do not affect sampling. Any other that is not applied gets a warning.
-_HARMLESS = {
-    *("_from_model_config", "transformers_version", "bos_token_id", "pad_token_id"),
-    *("max_length", "max_new_tokens", "use_cache", "cache_implementation", "trust_remote_code"),
-}
 
 
 class HubConfig(dict[str, Any]):
@@ -102,37 +94,3 @@ def write_rope(config: Config) -> Settings:
         "rope_theta": config.rope_base,
         "rope_scaling": {"rope_type": scaling.kind, **stored} if stored else None,
     }
-
-
-def read_sampling(hub: Mapping[str, Any], generation: Mapping[str, Any] | None) -> Settings:
-    """Returns sampling defaults from generation_config.json or, without one, from config.json."""
-    if generation is None:
-        generation = {key: hub.get(key) for key in _SAMPLING}
-    stated = {key: value for key, value in generation.items() if value is not None}
-    if ignored := [key for key in stated if stated[key] and key not in {*_SAMPLING, *_HARMLESS}]:
-        message = "kvlab does not apply these generation settings of the model: %s."
-        logging.getLogger("kvlab").warning(message, ", ".join(ignored))
-    stated |= {"top_k": 0} if stated.get("top_k") == -1 else {}
-    stops = stated.get("eos_token_id", hub.get("eos_token_id"))
-    stops = stops if isinstance(stops, list) else [stops]
-    settings = {
-        "stop_tokens": [token for token in stops if token not in (None, -1)],
-        "repetition_penalty": stated.get("repetition_penalty", 1),
-    }
-    if stated.get("do_sample"):
-        defaults = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # those of transformers
-        settings |= {key: stated.get(key, value) for key, value in defaults.items()}
-    return settings
-
-
-def write_sampling(config: Config, stop_tokens: list[int]) -> Settings:
-    """Returns the content of generation_config.json."""
-    sampling = config.sampling
-    stored = {
-        "eos_token_id": stop_tokens or None,
-        "repetition_penalty": sampling.repetition_penalty,
-    }
-    if not sampling.temperature:
-        return dict(stored)
-    choices = {key: getattr(sampling, key) for key in ("temperature", "top_k", "top_p")}
-    return {**stored, "do_sample": True, **choices}

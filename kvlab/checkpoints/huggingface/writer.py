@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from kvlab.checkpoints.huggingface import configs, names, shards
+from kvlab.checkpoints.huggingface.generation import write_sampling
 from kvlab.checkpoints.huggingface.links import AS_IS, Link
-from kvlab.checkpoints.huggingface.settings import write_sampling
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError

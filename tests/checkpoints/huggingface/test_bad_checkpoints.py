@@ -124,12 +124,12 @@ def test_a_model_without_a_tokenizer_takes_ids_or_another_tokenizer(tmp_path):
         kvlab.generate(folder, [[4] * 25], max_new_tokens=1)
 
 
-def test_the_generation_config_gives_sampling_and_stop_tokens(tmp_path, caplog):
+def test_the_generation_config_gives_sampling_and_stop_tokens(tmp_path):
     settings = {"do_sample": True, "temperature": 0.6, "eos_token_id": [5, 7], "min_p": 0.1}
     (write(tmp_path) / "generation_config.json").write_text(json.dumps(settings))
     sampling = kvlab.load(tmp_path).config.sampling
     assert (sampling.temperature, sampling.top_k, sampling.stop_tokens) == (0.6, 50, (5, 7))
-    assert "min_p" in caplog.text
+    assert sampling.min_p == 0.1
     older = kvlab.load(write(tmp_path / "older", config={"repetition_penalty": 3.0}))
     assert older.config.sampling.repetition_penalty == 3
 
