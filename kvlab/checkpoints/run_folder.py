@@ -9,6 +9,7 @@ from typing import Any
 import filelock
 
 from kvlab.checkpoints.store import Checkpoints
+from kvlab.data.encoding import TOKENIZATION_VERSION
 from kvlab.errors import KvlabError
 from kvlab.io import files
 from kvlab.io.files import check_same_run
@@ -16,6 +17,8 @@ from kvlab.parallel import hosts
 
 FORMAT_VERSION = 1
 _RECORD = "run.json"
+_VERSION = "tokenization_version"
+_DATA_HASHES = ("data_hash", "data")
 
 
 def stored_identity(out: Path | None) -> dict[str, Any]:
@@ -25,9 +28,38 @@ def stored_identity(out: Path | None) -> dict[str, Any]:
     return files.read_versioned(out / _RECORD, FORMAT_VERSION)
 
 
-def stored_data_hash(out: Path | None) -> str | None:
-    """Returns the hash of the tokens that the run in `out` began with, if there is a run."""
-    return stored_identity(out).get("data_hash")
+def resumed_record(
+    folder: Path,
+    stored: Mapping[str, Any],
+    wanted: Mapping[str, Any],
+    accept_new_tokens: bool | None = None,
+) -> dict[str, Any]:
+    """Returns the record with which a stored run goes on as `wanted`, and refuses another run.
+
+    A run from an older tokenisation may go on with other tokens, if `accept_new_tokens`. The record
+    then keeps their hash under `earlier_tokens`. None is for callers that do not offer the choice.
+    """
+    stored, wanted = dict(stored), dict(wanted)
+    began, now = stored.pop(_VERSION, 0), wanted.pop(_VERSION, TOKENIZATION_VERSION)
+    earlier = stored.pop("earlier_tokens", [])
+    keys = () if accept_new_tokens is None else _DATA_HASHES
+    hashes = {key: wanted[key] for key in keys if wanted.get(key) and stored.get(key)}
+    changed = {key: stored[key] for key in hashes if stored[key] != hashes[key]}
+    if changed and isinstance(began, int) and began < now:
+        check_same_run(folder, stored | hashes, wanted)
+        if not accept_new_tokens:
+            raise KvlabError(
+                f"{folder} holds a run that began on other tokens (its {min(changed)} differs), "
+                "and kvlab has corrected its tokenisation since. If the data is the same, pass "
+                "--accept-new-tokens (accept_new_tokens=True in Python) to resume on the corrected "
+                "tokens. Otherwise choose another --out."
+            )
+        earlier = [*earlier, changed | {_VERSION: began}]
+    else:
+        check_same_run(folder, stored, wanted)
+    # Without a hash, nothing shows that what the folder holds came from today's tokens.
+    wanted[_VERSION] = now if hashes else began
+    return wanted | ({"earlier_tokens": earlier} if earlier else {})
 
 
 class RunFolder:
@@ -38,19 +70,25 @@ class RunFolder:
     """
 
     def __init__(
-        self, path: str | Path, identity: Mapping[str, Any], defaults: Mapping[str, Any]
+        self,
+        path: str | Path,
+        identity: Mapping[str, Any],
+        defaults: Mapping[str, Any],
+        accept_new_tokens: bool | None = None,
     ) -> None:
         """Refuses a folder that holds anything but this same run. Writes nothing.
 
         `identity` is a flat JSON object of all that determines the result. `defaults` stand
-        in for settings that did not exist when the folder was written.
+        in for settings that did not exist when the folder was written. `resumed_record` explains
+        `accept_new_tokens`.
         """
         self.path, self._identity, self._defaults = files.as_path(path), identity, defaults
+        self._accept_new_tokens = accept_new_tokens
         self.checkpoints = Checkpoints(self.path)
         self._record, self._metrics = self.path / _RECORD, self.path / "metrics.jsonl"
         self._owner, self._token = self.path / ".owner", uuid.uuid4().hex
         self._rows: list[Mapping[str, float]] = []
-        self.run_id = self._check()
+        self.run_id: str | None = self._checked_record().get("run_id")
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
@@ -59,11 +97,15 @@ class RunFolder:
             with hosts.together():
                 if hosts.is_first():
                     self._lock(held)
-                    self.run_id = self._check() or uuid.uuid4().hex[:12]
-                    record = {"run_id": self.run_id, **self._identity}
+                    record = self._checked_record() or {
+                        "run_id": uuid.uuid4().hex[:12],
+                        _VERSION: TOKENIZATION_VERSION,
+                        **self._identity,
+                    }
+                    self.run_id = record["run_id"]
                     files.write_versioned(self._record, record, FORMAT_VERSION)
             with hosts.together():
-                if not self._check():
+                if not self._checked_record():
                     raise KvlabError(
                         f"Not every host sees {self.path}. Use a shared disk or gs://."
                     )
@@ -78,7 +120,7 @@ class RunFolder:
             if hosts.is_first():
                 files.write_log(self.path / f"metrics-{name}.jsonl", self.metrics())
                 self.checkpoints.branch_off_after(step, name)
-                record = {"run_id": self.run_id, **identity}
+                record = self._checked_record() | dict(identity)
                 files.write_versioned(self._record, record, FORMAT_VERSION)
         self._identity = identity
 
@@ -117,16 +159,16 @@ class RunFolder:
     def metrics(self) -> list[dict[str, float]]:
         return files.read_log(self._metrics)
 
-    def _check(self) -> str | None:
-        """Returns the stored run's id, if there is one."""
+    def _checked_record(self) -> dict[str, Any]:
+        """Returns what run.json holds once the stored run is resumed, or nothing without one."""
         if files.is_vacant(self.path):
-            return None
+            return {}
         if not files.is_file(self._record):
             raise KvlabError(f"{self.path} exists and is not a run folder. Choose another --out.")
-        stored = files.read_versioned(self._record, FORMAT_VERSION)
-        run_id = stored.pop("run_id", None)
-        check_same_run(self.path, {**self._defaults, **stored}, self._identity)
-        return run_id
+        stored = {**self._defaults, **files.read_versioned(self._record, FORMAT_VERSION)}
+        run_id = stored.pop("run_id", None) or uuid.uuid4().hex[:12]
+        record = resumed_record(self.path, stored, self._identity, self._accept_new_tokens)
+        return {"run_id": run_id, **record}
 
     def _lock(self, held: contextlib.ExitStack) -> None:
         if files.is_remote(self.path):

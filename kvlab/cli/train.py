@@ -10,6 +10,14 @@ from kvlab.cli import groups, options
 from kvlab.cli.output import print_json
 from kvlab.errors import KvlabError
 
+AcceptNewTokens = Annotated[
+    bool,
+    Option(
+        "--accept-new-tokens",
+        help="Resume a run from an older kvlab, though its data now gives corrected tokens.",
+    ),
+]
+
 
 def train(
     *,
@@ -17,7 +25,9 @@ def train(
         str | None,
         Argument(metavar="PRESET_OR_YAML", help="A preset, such as tiny, or a YAML file."),
     ] = None,
-    model: Annotated[str | None, Option(help="Fine-tune this Hub model or model folder.")] = None,
+    model: Annotated[
+        str | None, Option(help="Fine-tune this Hub model or folder on --data.")
+    ] = None,
     tokenizer: options.Tokenizer = None,
     revision: options.Revision = None,
     add_bos_token: options.AddBosToken = None,
@@ -30,6 +40,7 @@ def train(
     text_field: Annotated[
         str | None, Option(help="The field of each record that holds the text.")
     ] = None,
+    encoding: Annotated[str | None, Option(help=options.ENCODING_HELP)] = None,
     split: Annotated[
         str | None, Option(help="The split of a TFDS dataset. Default: train.")
     ] = None,
@@ -50,6 +61,7 @@ def train(
     wandb: Annotated[
         str | None, Option(metavar="PROJECT", help="Also log to this Weights & Biases project.")
     ] = None,
+    accept_new_tokens: AcceptNewTokens = False,
     mesh: options.Mesh = None,
     hosts: groups.Hosts,
     common: groups.Common,
@@ -73,6 +85,7 @@ def train(
         config,
         options.one_or_several(data),
         data_weights=options.parse_floats("--data-weights", data_weights) if data_weights else None,
+        encoding=encoding,
         model=model and at_revision(model, revision),
         tokenizer=tokenizer,
         add_bos_token=add_bos_token,
@@ -87,6 +100,7 @@ def train(
         out=out or Path("runs", name),
         mesh=mesh,
         wandb=wandb,
+        accept_new_tokens=accept_new_tokens,
     )
     if common.json:
         print_json(run)

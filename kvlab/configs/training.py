@@ -15,10 +15,12 @@ class DataConfig:
 
     tokenizer: str = "bytes"  # or a hub name, a folder or a tokenizer.json
     text_field: str = "text"  # of JSONL and TFDS records
+    encoding: str = "utf-8"  # of text files without a byte-order mark
     split: str = "train"  # of a TFDS dataset
     tfds_dir: str | None = None  # None: TFDS_DATA_DIR, or ~/tensorflow_datasets
     val_share: Annotated[Positive, Field(le=0.5)] = 0.05
     weights: tuple[Positive, ...] = ()  # of the rows that each --data gives; none: by its size
+    skip_long_chats: bool = False  # leaves out chats longer than `context`, instead of refusing
 
 
 @dataclass(frozen=True, kw_only=True, config=RULES)

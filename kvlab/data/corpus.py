@@ -14,6 +14,7 @@ from kvlab.configs.config import Config
 from kvlab.configs.fields import check_count
 from kvlab.data import recall
 from kvlab.data.dialogues import holds_dialogues
+from kvlab.data.encoding import TOKENIZATION_VERSION
 from kvlab.data.prepared import is_prepared, open_prepared
 from kvlab.data.sources import Locations, as_locations, find_source
 from kvlab.data.token_files import Split, open_token_files, release
@@ -168,6 +169,13 @@ class Corpus:
     largest_id: int
     fingerprint: str
     is_remote: bool = False
+    tokenization_version: int = TOKENIZATION_VERSION  # token files may be of an older one
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a run records of its tokens."""
+        version = self.tokenization_version
+        return {"data_hash": self.fingerprint[:16], "tokenization_version": version}
 
     def train_batches(
         self, batch_size: int, seed: int, start: int = 0, rows: Sequence[int] | None = None

@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import unicodedata
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,16 +35,16 @@ def holds_dialogues(source: Source) -> bool:
         return False
     text = field_name(source.text_field)
     with contextlib.suppress(KvlabError):  # the reader of text reports it
-        for _, row in read_rows(source.files[0], [text, *_FIELDS]):
+        for _, row in read_rows(source.files[0], [text, *_FIELDS], source.encoding):
             return text not in row and ("messages" in row or {"prompt", "completion"} <= row.keys())
     return False
 
 
-def read_examples(files: list[Path], tokenizer: Tokenizer) -> Iterator[Example]:
-    for path in files:
+def read_examples(source: Source, tokenizer: Tokenizer) -> Iterator[Example]:
+    for path in source.files:
         if not holds_records(path):
             raise KvlabError(f"{path} is text among files of chats. Give it as its own --data.")
-        for place, row in read_rows(path, _FIELDS):
+        for place, row in read_rows(path, _FIELDS, source.encoding):
             try:
                 yield encode_example(row, tokenizer)
             except KvlabError as error:

@@ -11,6 +11,9 @@ import numpy as np
 
 from kvlab.data.tokenizers import ByteTokenizer, HuggingFaceTokenizer, Tokenizer
 
+# Raise this whenever the same files come to give other tokens, or another loss mask. Runs and token
+# files record it. Those that do not are of version 0.
+TOKENIZATION_VERSION = 1
 _BLOCK = 1 << 15  # characters
 _OVERLAP = 1 << 10  # characters
 _AGREEING = 8  # tokens, on each side of a join

@@ -40,6 +40,7 @@ def tokenize(
     tokenizer: str | Path = "bytes",
     add_bos_token: bool | None = None,
     text_field: str | None = None,
+    encoding: str | None = None,
     split: str | None = None,
     data_dir: str | None = None,
     val_share: float | None = None,
@@ -51,10 +52,10 @@ def tokenize(
         data: Text or chats, as for `fit`.
         out: A new folder, which may be in gs://.
         tokenizer: A hub name, a model's folder or a tokenizer.json.
-        text_field, split, data_dir, val_share: The config's `data` settings.
+        text_field, encoding, split, data_dir, val_share: The config's `data` settings.
     """
     given = {"text_field": text_field, "split": split, "tfds_dir": data_dir, "val_share": val_share}
-    config = io.from_dict({"data": io.given(given)}).data
+    config = io.from_dict({"data": io.given(given | {"encoding": encoding})}).data
     source, out = find_source(data, config, check=False), files.as_path(out)
     files.check_vacant(out)
     files.check_writable(out)

@@ -95,7 +95,7 @@ def _write_chats(
     report: Callable[[], None],
 ) -> None:
     """Evenly spaced chats are held out, and always at least one."""
-    examples = read_examples(source.files, tokenizer)
+    examples = read_examples(source, tokenizer)
     first = list(itertools.islice(examples, round(1 / share)))
     if (period := len(first)) < 2:
         raise KvlabError(f"{source.name} has one chat, and one is held out to validate. Add more.")

@@ -14,7 +14,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from kvlab.checkpoints.models import describe
-from kvlab.checkpoints.run_folder import RunFolder, stored_data_hash, stored_identity
+from kvlab.checkpoints.run_folder import RunFolder, stored_identity
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.configs.fields import check_seed
@@ -51,6 +51,7 @@ FREE_SETTINGS = {
     *("train.microbatch_size", "train.remat", "train.log_every", "train.val_every"),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.peak_tflops", "data.tfds_dir"),
     "train.scan",
+    *("data.encoding", "data.skip_long_chats"),  # these act only through the hash of the tokens
 }
 
 
@@ -66,6 +67,8 @@ def fixed_train_settings(train: TrainConfig) -> dict[str, Any]:
 
 
 DEFAULT_SETTINGS = _fixed_settings(Config())
+# A model's own values of these settings were meant for other data.
+_FOR_NEW_DATA = {"data.weights": [], "data.encoding": "utf-8", "data.skip_long_chats": False}
 _FEWEST_SCANNED_LAYERS = 12  # fewer compile quickly, and XLA runs them faster unrolled
 
 
@@ -97,6 +100,7 @@ def fit(
     data: Locations | None = None,
     *,
     data_weights: Sequence[float] | None = None,
+    encoding: str | None = None,
     model: Decoder | str | Path | None = None,
     tokenizer: str | Path | None = None,
     add_bos_token: bool | None = None,
@@ -111,6 +115,7 @@ def fit(
     out: str | Path | None = None,
     mesh: MeshLike | None = None,
     wandb: str | None = None,
+    accept_new_tokens: bool = False,
     progress: bool = True,
 ) -> Run:
     """Trains a language model. The same call with the same `out` resumes it.
@@ -118,8 +123,9 @@ def fit(
     Args:
         config: A config, a preset's name, or a YAML file.
         data: A text or JSONL file, a folder, a glob, "tfds:NAME" or a folder from `tokenize`, or a
-            list of them. By default, Python's standard library.
+            list of them. For a new model, the default is Python's standard library.
         data_weights: Mixes several `data`, so that each gives this share of the rows.
+        encoding: Of text files without a byte-order mark. By default UTF-8.
         model: A model to start from, or whatever `load` takes. It is left unchanged. Its config
             applies, changed by what `config` and the other arguments state.
         tokenizer: A hub name, a folder or a tokenizer.json, instead of the config's or model's.
@@ -132,12 +138,15 @@ def fit(
         mesh: Such as "data=2,fsdp=4". By default, the mesh set by `jax.set_mesh`, or else FSDP
             over all devices.
         wandb: A Weights & Biases project to log to.
+        accept_new_tokens: Resumes a run from an older kvlab, though its data now gives corrected
+            tokens.
         progress: Whether to show progress on standard error.
     """
     named = {
         "attention": attention,
         "dtype": dtype,
         "data.weights": data_weights,
+        "data.encoding": encoding,
         "train.steps": steps,
         "train.batch_size": batch_size,
         "train.checkpoint_every": checkpoint_every,
@@ -146,9 +155,12 @@ def fit(
     changes = io.combine(settings, named)
     out, start = None if out is None else as_path(out), None
     if model is not None:
+        # Without `data`, a stored run resumes only if its hash shows that it had none either.
+        if data is None and (accept_new_tokens or not stored_identity(out)):
+            raise KvlabError("There is nothing to fine-tune on. Give text or chats as --data.")
         start = Pretrained(model, tokenizer, mesh or "auto")
         stated = (io.stated(config) if config else {}) | changes
-        config = start.config({"data.weights": []} | stated)  # the model's were for other data
+        config = start.config(_FOR_NEW_DATA | stated)
     elif config is not None:
         config = io.resolve(
             config, changes | ({"data.tokenizer": str(tokenizer)} if tokenizer else {})
@@ -166,8 +178,8 @@ def fit(
         if recall.task_named(data):
             raise KvlabError(f"{data} is token ids, which take no BOS. Leave that option out.")
         chosen = (chosen or load_tokenizer(config.data.tokenizer)).with_options(add_bos_token)
-    corpus = load_corpus(data, config, chosen, data_hash=stored_data_hash(out))
-    return Job(config, corpus, seed, out, mesh, start).run(progress, wandb)
+    corpus = load_corpus(data, config, chosen)
+    return Job(config, corpus, seed, out, mesh, start, accept_new_tokens).run(progress, wandb)
 
 
 def training_mesh(config: Config, mesh: MeshLike | None) -> Mesh | None:
@@ -188,6 +200,7 @@ class Job:
         out: str | Path | None,
         mesh: Mesh | None,
         start: Pretrained | None = None,
+        accept_new_tokens: bool = False,
     ) -> None:
         check_seed(seed)
         vocab_size = max(config.vocab_size, 0 if start else corpus.tokenizer.vocab_size)
@@ -204,7 +217,9 @@ class Job:
         with hosts.together():
             self._identity, self._extends = this_run, _shorter_run(config.train, out)
             steps = {"train.steps": (self._extends or config.train).steps}
-            self.folder = RunFolder(out, this_run | steps, DEFAULT_SETTINGS) if out else None
+            self.folder = None
+            if out:
+                self.folder = RunFolder(out, this_run | steps, DEFAULT_SETTINGS, accept_new_tokens)
         if not (self.folder and config.train.steps in self.folder.checkpoints.steps()):
             _require_memory(self.shapes, mesh)
 
@@ -312,7 +327,7 @@ def _require_memory(shapes: Decoder, mesh: Mesh | None) -> None:
 
 def identity(config: Config, corpus: Corpus, seed: int) -> dict[str, Any]:
     """Returns everything that determines a run's result, which must match for it to resume."""
-    return _fixed_settings(config) | {"seed": seed, "data_hash": corpus.fingerprint[:16]}
+    return _fixed_settings(config) | {"seed": seed} | corpus.identity
 
 
 def next_token_loss(model: Decoder, batch: Batch, remat: bool) -> tuple[Array, dict[str, Array]]:
