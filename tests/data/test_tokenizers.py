@@ -146,7 +146,7 @@ def test_windows_hold_the_tokens_of_the_whole_text(tmp_path, monkeypatch, kind, 
     whole = tokenizer.backend.encode(text).ids
     for budget in (None, 2000, 2001, len(whole)):
         documents = [[text[:777], text[777:]]]
-        windows = list(cut_windows(tokenizer, documents, 100, budget))
+        windows = list(cut_windows(tokenizer, documents, 100, budget, repeat_bos=False))
         assert np.concatenate(windows).tolist() == whole[:budget]
         assert {len(window) for window in windows[:-1]} == {100}
 
@@ -162,7 +162,7 @@ def test_a_budget_bounds_the_text_that_is_tokenised(tmp_path, kind, name):
             return super().encode(text, add_special_tokens)
 
     tokenizer = Counting(**dataclasses.asdict(write_tokenizer(tmp_path, kind)))
-    windows = cut_windows(tokenizer, [[LONG_TEXTS[name] * 250]], 512, 2000)
+    windows = cut_windows(tokenizer, [[LONG_TEXTS[name] * 250]], 512, 2000, repeat_bos=False)
     assert sum(map(len, windows)) == 2000
     assert max(lengths) < 200_000
 
