@@ -35,7 +35,7 @@ def holds_dialogues(source: Source) -> bool:
         return False
     text = field_name(source.text_field)
     with contextlib.suppress(KvlabError):  # the reader of text reports it
-        for _, row in read_rows(source.files[0], [text, *_FIELDS], source.encoding):
+        for _, row in read_rows(source.files[0], [text, *_FIELDS]):
             return text not in row and ("messages" in row or {"prompt", "completion"} <= row.keys())
     return False
 
@@ -44,7 +44,7 @@ def read_examples(source: Source, tokenizer: Tokenizer) -> Iterator[Example]:
     for path in source.files:
         if not holds_records(path):
             raise KvlabError(f"{path} is text among files of chats. Give it as its own --data.")
-        for place, row in read_rows(path, _FIELDS, source.encoding):
+        for place, row in read_rows(path, _FIELDS):
             try:
                 yield encode_example(row, tokenizer)
             except KvlabError as error:
