@@ -15,7 +15,7 @@ def plan(
     config: Annotated[
         str, Argument(metavar="PRESET_OR_YAML", help="A preset, such as lrkv-6.3b, or a YAML file.")
     ],
-    topology: Annotated[str, Option(help="TPU topology, such as v5e:16x16 or v5p:4x4x4.")],
+    topology: Annotated[str, Option(help="TPU topology, such as v5e:16x16 or tpu7x:4x4x4.")],
     attention: options.Attention = None,
     batch_size: options.BatchSize = None,
     dtype: options.Dtype = None,
@@ -47,8 +47,8 @@ def plan(
     remedy = "does not fit: try train.remat, a lower train.microbatch_size or more chips"
     stored = f", as {cache_dtype}" if cache_dtype else ""
     print(
-        f"{result.params:,} parameters on {result.devices} chips ({axes})\n"
-        f"Memory per chip: {result.bytes_per_device / 2**30:.2f} of "
+        f"{result.params:,} parameters on {result.devices} devices ({axes})\n"
+        f"Memory per device: {result.bytes_per_device / 2**30:.2f} of "
         f"{result.memory_per_device / 2**30:.2f} GiB, which {'fits' if result.fits else remedy}\n"
         f"FLOPs per step: {result.flops_per_step:.3g}, in {result.microbatches} microbatches\n"
         f"KV cache per sequence: {result.cache_bytes_per_sequence / 2**20:,.1f} MiB{stored}\n"

@@ -40,10 +40,11 @@ def with_expert_cache(
         return loaded(model, mesh), None
     assert not isinstance(slots, ExpertCache)
     check_count("expert_slots", slots)
-    chosen = policies.expert_policy(policy or ("expertflow" if predictor else policies.DEFAULT))
-    if chosen.forecast == "perfect":
+    policy = policy or ("expertflow" if predictor else None)
+    chosen = policies.expert_policy(policy) if policy else None
+    if chosen and chosen.forecast == "perfect":
         raise KvlabError("Only a replay knows the routes in advance. Use kvlab replay-routes.")
-    if chosen.forecast == "predictor" and predictor is None:
+    if chosen and chosen.forecast == "predictor" and predictor is None:
         raise KvlabError("expertflow needs a --route-predictor. Make one with kvlab train-routes.")
     model = loaded(model, mesh, experts_on_host=True)
     checked = None if predictor is None else predictor_for(model, predictor)
@@ -54,8 +55,14 @@ class ExpertCache:
     """A replacement for `Decoder.hidden_states` with offloaded experts, for right-padded rows."""
 
     def __init__(
-        self, model: Decoder, slots: int, policy: ExpertPolicy, predictor: RoutePredictor | None
+        self,
+        model: Decoder,
+        slots: int,
+        policy: ExpertPolicy | None,
+        predictor: RoutePredictor | None,
     ) -> None:
+        """Without a `policy`, the batch size chooses one."""
+        self._follows_batch, policy = policy is None, policy or policies.default_policy(1)
         stores = model.host_experts
         self.slots, self.predictor = DeviceSlots([*stores.values()], model.config.moe), predictor
         self.pool = Pool(self.slots, policy, len(stores), model.config.moe.num_experts, slots)
@@ -71,7 +78,12 @@ class ExpertCache:
     def rows_at_once(self, batch_size: int) -> int:
         """Limits each pass to `batch_size` rows, and returns how many rows to decode together."""
         self._batch_size = batch_size
+        self._choose_policy(batch_size)
         return self.pool.policy.rows_at_once(batch_size)
+
+    def _choose_policy(self, batch_size: int) -> None:
+        if self._follows_batch:
+            self.pool.policy = policies.default_policy(batch_size)
 
     def __call__(
         self,
@@ -82,6 +94,7 @@ class ExpertCache:
         **options: Any,
     ) -> Pass:
         real, probabilities = np.asarray(segment_ids) != 0, None
+        self._choose_policy(self._batch_size or len(real))
         if self.pool.policy.forecast == "predictor":
             fresh = cache is None or options.get("cache_is_empty", False)
             probabilities = self._predict(model, np.asarray(tokens), real, fresh)

@@ -44,7 +44,14 @@ POLICIES = {
     "expertflow": ExpertPolicy(forecast="predictor", schedule=True, threshold=0.8),
     "perfect": ExpertPolicy(forecast="perfect", schedule=True),
 }
-DEFAULT = "early-router"
+
+
+def default_policy(batch_size: int) -> ExpertPolicy:
+    """Returns the policy for a run without a route predictor.
+
+    A batch of 4 keeps the link busy with needed copies, so that prefetching only delays them.
+    """
+    return POLICIES["early-router" if batch_size < 4 else "lru"]
 
 
 def expert_policy(policy: str | ExpertPolicy) -> ExpertPolicy:

@@ -5,6 +5,8 @@ import functools
 import importlib.util
 import logging
 import os
+import signal
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,10 @@ from jax._src.xla_bridge import backends_are_initialized  # JAX has no public wa
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from kvlab.errors import KvlabError
+from kvlab.errors import KvlabError, command_flags
+from kvlab.parallel import launchers
+from kvlab.parallel.compilation_cache import write_on_every_host
+from kvlab.parallel.launchers import Launcher
 
 _MESSAGE_BYTES = 2048
 
@@ -25,45 +30,71 @@ def join_hosts(
 ) -> None:
     """Joins the other processes of this job. Call it before anything else uses JAX.
 
-    With no arguments it joins the TPU job or Slurm step that JAX detects, and elsewhere does
-    nothing.
+    With no arguments it joins a TPU job, a Slurm step or an Open MPI 4 job, and a lone process does
+    nothing. A process of any other MPI or Kubernetes job is refused without a `coordinator`.
 
     Args:
         coordinator: HOST:PORT of process 0.
-        num_processes, process_id: How many there are, and which this is, from 0.
+        num_processes, process_id: How many there are, and which this is, from 0. By default, what
+            the launcher's environment variables say.
     """
     if is_joined():
         return
+    launcher, on_sigterm = launchers.find_launcher(), signal.getsignal(signal.SIGTERM)
     if coordinator is None and num_processes is None and process_id is None:
-        _join_detected_job()
-        return
-    if coordinator is None or num_processes is None or process_id is None:
+        _join_detected_job(launcher)
+    else:
+        _join_stated_job(launcher, coordinator, num_processes, process_id)
+    if is_joined():
+        write_on_every_host()
+        # JAX has taken SIGTERM for a notice of pre-emption, which nothing here polls.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)
+
+
+def _join_stated_job(
+    launcher: Launcher | None, coordinator: str | None, count: int | None, index: int | None
+) -> None:
+    gpu = None
+    if launcher:
+        count = launcher.place[0] if count is None else count
+        if index is None:
+            index, gpu = launcher.place[1], launchers.number_in(launcher.local_index)
+    if coordinator is None or count is None or index is None:
         raise KvlabError("Give all of --coordinator, --num-processes and --process-id, or none.")
     host, _, port = coordinator.rpartition(":")
-    if not (host and port.isdecimal() and 0 <= process_id < num_processes):
+    if not (host and port.isdecimal() and 0 <= index < count):
         raise KvlabError(
             "--coordinator takes HOST:PORT, and --process-id counts from 0 to --num-processes - 1."
         )
     jax.distributed.initialize(
         coordinator,
-        num_processes,
-        process_id,
+        count,
+        index,
+        local_device_ids=gpu,
         cluster_detection_method="deactivate",
         coordinator_bind_address=coordinator if host in ("localhost", "127.0.0.1") else None,
     )
 
 
-def _join_detected_job() -> None:
+def _join_detected_job(launcher: Launcher | None) -> None:
     """Lets JAX find the job. It is not asked about a lone Slurm task, which it gives one GPU."""
-    if (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
+    if launcher is launchers.SLURM:
         jax.distributed.initialize()
-        _warn_of_idle_gpus(tasks)
-    elif _has_tpu():
+        _warn_of_idle_gpus(launcher.place[0] or 1)
+        return
+    if launcher is launchers.OPEN_MPI and "OMPI_MCA_orte_hnp_uri" in os.environ:  # gone in 5.0
+        jax.distributed.initialize()
+        return
+    if _has_tpu():
         try:
             jax.distributed.initialize()
         except (ValueError, RuntimeError):  # there is no job, or JAX is in use already
             if jax.process_count() > 1:
                 raise
+    if launcher and not (is_joined() and jax.process_count() > 1):
+        flags = "--coordinator HOST:PORT" + " --num-processes N" * (launcher.count is None)
+        raise launchers.separate_copy(launcher, f"Give each {flags}, where HOST runs process 0.")
 
 
 def _warn_of_idle_gpus(tasks: int) -> None:
@@ -103,6 +134,15 @@ def require_joined() -> None:
         raise KvlabError(
             f"This job's {jax.process_count()} hosts have not joined, so they cannot save "
             "together. Call kvlab.join_hosts() before anything else uses JAX."
+        )
+
+
+def refuse_separate_copies() -> None:
+    """Refuses to go on in one of a job's several processes, if it has not joined the others."""
+    if not is_joined() and (launcher := launchers.find_launcher()):
+        remedy = "Call kvlab.join_hosts() before anything else uses JAX."
+        raise launchers.separate_copy(
+            launcher, remedy if command_flags.get() is None else "Start this command only once."
         )
 
 

@@ -1,34 +1,38 @@
-"""Published peak FLOP/s and memory of accelerators, keyed by JAX's `device_kind`."""
+"""The peak FLOP/s of accelerators and the usable memory of TPUs, by JAX's `device_kind`."""
 
-from typing import NamedTuple
-
-
-class Chip(NamedTuple):
-    peak_tflops: float  # dense bf16
-    memory_gib: float
-
-
-CHIPS = {
-    "TPU v2": Chip(22.5, 8),  # on v2, v3 and 7x, a device is half of a chip
-    "TPU v3": Chip(61.5, 16),
-    "TPU v4": Chip(275, 32),
-    "TPU v5 lite": Chip(197, 16),
-    "TPU v5e": Chip(197, 16),
-    "TPU v5": Chip(459, 95),
-    "TPU v5p": Chip(459, 95),
-    "TPU v6 lite": Chip(918, 32),
-    "TPU v6e": Chip(918, 32),
-    "TPU7x": Chip(1153.5, 96),
-    "NVIDIA L4": Chip(121, 24),
-    "NVIDIA L40S": Chip(362, 48),
-    "NVIDIA A100-PCIE-40GB": Chip(312, 40),
-    "NVIDIA A100 80GB PCIe": Chip(312, 80),
-    "NVIDIA A100-SXM4-40GB": Chip(312, 40),
-    "NVIDIA A100-SXM4-80GB": Chip(312, 80),
-    "NVIDIA H100 80GB HBM3": Chip(989, 80),
-    "NVIDIA H100 PCIe": Chip(756, 80),
-    "NVIDIA H100 NVL": Chip(835, 94),
-    "NVIDIA H200": Chip(989, 141),
-    "NVIDIA GH200 480GB": Chip(989, 96),
-    "NVIDIA B200": Chip(2250, 180),
+# Published, for dense bf16. On v2, v3 and 7x, a device is half of a chip.
+PEAK_TFLOPS = {
+    "TPU v2": 22.5,
+    "TPU v3": 61.5,
+    "TPU v4": 275,
+    "TPU v5 lite": 197,
+    "TPU v5e": 197,
+    "TPU v5": 459,
+    "TPU v5p": 459,
+    "TPU v6 lite": 918,
+    "TPU v6e": 918,
+    "TPU7x": 1153.5,
+    "NVIDIA L4": 121,
+    "NVIDIA L40S": 362,
+    "NVIDIA A100-PCIE-40GB": 312,
+    "NVIDIA A100 80GB PCIe": 312,
+    "NVIDIA A100-SXM4-40GB": 312,
+    "NVIDIA A100-SXM4-80GB": 312,
+    "NVIDIA H100 80GB HBM3": 989,
+    "NVIDIA H100 PCIe": 756,
+    "NVIDIA H100 NVL": 835,
+    "NVIDIA H200": 989,
+    "NVIDIA GH200 480GB": 989,
+    "NVIDIA B200": 2250,
+}
+# The limit that the compiler states when a program exceeds it. The runtime reserves the rest.
+USABLE_GIB = {
+    "TPU v4": 30.75,
+    "TPU v5 lite": 15.75,
+    "TPU v5e": 15.75,
+    "TPU v5": 95.74,
+    "TPU v5p": 95.74,
+    "TPU v6 lite": 31.25,
+    "TPU v6e": 31.25,
+    "TPU7x": 94.74,
 }

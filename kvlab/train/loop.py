@@ -16,10 +16,10 @@ from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs.training import TrainConfig
 from kvlab.errors import KvlabError
 from kvlab.model.stacking import relaid
-from kvlab.parallel import sharding
+from kvlab.parallel import hosts, sharding
 from kvlab.report.progress import progress_bar
 from kvlab.train import batches, interrupts
-from kvlab.train.chips import CHIPS
+from kvlab.train.chips import PEAK_TFLOPS
 from kvlab.train.log import Diverged, Log, Metrics, check_finite
 from kvlab.train.optimizer import init_optimizer
 from kvlab.train.step import Loss, train_step
@@ -68,6 +68,7 @@ class Trainer:
 
     def run(self) -> Outcome:
         """Trains to the last step, from the folder's newest intact checkpoint if it has one."""
+        hosts.refuse_separate_copies()
         try:
             with self.folder.claim() if self.folder else contextlib.nullcontext():
                 return self._run()
@@ -168,8 +169,7 @@ class Trainer:
         folder, tracker, config = self.folder, self.tracker, self.config
         tokens = config.batch_size * self.task.tokens_per_row
         rates: Metrics = {"tokens_per_s": tokens}
-        chip = CHIPS.get(jax.devices()[0].device_kind)
-        if peak := config.peak_tflops or (chip and chip.peak_tflops):
+        if peak := config.peak_tflops or PEAK_TFLOPS.get(jax.devices()[0].device_kind):
             devices = self.mesh.size if self.mesh else 1
             rates["mfu"] = tokens * self.task.flops_per_token / (devices * peak * 1e12)
         sinks = [sink.log for sink in (folder, tracker) if sink]

@@ -22,7 +22,7 @@ from kvlab.model.size import model_size, training_flops
 from kvlab.parallel import sharding
 from kvlab.parallel.mesh import make_mesh
 from kvlab.report import display
-from kvlab.train.chips import CHIPS
+from kvlab.train.chips import USABLE_GIB
 from kvlab.train.optimizer import init_optimizer
 from kvlab.train.step import train_step
 from kvlab.train.tasks.language_model import next_token_loss, scanned
@@ -35,7 +35,6 @@ _COMPILE_ONLY = {
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
-_RESERVED_BYTES = 256 << 20  # the memory that the runtime reserves on a v5e
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def plan(
 
     Args:
         config: A config, a preset's name, or a YAML file.
-        topology: Such as "v5e:16x16", "v6e:4x4" or "v5p:4x4x4".
+        topology: Such as "v5e:16x16", "v6e:4x4", "v5p:4x4x4" or "tpu7x:4x4x4".
         attention, batch_size, dtype, settings, mesh: As for `fit`.
         cache_dtype: Counts a quantised KV cache. Training keeps no cache, so nothing else changes.
     """
@@ -91,7 +90,7 @@ def plan(
         with for_installed_libtpu():
             lowered = train_step.lower(next_token_loss, config.train, *inputs, 0)
         compiled, needed = _memory(lowered)
-    available = int(CHIPS[devices[0].device_kind].memory_gib * _UNITS["G"]) - _RESERVED_BYTES
+    available = int(USABLE_GIB[devices[0].device_kind] * _UNITS["G"])
     return Plan(
         topology=topology,
         devices=len(devices),
@@ -111,10 +110,10 @@ def plan(
 def _devices(topology: str) -> list[Any]:
     from jax.experimental import topologies
 
-    require_extra("libtpu", "tpu")
-    examples = "Name one such as v5e:16x16, v6e:4x4, v5p:4x4x4 or v4:2x2x4."
-    if not re.fullmatch(r"(v5e|v6e):\d+x\d+|(v4|v5p):\d+x\d+x\d+", topology):
+    examples = "Name one such as v5e:16x16, v6e:4x4, v5p:4x4x4, v4:2x2x4 or tpu7x:4x4x4."
+    if not re.fullmatch(r"(v5e|v6e):\d+x\d+|(v4|v5p|tpu7x):\d+x\d+x\d+", topology):
         raise KvlabError(f"Unknown topology {topology!r}. {examples}")
+    require_extra("libtpu", "tpu")
     try:
         with mock.patch.dict(os.environ, _COMPILE_ONLY):
             return list(topologies.get_topology_desc(topology, "tpu").devices)

@@ -2,15 +2,27 @@
 
 import contextlib
 import logging
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvlab.errors import import_extra
 from kvlab.parallel import hosts
+from kvlab.report.sharing import shareable
 from kvlab.train.log import Metrics
 
-_CONNECT_SECONDS = 60
+_SETTINGS = {
+    "init_timeout": 60,
+    "console": "off",
+    "reinit": "create_new",  # a run that the user's program has started stays `wandb.run`
+    # These would send the command line, the program's path and the names of the user and machine.
+    "x_disable_meta": True,
+    "x_save_requirements": False,
+    "disable_git": True,
+    "save_code": False,
+    "host": "",
+}
 
 
 @dataclass
@@ -33,11 +45,11 @@ class Tracker:
             self._run = wandb.init(
                 entity=entity or None,
                 project=project,
-                id=run_id,
+                id=run_id or uuid.uuid4().hex[:12],  # never the user's WANDB_RUN_ID
                 name=name,
-                config=dict(self.config),
+                config=shareable(self.config),
                 resume="allow",
-                settings=wandb.Settings(init_timeout=_CONNECT_SECONDS, console="off"),
+                settings=wandb.Settings(**_SETTINGS),
             )
             # A resumed run repeats some steps, which wandb's built-in step counter would reject.
             self._run.define_metric("*", step_metric="step")

@@ -8,6 +8,7 @@ a sigmoid.
 """
 
 import dataclasses
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from kvlab.configs.config import Config
 from kvlab.configs.training import TrainConfig
 from kvlab.data.corpus import Batch
 from kvlab.errors import KvlabError
+from kvlab.io import files
 from kvlab.model.ranks import gated, ranks_of
 from kvlab.parallel import hosts, sharding
 from kvlab.train.loop import Outcome, Trainer
@@ -33,9 +35,14 @@ _JITTER = 2.0
 _TRAVEL = 2.0  # the furthest that a rank can move in the search, in multiples of its spare columns
 
 
-def search_steps(config: TrainConfig) -> int:
-    """Returns the number of steps spent learning ranks, which is the first half of the run."""
-    return config.steps // 2
+def search_steps(config: TrainConfig, folder: RunFolder | None = None) -> int:
+    """Returns the number of steps spent learning ranks, which is the first half of the run.
+
+    A run that was extended keeps the ranks that it learned at its first length.
+    """
+    names = (x.name for x in files.entries(folder.path)) if folder else ()
+    ends = (re.fullmatch(r"metrics-ended-at-(\d+)\.jsonl", name) for name in names)
+    return min([config.steps, *(int(x[1]) for x in ends if x)]) // 2
 
 
 def check_searchable(config: Config, settings: TrainConfig) -> None:
@@ -55,7 +62,7 @@ def search_ranks(trainer: Trainer, wide: Config, start: np.ndarray) -> tuple[Out
     The task's model has the maximum ranks of `wide`, and the search begins at the ranks `start`.
     """
     task, config, max_ranks = trainer.task, trainer.config, ranks_of(wide)
-    steps, folder = search_steps(config), trainer.folder
+    steps, folder = search_steps(config, trainer.folder), trainer.folder
     distance = config.learning_rate * float(jnp.sum(rate_share(config)(jnp.arange(steps))))
     loss = _Gating(
         task.loss, start, max_ranks, _TRAVEL * max((max_ranks - start).max(), 1) / distance
