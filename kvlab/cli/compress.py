@@ -27,17 +27,19 @@ def compress(
         ),
     ] = None,
     method: Annotated[
-        str,
+        str | None,
         Option(
             help="Attention to convert to: lrkv (low-rank KV), lrkv-values (which keeps whole "
             "keys), mla (multi-head latent), gqa (grouped-query), or hybrid and hybrid-kda (linear "
-            "attention in most layers)."
+            "attention in most layers). Default: the best that reaches the ratio without slowing "
+            "decoding."
         ),
-    ] = "lrkv",
+    ] = None,
     ranks: Annotated[
         str | None,
         Option(
-            help="How lrkv allocates ranks across layers: uniform, greedy (default) or learned."
+            help="How lrkv allocates ranks across layers: uniform, greedy (default) or learned. "
+            "Without --method, it chooses lrkv."
         ),
     ] = None,
     steps: Annotated[
@@ -47,6 +49,7 @@ def compress(
     context: Annotated[
         int | None, Option(help="Sequence length in tokens. Default: up to 1,024.")
     ] = None,
+    encoding: Annotated[str | None, Option(help=options.ENCODING_HELP)] = None,
     settings: options.Settings = None,
     loading: groups.Loading,
     seed: options.Seed = 0,
@@ -75,6 +78,7 @@ def compress(
         sampled_share=sampled_share,
         context=context,
         batch_size=batch_size,
+        encoding=encoding,
         settings=changes,
         seed=seed,
         out=out,
@@ -83,14 +87,17 @@ def compress(
         print_json(result)
         return
     print(
-        f"The KV cache is {result.cache_ratio:.1%} of the original's: "
+        f"As {result.method}, the KV cache is {result.cache_ratio:.1%} of the original's: "
         f"{result.cache_bytes_per_token:,} bytes per token.\n"
+        f"A decode step takes {result.step_flops_ratio:.2f} times the original's arithmetic, at "
+        f"{result.model.config.context:,} tokens.\n"
         f"Held-out KL divergence from the original: {result.kl:.4f} nats per token."
     )
     print("By kind of text:", ", ".join(f"{x} {kl:.4f}" for x, kl in result.kl_by_text.items()))
     for side, by_layer in result.ranks.items():
-        print(f"{side}:", "whole" if (method, side) == ("lrkv-values", "key_rank") else by_layer)
-    if method.startswith("hybrid"):
+        is_whole = (result.method, side) == ("lrkv-values", "key_rank")
+        print(f"{side}:", "whole" if is_whole else by_layer)
+    if result.method.startswith("hybrid"):
         variants = enumerate(result.model.config.layer_variants)
         print("Softmax layers kept:", [i for i, x in variants if x not in ("gdn", "kda")])
     if result.linear_layers:

@@ -20,6 +20,7 @@ def pca(
         int, Option(help="Tokens of --data for the key and value spectra. 0 skips them.")
     ] = 8192,
     text_field: options.TextField = "text",
+    encoding: options.Encoding = "utf-8",
     seed: options.Seed = 0,
     loading: groups.Loading,
     mesh: options.Mesh = None,
@@ -37,6 +38,7 @@ def pca(
         data=options.one_or_several(data),
         max_tokens=max_tokens,
         text_field=text_field,
+        encoding=encoding,
         seed=seed,
         dtype=loading.dtype,
         out=out,

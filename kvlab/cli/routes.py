@@ -22,6 +22,7 @@ def train_routes(
     epochs: Annotated[int, Option(help="Number of training passes over the routes.")] = 10,
     learning_rate: Annotated[float, Option(help="AdamW's learning rate.")] = 2e-3,
     text_field: options.TextField = "text",
+    encoding: options.Encoding = "utf-8",
     expert_slots: options.ExpertSlots = None,
     seed: options.Seed = 0,
     loading: groups.Loading,
@@ -39,6 +40,7 @@ def train_routes(
         epochs=epochs,
         learning_rate=learning_rate,
         text_field=text_field,
+        encoding=encoding,
         expert_slots=expert_slots,
         seed=seed,
     )

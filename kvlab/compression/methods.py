@@ -1,5 +1,6 @@
 """Chooses the conversion that `compress` applies, and checks that it can meet the budget."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
 
 from kvlab.compression import gqa, hybrid, lrkv, mla
@@ -14,10 +15,38 @@ from kvlab.report.progress import progress_bar
 
 METHODS = ("lrkv", "lrkv-values", "mla", "gqa", *hybrid.LINEAR_VARIANTS)
 _RANKS = ("uniform", "greedy", "learned")
+_LEAST_SHARE_OF_BUDGET = 0.9  # GQA has few sizes, and a far smaller one loses more than was asked
 # Makes the converted model from calibration's statistics. Learned ranks also read its batches.
 Converter = Callable[[Mapping[int, Statistics], Iterator[Batch]], Decoder]
 # Makes it from the calibration text, with a function that trains new linear layers, if any.
 Conversion = Callable[[Calibration, Callable[[Decoder], Decoder] | None], Decoder]
+
+
+def default_method(model: Decoder, ratio: float) -> str:
+    """Returns the method that loses least, of those that reach `ratio` without slowing decoding.
+
+    With RoPE, LRKV rebuilds every key at every step, so it is the last resort.
+    """
+    groups = next(iter(grouped_layers(model).values())).groups
+    if model.config.position_kind != "rope":
+        return "lrkv"
+    last_resort = "lrkv"
+    with contextlib.suppress(KvlabError):  # each refuses a model or a ratio that it does not suit
+        # Every head reads the whole latent: up to here, at most twice the original's arithmetic.
+        if mla.cache_width(model, ratio) <= 2 * model.config.head_dim:
+            return "mla"
+        last_resort = "mla"
+    with contextlib.suppress(KvlabError):
+        if lrkv.total_rank(model, ratio, whole_keys=True):
+            return "lrkv-values"
+    with contextlib.suppress(KvlabError):
+        if gqa.kv_heads(model, ratio) / groups >= _LEAST_SHARE_OF_BUDGET * ratio:
+            return "gqa"
+    return last_resort
+
+
+def has_mixed_windows(model: Decoder) -> bool:
+    return len({x.config.window for x in grouped_layers(model).values()}) > 1
 
 
 def conversion(model: Decoder, method: str, ranks: str | None, ratio: float) -> Conversion:
@@ -49,7 +78,7 @@ def converter(model: Decoder, method: str, ranks: str | None, ratio: float) -> C
     if method == "gqa":
         count = gqa.kv_heads(model, ratio)
         return lambda statistics, _: gqa.to_gqa(model, statistics, count)
-    if ranks != "uniform" and len({x.config.window for x in grouped_layers(model).values()}) > 1:
+    if ranks != "uniform" and has_mixed_windows(model):
         raise KvlabError(
             "Only some of this model's layers have a sliding window, so moving rank between layers "
             "would change the cache's size. Use --ranks uniform."

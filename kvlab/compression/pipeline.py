@@ -10,12 +10,14 @@ from kvlab.checkpoints.models import loaded
 from kvlab.checkpoints.run_folder import RunFolder, stored_identity
 from kvlab.checkpoints.store import check_location
 from kvlab.compression.budget import cached_values
+from kvlab.compression.cost import decode_flops
 from kvlab.compression.hybrid import LINEAR_VARIANTS
-from kvlab.compression.methods import checked_ranks, conversion
+from kvlab.compression.methods import checked_ranks, conversion, default_method, has_mixed_windows
 from kvlab.compression.preparation import (
     CALIBRATION_TOKENS,
     TOKENS_PER_CHANNEL,
     Calibration,
+    default_context,
     prepare,
 )
 from kvlab.compression.source import grouped_layers
@@ -45,6 +47,8 @@ class Compression(display.Shown):
     out: Path | None
     model: Decoder = field(repr=False)
     kl_by_text: dict[str, float] = field(default_factory=dict)  # data, prose, code and maths
+    method: str = "lrkv"
+    step_flops_ratio: float = 1.0  # a decode step's FLOPs over the source's, with `context` full
 
     def _illustrated(self) -> str:
         return plots.img(rank_figure(self.model.config)) if self.ranks else ""
@@ -55,13 +59,14 @@ def compress(
     data: Locations | None = None,
     *,
     cache_ratio: float,
-    method: str = "lrkv",
+    method: str | None = None,
     ranks: str | None = None,
     steps: int = 0,
     calibration_tokens: int = CALIBRATION_TOKENS,
     sampled_share: float | None = None,
     context: int | None = None,
     batch_size: int | None = None,
+    encoding: str | None = None,
     settings: Mapping[str, Any] | None = None,
     seed: int = 0,
     out: str | Path | None = None,
@@ -77,27 +82,31 @@ def compress(
         cache_ratio: The largest KV cache size allowed, as a fraction of the original's.
         method: "lrkv" (low-rank KV), "lrkv-values" (which keeps whole keys), "mla" (multi-head
             latent), "gqa" (grouped-query), or "hybrid" and "hybrid-kda", which turn all but
-            `cache_ratio` of the layers into Gated DeltaNet or Kimi Delta Attention.
+            `cache_ratio` of the layers into Gated DeltaNet or Kimi Delta Attention. By
+            default the method of the run in `out`, or "lrkv" if `ranks` is given or the model has
+            no RoPE, or else the best that reaches the ratio without slowing decoding.
         ranks: For LRKV: "uniform", "greedy" (the default) or "learned", which is slower and better.
         steps: Steps of distillation from `model`, which trains the attention layers. 0 skips it.
             A hybrid first aligns its new layers for a third as many, and then trains whole blocks.
         context: The sequence length in tokens. By default the model's, up to 1,024.
         batch_size: Sequences per step. By default about 1,024 tokens for each device.
+        encoding: The encoding of the files of `data`. By default UTF-8.
         settings: Overrides `train` and `data` settings, such as `{"train.learning_rate": 1e-3}`.
         out: The run folder to write. None saves nothing.
     """
     check_seed(seed)
     check_count("steps", steps, least=0)
-    ranks = checked_ranks(method, ranks)
-    changes = io.flatten(settings or {})
+    checked_ranks("lrkv" if method is None else method, ranks)
+    changes = io.combine(settings, {"data.encoding": encoding})
     if stray := [key for key in changes if not key.startswith(("train.", "data."))]:
         raise KvlabError(f"compress cannot change {stray[0]}. Set only train.* and data.*.")
     out = None if out is None else as_path(out)
     if out is not None:
         check_location(out)
     model = loaded(model, mesh)
-    convert = conversion(model, method, ranks, cache_ratio)
     stored = stored_identity(out)
+    method, ranks = _method_and_ranks(model, cache_ratio, method, ranks, stored)
+    convert = conversion(model, method, ranks, cache_ratio)
     if stored and sampled_share is None:
         sampled_share = stored.get("sampled_share", 0)  # older runs sampled nothing
     distilling = prepare(
@@ -132,8 +141,7 @@ def compress(
     }
 
     def converted() -> Decoder:
-        calibration = Calibration(text, calibration_tokens, seed)
-        calibration.warn_of_unseen_positions()
+        calibration = Calibration(text, calibration_tokens, seed, default_context(model))
         return convert(calibration, (lambda x: distilling.aligned(x, out)) if steps else None)
 
     with hosts.together():
@@ -154,4 +162,21 @@ def compress(
         folder.path if folder else None,
         student,
         kl,
+        method,
+        decode_flops(student, model.config.context) / decode_flops(model, model.config.context),
     )
+
+
+def _method_and_ranks(
+    model: Decoder, ratio: float, method: str | None, ranks: str | None, stored: Mapping[str, Any]
+) -> tuple[str, str | None]:
+    """Fills in what the caller left out: from the stored run if it fits, or else by default."""
+    if method is None:
+        begun = stored.get("method")
+        if ranks is None:
+            method = begun or default_method(model, ratio)
+        else:
+            method = "lrkv-values" if begun == "lrkv-values" else "lrkv"
+    if ranks is None and method == stored.get("method"):
+        ranks = stored.get("ranks")
+    return method, checked_ranks(method, ranks or ("uniform" if has_mixed_windows(model) else None))

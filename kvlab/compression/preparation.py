@@ -12,7 +12,7 @@ from kvlab.compression.calibration import Statistics, calibrate
 from kvlab.compression.distillation import Distillation
 from kvlab.compression.hybrid import LINEAR_VARIANTS
 from kvlab.compression.sensitivity import scaled_by_trial
-from kvlab.compression.text import Text, warn_of_unseen_positions
+from kvlab.compression.text import Text, joined_rows, reaches_late_positions
 from kvlab.configs import io
 from kvlab.configs.fields import check_count
 from kvlab.data.corpus import Batch, Corpus, load_corpus
@@ -54,7 +54,7 @@ def prepare(
     Nothing is sampled until it is needed. The folder `samples` then keeps it.
     """
     share = _checked_share(sampled_share, data)
-    context = _default_context(model) if context is None else context
+    context = default_context(model) if context is None else context
     check_count("context", context, least=2)
     model.check_length(context)
     mesh = mesh_of(model)
@@ -82,16 +82,23 @@ def _checked_share(share: float | None, data: Locations | None) -> float:
     return float(share)
 
 
-def _default_context(model: Decoder) -> int:
+def default_context(model: Decoder) -> int:
     return min(model.config.context, _LONGEST_DEFAULT_CONTEXT)
 
 
 class Calibration:
-    """About `tokens` of text, and each layer's statistics on it. Both are made when first used."""
+    """About `tokens` of text, and each layer's statistics on it. Both are made when first used.
 
-    def __init__(self, text: Text, tokens: int, seed: int) -> None:
+    A conversion gives up the positions that it does not see. So documents or rows that fall short
+    of the text's context, or of `length`, are joined.
+    """
+
+    def __init__(self, text: Text, tokens: int, seed: int, length: int = 0) -> None:
         self.text, self.seed, self._mesh = text, seed, mesh_of(text.model)
-        self._size = batch_shards(self._mesh) * max(TOKENS_PER_BATCH // text.context, 1)
+        self._length = max(length, text.context)
+        self._rows_to_join = -(-self._length // text.context)
+        groups = max(TOKENS_PER_BATCH // text.context // self._rows_to_join, 1)
+        self._size = batch_shards(self._mesh) * groups * self._rows_to_join
         tokens = max(tokens, 2 * text.context) if text.is_mixed else tokens
         self._count = -(-tokens // (self._size * text.context))
         self._local = batches.local_rows(self._size, self._mesh)
@@ -124,9 +131,10 @@ class Calibration:
     def one_pass(self) -> Iterator[Batch]:
         return itertools.islice(self.batches(), self._batch_count)
 
-    def warn_of_unseen_positions(self) -> None:
-        expected = max(self.text.context, _default_context(self.text.model))
-        warn_of_unseen_positions(itertools.islice(self._read(None), self._batch_count), expected)
+    @functools.cached_property
+    def _is_long_enough(self) -> bool:
+        all_hosts_rows = itertools.islice(self._read(None), self._batch_count)
+        return reaches_late_positions(all_hosts_rows, self._length)
 
     @functools.cached_property
     def _corpus(self) -> Corpus:
@@ -141,4 +149,7 @@ class Calibration:
         return self._corpus.train_batches(self._size, self.seed ^ 1, 0, rows)
 
     def _placed(self, batch: Batch) -> Batch:
-        return batches.place(batch, self._size, self._mesh)
+        if self._is_long_enough:
+            return batches.place(batch, self._size, self._mesh)
+        joined = joined_rows(batch, self._rows_to_join, self._length)
+        return batches.place(joined, self._size // self._rows_to_join, self._mesh)

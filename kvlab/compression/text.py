@@ -1,6 +1,5 @@
 """The text that `compress` fits to: the user's, mixed with passages that the model samples."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -85,14 +84,15 @@ def _full_rows(tokens: np.ndarray, rows: int, context: int) -> PackedRows:
     return PackedRows(tokens, context * np.arange(1, rows + 1), context)
 
 
-def warn_of_unseen_positions(batches: Iterator[Batch], expected: int) -> None:
-    """Warns if hardly any calibration token stands in the last quarter of `expected` positions."""
+def reaches_late_positions(batches: Iterator[Batch], length: int) -> bool:
+    """Returns whether enough tokens stand in the last quarter of `length` positions."""
     lengths = np.concatenate([np.bincount(row)[1:] for x in batches for row in x.segment_ids])
-    if np.maximum(lengths - 3 * expected // 4, 0).sum() < _LEAST_LATE_SHARE * lengths.sum():
-        logging.getLogger("kvlab").warning(
-            "The calibration text hardly reaches position %s: half of it is in documents or rows "
-            "of at most %s tokens. The converted model may fail on longer text. Raise --context "
-            "or --sampled-share, or give longer documents.",
-            f"{3 * expected // 4:,}",
-            f"{int(np.median(np.repeat(lengths, lengths))):,}",
-        )
+    return np.maximum(lengths - 3 * length // 4, 0).sum() >= _LEAST_LATE_SHARE * lengths.sum()
+
+
+def joined_rows(batch: Batch, count: int, length: int) -> Batch:
+    """Makes every `count` rows one document of up to `length` tokens, with any padding last."""
+    batch = Batch(*(x.reshape(len(x) // count, -1) for x in batch))
+    order = np.argsort(batch.segment_ids == 0, axis=1, stable=True)[:, :length]
+    batch = Batch(*(np.take_along_axis(x, order, axis=1) for x in batch))
+    return batch._replace(segment_ids=np.minimum(batch.segment_ids, 1))

@@ -48,6 +48,7 @@ def compare(
     *,
     preset: Config | str | Path = "tiny",
     data: Locations | None = None,
+    encoding: str | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
     dtype: str | None = None,
@@ -64,7 +65,7 @@ def compare(
     Args:
         variants: Attention variants' names, in a list or separated by commas.
         preset: A config, a preset's name, or a YAML file.
-        data, steps, batch_size, dtype, settings, mesh, progress: As for `fit`.
+        data, encoding, steps, batch_size, dtype, settings, mesh, progress: As for `fit`.
         cache_dtype: Measures loss, size and speed with a quantised KV cache. Training is the same,
             so the runs in `out` serve every cache dtype.
         seeds: How many runs of each variant, with seeds counting up from `seed`.
@@ -76,7 +77,7 @@ def compare(
     if not (names := list(dict.fromkeys(name.strip() for name in names if name.strip()))):
         raise KvlabError("There is no variant to compare. Name some, as in --variants mha,mla.")
     named = {"train.steps": steps, "train.batch_size": batch_size, "dtype": dtype}
-    changes = io.combine(settings, named)
+    changes = io.combine(settings, named | {"data.encoding": encoding})
     if "attention" in changes:
         raise KvlabError("compare sets `attention` itself. Use --variants.")
     configs = {name: io.resolve(preset, changes | {"attention": name}) for name in names}

@@ -59,6 +59,7 @@ def pca(
     data: Locations | None = None,
     max_tokens: int = 8192,
     text_field: str = "text",
+    encoding: str = "utf-8",
     seed: int = 0,
     dtype: str | None = None,
     out: str | Path | None = None,
@@ -73,19 +74,22 @@ def pca(
         max_tokens: Tokens of `data` to read. With 0, or without a tokenizer, there are no spectra.
         seed: Initialises the untrained baseline.
         dtype: The dtype in which to load models that are given by name or path.
-        out: A folder for pca.json, the table and the figures. None writes nothing.
+        out: A folder for pca.json, the table and the figures. None writes nothing. One that holds
+            the analysis of another model or text is refused.
     """
     check_seed(seed)
     check_count("max_tokens", max_tokens, least=0)
     if not (named := _named(model)):
         raise KvlabError("There is no model to analyse. Give at least one --model.")
-    source = find_source(data, io.from_dict({"data.text_field": text_field}).data)
+    source = find_source(
+        data, io.from_dict({"data": {"text_field": text_field, "encoding": encoding}}).data
+    )
     folder = None if out is None else files.as_path(out)
     if folder and not (files.is_vacant(folder) or files.is_file(folder / "pca.json")):
         raise KvlabError(f"{folder} exists and holds no earlier PCA. Choose another --out.")
     if folder:
         files.check_writable(folder)
-    analyses, origins = [], []
+    analyses, origins, inputs = [], [], []
     for name, given in named:
         one = loaded(given, mesh) if isinstance(given, Decoder) else load(given, dtype, mesh=mesh)
         if not softmax_layers(one):
@@ -96,18 +100,32 @@ def pca(
             show(0)
             analysis = analyse_heads(name, one, seed)
             show(1)
+        windows = []
         if max_tokens and (one.tokenizer or data is not None):
-            analysis = _with_spectra(analysis, one, source, max_tokens, progress)
+            windows = _windows(name, one, source, max_tokens)
+            analysis = _with_spectra(analysis, one, windows, progress)
+        inputs.append(files.digest([one.fingerprint(), seed, [x.tolist() for x in windows]], 16))
         analyses.append(analysis)
         origins.append(name_of_model(name, one.fingerprint()))
     result = Analysis(analyses, folder)
     if folder and hosts.is_first():
-        content = {"models": [dataclasses.asdict(x) for x in analyses]}
+        _refuse_to_replace(folder / "pca.json", inputs)
+        content = {"models": [dataclasses.asdict(x) for x in analyses], "inputs": inputs}
         files.write_versioned(folder / "pca.json", content, FORMAT_VERSION)
         settings = {"max_tokens": max_tokens, "seed": seed, "dtype": dtype}
         provenance = Provenance(", ".join(origins), source.name if max_tokens else "none", settings)
         write_report(folder, analyses, result.figures(), provenance)
     return result
+
+
+def _refuse_to_replace(path: Path, inputs: list[str]) -> None:
+    """Refuses unless each stored analysis is among the new ones, by the hash of its inputs."""
+    stored = files.read_versioned(path, FORMAT_VERSION) if files.is_file(path) else {"inputs": []}
+    if not set(stored.get("inputs", ["unrecorded"])) <= set(inputs):
+        raise KvlabError(
+            f"{path.parent} holds a PCA that may be of another model, text or seed. Choose "
+            "another --out, or delete it."
+        )
 
 
 def _named(models: Any) -> list[tuple[str, Model]]:
@@ -121,22 +139,22 @@ def _named(models: Any) -> list[tuple[str, Model]]:
     ]
 
 
-def _with_spectra(
-    analysis: ModelAnalysis, model: Decoder, source: Source, max_tokens: int, progress: bool
-) -> ModelAnalysis:
-    """Returns `analysis` with the spectra of each layer's keys and values on the text."""
-    context = default_context(model)
-    windows = [
-        x
-        for x in cut_windows(model.require_tokenizer(), source.documents(), context, max_tokens)
-        if len(x)
-    ]
-    tokens, done = sum(map(len, windows)), 0
-    if tokens < (least := 2 * model.config.width):
+def _windows(name: str, model: Decoder, source: Source, max_tokens: int) -> list[np.ndarray]:
+    tokenizer, context = model.require_tokenizer(), default_context(model)
+    windows = [x for x in cut_windows(tokenizer, source.documents(), context, max_tokens) if len(x)]
+    if (tokens := sum(map(len, windows))) < (least := 2 * model.config.width):
         raise KvlabError(
-            f"The spectra of {analysis.name} need at least {least:,} tokens, and {tokens:,} were "
+            f"The spectra of {name} need at least {least:,} tokens, and {tokens:,} were "
             f"read from {source.name}. Add text, raise --max-tokens, or set it to 0."
         )
+    return windows
+
+
+def _with_spectra(
+    analysis: ModelAnalysis, model: Decoder, windows: list[np.ndarray], progress: bool
+) -> ModelAnalysis:
+    """Returns `analysis` with the spectra of each layer's keys and values on the text."""
+    context, tokens, done = default_context(model), sum(map(len, windows)), 0
     total: Any = None
     with progress_bar(analysis.name, tokens, progress) as show:
         for rows, lengths in window_batches(windows, context, None, batch_shards(mesh_of(model))):

@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 
 from kvlab.configs.names import HYBRIDS
 from kvlab.eval.diversity import HEADINGS, LayerAnalysis, ModelAnalysis
-from kvlab.io import files
 from kvlab.report import plots
 from kvlab.report.exports import write_exports
 from kvlab.report.provenance import Provenance
@@ -23,9 +22,6 @@ def write_report(
     figures: Mapping[str, Figure],
     provenance: Provenance,
 ) -> None:
-    with files.writing(folder):  # an earlier run may have drawn them
-        for stale in ("spectra.png", "spectra.pdf"):
-            (folder / stale).unlink(missing_ok=True)
     for name, figure in figures.items():
         plots.write_png(figure, folder / f"{name}.png")
     named = zip(_labels(models), models, strict=True)

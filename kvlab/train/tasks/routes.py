@@ -14,7 +14,7 @@ import optax
 from flax import nnx
 from jax import Array
 
-from kvlab.checkpoints.run_folder import RunFolder
+from kvlab.checkpoints.run_folder import RunFolder, stored_identity
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
 from kvlab.data.sources import Locations, as_locations, find_source
@@ -38,6 +38,7 @@ from kvlab.report import display
 from kvlab.train.loop import Task, Trainer
 
 _HELD_OUT_EVERY, _ROWS, _LONGEST_SEQUENCE = 10, 32, 256
+_TRACE = "routes.safetensors"
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ def train_routes(
     epochs: int = 10,
     learning_rate: float = 2e-3,
     text_field: str = "text",
+    encoding: str = "utf-8",
     expert_slots: int | None = None,
     seed: int = 0,
     progress: bool = True,
@@ -76,7 +78,8 @@ def train_routes(
     check_seed(seed)
     for name, count in {"max_tokens": max_tokens, "epochs": epochs}.items():
         check_count(name, count)
-    settings = io.from_dict({"train.learning_rate": learning_rate, "data.text_field": text_field})
+    reading = {"text_field": text_field, "encoding": encoding}
+    settings = io.from_dict({"train.learning_rate": learning_rate, "data": reading})
     out = files.as_path(out)
     model, experts = with_expert_cache(model, None, expert_slots, None, None)
     mixtures(model)
@@ -102,6 +105,7 @@ def train_routes(
         "model": fingerprint,
         "data": files.digest([x.tolist() for x in texts]),
     }
+    _refuse_other_text(out, identity)
     folder = RunFolder(out, identity, {})
     with folder.claim():
         trace = (
@@ -126,6 +130,17 @@ def train_routes(
         save_route_predictor(predictor, folder.path)
     scores = recalls(recording.with_predictions(held_out, model, predictor, progress), train)
     return RouteRun(*scores, sum(map(len, texts)), count_params(predictor), folder.path)
+
+
+def _refuse_other_text(out: Path, identity: dict[str, Any]) -> None:
+    """Refuses a run of other tokens, and names its trace, from which it can still resume."""
+    stored, trace = stored_identity(out), out / _TRACE
+    is_same_model = stored.get("model") == identity["model"]
+    if is_same_model and stored.get("data") != identity["data"] and files.is_file(trace):
+        raise KvlabError(
+            f"{out} holds a different run, of other text or of tokens that an older kvlab cut "
+            f"differently. Choose another --out, or resume it with --data {trace}."
+        )
 
 
 def _given_trace(data: Locations | Trace, fingerprint: str) -> Locations | Trace:
@@ -191,7 +206,7 @@ def _recorded(
     progress: bool,
 ) -> Trace:
     """Returns the trace saved in `folder`, first recording it if it is missing or damaged."""
-    if files.is_file(path := folder / "routes.safetensors"):
+    if files.is_file(path := folder / _TRACE):
         try:
             return read_trace(path)
         except DamagedArrays:
