@@ -9,8 +9,8 @@ from typer import Option
 
 import kvlab
 from kvlab.cli import groups, options
-from kvlab.cli.generate import Extrapolate
 from kvlab.cli.output import byte_counts, print_cache, print_json, print_traffic
+from kvlab.terminal import printable
 
 _CUT_OFF = {
     "length": "; cut off by --max-new-tokens",
@@ -25,7 +25,7 @@ def chat(
         str | None, Option(help="A system message that opens the conversation.")
     ] = None,
     max_new_tokens: options.MaxNewTokens = 512,
-    extrapolate: Extrapolate = False,
+    extrapolate: options.Extrapolate = False,
     sampling: groups.Sampling,
     repetition_penalty: options.RepetitionPenalty = None,
     prefill_chunk: options.PrefillChunk = None,
@@ -66,7 +66,7 @@ def chat(
         extrapolate=extrapolate,
         repetition_penalty=repetition_penalty,
         prefill_chunk=prefill_chunk,
-        on_text=lambda text: print(text, end="", file=replies, flush=True),
+        on_text=lambda text: print(printable(text), end="", file=replies, flush=True),
         on_turn=show_turn,
         **vars(sampling),
         **experts.arguments(),

@@ -8,15 +8,9 @@ from typer import Option
 import kvlab
 from kvlab.cli import groups, options
 from kvlab.cli.output import print_cache, print_json, print_table, print_traffic
+from kvlab.errors import KvlabError
 from kvlab.io.files import local_path
 from kvlab.io.text_files import read_text
-
-Extrapolate = Annotated[
-    bool,
-    Option(
-        "--extrapolate", help="Go past the context that the model states, at a loss of quality."
-    ),
-]
 
 
 def generate(
@@ -35,7 +29,7 @@ def generate(
         bool, Option("--logprobs", help="Also give the log-probability of each new token.")
     ] = False,
     max_new_tokens: options.MaxNewTokens = 128,
-    extrapolate: Extrapolate = False,
+    extrapolate: options.Extrapolate = False,
     sampling: groups.Sampling,
     repetition_penalty: options.RepetitionPenalty = None,
     stop: Annotated[
@@ -61,7 +55,7 @@ def generate(
     Example: kvlab generate --model runs/lrkv --prompt "def main(" --temperature 0.8
     """
     texts = prompts.read()
-    document_text = None if document is None else read_text(local_path(document, "--document"))
+    document_text = None if document is None else _read_document(document, prompts.encoding)
     hosts.join()
     policy = retention.make()
     streams = len(texts) == 1 and not common.json
@@ -105,6 +99,18 @@ def generate(
     print(cache + speed, file=sys.stderr)
     print_cache(result, sys.stderr)
     print_traffic(result.experts)
+
+
+def _read_document(location: str, encoding: str) -> str:
+    from kvlab.inference.text_size import MAX_TEXT_BYTES
+
+    path = local_path(location, "--document")
+    # No encoding takes more than four times the bytes of UTF-8.
+    if path.is_file() and (size := path.stat().st_size) > 4 * MAX_TEXT_BYTES:
+        raise KvlabError(
+            f"{path} has {size:,} bytes, and a document may have {MAX_TEXT_BYTES:,}. Use a part of it."
+        )
+    return read_text(path, encoding=encoding)
 
 
 def _print_logprobs(result: Any) -> None:

@@ -14,14 +14,16 @@ from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.configs.fields import check_counts, check_seed
 from kvlab.data import chat
-from kvlab.data.grading import END_OF_THINKING, START_OF_THINKING, is_correct
+from kvlab.data.grading import is_correct
 from kvlab.data.problems import Problem
+from kvlab.data.thinking import opens_thinking
 from kvlab.inference.context import answer_room, attention_span, check_context
 from kvlab.inference.engine import Engine, Finished
 from kvlab.inference.prompts import encode
 from kvlab.inference.sampling import sampler_for
 from kvlab.inference.scheduler import Request
-from kvlab.inference.text import Output, Transcript
+from kvlab.inference.text import Transcript, marked_text, stop_conditions
+from kvlab.inference.text_size import check_text_size
 from kvlab.io import files
 from kvlab.model.decoder import Decoder
 from kvlab.model.policies import check_policy
@@ -67,14 +69,16 @@ def encode_problems(
     raw: bool,
     progress: bool,
     label: str = "Tokenising",
+    extrapolate: bool = False,
 ) -> list[np.ndarray]:
     """Returns each problem's prompt as token ids."""
-    prompts = []
+    prompts, tokenizer = list[np.ndarray](), model.require_tokenizer()
     with progress_bar(label, len(problems), progress) as show:
-        for problem in problems:
+        for number, problem in enumerate(problems, start=1):
+            check_text_size(model, problem.prompt, f"Problem {number}", extrapolate)
             tokens = encode(model, problem.prompt, raw)
             # In a template that opens the thinking, an answer prefix stays in the user's turn.
-            if problem.answer_prefix and not _opens_thinking(model, tokens.tolist()):
+            if problem.answer_prefix and not opens_thinking(tokenizer, tokens.tolist()):
                 tokens = encode(model, problem.prompt, raw, problem.answer_prefix)
             prompts.append(tokens)
             show(len(prompts))
@@ -101,16 +105,33 @@ def answer_problems(
     scored = [index for index, problem in enumerate(problems) if problem.gold is not None]
     check_policy(model, policy, (len(prompts[index]) for index in scored))
     wanted = [(index, sample) for index in scored for sample in range(samples)]
+    tokenizer, extrapolate = model.require_tokenizer(), options.get("extrapolate", False)
+    for index in scored:
+        length = len(prompts[index])
+        span = attention_span(policy, length, options.get("prefill_chunk") or length)
+        check_context(model, span, extrapolate, f"Problem {index + 1}")
+
+    def is_current(row: Answer) -> bool:
+        """Whether a stored answer is to today's prompt, and within the context."""
+        prompt = prompts[row["problem"]]
+        room = answer_room(model, policy, len(prompt), extrapolate)
+        return row["prompt_tokens"] == prompt.tolist() and len(row["tokens"]) <= room
+
     with hosts.together():
         done = {(row["problem"], row["sample"]): row for row in files.read_log(path)}
+    outdated = [key for key in wanted if key in done and not is_current(done[key])]
+    replaced = [done.pop(key) for key in outdated]
     if stored := [done[key] for key in wanted if key in done]:
         with progress_bar("Grading stored answers", len(stored), progress) as show:
             for count, row in enumerate(stored, start=1):
-                thinking = _opens_thinking(model, row["prompt_tokens"])
+                row["response"] = marked_text(model, row["tokens"], row["response"])
+                thinking = opens_thinking(tokenizer, row["prompt_tokens"])
                 row["correct"] = is_correct(problems[row["problem"]], row["response"], thinking)
                 show(count)
     if hosts.is_first():
         _warn_of_answers_to_other_prompts(path.parent)
+        if replaced:
+            files.append_log(path.with_suffix(".outdated"), *replaced)
         files.write_log(path, done.values())  # without a line that a kill cut off
     missing = sorted(
         (key for key in wanted if key not in done), key=lambda key: len(prompts[key[0]])
@@ -121,8 +142,8 @@ def answer_problems(
         for finished, traffic in _generate(model, requests, policy, batch_size, **options):
             keys = [missing[x.request.index] for x in finished]
             for (index, sample), (request, output, usage, _) in zip(keys, finished, strict=True):
-                thinking = _opens_thinking(model, prompts[index].tolist())
-                response = _with_thinking_tags(model, output)
+                thinking = opens_thinking(tokenizer, prompts[index].tolist())
+                response = marked_text(model, output.tokens, output.text)
                 done[index, sample] = {
                     "problem": index,
                     "sample": sample,
@@ -184,21 +205,19 @@ def _generate(
     check_seed(seed)
     if not prompts:
         return
-    longest = max(len(x) for x, _ in prompts)
-    span = attention_span(policy, longest, prefill_chunk or longest)
-    check_context(model, span, extrapolate, "The longest prompt")
+    stop_strings, stop_tokens = stop_conditions(model)
     requests = [
         Request(
             index,
             x,
             max_new_tokens,
             stream,
-            Transcript(model.tokenizer, x.tolist(), ()),
+            Transcript(model.tokenizer, x.tolist(), stop_strings),
             room=answer_room(model, policy, len(x), extrapolate),
         )
         for index, (x, stream) in enumerate(prompts)
     ]
-    sampler = sampler_for(model, model.stop_tokens, **sampling)
+    sampler = sampler_for(model, stop_tokens, **sampling)
     start = model.init_cache(1, 1, policy=policy, cache_dtype=cache_dtype)
     if expert_slots is None:
         engine = Engine(model, start, sampler, seed, prefill_chunk)
@@ -208,25 +227,7 @@ def _generate(
     while requests:
         _, experts = with_expert_cache(model, None, expert_slots, expert_policy, route_predictor)
         assert experts is not None
-        size = experts.rows_at_once(batch_size)
+        size = experts.rows_at_once(min(batch_size, len(prompts)))
         engine = Engine(model, start, sampler, seed, prefill_chunk, experts)
         yield [x for ended in engine.run(requests[:size], size) for x in ended], experts.traffic
         requests = requests[size:]
-
-
-def _opens_thinking(model: Decoder, prompt: list[int]) -> bool:
-    """Returns whether a prompt ends inside a <think> block."""
-    ending = "".join(map(model.require_tokenizer().token_text, prompt[-12:]))
-    return START_OF_THINKING in ending.rpartition(END_OF_THINKING)[2]
-
-
-def _with_thinking_tags(model: Decoder, output: Output) -> str:
-    """Returns the output's text with <think> and </think>, which decoding drops if special."""
-    tokenizer, pieces, start = model.require_tokenizer(), [], 0
-    tokens = output.tokens[:-1] if output.finish_reason == "stop" else output.tokens
-    for index, token in enumerate(tokens):
-        tag = tokenizer.token_text(token)
-        if tag in (START_OF_THINKING, END_OF_THINKING) and not tokenizer.decode([token]):
-            pieces += [tokenizer.decode(tokens[start:index]), tag]
-            start = index + 1
-    return "".join([*pieces, tokenizer.decode(tokens[start:])]) if pieces else output.text or ""

@@ -17,7 +17,7 @@ from kvlab.inference.prefixes import prefix_of
 from kvlab.inference.prompts import Prompt
 from kvlab.inference.sampling import sampler_for
 from kvlab.inference.scheduler import Request
-from kvlab.inference.text import Output, Transcript
+from kvlab.inference.text import Output, Transcript, stop_conditions
 from kvlab.inference.usage import CacheUsage
 from kvlab.model.cache import Cache, concatenate
 from kvlab.model.decoder import Decoder
@@ -116,8 +116,8 @@ def generate(
         raw: Continues texts as they are, even if the model has a chat template.
         temperature, top_k, top_p, repetition_penalty: By default those of `config.sampling`.
             Temperature 0 is greedy. Giving top_k or top_p to a greedy model samples at 1.
-        stop: Strings that end a row.
-        ignore_eos: Goes on past the model's stop tokens.
+        stop: Strings that end a row, beside those of `config.sampling`.
+        ignore_eos: Goes on past the model's stop tokens and stop strings.
         seed, streams: A prompt's random numbers depend only on the seed and its stream, which
             is by default its place in the list.
         batch_size: How many rows decode at once, by default all. A row that ends takes the next
@@ -144,18 +144,18 @@ def generate(
         "streams", range(len(prompts)) if streams is None else streams, len(prompts)
     )
     model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
-    stop = [stop] if isinstance(stop, str) else list(stop)
-    if not all(isinstance(x, str) and x for x in stop) or (stop and model.tokenizer is None):
-        raise KvlabError("Each stop must be a string that is not empty, and needs a tokenizer.")
+    stop, stop_tokens = stop_conditions(model, stop, ignore_eos)
     sampler = sampler_for(
         model,
-        (() if ignore_eos else model.stop_tokens) + _special_tokens_among(stop, model),
+        stop_tokens,
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
         repetition_penalty=repetition_penalty,
     )
-    prefix = prefix_of(model, prompts, policy, cache_dtype, document, cache, raw)
+    prefix = prefix_of(
+        model, prompts, policy, cache_dtype, document, cache, raw, prefill_chunk, extrapolate
+    )
     prefix.check_lengths(model, prefill_chunk, return_cache, extrapolate)
     prefix.check_history(sampler)
     start, document_bytes = prefix.read(model, prefill_chunk, experts)
@@ -171,7 +171,7 @@ def generate(
         )
         for index, (x, length) in enumerate(zip(prefix.prompts, prefix.lengths, strict=True))
     ]
-    size = batch_size or len(requests)
+    size = min(batch_size or len(requests), len(requests))
     size = experts.rows_at_once(size) if experts else size
     with progress_bar("Generating", sum(limits), progress) as show:
         report = _reporter(show, on_text)
@@ -181,6 +181,10 @@ def generate(
         finished = [x for ended in engine.run(requests, size) for x in ended]
     finished.sort(key=lambda x: x.request.index)
     usage = CacheUsage.peak(x.usage for x in finished)
+    kept = None
+    if return_cache:
+        kept = concatenate([x.cache for x in finished if x.cache])
+        kept = prefix.with_replies(model, kept, start, [x.output for x in finished])
     return Generation(
         [x.output if logprobs else replace(x.output, logprobs=None) for x in finished],
         usage.tokens,
@@ -191,7 +195,7 @@ def generate(
         [*map(engine.history, requests)],
         model.tokenizer,
         usage.cache_bytes,
-        cache=concatenate([x.cache for x in finished if x.cache]) if return_cache else None,
+        cache=kept,
         cache_dtype=start.dtype,
         **describe(start.policy),
     )
@@ -224,11 +228,3 @@ def _reporter(
 def _tokens_per_second(finished: Sequence[Finished]) -> float | None:
     seconds = sum(x.request.seconds for x in finished)
     return sum(x.request.decoded for x in finished) / seconds if seconds else None
-
-
-def _special_tokens_among(stop: list[str], model: Decoder) -> tuple[int, ...]:
-    """Returns the ids of stop strings that are special tokens, which detokenising drops."""
-    if model.tokenizer is None:
-        return ()
-    encoded = (model.tokenizer.encode(text, add_special_tokens=False).tolist() for text in stop)
-    return tuple(ids[0] for ids in encoded if len(ids) == 1 and not model.tokenizer.decode(ids))

@@ -154,7 +154,8 @@ def _sampled(
 ) -> Sequences:
     # A row's random numbers depend on nothing but its key and its own count.
     keys = jax.vmap(jax.random.fold_in)(sequences.key, sequences.generated)
-    token = jnp.where(running, sample(logits, keys, sequences.seen, sampler), sequences.token)
+    drawn = sample(logits, keys, sequences.seen, sampler, sequences.generated)
+    token = jnp.where(running, drawn, sequences.token)
     log_probability = scores_of(logits, token).log_probability
     lengths = (x.head_lengths.max(axis=1) for x in cache.layers if isinstance(x, SlotCache))
     seen = sequences.seen

@@ -69,7 +69,7 @@ def read_prompts(
     reading = np.maximum(np.minimum(rounded + longest - size, most) + size, _sinks(start))
     if held.any():  # a long prefix is then copied only once
         reading = np.maximum(reading, capacity)
-    require_cache_memory(model, start, len(prompts), np.maximum(reading, capacity))
+    require_cache_memory(model, start, len(prompts), np.maximum(reading, capacity), size)
     if has_movable_rows(model, start):
         cache = take_rows(start, chosen, reading)
     else:
@@ -118,7 +118,8 @@ def _largest_budgets(cache: Cache, prompt_lengths: np.ndarray, rounded: int) -> 
 
 
 def _sinks(cache: Cache) -> int:
-    return cache.policy.sinks if cache.policy else 0
+    """Returns the slots that a policy rewrites when it moves its sinks, filled or not."""
+    return cache.policy.sinks if cache.policy and cache.policy.moves_sinks else 0
 
 
 def filled_bound(filled: int, capacity: int) -> int:
@@ -126,14 +127,26 @@ def filled_bound(filled: int, capacity: int) -> int:
     return int(filled and min(power_of_two(int(filled), _LEAST_BOUND), max(capacity, 1)))
 
 
-def require_cache_memory(model: Decoder, like: Cache, rows: int, capacity: Capacities) -> None:
+def require_prefill_memory(model: Decoder, like: Cache, length: int, chunk: int | None) -> None:
+    """Refuses a single prompt of at least this length, if it cannot be read."""
+    at_once = min(chunk or length, length)
+    held = np.minimum(length, like.budgets(np.array([length]))[0].astype(int) + at_once)
+    require_cache_memory(model, like, 1, held, at_once)
+
+
+def require_cache_memory(
+    model: Decoder, like: Cache, rows: int, capacity: Capacities, tokens_at_once: int = 0
+) -> None:
     remedy = advice(
         "lower --batch-size",
         "lower --max-new-tokens",
-        "use a --policy with --prefill-chunk",
+        "use --prefill-chunk, with a --policy if the cache is too large",
         "use shorter prompts",
     )
     parts = {"weights": bytes_of(model), "cache": rows * row_bytes(model, like, capacity)}
+    if tokens_at_once:  # a block holds at least its input, that input's norm, and its output
+        each = 3 * model.config.width * jnp.dtype(model.dtype).itemsize
+        parts["activations"] = rows * tokens_at_once * each
     require_memory("Decoding", parts, mesh_of(model), remedy)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kvlab.data import chat
+from kvlab.data import chat, thinking
 from kvlab.errors import KvlabError
 from kvlab.io.text_files import is_unicode
 from kvlab.kernels_pallas.padding import power_of_two, round_up
@@ -30,14 +30,15 @@ def encode(model: Decoder, prompt: Prompt, raw: bool, answer_prefix: str = "") -
 def tokenize(model: Decoder, prompt: Any, raw: bool, answer_prefix: str = "") -> np.ndarray:
     """Tokenises text or messages. With a chat template, plain text becomes a user's turn.
 
-    If the text ends in `answer_prefix`, that ending moves to the start of the assistant's turn.
+    If the text ends in `answer_prefix`, that ending moves to the start of the assistant's answer.
     """
     tokenizer = model.require_tokenizer()
     template = None if raw else tokenizer.chat_template
     if template and prompt:
         prompt = prompt.removesuffix(f"\n{answer_prefix}") if answer_prefix else prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        prompt = chat.render(template, messages, tokenizer.template_variables) + answer_prefix
+        prompt = chat.render(template, messages, tokenizer.template_variables)
+        prompt += answer_prefix and thinking.answer_opening(tokenizer) + answer_prefix
     if not isinstance(prompt, str):
         raise KvlabError("Messages need a chat template, and none is in use. Give plain text.")
     # A template adds its own special tokens.

@@ -13,6 +13,7 @@ import numpy as np
 from kvlab.errors import KvlabError
 from kvlab.inference.generation import generate
 from kvlab.inference.prompts import Prompt, bucket, encode
+from kvlab.inference.text_size import check_text_size
 from kvlab.io import files
 from kvlab.model.decoder import Decoder
 from kvlab.model.moe.offloading import mixtures
@@ -61,7 +62,10 @@ def record_routes(
     model, experts = with_expert_cache(model, None, expert_slots, None, None)
     mixtures(model)
     predictor = None if route_predictor is None else predictor_for(model, route_predictor)
-    encoded = [encode(model, x, raw) for x in ([prompts] if isinstance(prompts, str) else prompts)]
+    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+    for number, prompt in enumerate(prompts, start=1):
+        check_text_size(model, prompt, f"Prompt {number}", options.get("extrapolate", False))
+    encoded = [encode(model, x, raw) for x in prompts]
     outputs = generate(
         model, encoded, expert_slots=expert_slots, progress=progress, **options
     ).outputs

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from kvlab.checkpoints.models import with_plain_sampling
 from kvlab.inference.generation import generate
 from kvlab.inference.openings import OPENINGS
 from kvlab.inference.prompts import encode
@@ -35,7 +36,7 @@ def sample_passages(
             to this model.
     """
     model.check_length(length)
-    batches = []
+    model, batches = with_plain_sampling(model), []
     with progress_bar("Sampling text", count, progress) as show:
         show(0)
         for first in range(0, count, _BATCH_SIZE):

@@ -6,8 +6,11 @@ from typing import Literal
 
 import numpy as np
 
+from kvlab.data.thinking import decode_with_marks
 from kvlab.data.tokenizers import Tokenizer
+from kvlab.errors import KvlabError
 from kvlab.inference.detokenizer import Detokenizer
+from kvlab.model.decoder import Decoder
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,32 @@ class Output:
     # Under a policy, the share of layers and heads in which each fed token is still cached.
     kept_share: list[float] | None = field(default=None, repr=False)
     logprobs: list[float] | None = None  # of each new token, before any sampling setting
+
+
+def stop_conditions(
+    model: Decoder, stop: str | Sequence[str] = (), ignore_eos: bool = False
+) -> tuple[list[str], tuple[int, ...]]:
+    """Returns the strings and the tokens that end a row: the caller's, and the model's own."""
+    strings = [stop] if isinstance(stop, str) else list(stop)
+    if not all(isinstance(x, str) and x for x in strings):
+        raise KvlabError("Each stop must be a string that is not empty.")
+    strings += () if ignore_eos else model.config.sampling.stop_strings
+    tokens = () if ignore_eos else model.stop_tokens
+    for text in strings:  # detokenising drops a special token, so its id must be looked for
+        tokenizer = model.require_tokenizer()
+        ids = tokenizer.encode(text, add_special_tokens=False).tolist()
+        tokens += (ids[0],) if len(ids) == 1 and not tokenizer.decode(ids) else ()
+    return strings, tokens
+
+
+def marked_text(model: Decoder, tokens: list[int], text: str | None) -> str:
+    """Returns an output's `text`, with any thinking tags and channel marks that decoding drops."""
+    tokenizer = model.require_tokenizer()
+    tokens = tokens[:-1] if tokens and tokens[-1] in model.stop_tokens else tokens
+    if (marked := decode_with_marks(tokenizer, tokens)) == tokenizer.decode(tokens):
+        return text or ""
+    cuts = (marked.partition(x)[0] for x in model.config.sampling.stop_strings)
+    return min(cuts, key=len, default=marked)
 
 
 class Transcript:

@@ -1,14 +1,16 @@
 """Tokenises text that follows what a cache holds: a question on a document, or the next turn."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
-from kvlab.data import chat
+from kvlab.data import chat, thinking
 from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError
 from kvlab.inference.prompts import Prompt, checked_text, encode, is_chat
+from kvlab.inference.text import Output, marked_text
 from kvlab.model.decoder import Decoder
 
 _MARK = "\u2063kvlab\u2063"  # stands in a message, to show where the template puts it
@@ -36,6 +38,36 @@ def encode_document(
     return tokens, [encode(model, _continuation(tokenizer, opening, x), True) for x in endings]
 
 
+def messages_of(
+    model: Decoder, prompt: Prompt, raw: bool, document: Any = None
+) -> list[Any] | None:
+    """Returns a prompt as chat messages, or None if it does not go through the chat template."""
+    is_text = (isinstance(prompt, str) or is_chat(prompt)) and isinstance(document, str | None)
+    if raw or not (is_text and len(prompt) and model.require_tokenizer().chat_template):
+        return None
+    return [_user((document or "") + prompt)] if isinstance(prompt, str) else deepcopy([*prompt])
+
+
+def reply_message(model: Decoder, output: Output) -> dict[str, str]:
+    """Returns a reply as the assistant's message. The template decides whether its thinking stays.
+
+    A template with channels writes their marks itself, and shows only an earlier turn's final one.
+    """
+    text = marked_text(model, output.tokens, output.text)
+    has_channels = thinking.answer_opening(model.require_tokenizer())
+    return {"role": "assistant", "content": thinking.final_answer(text) if has_channels else text}
+
+
+def with_turn(model: Decoder, history: np.ndarray, prompt: Prompt, raw: bool) -> np.ndarray:
+    """Returns the tokens of a history whose messages are not known, followed by a turn."""
+    if messages_of(model, prompt, raw) and history[-1] in model.stop_tokens:
+        # gpt-oss stops with <|return|>, and its template closes an earlier turn with <|end|>.
+        closed = encode_turn(model, history[:-1], prompt, raw)
+        if history[-1] not in closed[:2]:
+            return np.append(history[:-1], closed)
+    return np.append(history, encode_turn(model, history, prompt, raw))
+
+
 def encode_turn(
     model: Decoder, history: np.ndarray | None, prompt: Prompt, raw: bool
 ) -> np.ndarray:
@@ -43,13 +75,11 @@ def encode_turn(
 
     `history` is the tokens that the cache has read, or None if they are not known.
     """
-    is_text = isinstance(prompt, str) or is_chat(prompt)
-    if raw or not (is_text and len(prompt) and model.require_tokenizer().chat_template):
+    if not (messages := messages_of(model, prompt, raw)):
         return _directly_after(model, np.zeros(0, int) if history is None else history, prompt)
     if history is None:
         raise KvlabError(f"{NO_HISTORY} A chat turn needs them: pass token ids, or raw=True.")
     tokenizer = model.require_tokenizer()
-    messages: Any = [_user(prompt)] if isinstance(prompt, str) else prompt
     earlier = [_user("x"), {"role": "assistant", "content": _MARK}]
     text = _around_mark(tokenizer, [*earlier, *messages])[1]
     last = "".join(map(tokenizer.token_text, history[-1:].tolist()))

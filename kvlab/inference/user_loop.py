@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from kvlab.errors import KvlabError
+from kvlab.inference.context import attention_span, check_context
 from kvlab.inference.prefilling import filled_bound
 from kvlab.inference.step import Step, compiled_step, step
 from kvlab.model.cache import (
@@ -26,12 +27,19 @@ from kvlab.model.packing import Rows
 from kvlab.parallel.hosts import fetch
 
 
-def prefill(model: Decoder, tokens: Rows, cache: Cache, segment_ids: Rows | None = None) -> Step:
+def prefill(
+    model: Decoder,
+    tokens: Rows,
+    cache: Cache,
+    segment_ids: Rows | None = None,
+    *,
+    extrapolate: bool = False,
+) -> Step:
     """Reads a prompt, or its next piece, and returns the logits after each row's last token.
 
     The cache comes from `model.init_cache`. It is donated: use the returned one. Under a policy it
     comes back cut to the budget, with the other slots freed. Segment 0 marks padding, on either
-    side.
+    side. A row may pass the context that the model states only with `extrapolate`.
     """
     tokens = jnp.asarray(tokens)
     segment_ids = None if segment_ids is None else jnp.asarray(segment_ids)
@@ -47,7 +55,8 @@ def prefill(model: Decoder, tokens: Rows, cache: Cache, segment_ids: Rows | None
         record_for(model, cache),
         [x[y != 0] for x, y in zip(fetch(tokens), ids, strict=True)],
     )
-    after, held = _checked(model, cache, before.after_reading(prompts)), held_slots(cache, before)
+    after, held = before.after_reading(prompts), held_slots(cache, before)
+    _check_fit(model, cache, after, max(map(len, prompts)), extrapolate or is_packed)
     if cache.policy:
         for length in set(after.prompt_lengths[ids.any(axis=1)].tolist()):
             cache.policy.check_prompt(length)
@@ -62,7 +71,9 @@ def prefill(model: Decoder, tokens: Rows, cache: Cache, segment_ids: Rows | None
     return logits, recorded(cache, after)
 
 
-def decode_step(model: Decoder, token: Int[Array, " batch"], cache: Cache) -> Step:
+def decode_step(
+    model: Decoder, token: Int[Array, " batch"], cache: Cache, *, extrapolate: bool = False
+) -> Step:
     """Feeds each row one token, and returns the next logits. The cache is donated.
 
     It reads nothing back from the device, so steps can be queued ahead. For that reason a token
@@ -78,7 +89,8 @@ def decode_step(model: Decoder, token: Int[Array, " batch"], cache: Cache) -> St
         return step(model, cache, jnp.asarray(token)[:, None])
     if isinstance(token, np.ndarray):
         model.check_inputs(token[:, None])
-    after = _checked(model, cache, record_for(model, cache).after_decoding(token))
+    after = record_for(model, cache).after_decoding(token)
+    _check_fit(model, cache, after, 0, extrapolate)
     logits, cache = compiled_step(model, cache, token[:, None], None, False, None)
     return logits, recorded(cache, after)
 
@@ -97,9 +109,12 @@ def _check_rows(cache: Cache, rows: int) -> None:
         )
 
 
-def _checked(model: Decoder, cache: Cache, after: CacheRecord) -> CacheRecord:
+def _check_fit(
+    model: Decoder, cache: Cache, after: CacheRecord, prompt_length: int, extrapolate: bool
+) -> None:
     """Refuses a step that would not fit, while the cache is still usable."""
-    model.check_length(int(after.fed.max()))
+    span = attention_span(cache.policy, int(after.fed.max()), prompt_length)
+    check_context(model, span, extrapolate, "This step")
     needed = np.broadcast_to(held_slots(cache, after).max(axis=1), len(cache.layers))
     for room, tokens, real in zip(after.capacities, needed, cache.capacities, strict=True):
         if real and tokens > room:
@@ -107,4 +122,3 @@ def _checked(model: Decoder, cache: Cache, after: CacheRecord) -> CacheRecord:
                 f"The cache has room for {room} tokens, and this step needs {tokens}. "
                 "Give init_cache a larger capacity."
             )
-    return after

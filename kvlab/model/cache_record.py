@@ -1,7 +1,7 @@
 """What the host knows about a cache, so that a step need not read anything back from the device."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,6 +57,19 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Conversation:
+    """The chat messages that a row holds, and the cache from which its last turn was read."""
+
+    messages: tuple[Mapping[str, Any], ...]
+    start: Any  # a `Cache`, which has no conversations of its own
+    start_row: int
+
+    def can_resume_within(self, length: int) -> bool:
+        is_donated = self.start.next_position.is_deleted()
+        return not is_donated and self.start.record.fed[self.start_row] <= length
+
+
+@dataclass(frozen=True)
 class CacheRecord:
     """It is no part of the cache's pytree, so a cache that passes through `jax.jit` loses it."""
 
@@ -69,6 +82,10 @@ class CacheRecord:
     decoded: tuple[Any, ...] = ()  # a token per row from each later step, perhaps on the device
     asked_policy: Policy | None = None  # before a document fixed its share to a number
     counters: tuple[jax.Array, ...] = ()  # the cache's arrays that all this is true of
+    conversations: tuple[Conversation | None, ...] = ()  # by row, until other tokens are added
+
+    def conversation(self, row: int) -> Conversation | None:
+        return self.conversations[row] if self.conversations else None
 
     def after_reading(self, prompts: Sequence[np.ndarray]) -> "CacheRecord":
         """Returns the record once each row has read its prompt, which may be empty."""
@@ -79,11 +96,14 @@ class CacheRecord:
             filled=self.filled + added,
             prompt_lengths=np.where(added, self.fed + added, self.prompt_lengths),
             tokens=before.tokens and tuple(map(np.append, before.tokens, prompts)),
+            conversations=(),
         )
 
     def after_decoding(self, token: Any) -> "CacheRecord":
         decoded = (*self.decoded, token) if self.tokens else ()
-        return replace(self, fed=self.fed + 1, filled=self.filled + 1, decoded=decoded)
+        return replace(
+            self, fed=self.fed + 1, filled=self.filled + 1, decoded=decoded, conversations=()
+        )
 
     def fetched(self) -> "CacheRecord":
         """Moves the decoded tokens into `tokens`, unless the caller has since donated one."""
@@ -98,7 +118,10 @@ class CacheRecord:
         rows, whole = list(rows), self.fetched()
         counts: dict[str, Any] = {name: getattr(self, name)[rows] for name in _COUNTS}
         return replace(
-            whole, tokens=whole.tokens and tuple(whole.tokens[x] for x in rows), **counts
+            whole,
+            tokens=whole.tokens and tuple(whole.tokens[x] for x in rows),
+            conversations=tuple(map(self.conversation, rows)),
+            **counts,
         )
 
     def joined(self, other: "CacheRecord") -> "CacheRecord":
@@ -109,6 +132,9 @@ class CacheRecord:
             first,
             capacities=tuple(map(max, first.capacities, second.capacities)),
             tokens=first.tokens and second.tokens and first.tokens + second.tokens,
+            conversations=tuple(
+                x.conversation(i) for x in (self, other) for i in range(len(x.fed))
+            ),
             **counts,
         )
 

@@ -26,7 +26,7 @@ def require_memory(job: str, parts: Mapping[str, int], mesh: Mesh | None, remedy
         raise KvlabError(
             f"{job} needs at least {_size(needed)} on a device ({listed}), which has "
             f"{_size(capacity)}. {remedy} If it has more, set KVLAB_MEMORY_GB."
-        )
+        ) from MemoryError()
 
 
 def require_memory_for_weights(

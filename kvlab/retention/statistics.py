@@ -39,7 +39,8 @@ def with_statistics(
     observed = {}
     if "queries" in policy.needs:
         query = layer.shapes_of(type(layer).queries)
-        observed["queries"] = jnp.zeros((batch, policy.queries_kept, *query.shape[2:]), query.dtype)
+        dtype = jnp.bfloat16 if cache.formats else query.dtype  # as the cache's exact entries
+        observed["queries"] = jnp.zeros((batch, policy.queries_kept, *query.shape[2:]), dtype)
     if "query_moments" in policy.needs:
         observed |= moments.empty(layer, batch)
     if policy.moves_sinks:
@@ -73,7 +74,8 @@ def record(
         mass += taps["mass"].reshape(*mass.shape[:2], -1, mass.shape[3]).sum(2, keepdims=True)
         cache = replace(cache, stats=cache.stats | {"mass": mass})
     if (queries := observed.get("queries")) is not None:
-        count, both = queries.shape[1], jnp.concatenate([queries, taps["queries"]], axis=1)
+        count = queries.shape[1]
+        both = jnp.concatenate([queries, taps["queries"].astype(queries.dtype)], axis=1)
         latest = jax.vmap(lambda row, end: jax.lax.dynamic_slice_in_dim(row, end, count))
         observed["queries"] = latest(both, context.lengths)
     if (sinks := observed.get("sink_inputs")) is not None:

@@ -1,0 +1,41 @@
+"""Finds where a cache can resume when the chat template has rewritten what it holds.
+
+Many templates remove a reply's thinking once another turn follows. Evicted tokens and recurrent
+states cannot be taken back, so reading resumes from the cache at which the last turn began.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from kvlab.errors import KvlabError
+from kvlab.model.cache import Cache, record_of, recorded
+from kvlab.model.decoder import Decoder
+
+
+def shared_length(history: np.ndarray, sequences: Sequence[np.ndarray]) -> int:
+    """Returns how many of the first tokens all sequences have, with at least one to follow."""
+    length = min(len(history), *(len(x) - 1 for x in sequences))
+    differs = np.any([x[:length] != history[:length] for x in sequences], axis=0)
+    return int(differs.argmax()) if differs.any() else length
+
+
+def rewound(model: Decoder, cache: Cache, row: int, length: int) -> tuple[Cache, np.ndarray]:
+    """Returns a cache of one row, and the tokens that bring it to the row's first `length`."""
+    record = record_of(cache)
+    assert record.tokens is not None
+    history, conversation = record.tokens[row], record.conversation(row)
+    if length == len(history):
+        return cache.take([row]), history[:0]
+    if conversation and conversation.can_resume_within(length):
+        base = conversation.start.take([conversation.start_row])
+    else:
+        empty = model.init_cache(1, 1, policy=cache.policy, cache_dtype=cache.dtype)
+        base = recorded(empty, replace(record_of(empty), asked_policy=record.asked_policy))
+    try:
+        if cache.policy:
+            cache.policy.check_prompt(length)
+    except KvlabError:  # a share of so few tokens is too small, so they wait for the new turn
+        return base, history[:0]
+    return base, history[record_of(base).fed[0] : length]
