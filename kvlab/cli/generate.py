@@ -108,7 +108,8 @@ def _read_document(location: str, encoding: str) -> str:
     # No encoding takes more than four times the bytes of UTF-8.
     if path.is_file() and (size := path.stat().st_size) > 4 * MAX_TEXT_BYTES:
         raise KvlabError(
-            f"{path} has {size:,} bytes, and a document may have {MAX_TEXT_BYTES:,}. Use a part of it."
+            f"{path} has {size:,} bytes, and a document may have {MAX_TEXT_BYTES:,}. "
+            "Use a part of it."
         )
     return read_text(path, encoding=encoding)
 

@@ -49,6 +49,7 @@ def read_prompts(
     rows: Sequence[int] | None = None,
     chunk: int | None = None,
     forward: Forward | None = None,
+    budgets: np.ndarray | None = None,
 ) -> Prefilled:
     """Reads each prompt after a copy of its row of `start`, which is left as it is.
 
@@ -57,6 +58,7 @@ def read_prompts(
         capacity: The slots in the cache that is returned; see `decoding_capacity`.
         rows: Each prompt's row of `start`. By default the first.
         forward: Runs the layers from the host, for offloaded experts.
+        budgets: Each row's tokens, in place of a share of its prompt. Only for scoring.
     """
     chosen = np.zeros(len(prompts), int) if rows is None else np.array(rows)
     policy, before = start.policy, record_of(start).take(chosen)
@@ -78,7 +80,7 @@ def read_prompts(
             len(prompts), int(reading.max()), policy=policy, cache_dtype=start.dtype
         )
     if cache.policy_state:  # a budget may depend on the whole prompt, from its first chunk on
-        cache = _with_prompt_length(cache, fed.astype(np.int32))
+        cache = _with_prompt_length(cache, fed.astype(np.int32), budgets)
     run: Any = functools.partial(step, forward=forward) if forward else compiled_step
     tokens, real = padded(prompts, round_up(int(lengths.max()), size))
     peak_bytes, logits = cache.nbytes, None
@@ -163,7 +165,8 @@ def not_finite(cache: Cache) -> KvlabError:
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _with_prompt_length(cache: Cache, length: Array) -> Cache:
+def _with_prompt_length(cache: Cache, length: Array, budgets: Array | None) -> Cache:
     assert cache.policy_state is not None
     length = jnp.maximum(cache.policy_state.prompt_length, length)
-    return replace(cache, policy_state=replace(cache.policy_state, prompt_length=length))
+    state = replace(cache.policy_state, prompt_length=length, budget=budgets)
+    return replace(cache, policy_state=state)

@@ -122,7 +122,7 @@ def _evict_if_full(model: Decoder, cache: Cache, real: Rows, is_decoding: bool) 
     assert policy is not None
     assert cache.policy_state is not None
     prompt_length = cache.policy_state.prompt_length
-    table = cache.budgets(prompt_length)
+    table = cache.budgets(prompt_length, cache.policy_state.budget)
     budgets = {
         index: table[:, index % table.shape[1], : len(cache.layers[index].head_capacities)]
         for index in attention
@@ -138,7 +138,7 @@ def _evict_if_full(model: Decoder, cache: Cache, real: Rows, is_decoding: bool) 
     def evict(cache: Cache) -> Cache:
         layers, state, evicting = list(cache.layers), cache.policy_state, full(cache)
         assert state is not None
-        rows = eviction.Rows(cache.next_position, prompt_length, state.memory.value)
+        rows = eviction.Rows(cache.next_position, prompt_length, state.memory.value, state.budget)
         for index, layer in attention.items():
             own = layers[index], state.observed[index]
             layers[index], lost, had_nan = eviction.evict(

@@ -75,14 +75,14 @@ class Cache:
         each = zip(self.layers, _sizes(self, capacity_table(self)), strict=True)
         return tuple(tuple(size * x.slot_bytes for size in sizes) for x, sizes in each)
 
-    def budgets(self, prompt_lengths: Any) -> Any:
+    def budgets(self, prompt_lengths: Any, own: Any = None) -> Any:
         """Returns the most tokens that each row may keep, as [row, layer or 1, group or 1].
 
         A sliding window is its layer's budget, whatever the policy.
         """
         budgets = np.full((len(prompt_lengths), 1, 1), np.iinfo(np.int32).max)
         if self.policy is not None:
-            budgets = head_budgets(self.policy, self.shares, prompt_lengths)
+            budgets = head_budgets(self.policy, self.shares, prompt_lengths, own)
         windows = np.array([[_window(x) or 0] for x in self.layers], np.int32)
         return budgets * (windows == 0) + windows if windows.any() else budgets
 

@@ -47,13 +47,14 @@ def normalised(weights: Mapping[int, Any], apart: Mapping[int, bool], num_layers
     return tuple(map(tuple, table.tolist()))
 
 
-def head_budgets(policy: Policy, shares: Shares | None, prompt_length: Any) -> Any:
+def head_budgets(policy: Policy, shares: Shares | None, prompt_length: Any, own: Any = None) -> Any:
     """Returns the [row, layer, group] budgets for an array of prompt lengths, NumPy's or JAX's.
 
     Without shares, all layers and groups have the policy's budget, and those two axes have size 1.
+    `own` gives each row a budget in place of the policy's.
     """
     length = prompt_length[:, None, None]
-    budget, first, window = policy.limits(length)
+    budget, first, window = policy.limits(length, None if own is None else own[:, None, None])
     budget = budget + 0 * length
     if shares is None:
         return budget

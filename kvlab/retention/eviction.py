@@ -18,6 +18,7 @@ class Rows(NamedTuple):
     now: Int[Array, " batch"]  # the next position
     prompt_length: Int[Array, " batch"]
     memory: Any  # the policy's own
+    budget: Int[Array, " batch"] | None = None  # in place of the policy's
 
 
 class Evicted(NamedTuple):
@@ -94,7 +95,8 @@ def slots_of(
     stats = {name: cache.by_head(x)[:, :, 0] for name, x in cache.stats.items()}
     positions, now = cache.token_positions, rows.now[:, None, None]
     prompt_length = rows.prompt_length[:, None, None]
-    budget, first, window = policy.limits(prompt_length)
+    own = None if rows.budget is None else rows.budget[:, None, None]
+    budget, first, window = policy.limits(prompt_length, own)
     window = jnp.minimum(window, budget - 1 - first)  # the new token then counts towards it
 
     def by_group(x: Array) -> Array:

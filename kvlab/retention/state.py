@@ -86,3 +86,5 @@ class PolicyState:
     had_nan_scores: Bool[Array, " batch"]
     observed: dict[int, dict[str, Array]]  # by layer: the latest queries, their moments, the sinks
     memory: RatingMemory
+    # Each row's budget in tokens, where a share is of a text that is scored, not of its prompt.
+    budget: Int[Array, " batch"] | None = None

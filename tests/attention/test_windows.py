@@ -159,7 +159,7 @@ def test_a_conversion_keeps_the_windows(tmp_path):
     assert converted.config.windowed_layers == (0,)
     np.testing.assert_allclose(forward(converted, tokens), forward(model, tokens), atol=2e-2)
     with pytest.raises(kvlab.KvlabError, match="--ranks uniform"):
-        kvlab.compress(model, cache_ratio=0.8, **options)
+        kvlab.compress(model, cache_ratio=0.8, ranks="greedy", **options)
     with pytest.raises(kvlab.KvlabError, match="sink logits"):
         kvlab.compress(hybrid(), method="gqa", cache_ratio=0.5, **options)
 

@@ -59,8 +59,8 @@ def test_a_system_message_opens_the_conversation_once(monkeypatch):
     template = "{% for x in messages %}{{ x.role[0] }}:{{ x.content }};{% endfor %}a:"
     monkeypatch.setattr(type(MODEL.tokenizer), "chat_template", template)
     result = kvlab.chat(MODEL, ["Hi", "So"], system="Be", policy=POLICY, max_new_tokens=2)
-    first, second = (x.tokens for x in result.turns)
-    expected = [*b"s:Be;u:Hi;a:", *first, *b";u:So;a:", *second]
+    first, second = result.turns
+    expected = [*f"s:Be;u:Hi;a:{first.text};u:So;a:".encode(), *second.tokens]
     assert result.cache.record.tokens[0].tolist() == expected
 
 

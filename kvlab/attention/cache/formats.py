@@ -64,14 +64,15 @@ def formats_for(
         if (role := roles[name]) not in get_args(Role):
             raise KvlabError(f"In {variant}.role_of: {unknown('role', str(role), get_args(Role))}")
         width, dtype = x.shape[-1], jnp.dtype(x.dtype).name
-        if role == "exact" or width < _NARROWEST or not jnp.issubdtype(dtype, jnp.floating):
+        is_exact = role == "exact" or cache_dtype not in _BITS
+        if is_exact or width < _NARROWEST or not jnp.issubdtype(dtype, jnp.floating):
             formats[name] = Format(width, dtype)
         elif role == "unrotated_key":
             formats[name] = Format(width, dtype, 8)
         else:
             bits = _BITS[cache_dtype][role == "value"]
             formats[name] = Format(width, dtype, bits, True, role == "key" and bits == 4)
-    if not any(x.bits for x in formats.values()):
+    if cache_dtype in _BITS and not any(x.bits for x in formats.values()):
         raise KvlabError(
             f"No cache dtype can serve {variant}: all that it caches is exact, or narrower than "
             f"{_NARROWEST} channels. Leave out --cache-dtype."
