@@ -3,9 +3,7 @@
 import csv
 import io
 import json
-import logging
 import sys
-from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -30,17 +28,20 @@ def texts(path, content=None):
         ('1|"Open\n2|a disk of 5"\n', 3),
         ('1|"Open\n\n2|between\n3|a disk of 5"\n4|after\n', 5),
         ('"1|one\n2"|two\n', 3),
+        ('"Who said hi?|Bob\nHow long is 5"|3\n', 3),
         ('"Who said hi?| Bob\nHow long is 5"| 3\n', 3),
         ('1|"a b\n2| c d\n3|e f"', 4),
         ('1|"a b\n2|c d|\n3|e f"', 4),
-        ('1|"He said ""x""\n2|c d"\n', 3),
+        ('1|"Hi, she said\n2|c, d"\n', 3),
     ],
 )
-@pytest.mark.parametrize("delimiter", "\t,;")
-def test_rows_that_stray_quotes_join_are_named(tmp_path, caplog, delimiter, rows, last):
-    path = tmp_path / ("a.tsv" if delimiter == "\t" else "a.csv")
-    texts(path, f"id|text\n{rows}".replace("|", delimiter))
-    assert f"lines 2 to {last}: quotation marks join" in caplog.text
+@pytest.mark.parametrize("delimiter", ",;")
+def test_rows_that_stray_quotes_may_join_are_refused(tmp_path, delimiter, rows, last):
+    rows = rows.replace("|", delimiter)
+    with pytest.raises(kvlab.KvlabError, match=f"lines 2 to {last}: quotation marks join"):
+        texts(tmp_path / "a.csv", f"id{delimiter}text\n{rows}")
+    joined = [x[1] for x in csv.reader(io.StringIO(rows), delimiter=delimiter)]
+    assert texts(tmp_path / "a.csv", f'"id"{delimiter}"text"\n{rows}') == joined  # the remedy
 
 
 def test_stray_quotes_do_not_merge_tab_separated_rows(tmp_path):
@@ -49,11 +50,6 @@ def test_stray_quotes_do_not_merge_tab_separated_rows(tmp_path):
     assert texts(tmp_path / "a.tsv", content) == rows
     code = "def f():\n\treturn 1"
     assert texts(tmp_path / "a.tsv", f'id\ttext\n1\t"{code}"\n') == [code]
-
-
-def test_later_joined_rows_are_named_too(tmp_path, caplog):
-    texts(tmp_path / "a.csv", "id,text\n" + '1,"a\n2,b"\n' * 3)
-    assert caplog.messages[1].endswith("the lines that start at 4, 6.")
 
 
 def test_an_unclosed_quote_names_the_line_where_it_opens(tmp_path):
@@ -65,17 +61,10 @@ def test_an_unclosed_quote_names_the_line_where_it_opens(tmp_path):
     ("content", "expected"),
     [
         ('text\n"Open\nshut"\n', ["Open\nshut"]),
-        ('id,text\n0,"a,b"\n1,"Open\n2,shut"\n', ["a,b", "Open\n2,shut"]),
-    ],
-)
-def test_a_cell_that_may_be_two_rows_gives_a_warning(tmp_path, caplog, content, expected):
-    assert texts(tmp_path / "a.csv", content) == expected
-    assert "quotation marks join" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("content", "expected"),
-    [
+        ('text,n\n"Given x, find y\nin metres",3\n', ["Given x, find y\nin metres"]),
+        ('id,text\n1,"Dear Al,\nyours, Bo"\n', ["Dear Al,\nyours, Bo"]),
+        ('id,text\n1,"f(a,b)\npass\ng(a,b)"\n', ["f(a,b)\npass\ng(a,b)"]),
+        ('id,text\n1,"He said ""x""\n2,c"\n', ['He said "x"\n2,c']),
         ('id,text\n1,"Hello, you\nworld"\n', ["Hello, you\nworld"]),
         ('id,text\n1, "Add 1 and 2"\n2, "a, b" \n', ["Add 1 and 2", "a, b"]),
         ('id, text,n\n1, "a, b", "3"\n', ["a, b"]),
@@ -98,14 +87,11 @@ def test_quotes_that_are_not_in_doubt_are_read_quietly(tmp_path, caplog, content
 def test_rows_typed_without_quoting_are_never_joined_silently(tmp_path_factory, cells, delimiter):
     rows = "".join(f"{n}{delimiter}{cell}\n" for n, cell in enumerate(cells))
     try:
-        with mock.patch.object(logging.getLogger("kvlab"), "warning") as warning:
-            found = texts(tmp_path_factory.getbasetemp() / "a.csv", f"id{delimiter}text\n{rows}")
+        found = texts(tmp_path_factory.getbasetemp() / "a.csv", f"id{delimiter}text\n{rows}")
     except kvlab.KvlabError:
         assert any(cell.startswith('"') for cell in cells)
     else:
-        are_joined = len(list(csv.reader(io.StringIO(rows), delimiter=delimiter))) < len(cells)
-        assert warning.called == are_joined
-        assert (found == cells) == (delimiter == "\t" or not are_joined)
+        assert found == cells
 
 
 @quick

@@ -11,16 +11,21 @@ import kvlab
 from kvlab.cli.groups import Prompts
 from kvlab.configs.training import DataConfig
 from kvlab.data import token_format_1
+from kvlab.data.layouts import Layout
 from kvlab.data.problems import read_problems, read_responses
 from kvlab.data.sources import find_source
 from kvlab.io import text_files
 
 TEXTS = ["Zoë’s café; 2, or “3”?", 'Two\nlines, "quoted"']  # noqa: RUF001
 READERS = {
-    "text": lambda path: ["".join(x) for x in find_source(path, DataConfig()).documents()],
-    "prompt": lambda path: Prompts(prompts=path).read(),
-    "response": lambda path: read_responses(path, 2, None),
-    "question": lambda path: [x.prompt for x in read_problems(path, "test", None, 0, "")],
+    "text": lambda path, encoding="utf-8": [
+        "".join(x) for x in find_source(path, DataConfig(encoding=encoding)).documents()
+    ],
+    "prompt": lambda path, encoding="utf-8": Prompts(prompts=path, encoding=encoding).read(),
+    "response": lambda path, encoding="utf-8": read_responses(path, 2, None, encoding),
+    "question": lambda path, encoding="utf-8": [
+        x.prompt for x in read_problems(path, "test", None, 0, "", Layout(encoding=encoding))
+    ],
 }
 
 
@@ -63,7 +68,7 @@ ENCODINGS = {
     "utf-16": lambda text: text.encode("utf-16"),
     "windows-1252": lambda text: text.encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
-    "gzip": lambda text: gzip.compress(text.encode("cp1252")),
+    "gzip": lambda text: gzip.compress(text.encode()),
 }
 
 
@@ -73,10 +78,10 @@ def test_every_layout_in_every_encoding(tmp_path, field, layout):
     for name, encode in ENCODINGS.items():
         path = tmp_path / (layout + ".gz" * (name == "gzip"))
         path.write_bytes(encode(LAYOUTS[layout](field)))
-        assert READERS[field](path) == TEXTS, name
+        assert READERS[field](path, name if name == "windows-1252" else "utf-8") == TEXTS, name
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("encoding", [x for x in ENCODINGS if x != "windows-1252"])
 def test_a_config(tmp_path, encoding):
     text = "# café\nPreset: tiny\n\nNum Layers: 2\ntrain:\n  learning-rate: 1e-3\n"
     (tmp_path / "a.yaml").write_bytes(ENCODINGS[encoding](text))
@@ -92,7 +97,40 @@ def test_the_first_accent_may_stand_anywhere_in_a_later_block(
     monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", 8)
     text = "a" * before + "€ and é\n"
     (tmp_path / "a.txt").write_text(text, encoding)
-    assert text_files.read_text(tmp_path / "a.txt") == text
+    assert text_files.read_text(tmp_path / "a.txt", encoding=encoding) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Kdo řekl čtyři?", "cp1250"),
+        ("Café", "Windows-1252"),
+        ("四です", "shift_jis"),
+        ("four", "utf-16-le"),
+    ],
+)
+@pytest.mark.parametrize("field", ["text", "prompt"])
+def test_an_encoding_is_named_and_never_guessed(tmp_path, field, text, encoding):
+    (path := tmp_path / "a.txt").write_text(text, encoding)
+    with pytest.raises(kvlab.KvlabError, match=r"a.txt.* not UTF-8 text.*--encoding cp1252"):
+        READERS[field](path)
+    assert READERS[field](path, encoding) == [text]
+    for marked in ("utf-8-sig", "utf-16", "utf-32"):
+        path.write_text(text, marked)
+        assert READERS[field](path, encoding) == [text]
+
+
+@pytest.mark.parametrize("encoding", ["czech", "zip", "rot13", "", "undefined"])
+def test_an_unknown_encoding_is_refused(tmp_path, encoding):
+    (tmp_path / "a.txt").write_text("a")
+    with pytest.raises(kvlab.KvlabError, match="Unknown encoding"):
+        READERS["text"](tmp_path / "a.txt", encoding)
+
+
+def test_a_config_is_told_the_only_remedy_that_it_has(tmp_path):
+    (tmp_path / "a.yaml").write_text("preset: tiny\n# café", "cp1252")
+    with pytest.raises(kvlab.KvlabError, match=r"line 2: not UTF-8 text. Save it as UTF-8.$"):
+        kvlab.read_config(tmp_path / "a.yaml")
 
 
 def test_format_1_cuts_blocks_by_bytes(tmp_path, monkeypatch):

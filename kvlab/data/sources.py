@@ -14,7 +14,7 @@ from kvlab.data import recall, sums, tfds
 from kvlab.errors import KvlabError
 from kvlab.io.files import is_remote
 from kvlab.io.records import holds_records, read_field
-from kvlab.io.text_files import LONGEST_LINE, read_blocks
+from kvlab.io.text_files import LONGEST_LINE, check_encoding, read_blocks
 
 DEFAULT_DATA = "the source of Python's standard library"
 PREPARED = "kvlab-tokens.json"  # marks a folder from `kvlab tokenize`
@@ -37,7 +37,8 @@ class Source:
     files: list[Path]  # the text changes only if one of these does
     read: Callable[[], Iterable[Document]]
     text_field: str | None = None  # set only if `files` are the user's own text and record files
-    variant: str = ""  # tells apart generated texts that come from the same `files`
+    variant: str = ""  # tells apart texts that come from the same `files`
+    encoding: str = "utf-8"  # of those `files` that have no byte-order mark
 
     def check(self) -> None:
         """Reads the first document, so that a wrong field or a blank file fails before any work."""
@@ -82,6 +83,7 @@ def find_source(data: Locations | None, config: DataConfig, check: bool = True) 
         lambda: itertools.chain.from_iterable(source.read() for source in sources),
         config.text_field if all(source.text_field for source in sources) else None,
         "".join(source.variant for source in sources),
+        check_encoding(config.encoding),
     )
 
 
@@ -107,18 +109,20 @@ def _find_one(data: str | Path, config: DataConfig) -> Source:
         folder = tfds.find_folder(data.removeprefix("tfds:"), config.tfds_dir)
         texts = lambda: ([text] for text in tfds.read_texts(folder, config))  # noqa: E731
         return Source(data, sorted(folder.iterdir()), texts)
-    files = _files(data)
+    files, field, encoding = _files(data), config.text_field, check_encoding(config.encoding)
+    variant = "" if encoding == "utf-8" else encoding
     return Source(
-        str(data), files, lambda: _read_files(files, config.text_field), config.text_field
+        str(data), files, lambda: _read_files(files, field, encoding), field, variant, encoding
     )
 
 
-def _read_files(files: list[Path], text_field: str) -> Iterator[Document]:
+def _read_files(files: list[Path], text_field: str, encoding: str) -> Iterator[Document]:
     for path in files:
         if holds_records(path):
-            yield from ([text] for text in read_field(path, text_field, tfds.text_field_advice()))
+            texts = read_field(path, text_field, tfds.text_field_advice(), encoding=encoding)
+            yield from ([text] for text in texts)
         else:
-            yield read_blocks(path)
+            yield read_blocks(path, encoding)
 
 
 def _files(data: str | Path) -> list[Path]:

@@ -3,7 +3,6 @@
 import csv
 import functools
 import itertools
-import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
@@ -30,12 +29,14 @@ def csv_rows(
     lines = read_lines(path, encoding)
     top = list(itertools.islice(lines, _LONGEST_TITLE + 1))
     skipped, delimiter = _find_header(top, wanted, usual)
-    unpad = str if as_format_1 else _padding_remover("".join(top[skipped:][:1]), delimiter)
+    header_line = "".join(top[skipped:][:1])
+    unpad = str if as_format_1 else _padding_remover(header_line, delimiter)
     records = _records(path, itertools.chain(top[skipped:], lines), delimiter, unpad, skipped)
     _, header, _ = next(records, (0, [], []))
     while header and not header[-1].strip():
         header.pop()
-    warn, doubtful = logging.getLogger("kvlab").warning, list[int]()
+    # Whoever quotes the header's names knows the rules, and leaves no stray quotation mark.
+    trusts_quotes = as_format_1 or header_line.lstrip().startswith('"')
     for line, row, row_lines in records:
         if not "".join(row).strip() or row[: len(header)] == header:  # as in concatenated files
             continue
@@ -43,27 +44,20 @@ def csv_rows(
             raise KvlabError(
                 f"{path}, line {line}: the row and the header differ in length. Check its quotes."
             )
-        if not as_format_1 and _are_tab_separated_rows(row_lines, delimiter, len(header)):
-            warn(
-                f"{path}, lines {line} to {line + len(row_lines) - 1}: quotation marks join these "
-                "lines, but each is a whole row. They are read apart, with the marks as text."
-            )
+        in_doubt = not trusts_quotes and len(row_lines) > 1 and len(header) > 1
+        if in_doubt and delimiter == "\t" and _are_tab_separated_rows(row_lines, len(header)):
             for number, text in enumerate(row_lines, start=line):
                 if len(cells := text.rstrip("\n").split("\t")) > 1:
                     yield f"line {number}", as_record(zip(header, cells, strict=False))
             continue
-        if _may_be_several_rows(row_lines, delimiter, len(header)):
-            if not doubtful:
-                warn(
-                    f"{path}, lines {line} to {line + len(row_lines) - 1}: quotation marks join "
-                    "these lines into one row. If they are separate rows, double each stray "
-                    "mark, and put its cell in quotes."
-                )
-            doubtful.append(line)
+        if in_doubt and _may_be_several_rows(row[: len(header)], row_lines, delimiter):
+            raise KvlabError(
+                f"{path}, lines {line} to {line + len(row_lines) - 1}: quotation marks join these "
+                "lines, but each could be a row. If they are rows, put each cell that has a mark "
+                'in quotes, with its own doubled: """Hi, she said". If they are one row, put the '
+                "header's names in quotes."
+            )
         yield f"line {line}", as_record(zip(header, row, strict=False))
-    if more := doubtful[1:]:
-        starts = ", ".join(map(str, more[:10])) + ", ..." * (len(more) > 10)
-        warn(f"{path}: quotation marks also join the lines that start at {starts}.")
 
 
 def delimiter_of(path: Path, wanted: Collection[str], encoding: str) -> str:
@@ -72,23 +66,32 @@ def delimiter_of(path: Path, wanted: Collection[str], encoding: str) -> str:
     return _find_header(top, wanted, ",")[1]
 
 
-def _are_tab_separated_rows(lines: list[str], delimiter: str, columns: int) -> bool:
+def _are_tab_separated_rows(lines: list[str], columns: int) -> bool:
     """Returns whether each line of a TSV record has exactly a row's cells.
 
     Text holds commas anywhere, but tabs only as indentation, so this is no cell with line breaks.
     """
     rows = [x for x in lines if x.strip()]
     whole = (x.rstrip().count("\t") == columns - 1 and not x.startswith("\t") for x in rows)
-    return delimiter == "\t" and columns > 1 and len(rows) > 1 and all(whole)
+    return len(rows) > 1 and all(whole)
 
 
-def _may_be_several_rows(lines: list[str], delimiter: str, columns: int) -> bool:
-    """Returns whether a record's first and last lines each have enough cells to be a row.
+def _may_be_several_rows(cells: list[str], lines: list[str], delimiter: str) -> bool:
+    """Returns whether a record's lines would each be a row if its line breaks were not quoted.
 
-    A stray quote in each of two rows gives such a record. So can a valid cell with line breaks,
-    and nothing in the file tells the two apart.
+    A stray quote in each of two rows gives such a record, and so can a valid cell.
     """
-    return len(lines) > 1 and all(x.count(delimiter) >= columns - 1 for x in (lines[0], lines[-1]))
+    if any('"' in x for x in cells if "\n" in x):  # only a writer of quoted cells doubles a mark
+        return False
+    text = delimiter.join(x if "\n" in x else x.replace(delimiter, "_") or "_" for x in cells)
+    rows = [x.lstrip("\t") for x in text.split("\n") if x.strip()]
+    if len(rows) < 2 or any(x.count(delimiter) < len(cells) - 1 for x in rows):
+        return False
+    ends = [rows[0], rows[-1]]
+    if f'{delimiter} "' not in lines[0] and f'"{delimiter} ' not in lines[-1]:
+        # Where the cells are not spaced, a delimiter before a space is a sentence's punctuation.
+        ends = [x.replace(f"{delimiter} ", " ") for x in ends]
+    return all(x.count(delimiter) >= len(cells) - 1 for x in ends)
 
 
 def _padding_remover(header: str, delimiter: str) -> Callable[[str], str]:
