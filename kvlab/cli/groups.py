@@ -19,6 +19,7 @@ from kvlab.errors import KvlabError
 from kvlab.io.files import local_path
 from kvlab.io.records import holds_records, read_field
 from kvlab.io.text_files import read_lines
+from kvlab.terminal import PrintableStream
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -78,7 +79,7 @@ class Hosts:
         hosts.join_hosts(**vars(self))
         if hosts.is_joined():
             results = os.dup(1) if hosts.is_first() else os.open(os.devnull, os.O_WRONLY)
-            sys.stdout = os.fdopen(results, "w")
+            sys.stdout = PrintableStream(os.fdopen(results, "w", buffering=1))
             os.dup2(2, 1)  # the collective-communication libraries log to stdout
 
 
@@ -95,6 +96,14 @@ class Loading:
         Option(
             metavar="KEY=VALUE",
             help="A chat template variable, such as enable_thinking=false. Repeatable.",
+        ),
+    ] = None
+    plain_sampling: Annotated[
+        bool | None,
+        Option(
+            "--plain-sampling",
+            help="Of the model's generation settings, keep only temperature, top-k, top-p, the "
+            "repetition penalty and the stop tokens.",
         ),
     ] = None
 
@@ -187,6 +196,17 @@ class Problems:
         str | None,
         Option(help="Text appended to each question. Default: a request for a boxed answer."),
     ] = None
+    prompt_template: Annotated[
+        str | None,
+        Option(help="The fields that the model is shown, such as '{question}\\n{expression}'."),
+    ] = None
+    answer_field: Annotated[str | None, Option(help="The field that holds the answer.")] = None
+    options_field: Annotated[str | None, Option(help="The field that lists the options.")] = None
+    index_base: Annotated[
+        int | None, Option(help="Whether answers count the options from 0 or from 1.")
+    ] = None
+    encoding: options.Encoding = "utf-8"
+    extrapolate: options.Extrapolate = False
     batch_size: Annotated[int, Option(help="Number of answers that decode at once.")] = 16
 
 

@@ -126,7 +126,7 @@ CacheDtype = Annotated[
     str | None,
     Option(
         callback=check_cache_dtype,
-        help="Quantise the KV cache: int8, k8v4 or int4. Default: the model's dtype.",
+        help="Store the KV cache as int8, k8v4, int4 or bfloat16. Default: the model's dtype.",
     ),
 ]
 DATA_HELP = "A text, JSONL, CSV or Parquet file, a folder, a glob or tfds:NAME. Repeatable."

@@ -2,6 +2,7 @@
 
 import random
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from string import ascii_uppercase
@@ -17,8 +18,15 @@ from kvlab.data.options import (
     read_options,
     without_labels,
 )
+from kvlab.data.prompt_fields import (
+    field_text,
+    fill_template,
+    material_fields,
+    missing_fields,
+    template_fields,
+)
 from kvlab.errors import KvlabError
-from kvlab.io.records import is_repeated
+from kvlab.io.records import field_name, is_repeated
 from kvlab.io.text_files import is_unicode
 
 # Of the names for a question or an answer, the first that a row has is used.
@@ -27,15 +35,38 @@ _OTHER_QUESTIONS = ("question_stem", "input", "query", "prompt", "ctx", "goal", 
 _CONTEXTS = ("context", "passage", "article", "story", "paragraph", "document", "body")
 _ANSWERS = ("answer", "answers", "outputs", "correct_answer", "final_answer", "target", "gold")
 _KEYS = ("answerkey", "answer_key", "answer_index", "answer_idx", "correct", "cop", "label")
-HEADER_FIELDS = (*_QUESTIONS, *_OTHER_QUESTIONS, "answer", "correct_answer", "options")
+_HEADER_FIELDS = (*_QUESTIONS, *_OTHER_QUESTIONS, "answer", "correct_answer", "options")
 
 # Beside `answer`, these fields more often hold operands or sampled solutions than options.
 _SELDOM_OPTIONS = re.compile(r"candidates|(op|sol|answer)_?\w")
-# Worked solutions and provenance, which no model should be shown.
-_NEVER_SHOWN = re.compile(r"(.*_)?(solution|rationale|explanation|cot_content|equation|url|id)s?")
-_NEEDED_AT_ANY_LENGTH = (*_QUESTIONS, "hint", "table")
-_LONG_WORDS, _LONG_CHARACTERS = 5, 60
-_UNSPACED_SCRIPTS = re.compile("[\u0e00-\u0eff\u3040-\u9fff]")  # Thai, Lao, Japanese and Chinese
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the user says of a problems file. What is None follows from the fields' names."""
+
+    prompt_template: str | None = None  # such as "{question}\n{expression}"
+    answer_field: str | None = None
+    options_field: str | None = None
+    index_base: int | None = None  # the index of the first option
+    encoding: str = "utf-8"
+
+    def __post_init__(self) -> None:
+        if self.index_base not in (None, 0, 1):
+            raise KvlabError(f"--index-base must be 0 or 1, not {self.index_base!r:.60}.")
+        if self.prompt_template is not None and not template_fields(self.prompt_template):
+            raise KvlabError(
+                "--prompt-template names no field. Put each in single braces, as in "
+                "'{question}\\n{expression}'."
+            )
+
+    def header_fields(self) -> list[str]:
+        """Returns the names by which to find a table's header."""
+        named = [field_name(x) for x in (self.answer_field, self.options_field) if x]
+        return [*_HEADER_FIELDS, *template_fields(self.prompt_template or ""), *named]
+
+
+BY_NAMES = Layout()
 
 
 @dataclass(frozen=True)
@@ -44,7 +75,6 @@ class Row:
 
     text: str  # the context, the question and the options
     gold: str | None = None
-    unused: Sequence[str] = ()  # fields that the model may need, and is not shown
     options: Sequence[str] = ()
     key: Key | None = None  # replaces `gold` until the whole file has been seen
     misfit: tuple[str, str] | None = None  # a field of options that was not used, and the reason
@@ -52,39 +82,117 @@ class Row:
     any_reference: bool = False
     answer_prefix: str = ""
     has_context: bool = False
+    has_blank_context: bool = False
     solution: str = ""  # the worked solution, if the row holds one
 
 
-def read_row(fields: Mapping[str, Any], shuffler: random.Random) -> Row:
+def read_row(fields: Mapping[str, Any], shuffler: random.Random, layout: Layout = BY_NAMES) -> Row:
     """Parses one row. `shuffler` orders the options of layouts that list the right one first."""
     if isinstance(nested := fields.get("question"), dict) and "stem" in nested:  # ARC's own files
         fields = {**fields, "question": nested["stem"], "choices": nested.get("choices")}
-    question_name = _question_field(fields)
-    question, prefix = fields[question_name].strip(), as_text(fields.get("answer_prefix"))
-    contexts = [_flattened(fields.get(name)) for name in _CONTEXTS]
-    text = "\n\n".join([*(x for x in contexts if x not in question), question])
-    filled = (x for x in (*_ANSWERS, *_KEYS) if as_text(fields.get(x)))
-    name = "answer" if "answer" in fields else next(filled, "answer")
-    used = [question_name, name, "answer_prefix", *_CONTEXTS]
-    row, names = Row(text, answer_prefix=prefix, has_context=any(contexts)), option_fields(fields)
-    if choices := _right_and_wrong_answers(fields):
+    stated, (fields, name) = fields, _with_answer_field(fields, layout.answer_field)
+    if layout.options_field is None:
+        names = option_fields(fields)
+    else:
+        names = [_named_field(fields, layout.options_field, "--options-field")]
+    if template := layout.prompt_template:
+        shown = template_fields(template)
+        text = fill_template(template, {**stated, **_lettered(fields, names, shown)})
+    else:
+        text, shown = _question_in_context(fields)
+    contexts = [_flattened(fields[x]) for x in _CONTEXTS if x in fields and x in shown]
+    row = Row(text, answer_prefix=as_text(fields.get("answer_prefix")), has_context=any(contexts))
+    used = [*shown, name, "answer_prefix"]
+    if wrong := _wrong_answer_fields(fields):
+        choices = [as_text(fields[x]) for x in ("correct_answer", *wrong)]
         order = shuffler.sample(range(len(choices)), len(choices))
-        row = replace(
-            row, gold=ascii_uppercase[order.index(0)], options=[choices[n] for n in order]
-        )
-        row = replace(row, text=text + _listed(row.options))
-        used.append("correct_answer")
+        options, gold = [choices[n] for n in order], ascii_uppercase[order.index(0)]
+        row = replace(row, text=text + _listed(options), gold=gold, options=options)
+        used += ["correct_answer", *wrong]
     elif names:
-        row = _with_options(row, fields, name, names)
-        used += [] if row.unused else names
+        row = _with_options(row, fields, name, names, layout, names[0] in shown)
+        used += [] if row.misfit else names
     if not row.options and (name in _ANSWERS or re.fullmatch("[A-Z]", as_text(fields[name]))):
         row = _with_free_answer(row, fields, name)
-    if twice := [x for x in used if is_repeated(fields, x)]:
+    if twice := [x for x in used if is_repeated(stated, x)]:
         raise KvlabError(f"two fields are named {twice[0]!r}. Rename one.")
-    if not is_unicode(row.text + prefix):
+    if not is_unicode(row.text + row.answer_prefix):
         raise KvlabError("the problem is not valid Unicode. Save the file as UTF-8.")
-    others = [x for x in fields if x not in used and _may_be_needed(x, fields[x], row.text)]
-    return replace(row, unused=[*row.unused, *others], solution=_solution(fields, name))
+    if not template:
+        _refuse_unused(row, fields, [x for x in fields if x not in used], shown, name)
+    is_blank = bool(contexts) and not (template or row.has_context)
+    return replace(row, has_blank_context=is_blank, solution=_solution(stated, name))
+
+
+def _with_answer_field(
+    fields: Mapping[str, Any], given: str | None
+) -> tuple[Mapping[str, Any], str]:
+    """Returns the fields and the answer's name among them. One that is `given` has no rivals."""
+    if given is None:
+        filled = (x for x in (*_ANSWERS, *_KEYS) if as_text(fields.get(x)))
+        return fields, "answer" if "answer" in fields else next(filled, "answer")
+    given = _named_field(fields, given, "--answer-field")
+    name = given if given in _ANSWERS else "answer"
+    others = {x: y for x, y in fields.items() if x not in (given, *_ANSWERS)}
+    return others | {name: fields[given]}, name
+
+
+def _named_field(fields: Mapping[str, Any], given: str, flag: str) -> str:
+    if (name := field_name(given)) not in fields or is_repeated(fields, name):
+        raise KvlabError(f"{flag} must name exactly one of the fields {list(fields)!s:.400}.")
+    return name
+
+
+def _question_in_context(fields: Mapping[str, Any]) -> tuple[str, list[str]]:
+    """Returns the text of a row without a template, and the fields that it is made of."""
+    name = _question_field(fields)
+    question, contexts = fields[name].strip(), [x for x in _CONTEXTS if x in fields]
+    tables, operands = material_fields(question, fields)
+    operands = [x for x in operands if x not in _solution_fields(fields)]
+    before = [_flattened(fields[x]) for x in contexts] + [field_text(fields[x]) for x in tables]
+    whole = "\n".join([question, *(field_text(fields[x]) for x in operands)])
+    text = "\n\n".join([*(x for x in before if x not in question), whole])
+    return text, [*contexts, *tables, name, *operands]
+
+
+def _solution_fields(fields: Mapping[str, Any]) -> list[str]:
+    """Returns the fields in which SVAMP and ASDiv solve the word problem in `body`."""
+    return ["equation", "formula"] if "body" in fields else []
+
+
+def _lettered(fields: Mapping[str, Any], names: list[str], shown: list[str]) -> dict[str, str]:
+    """Returns the text of a list of options that a template places, by the list's name."""
+    if (
+        len(names) != 1
+        or names[0] not in shown
+        or not isinstance(as_list(fields[names[0]]), list | dict)
+    ):
+        return {}
+    return {names[0]: _listed(without_labels(read_options(fields, names).texts))}
+
+
+def _refuse_unused(
+    row: Row, fields: Mapping[str, Any], unused: list[str], shown: list[str], name: str
+) -> None:
+    """Refuses a row with another answer than the one in `name`, or text that the prompt lacks."""
+    same = ("", row.gold, as_text(fields.get(name)))
+    for other in [x for x in _ANSWERS if x in unused] if row.gold and not row.options else ():
+        if _normalised_number(as_text(fields[other])) not in same:
+            raise KvlabError(
+                f"`{name}` and `{other}` differ. Name the answer with --answer-field, or give a "
+                f"--prompt-template if the model needs `{other}`."
+            )
+    names = [x for x in unused if x not in (*_ANSWERS, *_KEYS, *_solution_fields(fields))]
+    if missing := missing_fields(fields, names, row.text):
+        without = "\\n\\n".join(f"{{{x}}}" for x in shown)
+        has_list = any(isinstance(as_list(fields[x]), list) for x in missing)
+        whole = without + "".join(f"\\n{{{x}}}" for x in missing[:5])
+        raise KvlabError(
+            f"the model may need `{'`, `'.join(missing):.400}`. Say what it is shown: "
+            f"--prompt-template {shlex.quote(whole)}, or {shlex.quote(without)} to do without."
+            + " A list of options is named with --options-field."
+            * (has_list and not row.options)
+        )
 
 
 def _solution(fields: Mapping[str, Any], answer_name: str) -> str:
@@ -100,7 +208,8 @@ def _question_field(fields: Mapping[str, Any]) -> str:
     names = [x for x in _QUESTIONS if x in fields] or [x for x in _OTHER_QUESTIONS if x in fields]
     if not names:
         raise KvlabError(
-            f"no `problem` or `question` text among {list(fields)}. Add or rename one."
+            f"no `problem` or `question` text among {list(fields)}. Rename one, or name it with "
+            "--prompt-template '{NAME}'."
         )
     name = next((x for x in names if as_text(fields[x])), names[0])
     if not as_text(question := fields[name]):
@@ -126,31 +235,41 @@ def _listed(options: Sequence[str]) -> str:
     return "".join(f"\n{x}. {y}" for x, y in zip(ascii_uppercase, options, strict=False))
 
 
-def _with_options(row: Row, fields: Mapping[str, Any], name: str, names: list[str]) -> Row:
-    """Adds the options in the fields `names`, or marks those as unused if they do not fit.
+def _with_options(
+    row: Row,
+    fields: Mapping[str, Any],
+    name: str,
+    names: list[str],
+    layout: Layout,
+    is_placed: bool,
+) -> Row:
+    """Adds the options in the fields `names`, unless those hold operands or sampled solutions.
 
-    `name` is the answer's field. Only a field called `options` is certain to hold options.
+    `name` is the answer's field, and `is_placed` says that a template has shown the options.
     """
-    answer, is_certain = as_text(fields.get(name)), names == ["options"]
+    answer = as_text(fields.get(name))
     is_letter = looks_like_label(answer.partition(",")[0])
-    if name in _ANSWERS and _are_operands_or_samples(fields, name, names):
+    base, is_named = layout.index_base, layout.options_field or layout.index_base is not None
+    if name in _ANSWERS and not is_named and _are_operands_or_samples(fields, name, names):
         letters = ascii_uppercase[: len(names) if len(names) > 1 else None]
         if not (is_letter and re.search(rf"\b[{letters}]\b", answer.upper().replace("_", " "))):
             reason = f"the answer {answer!r:.60} is not an option's letter. Correct it."
-            return replace(row, unused=names, misfit=(names[0], reason) if answer else None)
+            return replace(row, misfit=(names[0], reason) if answer else None)
     try:
         options = read_options(fields, names)
         shown, options = options.texts, options._replace(texts=without_labels(options.texts))
         has_answer = answer and (name, answer) != ("label", "-1")  # -1 marks a withheld label
-        key = read_key(name, fields[name], options) if has_answer and shown else None
+        key = read_key(name, fields[name], options, base) if has_answer and shown else None
     except KvlabError as error:
-        lists_options = all(re.search(rf"\b{x}[.):]", row.text) for x in "AB")
-        if is_certain or name not in _ANSWERS or (is_letter and not lists_options):
+        named = re.findall(r"\b[A-Z]\b", answer.upper())
+        lists_options = all(re.search(rf"\b{x}[.):]", row.text) for x in {*"AB", *named})
+        if names == ["options"] or name not in _ANSWERS or not (is_letter and lists_options):
             raise
-        is_shown = all(as_text(fields[x]) in row.text for x in names)
-        return replace(row, unused=() if is_shown else names, misfit=(names[0], str(error)))
+        return replace(row, misfit=(names[0], str(error)))  # the question has its own letters
+    if is_placed:
+        return replace(row, options=options.texts, key=key)
     # Stored answers are found by a digest of the prompts, so the prompts of this layout are fixed.
-    if not (is_certain and name == "answer"):
+    if (names, name) != (["options"], "answer"):
         labelled = zip(ascii_uppercase, map(re.escape, shown := options.texts), strict=False)
         if all(re.search(rf"\b{x}[.):]\s*{y}(?!\w)", row.text) for x, y in labelled):
             is_capital = re.fullmatch("[A-Z]", answer)  # which needs no options to be graded
@@ -165,16 +284,16 @@ def _are_operands_or_samples(fields: Mapping[str, Any], name: str, names: list[s
     return name == "answer" and bool(_SELDOM_OPTIONS.fullmatch(names[0]))
 
 
-def _right_and_wrong_answers(fields: Mapping[str, Any]) -> list[str]:
-    """Returns GPQA's or SciQ's four options, the right one first, or none in other layouts."""
+def _wrong_answer_fields(fields: Mapping[str, Any]) -> list[str]:
+    """Returns the fields of GPQA's or SciQ's three wrong options, or none in other layouts."""
     for prefix in ("incorrect_answer_", "distractor"):
         names = [f"{prefix}{n}" for n in (1, 2, 3)]
         if "correct_answer" in fields and any(name in fields for name in names):
-            if not all(texts := [as_text(fields.get(x)) for x in ("correct_answer", *names)]):
+            if not all(as_text(fields.get(x)) for x in ("correct_answer", *names)):
                 raise KvlabError(
                     "expected a Correct Answer and Incorrect Answers 1 to 3. Complete them."
                 )
-            return texts
+            return names
     return []
 
 
@@ -202,16 +321,3 @@ def _normalised_number(answer: str) -> str:
         return re.sub(r"[,\s]", "", answer)
     whole = re.fullmatch(r"(-?\d{1,4000})(\.0*)?", answer)  # int() refuses longer numbers
     return str(int(whole[1])) if whole else answer
-
-
-def _may_be_needed(name: str, value: Any, prompt: str) -> bool:
-    """Returns whether a field holds a list, a table or a sentence that the prompt lacks."""
-    text = as_text(value := as_list(value))
-    words = len(text.split(maxsplit=_LONG_WORDS)) + len(_UNSPACED_SCRIPTS.findall(text[:99])) // 2
-    if _NEVER_SHOWN.fullmatch(name) or (name == "source" and words < _LONG_WORDS):
-        return False
-    is_long = words >= _LONG_WORDS or (len(text) >= _LONG_CHARACTERS and "://" not in text)
-    is_list = isinstance(value, list) and "," in text
-    is_table = "\n" in text or text.startswith("[[")
-    matters = is_long or is_list or is_table or name in _NEEDED_AT_ANY_LENGTH
-    return matters and text.lower() not in prompt.lower()

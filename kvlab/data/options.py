@@ -3,7 +3,6 @@
 import ast
 import itertools
 import json
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from string import ascii_lowercase, ascii_uppercase
@@ -19,6 +18,7 @@ _LABELLED = re.compile(r"(?s)(?:(?i:option|choice)[ _]?)?\(?([A-Za-z])(?:\s?[.):
 # The ways in which an answer may name an option, as messages word them.
 _LABEL, _TEXT = "an option's label", "an option's text"
 _FROM_0, _FROM_1 = "an index from 0", "an index from 1"
+_BASES = _FROM_0, _FROM_1
 
 
 class Options(NamedTuple):
@@ -35,7 +35,7 @@ class Key(NamedTuple):
 
     answer: str
     readings: dict[str, int]  # the option that it names under each reading that fits
-    convention: str | None  # the reading that the layout is known to use
+    convention: str | None  # the base of an index, if the user or the fields' names give it
     layout: tuple[str, str]  # the fields of the answer and of the options
 
     def may_be_text(self) -> bool:
@@ -131,8 +131,8 @@ def _from_list(name: str, stored: Any) -> Options:
     return Options(texts, [name], labels, all(isinstance(x, str) for x in stored))
 
 
-def read_key(field: str, stored: Any, options: Options) -> Key:
-    """Lists the ways in which the answer in `field` names one of the options."""
+def read_key(field: str, stored: Any, options: Options, base: int | None = None) -> Key:
+    """Lists the ways in which the answer in `field` names an option. Indices start at `base`."""
     answer, count, readings = as_text(stored), len(options.texts), {}
     letters = list(ascii_uppercase[:count])
     labelled = _LABELLED.fullmatch(answer)
@@ -143,31 +143,38 @@ def read_key(field: str, stored: Any, options: Options) -> Key:
         readings[_LABEL] = labels.index(label)
     same = [n for n, text in enumerate(options.texts) if text == answer]
     same = same or [n for n, text in enumerate(options.texts) if text.lower() == answer.lower()]
+    same = same or [n for n, text in enumerate(options.texts) if _is_same_number(text, answer)]
     if len(same) == 1:
         readings[_TEXT] = same[0]
     if whole := re.fullmatch(r"(\d{1,2})(\.0*)?", answer):
-        indices = {_FROM_0: int(whole[1]), _FROM_1: int(whole[1]) - 1}
+        indices = {x: int(whole[1]) - n for n, x in enumerate(_BASES) if base in (None, n)}
         readings |= {reading: n for reading, n in indices.items() if 0 <= n < count}
     if not readings:
         raise KvlabError(
             f"the answer {answer!r:.60} is not the letter, index or text of one of the {count} "
-            "options. Correct it."
+            f"options. Correct it, or rename `{options.fields[0]}` if it holds no options."
         )
-    convention = _convention(field, options)
+    convention = _convention(field, options) if base is None else _BASES[base]
     is_index = not isinstance(stored, str) and options.are_strings
-    if convention in readings and (is_index or field != "answer"):
+    if options.fields[0] == "choices" and is_index and _FROM_0 in readings:  # as in MMLU
+        readings.pop(_TEXT, None)
+    if convention in readings and (is_index or field != "answer" or base is not None):
         readings.pop(_TEXT, None)
     return Key(answer, readings, convention, (field, options.fields[0]))
 
 
+def _is_same_number(option: str, answer: str) -> bool:
+    """Returns whether an option is the answer but for zeros after the point, as 3.0 is 3."""
+    return re.sub(r"\.0+$", "", option) == re.sub(r"\.0+$", "", answer)
+
+
 def _convention(field: str, options: Options) -> str | None:
-    """Returns whether the benchmark with these field names counts its options from 0 or 1."""
+    """Returns the base of an index where numbered columns or one benchmark's own names give it."""
     first = options.fields[0]
-    if field in ("answerkey", "answer_key") or (field, first) == ("answer", "option1"):
-        return _FROM_1  # ARC, WinoGrande
-    if field == "answer_index" or first in ("choices", "endings") or first.endswith("0"):
-        return _FROM_0  # MMLU-Pro, MMLU, HellaSwag, SWAG
-    return _FROM_0 if (field, first) == ("label", "sol1") else None  # PIQA
+    if (field, first) == ("answer", "option1"):  # WinoGrande
+        return _FROM_1
+    is_published = (field, first) in (("label", "endings"), ("label", "sol1"))  # HellaSwag, PIQA
+    return _FROM_0 if is_published or field == "answer_index" or first.endswith("0") else None
 
 
 def resolve_keys(keys: Mapping[str, Key]) -> dict[str, str]:
@@ -198,29 +205,21 @@ def _is_named(key: Key) -> bool:
 
 
 def _choose_reading(keys: Mapping[str, Key], fitting: list[str]) -> str:
-    place, first = next(iter(keys.items()))
-    assumed = _FROM_0 in fitting and _FROM_1 in fitting and first.convention
-    if assumed:
-        fitting = [reading for reading in fitting if reading in (assumed, _TEXT)]
-    for at, key in keys.items():
+    convention = next(iter(keys.values())).convention
+    if convention and _FROM_0 in fitting and _FROM_1 in fitting:
+        fitting = [reading for reading in fitting if reading in (convention, _TEXT)]
+    remedy = "Give --index-base 0 or 1, or write the answers as letters."
+    for place, key in keys.items():
         if len({key.readings[reading] for reading in fitting}) > 1:
             raise KvlabError(
-                f"{at}: the answer {key.answer!r} may be {' or '.join(fitting)}, and no row "
-                "shows which. Write the answers as letters, or count from 0 in a field named "
-                "`answer_index`."
+                f"{place}: the answer {key.answer!r} may be {' or '.join(fitting)}, and no row "
+                f"shows which. {remedy}"
             )
-    if surprising := fitting == [_FROM_1] and first.convention != _FROM_1:
-        # Without an answer of 1, one index past the end is as likely to be a mistake.
-        last = max(keys, key=lambda at: _FROM_0 not in keys[at].readings)
-        if all(key.readings[_FROM_1] for key in keys.values()):
-            raise KvlabError(
-                f"{last}: the answer {keys[last].answer!r} is past the last option, unless the "
-                "answers count from 1. Write them as letters."
-            )
-    if assumed or surprising:
-        logging.getLogger("kvlab").warning(
-            "%s: the answer %s is read as option %s, and each other as %s too. If that is wrong, "
-            "write the answers as letters.",
-            *(place, first.answer, ascii_uppercase[first.readings[fitting[0]]], fitting[0]),
+    # Without an answer of 1, one index past the end is as likely to be a mistake.
+    if fitting == [_FROM_1] != [convention] and all(x.readings[_FROM_1] for x in keys.values()):
+        last = max(keys, key=lambda place: _FROM_0 not in keys[place].readings)
+        raise KvlabError(
+            f"{last}: the answer {keys[last].answer!r} is past the last option, unless the "
+            f"answers count from 1. {remedy}"
         )
     return fitting[0]

@@ -1,7 +1,6 @@
 """Reads reasoning problems and given responses from the files of common benchmarks."""
 
 import itertools
-import logging
 import random
 import re
 from collections.abc import Iterator, Sequence
@@ -10,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvlab.data import sums
-from kvlab.data.layouts import HEADER_FIELDS, Row, read_row
+from kvlab.data.layouts import BY_NAMES, Layout, Row, read_row
 from kvlab.data.options import resolve_keys
 from kvlab.errors import KvlabError
 from kvlab.io import files
-from kvlab.io.records import has_semicolons, is_delimited, read_field, read_rows
+from kvlab.io.records import field_name, has_semicolons, is_delimited, read_field, read_rows
 
 INSTRUCTION = "\nReason step by step, and put your final answer within \\boxed{}."
 
@@ -50,12 +49,17 @@ class ProblemSet(NamedTuple):
 
 
 def read_sets(
-    data: Data, split: str, limit: int | None, seed: int, instruction: str | None
+    data: Data,
+    split: str,
+    limit: int | None,
+    seed: int,
+    instruction: str | None,
+    layout: Layout = BY_NAMES,
 ) -> list[ProblemSet]:
     """Reads and checks every file whole. `limit` applies to each."""
     sets = []
     for source in [data] if isinstance(data, str | Path) else data:
-        whole = read_problems(source, split, None, seed, instruction)
+        whole = read_problems(source, split, None, seed, instruction, layout)
         _require_gold(source, whole[:limit])
         sets.append(ProblemSet(source, whole[:limit], len(whole), files.digest(repr(whole))))
     if not sets:
@@ -64,7 +68,12 @@ def read_sets(
 
 
 def read_problems(
-    data: str | Path, split: str, limit: int | None, seed: int, instruction: str | None
+    data: str | Path,
+    split: str,
+    limit: int | None,
+    seed: int,
+    instruction: str | None,
+    layout: Layout = BY_NAMES,
 ) -> list[Problem]:
     """Reads up to `limit` problems from a file or from the generated task.
 
@@ -73,21 +82,23 @@ def read_problems(
     if data in sums.NAMES:
         pairs = itertools.islice(sums.problems(split, str(data)), limit)
         return [Problem(question + (instruction or ""), answer) for question, answer in pairs]
-    stream = _rows(data, seed)
+    stream = _rows(data, seed, layout)
     rows = seen = list(itertools.islice(stream, limit))
     if any(row.key and not row.key.is_label() for _, row in rows):
         seen = [*rows, *stream]  # so that `limit` does not change how an index is read
     _check_misfits(seen)
     letters = resolve_keys({place: row.key for place, row in seen if row.key})
     problems = [_problem(row, letters.get(place, row.gold), instruction) for place, row in rows]
-    _warn_of_missing_text(data, rows)
+    _check_contexts(rows)
     _require_gold(data, problems)
     return problems
 
 
-def read_responses(path: str | Path, problems: int, limit: int | None) -> list[str]:
+def read_responses(
+    path: str | Path, problems: int, limit: int | None, encoding: str = "utf-8"
+) -> list[str]:
     """Reads a file of responses, which must have one for each problem."""
-    responses = _responses(path)[:limit]
+    responses = _responses(path, encoding)[:limit]
     if len(responses) != problems:
         raise KvlabError(
             f"{path} has {len(responses)} responses for {problems} problems. Give one for each "
@@ -97,12 +108,12 @@ def read_responses(path: str | Path, problems: int, limit: int | None) -> list[s
 
 
 def responses_by_set(
-    path: str | Path, sets: Sequence[ProblemSet], limit: int | None
+    path: str | Path, sets: Sequence[ProblemSet], limit: int | None, encoding: str
 ) -> list[list[str]]:
     """Splits one file of responses between the sets. It may include the rows past `limit`."""
     if len(sets) == 1:
-        return [read_responses(path, len(sets[0].problems), limit)]
-    responses, taken = _responses(path), [len(x.problems) for x in sets]
+        return [read_responses(path, len(sets[0].problems), limit, encoding)]
+    responses, taken = _responses(path, encoding), [len(x.problems) for x in sets]
     for counts in (taken, [x.total for x in sets]):
         if len(responses) == sum(counts):
             starts = itertools.accumulate(counts, initial=0)
@@ -113,20 +124,22 @@ def responses_by_set(
     )
 
 
-def _responses(path: str | Path) -> list[str]:
+def _responses(path: str | Path, encoding: str) -> list[str]:
     path = files.local_path(path, "--responses")
-    return list(read_field(path, "response", "Put each answer under that name."))
+    return list(read_field(path, "response", "Put each answer under that name.", encoding=encoding))
 
 
-def _rows(data: str | Path, seed: int) -> Iterator[tuple[str, Row]]:
+def _rows(data: str | Path, seed: int, layout: Layout) -> Iterator[tuple[str, Row]]:
     path = files.local_path(data, "--data")
-    rows, semicolons = read_rows(path, HEADER_FIELDS), has_semicolons(path, HEADER_FIELDS, "utf-8")
+    header = layout.header_fields()
+    rows = read_rows(path, header, layout.encoding)
+    semicolons = has_semicolons(path, header, layout.encoding)
     for index, (place, fields) in enumerate(rows):
         try:
-            row = read_row(fields, random.Random(f"{seed} {index}"))
+            row = read_row(fields, random.Random(f"{seed} {index}"), layout)
             if is_delimited(path) and not row.options:
-                answer = str(fields.get("answer", row.gold)).strip()
-                _check_number(answer, semicolons, f"{data}, {place}")
+                answer = fields.get(field_name(layout.answer_field or "answer"), row.gold)
+                _check_number(str(answer).strip(), semicolons)
         except KvlabError as error:
             raise KvlabError(f"{data}, {place}: {error}") from None
         yield f"{data}, {place}", row
@@ -157,33 +170,27 @@ def _check_misfits(rows: Sequence[tuple[str, Row]]) -> None:
             raise KvlabError(f"{place}: {row.misfit[1]}")
 
 
-def _warn_of_missing_text(data: str | Path, rows: Sequence[tuple[str, Row]]) -> None:
-    warn = logging.getLogger("kvlab").warning
-    if unused := ", ".join(dict.fromkeys(f"`{name}`" for _, row in rows for name in row.unused)):
-        warn(
-            f"{data}: the text in {unused} is not used. If the model needs it, name the field "
-            "`context`, or `choices` if it lists options."
+def _check_contexts(rows: Sequence[tuple[str, Row]]) -> None:
+    """Refuses a blank context among filled ones, which a spreadsheet's merged cells leave."""
+    blank = [place for place, row in rows if row.has_blank_context]
+    if blank and any(row.has_context for _, row in rows):
+        raise KvlabError(
+            f"{blank[0]}: the context is blank, unlike that of other rows. Fill it in, or if it "
+            "needs none, name the fields, as in --prompt-template '{context}\\n\\n{question}'."
         )
-    if 0 < len(bare := [place for place, row in rows if not row.has_context]) < len(rows):
-        warn(f"{bare[0]}: no context, unlike other rows. {len(bare)} of {len(rows)} have none.")
 
 
 def _require_gold(data: str | Path, problems: Sequence[Problem]) -> None:
     if not any(problem.gold for problem in problems):
         raise KvlabError(
             f"{data} has no problem with an answer in its {len(problems)} rows read. Fill in a "
-            "field named `answer`."
+            "field named `answer`, or name theirs with --answer-field."
         )
 
 
-def _check_number(answer: str, semicolons: bool, place: str) -> None:
-    """Refuses, or warns of, a number that a spreadsheet's format makes ambiguous."""
-    if re.fullmatch(r"\(\d+\)", answer):  # also the usual label of an equation or an option
-        logging.getLogger("kvlab").warning(
-            f"{place}: the answer {answer} is read as written. If it is a negative number in "
-            "accounting format, write it with a minus sign."
-        )
-    elif re.fullmatch(r"\(\$?(\d+(\.\d+)?|\d{1,3}(,\d{3})+\.\d+)\)", answer):
+def _check_number(answer: str, semicolons: bool) -> None:
+    """Refuses a number that a spreadsheet's format makes ambiguous."""
+    if re.fullmatch(r"\(\$?(\d+(\.\d+)?|\d{1,3}(,\d{3})+\.\d+)\)", answer):
         raise KvlabError(
             f"the answer {answer!r} may be a negative number in accounting format. Write it with "
             "a minus sign, or between dollar signs if the parentheses belong to it."

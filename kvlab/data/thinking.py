@@ -30,11 +30,12 @@ def final_answer(completion: str, already_thinking: bool = False) -> str:
         completion: Text that has its tags and channel marks, as from `decode_with_marks`.
         already_thinking: Whether the prompt opened the thinking, as `opens_thinking` tells.
     """
-    *before, answer = re.split(f"{_END}|{_FINAL_HEADER}", completion)
-    answer = re.split(f"{_MESSAGE_END}|{_OTHER_HEADER}", answer)[0]
-    if re.search(_START, answer) or (already_thinking and not before):
+    *messages, final = re.split(_FINAL_HEADER, completion)
+    *thoughts, answer = re.split(_END, re.split(f"{_MESSAGE_END}|{_OTHER_HEADER}", final)[0])
+    has_ended = bool(messages or thoughts)
+    if re.search(_START, answer) or (already_thinking and not has_ended):
         return ""
-    return answer.lstrip() if before else answer
+    return answer.lstrip() if has_ended else answer
 
 
 def opens_thinking(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:

@@ -11,6 +11,7 @@ from kvlab.configs import io
 from kvlab.configs.cache_dtypes import check_cache_dtype
 from kvlab.configs.fields import check_counts
 from kvlab.data.grading import grade_responses
+from kvlab.data.layouts import BY_NAMES, Layout
 from kvlab.data.problems import Problem, read_problems, read_responses, read_sets, responses_by_set
 from kvlab.errors import KvlabError
 from kvlab.eval.reasoning_report import write_report
@@ -22,6 +23,7 @@ from kvlab.inference.answering import (
     first_day,
     model_identity,
 )
+from kvlab.inference.context import attention_span, check_context
 from kvlab.io import files
 from kvlab.model.decoder import Decoder
 from kvlab.model.policies import check_policy
@@ -35,6 +37,7 @@ from kvlab.parallel.mesh import MeshLike
 from kvlab.report.provenance import Provenance, name_of_model
 from kvlab.retention import Policy
 from kvlab.retention.by_name import describe, label
+from kvlab.retention.terms import on_equal_terms
 
 _POLICY_FORMAT_VERSION = 1
 
@@ -53,6 +56,12 @@ def reasoning(
     top_k: int | None = None,
     top_p: float | None = None,
     instruction: str | None = None,
+    prompt_template: str | None = None,
+    answer_field: str | None = None,
+    options_field: str | None = None,
+    index_base: int | None = None,
+    encoding: str = "utf-8",
+    extrapolate: bool = False,
     raw: bool = False,
     prefill_chunk: int | None = None,
     seed: int = 0,
@@ -76,18 +85,23 @@ def reasoning(
         limit: Uses only this many rows from the start of each file.
         samples: The number of answers sampled for each problem.
         instruction: Text appended to each question. By default it asks for a boxed answer.
+        prompt_template: The fields that the model is shown, such as "{question} {expression}".
+        answer_field, options_field: The fields of the gold answer and of a list of options, if
+            their names are not the usual ones.
+        index_base: Whether answers count the options from 0 or 1, if the file does not show it.
+        encoding: Of the files of problems and responses, unless they have a byte-order mark.
         out: The output folder. By default, one under runs/ named by a hash of model and settings.
         model_name: What the report calls a model that is already loaded.
         Others: As for `generate`.
     """
     check_counts(limit=limit, samples=samples, batch_size=batch_size)
     check_cache_dtype(cache_dtype)
+    layout = Layout(prompt_template, answer_field, options_field, index_base, encoding)
     sources = [data] if isinstance(data, str | Path) else list(data)
-    policies = list(policy) if isinstance(policy, Sequence) else [policy]
+    policies = on_equal_terms(policy if isinstance(policy, Sequence) else [policy])
     if (model is None) == (responses is None) or not (sources and policies):
         raise KvlabError("Give --data, and either a --model or --responses to grade.")
-    names = [Path(x).name for x in sources]
-    names = names if len(set(names)) == len(names) else list(map(str, sources))
+    names = _distinct_names(sources)
     if responses is not None:
         if policies != [None] or samples > 1 or cache_dtype:
             raise KvlabError(
@@ -95,22 +109,27 @@ def reasoning(
                 "and --cache-dtype."
             )
         if len(sources) == 1:  # only the rows up to the limit need be valid
-            problems = read_problems(sources[0], "test", limit, seed, instruction)
-            given = [(problems, read_responses(responses, len(problems), limit))]
+            problems = read_problems(sources[0], "test", limit, seed, instruction, layout)
+            given = [(problems, read_responses(responses, len(problems), limit, encoding))]
         else:
-            sets = read_sets(sources, "test", limit, seed, instruction)
-            texts = responses_by_set(responses, sets, limit)
+            sets = read_sets(sources, "test", limit, seed, instruction, layout)
+            texts = responses_by_set(responses, sets, limit, encoding)
             given = [(x.problems, y) for x, y in zip(sets, texts, strict=True)]
         scores = [_grade(x, *pair, progress) for x, pair in zip(names, given, strict=True)]
         return Reasoning(scores[0].accuracy, scores[0].problems, scores, None)
     assert model is not None
-    sets, out = read_sets(sources, "test", limit, seed, instruction), out and files.as_path(out)
+    sets, out = (
+        read_sets(sources, "test", limit, seed, instruction, layout),
+        out and files.as_path(out),
+    )
     named = model_name or model
     model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
     every = [problem for x in sets for problem in x.problems]
     lengths = [*map(len, encode_problems(model, every, raw, progress, "Checking prompts"))]
     for chosen in policies:  # validate every policy before the first slow run
         check_policy(model, chosen, lengths)
+        span = attention_span(chosen, max(lengths), prefill_chunk or max(lengths))
+        check_context(model, span, extrapolate, "The longest problem")
         model.init_cache(1, 1, policy=chosen, cache_dtype=cache_dtype)
     options: dict[str, Any] = {
         "max_new_tokens": max_new_tokens,
@@ -120,11 +139,13 @@ def reasoning(
     options |= io.given({"temperature": temperature, "top_k": top_k, "top_p": top_p})
     identity = {"task": "reasoning", "raw": raw, **model_identity(model)}
     identity |= options
-    options["cache_dtype"] = cache_dtype  # it names a file, so that all dtypes share a folder
-    quantised, offloading = f"-{cache_dtype}" if cache_dtype else "", ""
+    # These name the file of answers, so that runs which differ in them share a folder.
+    options |= {"cache_dtype": cache_dtype} | ({"extrapolate": True} if extrapolate else {})
+    ending = (f"-{cache_dtype}" if cache_dtype else "") + ("-extrapolated" if extrapolate else "")
     if experts:  # offloading changes no answer, but the stored speed and traffic depend on it
+        experts.rows_at_once(batch_size)  # which settles the default policy
         weights = experts.predictor and checksums(named_arrays(experts.predictor))
-        offloading = f"-experts-{files.digest([expert_slots, repr(experts.pool.policy), weights])}"
+        ending += f"-experts-{files.digest([expert_slots, repr(experts.pool.policy), weights])}"
         options |= {"expert_slots": expert_slots, "expert_policy": experts.pool.policy}
         options |= {"route_predictor": experts.predictor}
     folder = RunFolder(out or f"runs/reasoning-{files.digest(identity)}", identity, {})
@@ -146,7 +167,7 @@ def reasoning(
                     model,
                     problems,
                     prompts,
-                    place / f"{stem}{quantised}{offloading}.jsonl",
+                    place / f"{stem}{ending}.jsonl",
                     samples=samples,
                     batch_size=batch_size,
                     policy=chosen,
@@ -168,9 +189,20 @@ def reasoning(
             settings |= {"expert_dtype": model.expert_dtype} if model.expert_dtype else {}
             settings |= {key: x for key, x in options.items() if isinstance(x, str | int | float)}
             origin = name_of_model(named, model.fingerprint()), ", ".join(map(str, sources))
-            provenance = Provenance(*origin, settings | {"raw": raw, "instruction": instruction})
+            settings |= {"raw": raw, "instruction": instruction}
+            settings |= {key: x for key, x in vars(layout).items() if x != getattr(BY_NAMES, key)}
+            provenance = Provenance(*origin, settings)
             write_report(result, model.require_tokenizer(), provenance)
     return result
+
+
+def _distinct_names(sources: Sequence[str | Path]) -> list[str]:
+    """Names each file by the fewest last parts of its path that tell the files apart."""
+    parts = [Path(x).relative_to(Path(x).anchor).parts for x in sources]
+    for depth in range(1, max(map(len, parts)) + 1):
+        if len(set(names := ["/".join(x[-depth:]) for x in parts])) == len(set(parts)):
+            return names
+    return [*map(str, sources)]
 
 
 def _score(name: str, problems: list[Problem], correct: list[bool], **rest: Any) -> Score:
@@ -214,7 +246,8 @@ def _summarise(
         [answer["correct"] for answer in answers],
         **describe(policy),
         label=policy_label,
-        unfinished=sum(answer["finish_reason"] == "length" for answer in answers),
+        unfinished=sum(answer["finish_reason"] != "stop" for answer in answers),
+        out_of_context=sum(answer["finish_reason"] == "context" for answer in answers),
         answers_evicted=sum(answer["answer_evicted"] for answer in answers),
         peak_cache_tokens=max(answer["batch_peak_cache_tokens"] for answer in answers),
         cache_bytes=_largest(answers, "cache_bytes"),

@@ -15,6 +15,7 @@ from kvlab.io import files
 from kvlab.report import plots
 from kvlab.report.exports import write_exports
 from kvlab.report.provenance import Provenance
+from kvlab.report.sharing import shareable
 from kvlab.retention.budgets import is_share
 
 
@@ -81,7 +82,7 @@ def _accuracy_figure(name: str, scores: list[Score]) -> Figure:
             _colours(scores)[policy],
         )
         if policy == "full":
-            ax.axhline(values[0, 0], color=colour, ls="--", label=policy)
+            ax.axhline(values[0, 0], color=colour, ls="--", label=shareable(policy))
             ax.axhspan(*values[0, 1:], color=colour, alpha=0.1, lw=0)
         else:
             errors = np.abs(values[:, 1:] - values[:, :1]).T
@@ -93,11 +94,11 @@ def _accuracy_figure(name: str, scores: list[Score]) -> Figure:
                 marker="o",
                 capsize=3,
                 clip_on=False,
-                label=policy,
+                label=shareable(policy),
             )
     unit = "share of the prompt" if any(is_share(x.budget) for x in scores) else "tokens"
     ax.set(xlabel=f"Budget ({unit})", ylabel="Accuracy (%)", ylim=(-3, 103))
-    ax.set_title(name, parse_math=False)
+    ax.set_title(shareable(name), parse_math=False)
     ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
 
@@ -114,11 +115,11 @@ def _peak_cache_figure(sets: dict[str, list[Score]]) -> Figure:
         budgets = [f"{x.budget:,}" if x.budget else "full" for x in scores]
         ax.bar_label(bars, budgets, padding=2, fontsize=8, rotation=90 * (len(scores) > 12))
         if index == 0:
-            handles = {score.label: bar for score, bar in zip(scores, bars, strict=True)}
+            handles = {shareable(score.label): bar for score, bar in zip(scores, bars, strict=True)}
             ax.legend(
                 handles.values(), handles, frameon=False, loc="center left", bbox_to_anchor=(1, 0.5)
             )
-    ax.set_xticks(range(len(sets)), list(sets), parse_math=False)
+    ax.set_xticks(range(len(sets)), shareable(list(sets)), parse_math=False)
     ax.set(ylabel="Peak cache length (tokens)", xlabel="Data set, with the budget above each bar")
     ax.margins(y=0.12)
     return figure

@@ -42,6 +42,7 @@ class Score:
     policy_settings: dict[str, Any] = field(default_factory=dict)
     label: str = ""  # the policy, with the settings that tell it from others in the sweep
     cache_dtype: str | None = None  # None: the model's own
+    out_of_context: int = 0  # those of `unfinished` that reached the end of the model's context
 
     def row(self) -> tuple[str, ...]:
         """Returns the formatted table row, in the order of `HEADINGS`."""
@@ -79,6 +80,7 @@ class Reasoning:
         counts = {
             "without_gold": "rows have no gold answer, and were not scored",
             "unfinished": "answers ran out of tokens",
+            "out_of_context": "of those stopped at the end of the model's context",
             "answers_evicted": "answers were too long to keep within the budget",
         }
         return [

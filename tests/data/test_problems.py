@@ -14,6 +14,7 @@ import kvlab
 from kvlab.configs.training import DataConfig
 from kvlab.data import sums
 from kvlab.data.grading import is_correct
+from kvlab.data.layouts import Layout
 from kvlab.data.problems import Problem, read_problems
 from kvlab.data.sources import find_source
 from kvlab.data.token_files import _cache_key
@@ -22,7 +23,7 @@ from kvlab.eval.reasoning_results import wilson_interval
 from kvlab.io import files
 
 
-def read(path, rows, seed=0):
+def read(path, rows, seed=0, **layout):
     if path.suffix == ".csv":
         with path.open("w", newline="", encoding="utf-8-sig") as file:
             csv.writer(file, delimiter=";").writerows([rows[0], *(row.values() for row in rows)])
@@ -32,7 +33,7 @@ def read(path, rows, seed=0):
         path.write_text(
             json.dumps(rows) if path.suffix == ".json" else "\n".join(map(json.dumps, rows))
         )
-    return read_problems(path, "test", None, seed, "")
+    return read_problems(path, "test", None, seed, "", Layout(**layout))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet"])
@@ -88,8 +89,7 @@ def columns(form, suffixes="ABCD"):
         columns("option{}", "1234") | {"answer": "3"},
         columns("ending{}", "0123") | {"label": 2},
         columns("{}") | {"E": "", "answer": "east"},
-        {"choices": SHEDS, "answer": 2},
-        {"choices": SHEDS, "answer": 2.0},
+        {"options": SHEDS, "answer_index": 2.0},
         {"choices": SHEDS, "answer": "C. east"},
         {"options": SHEDS, "answer_index": 2},
         {"options": SHEDS, "label": "C"},
@@ -107,8 +107,8 @@ def test_layouts_of_options(tmp_path, name, fields):
         {"question": WHICH, "choices": {"text": SHEDS, "label": [*"ABCD"]}, "answerKey": "C"},
         {"question": WHICH, "choices": {"text": SHEDS, "label": [*"1234"]}, "answerKey": "3"},
         {"question": WHICH, "options": columns("{}"), "answer": "east", "answer_idx": "C"},
-        {"question": WHICH, "choices": "['north' 'south'\n 'east' 'west']", "answer": "2"},
-        {"query": WHICH, "choices": SHEDS, "gold": [2]},
+        {"question": WHICH, "choices": "['north' 'south'\n 'east' 'west']", "answer": "C"},
+        {"query": WHICH, "choices": SHEDS, "gold": ["east"]},
         {
             "question": {
                 "stem": WHICH,
@@ -131,7 +131,7 @@ def test_hellaswag_and_its_withheld_labels(tmp_path):
 
 def test_mmlus_index_is_no_answer(tmp_path):
     row = {"question": "Which is prime?", "choices": ["4", "6", "7", "9"], "answer": 2}
-    (problem,) = read(tmp_path / "a.jsonl", [row])
+    problem, _ = read(tmp_path / "a.jsonl", [row, row | {"answer": 0}])
     assert [x for x in "ABCD234679" if is_correct(problem, rf"\boxed{{{x}}}")] == ["C", "7"]
 
 
@@ -142,7 +142,15 @@ def test_mmlus_index_is_no_answer(tmp_path):
         ("options", SHEDS, [2, 1, 4], "BAD"),
         ("choices", SHEDS, [2, 1, 4], "BAD"),
         ("choices", SHEDS, ["B", "west"], "BD"),
-        ("choices", ["1", "2", "3", "4"], [2, 3], "CD"),
+        ("choices", ["1", "2", "3", "4"], [2, 0], "CA"),
+        ("choices", ["3.0", "4.0"], ["4"], "B"),
+        (
+            "choices",
+            SHEDS[:3],
+            [1, 2],
+            "line 1: .* from 1, and no row shows which. Give --index-base",
+        ),
+        ("choices", ["wren", "lark"], ["wern"], "line 1: .*wern.* not the letter, index or text"),
         ("choices", ["4", "3", "2", "9"], ["2", "9"], "CD"),
         ("choices", ["O", "A", "B", "AB"], ["B", "AB"], "CD"),
         ("options", SHEDS, [2, 3], "line 1: .* may be an index from 0 or an index from 1"),
@@ -168,9 +176,9 @@ def test_the_whole_file_decides_how_answers_name_options(tmp_path, field, texts,
 
 
 def test_each_layout_in_a_file_has_its_own_reading(tmp_path):
-    rows = [columns("choice_{}") | {"answer": "B"}, {"choices": SHEDS, "answer": 2}]
+    rows = [columns("choice_{}") | {"answer": "B"}, {"choices": SHEDS, "answer": 0}]
     problems = read(tmp_path / "a.jsonl", [{"question": "?"} | row for row in rows])
-    assert [x.gold for x in problems] == ["B", "C"]
+    assert [x.gold for x in problems] == ["B", "A"]
 
 
 def test_svamps_body_comes_before_its_question(tmp_path):
@@ -190,13 +198,13 @@ def test_svamps_body_comes_before_its_question(tmp_path):
         ({"sol1": "add", "sol2": "count", "sol3": "guess"}, "2"),
         ({"answer_1": "2", "answer_2": "3", "answer_3": "5"}, "2"),
         ({"candidates": ["I think 7", "maybe 8"]}, "1"),
-        ({"choices": ["3.0", "4.0"]}, "3"),
     ],
 )
-def test_fields_that_are_no_options_are_named_and_left_out(tmp_path, caplog, fields, answer):
+def test_fields_that_are_no_options_need_a_template(tmp_path, fields, answer):
     row = {"question": "?", "answer": answer} | fields
-    assert read(tmp_path / "a.jsonl", [row]) == [Problem("?", answer)]
-    assert all(f"`{name}`" in caplog.text for name in fields)
+    with pytest.raises(kvlab.KvlabError, match=f"may need `{'`, `'.join(fields)}`"):
+        read(tmp_path / "a.jsonl", [row])
+    assert read(tmp_path / "a.jsonl", [row], prompt_template="{question}") == [Problem("?", answer)]
 
 
 @pytest.mark.parametrize("choices", ["(A) x (B) y", ["x", "y"]])
@@ -237,23 +245,80 @@ def test_a_nested_context_is_flattened(tmp_path, context, text):
 
 @pytest.mark.parametrize("title", ["Document,Math quiz", "Target,grade 5", "Prompt,v2", "Question"])
 def test_a_title_is_no_header(tmp_path, title):
-    (tmp_path / "a.csv").write_text(f"{title}\nquestion,answer\nWhich?,(3)\n")
-    assert read_problems(tmp_path / "a.csv", "test", None, 0, "") == [Problem("Which?", "(3)")]
+    (tmp_path / "a.csv").write_text(f"{title}\nquestion,answer\nWhich?,3\n")
+    assert read_problems(tmp_path / "a.csv", "test", None, 0, "") == [Problem("Which?", "3")]
 
 
 @pytest.mark.parametrize(
-    "field",
+    ("question", "field", "text"),
     [
-        {"grid": [[1, 2], [3, 4]]},
-        {"grid": "1,2\n3,4"},
-        {"grid": "1 | 2 | 3 | 4"},
-        {"note": "梯子在东边的棚子里。"},
-        {"question": "How many?"},
+        ("How many?", {"grid": [[1, 2], [3, 4]]}, "[[1, 2], [3, 4]]"),
+        ("Spell it backwards.", {"Word": "wren"}, "wren"),
+        ("Add 12 to it.", {"x": 1}, "1"),
+        ("Where is it?", {"note": "梯子在东边的棚子里。"}, "梯子在东边的棚子里。"),
+        ("Which weekday was this date?", {"date": "2020-02-02"}, "2020-02-02"),
+        ("Al has figs.", {"question": "How many?"}, "How many?"),
+        ("Al has two figs and finds one. How many has he?", {"expression": "2+1"}, "2+1"),
     ],
 )
-def test_short_text_that_may_be_needed_is_named(tmp_path, caplog, field):
-    read(tmp_path / "a.jsonl", [{"problem": "Al has figs.", "answer": 1} | field])
-    assert f"`{next(iter(field))}` is not used" in caplog.text
+def test_a_field_that_may_be_needed_is_refused_with_templates_that_work(
+    tmp_path, question, field, text
+):
+    path, rows = tmp_path / "a.jsonl", [{"problem": question, "answer": 1} | field]
+    with pytest.raises(kvlab.KvlabError, match="line 1: the model may need") as refusal:
+        read(path, rows)
+    offered = re.findall(r"'(\{.*?)'", str(refusal.value))
+    prompts = [read(path, rows, prompt_template=x)[0].prompt for x in offered]
+    assert prompts == [f"{question}\n{text}", question]
+
+
+@pytest.mark.parametrize(
+    ("fields", "prompt"),
+    [
+        ({"question": "Evaluate this.", "expression": "17*3-4"}, "Evaluate this.\n17*3-4"),
+        (
+            {"question": "What does the code print today?", "code": "f()"},
+            "What does the code print today?\nf()",
+        ),
+        ({"question": "Sum?", "table": "a|b\n40|7"}, "a|b\n40|7\n\nSum?"),
+        ({"question": "Sum?", "table": [{"n": 40}, {"n": 7}]}, '[{"n": 40}, {"n": 7}]\n\nSum?'),
+        (
+            {"question": "What is 40 + 7?", "a": 40, "b": 7, "expression": "40 + 7"},
+            "What is 40 + 7?",
+        ),
+        ({"question": "?", "Unique ID": 3, "level": 1, "source": "exam", "solution": "Add."}, "?"),
+    ],
+)
+def test_what_is_plainly_meant_is_shown(tmp_path, fields, prompt):
+    assert read(tmp_path / "a.jsonl", [fields | {"answer": "47"}]) == [Problem(prompt, "47")]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_the_user_says_which_field_is_what(tmp_path, name):
+    rows = [{"Frage": "Wo?", "Orte": SHEDS[:3], "Lösung": n, "answer": "unsure"} for n in (1, 2)]
+    named = {"answer_field": "Lösung", "options_field": "Orte"}
+    listed = "Wo?\nA. north\nB. south\nC. east"
+    for base, golds in enumerate(["BC", "AB"]):
+        found = read(tmp_path / name, rows, prompt_template="{Frage}", index_base=base, **named)
+        assert found == [Problem(listed, x, 3) for x in golds]
+    template = r"{frage}\n{orte}\nSay \boxed{} if x \neq {{y}}."
+    first, _ = read(tmp_path / name, rows, prompt_template=template, index_base=1, **named)
+    assert first == Problem(listed + "\n" + r"Say \boxed{} if x \neq {y}.", "A", 3)
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        ({"prompt_template": "{questoin}"}, "Did you mean 'question'"),
+        ({"prompt_template": "{{question}}"}, "names no field"),
+        ({"answer_field": "gold"}, "--answer-field must name"),
+        ({"options_field": "question"}, "must be a list"),
+        ({"index_base": 2}, "must be 0 or 1"),
+    ],
+)
+def test_a_wrong_layout_is_refused(tmp_path, layout, message):
+    with pytest.raises(kvlab.KvlabError, match=message):
+        read(tmp_path / "a.jsonl", [{"question": "?", "answer": 1}], **layout)
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
@@ -278,25 +343,21 @@ def test_longbench_needs_any_of_its_answers(tmp_path):
     assert not is_correct(problem, r"\boxed{\text{east shed or west shed}}")
 
 
-def test_long_text_that_is_not_used_is_named_once(tmp_path, caplog):
-    row = {"problem": CONTEXT, "question": CONTEXT, "answer": 1, "subject": "Algebra"}
-    row |= {"solution": "First we look in each of the sheds."}
-    read(tmp_path / "a.jsonl", [row])
-    assert not caplog.messages
-    read(tmp_path / "a.jsonl", [row | {"Background": "There are four sheds here.", "x": SHEDS}] * 3)
-    (message,) = caplog.messages
-    assert "the text in `background`, `x` is not used" in message
-
-
-def test_a_row_that_lacks_the_context_of_the_others_is_named(tmp_path, caplog):
-    read(tmp_path / "a.jsonl", [{"context": x, "question": "?", "answer": 1} for x in ("x", None)])
-    assert "line 2: no context, unlike other rows" in caplog.text
+def test_a_blank_context_among_filled_ones_needs_a_template(tmp_path):
+    rows = [{"context": x, "question": "?", "answer": 1} for x in ("x", None)]
+    with pytest.raises(kvlab.KvlabError, match="line 3: the context is blank"):
+        read(tmp_path / "a.csv", rows)
+    problems = read(tmp_path / "a.csv", rows, prompt_template=r"{context}\n\n{question}")
+    assert [x.prompt for x in problems] == ["x\n\n?", "?"]
 
 
 @pytest.mark.parametrize(
     ("row", "message"),
     [
         ({"question": "?", "answer": "(1,250.50)"}, "line 2: .* accounting format"),
+        ({"question": "?", "answer": "(5)"}, "line 2: .* accounting format"),
+        ({"question": "?", "answer": "So 5.", "final_answer": 5}, "differ. Name the answer"),
+        ({"question": "A. x B. y", "choices": ["x", "y"], "answer": "E"}, "'E' is not the letter"),
         ({"question": " ", "answer": 1}, "line 2: `question` is empty. Fill it in"),
         ({"task": "What?", "answer": 1}, "line 2: no `problem` or `question` text"),
         ({"question": "?", "choices": "a or b", "answer": "A"}, "`choices` must be a list"),

@@ -14,8 +14,10 @@ from kvlab.configs import io
 from kvlab.configs.fields import check_counts, check_seed
 from kvlab.configs.training import TrainConfig
 from kvlab.data import sums
-from kvlab.data.grading import END_OF_THINKING, grade_responses
+from kvlab.data.grading import grade_responses
+from kvlab.data.layouts import Layout
 from kvlab.data.problems import Problem, read_sets, responses_by_set
+from kvlab.data.thinking import end_of_thinking
 from kvlab.errors import KvlabError
 from kvlab.inference.answering import (
     Answer,
@@ -24,6 +26,7 @@ from kvlab.inference.answering import (
     first_day,
     model_identity,
 )
+from kvlab.inference.context import check_context
 from kvlab.io import files
 from kvlab.kernels_pallas.padding import round_up
 from kvlab.model.decoder import Decoder
@@ -73,6 +76,12 @@ def train_dynts(
     top_k: int | None = None,
     top_p: float | None = None,
     instruction: str | None = None,
+    prompt_template: str | None = None,
+    answer_field: str | None = None,
+    options_field: str | None = None,
+    index_base: int | None = None,
+    encoding: str = "utf-8",
+    extrapolate: bool = False,
     raw: bool = False,
     epochs: int = 15,
     learning_rate: float = 5e-4,
@@ -89,8 +98,8 @@ def train_dynts(
         responses: A JSONL file with a `response` for each problem, to use instead of sampling.
         solutions: Whether to use the worked solutions that `data` holds instead of sampling.
         keep_prompt: If False, the prompts' tokens are labelled too, for a `DynTS` that evicts them.
-        answer_marker: The text at which an answer starts. By default `</think>`, or with
-            `solutions` whichever of that, `####` and `\\boxed` most of them hold.
+        answer_marker: The text at which an answer starts. By default the end of the model's
+            thinking, or with `solutions` the commonest of `</think>`, `####` and `\\boxed`.
         max_tokens: The most tokens in a sampled trace.
         Others: As for `reasoning`.
     """
@@ -99,7 +108,8 @@ def train_dynts(
         limit=limit, samples=samples, epochs=epochs, batch_size=batch_size, max_tokens=max_tokens
     )
     io.from_dict({"train.learning_rate": learning_rate})
-    sets, out = read_sets(data, "train", limit, seed, instruction), files.as_path(out)
+    layout = Layout(prompt_template, answer_field, options_field, index_base, encoding)
+    sets, out = read_sets(data, "train", limit, seed, instruction, layout), files.as_path(out)
     digests = [x.digest for x in sets]
     if twice := [x.source for x in sets if digests.count(x.digest) > 1]:
         raise KvlabError(
@@ -108,14 +118,16 @@ def train_dynts(
         )
     if responses is not None and solutions:
         raise KvlabError("--solutions and --responses both give the traces. Leave one out.")
-    given = None if responses is None else responses_by_set(responses, sets, limit)
+    given = None if responses is None else responses_by_set(responses, sets, limit, encoding)
     if solutions:
         given = [solutions_in(x) for x in sets]
         answer_marker = marker_in([text for texts in given for text in texts], answer_marker)
     model = loaded(model, mesh)
     require_evicting_layers(model)
     is_generated = all(x.source in sums.NAMES for x in sets)
-    marker = answer_marker or (sums.MARKER if is_generated else END_OF_THINKING)
+    marker = answer_marker or (
+        sums.MARKER if is_generated else end_of_thinking(model.require_tokenizer())
+    )
     table = automaton(marker, model.require_tokenizer(), model.config.vocab_size)
     options = {"seed": seed}
     options |= io.given({"temperature": temperature, "top_k": top_k, "top_p": top_p})
@@ -123,13 +135,17 @@ def train_dynts(
     identity = {"task": "dynts", "raw": raw, "data": " ".join(digests), **model_identity(model)}
     fingerprint, folder = identity["model"], RunFolder(out, identity | options, {})
     with folder.claim(), first_day(folder.path):
-        answers = []
+        answers, labels = [], folder.path / "labels"
+        was_sampled = any(x.name.startswith("traces-") for x in files.entries(folder.path))
+        if not (given or was_sampled):
+            _refuse_other_traces(labels, [])
         for number, (_, problems, _, digest) in enumerate(sets):
             prompts = encode_problems(model, problems, raw, progress)
             if given:
                 found = _given(model, problems, prompts, given[number], solutions, progress)
             else:
                 ending = f"-{digest}" if len(sets) > 1 else ""
+                ending += "-extrapolated" if extrapolate else ""
                 found = answer_problems(
                     model,
                     problems,
@@ -138,12 +154,16 @@ def train_dynts(
                     samples=samples,
                     batch_size=batch_size,
                     policy=None,
-                    options=options | {"max_new_tokens": max_tokens},
+                    options=options | {"max_new_tokens": max_tokens, "extrapolate": extrapolate},
                     progress=progress,
                 )
             answers += [answer | {"problem": (number, answer["problem"])} for answer in found]
         traces = _usable(answers, table, marker, not keep_prompt)
-        train, held_out = _label_all(model, traces, folder.path / "labels", progress)
+        every_trace = [trace for of_one_problem in traces for trace in of_one_problem]
+        if given:
+            check_context(model, max(len(x.tokens) for x in every_trace), extrapolate, "A trace")
+            _refuse_other_traces(labels, every_trace)
+        train, held_out = _label_all(model, traces, labels, progress)
         on = mesh_of(model)
         rows = round_up(_BATCH_ROWS, batch_shards(on))
         steps = max(epochs * len(fitting.rows_of(train)) // rows, 1)
@@ -231,6 +251,16 @@ def _usable(
             "--answer-marker, or raise --limit, --samples or --max-tokens, or use easier problems."
         )
     return list(traces.values())
+
+
+def _refuse_other_traces(labels: Path, traces: Sequence[LabelledTrace]) -> None:
+    """Refuses to replace a predictor that learnt from any trace that is not among these."""
+    stored = {x.name for x in files.entries(labels) if x.suffix == ".safetensors"}
+    if stored - {trace.file_name() for trace in traces}:
+        raise KvlabError(
+            f"{labels.parent} holds a run on other traces. Choose another --out, or repeat its "
+            "--responses or --solutions, --answer-marker and --keep-prompt, with no lower --limit."
+        )
 
 
 def _label_all(

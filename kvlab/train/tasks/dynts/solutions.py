@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from kvlab.data import sums
-from kvlab.data.grading import END_OF_THINKING
 from kvlab.data.problems import ProblemSet
+from kvlab.data.thinking import END_OF_THINKING
 from kvlab.errors import KvlabError
 from kvlab.io.text_files import is_unicode
 
