@@ -7,6 +7,7 @@ from typer import Option
 import kvlab
 from kvlab.cli import groups, options
 from kvlab.cli.output import print_json, print_table
+from kvlab.cli.train import AcceptNewTokens
 from kvlab.eval.comparison_results import DEFAULT_VARIANTS, HEADINGS
 
 
@@ -26,6 +27,7 @@ def compare(
     cache_dtype: options.CacheDtype = None,
     settings: options.Settings = None,
     out: Annotated[str | None, Option(help="Output folder. Default: a folder under runs/.")] = None,
+    accept_new_tokens: AcceptNewTokens = False,
     mesh: options.Mesh = None,
     common: groups.Common,
 ) -> None:
@@ -47,6 +49,7 @@ def compare(
         seeds=seeds,
         seed=seed,
         out=out,
+        accept_new_tokens=accept_new_tokens,
         mesh=mesh,
     )
     if common.json:

@@ -7,6 +7,7 @@ from typer import Option
 import kvlab
 from kvlab.cli import groups, options
 from kvlab.cli.output import print_json
+from kvlab.cli.train import AcceptNewTokens
 
 
 def compress(
@@ -54,6 +55,8 @@ def compress(
     loading: groups.Loading,
     seed: options.Seed = 0,
     batch_size: options.BatchSize = None,
+    extrapolate: options.Extrapolate = False,
+    accept_new_tokens: AcceptNewTokens = False,
     mesh: options.Mesh = None,
     hosts: groups.Hosts,
     common: groups.Common,
@@ -82,6 +85,8 @@ def compress(
         settings=changes,
         seed=seed,
         out=out,
+        extrapolate=extrapolate,
+        accept_new_tokens=accept_new_tokens,
     )
     if common.json:
         print_json(result)

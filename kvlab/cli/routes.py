@@ -7,6 +7,7 @@ from typer import Argument, Option
 import kvlab
 from kvlab.cli import groups, options
 from kvlab.cli.output import print_json, print_table
+from kvlab.cli.train import AcceptNewTokens
 
 _HEADINGS = ("Policy", "Slots", "Hit ratio", "GB moved", "Modelled stall (s)", "Modelled time (s)")
 
@@ -25,6 +26,7 @@ def train_routes(
     encoding: options.Encoding = "utf-8",
     expert_slots: options.ExpertSlots = None,
     seed: options.Seed = 0,
+    accept_new_tokens: AcceptNewTokens = False,
     loading: groups.Loading,
     common: groups.Common,
 ) -> None:
@@ -43,6 +45,7 @@ def train_routes(
         encoding=encoding,
         expert_slots=expert_slots,
         seed=seed,
+        accept_new_tokens=accept_new_tokens,
     )
     if common.json:
         print_json(result)
@@ -63,6 +66,7 @@ def record_routes(
     out: Annotated[str, Option(help="The trace to write: a new .safetensors file.")],
     max_new_tokens: options.MaxNewTokens = 128,
     sampling: groups.Sampling,
+    extrapolate: options.Extrapolate = False,
     batch_size: options.BatchSize = None,
     expert_slots: options.ExpertSlots = None,
     route_predictor: options.RoutePredictor = None,
@@ -82,6 +86,7 @@ def record_routes(
         batch_size=batch_size,
         expert_slots=expert_slots,
         route_predictor=route_predictor,
+        extrapolate=extrapolate,
         **vars(sampling),
     )
     if common.json:

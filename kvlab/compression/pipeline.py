@@ -26,6 +26,7 @@ from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
 from kvlab.data.sources import Locations
 from kvlab.errors import KvlabError
+from kvlab.inference.context import check_context
 from kvlab.io.files import as_path
 from kvlab.model.decoder import Decoder
 from kvlab.model.size import model_size, without_windows
@@ -70,6 +71,8 @@ def compress(
     settings: Mapping[str, Any] | None = None,
     seed: int = 0,
     out: str | Path | None = None,
+    extrapolate: bool = False,
+    accept_new_tokens: bool = False,
     mesh: MeshLike | None = None,
     progress: bool = True,
 ) -> Compression:
@@ -93,6 +96,8 @@ def compress(
         encoding: The encoding of the files of `data`. By default UTF-8.
         settings: Overrides `train` and `data` settings, such as `{"train.learning_rate": 1e-3}`.
         out: The run folder to write. None saves nothing.
+        extrapolate: Allows a `context` past the one that the model states.
+        accept_new_tokens: As for `fit`.
     """
     check_seed(seed)
     check_count("steps", steps, least=0)
@@ -119,18 +124,18 @@ def compress(
         changes=changes,
         seed=seed,
         progress=progress,
-        data_hash=stored.get("data_hash"),
         samples=out and out / "samples",
         method=method,
     )
     text = distilling.text
+    check_context(model, text.context, extrapolate, "A row of --context")
     least = TOKENS_PER_CHANNEL * model.config.width
     check_count("calibration_tokens", calibration_tokens, least)
     identity = {
         "task": "compress",
         "model": model.fingerprint(),
         "dtype": model.dtype,
-        "data_hash": text.given and text.given.fingerprint[:16],
+        "data_hash": None,
         "sampled_share": text.sampled_share,
         "method": method,
         "ranks": ranks,
@@ -138,14 +143,21 @@ def compress(
         "calibration_tokens": calibration_tokens,
         "context": text.context,
         "seed": seed,
-    }
+    } | (text.given.identity if text.given else {})
+    has_bos = bool(model.require_tokenizer().added_ids[0])
+    is_older = stored.get("task") == "compress" and not stored.get("tokenization_version")
+    if has_bos and is_older and not accept_new_tokens:
+        raise KvlabError(
+            f"{out} holds a run whose rows did not all start with BOS, as this model needs. Choose "
+            "another --out, or resume it on corrected rows with --accept-new-tokens."
+        )
 
     def converted() -> Decoder:
         calibration = Calibration(text, calibration_tokens, seed, default_context(model))
         return convert(calibration, (lambda x: distilling.aligned(x, out)) if steps else None)
 
     with hosts.together():
-        folder = None if out is None else RunFolder(out, identity, {"sampled_share": 0})
+        folder = RunFolder(out, identity, {"sampled_share": 0}, accept_new_tokens) if out else None
     if folder:
         with folder.claim():
             aligns = method in LINEAR_VARIANTS

@@ -12,7 +12,7 @@ from kvlab.compression.calibration import Statistics, calibrate
 from kvlab.compression.distillation import Distillation
 from kvlab.compression.hybrid import LINEAR_VARIANTS
 from kvlab.compression.sensitivity import scaled_by_trial
-from kvlab.compression.text import Text, joined_rows, reaches_late_positions
+from kvlab.compression.text import Text, joined_rows, reaches_late_positions, with_bos
 from kvlab.configs import io
 from kvlab.configs.fields import check_count
 from kvlab.data.corpus import Batch, Corpus, load_corpus
@@ -45,7 +45,6 @@ def prepare(
     changes: Mapping[str, Any] | None = None,
     seed: int = 0,
     progress: bool = False,
-    data_hash: str | None = None,
     samples: Path | None = None,
     method: str | None = None,
 ) -> Distillation:
@@ -68,7 +67,7 @@ def prepare(
     tokenizer, given = model.require_tokenizer(), None
     if data is not None or share < 1:
         least = max(0 if share else TOKENS_PER_CHANNEL * model.config.width, context + 1)
-        given = load_corpus(data, config, tokenizer, least, data_hash=data_hash)
+        given = with_bos(load_corpus(data, config, tokenizer, least))
         model.check_inputs(np.array([[given.largest_id]]))
     text = Text(model, given, share, context, samples, progress)
     return Distillation(model, text, config.train, seed, progress)

@@ -68,10 +68,13 @@ def compress_in_folder(
             student = distilling.run(student, start, run)
         else:
             student = converted()
-        return student, {"kl_by_text": distilling.divergences(student), "distilling": settings}
+        kl = distilling.divergences(student)
+        return student, {"kl_by_text": kl, "kl_has_bos": True, "distilling": settings}
 
     student, facts = saved_stage(folder.path, steps, teacher, result)
     check_same_run(folder.path, settings | facts["distilling"], settings)
     if student.config.lrkv_ranks:
         write_rank_plot(student.config, folder.path)
+    if teacher.require_tokenizer().added_ids[0] and not facts.get("kl_has_bos"):
+        return student, distilling.divergences(student)
     return student, facts.get("kl_by_text") or {"data": facts["kl"]}  # all that older runs have

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kvlab.data.corpus import Batch, Corpus, MixedRows, PackedRows
+from kvlab.data.corpus import Batch, Corpus, MixedRows, PackedRows, Rows, WeightedRows
 from kvlab.data.mixed_text import mixed_sources
 from kvlab.data.sources import Source
 from kvlab.data.tokenizers import Tokenizer
@@ -62,20 +62,49 @@ class Text:
         kinds = {x: y for x, y in kinds.items() if y.largest_id < self.model.config.vocab_size}
         return ({"data": self.given} if self.given else {}) | kinds
 
-    def _sampled(self, rows: int, seed: int) -> PackedRows:
+    def _sampled(self, rows: int, seed: int) -> Rows:
         """Joins passages in a random order, so that every kind stands at every position."""
         length = min(_PASSAGE_LENGTH, self.context)
         count = -(-rows * self.context // length)
         passages = sample_passages(
             self.model, count, length, seed=seed, folder=self.folder, progress=self.progress
         )
-        return _full_rows(np.random.default_rng(seed).permutation(passages), rows, self.context)
+        shuffled = np.random.default_rng(seed).permutation(passages)
+        return _opened(_full_rows(shuffled, rows, self.context), self.model.require_tokenizer())
+
+
+def with_bos(corpus: Corpus) -> Corpus:
+    """Returns the corpus with every row starting as a text does, with any BOS token."""
+    train, validation = (_opened(x, corpus.tokenizer) for x in (corpus.train, corpus.validation))
+    return replace(corpus, train=train, validation=validation)
+
+
+def _opened(rows: Rows, tokenizer: Tokenizer) -> Rows:
+    if isinstance(rows, WeightedRows):
+        return replace(rows, parts=[(_opened(x, tokenizer), count) for x, count in rows.parts])
+    opening = tokenizer.added_ids[0]
+    return _OpenedRows([(rows, len(rows))], opening) if opening else rows
+
+
+@dataclass(frozen=True, repr=False)
+class _OpenedRows(MixedRows):
+    """Rows that start with `opening`. One that was cut from mid-text gives up its last tokens."""
+
+    opening: list[int]
+
+    def __getitem__(self, row: int) -> Batch:
+        old, count = super().__getitem__(row), len(self.opening)
+        if old.tokens[:count].tolist() == self.opening:
+            return old
+        new = Batch(*(np.concatenate([x[:1].repeat(count), x[:-count]]) for x in old))
+        new.tokens[:count], new.scored[:count] = self.opening, False
+        return new
 
 
 def _corpus_of(source: Source, tokenizer: Tokenizer, rows: int, context: int) -> Corpus:
-    windows = cut_windows(tokenizer, source.documents(), context, rows * context)
+    windows = cut_windows(tokenizer, source.documents(), context, rows * context, repeat_bos=False)
     packed = _full_rows(np.concatenate(list(windows)), rows, context)
-    return Corpus(source.name, tokenizer, packed, packed, int(packed.tokens[:].max()), "")
+    return with_bos(Corpus(source.name, tokenizer, packed, packed, int(packed.tokens[:].max()), ""))
 
 
 def _full_rows(tokens: np.ndarray, rows: int, context: int) -> PackedRows:

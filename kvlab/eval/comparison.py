@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from kvlab.checkpoints.run_folder import resumed_record
 from kvlab.configs import io
 from kvlab.configs.cache_dtypes import check_cache_dtype
 from kvlab.configs.config import Config
@@ -23,7 +24,6 @@ from kvlab.eval.window_scores import packed_loss
 from kvlab.inference.generation import generate
 from kvlab.io.files import (
     as_path,
-    check_same_run,
     digest,
     is_file,
     is_vacant,
@@ -57,6 +57,7 @@ def compare(
     seeds: int = 1,
     seed: int = 0,
     out: str | Path | None = None,
+    accept_new_tokens: bool = False,
     mesh: MeshLike | None = None,
     progress: bool = True,
 ) -> Comparison:
@@ -65,7 +66,8 @@ def compare(
     Args:
         variants: Attention variants' names, in a list or separated by commas.
         preset: A config, a preset's name, or a YAML file.
-        data, encoding, steps, batch_size, dtype, settings, mesh, progress: As for `fit`.
+        data, encoding, steps, batch_size, dtype, settings, accept_new_tokens, mesh, progress: As
+            for `fit`.
         cache_dtype: Measures loss, size and speed with a quantised KV cache. Training is the same,
             so the runs in `out` serve every cache dtype.
         seeds: How many runs of each variant, with seeds counting up from `seed`.
@@ -84,15 +86,22 @@ def compare(
     dtypes = {name: _dtype_for(config, cache_dtype) for name, config in configs.items()}
     out = None if out is None else as_path(out)
     mesh = training_mesh(configs[names[0]], mesh)
-    corpus = load_corpus(data, configs[names[0]], data_hash=_Record.data_hash(out))
+    corpus = load_corpus(data, configs[names[0]])
     # A user's variant has settings of its own, which the other variants' runs do not share.
     common = io.resolve(configs[names[0]], {"attention": "mha"})
     shared = identity(common, corpus, seed=0) | {"attention": None}
     out = out or _default_folder(shared)
-    record = _Record(out, shared)
+    record = _Record(out, shared, accept_new_tokens)
     jobs = {
         name: [
-            Job(config, corpus, s, out / name / f"seed-{s}", mesh)
+            Job(
+                config,
+                corpus,
+                s,
+                out / name / f"seed-{s}",
+                mesh,
+                accept_new_tokens=accept_new_tokens,
+            )
             for s in range(seed, seed + seeds)
         ]
         for name, config in configs.items()
@@ -115,6 +124,8 @@ def compare(
             results[name] = _summarise(runs[name], corpus, record.speeds[keys[name]], dtypes[name])
             show(len(results))
     note = ranking_note(results)
+    if "earlier_tokens" in record.shared:
+        note = "No ranking: some of these runs trained, or were scored, on an older tokenisation."
     if cache_dtype:
         note += f" Loss, size and speed are those of decoding with the KV cache as {cache_dtype}."
     comparison = Comparison(results, note, record.hardware, out / "report.html", cache_dtype)
@@ -133,21 +144,15 @@ def _default_folder(shared: dict[str, Any]) -> Path:
 class _Record:
     """The file comparison.json, with the settings that all runs share and their decode speeds."""
 
-    def __init__(self, out: Path, shared: dict[str, Any]) -> None:
-        self.path, self.shared = out / _RECORD, shared
+    def __init__(self, out: Path, shared: dict[str, Any], accept_new_tokens: bool = False) -> None:
+        self.path = out / _RECORD
         if not (is_vacant(out) or is_file(self.path)):
             raise KvlabError(f"{out} exists and is not a comparison. Choose another --out.")
         stored = read_versioned(self.path, FORMAT_VERSION) if is_file(self.path) else {}
-        check_same_run(out, DEFAULT_SETTINGS | stored.get("shared", shared), shared)
+        began = DEFAULT_SETTINGS | stored.get("shared", shared)
+        self.shared = resumed_record(out, began, shared, accept_new_tokens)
         self.hardware: str = stored.get("hardware", "")
         self.speeds: dict[str, float] = stored.get("speeds", {})
-
-    @staticmethod
-    def data_hash(out: Path | None) -> str | None:
-        """Returns the hash of the tokens that the comparison in `out` began with, if any."""
-        if out is None or not is_file(out / _RECORD):
-            return None
-        return read_versioned(out / _RECORD, FORMAT_VERSION).get("shared", {}).get("data_hash")
 
     def write(self) -> None:
         content = {"shared": self.shared, "hardware": self.hardware, "speeds": self.speeds}
@@ -178,7 +183,14 @@ def _decode_throughput(run: Run, corpus: Corpus, cache_dtype: str | None) -> flo
     text = next(corpus.validation_batches(_TIMED_ROWS * half, 1)).tokens
     prompts = np.resize(text, (_TIMED_ROWS, half - 1))
     tries = (
-        generate(model, prompts, cache_dtype=cache_dtype, max_new_tokens=half, ignore_eos=True)
+        generate(
+            model,
+            prompts,
+            cache_dtype=cache_dtype,
+            max_new_tokens=half,
+            ignore_eos=True,
+            extrapolate=True,
+        )
         for _ in range(_TIMINGS)
     )
     return max(result.decode_tokens_per_s or 0.0 for result in tries)

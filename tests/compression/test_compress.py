@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kvlab
-from kvlab.compression.preparation import prepare
+from kvlab.compression.preparation import Calibration, prepare
 from kvlab.compression.stages import saved_stage
 from kvlab.model.weights import named_arrays
 from tests.cli.support import run, run_json
@@ -49,9 +49,10 @@ def test_the_command_writes_an_ordinary_run_and_leaves_the_source_alone(folder, 
         out,
     )
     command += ("--cache-ratio", 0.5, "--calibration-tokens", 1024, "--batch-size", 8)
-    result = run_json(capsys, *command)
+    result = run_json(capsys, *command, "--ranks", "greedy")  # which the reruns below keep
     model = kvlab.load(out)
-    assert result["cache_ratio"] == 0.5
+    assert (result["method"], result["cache_ratio"]) == ("lrkv", 0.5)
+    assert result["step_flops_ratio"] > 1
     assert result["ranks"] == model.config.lrkv_ranks
     assert result["cache_bytes_per_token"] == 2 * 4 * 8 * 4 / 2
     assert (out / "ranks.png").exists()
@@ -69,7 +70,7 @@ def test_the_command_writes_an_ordinary_run_and_leaves_the_source_alone(folder, 
 
 def test_the_top_of_the_stated_range_keeps_the_logits(folder):
     with pytest.raises(kvlab.KvlabError, match=r"from 0.25 to 1.25 of") as refused:
-        compress(folder, cache_ratio=0.2)
+        compress(folder, cache_ratio=0.2, method="lrkv")
     result = compress(folder, cache_ratio=float(re.search(r"to (\S+) of", str(refused.value))[1]))
     tokens = random_tokens(2, 16)
     assert_close(
@@ -108,7 +109,7 @@ def test_a_stored_conversion_with_spare_columns_still_has_its_ranks_searched(fol
         patch.setattr("kvlab.compression.stages.saved_stage", None)
         with pytest.raises(TypeError):  # once it has written run.json
             compress(folder, **options, out=tmp_path)
-    wide = compress(folder, cache_ratio=1.0, sampled_share=0).model
+    wide = compress(folder, cache_ratio=1.0, method="lrkv", sampled_share=0).model
     saved_stage(tmp_path / "converted", 0, wide, lambda: (wide, {"start_ranks": [[2, 2]]}))
     assert compress(folder, **options, out=tmp_path).cache_ratio == 0.5
     assert list(tmp_path.glob("distilling-*/rank-search/checkpoints/1"))
@@ -129,12 +130,10 @@ def test_a_damaged_result_is_made_again_and_kept(folder, tmp_path, capsys):
     compress(folder, cache_ratio=0.5, out=tmp_path, progress=True)
     assert_same_arrays(kvlab.load(tmp_path), first.model)
     assert len(list(tmp_path.glob("checkpoints/damaged-0-*"))) == 1
-    assert "Converting to lrkv 1/1" in capsys.readouterr().err
+    assert "Converting to gqa 1/1" in capsys.readouterr().err
 
 
-def test_sampled_rows_are_whole_and_the_users_short_documents_are_warned_of(
-    folder, tmp_path, caplog
-):
+def test_sampled_rows_are_whole_and_the_users_short_documents_are_joined(folder, tmp_path):
     (lines := tmp_path / "lines.jsonl").write_text('{"text": "Line 1."}\n' * 400)
     model = kvlab.load(folder / "source")
     rows = prepare(model, lines).text.corpus(8, 0, repeat_given=False).train
@@ -143,9 +142,23 @@ def test_sampled_rows_are_whole_and_the_users_short_documents_are_warned_of(
     assert b"Line 1." in bytes(rows[7].tokens.clip(0, 255).tolist())
     result = kvlab.compress(model, cache_ratio=0.5, **QUICK)
     assert result.kl == pytest.approx(np.mean([*result.kl_by_text.values()]))
-    assert "hardly reaches" not in caplog.text
-    kvlab.compress(model, lines, cache_ratio=0.5, sampled_share=0, **QUICK)
-    assert "hardly reaches position 12" in caplog.text
+    for context in (16, 6):
+        text = prepare(model, lines, sampled_share=0, context=context).text
+        batch = next(Calibration(text, 1024, 0, length=16).batches())
+        assert batch.tokens.shape[1] == 16
+        assert (batch.segment_ids <= 1).all()
+        assert batch.segment_ids.mean() > 0.95
+
+
+def test_every_row_starts_with_the_tokenizers_bos(folder, monkeypatch):
+    model = kvlab.load(folder / "source")
+    plain = prepare(model, folder / "text.txt").text.given.train[3].tokens
+    monkeypatch.setattr(type(model.tokenizer), "added_ids", ([256], []))
+    text = prepare(model, folder / "text.txt").text
+    assert text.given.train[3].tokens.tolist() == [256, *plain[:-1]]
+    held_out = [x.validation for x in text.held_out(64).values()]
+    for rows in (text.corpus(8, 0, repeat_given=False).train, *held_out):
+        assert {rows[n].tokens[0] for n in range(len(rows))} == {256}
 
 
 def test_the_users_text_is_among_even_the_fewest_rows(folder):

@@ -105,5 +105,9 @@ def test_the_command_writes_numbers_and_figures_for_softmax_layers(tmp_path, cap
         *("pca.json", "results.csv", "results.tex"),
         *("diversity.png", "diversity.pdf", "spectra.png", "spectra.pdf"),
     }
+    assert str(tmp_path) not in (tmp_path / "pca/results.tex").read_text().replace("\\_", "_")
+    text.write_text(TEXT[1:301])
+    assert "Choose another --out" in run(capsys, *command, status=2).err
+    assert json.loads((tmp_path / "pca/pca.json").read_text())["models"] == result["models"]
     assert "at least 80 tokens" in run(capsys, *command, "--max-tokens", 50, status=2).err
     assert "no softmax" in run(capsys, *command, "--model", tmp_path / "linear", status=2).err

@@ -14,6 +14,7 @@ from kvlab.model.moe import host_experts
 from kvlab.model.weights import named_arrays, with_arrays
 from kvlab.offload import slots
 from kvlab.offload.expert_cache import with_expert_cache
+from kvlab.offload.policies import POLICIES
 from kvlab.offload.predictor import new_predictor
 from kvlab.retention.policies.predictor import Predictor
 from tests.checkpoints.huggingface import cases
@@ -265,6 +266,14 @@ def test_bf16_scores_as_the_resident_model(tmp_path):
     assert losses[1] == pytest.approx(losses[0], rel=5e-3)
 
 
+@pytest.mark.parametrize(("batch", "name"), [(1, "early-router"), (3, "early-router"), (4, "lru")])
+def test_the_default_policy_follows_the_batch_size_and_a_named_one_does_not(batch, name):
+    for given, expected in ((None, name), ("history", "history")):
+        _, experts = with_expert_cache(model(), None, 2, given, None)
+        assert experts.rows_at_once(batch) == batch
+        assert experts.pool.policy == POLICIES[expected]
+
+
 def test_a_dense_model_is_refused():
     with pytest.raises(kvlab.KvlabError, match="is dense"):
         kvlab.generate(random_model(small_config()), PROMPTS, expert_slots=2)
@@ -274,7 +283,9 @@ def test_a_dense_model_is_refused():
 @pytest.mark.thorough
 def test_a_mixture_converted_to_lrkv_decodes_under_dynts_with_its_experts_offloaded(tmp_path):
     (text := tmp_path / "text.txt").write_text(TEXT)
-    small = kvlab.compress(model(), text, cache_ratio=0.75, calibration_tokens=1024).model
+    small = kvlab.compress(
+        model(), text, cache_ratio=0.75, method="lrkv", calibration_tokens=1024
+    ).model
     predictor = Predictor(40, small.fingerprint(), "##", nnx.Rngs(0))
     options = {"policy": kvlab.DynTS(budget=16, predictor=predictor), "max_new_tokens": 24}
     offloaded = kvlab.generate(small, PROMPTS[:2], **options, expert_slots=2)

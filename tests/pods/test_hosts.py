@@ -123,3 +123,31 @@ def test_a_slurm_step_is_joined_without_flags(job, tmp_path):
     command = (*job, "--steps", 2, "--out", tmp_path)
     finish(*(start(*command, env=slurm | {"SLURM_PROCID": rank}) for rank in "01"))
     assert (tmp_path / "checkpoints" / "2" / "weights" / "ocdbt.process_1").is_dir()
+
+
+JOINED = """
+import os, signal, time, jax, kvlab
+from kvlab.parallel import hosts
+
+kvlab.join_hosts()
+hits = []
+jax.monitoring.register_event_listener(lambda x, **_: hits.append(x.endswith("/cache_hits")))
+for _ in range(2):
+    jax.clear_caches()
+    print(int(hosts.largest(jax.process_index())), sum(hits), flush=True)
+hosts.gather("")
+os.kill(os.getpid(), signal.SIGTERM)
+time.sleep(20)
+"""
+
+
+def test_an_mpi_job_joins_caches_its_programs_on_every_host_and_heeds_sigterm(tmp_path):
+    job = {"OMPI_MCA_orte_hnp_uri": "4096.0;tcp://127.0.0.1:1", "OMPI_COMM_WORLD_SIZE": "2"}
+    job |= {"OMPI_COMM_WORLD_LOCAL_RANK": "0", "JAX_COORDINATOR_PORT": (port := str(free_port()))}
+    job |= {"JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+    job |= {"JAX_ENABLE_COMPILATION_CACHE": "1", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    own = [
+        {"OMPI_COMM_WORLD_RANK": x, "JAX_COMPILATION_CACHE_DIR": f"{tmp_path}/{x}"} for x in "10"
+    ]
+    output, _ = finish(*(start("-c", JOINED, env=job | x) for x in own), status=-signal.SIGTERM)
+    assert output.splitlines()[-2:] == ["1 0", "1 1"]

@@ -12,6 +12,7 @@ import kvlab
 from kvlab.model import mesh as model_mesh
 from kvlab.parallel import hosts, mesh
 from kvlab.train import interrupts
+from kvlab.train.loop import Trainer
 
 
 @pytest.fixture
@@ -70,6 +71,60 @@ def test_a_slurm_step_is_told_of_idle_gpus(monkeypatch, caplog, tasks, warns):
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     kvlab.join_hosts()
     assert ("7 of a node's 8 stay idle" in caplog.text) == warns
+
+
+OPEN_MPI = {"OMPI_COMM_WORLD_SIZE": 4, "OMPI_COMM_WORLD_RANK": 3, "OMPI_COMM_WORLD_LOCAL_RANK": 1}
+MPICH = {"PMI_SIZE": 4, "PMI_RANK": 3, "MPI_LOCALRANKID": 1}
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Sets a launcher's variables, and returns the calls by which JAX is then asked to join."""
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *x, **y: calls.append((x, y)))
+
+    def launch(variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+        return calls
+
+    return launch
+
+
+@pytest.mark.parametrize(
+    ("variables", "count", "gpu"),
+    [
+        (OPEN_MPI, None, 1),
+        (MPICH | {"SLURM_STEP_NUM_TASKS": 2, "SLURM_PROCID": 1}, None, 1),
+        ({"WORLD_SIZE": 4, "RANK": 3}, None, None),
+        ({"LWS_GROUP_SIZE": 4, "LWS_WORKER_INDEX": 3}, None, None),
+        ({"JOB_COMPLETION_INDEX": 3}, 4, None),
+    ],
+)
+def test_a_launched_process_is_refused_until_it_has_a_coordinator(launched, variables, count, gpu):
+    calls = launched(variables)
+    with pytest.raises(kvlab.KvlabError, match=f"--coordinator .* unset {next(iter(variables))}"):
+        kvlab.join_hosts()
+    with pytest.raises(kvlab.KvlabError, match="join_hosts"):
+        Trainer(None, None).run()
+    kvlab.join_hosts("127.0.0.1:1", count)
+    ((place, options),) = calls
+    assert (place, options["local_device_ids"]) == (("127.0.0.1:1", 4, 3), gpu)
+
+
+@pytest.mark.parametrize(
+    ("variables", "joins"),
+    [
+        (OPEN_MPI | {"OMPI_MCA_orte_hnp_uri": "4096.0;tcp://127.0.0.1:1"}, True),
+        (MPICH | {"SLURM_STEP_NUM_TASKS": 4, "SLURM_PROCID": 3}, True),
+        ({"OMPI_COMM_WORLD_SIZE": 1, "OMPI_COMM_WORLD_RANK": 0}, False),
+        ({"KUBERNETES_SERVICE_HOST": "127.0.0.1"}, False),
+    ],
+)
+def test_jax_joins_the_jobs_that_it_knows_and_a_lone_process_goes_on(launched, variables, joins):
+    calls = launched(variables)
+    kvlab.join_hosts()
+    assert calls == [((), {})] * joins
 
 
 @pytest.mark.parametrize("under_nohup", [False, True])

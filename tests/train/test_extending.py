@@ -23,3 +23,17 @@ def test_an_extended_run_is_the_longer_run_and_keeps_the_shorter_ones_model(tmp_
         with pytest.raises(kvlab.KvlabError, match=message):
             kvlab.fit(CONFIG, data, out=out, **changes)
     assert files_in(out) == before
+
+
+@pytest.mark.slow
+def test_an_extended_run_keeps_the_ranks_that_it_learned(tmp_path):
+    (data := tmp_path / "text.txt").write_text(TEXT)
+    options = {"attention": "lrkv", "learn_ranks": True, "out": tmp_path / "run"}
+    short = kvlab.fit(CONFIG, data, **options)
+    search = files_in(tmp_path / "run" / "rank-search" / "checkpoints")
+    for _ in range(2):  # the second only finds it finished
+        longer = kvlab.fit(CONFIG, data, steps=10, **options)
+        assert [x["step"] for x in longer.metrics] == [*range(1, 11)]
+    assert longer.model.config.lrkv_ranks == short.model.config.lrkv_ranks
+    assert [x["loss"] for x in longer.metrics[:5]] == [x["loss"] for x in short.metrics[:5]]
+    assert files_in(tmp_path / "run" / "rank-search" / "checkpoints") == search

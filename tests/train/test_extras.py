@@ -3,13 +3,17 @@
 import importlib.util
 import json
 import shutil
+import socket
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import kvlab
+from kvlab.train.tracking import Tracker
 from tests.cli.support import run, run_json
-from tests.support import trainable_config
+from tests.support import files_in, trainable_config
 
 pytestmark = [pytest.mark.extras, pytest.mark.xdist_group("extras")]
 LINES = {"train": [f"Line {n} is née {n}." for n in range(200)], "test": ["Just two", "lines."]}
@@ -98,6 +102,27 @@ def test_training_from_tfds_logs_to_one_wandb_run_across_a_resume(
     assert list(tmp_path.glob("wandb/offline-*/files/media/table/loss_curves*"))
     scored = kvlab.perplexity("run", "tfds:lines", data_dir=data_dir, text_field="body")
     assert scored.tokens == sum(len(line) - 1 for line in LINES["test"])
+
+
+def test_wandb_gets_no_path_and_the_users_own_run_is_left_alone(train, tmp_path, monkeypatch):
+    import wandb
+
+    monkeypatch.setenv("WANDB_RUN_ID", "theirs")
+    theirs, text = wandb.init(project="own"), tmp_path / "private" / "book.txt"
+    tracker = Tracker("project", {"corpus": str(text), "data": {"tfds_dir": str(text.parent)}}, {})
+    tracker.start(None, "ours")
+    tracker.log({"step": 1, "loss": 2.0})
+    tracker.finish([], failed=False)
+    assert wandb.run is theirs
+    theirs.log({"own": 1})  # which a finished run refuses
+    assert "corpus" not in theirs.config
+    assert "loss" not in dict(theirs.summary)
+    wandb.teardown()
+    (ours,) = (x for x in tmp_path.glob("wandb/offline-*/*.wandb") if "theirs" not in x.name)
+    sent = ours.read_bytes() + b"".join(files_in(ours.parent / "files").values())
+    assert b"book.txt" in sent
+    for private in (tmp_path, sys.prefix, Path.home(), socket.gethostname()):
+        assert str(private).encode() not in sent
 
 
 def test_a_failing_wandb_does_not_stop_training(train, capsys, caplog):

@@ -14,13 +14,14 @@ import optax
 from flax import nnx
 from jax import Array
 
-from kvlab.checkpoints.run_folder import RunFolder, stored_identity
+from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
 from kvlab.data.sources import Locations, as_locations, find_source
 from kvlab.data.windows import cut_windows
 from kvlab.errors import KvlabError
 from kvlab.inference import recording
+from kvlab.inference.context import context_limit
 from kvlab.io import files
 from kvlab.io.array_files import DamagedArrays
 from kvlab.model.block import count_params
@@ -38,7 +39,6 @@ from kvlab.report import display
 from kvlab.train.loop import Task, Trainer
 
 _HELD_OUT_EVERY, _ROWS, _LONGEST_SEQUENCE = 10, 32, 256
-_TRACE = "routes.safetensors"
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ def train_routes(
     encoding: str = "utf-8",
     expert_slots: int | None = None,
     seed: int = 0,
+    accept_new_tokens: bool = False,
     progress: bool = True,
 ) -> RouteRun:
     """Records a model's expert routing, and trains a predictor of it. Both stages can resume.
@@ -74,6 +75,7 @@ def train_routes(
         out: The output folder, to pass to `generate` as `route_predictor`.
         max_tokens: How much of the text to read, from its start.
         expert_slots: Offloads experts as in `generate`, for a model too large for the device.
+        accept_new_tokens: As for `fit`.
     """
     check_seed(seed)
     for name, count in {"max_tokens": max_tokens, "epochs": epochs}.items():
@@ -89,7 +91,7 @@ def train_routes(
         texts = [x.tokens for x in given.sequences]
     else:
         documents = find_source(given, settings.data).documents()
-        context = min(model.config.position_limit, _LONGEST_SEQUENCE)
+        context = int(min(context_limit(model), _LONGEST_SEQUENCE))
         texts = [
             x
             for x in cut_windows(model.require_tokenizer(), documents, context, max_tokens)
@@ -105,8 +107,7 @@ def train_routes(
         "model": fingerprint,
         "data": files.digest([x.tolist() for x in texts]),
     }
-    _refuse_other_text(out, identity)
-    folder = RunFolder(out, identity, {})
+    folder = RunFolder(out, identity, {}, accept_new_tokens)
     with folder.claim():
         trace = (
             given
@@ -130,17 +131,6 @@ def train_routes(
         save_route_predictor(predictor, folder.path)
     scores = recalls(recording.with_predictions(held_out, model, predictor, progress), train)
     return RouteRun(*scores, sum(map(len, texts)), count_params(predictor), folder.path)
-
-
-def _refuse_other_text(out: Path, identity: dict[str, Any]) -> None:
-    """Refuses a run of other tokens, and names its trace, from which it can still resume."""
-    stored, trace = stored_identity(out), out / _TRACE
-    is_same_model = stored.get("model") == identity["model"]
-    if is_same_model and stored.get("data") != identity["data"] and files.is_file(trace):
-        raise KvlabError(
-            f"{out} holds a different run, of other text or of tokens that an older kvlab cut "
-            f"differently. Choose another --out, or resume it with --data {trace}."
-        )
 
 
 def _given_trace(data: Locations | Trace, fingerprint: str) -> Locations | Trace:
@@ -205,10 +195,12 @@ def _recorded(
     folder: Path,
     progress: bool,
 ) -> Trace:
-    """Returns the trace saved in `folder`, first recording it if it is missing or damaged."""
-    if files.is_file(path := folder / _TRACE):
+    """Returns the trace saved in `folder`, first recording it if it is not that of `texts`."""
+    if files.is_file(path := folder / "routes.safetensors"):
         try:
-            return read_trace(path)
+            trace = read_trace(path)
+            if [x.tokens.tolist() for x in trace.sequences] == [x.tolist() for x in texts]:
+                return trace
         except DamagedArrays:
             logging.getLogger("kvlab").warning("%s is damaged, and is recorded again.", path)
     trace = recording.read_all_routes(model, texts, list(map(len, texts)), experts, progress)
