@@ -98,7 +98,8 @@ class Checkpoint:
         """Reads the metadata file directly, since Orbax's reader hides any failure as None."""
         return json.loads((self.path / METADATA).read_bytes())
 
-    def _stored_shapes(self, name: str, wanted: Mapping[str, Any]) -> dict[str, Any]:
+    def stored_arrays(self, name: str) -> dict[str, Any]:
+        """Returns the shape and dtype of each array that was saved under `name`."""
         from etils import epath
         from orbax.checkpoint import PyTreeCheckpointHandler
 
@@ -111,6 +112,10 @@ class Checkpoint:
                 hasattr(x, "shape") for x in stored.values()
             ):
                 raise damaged(self.path, f"{name} does not list the arrays that were saved")
+        return stored
+
+    def _stored_shapes(self, name: str, wanted: Mapping[str, Any]) -> dict[str, Any]:
+        stored = self.stored_arrays(name)
         for key in sorted(wanted.keys() | stored.keys()):
             found, needed = (tuple(x[key].shape) if key in x else None for x in (stored, wanted))
             if found != needed:

@@ -1,7 +1,7 @@
 """The public functions that read and write whole models: `load`, `save` and `export`."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,13 @@ from flax import nnx
 
 from kvlab.checkpoints import store
 from kvlab.checkpoints.checkpoint import METADATA, Checkpoint
-from kvlab.checkpoints.huggingface import reader, writer
+from kvlab.checkpoints.huggingface import adapters, reader, writer
 from kvlab.checkpoints.store import Checkpoints
 from kvlab.configs import io
+from kvlab.configs.config import Config
 from kvlab.data.hub import at_revision, is_hub_name
 from kvlab.data.tokenizer_files import load_tokenizer
-from kvlab.data.tokenizers import tokenizer_from_dict
+from kvlab.data.tokenizers import Tokenizer, tokenizer_from_dict
 from kvlab.errors import KvlabError
 from kvlab.io import files
 from kvlab.model.building import abstract_model, for_inference
@@ -62,6 +63,7 @@ def load(
         source: A name on the Hugging Face hub (NAME@REVISION pins it), a folder in that format,
             a folder that `fit` or `save` wrote, or a single checkpoint from such a folder.
         dtype: "float32" or "bfloat16". By default float32 on a CPU, and bfloat16 elsewhere.
+            "stored" chooses bfloat16 only if that rounds no weight.
         tokenizer: A hub name, a folder or a tokenizer.json, to use instead of the model's own.
         mesh: Such as "tensor=4", or "auto" for all devices. Each loads only its own shard.
         experts_on_host: Keeps the experts in host memory. The model then runs with `expert_slots`.
@@ -78,7 +80,7 @@ def load(
         raise KvlabError(NO_MESH)
     check_expert_dtype(expert_dtype, experts_on_host)
     source = at_revision(source, revision)
-    model = _read(source, dtype, tokenizer, mesh, experts_on_host, expert_dtype)
+    model = _read(source, dtype or "auto", tokenizer, mesh, experts_on_host, expert_dtype)
     if add_bos_token is not None or chat_template_args:
         model.tokenizer = model.require_tokenizer().with_options(add_bos_token, chat_template_args)
     return with_plain_sampling(model) if plain_sampling else model
@@ -94,15 +96,22 @@ def with_plain_sampling(model: Decoder) -> Decoder:
 
 def _read(
     source: str | Path,
-    dtype: str | None,
+    dtype: str,
     tokenizer: str | Path | None,
     mesh: MeshLike | None,
     experts_on_host: bool,
     expert_dtype: str | None,
 ) -> Decoder:
-    dtype = io.from_dict({"dtype": dtype or "auto"}).dtype
+    if not (as_stored := dtype == reader.STORED_DTYPE):
+        dtype = io.from_dict({"dtype": dtype}).dtype
     other = None if tokenizer is None else load_tokenizer(tokenizer)
-    path = reader.download(str(source)) if is_hub_name(source) else files.as_path(source)
+
+    def check_fits(config: Config) -> None:
+        config = io.resolve(config, {"dtype": "bfloat16" if as_stored else dtype})
+        _placed_shapes(config, None, mesh, experts_on_host)
+
+    on_hub = is_hub_name(source)
+    path = reader.download(str(source), check=check_fits) if on_hub else files.as_path(source)
     if files.is_file(path / "config.json"):
         path = files.local_path(path, "A model in the Hugging Face format")
         return reader.read_model(
@@ -113,25 +122,41 @@ def _read(
         description = checkpoint.description
         if "config" not in description:
             raise KvlabError(f"{path} is a stage of a run. Finish the run, and give its folder.")
-        config = io.from_dict(description["config"] | {"dtype": dtype}, str(path))
+        chosen = _stored_dtype(checkpoint) if as_stored else dtype
+        config = io.from_dict(description["config"] | {"dtype": chosen}, str(path))
         own = description["tokenizer"] and tokenizer_from_dict(description["tokenizer"])
-        shapes = jax.eval_shape(for_inference, abstract_model(config, other or own))
-        on_host = expert_names(shapes) if experts_on_host else ()
-        made = mesh_for(config, mesh)
-        require_memory_for_weights(shapes, made, on_host)
-        return checkpoint.read("weights", shapes, made, on_host)
+        placed = _placed_shapes(config, other or own, mesh, experts_on_host)
+        return checkpoint.read("weights", *placed)
 
     model = _read_checkpoint(path, read)
     return move_experts_to_host(model, expert_dtype) if experts_on_host else model
 
 
+def _placed_shapes(
+    config: Config, tokenizer: Tokenizer | None, mesh: MeshLike | None, experts_on_host: bool
+) -> tuple[Decoder, Any, Collection[str]]:
+    """Returns a model's shapes, its mesh and the arrays to keep on the host, if it fits."""
+    shapes = jax.eval_shape(for_inference, abstract_model(config, tokenizer))
+    on_host = expert_names(shapes) if experts_on_host else ()
+    made = mesh_for(config, mesh)
+    require_memory_for_weights(shapes, made, on_host)
+    return shapes, made, on_host
+
+
+def _stored_dtype(checkpoint: Checkpoint) -> str:
+    """Returns the matrices' dtype, which for a training run is float32 whatever its config says."""
+    arrays = checkpoint.stored_arrays("weights").items()
+    matrices = [x for name, x in arrays if x.shape[1:] and ".router." not in name]
+    return "bfloat16" if all(x.dtype == "bfloat16" for x in matrices) else "float32"
+
+
 def _read_checkpoint(path: Path, read: Callable[[Checkpoint], Decoder]) -> Decoder:
-    """Reads the checkpoint at `path`, or the newest intact one of the run there."""
+    """Reads the checkpoint at `path`, or the last one of the run there."""
     if not (checkpoints := Checkpoints(path)).steps():
         if (single := Checkpoint(path)).exists():
             return read(single)
         if not files.is_remote(path):
-            reader.refuse_lone_adapter(path)
+            adapters.refuse_adapter(path, str(path))
         raise KvlabError(f"Found no checkpoint in {path}. {_missing_checkpoint_advice(path)}")
 
     def read_step(step: int) -> Decoder:
@@ -145,7 +170,7 @@ def _read_checkpoint(path: Path, read: Callable[[Checkpoint], Decoder]) -> Decod
             )
         return model
 
-    return checkpoints.read_newest(read_step)
+    return checkpoints.read_last(read_step)
 
 
 def _missing_checkpoint_advice(path: Path) -> str:
@@ -190,11 +215,15 @@ def save(model: Decoder, path: str | Path) -> None:
 
 
 def export(model: Decoder | str | Path, out: str | Path) -> Export:
-    """Writes the model as a Hugging Face checkpoint, if a supported architecture fits it."""
+    """Writes the model as a Hugging Face checkpoint, if a supported architecture fits it.
+
+    A model that is given by name or folder keeps the precision in which it is stored.
+    """
     out = files.local_path(out, "The folder to export to")
     files.check_vacant(out)
     files.check_writable(out)
-    return Export(writer.write_model(loaded(model), out), out)
+    model = loaded(model) if isinstance(model, Decoder) else load(model, reader.STORED_DTYPE)
+    return Export(writer.write_model(model, out), out)
 
 
 def describe(model: Decoder) -> dict[str, Any]:

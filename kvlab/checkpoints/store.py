@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kvlab.checkpoints.checkpoint import COMMIT_MARKER, Checkpoint, with_checksums
-from kvlab.checkpoints.failures import DamagedCheckpoint
+from kvlab.checkpoints.failures import DamagedCheckpoint, damaged
 from kvlab.errors import KvlabError
 from kvlab.io import files
 from kvlab.model.weights import named_arrays
@@ -83,8 +83,26 @@ class Checkpoints:
             with self._writing():
                 checkpointer.close()
 
+    def read_last(self, read: Callable[[int], _Result]) -> _Result:
+        """Returns `read(step)` for the last step. If that is damaged, the error names an older."""
+        steps = self.steps()
+        with files.reading(self.folder):
+            saved = [x for x in files.entries(self.folder) if x.name.isdecimal()]
+            last = max(int(x.name) for x in saved if not _is_leftover(x))
+        try:
+            if last not in steps:
+                raise damaged(self.at(last).path, f"{COMMIT_MARKER} is missing")
+            return read(last)
+        except DamagedCheckpoint as error:
+            if not (older := [step for step in steps if step < last]):
+                raise
+            raise DamagedCheckpoint(
+                f"{error} Or run its training command again, or give {self.at(older[-1]).path} "
+                f"to use the weights of step {older[-1]}."
+            ) from error
+
     def read_newest(self, read: Callable[[int], _Result]) -> _Result:
-        """Returns `read(step)` for the newest step, or for an older one if that is damaged."""
+        """Returns `read(step)` for the newest intact step, from which training can go on."""
         *older, step = self.steps()
         while True:
             try:

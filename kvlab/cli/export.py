@@ -1,5 +1,6 @@
 """`kvlab export`: writes a model as a Hugging Face checkpoint."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Option
@@ -7,7 +8,7 @@ from typer import Option
 import kvlab
 from kvlab.cli import groups, options
 from kvlab.cli.output import print_json
-from kvlab.io.files import local_path
+from kvlab.io.files import check_vacant, local_path
 
 
 def export(
@@ -17,11 +18,12 @@ def export(
     loading: groups.Loading,
     common: groups.Common,
 ) -> None:
-    """Write a model in the Hugging Face format.
+    """Write a model in the Hugging Face format. Without --dtype, no weight is rounded.
 
     Example: kvlab export --model runs/tuned --out tuned-hf --dtype bfloat16
     """
-    local_path(out, "--out")
+    check_vacant(local_path(out, "--out"))
+    loading = replace(loading, dtype=loading.dtype or "stored")
     result = kvlab.export(loading.load(model), out)
     if common.json:
         print_json(result)

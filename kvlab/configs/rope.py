@@ -1,6 +1,7 @@
 """The settings of rotary position embeddings (RoPE)."""
 
 import dataclasses
+import math
 from typing import Literal
 
 from pydantic.dataclasses import dataclass
@@ -30,6 +31,18 @@ class RopeScaling:
             raise KvlabError("rope_scaling.factor has no effect until rope_scaling.kind is set.")
         if self.low_freq_factor >= self.high_freq_factor:
             raise KvlabError("rope_scaling.low_freq_factor must be below high_freq_factor.")
+
+    def yarn_gain(self, mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(self.factor, 1))
+
+    @property
+    def amplitude(self) -> float:
+        """The factor by which YaRN multiplies the rotated channels."""
+        if self.attention_factor:
+            return self.attention_factor
+        if self.mscale and self.mscale_all_dim:
+            return self.yarn_gain(self.mscale) / self.yarn_gain(self.mscale_all_dim)
+        return self.yarn_gain(1.0)
 
 
 @dataclasses.dataclass(frozen=True)

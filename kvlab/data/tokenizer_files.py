@@ -11,8 +11,10 @@ from kvlab.errors import KvlabError
 from kvlab.io.files import local_path, read_json
 from kvlab.io.text_files import read_text
 
+# In order of precedence. A multimodal model may have its template only in its processor's files.
+_TEMPLATE_HOLDERS = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
 TOKENIZER_FILES = [
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("tokenizer.json", "special_tokens_map.json", *_TEMPLATE_HOLDERS),
     *("chat_template.jinja", "config.json", kimi_tokenizer.FILE),
 ]
 
@@ -83,7 +85,9 @@ def read_chat_template(folder: Path) -> str | None:
     """Returns a model folder's default chat template, or None if it has none."""
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
-    stated = _read_json_if_present(path := folder / "tokenizer_config.json").get("chat_template")
+    for path in (folder / name for name in _TEMPLATE_HOLDERS):
+        if stated := _read_json_if_present(path).get("chat_template"):
+            break
     if isinstance(stated, list) and all(isinstance(entry, dict) for entry in stated):
         stated = {str(entry.get("name")): entry.get("template") for entry in stated}
     stated = stated.get("default") if isinstance(stated, dict) else stated

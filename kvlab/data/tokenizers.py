@@ -228,8 +228,23 @@ class HuggingFaceTokenizer:
     def hub_files(self) -> dict[str, Any]:
         # The generic class takes tokenizer.json as it is. A family's own would rebuild it.
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", **dict(self.special_tokens)}
-        settings |= {"chat_template": self.chat_template} if self.chat_template else {}
+        settings |= {"chat_template": self._template_with_defaults()} if self.chat_template else {}
         return {"tokenizer.json": json.loads(self.definition), "tokenizer_config.json": settings}
+
+    def _template_with_defaults(self) -> str:
+        """Returns the chat template, led by a line for each argument that makes it the default.
+
+        Hugging Face's files have no other place for arguments. The lines render as nothing.
+        """
+        lines = [
+            # transformers always passes the special tokens, and None for absent `documents`.
+            f"{{% set {name} = {value!r} %}}\n"
+            if name in dict(self.special_tokens) or name == "documents"
+            else f"{{% set {name} = {name} if {name} is defined else {value!r} %}}\n"
+            for name, value in json.loads(self.chat_template_args).items()
+            if name in chat.variables_read(self.chat_template)
+        ]
+        return "".join(lines) + (self.chat_template or "")
 
 
 Tokenizer = ByteTokenizer | HuggingFaceTokenizer

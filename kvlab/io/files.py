@@ -97,7 +97,8 @@ def read_log(path: Path) -> list[Any]:
         elif line.strip() and not nul:
             raise KvlabError(f"{path}, line {number}, is damaged. Delete that line to go on.")
         if nul:
-            logging.getLogger("kvlab").warning("%s, line %d: skipped NUL bytes.", path, number)
+            message = "%s, line %d: skipped NUL bytes, in place of rows that a crash left unsaved."
+            logging.getLogger("kvlab").warning(message, path, number)
     return rows
 
 

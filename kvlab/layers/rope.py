@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from kvlab.configs.rope import Rope, RopeScaling
+from kvlab.configs.rope import Rope
 from kvlab.kernels_pallas.trigonometry import cos_sin
 
 
@@ -73,17 +73,10 @@ def amplify(x: Array, rope: Rope) -> Array:
     scaling, width = rope.scaling, x.shape[-1]
     if scaling.kind != "yarn":
         return x
-    gain = _yarn_gain(scaling, 1.0)
-    if scaling.mscale and scaling.mscale_all_dim:
-        gain = _yarn_gain(scaling, scaling.mscale) / _yarn_gain(scaling, scaling.mscale_all_dim)
-    gains = np.where(np.arange(width) < rope.rotated(width), scaling.attention_factor or gain, 1)
+    gains = np.where(np.arange(width) < rope.rotated(width), scaling.amplitude, 1)
     return (x * gains.astype(np.float32)).astype(x.dtype)
 
 
 def mla_sharpening(rope: Rope | None) -> float:
     """Returns the factor by which DeepSeek's YaRN multiplies the softmax scale."""
-    return 1.0 if rope is None else _yarn_gain(rope.scaling, rope.scaling.mscale_all_dim) ** 2
-
-
-def _yarn_gain(scaling: RopeScaling, mscale: float) -> float:
-    return 1 + 0.1 * mscale * math.log(max(scaling.factor, 1))
+    return 1.0 if rope is None else rope.scaling.yarn_gain(rope.scaling.mscale_all_dim) ** 2

@@ -1,5 +1,6 @@
 """One tiny run, whose files are deleted, cut, changed and forbidden in turn."""
 
+import contextlib
 import errno
 import json
 import shutil
@@ -89,7 +90,7 @@ def step_that_resumes(finished, out, monkeypatch):
 @pytest.mark.parametrize("damage", [Path.unlink, cut])
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_with_any_one_file_damaged_load_and_resume_use_an_intact_step(
+def test_with_any_one_file_damaged_load_is_right_or_refuses_and_resuming_falls_back(
     finished, models, out, damage, caplog, monkeypatch
 ):
     names = sorted(path.relative_to(out) for path in files_in(out / NEWEST))
@@ -97,11 +98,13 @@ def test_with_any_one_file_damaged_load_and_resume_use_an_intact_step(
     for name in names:
         damage(stopped_at_step_4(finished, out) / name)
         caplog.clear()
-        model, warned = kvlab.load(out), "Falling back to step 2" in caplog.text
-        assert_same_arrays(model, models[2 if warned else 4])
+        refused = True
+        with contextlib.suppress(DamagedCheckpoint):
+            assert_same_arrays(kvlab.load(out), models[4])
+            refused = False
         step = step_that_resumes(finished, out, monkeypatch)
         if name.name in ("_CHECKPOINT_METADATA", "_METADATA"):
-            assert (step, warned) == (2, "optimizer" not in name.parts), name
+            assert (step, refused) == (2, "optimizer" not in name.parts), name
         assert step == (2 if "Falling back to step 2" in caplog.text else 4), name
 
 
@@ -124,12 +127,13 @@ def test_a_run_ends_the_same_after_damage_and_keeps_the_damaged_step(
     assert len(list(out.glob("checkpoints/damaged-4-*"))) == kept
 
 
-def test_a_changed_setting_in_the_description_is_damage(models, out):
+def test_a_changed_setting_in_the_description_is_damage(out):
     path = out / NEWEST / "_CHECKPOINT_METADATA"
     stored = json.loads(path.read_text())
     stored["custom_metadata"]["config"]["rope_base"] += 1
     path.write_text(json.dumps(stored))
-    assert_same_arrays(kvlab.load(out), models[2])
+    with pytest.raises(DamagedCheckpoint, match="has changed"):
+        kvlab.load(out)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -248,6 +252,14 @@ def test_a_checkpoint_copied_out_of_its_run_loads(models, out, tmp_path, name, m
     monkeypatch.chdir(shutil.copytree(out / NEWEST, tmp_path / name))
     for path in (tmp_path / name, ".", f"../{Path(name).name}/"):
         assert_same_arrays(kvlab.load(path), models[4])
+
+
+def test_a_damaged_last_step_is_refused_and_the_one_before_is_named(out, tmp_path):
+    cut(largest_data_file(out / NEWEST))
+    with pytest.raises(DamagedCheckpoint, match="to use the weights of step 2") as refused:
+        kvlab.export(out, tmp_path / "exported")
+    assert f"give {out / 'checkpoints' / '2'} " in str(refused.value)
+    assert not (tmp_path / "exported").exists()
 
 
 def test_only_an_unfinished_run_warns_when_loaded(finished, out, tmp_path, caplog):

@@ -14,9 +14,13 @@ from kvlab.errors import KvlabError
 _LONGEST_DEFAULT_CONTEXT = 1024
 # Configs carry many keys that change nothing. Those with these words usually change the logits.
 _AFFECTS_LOGITS = re.compile(
-    "rope|rotary|alibi|ntk|logn|softcap|clip|multiplier|scal(e|ing|ar)|qk_(layer)?norm|"
-    "attn_factor|attention_factor|temperature_tuning|chunk_attention|attention_chunk|sparse_att"
+    "(?<!p)rope|rotary|alibi|ntk|logn|softcap|soft_cap|clip|multiplier|scal(e|ing|ar)|"
+    "qk_(layer)?norm|attn_factor|attention_factor|temperature_tuning|chunk_attention|"
+    "attention_chunk|sparse_att|per_layer_config|parallel_(attn|residual|block)|use_mup|"
+    "bidirectional|swiglu_limit"
 )
+_FOR_TRAINING = re.compile("init|loss|grad|dropout|lora_")
+_IDLE_AT_ONE = re.compile("(?!att(n|ention)_(mul|sca)).*(factor|multiplier|scale|scaling|pct)")
 _WRAPPERS = {
     "gemma3": "gemma3_text",
     "mistral3": "mistral",
@@ -61,15 +65,29 @@ def read_config(stored: Mapping[str, Any]) -> Config:
     return io.from_dict(settings | {"context": context, "train": _FINE_TUNING})
 
 
+def refuse_ignored_settings(stored: Mapping[str, Any]) -> None:
+    """Refuses a config.json whose makers' own code would give other logits than kvlab."""
+    if ignored := ignored_settings(stored):
+        raise KvlabError(
+            f"kvlab does not apply {', '.join(ignored):.300}, which can change the logits. If the "
+            "model was not trained with that, delete it from the file, in a local copy."
+        )
+
+
 def ignored_settings(stored: Mapping[str, Any]) -> list[str]:
     """Returns the keys that kvlab does not read, but whose names suggest an effect on logits."""
     family = family_of(stored)
     settings = family.read(hub := family.complete(stored))
     family.rotates_neighbours(hub)
     unread = {key for key in stored.keys() - hub.keys_read if stored[key]}
-    suspects = {key for key in unread if _AFFECTS_LOGITS.search(key)}
+    suspects = {
+        key
+        for key in unread - {"rope_parameters"}
+        if _AFFECTS_LOGITS.search(key) and not _FOR_TRAINING.search(key)
+        if stored[key] is True or stored[key] != 1 or not _IDLE_AT_ONE.fullmatch(key)
+    }
     if settings["positions"] != "rope":  # such a model's config may still inherit these
-        return sorted(suspects - {"rope_theta", "rope_parameters"})
+        return sorted(suspects - {"rope_theta"})
     return sorted(suspects) + ignored_rope_keys(hub)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,31 @@ from kvlab.checkpoints.huggingface.links import AS_IS, TRANSPOSED, Layout
 from kvlab.checkpoints.huggingface.settings import HubConfig
 from kvlab.checkpoints.huggingface.shards import FLOATS, Stored
 from kvlab.errors import KvlabError
+from kvlab.io.files import read_json
 from kvlab.model.moe.packed import Packed
 
 _MX_BLOCK = 32
 _EXPONENTS = ("U8", "F8_E8M0")
+# Tools that describe their quantisation outside config.json.
+SIDE_FILES = {
+    "hf_quant_config.json": "NVIDIA's ModelOpt",
+    "quantize_config.json": "GPTQ",
+    "quant_config.json": "AWQ",
+}
+_CONFIG_KEYS = ("quantization_config", "quantization", "compression_config")
+_REMEDY = "Use a bfloat16, block FP8 or MXFP4 copy of the model."
+
+
+def refuse_side_files(folder: Path, source: str) -> None:
+    """Refuses weights that a file beside config.json declares as quantised."""
+    for name, tool in SIDE_FILES.items():
+        if (folder / name).exists():
+            details = read_json(folder / name).get("quantization")
+            scheme = details.get("quant_algo") if isinstance(details, dict) else None
+            raise KvlabError(
+                f"{source} is quantised by {tool}{f' as {scheme!s:.40}' if scheme else ''} "
+                f"({name}), which is not supported. {_REMEDY} If this is one, delete that file."
+            )
 
 
 @dataclass(frozen=True)
@@ -25,13 +47,13 @@ class Scheme:
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> "Scheme":
-        if not (given := stored.get("quantization_config") or stored.get("quantization")):
+        if not (given := next(filter(None, map(stored.get, _CONFIG_KEYS)), None)):
             return cls()
         settings = HubConfig(given if isinstance(given, dict) else {})
         if (method := settings.get("quant_method")) not in ("fp8", "mxfp4"):
             raise KvlabError(
                 f"Weights quantised as {method or given!r:.60} (quantization_config) are not "
-                "supported. Use a bfloat16, block FP8 or MXFP4 copy of the model."
+                f"supported. {_REMEDY}"
             )
         settings.require("fmt", "e4m3")
         match settings.get("weight_block_size"):

@@ -3,15 +3,15 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Collection, Iterable, Mapping
+import shutil
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from kvlab.checkpoints.huggingface import adapters, configs, names, shards
-from kvlab.checkpoints.huggingface.adapters import refuse_lone_adapter
+from kvlab.checkpoints.huggingface import adapters, configs, names, quantised, shards
 from kvlab.checkpoints.huggingface.families.base import Family
 from kvlab.checkpoints.huggingface.generation import read_sampling
 from kvlab.checkpoints.huggingface.links import AS_IS, Link
@@ -41,21 +41,32 @@ from kvlab.parallel.mesh import MeshLike
 from kvlab.parallel.sharding import weight_shardings
 from kvlab.report.progress import SLOW_BYTES, progress_bar
 
+STORED_DTYPE = "stored"  # the narrowest dtype that rounds no weight
 
-def download(name: str, revision: str | None = None) -> Path:
-    """Downloads a Hub model, checking its config first so that an unsupported one fails early."""
+
+def download(
+    name: str, revision: str | None = None, check: Callable[[Config], None] | None = None
+) -> Path:
+    """Downloads a Hub model. It is refused before its weights are fetched, wherever possible.
+
+    Args:
+        check: Is called with the config, unless the weights are here already.
+    """
     name = str(hub.at_revision(name, revision))
-    small = [
-        "config.json",
-        "generation_config.json",
-        shards.INDEX,
-        adapters.CONFIG,
-        *TOKENIZER_FILES,
-    ]
+    small = ["config.json", "generation_config.json", shards.INDEX, adapters.CONFIG]
+    small += [*quantised.SIDE_FILES, *TOKENIZER_FILES]
     folder = hub.download(name, small)
-    refuse_lone_adapter(folder, name, needs_weights=False)
-    _read_config(folder, name)
-    return hub.download(name, small + shards.shard_names(folder))
+    _, config, _ = _read_config(folder, name)
+    weights = shards.shard_names(folder)
+    if not all((folder / x).exists() for x in weights):
+        if check:
+            check(config)
+        if (needed := shards.bytes_to_download(folder)) > (free := shutil.disk_usage(folder).free):
+            raise KvlabError(
+                f"{name} needs {needed / 1e9:,.1f} GB of disk in {folder}, which has "
+                f"{free / 1e9:,.1f} GB free. Make room, or set HF_HUB_CACHE to another folder."
+            )
+    return hub.download(name, small + weights)
 
 
 def read_model(
@@ -68,7 +79,6 @@ def read_model(
     expert_dtype: str | None = None,
 ) -> Decoder:
     """Loads the model in `folder`, a tensor at a time."""
-    refuse_lone_adapter(folder, source)
     stored, config, scheme = _read_config(folder, source)
     tensors = paired(_by_common_name(shards.list_tensors(folder)), scheme)
     if len(tensors) < config.num_layers:  # before the layers are built, which takes time
@@ -76,12 +86,12 @@ def read_model(
             f"{source}: config.json has {config.num_layers:,} layers, and the weights have only "
             f"{len(tensors):,} tensors. Check that the two belong together."
         )
-    adapters.warn_of_adapter(folder, source)
-    if ignored := configs.ignored_settings(stored):
-        logging.getLogger("kvlab").warning(
-            "%s: kvlab ignores %s in config.json. A library that applies this gives other logits.",
-            *(source, _listed(ignored, most=20)),
-        )
+    if config.tie_embeddings and _has_own_head(tensors):  # transformers unties these too
+        config = io.resolve(config, {"tie_embeddings": False})
+    if dtype == STORED_DTYPE:
+        matrices = [x for x in tensors.values() if isinstance(x, shards.Stored) and x.shape[1:]]
+        is_exact = scheme.method != "fp8" and all(x.dtype == "BF16" for x in matrices)
+        dtype = "bfloat16" if is_exact else "float32"
     is_own = tokenizer is None
     if is_own and (file := tokenizer_file(folder)).exists():
         tokenizer = read_tokenizer(file)
@@ -167,12 +177,26 @@ def _place(x: np.ndarray, dtype: Any, sharding: jax.sharding.Sharding) -> jax.Ar
 
 
 def _read_config(folder: Path, source: str) -> tuple[dict[str, Any], Config, Scheme]:
+    adapters.refuse_adapter(folder, source)
+    quantised.refuse_side_files(folder, source)
     stored = read_json(folder / "config.json")
     try:
         stored = configs.text_model(stored)
-        return stored, configs.read_config(stored), Scheme.of(stored)
+        scheme, config = Scheme.of(stored), configs.read_config(stored)
+        configs.refuse_ignored_settings(stored)
     except KvlabError as error:
         raise KvlabError(f"{source}, config.json: {error}") from None
+    return stored, config, scheme
+
+
+def _has_own_head(tensors: Mapping[str, Tensor]) -> bool:
+    """Returns whether an output embedding is stored that is no copy of the input embedding."""
+    head = tensors.get("lm_head.weight")
+    table = tensors.get("embed_tokens.weight") or tensors.get("wte.weight")
+    if head is None or table is None:
+        return False
+    are_readable = all(isinstance(x, Quantised) or x.dtype in shards.FLOATS for x in (head, table))
+    return not (are_readable and np.array_equal(head.read(), table.read()))
 
 
 def _by_common_name(tensors: Iterable[shards.Stored]) -> dict[str, shards.Stored]:
@@ -218,16 +242,7 @@ def _check_spare(links: list[Link], tensors: Mapping[str, Tensor], hub: HubConfi
     """Refuses tensors that no link reads, except those known to be safe to skip."""
     needed = {name for link in links for name in link.tensor_names}
     spare = {name: tensor for name, tensor in tensors.items() if name not in needed}
-    if head := spare.pop("lm_head.weight", None):
-        table = tensors[
-            next(link.tensor_names[0] for link in links if link.array_names[0] == "embedding")
-        ]
-        is_plain = isinstance(head, shards.Stored) and head.dtype in shards.FLOATS
-        if not (is_plain and np.array_equal(head.read(), table.read())):
-            raise KvlabError(
-                f"{head.name} differs from {table.name}, though config.json ties them. Set "
-                "tie_word_embeddings to false there."
-            )
+    spare.pop("lm_head.weight", None)  # a copy of the embedding
     if extra := [tensor.name for name, tensor in spare.items() if not names.is_unused(name, hub)]:
         raise KvlabError(
             f"Extra tensors that this architecture has no place for: {_listed(extra)}. Check that "
@@ -237,7 +252,9 @@ def _check_spare(links: list[Link], tensors: Mapping[str, Tensor], hub: HubConfi
         parts = (re.sub(rf"({names.UNUSED_PARTS})\..*", r"\1.*", x.name) for x in spare.values())
         patterns = (re.sub(r"(h|experts)\.\d+", r"\1.*", name) for name in parts)
         listed = _listed(dict.fromkeys(patterns), most=40)
-        logging.getLogger("kvlab").warning("Skipped %d unused tensors: %s.", len(spare), listed)
+        logging.getLogger("kvlab").warning(
+            "Skipped %d unused tensors: %s. They do not affect text.", len(spare), listed
+        )
 
 
 def _listed(items: Iterable[str], most: int = 5) -> str:

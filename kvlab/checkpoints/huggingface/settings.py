@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
 
@@ -19,6 +20,8 @@ _ROPE_KEYS = {
     ),
 }
 _COMMON_ROPE_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
+# The `mrope` keys divide the channels among an image's three position axes, which text has equal.
+_IDLE_ROPE_KEYS = ("finetuned", "max_position_embeddings", "mrope_section", "mrope_interleaved")
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
 
@@ -66,6 +69,11 @@ def read_rope(hub: HubConfig, partial: bool) -> Settings:
     if kind in ("llama3", "yarn"):
         stated = hub.get(_ORIGINAL_CONTEXT) or rope.get(_ORIGINAL_CONTEXT)
         scaling["original_context"] = stated or hub["max_position_embeddings"]
+    if kind == "yarn" and rope.get("attn_factor") is not None:
+        # vLLM's key, which transformers ignores, multiplies the factor that YaRN computes.
+        rope.require("attention_factor")
+        usual = io.from_dict({"rope_scaling": scaling}).rope_scaling.amplitude
+        scaling["attention_factor"] = usual * rope["attn_factor"]
     return {
         "positions": "rope",
         "rope_base": rope["rope_theta"],
@@ -75,12 +83,22 @@ def read_rope(hub: HubConfig, partial: bool) -> Settings:
 
 
 def ignored_rope_keys(hub: HubConfig) -> list[str]:
-    """Returns the keys that this kind of scaling does not use, such as vLLM's `attn_factor`."""
+    """Returns the keys of the RoPE's settings that could change it, and that kvlab does not use."""
     name = "rope_scaling" if hub.get("rope_scaling") else "rope_parameters"
-    needed, optional = _ROPE_KEYS[read_rope(hub, partial=True)["rope_scaling"]["kind"]]
-    known = {*needed, *optional, *_COMMON_ROPE_KEYS, _ORIGINAL_CONTEXT}
-    stated = {key for key, value in (hub.get(name) or {}).items() if value is not None}
-    return [f"{name}.{key}" for key in sorted(stated - known)]
+    rope, kind = hub.get(name) or {}, read_rope(hub, partial=True)["rope_scaling"]["kind"]
+    needed, optional = _ROPE_KEYS[kind]
+    known = {*needed, *optional, *_COMMON_ROPE_KEYS, *_IDLE_ROPE_KEYS, _ORIGINAL_CONTEXT}
+    known |= {"attn_factor"} if kind == "yarn" else set()
+    ignored = [
+        f"{name}.{key}"
+        for key, value in rope.items()
+        if key not in known and value is not None and not (key.endswith("factor") and value == 1)
+    ]
+    # `rope_scaling` replaces all of `rope_parameters`, even a base that only the latter states.
+    in_use = {**hub, **rope}
+    replaced = (hub.get("rope_parameters") or {}).items()
+    lost = [key for key, x in replaced if in_use.get(key) != x and not key.endswith("type")]
+    return ignored + [f"rope_parameters.{key}" for key in lost]
 
 
 def write_rope(config: Config) -> Settings:

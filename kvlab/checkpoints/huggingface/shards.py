@@ -50,6 +50,16 @@ def shard_names(folder: Path) -> list[str]:
     return names
 
 
+def bytes_to_download(folder: Path) -> int:
+    """Returns the size of the shards that the folder lacks, or 0 if no index states it."""
+    index = read_json(folder / INDEX) if (folder / INDEX).exists() else {}
+    match index:
+        case {"metadata": {"total_size": int(total)}}:
+            paths = (folder / name for name in shard_names(folder))
+            return total - sum(path.stat().st_size for path in paths if path.exists())
+    return 0
+
+
 def list_tensors(folder: Path) -> list[Stored]:
     tensors = []
     for path in (folder / name for name in shard_names(folder)):

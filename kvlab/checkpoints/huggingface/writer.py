@@ -1,14 +1,18 @@
 """Writes a model in the Hugging Face format, under the names that its family publishes."""
 
 import json
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from kvlab.checkpoints.huggingface import configs, names, shards
+from kvlab.checkpoints.huggingface.families.base import Family
+from kvlab.checkpoints.huggingface.families.qwen2 import splits_as_qwen
 from kvlab.checkpoints.huggingface.generation import write_sampling
 from kvlab.checkpoints.huggingface.links import AS_IS, Link
+from kvlab.checkpoints.huggingface.settings import Settings
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
@@ -22,8 +26,17 @@ from kvlab.report.progress import SLOW_BYTES, progress_bar
 
 def write_model(model: Decoder, out: Path) -> str:
     """Writes the model to a new folder, and returns its family's `model_type`."""
-    family, stored = configs.write_config(_with_actual_mlp_width(model))
-    arrays = named_arrays(model)
+    config, arrays = _with_actual_mlp_width(model), named_arrays(model)
+    family, stored = configs.write_config(config)
+    files = model.tokenizer.hub_files() if model.tokenizer else {}
+    zero_biases: list[str] = []
+    if files and family.model_type == "qwen2":
+        if splits_as_qwen(files["tokenizer.json"]):  # Qwen's class adds these unless they are null
+            unset = dict.fromkeys(("eos_token", "unk_token", "pad_token"))
+            files["tokenizer_config.json"] = unset | files["tokenizer_config.json"]
+        else:
+            family, stored = _as_llama(config)
+            zero_biases = [f"layers.{n}.self_attn.o_proj.bias" for n in range(config.num_layers)]
     links = names.Table(model, family, family.complete(stored), lambda name: False).links()
     if unplaced := arrays.keys() - {name for link in links for name in link.array_names}:
         raise KvlabError(f"{family.model_type} has no place for {min(unplaced)}. Use kvlab.save.")
@@ -32,19 +45,7 @@ def write_model(model: Decoder, out: Path) -> str:
     stops = list(model.stop_tokens)
     stored |= {"dtype": str(arrays["embedding"].dtype), "eos_token_id": stops or None}
     stored |= {"bos_token_id": None, "pad_token_id": None}  # a family's defaults would be wrong
-    files = {"config.json": stored, "generation_config.json": write_sampling(model.config, stops)}
-    files |= model.tokenizer.hub_files() if model.tokenizer else {}
-    if family.model_type == "qwen2" and model.tokenizer:
-        logging.getLogger("kvlab").warning(
-            "For a qwen2 model, AutoTokenizer always splits text as Qwen does. If the tokenizer "
-            "is not Qwen's, load it with PreTrainedTokenizerFast."
-        )
-    if model.tokenizer and (arguments := model.tokenizer.to_dict().get("chat_template_args")):
-        logging.getLogger("kvlab").warning(
-            "The Hugging Face format does not store chat template arguments. Pass %s to "
-            "apply_chat_template.",
-            json.dumps(arguments),
-        )
+    files |= {"config.json": stored, "generation_config.json": write_sampling(model.config, stops)}
     with new_folder(out, last="config.json") as folder:
         for name, content in files.items():
             write_text(folder / name, json.dumps(content, indent=2) + "\n")
@@ -55,9 +56,22 @@ def write_model(model: Decoder, out: Path) -> str:
                     for name, x in link.write(arrays).items():
                         yield names.published_name(name, family), x
                     show(done)
+                for name in zero_biases:
+                    yield names.published_name(name, family), np.zeros(config.width, np.float32)
 
             shards.write_tensors(folder, tensors())
     return family.model_type
+
+
+def _as_llama(config: Config) -> tuple[Family, Settings]:
+    """A qwen2 model is a Llama whose attention output has a bias of zero."""
+    try:
+        return configs.write_config(io.resolve(config, {"biases": [*config.biases, "output"]}))
+    except KvlabError:
+        raise KvlabError(
+            "Only qwen2 fits this model, and AutoTokenizer would split its text as Qwen does, "
+            "which its own tokenizer does not. Use kvlab.save."
+        ) from None
 
 
 def _with_actual_mlp_width(model: Decoder) -> Config:

@@ -13,10 +13,16 @@ import pytest
 
 import kvlab
 from kvlab.checkpoints.huggingface import configs
+from kvlab.configs.rope import Rope
+from kvlab.layers.rope import amplify
 from tests.checkpoints.huggingface import cases
 from tests.support import assert_same_arrays, write_word_tokenizer
 
 QUERY = "model.layers.1.self_attn.q_proj.weight"
+LINEAR, YARN = (
+    {"type": "linear", "factor": 4},
+    {"type": "yarn", "factor": 4, "attention_factor": 1.1},
+)
 
 
 def write(folder, case="llama", config=(), tensors=()):
@@ -34,6 +40,15 @@ def write(folder, case="llama", config=(), tensors=()):
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type = 'dynamic'"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "'factor' is missing"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"rope_scaling": LINEAR | {"attn_factor": 0.9}}, "rope_scaling.attn_factor"),
+        ("llama", {"rope_scaling": YARN | {"attn_factor": 0.9}}, "attention_factor = 1.1"),
+        ("llama", {"rope_scaling": YARN | {"extrapolation_factor": 2}}, "extrapolation_factor"),
+        ("llama", {"rope_scaling": None, "rope_parameters": {"factor": 4}}, "parameters.factor"),
+        ("llama", {"rope_parameters": {"rope_theta": 1e6}}, "rope_parameters.rope_theta"),
+        ("llama", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("llama", {"embedding_multiplier": 12}, "embedding_multiplier"),
+        ("llama", {"attention_multiplier": 1.0}, "attention_multiplier"),
+        ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ("llama", {"hidden_size": "wide"}, "width = 'wide'"),
         ("llama", {"rope_scaling": 3}, "wrong type"),
         ("qwen3_next", {"use_sliding_window": True}, "use_sliding_window"),
@@ -76,7 +91,7 @@ def test_an_unsupported_setting_is_named(tmp_path, case, config, message):
         ("llama", QUERY.replace("weight", "bias"), np.zeros(96, np.float32), "Extra"),
         ("llama", "model.layers.2.input_layernorm.weight", np.ones(36, np.float32), "Extra"),
         ("llama", "norm.weight", np.ones(36, np.float32), "stored again"),
-        ("granitemoe", "lm_head.weight", np.ones((29, 36), np.float32), "config.json ties them"),
+        ("granitemoe", "lm_head.weight", np.ones((28, 36), np.float32), "has shape"),
     ],
 )
 def test_a_wrong_tensor_is_named(tmp_path, case, name, tensor, message):
@@ -169,21 +184,29 @@ def test_a_hub_that_cannot_be_reached_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "key"),
+    "config",
     [
-        (
-            {"rope_scaling": {"type": "yarn", "factor": 4, "attn_factor": 0.9}},
-            "scaling.attn_factor",
-        ),
-        ({"rope_scaling": {"type": "linear", "factor": 4, "beta_fast": 8}}, "scaling.beta_fast"),
-        ({"rope_scaling": None, "rope_parameters": {"factor": 4}}, "rope_parameters.factor"),
-        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
-        ({"embedding_multiplier": 12}, "embedding_multiplier"),
+        {
+            "rope_scaling": {
+                "type": "yarn",
+                "factor": 4,
+                "finetuned": True,
+                "extrapolation_factor": 1,
+            }
+        },
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+        {"embedding_multiplier": 1.0, "loss_scale": 128, "properties": ["tidy"]},
     ],
 )
-def test_an_ignored_setting_is_reported_once(tmp_path, caplog, config, key):
-    kvlab.load(write(tmp_path, config=config))
-    assert caplog.text.count(f"{key} in config.json") == 1
+def test_a_setting_without_effect_passes(config):
+    assert configs.ignored_settings(cases.published_config("llama") | config) == []
+
+
+def test_attn_factor_multiplies_yarns_own_factor():
+    """DeepSeek-R1-0528-Qwen3-8B's cancels it: 1 / (1 + 0.1 ln 4)."""
+    yarn = {"type": "yarn", "factor": 4.0, "attn_factor": 0.8782488562869419}
+    config = configs.read_config(cases.published_config("qwen3") | {"rope_scaling": yarn})
+    np.testing.assert_allclose(amplify(np.ones(4), Rope(500.0, 1.0, config.rope_scaling)), 1)
 
 
 @pytest.mark.parametrize("case", cases.CASES)
@@ -191,14 +214,14 @@ def test_a_published_config_has_no_ignored_setting(case):
     assert configs.ignored_settings(cases.published_config(case)) == []
 
 
-def test_an_adapter_is_reported_beside_weights_and_refused_without(tmp_path, caplog):
+def test_an_adapter_is_refused_with_or_without_weights(tmp_path):
     (write(tmp_path) / "adapter_config.json").write_text("{}")
-    kvlab.load(tmp_path)
-    assert "ignores adapters" in caplog.text
     for name in ("model.safetensors.index.json", "config.json"):
-        (tmp_path / name).unlink()
         with pytest.raises(kvlab.KvlabError, match=r"PEFT adapter.*merge_and_unload"):
             kvlab.load(tmp_path)
+        (tmp_path / name).unlink()
+    with pytest.raises(kvlab.KvlabError, match="PEFT adapter"):
+        kvlab.load(tmp_path)
 
 
 @pytest.mark.parametrize("case", ["gpt2", "qwen3_next", "deepseek_v3", "kimi_linear", "mixtral"])

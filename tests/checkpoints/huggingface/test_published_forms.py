@@ -1,13 +1,16 @@
 """Checkpoints as large models are published: quantised, or inside a multimodal wrapper."""
 
+import json
+
 import numpy as np
 import pytest
 
 import kvlab
 from kvlab.checkpoints.huggingface import configs
+from kvlab.data.tokenizer_files import load_tokenizer
 from tests.checkpoints.huggingface import cases
 from tests.checkpoints.huggingface.quantising import as_fp8, as_mxfp4, write_folder
-from tests.support import assert_same_arrays
+from tests.support import assert_same_arrays, write_word_tokenizer
 
 # No block divides all of DeepSeek's shapes, as 128 does not divide its 576 rows.
 QUANTISED = {"fp8": lambda: as_fp8("deepseek_v3", (8, 16)), "mxfp4": as_mxfp4}
@@ -79,6 +82,28 @@ def test_the_text_model_comes_out_of_its_wrapper(wrapper, case, prefix, vision, 
     assert f"Skipped 3 unused tensors: {vision}.*." in caplog.text
     assert model.stop_tokens == (2, 5)
     assert_same_arrays(model, kvlab.load(cases.write_folder(tmp_path / "text", config, tensors)))
+
+
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_a_stored_head_of_its_own_overrules_a_config_that_ties_it(tmp_path, is_copy):
+    text, tensors = cases.published_config("mistral"), cases.recorded_tensors("mistral")
+    if is_copy:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    outer = {"model_type": "mistral3", "text_config": text, "tie_word_embeddings": True}
+    wrapped = {f"language_model.{name}": x for name, x in tensors.items()}
+    model = kvlab.load(cases.write_folder(tmp_path, outer, wrapped), "float32")
+    assert model.config.tie_embeddings == is_copy
+    head = model.embedding if is_copy else model.unembedding
+    np.testing.assert_array_equal(head[...], tensors["lm_head.weight"])
+
+
+@pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
+def test_a_processors_chat_template_serves_if_the_tokenizer_has_none(tmp_path, name):
+    (tmp_path / name).write_text(json.dumps({"chat_template": "the processor's"}))
+    write_word_tokenizer(tmp_path, ["<end>"])
+    assert load_tokenizer(tmp_path).chat_template == "the processor's"
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": "its own"}))
+    assert load_tokenizer(tmp_path).chat_template == "its own"
 
 
 def test_gemma_3_4b_has_its_published_size_from_a_config_of_few_keys():

@@ -1,26 +1,14 @@
 """Qwen3.5's text models: Qwen3-Next with unfused projections, and a dense MLP or experts."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from kvlab.checkpoints.huggingface.families.gated_delta import DELTA_KEYS, GatedDeltaFamily
-from kvlab.checkpoints.huggingface.settings import HubConfig
-
-# They divide the channels among an image's three position axes, which for text are all equal.
-_IMAGE_ROPE_KEYS = ("mrope_section", "mrope_interleaved")
 
 
 class Qwen35(GatedDeltaFamily):
     model_type, architecture = "qwen3_5_text", "Qwen3_5ForCausalLM"
     own_keys = DELTA_KEYS
     only: ClassVar[dict[str, Any]] = {"attn_output_gate": (True,)}
-
-    def complete(self, stored: Mapping[str, Any]) -> HubConfig:
-        hub = super().complete(stored)
-        for name in ("rope_scaling", "rope_parameters"):
-            if rope := stored.get(name):
-                hub[name] = {key: x for key, x in rope.items() if key not in _IMAGE_ROPE_KEYS}
-        return hub
 
 
 class Qwen35MoE(Qwen35):
