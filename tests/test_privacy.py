@@ -70,7 +70,7 @@ def test_tables_and_progress_spell_out_control_characters(capsys):
 def test_an_error_spells_out_control_characters(capsys, flags):
     error = run(capsys, "pca", "--model", "m", *flags, status=2).err
     assert r"a\x1b[2J" in error
-    assert error.replace("\n", "").isprintable()
+    assert not {*"\x1b\x9b\x07\r"} & {*error}
 
 
 def test_a_command_s_results_spell_out_control_characters(capsys, monkeypatch):

@@ -66,8 +66,8 @@ def compare(
     Args:
         variants: Attention variants' names, in a list or separated by commas.
         preset: A config, a preset's name, or a YAML file.
-        data, encoding, steps, batch_size, dtype, settings, accept_new_tokens, mesh, progress: As
-            for `fit`.
+        data, encoding, steps, batch_size, dtype, settings, mesh, progress: As for `fit`.
+        accept_new_tokens: As for `fit`.
         cache_dtype: Measures loss, size and speed with a quantised KV cache. Training is the same,
             so the runs in `out` serve every cache dtype.
         seeds: How many runs of each variant, with seeds counting up from `seed`.
