@@ -10,7 +10,6 @@ import pytest
 import kvlab
 from kvlab.cli.groups import Prompts
 from kvlab.configs.training import DataConfig
-from kvlab.data import token_format_1
 from kvlab.data.layouts import Layout
 from kvlab.data.problems import read_problems, read_responses
 from kvlab.data.sources import find_source
@@ -131,13 +130,6 @@ def test_a_config_is_told_the_only_remedy_that_it_has(tmp_path):
     (tmp_path / "a.yaml").write_text("preset: tiny\n# café", "cp1252")
     with pytest.raises(kvlab.KvlabError, match=r"line 2: not UTF-8 text. Save it as UTF-8.$"):
         kvlab.read_config(tmp_path / "a.yaml")
-
-
-def test_format_1_cuts_blocks_by_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(token_format_1, "_BLOCK_BYTES", 8)
-    (tmp_path / "a.txt").write_bytes("éé\r\nab|cdefgh\r\nijklmn€o".encode())
-    blocks = text_files.read_pieces(tmp_path / "a.txt", token_format_1._blocks)
-    assert list(blocks) == ["éé\nab", "|cdefgh", "\nijklmn€", "o"]
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,11 @@ from typing import Any, NoReturn
 import jinja2.meta
 import jinja2.sandbox
 
-from kvlab.errors import KvlabError
+from kvlab.errors import KvlabError, advice, unknown
 
 Messages = Sequence[Mapping[str, Any]]
 _SET_BY_KVLAB = {"messages", "add_generation_prompt"}
+_USUAL = {*_SET_BY_KVLAB, "tools", "documents"}
 _NOW = contextvars.ContextVar[datetime.datetime | None]("now", default=None)
 
 
@@ -45,14 +46,18 @@ def render(
         )
 
 
-def variables_read(template: str | None) -> set[str]:
+@functools.lru_cache(maxsize=8)
+def variables_read(template: str | None) -> frozenset[str]:
     """Returns the names that the template takes from its caller."""
     with _running_template():
-        return jinja2.meta.find_undeclared_variables(_parsed(template or ""))
+        return frozenset(jinja2.meta.find_undeclared_variables(_parsed(template or "")))
 
 
 def checked_arguments(template: str | None, arguments: Any) -> dict[str, Any]:
-    """Refuses arguments that cannot be passed or stored, and warns of those with no effect."""
+    """Refuses arguments that cannot be passed or stored, or that the template would ignore.
+
+    If it has no options and no thinking, nothing else can have been meant, and this only warns.
+    """
     try:
         checked = json.loads(json.dumps({**arguments}))
     except (TypeError, ValueError, RecursionError) as error:
@@ -62,11 +67,20 @@ def checked_arguments(template: str | None, arguments: Any) -> dict[str, Any]:
         ) from error
     if reserved := checked.keys() & _SET_BY_KVLAB:
         raise KvlabError(f"kvlab sets the chat template's {min(reserved)!r} itself. Leave it out.")
-    if unused := ", ".join(sorted(checked.keys() - variables_read(template))):
-        cause = "The model's chat template does not read it" if template else "There is no template"
-        logging.getLogger("kvlab").warning(
-            "The chat template argument %s has no effect. %s.", unused, cause
+    read = variables_read(template)
+    if not (unused := sorted(checked.keys() - read)):
+        return checked
+    if options := {x for x in read - _USUAL if not x.endswith("_token")}:
+        raise KvlabError(unknown("chat template argument", unused[0], options))
+    if "think" in (template or ""):
+        raise KvlabError(
+            f"The model's chat template takes no arguments, and would ignore {unused[0]!r}. Leave "
+            "it out."
         )
+    cause = "The model's chat template takes none" if template else "There is no template"
+    logging.getLogger("kvlab").warning(
+        "The chat template argument %s has no effect. %s.", ", ".join(unused), cause
+    )
     return checked
 
 
@@ -75,9 +89,9 @@ def _running_template() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a template can raise anything
+        remedy = advice("check the messages", "pass --raw to do without it")
         raise KvlabError(
-            f"The model's chat template failed ({type(error).__name__}: {error}). Check the "
-            "messages, or pass --raw to do without it."
+            f"The model's chat template failed ({type(error).__name__}: {error}). {remedy}"
         ) from error
 
 

@@ -17,12 +17,12 @@ from kvlab.data.dialogues import holds_dialogues
 from kvlab.data.encoding import TOKENIZATION_VERSION
 from kvlab.data.prepared import is_prepared, open_prepared
 from kvlab.data.sources import Locations, as_locations, find_source
-from kvlab.data.token_files import Split, open_token_files, release
+from kvlab.data.token_cache import cached_tokens
+from kvlab.data.token_files import Split, StoredArray, TokenFiles, release
 from kvlab.data.tokenizer_files import load_tokenizer
 from kvlab.data.tokenizers import Tokenizer
-from kvlab.errors import KvlabError
-from kvlab.io.files import digest
-from kvlab.io.remote_arrays import RemoteArray
+from kvlab.errors import KvlabError, advice
+from kvlab.io.files import digest, is_remote
 
 _REQUESTS_AT_ONCE = 32  # to a bucket
 
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
 class PackedRows:
     """A Grain source of documents, concatenated and cut into rows. The last row is padded."""
 
-    tokens: np.ndarray | RemoteArray
+    tokens: StoredArray
     ends: np.ndarray
     context: int
 
@@ -58,34 +58,26 @@ class PackedRows:
 
 
 class ChatRows:
-    """A Grain source of rows of whole chats, so that no answer is parted from its question."""
+    """A Grain source of rows of whole chats, without those that are longer than a row."""
 
-    def __init__(self, split: Split, context: int, name: str) -> None:
+    def __init__(self, split: Split, context: int) -> None:
         self.split, self.context = split, context
-        self._starts, self._firsts = np.append(0, split.ends), [0]  # each row's first chat
-        while (first := self._firsts[-1]) < len(split.ends):
-            fitting = np.searchsorted(split.ends, self._starts[first] + context + 1, side="right")
-            self._firsts.append(max(int(fitting), first + 1))
-        too_long = np.flatnonzero(np.diff(self._starts[self._firsts]) > context + 1)
-        if len(too_long) == len(self) and not any(
-            self[row].scored.any() for row in range(len(self))
-        ):
-            raise KvlabError(
-                f"No answer in {name} begins within the {context} tokens of a row. Raise `context`."
-            )
-        if len(too_long):
-            logging.getLogger("kvlab").warning(
-                "%d of the %d chats in %s are longer than `context`, %d tokens, and are cut there.",
-                *(len(too_long), len(split.ends), name, context),
-            )
+        self._starts, first = np.append(0, split.ends), 0
+        self._rows: list[tuple[int, int]] = []  # each row's first chat, and the one after its last
+        while first < len(split.ends):
+            end = int(np.searchsorted(split.ends, self._starts[first] + context + 1, side="right"))
+            if end > first:
+                self._rows.append((first, end))
+            first = max(end, first + 1)
 
     def __len__(self) -> int:
-        return len(self._firsts) - 1
+        return len(self._rows)
 
     def __getitem__(self, row: int) -> Batch:
-        starts = self._starts[self._firsts[row] : self._firsts[row + 1] + 1]
-        index = np.arange(starts[0], min(starts[-1], starts[0] + self.context + 1))
-        span, (stored, _, marks) = slice(int(index[0]), int(index[-1]) + 1), self.split
+        first, end = self._rows[row]
+        starts = self._starts[first : end + 1]
+        index = np.arange(starts[0], starts[-1])
+        span, (stored, _, marks) = slice(int(starts[0]), int(starts[-1])), self.split
         assert marks is not None
         tokens, ids, trained = padded = np.zeros((3, self.context + 1), np.int32)
         padded[:, : len(index)] = stored[span], np.searchsorted(starts, index, "right"), marks[span]
@@ -219,17 +211,12 @@ class Corpus:
 
 
 def load_corpus(
-    data: Locations | None,
-    config: Config,
-    tokenizer: Tokenizer | None = None,
-    least: int = 0,
-    data_hash: str | None = None,
+    data: Locations | None, config: Config, tokenizer: Tokenizer | None = None, least: int = 0
 ) -> Corpus:
     """Tokenises `data`, or opens its tokens. Several plain texts without weights become one.
 
     Args:
         least: How many training tokens a calibration needs.
-        data_hash: The fingerprint of the tokens that a resumed run began with.
     """
     locations = [None] if data is None else as_locations(data)
     if len(weights := config.data.weights) not in (0, len(locations)):
@@ -239,12 +226,12 @@ def load_corpus(
     if not least and (task := recall.task_named(data)):
         return _recall_corpus(task, config, tokenizer)
     if len(locations) == 1:
-        return _single_corpus(locations[0], config, tokenizer, least, data_hash)
+        return _single_corpus(locations[0], config, tokenizer, least)
     stand_alone = [_is_not_plain_text(x, config) for x in locations]  # all must exist
     if not (weights or any(stand_alone)):
-        return _single_corpus(data, config, tokenizer, least, data_hash)
+        return _single_corpus(data, config, tokenizer, least)
     tokenizer = tokenizer or load_tokenizer(config.data.tokenizer)
-    parts = [_single_corpus(x, config, tokenizer, least, None) for x in locations]
+    parts = [_single_corpus(x, config, tokenizer, least) for x in locations]
     shares = weights or [len(x.train) for x in parts]
     return Corpus(
         ", ".join(x.name for x in parts),
@@ -254,6 +241,7 @@ def load_corpus(
         max(x.largest_id for x in parts),
         digest([[x.fingerprint for x in parts], weights], 64),
         any(x.is_remote for x in parts),
+        min(x.tokenization_version for x in parts),
     )
 
 
@@ -262,11 +250,7 @@ def _is_not_plain_text(location: str | Path | None, config: Config) -> bool:
 
 
 def _single_corpus(
-    data: Locations | None,
-    config: Config,
-    tokenizer: Tokenizer | None,
-    least: int,
-    data_hash: str | None,
+    data: Locations | None, config: Config, tokenizer: Tokenizer | None, least: int
 ) -> Corpus:
     if isinstance(data, str | Path) and is_prepared(data):
         tokenizer = tokenizer or load_tokenizer(config.data.tokenizer)
@@ -274,7 +258,7 @@ def _single_corpus(
     else:
         source = find_source(data, config.data)
         tokenizer = tokenizer or load_tokenizer(config.data.tokenizer)
-        name, files = source.name, open_token_files(source, tokenizer, config.data, data_hash)
+        name, files = source.name, cached_tokens(source, tokenizer, config.data)
     train, held_out, context = files.train, files.validation, config.context
     if len(train.tokens) < least:
         raise KvlabError(
@@ -282,8 +266,11 @@ def _single_corpus(
             f"held out, and calibrating this model needs at least {least:,}. Add text."
         )
     rows: tuple[Rows, Rows]
+    fingerprint = files.fingerprint
     if train.trained is not None:
-        rows = ChatRows(train, context, name), ChatRows(held_out, context, f"{name} (held out)")
+        rows = ChatRows(train, context), ChatRows(held_out, context)
+        if _has_chats_to_skip(name, files, config):
+            fingerprint = digest([fingerprint, "without long chats"], 64)
     elif len(train.tokens) > context and len(held_out.tokens) > len(held_out.ends):
         rows = PackedRows(*train[:2], context), PackedRows(*held_out[:2], context)
     else:
@@ -291,8 +278,25 @@ def _single_corpus(
             f"{name} has only {len(train.tokens) + len(held_out.tokens)} tokens: too few to "
             f"fill a row of {context} and hold some out. Add text, or lower `context`."
         )
-    remote = isinstance(train.tokens, RemoteArray)
-    return Corpus(name, tokenizer, rows[0], rows[1], files.largest_id, files.fingerprint, remote)
+    remote, version = isinstance(data, str | Path) and is_remote(data), files.tokenization_version
+    return Corpus(name, tokenizer, *rows, files.largest_id, fingerprint, remote, version)
+
+
+def _has_chats_to_skip(name: str, files: TokenFiles, config: Config) -> bool:
+    """Returns whether any chat is too long for a row. Refuses that, unless the config allows it."""
+    # A chat's last token is only a target, and takes no place in the row.
+    by_split = [np.diff(x.ends, prepend=0) - 1 for x in (files.train, files.validation)]
+    lengths, context = np.concatenate(by_split), config.context
+    if not (too_long := np.sum(lengths > context)):
+        return False
+    cause = f"{too_long} of the {len(lengths)} chats in {name} are longer than `context`, {context}"
+    can_skip = all(x.min() <= context for x in by_split)
+    if not (can_skip and config.data.skip_long_chats):
+        remedies = [f"raise `context` to {lengths.max()}", "shorten them"]
+        remedies += ["leave them out with --set data.skip_long_chats=true"] * can_skip
+        raise KvlabError(f"{cause} tokens, and a cut one would lose its end. {advice(*remedies)}")
+    logging.getLogger("kvlab").warning("%s tokens, and are left out, as asked.", cause)
+    return True
 
 
 def _recall_corpus(task: str, config: Config, tokenizer: Tokenizer | None) -> Corpus:

@@ -1,15 +1,15 @@
 """Reads `messages` and `prompt`/`completion` records, and marks the tokens of their answers."""
 
 import contextlib
-import datetime
-import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kvlab.data import chat
+from kvlab.data.chat_layout import Transcript, is_special, transcripts
 from kvlab.data.encoding import common_prefix
+from kvlab.data.messages import Message, checked_messages, checked_tools, from_json, without_nulls
 from kvlab.data.sources import Source
 from kvlab.data.tokenizers import Tokenizer, ends_with
 from kvlab.errors import KvlabError
@@ -17,11 +17,6 @@ from kvlab.io.records import field_name, holds_records, is_repeated, read_rows
 from kvlab.io.text_files import is_unicode
 
 _FIELDS = ("messages", "prompt", "completion", "tools")
-_ROLES = {x: x for x in ("system", "user", "assistant", "tool")}
-_ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-# For templates that state the date, so that a run has the same tokens on any day.
-_DATE = datetime.datetime(2026, 1, 1)
-_MARK = "\U000f4b56"  # of private use. It shows where a template puts the end of an answer.
 
 
 class Example(NamedTuple):
@@ -35,32 +30,33 @@ def holds_dialogues(source: Source) -> bool:
         return False
     text = field_name(source.text_field)
     with contextlib.suppress(KvlabError):  # the reader of text reports it
-        for _, row in read_rows(source.files[0], [text, *_FIELDS]):
+        for _, row in read_rows(source.files[0], [text, *_FIELDS], source.encoding):
             return text not in row and ("messages" in row or {"prompt", "completion"} <= row.keys())
     return False
 
 
-def read_examples(source: Source, tokenizer: Tokenizer) -> Iterator[Example]:
+def read_examples(source: Source, tokenizer: Tokenizer) -> Iterator[list[Example]]:
+    """Yields the sequences of each record."""
     for path in source.files:
         if not holds_records(path):
             raise KvlabError(f"{path} is text among files of chats. Give it as its own --data.")
-        for place, row in read_rows(path, _FIELDS):
+        # Parquet gives each object the keys of all the others in its column, as nulls.
+        is_parquet = path.suffix.lower() == ".parquet"
+        for place, row in read_rows(path, _FIELDS, source.encoding):
             try:
-                yield encode_example(row, tokenizer)
+                yield encode_record(without_nulls(row) if is_parquet else row, tokenizer)
             except KvlabError as error:
                 raise KvlabError(f"{path}, {place}: {error}") from None
 
 
-def encode_example(row: Mapping[str, Any], tokenizer: Tokenizer) -> Example:
+def encode_record(row: Mapping[str, Any], tokenizer: Tokenizer) -> list[Example]:
     if repeated := [name for name in _FIELDS if is_repeated(row, name)]:
         raise KvlabError(f"two fields are named {repeated[0]!r}. Rename one.")
-    messages, prompt, completion, tools = map(row.get, _FIELDS)
-    if not isinstance(tools, list | None):
-        raise KvlabError(f"tools must be a list of functions' descriptions, not {tools!r:.60}.")
+    messages, prompt, completion, _ = map(row.get, _FIELDS)
     if messages is not None:
-        return _chat(_checked(messages), 0, tools, tokenizer)
+        return _chat(from_json(messages), 0, row, tokenizer)
     if isinstance(prompt, list) and isinstance(completion, list):
-        return _chat(_checked(prompt + completion), len(prompt), tools, tokenizer)
+        return _chat(prompt + completion, len(prompt), row, tokenizer)
     if not (isinstance(prompt, str) and isinstance(completion, str)):
         raise KvlabError(
             "expected `messages`, or a `prompt` and a `completion` that are both text or both "
@@ -69,105 +65,64 @@ def encode_example(row: Mapping[str, Any], tokenizer: Tokenizer) -> Example:
     if not (completion.strip() and is_unicode(prompt + completion)):
         raise KvlabError("the completion is blank or not valid text. Correct or remove the row.")
     tokens = _closed(tokenizer.encode(prompt + completion), tokenizer)
-    return Example(
-        tokens, np.arange(len(tokens)) >= common_prefix(tokenizer.encode(prompt), tokens)
-    )
+    trained = np.arange(len(tokens)) >= common_prefix(tokenizer.encode(prompt), tokens)
+    return [Example(tokens, trained)]
 
 
-def _checked(messages: Any) -> list[dict[str, Any]]:
-    """Returns the messages without null fields, which Parquet adds for those that others have."""
-    if isinstance(messages, list) and all(isinstance(x, dict) for x in messages):
-        found = [{"content": ""} | {k: v for k, v in x.items() if v is not None} for x in messages]
-        texts = [x.get(key) for x in found for key in ("role", "content")]
-        if all(isinstance(x, str) and is_unicode(x) for x in texts):
-            for number, message in enumerate(messages, start=1):
-                _check_message(number, message)
-            return found
-    raise KvlabError(
-        'messages must be a list such as [{"role": "user", "content": "Hi"}], not '
-        f"{messages!s:.100}."
-    )
-
-
-def _check_message(number: int, message: Mapping[str, Any]) -> None:
-    """Refuses a message that a template would write as nothing, or that the loss would skip.
-
-    Roles that are unlike the usual ones pass, since some templates have their own.
-    """
-    role = message["role"]
-    plain = unicodedata.normalize("NFKC", role).lower().strip(" .:")
-    if (meant := _ROLES.get(plain, role)) != role:
-        raise KvlabError(f"message {number} has the role {role!r}. Write it as {meant!r}.")
-    is_empty = message.get("content") is None and not message.get("tool_calls")
-    if is_empty and role in _ROLES:
-        raise KvlabError(f"message {number} has no `content`. Put its text there, or remove it.")
-
-
-def _chat(messages: list[dict[str, Any]], first: int, tools: Any, tokenizer: Tokenizer) -> Example:
+def _chat(given: Any, first: int, row: Mapping[str, Any], tokenizer: Tokenizer) -> list[Example]:
     """Renders a chat, and marks the assistant's turns from message number `first` on."""
+    tools = checked_tools(row.get("tools") or None)
+    messages = checked_messages(given, tools)
     if (template := tokenizer.chat_template) is None:
         raise KvlabError(
             "the tokenizer has no chat template to lay out messages with. Use an instruction-tuned "
             "model's --tokenizer, or rows with a prompt and a completion as text."
         )
-    turns = [n for n in range(first, len(messages)) if _is_answer(messages[n])]
-    if not turns:
-        raise KvlabError("this chat has no answer from the assistant. Add one, or remove the row.")
+    if (system := row.get("system")) and not any(x["content"] == system for x in messages[:1]):
+        raise KvlabError("`system` is beside the messages. Make it the first message instead.")
+    if not (turns := [n for n in range(first, len(messages)) if _is_answer(messages[n])]):
+        raise KvlabError(
+            "this chat has no answer from the assistant to train on. Add one, or remove the row."
+        )
+    variables = {**tokenizer.template_variables, **({"tools": tools} if tools else {})}
+    if arguments := from_json(row.get("chat_template_kwargs")):
+        variables |= chat.checked_arguments(template, arguments)
+    found = transcripts(messages, turns, variables, tokenizer)
+    if tools and "tools" not in chat.variables_read(template):
+        raise KvlabError(
+            "the chat template omits `tools`. Remove them, and describe them in a system message."
+        )
+    return [_example(x, tokenizer) for x in found]
 
-    def render(messages: chat.Messages, opens_turn: bool = False) -> str:
-        variables = {**tokenizer.template_variables, **({"tools": tools} if tools else {})}
-        with chat.dated(_DATE):
-            return chat.render(template, messages, variables, opens_turn)
 
-    def render_with(turn: int, changes: Mapping[str, Any]) -> str:
-        changed = {key: x for key, x in (messages[turn] | dict(changes)).items() if x is not None}
-        return render([*messages[:turn], changed, *messages[turn + 1 :]])
+def _is_answer(message: Message) -> bool:
+    says = message["content"].strip() or "tool_calls" in message or "thinking" in message
+    return message["role"] == "assistant" and bool(says and message.get("weight", 1))
 
-    def encode(text: str) -> np.ndarray:
-        return tokenizer.encode(text, add_special_tokens=False)
 
-    tokens = encode(text := render(messages))
+def _example(transcript: Transcript, tokenizer: Tokenizer) -> Example:
+    text, answers = transcript
+    tokens = tokenizer.encode(text, add_special_tokens=False)
     trained = np.zeros(len(tokens), bool)
-    for turn in turns:
-        content, calls_tools = messages[turn]["content"], bool(messages[turn].get("tool_calls"))
-        body = content.rstrip()  # templates may trim the rest
-        prompt = render(messages[:turn], opens_turn=True) if turn else _MARK
-        start = len(prompt) if text.startswith(prompt) else -1
-        if calls_tools:  # the answer is all that the template writes for the turn
-            through = render(messages[: turn + 1])
-            is_shown = text.startswith(through) and render_with(turn, {"tool_calls": None}) != text
-            end = len(through.rstrip()) if is_shown else -1
-        else:
-            end = render_with(turn, {"content": body + _MARK + content[len(body) :]}).find(_MARK)
-            start = start if start >= 0 else text.rfind(body.strip(), 0, max(end, 0))
-        if not 0 <= start <= end:
-            raise KvlabError(
-                f"the chat template rewrites or omits part of message {turn + 1}, so its answer "
-                "cannot be found. Give rows with a prompt and a completion as text instead."
-            )
-        answered = encode(text[:end])
-        after = common_prefix(answered, tokens) - calls_tools
-        closer = _end_of_turn(tokens, after, tokenizer)
-        stop = len(answered) if closer is None else closer + 1
-        trained[common_prefix(encode(text[:start]), tokens) : stop] = True
-    if closer is None and turns[-1] == len(messages) - 1:  # the model must still learn to stop
-        tokens = _closed(tokens, tokenizer)
-        trained = np.append(trained[:stop], np.ones(len(tokens) - stop, bool))
+    for start, end in answers:
+        before, through = (
+            tokenizer.encode(text[:x], add_special_tokens=False) for x in (start, end)
+        )
+        closer = _end_of_turn(tokens, common_prefix(through, tokens) - 1, tokenizer)
+        stop = len(through) if closer is None else closer + 1
+        if closer is None and not text[end:].strip():  # the model must still learn to stop
+            stop = len(tokens := _closed(tokens, tokenizer))
+            trained = np.zeros(stop, bool)
+        trained[common_prefix(before, tokens) : stop] = True
     return Example(tokens, trained)
 
 
-def _is_answer(message: Mapping[str, Any]) -> bool:
-    says = message["content"].strip() or message.get("tool_calls")
-    return message["role"] == "assistant" and bool(says)
-
-
-def _end_of_turn(tokens: np.ndarray, start: int, tokenizer: Tokenizer) -> int | None:
-    """Returns the index of the special token that follows an answer's text, if one does."""
-    for index, token in enumerate(tokens[start:].tolist(), start):
-        text = tokenizer.decode([token])  # which leaves special tokens out
-        if token == tokenizer.eos_id or text != tokenizer.token_text(token):
+def _end_of_turn(tokens: np.ndarray, last: int, tokenizer: Tokenizer) -> int | None:
+    """Returns the index of the special token that is an answer's `last`, or follows it."""
+    for index, token in enumerate(tokens[last:].tolist(), last):
+        if is_special(tokenizer, token):
             return index
-        if index > start and text.strip():  # the first may end the answer
+        if index > last and tokenizer.token_text(token).strip():
             break
     return None
 

@@ -4,23 +4,28 @@ The folder has the files that token_files.py describes. Its description is `kvla
 which also tells the tokenizer, and is written last.
 """
 
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from kvlab.configs import io
 from kvlab.data.sources import PREPARED, Locations, find_source
-from kvlab.data.token_files import TokenFiles, memory_map
-from kvlab.data.token_writing import write_token_files
+from kvlab.data.token_files import (
+    TokenFiles,
+    damaged,
+    fingerprint,
+    memory_map,
+    write_block_checksums,
+)
+from kvlab.data.token_writing import file_sizes, write_token_files
 from kvlab.data.tokenizer_files import load_tokenizer
 from kvlab.data.tokenizers import ByteTokenizer, Tokenizer
 from kvlab.errors import KvlabError
 from kvlab.io import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has no checksums of blocks, or of its description
+_MAX_BYTES_CHECKED_AT_ONCE = 4 << 30  # a larger folder is checked block by block, as it is read
 
 
 @dataclass(frozen=True)
@@ -60,22 +65,14 @@ def tokenize(
     files.check_vacant(out)
     files.check_writable(out)
     chosen = load_tokenizer(tokenizer).with_options(add_bos_token)
-
-    def write(folder: Path) -> dict[str, Any]:
-        return write_token_files(source, chosen, config.val_share, folder, progress)
-
-    if files.is_remote(out):
-        with files.writing(cache := files.cache_folder()):
-            cache.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=cache) as local:
-                stored = write(Path(local))
-                for name in stored["bytes"]:
-                    files.upload(Path(local, name), out / name)
-    else:
-        with files.new_folder(out) as partial:
-            stored = write(partial)
-    stored |= {"tokenizer": str(tokenizer), "signature": _signature(chosen)}
-    files.write_versioned(out / PREPARED, stored, FORMAT_VERSION)
+    with files.new_folder(out, last=PREPARED) as partial:
+        stored = write_token_files(source, chosen, config.val_share, partial, progress)
+        for name in stored["bytes"]:
+            write_block_checksums(partial / name)
+        stored["bytes"] = file_sizes(partial)
+        stored |= {"tokenizer": str(tokenizer), "signature": _signature(chosen)}
+        stored["checksum"] = files.digest(stored, 16)
+        files.write_versioned(partial / PREPARED, stored, FORMAT_VERSION)
     sizes, width = stored["bytes"], np.dtype(stored["dtype"]).itemsize
     documents = (sizes["train.ends"] + sizes["validation.ends"]) // 8
     return Tokenized(
@@ -93,6 +90,9 @@ def open_prepared(location: str | Path, tokenizer: Tokenizer) -> TokenFiles:
     """Opens a folder from `tokenize`. A bucket's tokens stay there, and are read as needed."""
     folder = files.as_path(location)
     stored = files.read_versioned(folder / PREPARED, FORMAT_VERSION)
+    has_checksums = "checksum" in stored
+    if has_checksums and stored.pop("checksum") != files.digest(stored, 16):
+        raise damaged(folder / PREPARED)
     try:
         if stored["signature"] != _signature(tokenizer):
             raise KvlabError(
@@ -103,6 +103,11 @@ def open_prepared(location: str | Path, tokenizer: Tokenizer) -> TokenFiles:
         for name, size in stored["bytes"].items():
             if not files.is_file(folder / name) or files.size_of(folder / name) != size:
                 raise KvlabError(f"{folder / name} is missing or cut short. Copy it again.")
+        is_large = sum(stored["bytes"].values()) > _MAX_BYTES_CHECKED_AT_ONCE
+        if files.is_remote(folder) or (is_large and has_checksums):
+            return memory_map(folder, stored, check_blocks=has_checksums)
+        if fingerprint(folder) != stored["fingerprint"]:
+            raise damaged(folder)
         return memory_map(folder, stored)
     except (KeyError, TypeError, AttributeError) as error:
         raise KvlabError(f"{folder / PREPARED} is damaged. Run kvlab tokenize again.") from error

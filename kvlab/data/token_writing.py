@@ -1,7 +1,6 @@
 """Tokenises text or chats into the files of a training and a validation split."""
 
 import collections
-import hashlib
 import itertools
 import os
 import shutil
@@ -13,27 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from kvlab.data import token_format_1
 from kvlab.data.dialogues import holds_dialogues, read_examples
-from kvlab.data.encoding import encode_document
+from kvlab.data.encoding import TOKENIZATION_VERSION, encode_document
 from kvlab.data.sources import Document, Source
+from kvlab.data.token_files import SPLITS, fingerprint
 from kvlab.data.tokenizers import Tokenizer, ends_with
 from kvlab.errors import KvlabError
 from kvlab.report.progress import progress_bar
 
-SPLITS = ("train", "validation")
-FILES = [f"{split}.{kind}" for split in SPLITS for kind in ("tokens", "ends")]
 _BATCH_CHARACTERS = 1 << 18  # characters that are tokenised together
 _MOST_THREADS = 16  # each holds a batch, at over 100 bytes a character
 
 
 def write_token_files(
-    source: Source,
-    tokenizer: Tokenizer,
-    share: float,
-    folder: Path,
-    progress: bool,
-    as_format_1: bool = False,
+    source: Source, tokenizer: Tokenizer, share: float, folder: Path, progress: bool
 ) -> dict[str, Any]:
     """Writes both splits, with `share` of the data held out. Returns their description."""
     dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
@@ -43,21 +35,22 @@ def write_token_files(
         def report() -> None:
             show(train.length + validation.length)
 
-        if is_chat := holds_dialogues(source):
+        if holds_dialogues(source):
             _write_chats(source, tokenizer, share, writers, report)
         else:
-            _write_text(source, tokenizer, share, writers, report, as_format_1)
-    names, digests = FILES + [f"{split}.trained" for split in SPLITS if is_chat], []
-    for name in names:
-        with (folder / name).open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").digest())
+            _write_text(source, tokenizer, share, writers, report)
     return {
         "source": source.name,
         "dtype": dtype,
         "largest_id": max(train.largest, validation.largest, tokenizer.eos_id or 0),
-        "bytes": {name: (folder / name).stat().st_size for name in names},
-        "fingerprint": hashlib.sha256(b"".join(digests)).hexdigest(),
+        "bytes": file_sizes(folder),
+        "fingerprint": fingerprint(folder),
+        "tokenization_version": TOKENIZATION_VERSION,
     }
+
+
+def file_sizes(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
 
 
 def _write_text(
@@ -66,20 +59,18 @@ def _write_text(
     share: float,
     writers: list["_SplitWriter"],
     report: Callable[[], None],
-    as_format_1: bool,
 ) -> None:
     """Evenly spaced documents are held out whole. If there are too few, the end of each is."""
-    source = token_format_1.as_read(source) if as_format_1 else source
     (train, validation), period, eos = writers, round(1 / share), tokenizer.eos_id
     few = sum(1 for _ in itertools.islice(source.documents(), period)) < period
-    pieces = (token_format_1.encode if as_format_1 else _encode)(source.documents(), tokenizer)
+    pieces = _encode(source.documents(), tokenizer)
     for number, document in itertools.groupby(pieces, key=lambda piece: piece[0]):
         split = validation if number % period == period // 2 and not few else train
         start = split.length
         for _, tokens in document:
             split.add(tokens)
             report()
-        if eos is not None and (as_format_1 or not ends_with(tokenizer, tokens, eos)):
+        if eos is not None and not ends_with(tokenizer, tokens, eos):
             split.add(np.array([eos]))
         if few:
             train.move_tail(int(share * (train.length - start)), validation)
@@ -101,11 +92,12 @@ def _write_chats(
         raise KvlabError(f"{source.name} has one chat, and one is held out to validate. Add more.")
     paths = [x.stem.with_suffix(".trained") for x in writers]
     with paths[0].open("wb") as train, paths[1].open("wb") as validation:
-        for number, (tokens, trained) in enumerate(itertools.chain(first, examples)):
+        for number, sequences in enumerate(itertools.chain(first, examples)):
             held_out = number % period == period // 2
-            writers[held_out].add(tokens)
-            writers[held_out].end_document()
-            (validation if held_out else train).write(trained.data)
+            for tokens, trained in sequences:
+                writers[held_out].add(tokens)
+                writers[held_out].end_document()
+                (validation if held_out else train).write(trained.data)
             report()
 
 

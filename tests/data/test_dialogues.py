@@ -7,7 +7,7 @@ import pytest
 
 import kvlab
 from kvlab.data.corpus import load_corpus
-from kvlab.data.dialogues import encode_example
+from kvlab.data.dialogues import encode_record
 from kvlab.data.tokenizer_files import load_tokenizer
 from kvlab.data.tokenizers import ByteTokenizer
 from kvlab.train.tasks.language_model import next_token_loss
@@ -33,7 +33,8 @@ def tokenizer(tmp_path):
     return dataclasses.replace(load_tokenizer(folder), chat_template=template)
 
 
-def answers(example):
+def answers(examples):
+    (example,) = examples
     return bytes(ord("$") if x == 256 else x for x in example.tokens[example.trained]).decode()
 
 
@@ -43,11 +44,11 @@ def write_rows(path, rows):
 
 
 def test_only_answers_and_the_ends_of_their_turns_are_trained(tokenizer):
-    assert answers(encode_example({"messages": CHAT}, tokenizer)) == "Yes.$No, it is 3 × 3.$"
+    assert answers(encode_record({"messages": CHAT}, tokenizer)) == "Yes.$No, it is 3 × 3.$"
     last = {"prompt": CHAT[:4], "completion": CHAT[4:]}
-    assert answers(encode_example(last, tokenizer)) == "No, it is 3 × 3.$"
-    plain = encode_example({"prompt": "2 + 2 =", "completion": " 4"}, ByteTokenizer())
-    assert (answers(plain), len(plain.tokens)) == (" 4$", 10)
+    assert answers(encode_record(last, tokenizer)) == "No, it is 3 × 3.$"
+    plain = encode_record({"prompt": "2 + 2 =", "completion": " 4"}, ByteTokenizer())
+    assert (answers(plain), len(plain[0].tokens)) == (" 4$", 10)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,7 @@ def test_only_answers_and_the_ends_of_their_turns_are_trained(tokenizer):
 )
 def test_answers_are_found_in_unusual_templates(tokenizer, template, expected):
     unusual = dataclasses.replace(tokenizer, chat_template=template)
-    assert answers(encode_example({"messages": CHAT}, unusual)) == expected
+    assert answers(encode_record({"messages": CHAT}, unusual)) == expected
 
 
 def test_tool_calls_are_trained_whole_and_the_date_is_fixed(tokenizer):
@@ -71,11 +72,11 @@ def test_tool_calls_are_trained_whole_and_the_date_is_fixed(tokenizer):
     template = system + TURNS.replace("END", calls) + OPENING
     call = {"role": "assistant", "tool_calls": [{"name": "factor"}]}
     row = {"messages": [CHAT[1], call, *CHAT[3:]], "tools": [{"name": "factor"}]}
-    example = encode_example(row, dataclasses.replace(tokenizer, chat_template=template))
+    example = encode_record(row, dataclasses.replace(tokenizer, chat_template=template))
     assert answers(example) == "$factor()$No, it is 3 × 3.$"
-    assert tokenizer.decode(example.tokens).startswith("2026-01-01 factor\n")
+    assert tokenizer.decode(example[0].tokens).startswith("2026-01-01 factor\n")
     with pytest.raises(kvlab.KvlabError, match="omits part of message 2"):
-        encode_example(row, tokenizer)
+        encode_record(row, tokenizer)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +88,15 @@ def test_tool_calls_are_trained_whole_and_the_date_is_fixed(tokenizer):
         ({"messages": [*CHAT, {"role": "Assistant ", "content": "Hi"}]}, "Write it as 'assistant'"),
         ({"messages": [{"role": "human", "content": "Hi"}, *CHAT]}, "1 has the role 'human'"),
         ({"messages": [*CHAT, {"role": "assistant", "text": "Hi"}]}, "6 has no `content`"),
+        ({"messages": [*CHAT[:2], CHAT[2] | {"weight": 0}]}, "no answer"),
+        ({"messages": [*CHAT[:2], CHAT[2] | {"weight": 0.5}]}, "3 has the weight 0.5"),
+        ({"messages": [*CHAT[:2], CHAT[2] | {"train": False}]}, '"weight": 0'),
+        ({"messages": [*CHAT[:2], CHAT[2] | {"function_call": {}}]}, "list of `tool_calls`"),
+        ({"messages": [*CHAT[:2], CHAT[2] | {"reasoning": "Hm"}]}, "3: its thinking"),
+        ({"messages": [CHAT[2] | {"reasoning": "a", "thinking": "b"}]}, "one text among"),
+        ({"messages": [CHAT[2] | {"tool_calls": [{"name": "f", "arguments": "{"}]}]}, "no JSON"),
+        ({"messages": CHAT, "tools": [{"name": "f"}]}, "omits `tools`"),
+        ({"messages": CHAT[1:], "system": "Be brief."}, "Make it the first message"),
         ({"prompt": "Hi", "completion": " "}, "completion is blank"),
         ({"text": "Hi"}, "expected `messages`"),
     ],
@@ -101,18 +111,22 @@ def test_a_chat_needs_a_template_and_room_for_its_answer(tokenizer, tmp_path):
     data = write_rows(tmp_path / "chats.jsonl", [{"messages": CHAT}] * 3)
     with pytest.raises(kvlab.KvlabError, match="no chat template"):
         kvlab.fit(trainable_config(), data)
-    with pytest.raises(kvlab.KvlabError, match="within the 16 tokens"):
+    with pytest.raises(kvlab.KvlabError, match=r"3 of the 3 .* to 103, or shorten them\.$"):
         load_corpus(data, trainable_config(), tokenizer)
 
 
-def test_rows_hold_whole_examples_and_a_long_one_is_cut(tmp_path, caplog):
+def test_rows_hold_whole_examples_and_a_long_one_is_refused_or_left_out(tmp_path):
     pairs = [("a", "bb"), ("ccc", "d"), ("held", "out"), ("e" * 8, "f" * 20), ("gggg", "h")]
     data = write_rows(tmp_path / "a.jsonl", [{"prompt": x, "completion": y} for x, y in pairs])
-    rows = load_corpus(data, trainable_config(context=12)).train
-    scored = [bytes((x.targets[x.scored] % 220).tolist()) for x in map(rows.__getitem__, range(3))]
-    assert (len(rows), scored) == (3, [b"bb$d$", b"fffff", b"h$"])
-    assert rows[0].segment_ids.tolist() == [1] * 4 + [2] * 5 + [0] * 3
-    assert "1 of the 4 chats" in caplog.text
+    with pytest.raises(kvlab.KvlabError, match=r"1 of the 5 chats.* to 28.*skip_long_chats=true"):
+        load_corpus(data, trainable_config(context=27))
+    whole = load_corpus(data, trainable_config(context=28))
+    assert whole.train[1].scored.sum() == 21
+    shorter = load_corpus(data, trainable_config(context=12, data={"skip_long_chats": True}))
+    scored = [bytes((x.targets[x.scored] % 220).tolist()) for x in shorter.train]
+    assert scored == [b"bb$d$", b"h$"]
+    assert shorter.train[0].segment_ids.tolist() == [1] * 4 + [2] * 5 + [0] * 3
+    assert shorter.fingerprint != whole.fingerprint
 
 
 @pytest.mark.transformers

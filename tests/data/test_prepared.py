@@ -1,11 +1,15 @@
+import hashlib
 import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import kvlab
+from kvlab.data import prepared, token_files
 from kvlab.data.corpus import load_corpus
+from kvlab.data.encoding import TOKENIZATION_VERSION
 from kvlab.data.tokenizer_files import load_tokenizer
 from tests.cli.support import run, run_json
 from tests.support import trainable_config, write_word_tokenizer
@@ -31,11 +35,11 @@ def test_token_files_give_the_batches_of_their_text(tmp_path, capsys, monkeypatc
     result = run_json(capsys, "tokenize", "--data", text, "--out", out)
     texts = [json.loads(line)["text"] for line in text.read_text().splitlines()]
     expected = [[*x.encode(), 256] for n, x in enumerate(texts) if n % 20 != 10]
-    prepared, plain = load_corpus(out, CONFIG), load_corpus(text, CONFIG)
-    assert prepared.train.tokens.tolist() == [token for x in expected for token in x]
+    stored, plain = load_corpus(out, CONFIG), load_corpus(text, CONFIG)
+    assert stored.train.tokens.tolist() == [token for x in expected for token in x]
     assert (result["documents"], result["train_tokens"]) == (100, sum(map(len, expected)))
-    assert prepared.fingerprint == plain.fingerprint
-    np.testing.assert_array_equal(first_batches(prepared, 3), first_batches(plain, 3))
+    assert stored.fingerprint == plain.fingerprint
+    np.testing.assert_array_equal(first_batches(stored, 3), first_batches(plain, 3))
     assert "not empty" in run(capsys, "tokenize", "--data", text, "--out", out, status=2).err
 
 
@@ -49,6 +53,73 @@ def test_token_files_that_do_not_fit_are_refused(tmp_path):
     (out / "train.tokens").write_bytes((out / "train.tokens").read_bytes()[:-2])
     with pytest.raises(kvlab.KvlabError, match=r"train\.tokens is missing or cut short"):
         load_corpus(out, CONFIG)
+
+
+@pytest.mark.parametrize("name", ["train.tokens", "train.ends", "validation.tokens"])
+@pytest.mark.parametrize("as_released", [False, True])
+def test_a_changed_byte_is_refused(tmp_path, name, as_released):
+    out = kvlab.tokenize(write_texts(tmp_path / "a.jsonl", "a", 50), tmp_path / "tokens").out
+    expected = first_batches(load_corpus(out, CONFIG), 2)
+    if as_released:
+        rewrite_as_version_1(out)
+    np.testing.assert_array_equal(first_batches(corpus := load_corpus(out, CONFIG), 2), expected)
+    assert corpus.tokenization_version == (0 if as_released else TOKENIZATION_VERSION)
+    flip_bit(out / name, 8)
+    with pytest.raises(kvlab.KvlabError, match="does not match its checksum"):
+        load_corpus(out, CONFIG)
+
+
+def rewrite_as_version_1(out):
+    stored = json.loads((out / "kvlab-tokens.json").read_text())
+    for path in out.glob("*.crc32"):
+        path.unlink()
+        del stored["bytes"][path.name]
+    del stored["checksum"], stored["tokenization_version"]
+    names = ["train.tokens", "train.ends", "validation.tokens", "validation.ends"]
+    digests = b"".join(hashlib.sha256((out / x).read_bytes()).digest() for x in names)
+    stored |= {"format_version": 1, "fingerprint": hashlib.sha256(digests).hexdigest()}
+    (out / "kvlab-tokens.json").write_text(json.dumps(stored))
+
+
+def flip_bit(path, offset):
+    content = bytearray(path.read_bytes())
+    content[offset] ^= 1
+    path.write_bytes(content)
+
+
+def test_a_large_folder_is_checked_as_it_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(prepared, "_MAX_BYTES_CHECKED_AT_ONCE", 0)
+    monkeypatch.setattr(token_files, "_BLOCK_BYTES", 24)
+    text = write_texts(tmp_path / "a.jsonl", "a", 50)
+    out = kvlab.tokenize(text, tmp_path / "tokens").out
+    checked, plain = (first_batches(load_corpus(x, CONFIG), 8) for x in (out, text))
+    np.testing.assert_array_equal(checked, plain)
+    flip_bit(out / "train.tokens", -1)
+    rows = load_corpus(out, CONFIG).train
+    assert rows[0].tokens[0] == ord("a")
+    with pytest.raises(kvlab.KvlabError, match=r"train\.tokens is damaged"):
+        rows[len(rows) - 1]
+    description = out / "kvlab-tokens.json"
+    description.write_text(description.read_text().replace("<u2", "<u4"))
+    with pytest.raises(kvlab.KvlabError, match=r"tokens\.json is damaged"):
+        load_corpus(out, CONFIG)
+
+
+def test_of_two_runs_with_one_folder_one_is_refused_and_a_killed_one_leaves_nothing(
+    tmp_path, monkeypatch
+):
+    text, out = write_texts(tmp_path / "a.jsonl", "a", 50), tmp_path / "tokens"
+    (out / ".partial-killed").mkdir(parents=True)
+    write = prepared.write_token_files
+
+    def write_beside_a_rival(*arguments):
+        with ThreadPoolExecutor() as pool, pytest.raises(kvlab.KvlabError, match="Another run"):
+            pool.submit(kvlab.tokenize, text, out).result()
+        return write(*arguments)
+
+    monkeypatch.setattr(prepared, "write_token_files", write_beside_a_rival)
+    assert kvlab.tokenize(text, out).documents == 50
+    assert not list(out.glob(".*"))
 
 
 def test_a_mixture_keeps_its_weights_from_any_step_on_any_host(tmp_path):

@@ -1,0 +1,163 @@
+"""Keeps the tokens of each corpus between runs, in a folder that is private and bounded in size.
+
+An entry is a folder of token files named `PLACE-CONTENT`: a hash of the text files' paths and the
+settings, and a hash of the files' bytes. Its `corpus.json` is written last, and marks it complete.
+"""
+
+import contextlib
+import math
+import os
+import shutil
+import sys
+import weakref
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import filelock
+
+from kvlab.configs.training import DataConfig
+from kvlab.data.encoding import TOKENIZATION_VERSION
+from kvlab.data.sources import Source
+from kvlab.data.token_files import TokenFiles, fingerprint, hash_files, memory_map
+from kvlab.data.token_writing import write_token_files
+from kvlab.data.tokenizers import HuggingFaceTokenizer, Tokenizer
+from kvlab.errors import KvlabError
+from kvlab.io.files import cache_folder, digest, read_versioned, write_versioned
+
+FORMAT_VERSION = 3
+_DESCRIPTION = "corpus.json"
+_IN_USE = "train.tokens"  # readers hold a shared lock on this file
+_DEFAULT_GIGABYTES = 20
+_PROGRESS_BYTES = 50 << 20  # less text than this is tokenised without a progress bar
+
+
+def cached_tokens(source: Source, tokenizer: Tokenizer, config: DataConfig) -> TokenFiles:
+    """Returns a corpus's memory-mapped tokens, and tokenises it first if they are not cached.
+
+    Of several processes, one tokenises while the others wait.
+    """
+    cache, max_bytes = cache_folder() / "tokens", _max_bytes()
+    entry = cache / _entry_name(source, tokenizer, config)
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        _ = tokenizer.checked_opening  # reports conflicting BOS settings, even with a cache
+    try:
+        cache.mkdir(0o700, parents=True, exist_ok=True)
+        if cache.stat().st_mode & 0o077:
+            cache.chmod(0o700)
+        with _lock(entry):
+            if not _is_intact(entry):
+                _evict(entry, max_bytes)
+                _tokenise(source, tokenizer, config, entry)
+            files = memory_map(entry, _description(entry))
+            entry.touch()
+            _mark_in_use(entry, files.train.tokens)
+        _evict(entry, max_bytes)
+    except OSError as error:
+        raise KvlabError(
+            f"Cannot write tokens to {entry}: {error.strerror}. Set KVLAB_CACHE to another folder."
+        ) from error
+    return files
+
+
+def _max_bytes() -> float:
+    given = os.environ.get("KVLAB_TOKEN_CACHE_GB") or _DEFAULT_GIGABYTES
+    with contextlib.suppress(ValueError):
+        if (gigabytes := float(given)) >= 0:
+            return gigabytes * 1e9
+    raise KvlabError(f"KVLAB_TOKEN_CACHE_GB must be a number of gigabytes, not {given!r:.40}.")
+
+
+def _entry_name(source: Source, tokenizer: Tokenizer, config: DataConfig) -> str:
+    paths = [str(path.absolute()) for path in source.files]
+    settings = [config.text_field, config.split, config.val_share, source.variant]
+    content = hash_files(filter(Path.is_file, source.files))
+    place = digest([paths, tokenizer.identity(), settings], 16)
+    return f"{place}-{digest([content, FORMAT_VERSION, TOKENIZATION_VERSION], 24)}"
+
+
+def _description(entry: Path) -> dict[str, Any]:
+    return read_versioned(entry / _DESCRIPTION, FORMAT_VERSION)
+
+
+def _is_intact(entry: Path) -> bool:
+    try:
+        return _description(entry)["fingerprint"] == fingerprint(entry)
+    except (KvlabError, KeyError):
+        return False
+
+
+def _tokenise(source: Source, tokenizer: Tokenizer, config: DataConfig, entry: Path) -> None:
+    shutil.rmtree(entry, ignore_errors=True)
+    entry.mkdir(0o700)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(shutil.rmtree, entry, ignore_errors=True)
+        progress = sum(path.stat().st_size for path in source.files) > _PROGRESS_BYTES
+        description = write_token_files(source, tokenizer, config.val_share, entry, progress)
+        if _entry_name(source, tokenizer, config) != entry.name:
+            raise KvlabError(f"{source.name} changed while it was read. Run the command again.")
+        description["first_file"] = str(source.files[0].absolute())
+        write_versioned(entry / _DESCRIPTION, description, FORMAT_VERSION)
+        for path in entry.iterdir():
+            path.chmod(0o600)
+        on_failure.pop_all()
+
+
+def _lock(entry: Path, timeout: float = -1) -> filelock.BaseFileLock:
+    return filelock.FileLock(f"{entry}.lock", timeout, mode=0o600)
+
+
+def _mark_in_use(entry: Path, tokens: Any) -> None:
+    """Keeps an entry while `tokens` lives. On a network disk, deleting it would end the run."""
+    file = (entry / _IN_USE).open("rb")
+    weakref.finalize(tokens, file.close)
+    _flock(file, exclusive=False)
+
+
+def _flock(file: BinaryIO, exclusive: bool) -> None:
+    """Takes a lock that readers can share. Windows needs none, since it keeps a mapped file."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+
+
+def _evict(wanted: Path, max_bytes: float) -> None:
+    """Deletes the entries that are of no more use, and the least recently used past `max_bytes`."""
+    entries = {path.with_suffix("") for path in wanted.parent.iterdir()} - {wanted}
+    total = _usage(wanted)[1]
+    for (_, size), entry in sorted(((_usage(x), x) for x in entries), reverse=True):
+        if (total + size > max_bytes or _is_obsolete(entry, wanted)) and _delete(entry):
+            continue
+        total += size
+
+
+def _usage(entry: Path) -> tuple[float, int]:
+    """Returns when an entry was last used, and its size in bytes."""
+    try:
+        return entry.stat().st_mtime, sum(path.stat().st_size for path in entry.iterdir())
+    except OSError:  # only its lock file is there
+        return -math.inf, 0
+
+
+def _is_obsolete(entry: Path, wanted: Path) -> bool:
+    """Returns whether an entry is unfinished, or its text has been changed or deleted."""
+    if not (entry / _DESCRIPTION).exists():
+        return True
+    if entry.name.split("-")[0] == wanted.name.split("-")[0]:
+        return True
+    with contextlib.suppress(KvlabError, KeyError, OSError):  # another release wrote it
+        return not Path(_description(entry)["first_file"]).exists()
+    return False
+
+
+def _delete(entry: Path) -> bool:
+    """Deletes an entry, unless a process is writing or reading it."""
+    try:
+        with _lock(entry, timeout=0) as lock:
+            with contextlib.suppress(FileNotFoundError), (entry / _IN_USE).open("r+b") as file:
+                _flock(file, exclusive=True)
+            shutil.rmtree(entry, ignore_errors=True)
+            Path(lock.lock_file).unlink()
+    except OSError:  # which includes a lock that is held
+        return False
+    return True
