@@ -51,6 +51,8 @@ FREE_SETTINGS = {
     *("train.microbatch_size", "train.remat", "train.log_every", "train.val_every"),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.peak_tflops", "data.tfds_dir"),
     "train.scan",
+    *("sampling.min_p", "sampling.suppress_tokens", "sampling.begin_suppress_tokens"),
+    *("sampling.min_new_tokens", "sampling.stop_strings", "sampling.unsupported"),
     *("data.encoding", "data.skip_long_chats"),  # these act only through the hash of the tokens
 }
 
@@ -256,7 +258,7 @@ class Job:
         model = truncated(search.model, ranks)
         model = jax.device_put(model, weight_shardings(model, self.mesh))
         task = self._task(abstract_model(model.config, model.tokenizer), lambda: model)
-        first_step = search_steps(trainer.config)
+        first_step = search_steps(trainer.config, self.folder)
         return dataclasses.replace(trainer, task=task, first_step=first_step), search.metrics
 
     def _task(self, shapes: Decoder, init: Callable[[], Decoder]) -> Task:
@@ -294,7 +296,7 @@ def scanned(shapes: Decoder) -> Decoder | None:
 
 def _shorter_run(train: TrainConfig, out: str | Path | None) -> TrainConfig | None:
     """Returns the settings of the run in `out`, if its stable phase can go on as this run's."""
-    if out is None or train.decay != "wsd" or train.learn_ranks:
+    if out is None or train.decay != "wsd":
         return None
     steps = stored_identity(as_path(out)).get("train.steps")
     if not (isinstance(steps, int) and 0 < steps < train.steps):

@@ -1,0 +1,47 @@
+"""Resuming a run that began before a correction of the tokenisation."""
+
+import json
+import shutil
+
+import pytest
+
+import kvlab
+from kvlab.checkpoints.run_folder import RunFolder, stored_identity
+from kvlab.data.encoding import TOKENIZATION_VERSION
+from tests.checkpoints.test_stored_formats import FORMAT_1
+from tests.cli.support import run
+from tests.support import files_in
+
+pytestmark = pytest.mark.xdist_group("training")
+
+
+def test_a_released_run_on_other_tokens_resumes_only_with_the_flag(tmp_path, capsys):
+    out = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
+    record = json.loads((out / "run.json").read_text())
+    (out / "run.json").write_text(json.dumps(record | {"data_hash": "faulty"}))
+    before = files_in(out)
+    train = ("train", FORMAT_1 / "config.yaml", "--data", FORMAT_1 / "text.txt", "--out", out)
+    assert "--accept-new-tokens" in run(capsys, *train, status=2).err
+    assert "seed is 0" in run(capsys, *train, "--accept-new-tokens", "--seed", 1, status=2).err
+    assert files_in(out) == before
+    for flags in (["--accept-new-tokens"], []):
+        assert "validation loss 5.65" in run(capsys, *train, *flags).out
+    stored = stored_identity(out)
+    assert (stored["run_id"], stored["data_hash"]) == (record["run_id"], record["data_hash"])
+    assert stored["earlier_tokens"] == [{"data_hash": "faulty", "tokenization_version": 0}]
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_the_flag_lets_no_run_of_this_version_change_its_data(tmp_path, released):
+    if released:  # its tokens are unchanged, so it needs no flag
+        (tmp_path / "run.json").write_text('{"format_version": 1, "run_id": "1", "data_hash": "a"}')
+    with RunFolder(tmp_path, {"data_hash": "a"}, {}, accept_new_tokens=False).claim():
+        assert stored_identity(tmp_path)["tokenization_version"] == TOKENIZATION_VERSION
+    with pytest.raises(kvlab.KvlabError, match="data_hash is 'a' there and 'b' here"):
+        RunFolder(tmp_path, {"data_hash": "b"}, {}, accept_new_tokens=True)
+
+
+def test_fine_tuning_needs_data(tmp_path, capsys):
+    refusal = run(capsys, "train", "--model", FORMAT_1 / "run", "--out", tmp_path / "a", status=2)
+    assert "--data" in refusal.err
+    assert not (tmp_path / "a").exists()
