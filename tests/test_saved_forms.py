@@ -161,7 +161,7 @@ def test_a_field_may_be_far_longer_than_the_csv_modules_default(tmp_path):
     assert READERS["text"](tmp_path / "a.csv") == ["word " * 500_000]
 
 
-@pytest.mark.parametrize("answer", ["2,5", "1.080", "-1.080,5"])
+@pytest.mark.parametrize("answer", ["2,5", "1.080", "-1.080,5", "1 080,5"])
 def test_a_continental_number_is_not_guessed(tmp_path, answer):
     path = tmp_path / "a.csv"
     path.write_text(f"question;answer\na;0.125\nb;{answer}\n")

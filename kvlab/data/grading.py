@@ -10,7 +10,6 @@ from kvlab.data.problems import Problem
 from kvlab.data.thinking import final_answer
 from kvlab.report.progress import progress_bar
 
-START_OF_THINKING, END_OF_THINKING = "<think>", "</think>"
 _TRUTH_VALUES = {"yes": True, "true": True, "no": False, "false": False}
 _NUMBER = r"-?\d[\d.,]*"
 _CLAUSE_END = r"[.!](?!\d)|\n| because | since "

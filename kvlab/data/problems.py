@@ -190,12 +190,12 @@ def _require_gold(data: str | Path, problems: Sequence[Problem]) -> None:
 
 def _check_number(answer: str, semicolons: bool) -> None:
     """Refuses a number that a spreadsheet's format makes ambiguous."""
-    if re.fullmatch(r"\(\$?(\d+(\.\d+)?|\d{1,3}(,\d{3})+\.\d+)\)", answer):
+    if re.fullmatch(r"\(\$?(\d+(\.\d+)?|\d{1,3}(,\d{3})+\.\d+)\)|\d[\d.,]*-", answer):
         raise KvlabError(
             f"the answer {answer!r} may be a negative number in accounting format. Write it with "
-            "a minus sign, or between dollar signs if the parentheses belong to it."
+            "a minus sign in front, or between dollar signs if it is meant as it stands."
         )
-    continental = r"-?(\d+,\d+|[1-9]\d{0,2}(\.\d{3})+(,\d+)?)([eE][-+]?\d+|\s?%)?"
+    continental = r"-?(\d+(\s\d{3})*,\d+|[1-9]\d{0,2}(\.\d{3})+(,\d+)?)([eE][-+]?\d+|\s?%)?"
     if semicolons and re.fullmatch(continental, answer):
         raise KvlabError(
             f"in a file with semicolons, the answer {answer!r} may have a decimal comma or a "

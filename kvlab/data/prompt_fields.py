@@ -21,7 +21,7 @@ _SHORT_WORDS = 4
 _ANNOTATIONS = re.compile(
     r"(.*[_/.])?(solution|rationale|explanation|reasoning|response|generation|prediction|id|uid|uuid"
     r"|idx|url|link|split|subset|subject|topic|category|domain|tag|type|level|difficulty)s?"
-    r"|#?|no\.?|nr|qid|index|ind|row|unnamed:_\d+|(problem|question|row)_(number|num|no|index)"
+    r"||no\.?|nr|qid|index|ind|row|unnamed:_\d+|(problem|question|row)_(number|num|no|index)"
     r"|src|sourcename|dataset|exam|contest|competition|year|date|author|license|version|status"
     r"|(subject|topic|task|dataset|file|source)_name|(data|problem|question)_source|lang|language"
     r"|grade|points|skills?|categories|subdomain|subfield|discipline|meta(data|_info)?|exp|cot"
@@ -31,7 +31,7 @@ _ANNOTATIONS = re.compile(
     r"|.*(validator|expert|writer).*|.*_n?ev_\d"
 )
 # These annotate a problem with a word or two, and may be part of it if they hold a sentence.
-_LABELS = re.compile(r"source|task|title|label|part|(note|comment|remark)s?")
+_LABELS = re.compile(r"source|task|title|part|(note|comment|remark)s?")
 
 
 def template_fields(template: str) -> list[str]:
@@ -98,7 +98,8 @@ def _is_annotation(name: str, fields: Mapping[str, Any], prompt: str) -> bool:
         return len(text.split()) <= _SHORT_WORDS and not re.search("[\u3002\uff01\uff1f]", text)
     if name == "length":  # of the context, in LongBench and RULER
         return "context" in fields or "outputs" in fields
-    return bool(_ANNOTATIONS.fullmatch(name))
+    # A repeated name has a suffix such as #2, and a column of row numbers may have no name.
+    return bool(_ANNOTATIONS.fullmatch(name.partition("#")[0]))
 
 
 def _is_within(value: Any, prompt: str) -> bool:

@@ -125,7 +125,8 @@ def reasoning(
     named = model_name or model
     model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
     every = [problem for x in sets for problem in x.problems]
-    lengths = [*map(len, encode_problems(model, every, raw, progress, "Checking prompts"))]
+    checked = encode_problems(model, every, raw, progress, "Checking prompts", extrapolate)
+    lengths = [*map(len, checked)]
     for chosen in policies:  # validate every policy before the first slow run
         check_policy(model, chosen, lengths)
         span = attention_span(chosen, max(lengths), prefill_chunk or max(lengths))
@@ -152,7 +153,8 @@ def reasoning(
     scores, traffic = [], list[Traffic]()
     with folder.claim(), first_day(folder.path):
         for name, (source, problems, _, digest) in zip(names, sets, strict=True):
-            prompts = encode_problems(model, problems, raw, progress)  # with the folder's date
+            # Again, since templates now see the folder's date.
+            prompts = encode_problems(model, problems, raw, progress, extrapolate=extrapolate)
             place = folder.path / f"{Path(source).name.replace(':', '-')}-{digest}"
             for chosen in policies:
                 stem = (

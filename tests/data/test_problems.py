@@ -355,6 +355,7 @@ def test_a_blank_context_among_filled_ones_needs_a_template(tmp_path):
     ("row", "message"),
     [
         ({"question": "?", "answer": "(1,250.50)"}, "line 2: .* accounting format"),
+        ({"question": "?", "answer": "5-"}, "line 2: .* accounting format"),
         ({"question": "?", "answer": "(5)"}, "line 2: .* accounting format"),
         ({"question": "?", "answer": "So 5.", "final_answer": 5}, "differ. Name the answer"),
         ({"question": "A. x B. y", "choices": ["x", "y"], "answer": "E"}, "'E' is not the letter"),

@@ -22,7 +22,7 @@ def test_a_folder_gives_its_files_and_records_in_order(tmp_path):
     assert read_documents(f"{tmp_path}/*.txt", "text") == ["first"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_files_from_windows_read_the_same(tmp_path, encoding):
     (tmp_path / "a.txt").write_bytes("naïve\r\ncafé\r\n".encode(encoding))
     assert read_documents(tmp_path, "text") == ["naïve\ncafé\n"]

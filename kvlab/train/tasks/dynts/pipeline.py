@@ -140,7 +140,7 @@ def train_dynts(
         if not (given or was_sampled):
             _refuse_other_traces(labels, [])
         for number, (_, problems, _, digest) in enumerate(sets):
-            prompts = encode_problems(model, problems, raw, progress)
+            prompts = encode_problems(model, problems, raw, progress, extrapolate=extrapolate)
             if given:
                 found = _given(model, problems, prompts, given[number], solutions, progress)
             else:
@@ -256,10 +256,11 @@ def _usable(
 def _refuse_other_traces(labels: Path, traces: Sequence[LabelledTrace]) -> None:
     """Refuses to replace a predictor that learnt from any trace that is not among these."""
     stored = {x.name for x in files.entries(labels) if x.suffix == ".safetensors"}
-    if stored - {trace.file_name() for trace in traces}:
+    either_way = (x._replace(with_prompt=y) for x in traces for y in (False, True))
+    if stored - {trace.file_name() for trace in either_way}:
         raise KvlabError(
             f"{labels.parent} holds a run on other traces. Choose another --out, or repeat its "
-            "--responses or --solutions, --answer-marker and --keep-prompt, with no lower --limit."
+            "--responses or --solutions and its --answer-marker, with no lower --limit."
         )
 
 

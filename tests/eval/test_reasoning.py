@@ -1,0 +1,111 @@
+"""The terms on which `reasoning` and `train_dynts` run, with decoding itself replaced."""
+
+import json
+from pathlib import Path
+
+import pytest
+from flax import nnx
+
+import kvlab
+from kvlab.inference import answering
+from kvlab.inference.engine import Finished
+from kvlab.inference.scheduler import Request
+from kvlab.inference.text import Output
+from kvlab.inference.usage import CacheUsage
+from kvlab.retention.policies.predictor import Predictor
+from kvlab.train.tasks.dynts import pipeline
+from tests.cli.support import run, run_json
+from tests.retention.test_pipeline import WORDS, workplace, write_lines  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("workplace")
+OPTIONS = {"limit": 3, "instruction": "", "out": "out"}
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The policy of each answer that was generated. Each stops at the context's end."""
+    policies = []
+
+    def generate(model, prompts, policy, *_, **__):
+        for index, (prompt, _) in enumerate(prompts):
+            policies.append(policy)
+            output = Output("2", [WORDS.index("2")], "context")
+            yield [Finished(Request(index, prompt, 1, 0, None), output, CacheUsage(), None)], None
+
+    monkeypatch.setattr(answering, "_generate", generate)
+    return policies
+
+
+def test_compared_policies_keep_the_prompt_and_reuse_no_answer_on_other_terms(asked, monkeypatch):
+    monkeypatch.setattr("kvlab.eval.reasoning.write_report", lambda *_: None)
+    model, h2o = kvlab.load("model"), kvlab.H2O(budget=12)
+    predictor = Predictor(model.config.width, model.fingerprint(), "</think>", nnx.Rngs(0))
+    for policies in (h2o, [h2o, kvlab.DynTS(budget=12, predictor=predictor)], h2o):
+        kvlab.reasoning(model, "problems.jsonl", policy=policies, **OPTIONS)
+    terms = [(x.name, bool(x.protects_prompt)) for x in asked[::2]]
+    assert terms == [("h2o", False), ("h2o", True), ("dynts", True)]
+
+
+@pytest.mark.usefixtures("asked")
+def test_a_problem_past_the_context_needs_extrapolate(monkeypatch):
+    monkeypatch.setattr("kvlab.eval.reasoning.write_report", lambda *_: None)
+    config = json.loads(Path("model/config.json").read_text())
+    config |= {"max_position_embeddings": 8, "rope_scaling": None}
+    Path("model/config.json").write_text(json.dumps(config))
+    write_lines("long.jsonl", [{"problem": "1 " * 9, "answer": 2}])
+    with pytest.raises(kvlab.KvlabError, match=r"context of 8.*--extrapolate"):
+        kvlab.reasoning("model", "long.jsonl", **OPTIONS)
+    assert not Path("out").exists()
+    result = kvlab.reasoning("model", "long.jsonl", extrapolate=True, **OPTIONS)
+    assert "1 of those stopped at the end of the model's context" in result.notes()[-1]
+    with pytest.raises(kvlab.KvlabError, match=r"A trace reaches .*--extrapolate"):
+        kvlab.train_dynts(
+            "model", "problems.jsonl", "out2", responses="given.jsonl", instruction=""
+        )
+
+
+@pytest.mark.usefixtures("asked")
+def test_no_absolute_path_reaches_the_report(tmp_path):
+    data = [tmp_path / name / "a.jsonl" for name in ("easy", "hard")]
+    for number, path in enumerate(data):
+        path.parent.mkdir()
+        write_lines(path, [{"problem": "1", "answer": number + 2}])
+    result = kvlab.reasoning(tmp_path / "model", data, **OPTIONS)
+    assert [(x.data, x.accuracy) for x in result.scores] == [
+        ("easy/a.jsonl", 1),
+        ("hard/a.jsonl", 0),
+    ]
+    written = [x for x in Path("out").iterdir() if x.is_file()]
+    assert {".html", ".tex", ".pdf"} <= {x.suffix for x in written}
+    assert [x for x in written if tmp_path.name.encode() in x.read_bytes()] == []
+
+
+@pytest.mark.usefixtures("asked")
+def test_a_predictor_of_other_traces_is_not_replaced(monkeypatch):
+    def label_and_stop(model, traces, folder, progress):
+        folder.mkdir(exist_ok=True)
+        for (trace,) in traces:
+            (folder / trace.file_name()).touch()
+        raise StopIteration
+
+    def train(**options):
+        kvlab.train_dynts("model", "problems.jsonl", "out", instruction="", **options)
+
+    monkeypatch.setattr(pipeline, "_label_all", label_and_stop)
+    for limit in (5, 9):
+        with pytest.raises(StopIteration):
+            train(responses="given.jsonl", limit=limit)
+    write_lines("other.jsonl", [{"response": f"1 1 1 </think> {n}"} for n in range(24)])
+    for other in ({"responses": "other.jsonl"}, {"responses": "given.jsonl", "limit": 5}, {}):
+        with pytest.raises(kvlab.KvlabError, match="holds a run on other traces"):
+            train(**other)
+
+
+def test_the_flags_that_describe_a_file(capsys):
+    Path("a.csv").write_text("otázka,volby,řešení\nKdo?,\"['já', 'ty', 'on']\",2\n", "cp1250")
+    Path("b.csv").write_text("response\nŘekl bych \\boxed{ty}\n", "cp1250")
+    command = ("eval", "reasoning", "--data", "a.csv", "--responses", "b.csv")
+    assert "--encoding cp1252" in run(capsys, *command, status=2).err
+    command += ("--encoding", "cp1250", "--prompt-template", "{otázka}")
+    command += ("--answer-field", "řešení", "--options-field", "volby")
+    assert [run_json(capsys, *command, "--index-base", x)["accuracy"] for x in (0, 1)] == [0, 1]
