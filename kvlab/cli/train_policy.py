@@ -25,6 +25,7 @@ def train_policy(
         float, Option(help="More helps to find facts, and costs some perplexity.")
     ] = 0.01,
     text_field: options.TextField = "text",
+    encoding: options.Encoding = "utf-8",
     epochs: Annotated[int, Option(help="Number of training passes over the labels.")] = 5,
     learning_rate: Annotated[float, Option(help="AdamW's learning rate.")] = 8e-3,
     seed: options.Seed = 0,
@@ -46,6 +47,7 @@ def train_policy(
         context=context,
         recall_weight=recall_weight,
         text_field=text_field,
+        encoding=encoding,
         epochs=epochs,
         learning_rate=learning_rate,
         seed=seed,

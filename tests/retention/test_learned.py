@@ -17,14 +17,16 @@ from kvlab.errors import KvlabError
 from kvlab.inference.self_sampling import sample_passages
 from kvlab.io.array_files import read_arrays, write_arrays
 from kvlab.io.stored_arrays import read_part
+from kvlab.model.building import abstract_model
 from kvlab.retention.policies.scorer import Scorer, load_scorer, save_scorer
 from kvlab.train.tasks.policy import fitting, labels, pipeline
 from kvlab.train.tasks.policy.rows import Layout
+from tests.data.tokenizer_cases import write_tokenizer
 from tests.kernels_pallas.support import assert_close
 from tests.retention import oracle
 from tests.retention.test_allocation import WEIGHTS, UnevenRun
 from tests.retention.test_policies import TOKENS, follow, model_of
-from tests.support import random_model, small_config
+from tests.support import files_in, random_model, small_config
 
 pytestmark = pytest.mark.xdist_group("learned")
 
@@ -111,6 +113,37 @@ def test_a_label_is_a_tokens_share_of_later_residual_streams():
         assert recall[token] == pytest.approx(shares[:, first:, token].max(), rel=1e-3)
 
 
+@pytest.mark.parametrize("norm", ["rms", "layer"])
+def test_labels_are_the_parts_of_what_a_gated_and_normed_block_adds(norm):
+    changes = {"attention_gate": True, "post_norms": True, "residual_scale": 0.3, "norm": norm}
+    model = random_model(small_config(attention="gqa", num_layers=1, **changes))
+    block, layout = model.blocks[0], Layout.within(32)
+    row = layout.row(TOKENS[0, :24] % 37, np.random.default_rng(0))
+    taps = jax.jit(lambda x: x.hidden_states(row.tokens[None], taps=["inputs", "midway"]).taps)
+    inputs, after = (np.float64(taps(model)[x][0][0]) for x in ("inputs", "midway"))
+    layer, post = block.attention, block.attention_post_norm
+    q, k, v = map(np.float64, oracle.project(layer, np.float32(inputs), np.arange(32)))
+    output = np.float64(layer.output.kernel[...]).reshape(6, 16, 40)
+    gates = 1 / (1 + np.exp(-inputs @ np.float64(layer.gate.kernel[...]))).reshape(32, 6, 16)
+    parts = np.zeros((32, 6, 32, 40))  # by query, head and key
+    for query, head in np.ndindex(32, 6):
+        seen = slice(query + 1)
+        weights = oracle.softmax(layer.scale * k[seen, head // 3] @ q[query, head])
+        gated = weights[:, None] * v[seen, head // 3] * gates[query, head]
+        parts[query, head, seen] = gated @ output[head]
+    parts -= parts.mean(axis=3, keepdims=True) if norm == "layer" else 0
+    rms = np.sqrt(np.mean(parts.sum(axis=(1, 2)) ** 2, axis=1) + post.epsilon)
+    parts *= 0.3 * np.float64(post.gain[...]) / rms[:, None, None, None]
+    change = after - np.float64(model.embedding[...])[row.tokens]
+    bias = 0.3 * np.float64(post.bias[...]) if norm == "layer" else 0
+    np.testing.assert_allclose(parts.sum(axis=(1, 2)) + bias, change, atol=1e-4)
+    shares = (parts**2).sum(axis=3) / (after**2).sum(axis=1)[:, None, None]
+    by_group = shares.reshape(32, 2, 3, 32).sum(axis=2)
+    # Pieces have 2 tokens. Token 2 is in piece 1, and the quotations start at token 24.
+    expected = [by_group[x, :, 2].mean(axis=0) for x in np.s_[6:10, 10:18, 18:24]]
+    np.testing.assert_allclose(labels.label(model, row)["use"][2, 0].T, expected, rtol=1e-3)
+
+
 def test_training_finds_a_planted_rule_and_gives_the_budget_to_the_head_that_uses_it(
     tmp_path, monkeypatch
 ):
@@ -132,6 +165,18 @@ def test_training_finds_a_planted_rule_and_gives_the_budget_to_the_head_that_use
     row = read_part(next(run.out.glob("labels/*")))
     found = scorer.of_layer(1).predict(row["features"][:, 1])[..., 1]
     assert np.mean(found - np.log(0.01 * row["recall"][:, 1])) == pytest.approx(0, abs=0.1)
+
+    (other := tmp_path / "other.txt").write_text(text.read_text()[::-1])
+    record = json.loads((run.out / "scorer.json").read_text())
+    for named in (record, {key: x for key, x in record.items() if key != "training"}):
+        (run.out / "scorer.json").write_text(json.dumps(named))
+        before = files_in(run.out)
+        del before[run.out / "run.json"]
+        for data, changes in [(other, {}), (text, {"epochs": 2}), (text, {"seed": 1})]:
+            with pytest.raises(KvlabError, match="other --data, with other settings"):
+                kvlab.train_policy(model_of("gqa"), data, **options | changes)
+        assert files_in(run.out).items() >= before.items()
+    assert kvlab.train_policy(model_of("gqa"), text, **options) == run
 
 
 @pytest.mark.policies
@@ -165,6 +210,14 @@ def test_each_location_gives_an_equal_part_with_its_documents_kept_apart(tmp_pat
     sources = [find_source(x, DataConfig()) for x in sorted(tmp_path.iterdir())]
     tokens = pipeline._read_text(model_of("gqa"), sources, Layout.within(64), 96)
     assert tokens.tolist() == [*b"a"] * 48 + [*b"bbb", 256] * 12
+
+
+def test_every_training_row_starts_with_bos(tmp_path):
+    tokenizer = write_tokenizer(tmp_path / "tokenizer")
+    model = abstract_model(small_config(vocab_size=1000), tokenizer)
+    (path := tmp_path / "a.txt").write_text("one two " * 200)
+    rows = pipeline._read_text(model, [find_source(path, DataConfig())], Layout.within(64), 144)
+    assert np.flatnonzero(rows == tokenizer.added_ids[0][0]).tolist() == [0, 48, 96]
 
 
 def test_another_model_and_damaged_files_are_refused(tmp_path):

@@ -76,14 +76,19 @@ def features(
     return jnp.concatenate([inputs.astype(jnp.float32), jnp.log(squares + 1e-12)], axis=2)
 
 
-def save_scorer(scorer: Scorer, folder: Path) -> None:
+def save_scorer(scorer: Scorer, folder: Path, training: str | None = None) -> None:
+    """Writes a scorer. `training` names the run that fitted it, which `training_of` returns."""
     write_arrays(folder / _WEIGHTS, {name: getattr(scorer, name) for name in _AXES})
-    record = {"model": scorer.model, "layers": list(scorer.layers)}
+    record = {"model": scorer.model, "layers": list(scorer.layers), "training": training}
     files.write_versioned(folder / _RECORD, record, FORMAT_VERSION)
 
 
 def has_scorer(folder: Path) -> bool:
     return files.is_file(folder / _RECORD)  # which is written last
+
+
+def training_of(folder: Path) -> str | None:
+    return files.read_versioned(folder / _RECORD, FORMAT_VERSION).get("training")
 
 
 def load_scorer(folder: str | Path) -> Scorer:

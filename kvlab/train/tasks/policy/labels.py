@@ -2,10 +2,12 @@
 
 Through head h, token i adds to the token j that queries it a vector of relative squared size
 
-    (attention weight)^2 * |W_o,h v_i|^2 / |residual stream at j|^2,
+    (attention weight)^2 * |N_j W_o,h (g_j,h * v_i)|^2 / |residual stream at j|^2.
 
-which is the square of KVzip+'s score (Jegou and Jeblick, arXiv 2601.07891). It has the same
-meaning in every layer and head, so one threshold can divide a budget among them.
+g_j is the output gate, if there is one. N_j is the residual scale, times any norm after attention
+with the divisor that it has at j, so these vectors sum to what the block adds, apart from biases.
+Without g and N it is the square of KVzip+'s score (Jegou and Jeblick, arXiv 2601.07891). It has the
+same meaning in every layer and head, so one threshold can divide a budget among them.
 """
 
 import functools
@@ -16,12 +18,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from kvlab.attention import SoftmaxAttention
+from kvlab.attention import Context, SoftmaxAttention
 from kvlab.errors import KvlabError
 from kvlab.io.array_files import first_not_finite
 from kvlab.kernels_pallas.online_softmax import softmax_with_sinks
 from kvlab.kernels_pallas.padding import pad_to
 from kvlab.kernels_pallas.products import einsum
+from kvlab.layers.norms import LayerNorm
+from kvlab.model.block import Block
 from kvlab.model.decoder import Decoder
 from kvlab.parallel import hosts
 from kvlab.parallel.sharding import follows_mesh
@@ -38,9 +42,17 @@ class _Attention(NamedTuple):
 
     queries: Float[Array, "time head key"]  # scaled
     keys: Float[Array, "time key_head key"]
-    outputs: Float[Array, "head time"]  # |W_o,h v|^2
-    residuals: Float[Array, " time"]  # |residual stream|^2
+    values: Float[Array, "head time value"]
+    gram: Float[Array, "head value value"]  # of W_o,h and the part of N that all queries share
+    gates: Float[Array, "time head value"] | None
+    residuals: Float[Array, " time"]  # |residual stream|^2, over the square of the rest of N
     sinks: Float[Array, "head 1 1"] | None
+
+
+def have_changed(model: Decoder) -> bool:
+    """Returns whether this model's labels differ from the plain KVzip+ score of older runs."""
+    is_gated = any(x.gate is not None for x in evicting_layers(model).values())
+    return is_gated or model.config.post_norms or model.config.residual_scale != 1
 
 
 def distance_bins(pieces: int) -> list[range]:
@@ -96,22 +108,40 @@ def _forward(model: Decoder, tokens: Array) -> tuple[Array, list[_Attention]]:
     positions = jnp.arange(tokens.shape[1])[None]
     each = [features(x, taps["inputs"][i], positions)[0] for i, x in layers.items()]
     stacked = jnp.stack([pad_to(x, 1, max(y.shape[1] for y in each)) for x in each], axis=1)
-    attention = [_attention(x, taps["inputs"][i], taps["midway"][i]) for i, x in layers.items()]
+    attention = [
+        _attention(model.blocks[i], x, taps["inputs"][i], taps["midway"][i])
+        for i, x in layers.items()
+    ]
     return stacked.astype(jnp.bfloat16), attention
 
 
-def _attention(layer: SoftmaxAttention, inputs: Array, residual: Array) -> _Attention:
+def _attention(block: Block, layer: SoftmaxAttention, inputs: Array, residual: Array) -> _Attention:
     positions = jnp.arange(inputs.shape[1])[None]
     queries = layer.scale * layer.queries(inputs, positions)[0].astype(jnp.float32)
     keys, values = (x[0] for x in layer.expand(layer.compress(inputs, positions), positions))
     heads = queries.shape[1]
     values = jnp.repeat(values, heads // values.shape[1], axis=1).swapaxes(0, 1)
-    output = layer.output.kernel[...].reshape(heads, values.shape[2], -1)
-    gram = einsum("hvw,huw->hvu", output, output, jnp.float32)
-    sizes = jnp.sum(einsum("htv,hvu->htu", values, gram, jnp.float32) * values, axis=2)
+    output = block.residual_scale * layer.output.kernel[...].astype(jnp.float32)
     residuals = jnp.sum(residual[0].astype(jnp.float32) ** 2, axis=1)
+    if (norm := block.attention_post_norm) is not None:
+        mixed = layer(inputs, Context(positions, jnp.ones_like(positions)))[0][0]
+        if isinstance(norm, LayerNorm):
+            output, mixed = (x - x.mean(axis=1, keepdims=True) for x in (output, mixed))
+        output, residuals = output * norm.gain[...], residuals / norm.inverse_rms(mixed)[:, 0] ** 2
+    output = output.reshape(heads, values.shape[2], -1)
+    gram = einsum("hvw,huw->hvu", output, output, jnp.float32)
+    gates = None
+    if layer.gate is not None:
+        gates = jax.nn.sigmoid(layer.gate(inputs)[0].astype(jnp.float32))
+        gates = gates.reshape(-1, heads, values.shape[2])
     sinks = None if layer.learned_sinks is None else layer.learned_sinks[:, None, None]
-    return _Attention(queries, keys, jnp.maximum(sizes, 0), residuals, sinks)
+    return _Attention(queries, keys, values, gram, gates, residuals, sinks)
+
+
+def _squared_sizes(
+    values: Float[Array, "head time value"], gram: Float[Array, "head value value"]
+) -> Float[Array, "head time"]:
+    return jnp.sum(einsum("htv,hvu->htu", values, gram, jnp.float32) * values, axis=2).clip(0)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -144,16 +174,20 @@ def _by_piece(
 ) -> tuple[Float[Array, "piece group time"], Float[Array, "piece group time"]]:
     """Returns the sum and the maximum of each token's contributions to each piece of queries."""
     time, heads, width = attention.queries.shape
-    keys, outputs = attention.keys[:stop].swapaxes(0, 1), attention.outputs[:, :stop]
+    keys, values = attention.keys[:stop].swapaxes(0, 1), attention.values[:, :stop]
+    gram, gates = attention.gram, attention.gates
+    ungated = _squared_sizes(values, gram)[:, None]
+
+    def gated(gate: Float[Array, "head value"]) -> Array:
+        return _squared_sizes(values, gate[:, :, None] * gram * gate[:, None])
 
     def one(at: Array) -> tuple[Array, Array]:
         queries = attention.queries[at].swapaxes(0, 1).reshape(len(keys), -1, width)
         logits = einsum("gqk,gsk->gqs", queries, keys, jnp.float32).reshape(heads, piece, stop)
         logits = jnp.where(jnp.arange(stop) <= at[:, None], logits, -jnp.inf)
         shares = softmax_with_sinks(logits, attention.sinks) ** 2 / attention.residuals[at, None]
-        sums, largest = (
-            (x * outputs).reshape(groups, -1, stop) for x in (shares.sum(1), shares.max(1))
-        )
+        shares *= ungated if gates is None else jax.lax.map(gated, gates[at]).swapaxes(0, 1)
+        sums, largest = (x.reshape(groups, -1, stop) for x in (shares.sum(1), shares.max(1)))
         return pad_to(sums.sum(1), 1, time), pad_to(largest.max(1), 1, time)
 
     return jax.lax.map(one, jnp.arange(start, stop).reshape(-1, piece))
