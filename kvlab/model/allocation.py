@@ -57,8 +57,14 @@ def _calibrate(model: Any, policy: Policy) -> list[np.ndarray]:
         )
     text = resources.files(__package__).joinpath("calibration.txt").read_text()
     tokens = model.tokenizer.encode(text)[None, : min(512, model.config.usable_context)]
-    plain = {"allocation": "uniform", "beyond_prompt": False, "keep_prompt": False, "window": None}
-    policy = replace(policy, budget=max(int(KEPT * tokens.size), 2), **plain)  # type: ignore[arg-type]
+    plain: dict[str, Any] = {
+        "allocation": "uniform",
+        "beyond_prompt": False,
+        "keep_prompt": False,
+        "window": None,
+    }
+    plain["sinks"] = min(policy.sinks, tokens.size // 2)  # so that some tokens are scored
+    policy = replace(policy, budget=max(int(KEPT * tokens.size), 2), **plain)
     known = _calibrated.setdefault(model, {})
     if policy not in known:
         cache = model.init_cache(1, tokens.size, policy=policy)

@@ -15,6 +15,7 @@ from kvlab.retention.budgets import clip
 
 Shares = tuple[tuple[int, ...], ...]  # [layer][group], in units of 1 / `_WHOLE` of the mean
 _WHOLE = 1 << 10  # integers, so that the host and the device round alike
+_INT32_MAX = 2**31 - 1
 KEPT = 1 / 8  # of the tokens, over all heads, when shares are measured
 _EVEN = 0.2  # of the budget is divided evenly, as in Ada-KV (Feng et al., arXiv 2407.11550)
 
@@ -61,4 +62,7 @@ def head_budgets(policy: Policy, shares: Shares | None, prompt_length: Any, own:
     # With room for one interval in every head, all heads can evict at the same steps.
     interval = policy.at_once or clip((budget - policy.protects_prompt * length) // 8, 1, 128)
     spare, parts = clip(budget - first - window - interval, 0, None), np.array(shares, np.int32)
-    return budget - spare + spare // _WHOLE * parts + spare % _WHOLE * parts // _WHOLE
+    # A head's budget saturates below the int32 limit, which no sequence reaches.
+    fixed, blocks = budget - spare, spare // _WHOLE
+    blocks = blocks.clip(None, ((_INT32_MAX - fixed) // parts.clip(1) - 1).clip(0))
+    return fixed + blocks * parts + spare % _WHOLE * parts // _WHOLE

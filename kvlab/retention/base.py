@@ -8,14 +8,15 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal, Self, TypeVar, cast, get_args
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from kvlab.attention import SoftmaxAttention
 from kvlab.configs.fields import check_count
 from kvlab.configs.registry import Registry
 from kvlab.errors import KvlabError, unknown
-from kvlab.retention.budgets import is_share, tokens_in
-from kvlab.retention.definition import check_fields, check_needs
+from kvlab.retention.budgets import SHARE_STEPS, is_share, tokens_in
+from kvlab.retention.definition import check_fields, check_needs, check_number, check_switch
 
 Scores = Float[Array, "batch group slot"]
 PerRow = Int[Array, "batch 1 1"]
@@ -59,7 +60,7 @@ class Policy(abc.ABC):
     """The base class of eviction policies, which keep a KV cache within `budget` tokens.
 
     The budget is the most tokens that a decode step attends to, its own token included. A
-    budget below 1 is that share of the prompt, the document or the perplexity window.
+    budget below 1 is that share of the prompt, the document or the scored text.
     """
 
     budget: int | float
@@ -90,21 +91,28 @@ class Policy(abc.ABC):
         )
         return f"{type(self).__qualname__}({', '.join(settings)})"
 
-    def __new__(cls, *_: Any, **settings: Any) -> Self:
-        check_fields(cls, settings)
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        check_fields(cls)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
+        for field in fields(self):  # NumPy's narrow and unsigned integers would wrap around
+            if isinstance(value := getattr(self, field.name), np.integer):
+                object.__setattr__(self, field.name, int(value))
         if not is_share(self.budget):
             check_count("budget", cast(int, self.budget), least=2)
         elif self.beyond_prompt:
             raise KvlabError(
                 "A budget below 1 is a share of the prompt. Leave out --beyond-prompt."
             )
+        else:
+            check_number(
+                "A budget that is a share", self.budget, 1 / SHARE_STEPS, 1 - 1 / SHARE_STEPS
+            )
         check_count("sinks", self.sinks, least=0)
         check_count("window", 0 if self.window is None else self.window, least=0)
-        if self.keep_prompt not in (True, False, None):
-            raise KvlabError(f"keep_prompt must be True, False or None, not {self.keep_prompt!r}.")
+        check_switch("beyond_prompt", self.beyond_prompt)
+        check_switch("keep_prompt", self.protects_prompt)
         if self.allocation not in get_args(Allocation):
             raise KvlabError(unknown("allocation", str(self.allocation), get_args(Allocation)))
         check_needs(self)

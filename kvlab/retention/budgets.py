@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 _Policy = TypeVar("_Policy")
+SHARE_STEPS = 10_000  # the largest denominator of a share, whose square must fit in int32
 
 
 def is_share(budget: Any) -> bool:
@@ -19,7 +20,7 @@ def tokens_in(budget: float, length: Any) -> Any:
     if not is_share(budget):
         return budget
     # In integers, so that the host and the device round alike.
-    above, below = Fraction(float(budget)).limit_denominator(10_000).as_integer_ratio()
+    above, below = Fraction(float(budget)).limit_denominator(SHARE_STEPS).as_integer_ratio()
     return clip(length // below * above + length % below * above // below, 2, None)
 
 

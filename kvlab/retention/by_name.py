@@ -99,7 +99,7 @@ def parse_policy(text: str) -> tuple[str, dict[str, Any]]:
                 f"{shown(assignment)}."
             )
         if (key := key.replace("-", "_")) not in _settings_of(name):
-            check_fields(POLICIES[name], [key])
+            check_fields(POLICIES[name])
             raise KvlabError(unknown(f"setting of {name}", key[:80], _settings_of(name)))
         if key in settings:
             raise KvlabError(f"{key} of {name} is set twice. Remove one.")

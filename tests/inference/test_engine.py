@@ -229,6 +229,15 @@ def test_mistakes_in_a_policy_are_named(model):
         def score(self, slots):
             return slots.mass
 
+    class NoNeeds(Policy):
+        keeps_prompt: bool = False
+
+        def score(self, slots):
+            return slots.mass
+
+    class Misspelt(Halving):
+        needs = frozenset({"value"})
+
     class NoQueries(Halving):
         needs = frozenset({"queries"})
 
@@ -238,7 +247,9 @@ def test_mistakes_in_a_policy_are_named(model):
 
     for make, message in [
         (lambda: Undecorated(budget=8, decay=0.9), "Decorate it with @dataclass"),
-        (lambda: Undecorated(budget=8), "lists it in `needs`"),
+        (lambda: Undecorated(budget=8), "Decorate it with @dataclass"),
+        (lambda: Misspelt(budget=8), "Did you mean 'values'"),
+        (lambda: NoNeeds(budget=8), "lists it in `needs`"),
         (lambda: NoQueries(budget=8), "queries_kept"),
         (lambda: NotANumber(budget=8), "NotANumber.score gave NaN"),
         (lambda: kvlab.H2O(budget=1.5), "whole number"),

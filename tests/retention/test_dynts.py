@@ -1,16 +1,17 @@
 """DynTS without a protected prompt, and its training on a file's own solutions."""
 
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from flax import nnx
 from safetensors.numpy import load_file
 
 import kvlab
 from kvlab.data.problems import read_problems
-from kvlab.retention.policies import dynts
-from kvlab.retention.policies.predictor import load_predictor
+from kvlab.retention.policies.predictor import Predictor, load_predictor
 from kvlab.train.tasks.dynts.solutions import marker_in
 from tests.cli.support import run, run_json
 from tests.kernels_pallas.support import assert_close
@@ -19,12 +20,13 @@ from tests.retention.test_pipeline import TRAIN, workplace, write_lines  # noqa:
 from tests.retention.test_policies import BUDGET, MARKER, TOKENS, follow, model_of, predictor_of
 
 
-def test_a_prompt_that_is_not_kept_is_rated_by_the_predictor(caplog):
+def test_a_prompt_that_is_not_kept_is_rated_by_the_predictor():
     model, lengths = model_of("gqa"), [3, 16, 27]
     policy = kvlab.DynTS(budget=BUDGET, predictor=predictor_of(model), keep_prompt=False)
-    dynts._warn_once_of_unseen_prompts.cache_clear()
-    logits, _ = follow(model, policy, lengths)
-    assert caplog.text.count("train-dynts --no-keep-prompt") == 1
+    with pytest.raises(kvlab.KvlabError, match="train-dynts --no-keep-prompt"):
+        model.init_cache(1, 1, policy=policy)
+    predictor = Predictor(40, model.fingerprint(), MARKER, nnx.Rngs(0), rates_prompt=True)
+    logits, _ = follow(model, replace(policy, predictor=predictor), lengths)
 
     def keep(kept, safe, scores):
         answers = sum(scores[t] == np.inf for t in kept if t not in safe)

@@ -1,8 +1,6 @@
 """DynTS, dynamic thinking-token selection (Guo et al., arXiv 2601.18383)."""
 
-import functools
 import hashlib
-import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +12,7 @@ from jax import Array
 
 from kvlab.errors import KvlabError
 from kvlab.retention.base import PerRow, Policy, Scores, Slots, register
+from kvlab.retention.definition import check_number
 from kvlab.retention.policies.marker import automaton
 from kvlab.retention.policies.predictor import Predictor, check_predictor, load_predictor
 
@@ -22,14 +21,6 @@ class _Memory(NamedTuple):
     predictor: Predictor
     automaton: Array
     matched: Array  # per row, how many characters of the answer marker have been matched
-
-
-@functools.cache
-def _warn_once_of_unseen_prompts(model: str) -> None:
-    logging.getLogger("kvlab").warning(
-        "This predictor was not trained on prompts, so it may evict tokens of one that matter. "
-        "Train it with kvlab train-dynts --no-keep-prompt, or protect the first with --sinks."
-    )
 
 
 @register("dynts")
@@ -54,8 +45,9 @@ class DynTS(Policy):
         super().__post_init__()
         if self.predictor is None:
             raise KvlabError("DynTS needs a --predictor. Make one with kvlab train-dynts.")
-        if not 0 <= self.keep_share < 1:
-            raise KvlabError(f"--keep-share must be from 0 to below 1, not {self.keep_share}.")
+        check_number("--keep-share", self.keep_share, 0, 1)
+        if self.keep_share == 1:
+            raise KvlabError("--keep-share must be from 0 to below 1: 1 would evict nothing.")
 
     def _loaded(self) -> Predictor:
         given = self.predictor
@@ -78,7 +70,10 @@ class DynTS(Policy):
                 "for this one with kvlab train-dynts."
             )
         if not (self.protects_prompt or predictor.rates_prompt):
-            _warn_once_of_unseen_prompts(predictor.model)
+            raise KvlabError(
+                "This predictor was not trained on prompts, so it cannot rate their tokens. Leave "
+                "out --no-keep-prompt, or make one with kvlab train-dynts --no-keep-prompt."
+            )
         marker = self.answer_marker or predictor.answer_marker
         table = automaton(marker, model.require_tokenizer(), model.config.vocab_size)
         return jax.device_get(_Memory(predictor, table, jnp.zeros(batch, jnp.int32)))  # type: ignore[arg-type]

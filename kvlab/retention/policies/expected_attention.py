@@ -1,6 +1,5 @@
 """Expected Attention (Devoto et al., arXiv 2510.00636)."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +7,15 @@ import jax
 import jax.numpy as jnp
 
 from kvlab.configs.fields import check_count
-from kvlab.errors import KvlabError
+from kvlab.configs.limits import LIMITS
 from kvlab.kernels_pallas.products import einsum
 from kvlab.retention.base import Scores, Slots, register
+from kvlab.retention.definition import check_number
 from kvlab.retention.layers import evicting_layers
 from kvlab.retention.policies.periodic import PeriodicPolicy
 from kvlab.retention.policies.rotation import QueryRotation
+
+_MAX_EPSILON = 10**6  # attention is at most 1, so in float32 little of it is left beside this
 
 
 @register("expected-attention")
@@ -36,8 +38,8 @@ class ExpectedAttention(PeriodicPolicy):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("horizon", self.horizon)
-        if not 0 <= self.epsilon < math.inf:
-            raise KvlabError(f"epsilon must be finite and at least 0, not {self.epsilon}.")
+        check_number("horizon", self.horizon, 1, LIMITS["context"])
+        check_number("epsilon", self.epsilon, 0, _MAX_EPSILON)
 
     def begin(self, model: Any, batch: int) -> dict[int, QueryRotation]:
         return {index: QueryRotation.of(layer) for index, layer in evicting_layers(model).items()}

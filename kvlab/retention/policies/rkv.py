@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from kvlab.errors import KvlabError
 from kvlab.kernels_pallas.products import einsum
 from kvlab.retention.base import Scores, Slots, register
+from kvlab.retention.definition import check_number
 from kvlab.retention.policies.observing import ObservingPolicy
 
 _SIMILAR = 0.5
@@ -28,10 +28,7 @@ class RKV(ObservingPolicy):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 <= self.importance_weight <= 1:
-            raise KvlabError(
-                f"importance_weight must be from 0 to 1, not {self.importance_weight}."
-            )
+        check_number("importance_weight", self.importance_weight, 0, 1)
 
     def score(self, slots: Slots) -> Scores:
         first, weights = self.observation_window(slots)

@@ -5,6 +5,9 @@ from typing import Any
 
 from kvlab.errors import KvlabError
 from kvlab.retention.base import Policy, Scores, Slots, register
+from kvlab.retention.definition import check_switch
+
+_MAX_MOVED_SINKS = 1 << 12
 
 
 @register("streaming")
@@ -21,6 +24,12 @@ class StreamingLLM(Policy):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_switch("by_slot", self.by_slot)
+        if self.moves_sinks and self.sinks > _MAX_MOVED_SINKS:
+            raise KvlabError(
+                "--by-slot recomputes its sinks at every step, and takes at most "
+                f"{_MAX_MOVED_SINKS:,}. Lower --sinks."
+            )
         if self.by_slot and self.keep_prompt:
             raise KvlabError(
                 "--by-slot moves only the sinks, which would pass through a kept prompt. Leave out "
