@@ -10,7 +10,7 @@ from typer import Option
 import kvlab
 from kvlab.cli import groups, options
 from kvlab.cli.output import byte_counts, print_cache, print_json, print_traffic
-from kvlab.terminal import printable
+from kvlab.cli.replies import write_reply
 
 _CUT_OFF = {
     "length": "; cut off by --max-new-tokens",
@@ -66,7 +66,7 @@ def chat(
         extrapolate=extrapolate,
         repetition_penalty=repetition_penalty,
         prefill_chunk=prefill_chunk,
-        on_text=lambda text: print(printable(text), end="", file=replies, flush=True),
+        on_text=lambda text: write_reply(text, replies),
         on_turn=show_turn,
         **vars(sampling),
         **experts.arguments(),

@@ -8,6 +8,7 @@ from typer import Option
 import kvlab
 from kvlab.cli import groups, options
 from kvlab.cli.output import print_cache, print_json, print_table, print_traffic
+from kvlab.cli.replies import write_reply
 from kvlab.errors import KvlabError
 from kvlab.io.files import local_path
 from kvlab.io.text_files import read_text
@@ -73,7 +74,7 @@ def generate(
         ignore_eos=ignore_eos,
         batch_size=batch_size,
         prefill_chunk=prefill_chunk,
-        on_text=(lambda _, text: print(text, end="", flush=True)) if streams else None,
+        on_text=(lambda _, text: write_reply(text, sys.stdout)) if streams else None,
         progress=not streams,
         **vars(sampling),
         **experts.arguments(),
@@ -82,7 +83,7 @@ def generate(
         print_json(result)
         return
     blocks = (f"--- {n} ---\n{output.text}" for n, output in enumerate(result.outputs, start=1))
-    print("" if streams else "\n".join(blocks), flush=True)
+    write_reply("\n" if streams else "\n".join(blocks) + "\n", sys.stdout)
     if logprobs:
         _print_logprobs(result)
     if cut := sum(output.finish_reason == "context" for output in result.outputs):

@@ -30,6 +30,7 @@ from kvlab.report import display
 from kvlab.report.progress import progress_bar
 from kvlab.retention import Policy
 from kvlab.retention.by_name import describe
+from kvlab.retention.definition import check_number
 
 _SHOWN = 8  # outputs, in a notebook
 
@@ -143,6 +144,9 @@ def generate(
     streams = _for_each(
         "streams", range(len(prompts)) if streams is None else streams, len(prompts)
     )
+    for stream in streams:
+        check_count("Each stream", stream, least=0)
+        check_number("Each stream", stream, 0, 2**32 - 1)
     model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
     stop, stop_tokens = stop_conditions(model, stop, ignore_eos)
     sampler = sampler_for(

@@ -39,6 +39,13 @@ def require_memory_for_weights(
         "offload its experts with --expert-slots",
     )
     require_memory("This model", {"weights": bytes_of(held)}, mesh, remedy)
+    offloaded = sum(x.size for name, x in named_arrays(shapes).items() if name in on_host)
+    stated = device_memory(mesh) if os.environ.get("KVLAB_MEMORY_GB") else 0
+    if (needed := offloaded / 2) > (capacity := max(host_memory(), stated)):  # at 4 bits a weight
+        raise KvlabError(
+            f"This model's experts need at least {_size(needed)} of host memory, which has "
+            f"{_size(capacity)}. Use a larger machine. If it has more, set KVLAB_MEMORY_GB."
+        ) from MemoryError()
 
 
 def device_memory(mesh: Mesh | None) -> float:
@@ -52,6 +59,11 @@ def device_memory(mesh: Mesh | None) -> float:
     device = named if isinstance(named, jax.Device) else jax.local_devices(backend=named)[0]
     if device.platform != "cpu":
         return (device.memory_stats() or {}).get("bytes_limit") or math.inf
+    return host_memory()
+
+
+def host_memory() -> float:
+    """Returns the host's memory in bytes, or its container's limit, or inf if unknown."""
     if not hasattr(os, "sysconf"):
         return math.inf
     container = Path("/sys/fs/cgroup/memory.max")

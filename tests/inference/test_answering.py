@@ -10,11 +10,25 @@ from tests.support import random_model, trainable_config
 
 
 def test_answers_to_other_prompts_are_pointed_out_once(tmp_path, caplog):
-    model, data = random_model(trainable_config()), tmp_path / "a.jsonl"
+    model, data = random_model(trainable_config(max_positions=64)), tmp_path / "a.jsonl"
     for question, warnings in [("1?", 0), ("2?", 1), ("2?", 1)]:
         data.write_text(json.dumps({"question": question, "answer": 1}))
         kvlab.reasoning(model, data, instruction="", max_new_tokens=2, out=tmp_path / "out")
         assert caplog.text.count("answers to other prompts") == warnings
+
+
+def test_a_stored_answer_to_other_tokens_or_past_the_context_is_set_aside(tmp_path):
+    model, data = random_model(trainable_config(max_positions=64)), tmp_path / "a.jsonl"
+    data.write_text(json.dumps({"question": "1?", "answer": 1}))
+    options = {"instruction": "", "max_new_tokens": 2, "out": tmp_path / "out"}
+    kvlab.reasoning(model, data, **options)
+    (path,) = (tmp_path / "out").glob("*/full.jsonl")
+    right = json.loads(path.read_text())
+    for change in ({"prompt_tokens": [1, 2]}, {"tokens": [65] * 70}):
+        path.write_text(json.dumps(right | change) + "\n")
+        kvlab.reasoning(model, data, **options)
+        assert json.loads(path.read_text())["tokens"] == right["tokens"]
+    assert len(path.with_suffix(".outdated").read_text().splitlines()) == 2
 
 
 @pytest.mark.parametrize("limit", ["0x2", "2e0", "02"])

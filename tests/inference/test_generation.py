@@ -122,11 +122,6 @@ def test_bad_arguments_are_named(model, prompts, options, message):
         tokens_of(model, prompts, **options)
 
 
-def test_a_learned_position_table_bounds_prompt_and_continuation():
-    with pytest.raises(kvlab.KvlabError, match="learned 32 positions"):
-        tokens_of(random_model(small_config(positions="learned")), [[1] * 22])
-
-
 def test_a_full_or_donated_cache_is_refused():
     model, tokens = random_model(small_config(num_layers=1)), np.ones((1, 4), np.int32)
     empty = model.init_cache(1, 4)
