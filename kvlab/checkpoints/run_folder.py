@@ -45,7 +45,7 @@ def resumed_record(
     keys = () if accept_new_tokens is None else _DATA_HASHES
     hashes = {key: wanted[key] for key in keys if wanted.get(key) and stored.get(key)}
     changed = {key: stored[key] for key in hashes if stored[key] != hashes[key]}
-    if changed and isinstance(began, int) and began < now:
+    if changed and isinstance(began, int) and began < TOKENIZATION_VERSION:
         check_same_run(folder, stored | hashes, wanted)
         if not accept_new_tokens:
             raise KvlabError(

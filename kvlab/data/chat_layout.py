@@ -10,6 +10,7 @@ import datetime
 import functools
 import itertools
 import json
+import operator
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -62,11 +63,12 @@ def transcripts(
 
 
 def is_special(tokenizer: Tokenizer, token: int) -> bool:
-    # `decode` leaves special tokens out.
+    """Returns whether a token is EOS, or another of those that `decode` leaves out."""
     return token == tokenizer.eos_id or tokenizer.decode([token]) != tokenizer.token_text(token)
 
 
 def _in_form(message: Message, as_json: bool, as_null: bool) -> Message:
+    """Returns a message with its calls' arguments as JSON text, or null for empty content."""
     if not (calls := message.get("tool_calls")):
         return message
     if as_json:
@@ -113,9 +115,9 @@ class _Layout:
                 found.append(Transcript(prompt + written, [(len(prompt), len(prompt + answer))]))
         return [x for x in reversed(found) if x.answers]
 
-    def _render(self, messages: list[Message], opens_turn: bool = False, **changes: Any) -> str:
+    def _render(self, messages: list[Message], opens_turn: bool = False) -> str:
         with chat.dated(_DATE):
-            return chat.render(self.template, messages, {**self.variables, **changes}, opens_turn)
+            return chat.render(self.template, messages, self.variables, opens_turn)
 
     def _prompt(self, history: list[Message]) -> str:
         if not history:  # which templates do not expect
@@ -161,7 +163,10 @@ class _Layout:
         for call in message.get("tool_calls", ()):
             arguments = function_of(call)["arguments"]
             if isinstance(arguments, dict) and arguments and repr(arguments) in answer:
-                raise KvlabError("the chat template cannot write a call's arguments as JSON.")
+                raise KvlabError(
+                    "the chat template cannot write a call's arguments as JSON. Give rows with a "
+                    "prompt and a completion as text."
+                )
         opening, thinking, closing, _ = self._parts(self.messages[turn])
         if turn in self.inserted and closing:
             tags = _PROMPTS_THINKING.search(prompt)
@@ -181,10 +186,7 @@ class _Layout:
             _TAG_OR_CHARACTER.findall(text.rpartition(_MARK)[2])
             for text in (self._prompt(marked), self._render([*marked, message]))
         )
-        shared = next(
-            (n for n, (x, y) in enumerate(zip(prompt, [*whole, ""], strict=False)) if x != y),
-            len(prompt),
-        )
+        shared = sum(itertools.takewhile(bool, map(operator.eq, prompt, whole)))
         return "".join(prompt[shared:]), "".join(whole[shared:])
 
     def _trailer(self) -> str:
@@ -195,7 +197,8 @@ class _Layout:
         if not (closers := [x for x in tokens if is_special(self.tokenizer, x)]):
             return ""
         closer = self.tokenizer.token_text(closers[0])
-        if (eos := self.tokenizer.eos_id) in closers[1:]:  # it ends each turn, or only the chat
+        eos = self.tokenizer.eos_id
+        if eos is not None and eos in closers[1:]:  # it may end each turn, or only the chat
             between = self._render([*probe, _MARKED_ANSWER | {"role": "user"}]).split(_MARK)[1]
             closer = text if (text := self.tokenizer.token_text(eos)) in between else closer
         return ending.partition(closer)[2]

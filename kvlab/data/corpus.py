@@ -279,7 +279,7 @@ def _single_corpus(
             f"fill a row of {context} and hold some out. Add text, or lower `context`."
         )
     remote, version = isinstance(data, str | Path) and is_remote(data), files.tokenization_version
-    return Corpus(name, tokenizer, *rows, files.largest_id, fingerprint, remote, version)
+    return Corpus(name, tokenizer, rows[0], rows[1], files.largest_id, fingerprint, remote, version)
 
 
 def _has_chats_to_skip(name: str, files: TokenFiles, config: Config) -> bool:

@@ -7,6 +7,7 @@ settings, and a hash of the files' bytes. Its `corpus.json` is written last, and
 import contextlib
 import math
 import os
+import re
 import shutil
 import sys
 import weakref
@@ -27,6 +28,8 @@ from kvlab.io.files import cache_folder, digest, read_versioned, write_versioned
 FORMAT_VERSION = 3
 _DESCRIPTION = "corpus.json"
 _IN_USE = "train.tokens"  # readers hold a shared lock on this file
+# The names of this and earlier releases' entries. Nothing else in the folder is ever deleted.
+_ENTRY = re.compile(r"([0-9a-f]{16}-)?[0-9a-f]{24}(-format-1)?")
 _DEFAULT_GIGABYTES = 20
 _PROGRESS_BYTES = 50 << 20  # less text than this is tokenised without a progress bar
 
@@ -44,8 +47,9 @@ def cached_tokens(source: Source, tokenizer: Tokenizer, config: DataConfig) -> T
         cache.mkdir(0o700, parents=True, exist_ok=True)
         if cache.stat().st_mode & 0o077:
             cache.chmod(0o700)
+        was_intact = _is_intact(entry)  # outside the lock, so that hosts check at the same time
         with _lock(entry):
-            if not _is_intact(entry):
+            if not ((was_intact and (entry / _DESCRIPTION).exists()) or _is_intact(entry)):
                 _evict(entry, max_bytes)
                 _tokenise(source, tokenizer, config, entry)
             files = memory_map(entry, _description(entry))
@@ -123,7 +127,8 @@ def _flock(file: BinaryIO, exclusive: bool) -> None:
 
 def _evict(wanted: Path, max_bytes: float) -> None:
     """Deletes the entries that are of no more use, and the least recently used past `max_bytes`."""
-    entries = {path.with_suffix("") for path in wanted.parent.iterdir()} - {wanted}
+    names = {path.name.removesuffix(".lock") for path in wanted.parent.iterdir()} - {wanted.name}
+    entries = map(wanted.with_name, filter(_ENTRY.fullmatch, names))
     total = _usage(wanted)[1]
     for (_, size), entry in sorted(((_usage(x), x) for x in entries), reverse=True):
         if (total + size > max_bytes or _is_obsolete(entry, wanted)) and _delete(entry):

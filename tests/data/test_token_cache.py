@@ -81,7 +81,14 @@ def test_the_least_recently_used_go_first_and_none_that_is_in_use(tmp_path, cach
     assert letters(cache) == "abde"
     del in_use
     (tmp_path / "b.txt").unlink()
-    (cache / "unfinished").mkdir()
+    (cache / ("0" * 24)).mkdir()  # as a killed run leaves it
     monkeypatch.setenv("KVLAB_TOKEN_CACHE_GB", "0.000045")
     opened(tmp_path / "e.txt")
     assert letters(cache) == "de"
+
+
+def test_files_that_are_not_its_own_are_never_deleted(tmp_path, cache, monkeypatch):
+    monkeypatch.setenv("KVLAB_TOKEN_CACHE_GB", "0")
+    (mine := cache / "mine" / "a.txt").parent.mkdir(parents=True)
+    opened(mine, "a" * 100)
+    assert mine.exists()
