@@ -24,7 +24,7 @@ def write_on_every_host() -> None:
     write_as_first = FunctionType(write.__code__, write.__globals__ | {"distributed": first})
 
     def write_in_turn(*arguments: Any, **named: Any) -> None:
-        folder = jax.config.jax_compilation_cache_dir
+        folder = jax.config.values["jax_compilation_cache_dir"]
         if not folder or "://" in str(folder):  # a bucket is shared, and has no locks
             write(*arguments, **named)
             return
@@ -33,4 +33,4 @@ def write_on_every_host() -> None:
         with contextlib.suppress(OSError, NotImplementedError), lock:
             write_as_first(*arguments, **named)
 
-    compiler._cache_write = write_in_turn  # type: ignore[assignment]
+    compiler._cache_write = write_in_turn

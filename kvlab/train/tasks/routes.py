@@ -91,7 +91,7 @@ def train_routes(
         texts = [x.tokens for x in given.sequences]
     else:
         documents = find_source(given, settings.data).documents()
-        context = int(min(context_limit(model), _LONGEST_SEQUENCE))
+        context = int(min(model.config.position_limit, context_limit(model), _LONGEST_SEQUENCE))
         texts = [
             x
             for x in cut_windows(model.require_tokenizer(), documents, context, max_tokens)
