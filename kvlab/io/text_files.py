@@ -53,7 +53,7 @@ def read_text(path: Path, limit: int = LONGEST_TEXT, encoding: str | None = None
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     """Yields the lines with their ends. Only \\n and \\r end a line."""
-    lines = read_pieces(
+    lines = _read_pieces(
         path, lambda file: iter(lambda: file.readline(LONGEST_LINE + 2), ""), encoding
     )
     for number, line in enumerate(lines, start=1):
@@ -64,7 +64,7 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
 
 def read_blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
     """Yields the text in pieces of bounded size. Lines end in \\n."""
-    return read_pieces(path, lambda file: iter(lambda: file.read(_BLOCK_CHARACTERS), ""), encoding)
+    return _read_pieces(path, lambda file: iter(lambda: file.read(_BLOCK_CHARACTERS), ""), encoding)
 
 
 def too_long(path: Path, line: int, remedy: str = "Split it.") -> KvlabError:
@@ -80,8 +80,8 @@ def is_unicode(text: str) -> bool:
     return text.isascii() or not _NOT_UNICODE.search(text)
 
 
-def read_pieces(
-    path: Path, split: Callable[[io.TextIOWrapper], Iterator[str]], encoding: str | None = None
+def _read_pieces(
+    path: Path, split: Callable[[io.TextIOWrapper], Iterator[str]], encoding: str | None
 ) -> Iterator[str]:
     """Opens a text file, gzipped or not, and yields the pieces that `split` reads from it."""
     try:

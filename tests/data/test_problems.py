@@ -17,8 +17,6 @@ from kvlab.data.grading import is_correct
 from kvlab.data.layouts import Layout
 from kvlab.data.problems import Problem, read_problems
 from kvlab.data.sources import find_source
-from kvlab.data.token_files import _cache_key
-from kvlab.data.tokenizers import ByteTokenizer
 from kvlab.eval.reasoning_results import wilson_interval
 from kvlab.io import files
 
@@ -420,4 +418,4 @@ def test_scattered_results_stand_at_the_steps_that_the_question_names():
 
 def test_each_generated_task_has_its_own_cached_tokens():
     sources = (find_source(name, DataConfig()) for name in sums.NAMES)
-    assert len({_cache_key(x, ByteTokenizer(), DataConfig()) for x in sources}) == 2
+    assert len({x.variant for x in sources}) == 2

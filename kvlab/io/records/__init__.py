@@ -27,17 +27,10 @@ def is_delimited(path: Path) -> bool:
     return _kind(path) in _DELIMITERS
 
 
-def read_field(
-    path: Path, field: str, remedy: str, as_format_1: bool = False, encoding: str = "utf-8"
-) -> Iterator[str]:
-    """Yields one text field of every record.
-
-    Args:
-        remedy: Ends the message for a record that lacks the field.
-        as_format_1: Reads a CSV or TSV file as version 1 of the token files did.
-    """
+def read_field(path: Path, field: str, remedy: str, encoding: str = "utf-8") -> Iterator[str]:
+    """Yields one text field of every record. `remedy` ends the message for one that lacks it."""
     name = field_name(field)
-    for place, row in _rows(path, [name], encoding, as_format_1):
+    for place, row in _rows(path, [name], encoding):
         if not (spellings := [key for key in row if field_name(key) == name]):
             raise KvlabError(
                 f"{path}, {place}: no field {field!r} among {list(row)!s:.400}. {remedy}"
@@ -72,9 +65,9 @@ def _kind(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _rows(path: Path, wanted: Collection[str], encoding: str, as_format_1: bool = False) -> Rows:
+def _rows(path: Path, wanted: Collection[str], encoding: str) -> Rows:
     if is_delimited(path):
-        rows = csv_rows(path, wanted, _DELIMITERS[_kind(path)], encoding, as_format_1)
+        rows = csv_rows(path, wanted, _DELIMITERS[_kind(path)], encoding)
     elif _kind(path) == ".parquet":
         rows = _parquet_rows(path)
     else:

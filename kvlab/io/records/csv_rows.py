@@ -16,27 +16,24 @@ _MOST_LINES = 250_000  # in one record
 _LONGEST_HEADER = 1 << 16  # characters of a line in which to look for the header's names
 
 
-def csv_rows(
-    path: Path, wanted: Collection[str], usual: str, encoding: str, as_format_1: bool = False
-) -> Rows:
+def csv_rows(path: Path, wanted: Collection[str], usual: str, encoding: str) -> Rows:
     """Yields each row as a dict by the header's names.
 
     Args:
         wanted: Field names by which to recognise the header.
         usual: The delimiter, unless another splits the header better.
-        as_format_1: Reads as the first token files did: padding stays, and quotes always join.
     """
     lines = read_lines(path, encoding)
     top = list(itertools.islice(lines, _LONGEST_TITLE + 1))
     skipped, delimiter = _find_header(top, wanted, usual)
     header_line = "".join(top[skipped:][:1])
-    unpad = str if as_format_1 else _padding_remover(header_line, delimiter)
+    unpad = _padding_remover(header_line, delimiter)
     records = _records(path, itertools.chain(top[skipped:], lines), delimiter, unpad, skipped)
     _, header, _ = next(records, (0, [], []))
     while header and not header[-1].strip():
         header.pop()
     # Whoever quotes the header's names knows the rules, and leaves no stray quotation mark.
-    trusts_quotes = as_format_1 or header_line.lstrip().startswith('"')
+    trusts_quotes = header_line.lstrip().startswith('"')
     for line, row, row_lines in records:
         if not "".join(row).strip() or row[: len(header)] == header:  # as in concatenated files
             continue
