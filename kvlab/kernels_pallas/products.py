@@ -25,9 +25,14 @@ def default_precision_for(dtype: DTypeLike) -> contextlib.AbstractContextManager
     return jax.default_matmul_precision(precision_for(dtype).name.lower())
 
 
-def _operand(x: Array, dtype: DTypeLike) -> Array:
+def operand_dtype(dtype: DTypeLike) -> DTypeLike:
+    """Returns the type in which numbers of `dtype` enter a product on the target device."""
     # On a CPU, some layouts of a batched bf16 product fail at run time if the sum is float32.
-    return x.astype(dtype).astype(jnp.float32 if target_platform() == "cpu" else dtype)
+    return jnp.float32 if target_platform() == "cpu" else dtype
+
+
+def _operand(x: Array, dtype: DTypeLike) -> Array:
+    return x.astype(dtype).astype(operand_dtype(dtype))
 
 
 def _contract(

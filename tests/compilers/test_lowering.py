@@ -112,7 +112,7 @@ def test_kv_heads_that_are_fewer_than_the_devices_are_still_split():
     assert "tensor<4x4x256x128xbf16>, tensor<4x1x256x128xbf16>" in call
 
 
-def test_a_t4_computes_in_float32_and_decodes_without_loops():
+def test_a_t4_computes_in_float32_and_loops_only_to_recover_from_nan():
     config = kvlab.preset("tiny-moe", attention="gqa", num_layers=1)
 
     def decode(token):
@@ -122,7 +122,7 @@ def test_a_t4_computes_in_float32_and_decodes_without_loops():
 
     lowered = lower_for("T4", decode, jax.ShapeDtypeStruct((ROWS, 1), jnp.int32))
     assert not kernel_names(lowered)
-    assert not re.search(r"stablehlo\.(while|case|if)\b", lowered.as_text())
+    assert re.findall(r"stablehlo\.(while|case|if)\b", lowered.as_text()) == ["while"]
 
 
 def test_a_t4_takes_no_branch_in_a_long_prefill():

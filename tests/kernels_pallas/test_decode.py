@@ -1,8 +1,10 @@
+import contextlib
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kvlab.kernels_pallas import DotScores, Quantized, decode_attention
+from kvlab.kernels_pallas import DotScores, Quantized, cases, decode_attention
 from tests.kernels_pallas.decode_oracle import (
     FORMS,
     as_float64,
@@ -117,3 +119,14 @@ def test_consecutive_heads_share_a_group(implementation):
 def test_groups_must_divide_the_heads():
     with pytest.raises(ValueError, match="dividing the 3 heads"):
         decode_attention(*make_case("gqa", [1], 4, heads=3, groups=2), np.array([1]))
+
+
+@pytest.mark.parametrize("device", [contextlib.nullcontext, as_on_a_t4], ids=["here", "t4"])
+@pytest.mark.parametrize(
+    ("form", "size", "dtype"),
+    [("gqa", 4, "float32"), ("mla", 512, "float32"), ("gqa", 4, "bfloat16")],
+)
+def test_xla_holds_no_copy_of_the_cache(form, size, dtype, device):
+    with device():
+        memory = cases.decode(form, 4, 8192, 8, size, dtype=dtype).compiled("xla").memory_analysis()
+    assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 4  # the values are half

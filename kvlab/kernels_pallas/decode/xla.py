@@ -1,13 +1,14 @@
 """Decode attention in XLA: over the whole KV cache at once, or blockwise with an online softmax.
 
-XLA copies a slice before multiplying it, so blocks cost several times more per slot. A CPU uses
-them only when the cache is mostly empty, when keys must be rebuilt, when an unfilled slot holds NaN
-or infinity, or for a long MLA latent, which a single pass would read from memory twice. On an
-accelerator a data-dependent choice would wait for the host, so dot-product scores take one pass.
+No form holds a second copy of the cache. A single pass multiplies it where it lies, unfilled slots
+included, with weights of 0 for those. Only if one of them held NaN or infinity is the result
+computed again, in blocks that are masked first.
 
-A CPU multiplies an int8 cache whole, in integers. Any other quantised cache goes by blocks, since
-XLA would otherwise convert all of its codes before the product. On a CPU, a block is small enough
-to stay in the processor's cache once converted.
+XLA copies a slice before multiplying it, so blocks cost several times more per slot. They serve a
+cache that must be converted first: quantised, of another dtype than the product's, or with keys to
+rebuild. On a CPU such a block stays in the processor's cache. A CPU also takes blocks when the
+cache is mostly empty, and for a long MLA latent, which a single pass would read from memory twice.
+It multiplies an int8 cache whole, in integers.
 """
 
 import functools
@@ -24,12 +25,13 @@ from kvlab.kernels_pallas.decode.quantized import Cached, Quantized, dequantized
 from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged, value_parts
 from kvlab.kernels_pallas.decode.tile import Running
 from kvlab.kernels_pallas.online_softmax import softmax_block
-from kvlab.kernels_pallas.products import einsum
+from kvlab.kernels_pallas.products import einsum, operand_dtype
 from kvlab.kernels_pallas.target import target_platform
 from kvlab.kernels_pallas.tiles import row_sum
 from kvlab.kernels_pallas.trigonometry import cos_sin
 
 _BLOCK_COST = 4  # cost per slot of the blockwise form, relative to a single pass
+_FEWEST_BLOCKS = 8  # so that a block in float32 is no larger than a whole cache in 4 bits
 
 Carry = tuple[Running, Array | None]
 
@@ -37,7 +39,8 @@ Carry = tuple[Running, Array | None]
 def attend(scores: Scores, values: Values, lengths: Array, keep_logits: bool) -> Carry:
     batch, heads, _ = scores.queries[0].shape
     capacity, parts = scores.keys[0].shape[-1], value_parts(scores, values)
-    block, dtype = min(xla_blocks().decode_slots, capacity), scores.queries[0].dtype
+    table, dtype, cached = xla_blocks(), scores.queries[0].dtype, (*scores.keys, *parts)
+    block = min(capacity, table.decode_slots, max(-(-capacity // _FEWEST_BLOCKS), 256))
 
     def initial() -> Carry:
         logits = jnp.zeros((batch, heads, capacity), jnp.float32) if keep_logits else None
@@ -52,18 +55,18 @@ def attend(scores: Scores, values: Values, lengths: Array, keep_logits: bool) ->
         fold = functools.partial(_fold, scores, parts, lengths, block, clean, 0)
         return lax.fori_loop(0, -(-slots // block), fold, start)
 
-    longest, long_block = lengths.max(), xla_blocks().decode_long_slots
-    if isinstance(scores, DotScores) and all(map(_in_integers, (*scores.keys, *parts))):
-        return whole(clean=True)
-    if any(isinstance(x, Quantized) for x in (*scores.keys, *parts)):
-        if xla_blocks().loops:
+    longest, long_block = lengths.max(), table.decode_long_slots
+    if isinstance(scores, DotScores) and all(map(_in_integers, cached)):
+        return whole(clean=True)  # which masks only the scales
+    if any(isinstance(x, Quantized) or x.dtype != operand_dtype(dtype) for x in cached):
+        if table.loops:
             return _by_rows(scores, parts, lengths, initial())
         return in_blocks(block, True, capacity, initial())
-    if not xla_blocks().loops and (isinstance(scores, DotScores) or block == capacity):
-        return whole(clean=True)
     if not isinstance(scores, DotScores):
-        return in_blocks(block, True, longest if xla_blocks().loops else capacity, initial())
-    if values is None and long_block and capacity >= 8 * long_block:
+        return in_blocks(block, True, longest if table.loops else capacity, initial())
+    if not table.loops:
+        done, (running, logits) = jnp.array(True), whole()
+    elif values is None and long_block and capacity >= 8 * long_block:
         done, (running, logits) = jnp.array(True), in_blocks(long_block, False, longest, initial())
     else:  # even for a small cache: outside a conditional, XLA copies it to fuse its update
         done = _BLOCK_COST * jnp.maximum(longest, block) >= capacity
@@ -115,15 +118,22 @@ def _fold(
 
     def read(x: Any) -> Any:
         corner = (first_row, 0, 0, start)
-        return jax.tree.map(
-            lambda y: lax.dynamic_slice(y, corner, (len(lengths), *y.shape[1:3], block)), x
-        )
+        return jax.tree.map(lambda y: _slice(y, corner, (len(lengths), *y.shape[1:3], block)), x)
 
     logits = _logits(scores.map(unchanged, read, unchanged))
     if all_logits is not None:
         all_logits = lax.dynamic_update_slice_in_dim(all_logits, logits, start, axis=2)
     tiles = _cleaned(read(parts), filled) if clean else read(parts)
     return _update(running, logits, filled, tiles, scores.queries[0].dtype), all_logits
+
+
+def _slice(x: Array, corner: tuple, shape: tuple[int, ...]) -> Array:
+    if x.dtype != jnp.bfloat16 or target_platform() != "cpu":
+        return lax.dynamic_slice(x, corner, shape)
+    # To slice bf16, a CPU would convert the whole array to float32. The barrier keeps the
+    # reinterpretation inside the loop, where it is fused with the slice.
+    x, corner = lax.optimization_barrier((x, corner))
+    return lax.dynamic_slice(x.view(jnp.uint16), corner, shape).view(x.dtype)
 
 
 def _cleaned(parts: Sequence[Cached], filled: Array) -> Sequence[Cached]:
