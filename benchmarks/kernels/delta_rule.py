@@ -20,6 +20,7 @@ from benchmarks.common.results import Results
 from benchmarks.common.timing import require_agreement, time_interleaved
 from benchmarks.kernels.peers import installed
 from kvlab.kernels_pallas import cases, gated_delta_rule
+from kvlab.kernels_pallas.checks import with_gradients
 
 HEADS, BOUND = 4, -5.0
 
@@ -47,7 +48,7 @@ def work(function: Any, time: int, backward: bool) -> Any:
     q, k, v, g, beta, _ = jax.jit(cases.delta_rule(1, time, HEADS, dtype="float32").inputs)()
     inputs = [q, k, v, jax.scipy.special.logit(g / BOUND), beta]
     inputs = [jnp.moveaxis(x, 2, 0) for x in inputs] if function is tokamax_kda else inputs
-    run = functools.partial(cases.with_gradients, function) if backward else function
+    run = functools.partial(with_gradients, function) if backward else function
     return functools.partial(jax.jit(run), *inputs)
 
 

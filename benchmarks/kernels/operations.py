@@ -9,8 +9,8 @@ from benchmarks.common.jobs import Job, Measure
 from benchmarks.common.timing import device_profile, time_interleaved
 from benchmarks.kernels import peers
 from kvlab.kernels_pallas.backend import preferring
-from kvlab.kernels_pallas.cases import Case, causal, decode, delta_rule, grouped
-from kvlab.kernels_pallas.checks import TOLERANCES, prepare_check, relative_error
+from kvlab.kernels_pallas.cases import Case, causal, decode, delta_rule, grouped, prepare_check
+from kvlab.kernels_pallas.checks import TOLERANCES, relative_error
 
 REHEARSAL = 512  # the `shrink` from which every case is small enough for the interpreter
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kvlab.kernels_pallas.cases import with_gradients
+from kvlab.kernels_pallas.checks import with_gradients
 
 
 def installed(module: str) -> bool:

@@ -37,9 +37,12 @@ class Command(TyperCommand):
         try:
             return super().invoke(ctx)
         except RuntimeError as error:
-            if not any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")):
+            from kvlab.kernels_pallas.vmem import on_chip_advice
+
+            on_chip, signs = on_chip_advice(error), ("RESOURCE_EXHAUSTED", "Out of memory")
+            if not (on_chip or any(sign in str(error) for sign in signs)):
                 raise
-            remedy = advice(
+            remedy = on_chip or advice(
                 "lower --batch-size",
                 "use shorter sequences",
                 "use --dtype bfloat16",

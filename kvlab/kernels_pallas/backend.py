@@ -1,7 +1,7 @@
 """Chooses the back end that runs a call of an operation.
 
 Each operation lists its back ends, best first. A call takes the first one that supports the
-device, the installed JAX and the call's own shapes.
+device, the installed JAX and the call's own shapes, and that passes its check at first use.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import importlib
 import importlib.util
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, Literal, get_args
@@ -19,6 +19,9 @@ import jax
 
 from kvlab.errors import KvlabError
 from kvlab.kernels_pallas.blocks import gpu_blocks
+from kvlab.kernels_pallas.first_use import failure_of, is_checking
+from kvlab.kernels_pallas.mode import current_mode, in_mode
+from kvlab.kernels_pallas.probe import Probe
 from kvlab.kernels_pallas.target import is_ampere_or_newer, target_kind, target_platform
 
 Implementation = Literal["reference", "xla", "tpu", "gpu"]
@@ -26,10 +29,7 @@ Implementation = Literal["reference", "xla", "tpu", "gpu"]
 FORCE_VARIABLE = "KVLAB_KERNELS"
 _ACCELERATORS = ("tpu", "gpu")
 _NO_TRITON = "this JAX has no Triton back end (install 'jax<0.12.2' to have it)"
-
-# A JAX context, unlike a global, is part of jit's cache key.
-_interpreted = jax.make_user_context(None)
-_preferred = jax.make_user_context(None)
+_reported: set[tuple[str, str]] = set()  # the operations and back ends whose failure was logged
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,14 @@ class Operation:
     name: str
     backends: tuple[Backend, ...]  # best first
 
-    def choose(self, implementation: Implementation | None, *call: Any) -> Choice:
-        """Returns the first back end that supports the call.
+    def choose(
+        self,
+        implementation: Implementation | None,
+        *call: Any,
+        probe: Probe | None = None,
+        gradient: bool = False,
+    ) -> Choice:
+        """Returns the first back end that supports the call, and that passes on its `probe`.
 
         A named implementation that cannot run raises. With None, a fallback from an accelerator's
         kernels to XLA is logged once for each reason.
@@ -99,31 +105,67 @@ class Operation:
                 f"Unknown implementation {implementation!r}: "
                 f"choose one of {get_args(Implementation)}, or None."
             )
-        if implementation is None and _preference() == "xla":
+        mode = current_mode()
+        if mode.probed == "xla":
+            return self._xla("a kernel is being compared with it")
+        if implementation is None and not mode.probed and _preference() == "xla":
             return self._xla(f"{FORCE_VARIABLE}=xla is set")
-        wanted = implementation or _interpreted.value or target_platform()
-        reasons: dict[str, str] = {}
+        wanted = implementation or mode.interpreted or target_platform()
         backends = [x for x in self.backends if x.implementation == wanted]
+        if mode.probed:
+            return Choice(next(x for x in backends if x.name == mode.probed), "", is_interpreting())
+        if not backends:
+            return self._xla(f"a {wanted.upper()} has no kernels of its own")
         if wanted == "gpu" and self._prefers_mosaic():
             backends.sort(key=lambda x: x.name != "mosaic")
+        reasons: dict[str, str] = {}
+        failures: dict[str, str] = {}
         for backend in backends:
-            if (reason := backend.unsupported(*call)) is None:
+            reason = backend.unsupported(*call)
+            if reason is None and (failure := self._failure(backend, probe, gradient)):
+                reason = failures[backend.name] = failure
+            if reason is None:
+                self._report(failures, backend.name)
                 passed_over = "".join(f"; not {x}, since {why}" for x, why in reasons.items())
                 reason = f"{backend.name} supports this call on this device{passed_over}"
-                return Choice(backend, reason, _interpreted.value == wanted)
+                return Choice(backend, reason, mode.interpreted == wanted)
             reasons[backend.name] = reason
-        if not reasons:
-            return self._xla(f"a {wanted.upper()} has no kernels of its own")
         reason = ", and ".join(dict.fromkeys(reasons.values()))
         if implementation is not None:
-            elsewhere = target_platform() != wanted and _interpreted.value is None
+            elsewhere = target_platform() != wanted and not is_interpreting()
             interpreter = f", or interpret it under kvlab.kernels_pallas.interpret({wanted!r})"
             raise KvlabError(
                 f"The {wanted!r} implementation of {self.name} cannot run: {reason}. "
                 f"Use 'xla'{interpreter if elsewhere else ''}."
             )
-        _warn_of_fallback(self.name, reason)
+        if failures:
+            self._report(failures, "XLA")
+        else:
+            _warn_of_fallback(self.name, reason)
         return self._xla(reason)
+
+    def _failure(self, backend: Backend, probe: Probe | None, gradient: bool) -> str | None:
+        """Returns how the back end failed its check, or raises if the user asked for it by name."""
+        if probe is None or backend.implementation not in _ACCELERATORS or not is_checking():
+            return None
+        if not (cause := failure_of(probe, backend.name, backend.implementation, gradient)):
+            return None
+        failure = f"its {backend.name} kernel failed a check against XLA: {cause}"
+        if backend.name == _preference():
+            raise KvlabError(
+                f"{self.name} cannot run, since {failure}. Unset {FORCE_VARIABLE}, so that another "
+                "back end may serve."
+            )
+        return failure
+
+    def _report(self, failures: Mapping[str, str], serving: str) -> None:
+        if new := [why for name, why in failures.items() if (self.name, name) not in _reported]:
+            _reported.update((self.name, name) for name in failures)
+            logging.getLogger("kvlab").warning(
+                "%s falls back to %s, since %s. Results stay right, but may come more slowly. "
+                "`kvlab devices --check` tries again; please report its output.",
+                *(self.name, serving, ", and ".join(new)),
+            )
 
     def _prefers_mosaic(self) -> bool:
         stated = _preference()
@@ -133,26 +175,52 @@ class Operation:
         return Choice(next(x for x in self.backends if x.implementation == "xla"), reason)
 
 
+def run_differentiable(
+    choose: Callable[..., tuple[Choice, ...]], run: Callable[..., Any], *inputs: Any
+) -> Any:
+    """Returns run(*choose(False, *inputs), *inputs), and chooses with True under a gradient.
+
+    So a backward kernel is checked only if it is used, and its failure costs inference nothing.
+    """
+    choices, mode = choose(False, *inputs), current_mode()
+    if not (any(x.implementation in _ACCELERATORS for x in choices) and is_checking()):
+        return run(*choices, *inputs)
+
+    @jax.custom_vjp
+    def call(*inputs: Any) -> Any:
+        return run(*choices, *inputs)
+
+    def forward(*inputs: Any) -> tuple[Any, Any]:
+        with in_mode(mode):  # JAX may call this after the caller's context has ended
+            return jax.vjp(functools.partial(run, *choose(True, *inputs)), *inputs)
+
+    call.defvjp(forward, lambda pull_back, cotangents: pull_back(cotangents))
+    return call(*inputs)
+
+
 @contextlib.contextmanager
-def interpret(accelerator: Literal["tpu", "gpu"]) -> Iterator[None]:
-    """Runs an accelerator's kernels in the Pallas interpreter: slowly, but on any machine."""
+def interpret(accelerator: Literal["tpu", "gpu"], check: bool = False) -> Iterator[None]:
+    """Runs an accelerator's kernels in the Pallas interpreter: slowly, but on any machine.
+
+    With `check`, each is first compared with XLA on a small call, as it is on a real device.
+    """
     if accelerator not in _ACCELERATORS:
         raise KvlabError(f"Cannot interpret {accelerator!r}: choose 'tpu' or 'gpu'.")
     if accelerator == "gpu" and not (has_triton() or has_mosaic()):
         raise KvlabError(f"Cannot interpret the GPU kernels: {_NO_TRITON}.")
-    with _interpreted(accelerator):
+    with in_mode(interpreted=accelerator, checked=check):
         yield
 
 
 @contextlib.contextmanager
 def preferring(kernels: str) -> Iterator[None]:
     """Does within a context what KVLAB_KERNELS does for a process."""
-    with _preferred(kernels):
+    with in_mode(preferred=kernels):
         yield
 
 
 def is_interpreting() -> bool:
-    return _interpreted.value is not None
+    return current_mode().interpreted is not None
 
 
 def has_triton() -> bool:
@@ -180,7 +248,7 @@ def for_installed_libtpu() -> Iterator[None]:
 
 
 def _preference() -> str:
-    value = _preferred.value or os.environ.get(FORCE_VARIABLE) or "auto"
+    value = current_mode().preferred or os.environ.get(FORCE_VARIABLE) or "auto"
     if value.lower() not in ("auto", "xla", "triton", "mosaic"):
         raise KvlabError(f"{FORCE_VARIABLE} must be auto, xla, triton or mosaic, not {value!r}.")
     return value.lower()
@@ -188,7 +256,7 @@ def _preference() -> str:
 
 def _wrong_device(accelerator: str) -> str | None:
     if is_interpreting():
-        on = _interpreted.value
+        on = current_mode().interpreted
         return None if on == accelerator else f"the {on} interpreter is on"
     if target_platform() != accelerator:
         return f"the device is a {target_platform()}"

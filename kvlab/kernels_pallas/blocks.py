@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 
 from kvlab.errors import KvlabError, check_version
+from kvlab.kernels_pallas.mode import current_mode, in_mode
 from kvlab.kernels_pallas.target import compute_capability, target_kind, target_platform
 
 MEASURED_VARIABLE = "KVLAB_BLOCKS"
@@ -59,15 +60,15 @@ class XlaBlocks:
 
 @dataclass(frozen=True)
 class TpuBlocks:
-    """Block sizes for the TPU kernels."""
+    """The largest blocks of the TPU kernels. Each kernel takes smaller ones if VMEM requires."""
 
     delta_chunk: int = 64
     delta_chunks: int = 8  # in a grid step
     delta_step_heads: int = 8  # in a grid step, for a single token
     decode_slots: int = 1024
-    decode_bytes: int = 2 << 20  # double buffered, this leaves most of a v5e's 16 MiB of VMEM
+    decode_bytes: int = 2 << 20  # of KV cache in a block
     causal_tokens: int = 512
-    causal_long_row: int = 32768  # tokens, from which blocks are twice as large
+    causal_long_row: int = 32768  # tokens, from which blocks are twice as large, if they fit
     causal_table: int = 1 << 15  # the most blocks in a call, at 3 bytes of scalar memory each
     grouped: int = 512  # along each side of a tile, which is about where a v5e's matrix unit fills
 
@@ -146,14 +147,13 @@ B200 = replace(
 # By compute capability, so that an H200 gets the H100's. Any other card gets the smallest blocks.
 GPUS = {(8, 0): A100, (9, 0): H100, (10, 0): B200, (10, 3): B200}
 
-_tried = jax.make_user_context(None)
 Blocks = TypeVar("Blocks", GpuBlocks, TpuBlocks)
 
 
 @contextlib.contextmanager
 def trying(blocks: GpuBlocks | TpuBlocks) -> Iterator[None]:
     """Overrides the block sizes within a context, for tuning."""
-    with _tried(blocks):
+    with in_mode(blocks=blocks):
         yield
 
 
@@ -172,8 +172,8 @@ def changed(blocks: Blocks, changes: Mapping[str, Any]) -> Blocks:
 
 
 def _in_force(built_in: Blocks) -> Blocks:
-    if isinstance(_tried.value, type(built_in)):
-        return _tried.value
+    if isinstance(tried := current_mode().blocks, type(built_in)):
+        return tried
     path = os.environ.get(MEASURED_VARIABLE)
     return _measured(built_in, path, target_kind()) if path else built_in
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from kvlab import kernels_pallas as kernels
+from kvlab.kernels_pallas.checks import relative_error, widened, with_gradients
 from kvlab.kernels_pallas.decode.scores import Mask
 
 
@@ -45,10 +46,15 @@ class Case:
         return replace(self, run=run, flops=3 * self.flops)
 
 
-def with_gradients(function: Callable[..., Any], *inputs: Array) -> Any:
-    """Returns a function's outputs, and the gradients of half their sum of squares."""
-    outputs, pull_back = jax.vjp(function, *inputs)
-    return outputs, [x for x in pull_back(outputs) if x.dtype != jax.dtypes.float0]
+def prepare_check(case: Case, implementation: str | None) -> Callable[[], float]:
+    """Traces a check under this thread's JAX contexts, and returns a function that runs it.
+
+    Any thread may call that function, which compiles both sides and returns the relative error.
+    """
+    wide = widened(inputs := jax.jit(case.inputs)())
+    tested = jax.jit(functools.partial(case.run, implementation)).lower(*inputs)
+    reference = jax.jit(functools.partial(case.run, "reference")).lower(*wide)
+    return lambda: relative_error(tested.compile()(*inputs), reference.compile()(*wide))
 
 
 def _normal(seed: int, shape: tuple[int, ...], dtype: Any, scale: float = 1.0) -> Array:

@@ -1,43 +1,40 @@
-"""Compares an implementation with its reference, on the device at hand."""
+"""Measures how far a kernel's outputs and gradients are from another implementation's."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-
-from kvlab.kernels_pallas.backend import Implementation
-from kvlab.kernels_pallas.cases import Case
+from jax import Array
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.02}  # of `relative_error`
 
 
-def error_against_reference(case: Case, implementation: Implementation | None) -> float:
-    """Runs the case, and the reference on the same inputs in float32."""
-    return prepare_check(case, implementation)()
+def with_gradients(function: Callable[..., Any], *inputs: Array) -> Any:
+    """Returns a function's outputs, and the gradients of half their sum of squares."""
+    outputs, pull_back = jax.vjp(function, *inputs)
+    return outputs, [x for x in pull_back(outputs) if x.dtype != jax.dtypes.float0]
 
 
-def prepare_check(case: Case, implementation: Implementation | None) -> Callable[[], float]:
-    """Traces a check under this thread's JAX contexts, and returns a function that runs it.
-
-    Any thread may call that function, which compiles both sides and returns the relative error.
-    """
-    inputs = jax.jit(case.inputs)()
-    wide = jax.tree.map(lambda x: x.astype("float32") if x.dtype == jnp.bfloat16 else x, inputs)
-    tested = jax.jit(functools.partial(case.run, implementation)).lower(*inputs)
-    reference = jax.jit(functools.partial(case.run, "reference")).lower(*wide)
-    return lambda: relative_error(tested.compile()(*inputs), reference.compile()(*wide))
+def widened(arrays: Any) -> Any:
+    """Returns a tree of arrays with its 16-bit floats as float32."""
+    narrow = (jnp.bfloat16, jnp.float16)
+    return jax.tree.map(lambda x: x.astype("float32") if x.dtype in narrow else x, arrays)
 
 
 def relative_error(found: Any, expected: Any) -> float:
     """Returns the largest relative RMS error over two trees of arrays, or NaN if either has one."""
-    errors = jax.tree.map(_relative_rms, jax.tree.leaves(found), jax.tree.leaves(expected))
-    return float(np.max(errors))
+    errors = _relative_rms(jax.tree.leaves(found), jax.tree.leaves(expected))
+    return float(jax.device_get(errors).max())
 
 
 @jax.jit
-def _relative_rms(found: jax.Array, expected: jax.Array) -> jax.Array:
-    found, expected = found.astype(jnp.float32).ravel(), expected.astype(jnp.float32).ravel()
-    return jnp.linalg.norm(found - expected) / jnp.linalg.norm(expected)
+def _relative_rms(found: list[Array], expected: list[Array]) -> Array:
+    def error(x: Array, y: Array) -> Array:
+        x, y = x.astype(jnp.float32).ravel(), y.astype(jnp.float32).ravel()
+        agrees = jnp.isinf(y) & (x == y)  # such as an empty row's log-sum-exp
+        x, y = jnp.where(agrees, 0, x), jnp.where(agrees, 0, y)
+        difference = jnp.linalg.norm(x - y)
+        return jnp.where(difference == 0, 0, difference / jnp.linalg.norm(y))
+
+    return jnp.stack(jax.tree.map(error, found, expected))

@@ -29,6 +29,14 @@ def target_kind() -> str:
     return getattr(_named_device(), "device_kind", None) or jax.local_devices()[0].device_kind
 
 
+def target_device() -> Any:
+    """Returns a device of this process that is like the target, or None if it has none."""
+    if isinstance(named := _named_device(), jax.Device) and named in jax.local_devices():
+        return named
+    target = target_platform(), target_kind()
+    return next((x for x in jax.local_devices() if (x.platform, x.device_kind) == target), None)
+
+
 def compute_capability() -> tuple[int, int] | None:
     """Returns an NVIDIA card's (major, minor), and None for any other device."""
     if target_platform() != "gpu":

@@ -197,5 +197,15 @@ def test_running_out_of_memory_advises_the_commands_own_flags(capsys, monkeypatc
     assert message.endswith("9 GB. Use shorter sequences, or use --dtype bfloat16.\n")
 
 
+def test_running_out_of_vmem_advises_about_kernels(capsys, monkeypatch):
+    def exhaust(*_, **__):
+        raise RuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem.")
+
+    monkeypatch.setattr(kvlab, "devices", exhaust)
+    message = run(capsys, "devices", status=2).err
+    assert "KVLAB_KERNELS=xla" in message
+    assert "shorter sequences" not in message
+
+
 def test_a_python_caller_gets_all_advice():
     assert advice("use a --mesh", "wait") == "Use a --mesh, or wait."

@@ -1,11 +1,15 @@
 import functools
 
+import jax
 import pytest
 
 import kvlab
 from kvlab.eval import devices
+from kvlab.kernels_pallas import interpret
+from kvlab.kernels_pallas.grouped import api as grouped
 from tests.cli.support import run, run_json
 from tests.compilers.targets import tracing_for
+from tests.kernels_pallas import faults
 
 
 @pytest.mark.parametrize(
@@ -44,3 +48,20 @@ def test_the_check_reports_a_wrong_a_non_finite_and_a_crashing_kernel(monkeypatc
     assert all(x in output for x in ("passed", "error is over", "not finite", "Mosaic failed"))
     assert "decode_attention, gated_delta_rule, grouped_matmul failed" in errors
     assert "KVLAB_KERNELS=xla" in errors
+    assert all(x in output for x in ("int4 slots", "budgets by head", "Gated DeltaNet"))
+
+
+def test_it_shows_a_stored_verdict_and_the_check_renews_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("KVLAB_CACHE", str(tmp_path))
+    monkeypatch.setattr(devices, "prepare_check", lambda *_: float)
+    monkeypatch.setattr(jax, "clear_caches", grouped._run.clear_cache)  # other tests share the rest
+    faults.install("wrong", patch=monkeypatch.setattr)
+    with interpret("tpu", check=True):
+        faults.product()
+        status = kvlab.devices(check=True).operations["grouped_matmul"]
+    assert (status.backend, status.passed) == ("xla", False)
+    assert "megablox, interpreted: FAILED its check, as its result" in run(capsys, "devices")[0]
+    faults.install(patch=monkeypatch.setattr)
+    (verdict,) = run_json(capsys, "devices", "--check")["verdicts"]
+    assert (verdict["operation"], verdict["failure"]) == ("grouped_matmul", None)
+    grouped._run.clear_cache()

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kvlab.kernels_pallas.backend import Backend, Choice, Implementation, Operation
+from kvlab.kernels_pallas.backend import (
+    Backend,
+    Choice,
+    Implementation,
+    Operation,
+    run_differentiable,
+)
 from kvlab.kernels_pallas.causal import cudnn
 from kvlab.kernels_pallas.causal.context import attend_across_shards
+from kvlab.kernels_pallas.causal.probe import CausalProbe
 from kvlab.kernels_pallas.segments import renumber
 from kvlab.parallel.sharding import on_shards, time_shards
 
@@ -76,13 +83,20 @@ def causal_attention(
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
     ids = jnp.ones(k.shape[:2], jnp.int32) if segment_ids is None else segment_ids
     is_cut = q.shape[1] == k.shape[1] and time_shards(q.shape[1]) > 1
+    may_be_packed, has_sinks = segment_ids is not None or is_cut, sink_logits is not None
+
+    def choose(gradient: bool, q: Array, k: Array, v: Array, *_: Any) -> tuple[Choice, Choice]:
+        probe = CausalProbe.like(q, k, v, window, has_sinks)
+        pick = functools.partial(OPERATION.choose, implementation, probe=probe, gradient=gradient)
+        # Only the values of the ids show whether rows are packed, so both cases get a back end.
+        plain = packed = pick(q, k, v, False, has_sinks)
+        if plain.backend.name == "cudnn" and may_be_packed:
+            packed = pick(q, k, v, True)
+        return plain, packed
 
     def run(q: Array, k: Array, v: Array, ids: Array, sinks: Array | None = None) -> Array:
-        # Only the values of the ids show whether rows are packed, so both cases get a back end.
-        plain = packed = OPERATION.choose(implementation, q, k, v, False, sinks is not None)
-        if plain.backend.name == "cudnn" and (segment_ids is not None or is_cut):
-            packed = OPERATION.choose(implementation, q, k, v, True)
-        return _run(q, k, v, ids, sinks, scale, window, plain, packed)
+        attend = functools.partial(_run, scale, window)
+        return run_differentiable(choose, attend, q, k, v, ids, sinks)
 
     heads = "batch time heads" if is_cut else "batch . heads"
     inputs, axes = [q, k, v, ids], [heads, heads, heads, "batch"]
@@ -95,15 +109,15 @@ def causal_attention(
 
 @functools.partial(jax.jit, static_argnames=("scale", "window", "plain", "packed"))
 def _run(
+    scale: float,
+    window: int | None,
+    plain: Choice,
+    packed: Choice,
     q: Array,
     k: Array,
     v: Array,
     segment_ids: Array,
     sinks: Array | None,
-    scale: float,
-    window: int | None,
-    plain: Choice,
-    packed: Choice,
 ) -> Array:
     ids = renumber(segment_ids)
     dtype = jnp.result_type(q, k, v, float)

@@ -13,6 +13,30 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from kvlab.kernels_pallas.blocks import tpu_blocks
 from kvlab.kernels_pallas.padding import pad_to, power_of_two, round_up
 from kvlab.kernels_pallas.products import default_precision_for
+from kvlab.kernels_pallas.vmem import LANES, TOO_WIDE, first_fitting, halvings, tiled_bytes
+
+
+def unsupported(q: Array, k: Array, v: Array, *_: bool) -> str | None:
+    return None if _block_sizes(q, k, v) else TOO_WIDE
+
+
+def _block_sizes(q: Array, k: Array, v: Array) -> tuple[int, int] | None:
+    """Returns the tokens in a block, and the keys in each of its products, or None if none fit."""
+    time, table, itemsize = q.shape[1], tpu_blocks(), jnp.result_type(q, k, v, float).itemsize
+    inner = min(table.causal_tokens, power_of_two(time, at_least=LANES))
+    sizes = [(2 * inner, inner)] * (time >= table.causal_long_row)
+    sizes += [(size, size) for size in halvings(inner)]
+    return first_fitting(sizes, lambda x: _vmem_bytes(*x, q.shape[3], v.shape[3], itemsize))
+
+
+def _vmem_bytes(block: int, inner: int, key: int, value: int, itemsize: int) -> int:
+    """Bounds splash's three kernels. The largest finds the keys' and values' gradients."""
+    keys_and_values = tiled_bytes(block, key) + tiled_bytes(block, value)  # in float32
+    # q and d_out, k and v, and their gradients; two float32 sums; ids and statistics in 128 lanes.
+    buffers = 3 * keys_and_values * itemsize // 4 + keys_and_values + 4 * tiled_bytes(block, LANES)
+    # Logits, weights, their gradients and masks; and the operands and results of a product.
+    live = 6 * tiled_bytes(block, inner) + 2 * keys_and_values
+    return 2 * buffers + live  # the pipeline holds two of each buffer
 
 
 def attend(
@@ -63,11 +87,9 @@ def _splash(
     window: int | None,
     interpret: bool,
 ) -> Array:
-    (_, time, heads, width), table = q.shape, tpu_blocks()
-    past = k.shape[1] - time
-    block = inner = min(table.causal_tokens, power_of_two(time, at_least=128))
-    if time >= table.causal_long_row and width * q.itemsize <= 256:  # wider ones would fill VMEM
-        block *= 2
+    (_, time, heads, _), table, sizes = q.shape, tpu_blocks(), _block_sizes(q, k, v)
+    assert sizes is not None
+    (block, inner), past = sizes, k.shape[1] - time
     queries = round_up(time, block)
     keys = round_up(past + queries, block)
 

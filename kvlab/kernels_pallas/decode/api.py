@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kvlab.kernels_pallas.backend import Backend, Choice, Implementation, Operation
+from kvlab.kernels_pallas.decode.probe import DecodeProbe
 from kvlab.kernels_pallas.decode.quantized import Cached, Quantized
 from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged
 from kvlab.parallel.sharding import on_shards
@@ -66,7 +67,8 @@ def decode_attention(
     scores = _in_one_dtype(scores)
 
     def run(scores: Scores, values: Values, lengths: Array) -> Attended:
-        choice = OPERATION.choose(implementation, scores, values)
+        probe = DecodeProbe.like(scores, values, return_mass)
+        choice = OPERATION.choose(implementation, scores, values, probe=probe)
         return _run(scores, values, lengths, return_mass, choice)
 
     def by_head(x: Any) -> Any:

@@ -14,8 +14,11 @@ from kvlab.kernels_pallas.decode import tile
 from kvlab.kernels_pallas.decode.quantized import Quantized
 from kvlab.kernels_pallas.decode.scores import Scores, Values, unchanged, value_parts
 from kvlab.kernels_pallas.tiles import iota
+from kvlab.kernels_pallas.vmem import LANES, TOO_WIDE, first_fitting, tiled_bytes
 
-_LANES = 128
+
+def unsupported(scores: Scores, values: Values) -> str | None:
+    return None if _block_size(scores, values) else TOO_WIDE
 
 
 def attend(
@@ -24,9 +27,8 @@ def attend(
     batch, heads, _ = scores.queries[0].shape
     capacity = scores.keys[0].shape[-1]
     widths = [part.shape[2] for part in value_parts(scores, values)]
-    slot_bytes = sum(map(_slot_bytes, (*scores.keys, *(values or ()))))
-    fitting = max(tpu_blocks().decode_bytes // slot_bytes // _LANES, 1) * _LANES
-    block = min(capacity, tpu_blocks().decode_slots, fitting)
+    block = _block_size(scores, values)
+    assert block is not None
 
     def kernel(lengths: Any, scores: Any, values: Any, running: Any, logits: Any) -> None:
         length, start = lengths[pl.program_id(0)], pl.program_id(1) * block
@@ -107,8 +109,34 @@ def attend(
     )(lengths, scores, values)
 
 
+def _block_size(scores: Scores, values: Values) -> int | None:
+    """Returns the slots in a block, or None if not even 128 fit."""
+    slot_bytes = sum(map(_slot_bytes, (*scores.keys, *(values or ()))))
+    most = max(min(tpu_blocks().decode_slots, tpu_blocks().decode_bytes // slot_bytes), LANES)
+    sizes = (min(scores.keys[0].shape[-1], x * LANES) for x in range(most // LANES, 0, -1))
+    return first_fitting(sizes, functools.partial(_vmem_bytes, scores, values))
+
+
+def _vmem_bytes(scores: Scores, values: Values, block: int) -> int:
+    queries: list[Array] = []
+    cached: list[Any] = list(values or ())
+    weights: list[Array] = []
+    scores.map(queries.append, cached.append, weights.append)
+    shapes = [(x.shape[1:], x.dtype) for x in queries] + [(x.shape, x.dtype) for x in weights]
+    shapes += [((*x.shape[1:3], block), x.dtype) for x in jax.tree.leaves(cached)]
+    inputs = sum(tiled_bytes(*shape, itemsize=dtype.itemsize) for shape, dtype in shapes)
+    heads, parts = queries[0].shape[1], value_parts(scores, values)
+    sums = sum(tiled_bytes(heads, width) for width in (1, 1, *(x.shape[2] for x in parts)))
+    logits = tiled_bytes(heads, block)
+    # One group of each part at a time is unpacked and masked in float32. Rebuilding keys also
+    # holds their angles, cosines and sines.
+    groups = [tiled_bytes(x.shape[2], block) for x in cached]
+    live = 6 * logits + 3 * sums + sum(groups) + (9 if weights else 3) * max(groups)
+    return 2 * (inputs + sums + logits) + live  # the pipeline holds two of each block
+
+
 def _slot_bytes(x: Any) -> int:
-    """Returns the VMEM that a slot of this array takes. Codes are held as bf16 once unpacked."""
+    """Returns the bytes of a slot of this array, with codes as the bf16 that they become."""
     return x.shape[1] * x.shape[2] * (2 if isinstance(x, Quantized) else x.dtype.itemsize)
 
 

@@ -9,8 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kvlab.kernels_pallas.backend import Backend, Choice, Implementation, Operation
+from kvlab.kernels_pallas.backend import (
+    Backend,
+    Choice,
+    Implementation,
+    Operation,
+    run_differentiable,
+)
 from kvlab.kernels_pallas.delta_rule.context import run_across_shards
+from kvlab.kernels_pallas.delta_rule.probe import DeltaRuleProbe
 from kvlab.kernels_pallas.segments import document_index
 from kvlab.parallel.sharding import on_shards, time_shards
 
@@ -59,9 +66,11 @@ def gated_delta_rule(
     _check_shapes(q, k, v, g, beta, initial_state, segment_ids)
     scale = k.shape[-1] ** -0.5 if scale is None else float(scale)
 
-    def run(*inputs: Any) -> tuple[Array, Array]:
-        return _run(*inputs, scale, OPERATION.choose(implementation, *inputs[:3]))
+    def choose(gradient: bool, q: Array, k: Array, v: Array, g: Array, *_: Any) -> tuple[Choice]:
+        probe = DeltaRuleProbe.like(q, k, v, g)
+        return (OPERATION.choose(implementation, q, k, v, probe=probe, gradient=gradient),)
 
+    run = functools.partial(run_differentiable, choose, functools.partial(_run, scale))
     token, state = "batch time heads", "batch heads"
     optional = (None if initial_state is None else state, None if segment_ids is None else "batch")
     inputs = (q, k, v, g, beta, initial_state, segment_ids)
@@ -71,6 +80,8 @@ def gated_delta_rule(
 
 @functools.partial(jax.jit, static_argnames=("scale", "choice"))
 def _run(
+    scale: float,
+    choice: Choice,
     q: Array,
     k: Array,
     v: Array,
@@ -78,8 +89,6 @@ def _run(
     beta: Array,
     state: Array | None,
     segment_ids: Array | None,
-    scale: float,
-    choice: Choice,
 ) -> tuple[Array, Array]:
     batch, time, heads, key = k.shape
     dtype = jnp.result_type(q, k, v, float)

@@ -20,8 +20,8 @@ from jax.experimental.pallas import tpu as pltpu
 from kvlab.kernels_pallas.blocks import tpu_blocks
 from kvlab.kernels_pallas.delta_rule import gradients, reference, tile
 from kvlab.kernels_pallas.padding import pad_to, power_of_two, round_up
+from kvlab.kernels_pallas.vmem import LANES, TOO_WIDE, first_fitting, halvings, tiled_bytes
 
-_LANES = 128
 Tiles = Any  # a pytree of arrays by token, and by chunk: [batch, head, chunk, rows, columns]
 
 
@@ -31,6 +31,31 @@ class Plan(NamedTuple):
     heads: int  # in a grid step
     scale: float
     interpret: bool
+
+
+def unsupported(q: Array, k: Array, v: Array) -> str | None:
+    return None if _step_sizes(k, v) else TOO_WIDE
+
+
+def _step_sizes(k: Array, v: Array) -> tuple[int, int, int] | None:
+    """Returns a chunk's tokens, and a grid step's most chunks and heads, or None if none fit."""
+    (_, time, heads, key), table = k.shape, tpu_blocks()
+    if time == 1:
+        sizes = [(1, 1, n) for n in range(table.delta_step_heads, 0, -1) if heads % n == 0]
+    else:
+        chunks = halvings(min(table.delta_chunk, power_of_two(time)), 16)
+        sizes = [(size, n, 1) for size in chunks for n in halvings(table.delta_chunks, 1)]
+    return first_fitting(sizes, lambda x: _vmem_bytes(*x, key, v.shape[3]))
+
+
+def _vmem_bytes(size: int, chunks: int, heads: int, key: int, value: int) -> int:
+    """Bounds the backward kernel, which is the larger, with every array in float32."""
+    keys, values = tiled_bytes(size, key), tiled_bytes(size, value)
+    state, row = tiled_bytes(round_up(key, LANES), value), tiled_bytes(1, size)
+    # q, k, g and their gradients; v, d_out and dv; and the state that entered the chunk.
+    chunk = 6 * keys + 3 * values + 3 * row + (state if size > 1 else 0)
+    live = 5 * state + 40 * max(keys, values) + 30 * tiled_bytes(size, size)  # of one chunk
+    return 2 * heads * (chunks * chunk + 2 * state) + live  # the pipeline holds two of each block
 
 
 def run(
@@ -45,11 +70,12 @@ def run(
     interpret: bool,
 ) -> tuple[Array, Array]:
     """Takes the arguments of `reference.run`."""
-    (batch, time, heads, key), value, table = k.shape, v.shape[3], tpu_blocks()
+    (batch, time, heads, key), value, sizes = k.shape, v.shape[3], _step_sizes(k, v)
+    assert sizes is not None
+    size, most_chunks, together = sizes
     if time == 1:
-        return _step(scale, interpret, q, k, v, g, beta, state, document)
-    size = min(table.delta_chunk, power_of_two(time))
-    steps = pl.cdiv(pl.cdiv(time, size), table.delta_chunks)
+        return _step(Plan(1, 1, together, scale, interpret), q, k, v, g, beta, state, document)
+    steps = pl.cdiv(pl.cdiv(time, size), most_chunks)
     plan = Plan(size, pl.cdiv(time, size * steps), 1, scale, interpret)
     length = steps * plan.chunks * size
 
@@ -69,11 +95,11 @@ def run(
 
 
 def _side_by_side(x: Array) -> Array:
-    return pad_to(x, 3, round_up(x.shape[3], _LANES)).reshape(*x.shape[:2], -1)
+    return pad_to(x, 3, round_up(x.shape[3], LANES)).reshape(*x.shape[:2], -1)
 
 
 def _in_whole_lanes(state: Array) -> Array:
-    key, value = (round_up(size, _LANES) for size in state.shape[2:])
+    key, value = (round_up(size, LANES) for size in state.shape[2:])
     return pad_to(pad_to(state, 2, key), 3, value)
 
 
@@ -122,24 +148,24 @@ def _backward(plan: Plan, saved: Tiles, cotangents: tuple[Array, Array]) -> Tile
 _chunks.defvjp(_forward, _backward)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _step(scale: float, interpret: bool, *inputs: Array) -> tuple[Array, Array]:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _step(plan: Plan, *inputs: Array) -> tuple[Array, Array]:
     q, k, v, g, beta, state, _ = inputs
     (batch, _, heads, key), value = k.shape, v.shape[3]
-    together = max(n for n in range(1, tpu_blocks().delta_step_heads + 1) if heads % n == 0)
-    token = jnp.broadcast_arrays(scale * q.astype(g.dtype), k.astype(g.dtype), g, beta[..., None])
+    q, k = plan.scale * q.astype(g.dtype), k.astype(g.dtype)
+    token = jnp.broadcast_arrays(q, k, g, beta[..., None])
     *token, values = map(_side_by_side, (*token, v.astype(g.dtype)))
-    plan, state = Plan(1, 1, together, scale, interpret), _in_whole_lanes(state)
+    state = _in_whole_lanes(state)
     state, out = _scan(plan, "delta_rule_step", tile.step, state, (tuple(token), values), values)
     return out.reshape(batch, 1, heads, -1)[..., :value].astype(v.dtype), state[..., :key, :value]
 
 
-def _step_backward(scale: float, _: bool, inputs: Tiles, cotangents: tuple[Array, Array]) -> Tiles:
-    step = functools.partial(reference.run, document=inputs[-1], scale=scale)
+def _step_backward(plan: Plan, inputs: Tiles, cotangents: tuple[Array, Array]) -> Tiles:
+    step = functools.partial(reference.run, document=inputs[-1], scale=plan.scale)
     return *jax.vjp(step, *inputs[:-1])[1](cotangents), None
 
 
-_step.defvjp(lambda *arguments: (_step(*arguments), arguments[2:]), _step_backward)
+_step.defvjp(lambda *arguments: (_step(*arguments), arguments[1:]), _step_backward)
 
 
 def _scan(

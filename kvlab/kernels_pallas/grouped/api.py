@@ -9,7 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kvlab.kernels_pallas.backend import Backend, Choice, Implementation, Operation
+from kvlab.kernels_pallas.backend import (
+    Backend,
+    Choice,
+    Implementation,
+    Operation,
+    run_differentiable,
+)
+from kvlab.kernels_pallas.grouped.probe import GroupedProbe
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
@@ -44,11 +51,16 @@ def grouped_matmul(
             "Expected x [rows, inputs], weights [groups, inputs, outputs] and sizes [groups]; "
             f"got {x.shape}, {weights.shape} and {sizes.shape}."
         )
-    return _run(x, weights, sizes.astype(jnp.int32), OPERATION.choose(implementation))
+
+    def choose(gradient: bool, x: Array, weights: Array, _: Array) -> tuple[Choice]:
+        probe = GroupedProbe.like(x, weights)
+        return (OPERATION.choose(implementation, probe=probe, gradient=gradient),)
+
+    return run_differentiable(choose, _run, x, weights, sizes.astype(jnp.int32))
 
 
 @functools.partial(jax.jit, static_argnames="choice")
-def _run(x: Array, weights: Array, sizes: Array, choice: Choice) -> Array:
+def _run(choice: Choice, x: Array, weights: Array, sizes: Array) -> Array:
     # A back end may leave anything in the rows that it skips, and in their gradients.
     used = jnp.arange(len(x))[:, None] < sizes.sum()
     x = jnp.where(used, x, 0)

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from kvlab.kernels_pallas.blocks import tpu_blocks
 from kvlab.kernels_pallas.padding import pad_to, power_of_two, round_up
 from kvlab.kernels_pallas.products import default_precision_for
+from kvlab.kernels_pallas.vmem import LANES, first_fitting, halvings, tiled_bytes
 
 
 def multiply(x: Array, weights: Array, sizes: Array, transposed: bool, interpret: bool) -> Array:
@@ -38,8 +39,12 @@ def outer_sums(x: Array, y: Array, sizes: Array, dtype: DTypeLike, interpret: bo
 
 
 def _tile(x: Array, outputs: int, groups: int) -> tuple[int, int, int]:
-    rows = power_of_two(len(x) // groups, at_least=128)
-    side = tpu_blocks().grouped
+    def vmem_bytes(side: int) -> int:
+        # Two operands and the result, twice for the pipeline; the sums, and masked float32 copies.
+        return 6 * tiled_bytes(side, side, itemsize=x.itemsize) + 7 * tiled_bytes(side, side)
+
+    rows = power_of_two(len(x) // groups, at_least=LANES)
+    side = first_fitting(halvings(tpu_blocks().grouped), vmem_bytes) or LANES
     return min(rows, side), min(x.shape[1], side), min(outputs, side)
 
 
