@@ -16,6 +16,7 @@ from kvlab.configs.config import Config
 from kvlab.data.corpus import Batch
 from kvlab.errors import KvlabError, require_extra
 from kvlab.kernels_pallas.backend import for_installed_libtpu
+from kvlab.kernels_pallas.vmem import on_chip_advice
 from kvlab.model.building import abstract_model
 from kvlab.model.mesh import check_batch, mesh_for
 from kvlab.model.size import model_size, training_flops
@@ -146,6 +147,8 @@ def _memory(lowered: Any) -> tuple[bool, int]:
     try:
         memory = lowered.compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:
+        if remedy := on_chip_advice(error):
+            raise KvlabError(f"{str(error).splitlines()[0]} {remedy}") from error
         stated = re.search(r"(Used |temporaries \()([\d.]+)([KMGT])", str(error))
         if not (stated and "hbm" in str(error).lower()):
             raise
