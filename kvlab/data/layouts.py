@@ -156,8 +156,8 @@ def _question_in_context(fields: Mapping[str, Any]) -> tuple[str, list[str]]:
 
 
 def _solution_fields(fields: Mapping[str, Any]) -> list[str]:
-    """Returns the fields in which SVAMP and ASDiv solve the word problem in `body`."""
-    return ["equation", "formula"] if "body" in fields else []
+    """Returns the fields in which SVAMP, ASDiv and MedMCQA keep a solution, by their layouts."""
+    return ["equation", "formula"] if "body" in fields else ["exp"] if "cop" in fields else []
 
 
 def _lettered(fields: Mapping[str, Any], names: list[str], shown: list[str]) -> dict[str, str]:

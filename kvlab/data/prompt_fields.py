@@ -22,16 +22,16 @@ _ANNOTATIONS = re.compile(
     r"(.*[_/.])?(solution|rationale|explanation|reasoning|response|generation|prediction|id|uid|uuid"
     r"|idx|url|link|split|subset|subject|topic|category|domain|tag|type|level|difficulty)s?"
     r"||no\.?|nr|qid|index|ind|row|unnamed:_\d+|(problem|question|row)_(number|num|no|index)"
-    r"|src|sourcename|dataset|exam|contest|competition|year|date|author|license|version|status"
+    r"|sourcename|dataset|exam|contest|competition|year|date|author|license|version|status"
     r"|(subject|topic|task|dataset|file|source)_name|(data|problem|question)_source|lang|language"
-    r"|grade|points|skills?|categories|subdomain|subfield|discipline|meta(data|_info)?|exp|cot"
+    r"|grade|skills?|categories|subdomain|subfield|discipline|meta(data|_info)?|cot"
     r"|cot_content|(created|updated)(_at)?|timestamp|activity_label|all_classes|max_new_tokens"
     r"|length_w_model_temp|token_position_answer"
     r"|(pre_revision|extra_revised|canary|self_reported|revision)_.*"  # the rest are GPQA's
     r"|.*(validator|expert|writer).*|.*_n?ev_\d"
 )
 # These annotate a problem with a word or two, and may be part of it if they hold a sentence.
-_LABELS = re.compile(r"source|task|title|part|(note|comment|remark)s?")
+_LABELS = re.compile(r"source|src|task|title|part|(note|comment|remark)s?")
 
 
 def template_fields(template: str) -> list[str]:

@@ -251,6 +251,7 @@ def test_a_title_is_no_header(tmp_path, title):
     ("question", "field", "text"),
     [
         ("How many?", {"grid": [[1, 2], [3, 4]]}, "[[1, 2], [3, 4]]"),
+        ("How far apart?", {"points": [[0, 3], [4, 0]]}, "[[0, 3], [4, 0]]"),
         ("Spell it backwards.", {"Word": "wren"}, "wren"),
         ("Add 12 to it.", {"x": 1}, "1"),
         ("Where is it?", {"note": "梯子在东边的棚子里。"}, "梯子在东边的棚子里。"),
