@@ -2,10 +2,15 @@
 
 import difflib
 import importlib.util
+import logging
 import re
 from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
+
+from kvlab.terminal import escape_record, printable
+
+logging.getLogger("kvlab").addFilter(escape_record)  # warnings name users' files too
 
 # The flags of the running command. In a call from Python there is none.
 command_flags: ContextVar[frozenset[str] | None] = ContextVar("command_flags", default=None)
@@ -13,6 +18,9 @@ command_flags: ContextVar[frozenset[str] | None] = ContextVar("command_flags", d
 
 class KvlabError(ValueError):
     """An error in the user's input. Its message names the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:

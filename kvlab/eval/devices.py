@@ -115,18 +115,18 @@ def _choices(dtype: str, failed: list[Verdict]) -> dict[str, Choice]:
 def _samples(dtype: str) -> dict[str, dict[str, cases.Case]]:
     """Returns, by operation, a case of each kind of call that models make."""
 
-    def attention(*sizes: int, **features: Any) -> cases.Case:
-        return cases.causal(1, *sizes, **{"dtype": dtype, **features}).with_backward()
+    def attention(time: int, documents: int, **features: Any) -> cases.Case:
+        return cases.causal(1, time, 2, documents, **{"dtype": dtype, **features}).with_backward()
 
     def step(form: str, size: int, **features: Any) -> cases.Case:
         return cases.decode(form, 3, 1100, 6, size, True, dtype, ragged=True, **features)
 
     samples = {
         "causal_attention": {
-            "one document": attention(256, 2, 1),
-            "a sliding window": attention(256, 2, 1, window=100),
-            "packed, after a past, with sinks": attention(600, 2, 3, ragged=True, has_sinks=True),
-            "MLA's wider keys": attention(256, 2, 2, key=192),
+            "one document": attention(256, 1),
+            "a sliding window": attention(256, 1, window=100),
+            "packed, after a past, with sinks": attention(600, 3, ragged=True, has_sinks=True),
+            "MLA's wider keys": attention(256, 2, key=192),
         },
         "decode_attention": {
             "GQA": step("gqa", 3),
@@ -147,7 +147,7 @@ def _samples(dtype: str) -> dict[str, dict[str, cases.Case]]:
         "grouped_matmul": {"experts": cases.grouped(300, 5, 200, 300, dtype).with_backward()},
     }
     if target_platform() == "tpu":  # which rounds float32 to bf16 unless a kernel asks it not to
-        samples[_FLOAT32_ATTENTION] = {"one document": attention(256, 2, 1, dtype="float32")}
+        samples[_FLOAT32_ATTENTION] = {"one document": attention(256, 1, dtype="float32")}
     return samples
 
 
@@ -168,7 +168,7 @@ def _errors(dtype: str) -> dict[str, dict[str, float | Exception]]:
     flat, structure = jax.tree.flatten(checks)
     # Compiling takes most of the time, so the cases compile side by side.
     with ThreadPoolExecutor(1 if is_interpreting() else None) as pool:
-        return structure.unflatten(pool.map(measure, flat))
+        return jax.tree.unflatten(structure, pool.map(measure, flat))
 
 
 def _judged(

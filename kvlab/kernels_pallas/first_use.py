@@ -63,7 +63,7 @@ def renewing() -> Iterator[None]:
         probes = {x.operation: x for x in Probe.__subclasses__()}
         for old in outdated:
             with in_mode(interpreted=old.implementation if old.interpreted else None):
-                probe = probes[old.operation](**old.call)  # type: ignore[abstract]
+                probe = probes[old.operation](**old.call)
                 _run(_check(probe, old.backend, old.implementation, old.gradient), probe)
         yield
     finally:

@@ -78,4 +78,5 @@ def ragged_length(length: int, smallest_block: int, largest_block: int) -> int:
 def packed_ids(batch: int, length: int) -> np.ndarray:
     """Returns segment ids with two documents and then padding, at other places in each row."""
     borders = (length * np.array([0.37, 0.9])).astype(int) - np.arange(batch)[:, None]
-    return (1 + np.sum(np.arange(length)[:, None] > borders[:, None], axis=2, dtype=np.int32)) % 3
+    passed = np.arange(length)[:, None] > borders[:, None]
+    return np.array([1, 2, 0], np.int32)[passed.sum(axis=2)]
