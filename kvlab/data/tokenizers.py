@@ -73,7 +73,9 @@ class ByteTokenizer:
             "decoder": {"type": "ByteFallback"},
         }
         roles = (("eos_token", end),)
-        return HuggingFaceTokenizer(json.dumps(definition), self.eos_id, None, roles).hub_files()
+        files = HuggingFaceTokenizer(json.dumps(definition), self.eos_id, None, roles).hub_files()
+        files["tokenizer_config.json"]["split_special_tokens"] = True  # its name is only bytes
+        return files
 
 
 @dataclass(frozen=True)

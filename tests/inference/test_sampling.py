@@ -35,6 +35,15 @@ def test_frequencies(settings, weights):
     assert not found[expected == 0].any()
 
 
+def test_a_token_is_suppressed_for_as_long_as_its_setting_says():
+    config = SamplingConfig(
+        suppress_tokens=(1, 99), begin_suppress_tokens=(0,), stop_tokens=(3,), min_new_tokens=2
+    )
+    keys, logits = jax.random.split(jax.random.key(0), 3), np.tile(np.log(P), (3, 1))
+    tokens = jax.jit(sample)(logits, keys, None, Sampler.of(config), np.arange(3))
+    assert tokens.tolist() == [2, 0, 3]
+
+
 @pytest.mark.parametrize("top_p", [1e-6, 0.5, 0.95])
 def test_the_nucleus_equals_sorting(top_p):
     p = np.random.default_rng(0).dirichlet(np.full(1000, 0.1), size=8).astype(np.float32)

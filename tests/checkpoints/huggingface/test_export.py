@@ -83,6 +83,15 @@ def test_autotokenizer_splits_a_qwen2_models_text_as_kvlab_does(tmp_path, is_qwe
     np.testing.assert_allclose(logits_of(open_in_transformers(out)), recorded, rtol=0, atol=1e-4)
 
 
+@pytest.mark.transformers
+def test_autotokenizer_gives_a_byte_model_nothing_but_bytes(tmp_path):
+    import transformers
+
+    for name, content in load_tokenizer("bytes").hub_files().items():
+        (tmp_path / name).write_text(json.dumps(content))
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path)(TEXT).input_ids == [*TEXT.encode()]
+
+
 def test_a_windowed_qwen2_with_another_tokenizer_is_refused(tmp_path):
     write_word_tokenizer(write(tmp_path / "in", "qwen2/window"), ["<end>"])
     with pytest.raises(kvlab.KvlabError, match="AutoTokenizer would split"):

@@ -10,7 +10,7 @@ from kvlab.inference.sampling import sampler_for
 from tests.checkpoints.huggingface import cases
 from tests.support import write_word_tokenizer
 
-PROMPT = [4, 5, 6]
+PROMPT = [7, 8, 9]
 
 
 def write(folder, settings):
@@ -34,12 +34,12 @@ def test_suppressed_tokens_and_stop_strings_give_transformers_tokens(tmp_path):
     # Each setting bars a token that the ones before it give.
     settings["begin_suppress_tokens"] = continuation()[:1]
     settings["suppress_tokens"] = continuation()[1:2]
-    settings |= {"eos_token_id": continuation()[2], "min_new_tokens": 8}
+    settings |= {"eos_token_id": continuation()[2], "min_new_tokens": 5}
     expected = continuation()
     write_word_tokenizer(tmp_path, [f"<{n}>" for n in range(29)])
-    stop = " ".join(f"<{n}>" for n in expected[5:7])
+    stop = " ".join(f"<{n}>" for n in expected[6:8])
     model = kvlab.load(write(tmp_path, settings | {"stop_strings": stop}))
-    assert kvlab.generate(model, [PROMPT], max_new_tokens=12).outputs[0].tokens == expected[:7]
+    assert kvlab.generate(model, [PROMPT], max_new_tokens=12).outputs[0].tokens == expected[:8]
 
 
 @pytest.mark.parametrize(
