@@ -86,7 +86,9 @@ def test_files_that_disagree_on_bos_are_reported_until_the_user_chooses(
 
 
 def test_an_option_that_can_have_no_effect_is_reported(tmp_path, caplog):
-    plain = write_tokenizer(tmp_path, adds="$", bos_token=None, chat_template=THINKING)
+    plain = write_tokenizer(
+        tmp_path, adds="$", bos_token=None, chat_template="{{ messages[0].content }}"
+    )
     for tokenizer in (plain, ByteTokenizer()):
         caplog.clear()
         changed = tokenizer.with_options(True, {"enable_thinkng": False})
