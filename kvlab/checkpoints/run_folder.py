@@ -103,7 +103,8 @@ class RunFolder:
                         **self._identity,
                     }
                     self.run_id = record["run_id"]
-                    files.write_versioned(self._record, record, FORMAT_VERSION)
+                    if record != stored_identity(self.path):
+                        files.write_versioned(self._record, record, FORMAT_VERSION)
             with hosts.together():
                 if not self._checked_record():
                     raise KvlabError(

@@ -8,14 +8,19 @@ import pytest
 import kvlab
 from kvlab.checkpoints.run_folder import RunFolder, stored_identity
 from kvlab.data.encoding import TOKENIZATION_VERSION
+from kvlab.train.loop import Outcome, Trainer
 from tests.checkpoints.test_stored_formats import FORMAT_1
 from tests.cli.support import run
 from tests.support import files_in
 
-pytestmark = pytest.mark.xdist_group("training")
 
+def test_a_released_run_on_other_tokens_resumes_only_with_the_flag(tmp_path, capsys, monkeypatch):
+    def find_checkpoint(trainer):  # test_stored_formats.py compiles the steps from there
+        resumed.extend(trainer.folder.checkpoints.steps())
+        return Outcome(trainer.task.shapes, 0.0, [])
 
-def test_a_released_run_on_other_tokens_resumes_only_with_the_flag(tmp_path, capsys):
+    resumed = []
+    monkeypatch.setattr(Trainer, "_run", find_checkpoint)
     out = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
     record = json.loads((out / "run.json").read_text())
     (out / "run.json").write_text(json.dumps(record | {"data_hash": "faulty"}))
@@ -25,7 +30,8 @@ def test_a_released_run_on_other_tokens_resumes_only_with_the_flag(tmp_path, cap
     assert "seed is 0" in run(capsys, *train, "--accept-new-tokens", "--seed", 1, status=2).err
     assert files_in(out) == before
     for flags in (["--accept-new-tokens"], []):
-        assert "validation loss 5.65" in run(capsys, *train, *flags).out
+        run(capsys, *train, *flags)
+    assert resumed == [3, 3]
     stored = stored_identity(out)
     assert (stored["run_id"], stored["data_hash"]) == (record["run_id"], record["data_hash"])
     assert stored["earlier_tokens"] == [{"data_hash": "faulty", "tokenization_version": 0}]
