@@ -1,6 +1,7 @@
 """Compares a pretrained model's greedy tokens and perplexity in kvlab and in transformers."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,10 +28,11 @@ def measure(name: str, text: Path, steps: int = STEPS, context: int = CONTEXT) -
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     result = kvlab.generate(model, PROMPT, max_new_tokens=steps, temperature=0, ignore_eos=True)
     pairs = zip(result.outputs[0].tokens, greedy_tokens(peer_model, tokenizer, steps), strict=True)
+    bos = [x for x in tokenizer("a").input_ids[:1] if x == tokenizer.bos_token_id]
     return Agreement(
         sum(a == b for a, b in pairs),
         kvlab.perplexity(model, text, context=context, progress=False).perplexity,
-        perplexity(peer_model, tokenizer(text.read_text("utf-8")).input_ids, context),
+        perplexity(peer_model, tokenizer(text.read_text("utf-8")).input_ids, context, bos),
     )
 
 
@@ -47,9 +49,10 @@ def greedy_tokens(model: Any, tokenizer: Any, steps: int) -> list[int]:
     return model.generate(**inputs, max_new_tokens=steps, do_sample=False)[0, -steps:].tolist()
 
 
-def perplexity(model: Any, tokens: list[int], context: int) -> float:
-    """Returns a transformers model's perplexity over consecutive windows of `context` tokens."""
-    windows = [x[None] for x in torch.tensor(tokens).split(context) if len(x) > 1]
+def perplexity(model: Any, tokens: list[int], context: int, bos: Sequence[int] = ()) -> float:
+    """Returns a transformers model's perplexity over windows that each start with any `bos`."""
+    pieces = torch.tensor(tokens[len(bos) :]).split(context - len(bos))
+    windows = [torch.tensor([[*bos, *x.tolist()]]) for x in pieces if len(bos) + len(x) > 1]
     with torch.inference_mode():
         total = sum(model(x, labels=x).loss.item() * (x.numel() - 1) for x in windows)
     return math.exp(total / sum(x.numel() - 1 for x in windows))

@@ -18,6 +18,14 @@ def perplexity(
         int | None, Option(help="Window length in tokens. Default: up to 1,024.")
     ] = None,
     max_tokens: Annotated[int | None, Option(help="Read only this many tokens.")] = None,
+    only_full_windows: Annotated[
+        bool,
+        Option(
+            "--only-full-windows",
+            help="Join short documents, and drop a long one's short last window.",
+        ),
+    ] = False,
+    extrapolate: options.Extrapolate = False,
     kl: Annotated[
         bool,
         Option(
@@ -29,6 +37,7 @@ def perplexity(
         Option(help="Give the KL divergence from this other model. It must share the tokenizer."),
     ] = None,
     text_field: options.TextField = "text",
+    encoding: options.Encoding = "utf-8",
     split: Annotated[str, Option(help="The split of a TFDS dataset.")] = "test",
     data_dir: options.DataDir = None,
     retention: groups.Retention,
@@ -47,7 +56,7 @@ def perplexity(
     from kvlab.configs import io
     from kvlab.data.sources import find_source
 
-    choices = {"text_field": text_field, "split": split, "tfds_dir": data_dir}
+    choices = {"text_field": text_field, "split": split, "tfds_dir": data_dir, "encoding": encoding}
     source = find_source(data, io.from_dict({"data": choices}).data)
     source.check()
     hosts.join()
@@ -63,6 +72,8 @@ def perplexity(
         reference=original,
         context=context,
         max_tokens=max_tokens,
+        only_full_windows=only_full_windows,
+        extrapolate=extrapolate,
         batch_size=batch_size,
         **experts.arguments(),
     )
@@ -80,6 +91,8 @@ def perplexity(
             origin = reference or "the full KV cache"
             kl_text = _with_error(result.kl, result.kl_standard_error)
             print(f"KL divergence from {origin}: {kl_text}")
+        if result.budget_share:
+            print(f"Each window's budget is {result.budget_share:g} of its length. The longest:")
         print_cache(result)
         print_traffic(result.experts)
 

@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from kvlab.checkpoints.models import load
+from kvlab.checkpoints.models import load, with_plain_sampling
 from kvlab.configs.cache_dtypes import check_cache_dtype
 from kvlab.configs.fields import check_counts
 from kvlab.configs.plugins import import_plugins
-from kvlab.data import chat, hub
+from kvlab.data import chat, hub, thinking
 from kvlab.errors import KvlabError, import_extra, unknown
-from kvlab.eval.windows import warn_past_context
+from kvlab.eval.window_budgets import budgets_by_length
+from kvlab.inference.context import context_limit
 from kvlab.inference.generation import generate
 from kvlab.inference.scoring import score_continuations
-from kvlab.inference.text import Output
 from kvlab.io.files import digest
 from kvlab.io.records import parse_json
 from kvlab.model.decoder import Decoder
@@ -29,8 +29,8 @@ from kvlab.model.policies import check_policy
 from kvlab.offload.expert_cache import with_expert_cache
 from kvlab.parallel.mesh import MeshLike
 from kvlab.report.progress import progress_bar
+from kvlab.report.sharing import shareable
 from kvlab.retention import Policy, make_policy
-from kvlab.retention.budgets import for_length
 from kvlab.retention.by_name import describe
 
 import_extra("lm_eval", "lm-eval")
@@ -53,7 +53,8 @@ class KvlabLM(TemplateLM):
         policy: An eviction policy, or its name. Settings such as `budget` are keywords, or follow
             the name, as in "snapkv:pool=7".
         max_length: Longer inputs are truncated on the left. By default, the model's context.
-        think_end_token: Only what follows this text or token is a generation's answer.
+        think_end_token: A generation's answer follows this text or token. By default it follows
+            any thinking in the usual tags or channels.
         enable_thinking: Short for that entry of `chat_template_args`.
         plugin: A module or .py file to import first, or a list of them, as for --plugin.
         device, max_batch_size, trust_remote_code: Accepted from the harness, and ignored.
@@ -73,6 +74,8 @@ class KvlabLM(TemplateLM):
         plugin: str | Sequence[str] | None = None,
         batch_size: int | str = _AUTOMATIC_BATCH,
         max_length: int | None = None,
+        extrapolate: bool = False,
+        plain_sampling: bool = False,
         think_end_token: str | int | None = None,
         policy: Policy | str | None = None,
         cache_dtype: str | None = None,
@@ -113,6 +116,7 @@ class KvlabLM(TemplateLM):
             )
         elif expert_dtype not in (None, pretrained.expert_dtype):
             raise KvlabError("This model is already loaded. Give expert_dtype to kvlab.load.")
+        pretrained = with_plain_sampling(pretrained) if plain_sampling else pretrained
         self.model, self.experts = with_expert_cache(
             pretrained, mesh, expert_slots, expert_policy, route_predictor
         )
@@ -122,16 +126,12 @@ class KvlabLM(TemplateLM):
         self.max_length = max_length or self.model.config.position_limit
         self._tokenizer = self.model.require_tokenizer().with_options(add_bos_token, arguments)
         self._add_bos, self._think_end = add_bos_token, think_end_token
-        if self._tokenizer.template_variables.get("enable_thinking") and think_end_token is None:
-            logging.getLogger("kvlab").warning(
-                "With enable_thinking and no think_end_token, the thinking is graded as the "
-                "answer. Add think_end_token=</think>."
-            )
         check_counts(
             batch_size=self.batch_size, max_length=self.max_length, prefill_chunk=prefill_chunk
         )
         self._options: dict[str, Any] = {"prefill_chunk": prefill_chunk, "seed": seed}
-        self._options["expert_slots"] = self.experts
+        self._options |= {"expert_slots": self.experts, "extrapolate": extrapolate}
+        self._counts = {"truncated_requests": 0, "truncated_tokens": 0, "unfinished_thinking": 0}
         if cache_dtype:  # refuses a model that it cannot serve, before any task is loaded
             self.model.init_cache(1, 1, policy=self.policy, cache_dtype=cache_dtype)
 
@@ -156,17 +156,19 @@ class KvlabLM(TemplateLM):
         return digest(self._tokenizer.to_dict())
 
     def get_model_info(self) -> dict[str, Any]:
-        """Returns the settings that affect scores, which the harness records under `config`."""
+        """Returns the settings and counts that affect scores, which the harness records."""
         settings = self._tokenizer.to_dict()
         return {
             "model_dtype": self.model.dtype,
             "model_revision": self._revision,
             "model_fingerprint": self.model.fingerprint(),
-            **_described(self.policy),
+            **shareable(_described(self.policy)),
             "cache_dtype": self.cache_dtype,
             "expert_dtype": self.model.expert_dtype,
             "prefill_chunk": self._options["prefill_chunk"],
             "max_length": self.max_length,
+            "extrapolate": self._options["extrapolate"],
+            **self._counts,
             "add_bos_token": bool(self._tokenizer.added_ids[0]),
             "chat_template_args": settings.get("chat_template_args", {}),
         }
@@ -214,8 +216,9 @@ class KvlabLM(TemplateLM):
         def score(batch: list[int]) -> list[tuple[float, bool]]:
             prompts, continuations = zip(*(pairs[index] for index in batch), strict=True)
             chunk = self._options["prefill_chunk"]
+            own = None if budgets is None else budgets[[fed[index] for index in batch]]
             found, _ = score_continuations(
-                self.model, prompts, continuations, empty, self.experts, chunk
+                self.model, prompts, continuations, empty, self.experts, chunk, own
             )
             wanted = (np.s_[-len(requests[index][2]) :] for index in batch)
             return [
@@ -224,12 +227,13 @@ class KvlabLM(TemplateLM):
             ]
 
         pairs = [cut(context, continuation) for _, context, continuation in requests]
-        self._warn_of_lengths((len(x) + len(y) - 1 for _, x, y in requests))
+        self._check_lengths(len(x) + len(y) - 1 for _, x, y in requests)
+        fed = [len(x) + len(y) - 1 for x, y in pairs]
         # A perplexity window has no prompt, so a share is of the window.
-        policy = for_length(self.policy, self.max_length) if decode_all else self.policy
-        check_policy(self.model, policy, (len(x) for x, _ in pairs))
-        empty = self.model.init_cache(1, 1, policy=policy, cache_dtype=self.cache_dtype)
-        lengths = {index: len(x) + len(y) for index, (x, y) in enumerate(pairs)}
+        budgets = budgets_by_length(self.policy, fed) if decode_all and fed else None
+        check_policy(self.model, self.policy, (len(x) for x, _ in pairs if budgets is None))
+        empty = self.model.init_cache(1, 1, policy=self.policy, cache_dtype=self.cache_dtype)
+        lengths = dict(enumerate(fed))
         scores = self._in_batches("Scoring", score, lengths, not disable_tqdm)
         for index, (key, *_) in enumerate(requests):
             if key is not None:
@@ -239,14 +243,16 @@ class KvlabLM(TemplateLM):
     def loglikelihood_rolling(
         self, requests: Sequence[Any], disable_tqdm: bool = False
     ) -> list[float]:
-        owners, windows = [], []
+        owners, windows, bos = [], [], self._tokenizer.added_ids[0][:1]
         for index, request in enumerate(requests):
             tokens = self.tok_encode(request.args[0])
             for window in utils.get_rolling_token_windows(
                 tokens, self.prefix_token_id, self.max_length, 1
             ):
+                context, continuation = utils.make_disjoint_window(window)
                 owners.append(index)
-                windows.append((None, *utils.make_disjoint_window(window)))
+                # The harness gives BOS only to a text's first window. Each must start with it.
+                windows.append((None, bos + context[len(bos) :], continuation))
         found = self._loglikelihood_tokens(windows, disable_tqdm, decode_all=self._decodes)
         scores = [score for score, _ in found]
         return np.bincount(np.array(owners, int), scores, len(requests)).tolist()
@@ -281,48 +287,79 @@ class KvlabLM(TemplateLM):
                 f"max_gen_toks = {new} fills max_length = {self.max_length}. Lower it."
             )
         whole = {index: self.tok_encode(text) for index, text in contexts.items()}
-        self._warn_of_lengths(len(x) + new for x in whole.values())
+        self._check_lengths(len(x) + new for x in whole.values())
         prompts = {index: tokens[new - self.max_length :] for index, tokens in whole.items()}
         # The harness stops at the tokenizer's EOS, whichever the model's configs name.
-        eos = "" if self.eot_token_id is None else self._tokenizer.token_text(self.eot_token_id)
-        # Stop strings may occur inside the thinking, so they then apply only to the answer.
-        early = [x for x in ([eos] if self._think_end else [*stop, eos]) if x]
-        order = sorted(prompts, key=lambda index: -len(prompts[index]))
-        result = generate(
-            self.model,
-            [prompts[index] for index in order],
-            policy=self.policy,
-            cache_dtype=self.cache_dtype,
-            max_new_tokens=new,
-            stop=early,
-            streams=order,
-            batch_size=self.batch_size,
-            progress=show,
-            **self._options | settings,
-        )
-        answers = zip(order, map(self._answer, result.outputs), strict=True)
-        return {i: postprocess_generated_text(x, [*stop, *early], None) for i, x in answers}
+        eos = [] if self.eot_token_id is None else [self._tokenizer.token_text(self.eot_token_id)]
+        ends = {self.eot_token_id, *self.model.stop_tokens}
 
-    def _answer(self, output: Output) -> str:
-        """Decodes the new tokens without their prompt, as the Hugging Face back end does."""
-        stops, end = {self.eot_token_id, *self.model.stop_tokens}, self._think_end
-        tokens = list(itertools.takewhile(lambda token: token not in stops, output.tokens))
-        if isinstance(end, int) and end in tokens:
-            tokens = tokens[len(tokens) - tokens[::-1].index(end) :]
-        text = self._tokenizer.decode(tokens)
-        text = text.rpartition(end)[2] if isinstance(end, str) else text
-        return text if end is None else text.lstrip()
+        def run(indices: Iterable[int], until: list[str]) -> dict[int, list[int]]:
+            order = sorted(indices, key=lambda index: -len(prompts[index]))
+            outputs = generate(
+                self.model,
+                [prompts[index] for index in order],
+                policy=self.policy,
+                cache_dtype=self.cache_dtype,
+                max_new_tokens=new,
+                stop=[x for x in until if x],
+                streams=order,
+                batch_size=self.batch_size,
+                progress=show,
+                **self._options | settings,
+            ).outputs
+            return {index: x.tokens for index, x in zip(order, outputs, strict=True)}
 
-    def _warn_of_lengths(self, needed: Iterable[int]) -> None:
-        """Warns if untruncated request lengths exceed `max_length` or the model's context."""
-        lengths = list(needed)
-        if cut := [length - self.max_length for length in lengths if length > self.max_length]:
+        def answer(index: int) -> tuple[str, bool]:
+            tokens = itertools.takewhile(lambda token: token not in ends, generated[index])
+            return self._answer(prompts[index], list(tokens))
+
+        # Stop strings apply only to the answer, so a row that one may have cut while it thought
+        # is generated again without them.
+        generated = run(prompts, eos if self._think_end else stop + eos)
+        stopped = (i for i, x in generated.items() if len(x) < new and x[-1] not in ends)
+        if not self._think_end and (again := [i for i in stopped if answer(i)[1]]):
+            generated |= run(again, eos)
+        answers = {index: answer(index) for index in generated}
+        if unfinished := sum(thought and not text for text, thought in answers.values()):
+            self._counts["unfinished_thinking"] += unfinished
             logging.getLogger("kvlab").warning(
-                "%d of %d contexts are truncated to fit max_length = %d, and lose up to %d tokens "
-                "from their start. Raise max_length, or use fewer shots or a lower max_gen_toks.",
+                "%d of %d generations gave no answer after thinking, with max_gen_toks = %d.",
+                *(unfinished, len(answers), new),
+            )
+        return {i: postprocess_generated_text(x, stop + eos, None) for i, (x, _) in answers.items()}
+
+    def _answer(self, prompt: list[int], tokens: list[int]) -> tuple[str, bool]:
+        """Returns the text of the new tokens that follows any thinking, and whether there was any.
+
+        Like the Hugging Face back end, it decodes them without their prompt.
+        """
+        end, text = self._think_end, thinking.decode_with_marks(self._tokenizer, tokens)
+        if isinstance(end, int) and end in tokens:
+            after = tokens[len(tokens) - tokens[::-1].index(end) :]
+            return self._tokenizer.decode(after).lstrip(), True
+        if isinstance(end, str) and end in text:
+            return thinking.final_answer(text.rpartition(end)[2]).lstrip(), True
+        answer = thinking.final_answer(text, thinking.opens_thinking(self._tokenizer, prompt))
+        return answer if end is None else answer.lstrip(), answer != text
+
+    def _check_lengths(self, needed: Iterable[int]) -> None:
+        """Counts the requests that `max_length` truncates, and checks the model's own context."""
+        lengths = list(needed)
+        longest, extrapolate = max(lengths, default=0), self._options["extrapolate"]
+        if min(longest, self.max_length) > (limit := context_limit(self.model, extrapolate)):
+            raise KvlabError(
+                f"A request has {longest:,} tokens, and max_length = {self.max_length:,} is past "
+                f"the model's context of {limit:,}. Lower max_length, or for a model with RoPE, "
+                "add extrapolate=True."
+            )
+        if cut := [length - self.max_length for length in lengths if length > self.max_length]:
+            self._counts["truncated_requests"] += len(cut)
+            self._counts["truncated_tokens"] += sum(cut)
+            logging.getLogger("kvlab").warning(
+                "%d of %d contexts are truncated to fit max_length = %d, as the Hugging Face back "
+                "end does, and lose up to %d tokens from their start. The results record this.",
                 *(len(cut), len(lengths), self.max_length, max(cut)),
             )
-        warn_past_context(self.model, min(max(lengths, default=0), self.max_length))
 
     def _in_batches(
         self, label: str, run: Callable[[list[int]], list[Any]], lengths: dict[int, int], show: bool

@@ -16,12 +16,15 @@ from kvlab.configs.cache_dtypes import check_cache_dtype
 from kvlab.configs.fields import check_counts
 from kvlab.configs.training import DataConfig
 from kvlab.data.sources import Source, find_source
-from kvlab.data.windows import cut_windows
+from kvlab.data.windows import cut_windows, full_windows
 from kvlab.errors import KvlabError
+from kvlab.eval.window_budgets import budgets_by_length
 from kvlab.eval.window_scores import WindowScores, mean_per_token, reference_of, score_windows
-from kvlab.eval.windows import default_context, warn_past_context, window_batches
+from kvlab.eval.windows import check_window, default_context, window_batches
+from kvlab.inference.context import attention_span, check_context
 from kvlab.inference.usage import CacheUsage
 from kvlab.io.text_files import is_unicode
+from kvlab.model.cache import sequence_bytes
 from kvlab.model.decoder import Decoder
 from kvlab.model.policies import check_policy
 from kvlab.model.size import model_size
@@ -34,7 +37,7 @@ from kvlab.parallel.sharding import batch_shards
 from kvlab.report import display
 from kvlab.report.progress import progress_bar
 from kvlab.retention import Policy
-from kvlab.retention.budgets import for_length
+from kvlab.retention.budgets import for_length, is_share
 from kvlab.retention.by_name import describe
 
 _DECODED_ROWS = 16
@@ -61,11 +64,12 @@ class Perplexity(display.Shown):
     cache_bytes: int = 0  # that the longest window needed at its peak, without padding
     peak_cache_bytes: int = 0  # allocated for a whole batch
     policy: str = "full"
-    budget: float | None = None
+    budget: float | None = None  # in tokens; under a share, the longest window's
     policy_settings: dict[str, Any] = field(default_factory=dict)
     cache_dtype: str | None = None  # None: the model's own
     loss_standard_error: float | None = None  # over the windows; None with only one
     kl_standard_error: float | None = None
+    budget_share: float | None = None  # of each window's own length
 
 
 def perplexity(
@@ -78,8 +82,11 @@ def perplexity(
     reference: Decoder | str | Path | None = None,
     context: int | None = None,
     max_tokens: int | None = None,
+    only_full_windows: bool = False,
+    extrapolate: bool = False,
     batch_size: int | None = None,
     text_field: str = "text",
+    encoding: str = "utf-8",
     split: str = "test",
     data_dir: str | Path | None = None,
     expert_slots: int | None = None,
@@ -95,14 +102,17 @@ def perplexity(
             A list of strings holds the documents themselves, and a list of `Path`s names several
             locations.
         policy: Scores by decoding, so that each token sees only what the policy kept. A window's
-            first token is its prompt.
+            first token is its prompt. A budget below 1 is that share of each window's own length.
         cache_dtype: Scores by decoding from a KV cache quantised to "int8", "k8v4" or "int4".
         kl: Also gives the KL divergence from the same model with a full, exact cache.
         reference: Gives the KL divergence from this model instead. It must share the tokenizer.
         context: Tokens in a window. By default 1,024, or what the model is made for if less.
         max_tokens: Reads only this many tokens, from the start of the data.
+        only_full_windows: Joins short documents, and drops a long one's short last window.
+        extrapolate: Scores windows that are longer than the context that the model states.
         batch_size: Windows at a time, which changes only memory and speed.
         text_field: Of JSONL and TFDS records.
+        encoding: Of text files without a byte-order mark.
         split, data_dir: Of a TFDS dataset.
         expert_slots, expert_policy, route_predictor: As for `generate`.
         mesh: Such as "fsdp=4". By default, wherever the model is.
@@ -110,14 +120,14 @@ def perplexity(
     check_counts(2, context=context, max_tokens=max_tokens)
     check_counts(batch_size=batch_size)
     check_cache_dtype(cache_dtype)
-    choices = {"text_field": text_field, "split": split, "tfds_dir": data_dir and str(data_dir)}
+    choices = {"text_field": text_field, "split": split, "encoding": encoding}
+    choices |= io.given({"tfds_dir": data_dir and str(data_dir)})
     source = _source_of(data, io.from_dict({"data": choices}).data)
     model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
     context = context or default_context(model)
     model.check_length(context)
     check_policy(model, policy)
-    policy = for_length(policy, context)
-    check_policy(model, policy, [1])
+    check_policy(model, for_length(policy, context), [1])
     original = model if kl else None
     if reference is not None:
         original = _checked_reference(loaded(reference, mesh), model, context)
@@ -127,18 +137,25 @@ def perplexity(
     apart = (
         with_expert_cache(model, None, 1, "lru", None)[1] if experts and original is model else None
     )
-    windows, read = [], 0
+    windows, read, cut = [], 0, full_windows if only_full_windows else cut_windows
     size = sum(path.stat().st_size for path in source.files)
     slow = min(size, max_tokens or size) > _MANY_TOKENS  # a token has at least a byte
     with progress_bar("Tokenising", max_tokens, progress and slow) as show:
-        for x in cut_windows(model.require_tokenizer(), source.documents(), context, max_tokens):
+        for x in cut(model.require_tokenizer(), source.documents(), context, max_tokens):
             windows += [x] if len(x) > 1 else []
             show(read := read + len(x))
     if not windows:
         raise KvlabError(
-            f"No document in {source.name} has two tokens, so none can be scored. Add text."
+            f"{source.name} fills no window of {context:,} tokens. Add text, lower --context or "
+            "raise --max-tokens."
+            if only_full_windows
+            else f"No document in {source.name} has two tokens, so none can be scored. Add text."
         )
-    warn_past_context(model, max(map(len, windows)))
+    budgets = budgets_by_length(policy, [*map(len, windows)])
+    of_longest = for_length(policy, longest := max(map(len, windows)))
+    check_window(model, attention_span(of_longest, longest, 0), extrapolate)
+    if original is not None and (original is not model or decodes):
+        check_context(original, longest, extrapolate, "With a full cache, the reference's window")
     tokens, done = sum(len(window) - 1 for window in windows), 0
     shards = batch_shards(mesh_of(model))
     batches: list[WindowScores] = []
@@ -150,7 +167,9 @@ def perplexity(
             exact = None
             if original is not None and (original is not model or decodes):
                 exact = reference_of(original, rows, lengths, apart)
-            batches.append(score_windows(model, rows, lengths, empty, experts, exact))
+            batches.append(
+                score_windows(model, rows, lengths, empty, experts, exact, budgets=budgets)
+            )
             show(done := done + int(np.maximum(lengths - 1, 0).sum()))
     counts = [n for x in batches for n in x.tokens]
     loss, loss_error = mean_per_token([n for x in batches for n in x.loss], counts)
@@ -160,6 +179,9 @@ def perplexity(
     if not math.isfinite(divergence):
         raise KvlabError("The KL divergence is not finite. Check the reference's weights.")
     usage = CacheUsage.peak(x.usage for x in batches)
+    if budgets is not None:  # the longest window alone would not need the others' policy state
+        alone = model.init_cache(1, 1, policy=of_longest, cache_dtype=cache_dtype)
+        usage = usage._replace(cache_bytes=sequence_bytes(model, alone, usage.tokens, 1))
     return Perplexity(
         math.exp(loss),
         loss,
@@ -170,10 +192,11 @@ def perplexity(
         None if original is None else divergence,
         usage.cache_bytes,
         usage.peak_cache_bytes,
-        **describe(policy),
+        **describe(of_longest),
         cache_dtype=cache_dtype,
         loss_standard_error=loss_error,
         kl_standard_error=None if original is None else kl_error,
+        budget_share=policy.budget if policy and is_share(policy.budget) else None,
     )
 
 

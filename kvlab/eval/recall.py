@@ -13,13 +13,14 @@ from kvlab.configs import io
 from kvlab.configs.cache_dtypes import check_cache_dtype
 from kvlab.configs.fields import check_count, check_counts, check_seed
 from kvlab.configs.limits import check_limit
+from kvlab.configs.training import DataConfig
 from kvlab.data import recall as token_tasks
 from kvlab.data import ruler
 from kvlab.data.haystack import Haystack
 from kvlab.data.sources import find_source
 from kvlab.errors import KvlabError, unknown
 from kvlab.eval.recall_prompts import RecallPrompt, answer_prompts, make_prompt
-from kvlab.eval.windows import warn_past_context
+from kvlab.eval.windows import check_window
 from kvlab.inference.scoring import score_continuations
 from kvlab.inference.usage import CacheUsage
 from kvlab.model.decoder import Decoder
@@ -82,8 +83,10 @@ def recall(
     query_agnostic: bool = False,
     haystack: str | Path | None = None,
     text_field: str = "text",
+    encoding: str = "utf-8",
     samples: int = 64,
     raw: bool = False,
+    extrapolate: bool = False,
     prefill_chunk: int | None = None,
     seed: int = 0,
     batch_size: int = 8,
@@ -104,7 +107,7 @@ def recall(
         query_agnostic: Cuts the context to the policy's budget before the question is read. A
             budget below 1 is then that share of the shortest context at each length.
         haystack: A text or JSONL file, a folder or a glob, whose text replaces the filler.
-        text_field: Of the haystack's records.
+        text_field, encoding: Of the haystack's records and files.
         Others: As for `generate`. Decoding is greedy.
     """
     check_task(task)
@@ -120,10 +123,11 @@ def recall(
             f"{task} has no question apart from its context. Leave out --query-agnostic, or use a "
             "text task such as needle."
         )
-    text = None if haystack is None else _read_haystack(task, haystack, text_field, max(lengths))
+    config = io.from_dict({"data": {"text_field": text_field, "encoding": encoding}}).data
+    text = None if haystack is None else _read_haystack(task, haystack, config, max(lengths))
     model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
     model.check_length(max(lengths))
-    warn_past_context(model, max(lengths))
+    check_window(model, max(lengths), extrapolate)
     size = experts.rows_at_once(batch_size) if experts else batch_size
     is_text = task in ruler.TASKS
     size *= _BATCHES_IN_A_CALL if is_text and not query_agnostic else 1  # `generate` refills rows
@@ -189,13 +193,12 @@ def recall(
     )
 
 
-def _read_haystack(task: str, location: str | Path, text_field: str, length: int) -> Haystack:
+def _read_haystack(task: str, location: str | Path, config: DataConfig, length: int) -> Haystack:
     if task not in ruler.HAYSTACK_TASKS:
         raise KvlabError(
             f"{task} has no filler for a text to replace. Leave out --haystack, or use one of "
             f"{', '.join(ruler.HAYSTACK_TASKS)}."
         )
-    config = io.from_dict({"data": {"text_field": text_field}}).data
     return Haystack.read(find_source(location, config), length)
 
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvlab.data import ruler
+from kvlab.checkpoints.models import with_plain_sampling
+from kvlab.data import ruler, thinking
 from kvlab.data.haystack import Haystack
 from kvlab.data.recall import random_for
 from kvlab.errors import KvlabError
@@ -49,12 +50,18 @@ def make_prompt(
     def of_size(size: int) -> tuple[np.ndarray, int, ruler.Question]:
         question = ruler.TASKS[task](random_for("test", seed, length, index), size, **options)
         in_turns = tokenizer.chat_template and not raw
-        opening = tokenizer.encode(question.opening if in_turns else f"\n{question.opening}", False)
+        prompt, lead_in = tokenize(model, question.prompt, raw), "\n"
+        if in_turns:  # a reasoning model answers at once, and not in its thinking
+            is_thinking = thinking.opens_thinking(tokenizer, prompt.tolist())
+            lead_in = (thinking.end_of_thinking if is_thinking else thinking.answer_opening)(
+                tokenizer
+            )
+        opening = tokenizer.encode(lead_in + question.opening, False)
         limit = max(
             _TOKENS_PER_REFERENCE * len(question.references),
             len(tokenizer.encode(question.references[0], False)) + _SPARE_TOKENS,
         )
-        return np.concatenate([tokenize(model, question.prompt, raw), opening]), limit, question
+        return np.concatenate([prompt, opening]), limit, question
 
     def needed(size: int) -> int:
         tokens, limit, _ = of_size(size)
@@ -87,6 +94,7 @@ def answer_prompts(
     experts: ExpertCache | None = None,
 ) -> Generation:
     """Answers greedily. With `query_agnostic`, all the contexts are first read and cut at once."""
+    model = with_plain_sampling(model)
     cache, unread = None, [x.tokens for x in prompts]
     if query_agnostic:
         contexts = [x.tokens[: x.context_length] for x in prompts]
@@ -105,6 +113,7 @@ def answer_prompts(
         cache_dtype=cache_dtype,
         cache=cache,
         max_new_tokens=[x.max_new_tokens for x in prompts],
+        extrapolate=True,  # the caller has checked the length
         temperature=0,
         repetition_penalty=1,  # a penalty would discourage the copying that the task needs
         batch_size=batch_size,

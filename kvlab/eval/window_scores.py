@@ -46,16 +46,21 @@ def score_windows(
     experts: ExpertCache | None,
     reference: Reference | None,
     decode: bool = False,
+    budgets: np.ndarray | None = None,
 ) -> WindowScores:
-    """Scores all but each row's first token, by decoding if told to or the cache loses anything."""
+    """Scores all but each row's first token, by decoding if told to or the cache loses anything.
+
+    A policy whose budget is a share needs `budgets`, from `budgets_by_length`.
+    """
     if empty.policy is None and empty.dtype is None and not decode:
         real = _real(rows, lengths)
         hidden = (experts or _hidden_states)(model, rows, real).hidden
         losses, kl = _summed(model, hidden, rows, real, reference)
         usage = usage_of_full_cache(model, empty, int(lengths.max()) - 1, *rows.shape)
     else:
+        prompts, own = list(rows[:, :1]), None if budgets is None else budgets[lengths]
         (scores, kl, _), usage = score_by_decoding(
-            model, list(rows[:, :1]), rows[:, 1:], lengths - 1, empty, experts, None, reference
+            model, prompts, rows[:, 1:], lengths - 1, empty, experts, None, reference, own
         )
         losses = -scores.log_probability.sum(axis=1)
     tokens, loss, kl = (x[lengths > 0].tolist() for x in (lengths - 1, fetch(losses), fetch(kl)))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kvlab.inference.context import check_context
 from kvlab.kernels_pallas.padding import power_of_two, round_up
 from kvlab.model.decoder import Decoder
 
@@ -17,14 +18,15 @@ def default_context(model: Decoder) -> int:
     return min(model.config.position_limit, _LONGEST_DEFAULT_CONTEXT)
 
 
-def warn_past_context(model: Decoder, length: int) -> None:
-    """Warns if a sequence is longer than the model was trained or configured for."""
-    if length > (limit := model.config.usable_context):
+def check_window(model: Decoder, length: int, extrapolate: bool) -> None:
+    """Refuses a length past the context that the model states, and notes one past its training."""
+    check_context(model, length, extrapolate, "The text to score")
+    if length > (trained := model.config.usable_context) and not extrapolate:
         logging.getLogger("kvlab").warning(
-            "Scoring %s tokens at a time, past the model's context of %s. The result includes "
-            "how badly it extrapolates.",
+            "Scoring %s tokens at a time, past the model's context of %s in training. It states "
+            "no limit, so this measures how well it extrapolates.",
             f"{length:,}",
-            f"{limit:,}",
+            f"{trained:,}",
         )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from kvlab.inference.prefilling import decoding_capacity, not_finite, read_promp
 from kvlab.inference.prompts import bucket, padded
 from kvlab.inference.step import Forward, step
 from kvlab.inference.usage import CacheUsage
-from kvlab.model.cache import Cache, sequence_bytes
+from kvlab.model.cache import Cache, row_bytes, sequence_bytes
 from kvlab.model.decoder import Decoder
 from kvlab.model.head import Head
 from kvlab.model.losses import TokenScores, kl_divergence, scores_of, token_scores
@@ -22,6 +23,7 @@ from kvlab.model.packing import reorder
 from kvlab.offload.expert_cache import ExpertCache
 from kvlab.parallel.hosts import fetch
 from kvlab.parallel.sharding import follows_mesh
+from kvlab.retention.budgets import tokens_in
 
 
 class Reference(NamedTuple):
@@ -49,11 +51,12 @@ def score_continuations(
     empty: Cache,
     experts: ExpertCache | None,
     prefill_chunk: int | None = None,
+    budgets: np.ndarray | None = None,
 ) -> tuple[list[TokenScores], CacheUsage]:
     """Scores each token of one batch of continuations, given their prompts.
 
     If the `empty` cache has a policy or is quantised it decodes, so that each token sees only what
-    was kept, as it was stored.
+    was kept, as it was stored. `budgets` is as for `score_by_decoding`.
     """
     counts = np.array([len(x) for x in continuations], np.int32)
     targets, is_target = padded(continuations, bucket(int(counts.max())))
@@ -70,7 +73,7 @@ def score_continuations(
             raise not_finite(empty)
     else:
         (found, *_), usage = score_by_decoding(
-            model, prompts, targets, counts, empty, experts, prefill_chunk
+            model, prompts, targets, counts, empty, experts, prefill_chunk, budgets=budgets
         )
     each = zip(*map(fetch, found), counts, strict=True)
     return [TokenScores(x[:count], y[:count]) for x, y, count in each], usage
@@ -85,12 +88,24 @@ def score_by_decoding(
     experts: ExpertCache | None,
     prefill_chunk: int | None = None,
     reference: Reference | None = None,
+    budgets: np.ndarray | None = None,
 ) -> tuple[Scored, CacheUsage]:
-    """Prefills the prompts, and then feeds each row its first `counts` targets one at a time."""
-    lengths = [*map(len, prompts)]
-    capacity = decoding_capacity(empty, lengths, targets.shape[1])
+    """Prefills the prompts, and then feeds each row its first `counts` targets one at a time.
+
+    `budgets` gives each row its own number of tokens, in place of the policy's share of its prompt.
+    """
+    lengths, width = np.array([len(x) for x in prompts]), targets.shape[1]
+    if budgets is None:
+        capacity = decoding_capacity(empty, lengths.tolist(), width)
+    else:  # with room for the share of a row without padding, so that one shape is compiled
+        assert empty.policy is not None
+        widest = np.r_[budgets, tokens_in(empty.policy.budget, width + 1)]
+        capacity = np.minimum(
+            decoding_capacity(replace(empty, policy=None), lengths.tolist(), width),
+            empty.budgets(np.r_[lengths, lengths.max()], widest).max(axis=0),
+        )
     logits, cache, _ = read_prompts(
-        model, prompts, empty, capacity, chunk=prefill_chunk, forward=experts
+        model, prompts, empty, capacity, chunk=prefill_chunk, forward=experts, budgets=budgets
     )
     if experts is None:
         scored, _, cache = _compiled(model, targets, counts, reference, logits, cache)
@@ -102,7 +117,8 @@ def score_by_decoding(
     if not np.isfinite(fetch(scored.scores.log_probability)).all():
         raise not_finite(cache)
     tokens = int(fetch(scored.peak_slots))
-    needed = sequence_bytes(model, cache, tokens, max(lengths))
+    largest = empty.budgets(lengths, budgets)[np.argmax(lengths if budgets is None else budgets)]
+    needed = row_bytes(model, cache, np.minimum(tokens, largest))
     return scored, CacheUsage(tokens, needed, cache.nbytes)
 
 

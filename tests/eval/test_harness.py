@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
 import safetensors.numpy
 
@@ -16,7 +17,7 @@ import kvlab
 from kvlab.retention.base import POLICIES
 from tests.data.test_tokenizers import THINKING
 from tests.data.tokenizer_cases import BOS, EOS, UNK, write_tokenizer
-from tests.support import random_model, small_config, trainable_config
+from tests.support import forward, random_model, small_config, trainable_config
 
 pytestmark = pytest.mark.transformers
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -100,17 +101,56 @@ def test_an_answer_of_one_token_sees_only_what_the_policy_kept():
     assert score == pytest.approx(float(expected), abs=1e-4)
 
 
-def test_a_share_is_of_the_perplexity_window():
+def test_a_share_is_of_the_perplexity_windows_own_length():
     from kvlab.eval.harness import KvlabLM
 
-    model = kvlab.build(trainable_config())
-    share, tokens = (
-        KvlabLM(model, policy=kvlab.H2O(budget=x), max_length=16).loglikelihood_rolling(
-            [request("The river runs past")]
-        )
-        for x in (0.5, 8)
-    )
-    assert share == tokens
+    model, texts = kvlab.build(trainable_config()), [request("The river runs"), request("Go past")]
+    policy = kvlab.StreamingLLM(budget=0.5, sinks=0)
+    _, short = KvlabLM(model, policy=policy, max_length=64).loglikelihood_rolling(texts)
+    tokens = [256, *b"Go past"]  # in one layer with RoPE, a sliding window is a shorter text
+    rows = [(tokens[max(end - 3, 0) : end], tokens[end]) for end in range(1, 8)]
+    logits = forward(model, np.array([[*x, 0, 0][:3] for x, _ in rows]))
+    each = [jax.nn.log_softmax(z[len(x) - 1])[y] for z, (x, y) in zip(logits, rows, strict=True)]
+    assert short == pytest.approx(float(sum(each)), abs=1e-3)
+
+
+def test_every_rolling_window_starts_with_bos(tmp_path):
+    from kvlab.eval.harness import KvlabLM
+
+    model = KvlabLM(write_llama(tmp_path), add_bos_token=True, max_length=4)
+    seen, digits = [], model.tok_encode("123456789", False)
+    model._loglikelihood_tokens = lambda x, *_, **__: seen.extend(x) or [(0, False)] * len(x)
+    model.loglikelihood_rolling([request("123456789")])
+    assert [x[1:] for x in seen[1:]] == [([BOS], digits[3:7]), ([BOS, *digits[5:7]], digits[7:])]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion", "answer"),
+    [
+        ("Q:", "<think>3?\n\nNo.</think>\n\n4\n\nQ:", "4"),
+        ("Q:<think>\n", "3?\n\nNo.</think>4", "4"),
+        ("Q:", "<|channel|>analysis<|message|>3?\n\n<|end|><|channel|>final<|message|>4", "4"),
+        ("Q:", "<think>3?\n\nOr", ""),
+        ("Q:", " 4\n\nQ:", " 4"),
+    ],
+)
+def test_thinking_is_neither_graded_nor_cut_by_a_stop_string(
+    monkeypatch, prompt, completion, answer
+):
+    from kvlab.eval import harness
+
+    def say(*_, stop, **__):
+        text = completion
+        for x in stop:
+            text = "".join(text.partition(x)[:2])
+        tokens = [*text.encode(), *[256] * (text == completion)]
+        return SimpleNamespace(outputs=[SimpleNamespace(tokens=tokens)])
+
+    monkeypatch.setattr(harness, "generate", say)
+    model = harness.KvlabLM(kvlab.build(trainable_config()), max_length=200)
+    asked = request(prompt, {"until": ["\n\n"], "max_gen_toks": 99})
+    assert model.generate_until([asked]) == [answer]
+    assert model.get_model_info()["unfinished_thinking"] == (not answer)
 
 
 def test_a_setting_that_would_be_ignored_is_refused():
@@ -199,6 +239,10 @@ def test_a_truncated_context_is_reported(tmp_path, caplog):
     model.generate_until([request("x" * 9, {"until": [], "max_gen_toks": 8})])
     assert re.search("1 of 2 contexts are truncated.* 3 tokens", caplog.text)
     assert re.search("1 of 1 contexts are truncated.* 1 tokens", caplog.text)
+    recorded = model.get_model_info()
+    assert (recorded["truncated_requests"], recorded["truncated_tokens"]) == (2, 4)
+    with pytest.raises(kvlab.KvlabError, match="extrapolate=True"):
+        KvlabLM(model.model, max_length=128).loglikelihood([request("x" * 70, "y")])
 
 
 def test_a_plugins_policy_is_used_and_recorded(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kvlab
+from kvlab.eval.window_budgets import budgets_by_length
 from kvlab.eval.window_scores import _summed
 from kvlab.model.building import abstract_model
 from tests.data.tokenizer_cases import write_tokenizer
@@ -98,18 +99,55 @@ def test_the_keys_of_a_mapping_are_not_scored(model):
     assert kvlab.perplexity(model, ["N/A", "some text"]).tokens == 2 + 8
 
 
-@pytest.mark.parametrize(
-    ("settings", "text", "warns"),
-    [
-        ({}, TEXT[:64], True),
-        ({}, TEXT[:32], False),
-        ({"rope_scaling": {"kind": "yarn", "factor": 2, "original_context": 32}}, TEXT[:64], False),
-    ],
-)
-def test_scoring_past_the_models_context_is_reported(caplog, settings, text, warns):
-    model = random_model(small_config(vocab_size=257, num_layers=1, **settings))
-    kvlab.perplexity(model, [text], context=64)
-    assert ("past the model's context of 32" in caplog.text) == warns
+def test_a_window_past_the_stated_context_is_refused_unless_it_is_to_extrapolate():
+    model = random_model(small_config(vocab_size=257, num_layers=1, max_positions=32))
+    with pytest.raises(kvlab.KvlabError, match=r"token 33, past .* of 32\. .* --extrapolate"):
+        kvlab.perplexity(model, [TEXT[:33]], context=64)
+    with pytest.raises(kvlab.KvlabError, match="--extrapolate"):
+        kvlab.recall(model, "mqar", 64)
+    with pytest.raises(kvlab.KvlabError, match="--extrapolate"):
+        kvlab.frontier(model, out="unused", context=64)
+    assert kvlab.perplexity(model, [TEXT[:32]], context=64).tokens == 31
+    assert kvlab.perplexity(model, [TEXT[:33]], context=64, extrapolate=True).tokens == 32
+
+
+def test_a_share_is_of_each_windows_own_length():
+    model = random_model(small_config(vocab_size=257, num_layers=1))
+    policy, budgets = kvlab.StreamingLLM(budget=0.25, sinks=0), {TEXT[:28]: 7, TEXT[50:63]: 3}
+
+    def loss(text, end):  # in one layer with RoPE, a sliding window is a shorter text
+        seen = text[max(end - budgets[text], 0) : end + 1]
+        return losses_of(model, seen)[-1]
+
+    expected = np.mean([loss(text, end) for text in budgets for end in range(1, len(text))])
+    result = kvlab.perplexity(model, list(budgets), policy=policy, context=32)
+    assert result.loss == pytest.approx(expected, rel=1e-5)
+    assert (result.budget, result.budget_share) == (7, 0.25)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_share_scores_as_its_number_of_tokens_under_an_allocation():
+    model = random_model(small_config(vocab_size=257, num_layers=1, attention="gqa"))
+
+    def score(texts, budget):
+        policy = kvlab.SnapKV(budget=budget, allocation="head")
+        return kvlab.perplexity(model, texts, policy=policy)
+
+    both, long, short = (
+        score([TEXT[:32], TEXT[:17]], 0.5),
+        score([TEXT[:32]], 16),
+        score([TEXT[:17]], 8),
+    )
+    assert both.loss == pytest.approx((31 * long.loss + 16 * short.loss) / 47, rel=1e-5)
+    assert both.cache_bytes == long.cache_bytes
+
+
+def test_a_short_last_window_keeps_the_protected_tokens_and_short_documents_are_refused():
+    policy = kvlab.StreamingLLM(budget=0.25, sinks=4)
+    assert budgets_by_length(policy, [64, 43, 6])[[64, 43, 6]].tolist() == [16, 10, 5]
+    with pytest.raises(kvlab.KvlabError, match="cannot hold the 5 tokens"):
+        budgets_by_length(policy, [64] + [8] * 40)
 
 
 def test_a_text_that_starts_with_bos_scores_as_one_that_does_not(tmp_path):

@@ -15,6 +15,8 @@ from kvlab.data.sources import Source
 from kvlab.eval import recall_prompts
 from kvlab.eval.recall_prompts import make_prompt
 from kvlab.inference.scoring import score_continuations
+from tests.data.tokenizer_cases import write_tokenizer
+from tests.support import small_config
 
 
 def solve(task, seen):
@@ -217,3 +219,16 @@ def test_a_question_is_fitted_to_learned_positions():
 def test_an_absurd_length_is_refused_before_the_model_is_read():
     with pytest.raises(kvlab.KvlabError, match=r"lengths.*limit"):
         kvlab.recall("no/such/model", "mqar", 10**9)
+
+
+@pytest.mark.parametrize(
+    ("generation_prompt", "lead_in"),
+    [("<think>\n", "</think>"), ("{# <|channel|> #}", "<|channel|>final<|message|>"), ("", "")],
+)
+def test_a_reasoning_model_answers_outside_its_thinking(tmp_path, generation_prompt, lead_in):
+    template = "{{ messages[0].content }}[bot]" + generation_prompt
+    tokenizer = write_tokenizer(tmp_path, "gpt2", "$", chat_template=template)
+    model = kvlab.build(small_config(vocab_size=300, num_layers=1), tokenizer=tokenizer)
+    prompt = make_prompt(model, "needle", 512, 0)
+    ending = tokenizer.decode(prompt.tokens).rpartition("[bot]")[2]
+    assert ending.removeprefix("<think>").lstrip() == lead_in + prompt.question.opening
