@@ -33,6 +33,7 @@ def frontier(
     max_tokens: Annotated[
         int | None, Option(help="Score about this many tokens. Default: 6,144.")
     ] = None,
+    extrapolate: options.Extrapolate = False,
     calibration_data: Annotated[
         list[str] | None,
         Option(help="Other text, to fit methods to. Repeatable. Default: the model samples it."),
@@ -51,6 +52,7 @@ def frontier(
     speed: Annotated[bool, Option(help="Time decoding, against the full cache.")] = True,
     batch_size: Annotated[int, Option(help="Number of windows that decode at once.")] = 16,
     text_field: options.TextField = "text",
+    encoding: options.Encoding = "utf-8",
     seed: options.Seed = 0,
     loading: groups.Loading,
     mesh: options.Mesh = None,
@@ -71,6 +73,7 @@ def frontier(
         ratios=numbers,
         context=context,
         max_tokens=max_tokens,
+        extrapolate=extrapolate,
         calibration_data=options.one_or_several(calibration_data),
         predictor=predictor,
         recall=recall,
@@ -80,6 +83,7 @@ def frontier(
         speed=speed,
         batch_size=batch_size,
         text_field=text_field,
+        encoding=encoding,
         seed=seed,
         model_name=loading.pinned(model),
         extra_flags=_repeated_flags(loading, common),

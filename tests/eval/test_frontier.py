@@ -1,18 +1,26 @@
 import csv
+import errno
 import json
 import math
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import kvlab
+from kvlab.checkpoints.store import Checkpoints
 from kvlab.data.tokenizers import ByteTokenizer
-from kvlab.eval.frontier import results, texts
-from kvlab.eval.frontier.methods import Method, parse_method
+from kvlab.eval.frontier import older_folders, results, texts
+from kvlab.eval.frontier.methods import Method, on_equal_terms, parse_method
 from kvlab.eval.frontier.sizes import peak_bytes, within
+from kvlab.eval.frontier.solving import Solver
+from kvlab.eval.frontier.sweep import Sweep
+from kvlab.io import files
+from kvlab.model.memory import require_memory
 from kvlab.retention import Policy, register
 from tests.cli.support import run, run_json
+from tests.data.tokenizer_cases import write_tokenizer
 from tests.support import TEXT, random_model, trainable_config
 
 SIZES = {"context": 64, "max_tokens": 192, "progress": False}
@@ -29,6 +37,7 @@ class KeepEven(Policy):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("frontier")
     (folder / "=<b>_1.txt").write_text(TEXT)
+    (folder / "overlap.md").write_text("A preface. " + TEXT[:999])
     kvlab.save(random_model(trainable_config(context=64, num_heads=4)), folder / "model")
     return folder
 
@@ -69,14 +78,21 @@ def test_points_fill_their_ratio_repeat_and_resume(folder, tmp_path, capsys, mon
     assert "<b>" not in page
     with (tmp_path / "results.csv").open(newline="") as file:
         _, _, row = csv.DictReader(file)
-    assert (float(row["kl"]), row["data"]) == (evicted["kl"], str(data))
+    assert (float(row["kl"]), row["data"]) == (evicted["kl"], f"'{data.name}")
+    for path in (x for x in tmp_path.iterdir() if x.suffix in (".tex", ".csv", ".html", ".pdf")):
+        assert str(folder).encode() not in path.read_bytes(), path.name
     assert (tmp_path / "frontier.pdf").read_bytes().startswith(b"%PDF")
 
 
 @pytest.mark.slow
 def test_conversions_scorers_and_tasks_compose_on_the_default_text(folder, tmp_path, capsys):
     (problems := tmp_path / "sums.jsonl").write_text('{"problem": "1+1", "answer": 2}\n' * 2)
-    options = {"methods": "mla+int8,gqa,mla+learned", "ratios": [3], "speed": False, "samples": 2}
+    options = {
+        "methods": "mla+int8,gqa:cache_ratio=0.1,mla+learned",
+        "ratios": [3],
+        "speed": False,
+        "samples": 2,
+    }
     options |= {"recall": "mqar", "problems": problems, "max_new_tokens": 2}
     result = kvlab.frontier(kvlab.load(folder / "model"), out=tmp_path / "out", **options | SIZES)
     assert [x.method for x in result.points] == ["mla+int8", "mla+learned"]
@@ -128,13 +144,94 @@ def test_several_texts_give_equal_parts_in_whole_windows(tmp_path):
     ]
 
 
-def test_short_documents_draw_a_caution(tmp_path):
-    lines = (json.dumps({"text": TEXT[:n]}) + "\n" for n in (64, *[14] * 9))
-    (path := tmp_path / "short.jsonl").write_text("".join(lines))
-    sources = texts.find_sources(path, trainable_config().data)
-    (caution,) = texts.read_text(sources, ByteTokenizer(), 64, 999, tmp_path).cautions(64)
-    assert "at most 14, but budgets are solved for the longest, of 64" in caution
-    assert texts.read_text(sources, ByteTokenizer(), 14, 999, tmp_path).cautions(14) == []
+@pytest.mark.parametrize("kinds", [1, 2])
+def test_short_documents_are_joined_into_full_windows(tmp_path, kinds):
+    paths = [tmp_path / f"{n}.jsonl" for n in range(kinds)]
+    for path in paths:  # no window ends where a character does
+        files.write_log(path, [{"text": "語" * 3}] * 9)
+    sources = texts.find_sources(paths, trainable_config().data)
+    text = texts.read_text(sources, ByteTokenizer(), 16, 32 * kinds, tmp_path)
+    assert [bytes(x.tolist()) for x in text.windows] == ["語語語\n\n語語".encode()[:16]] * 2 * kinds
+
+
+def test_a_policy_gets_the_same_budget_in_float32_as_in_bfloat16(folder):
+    def solved(dtype):
+        model = kvlab.load(folder / "model", dtype)
+        solver = Solver(model, 64, None, {}, None, 0, folder, False)
+        return solver.solve(parse_method("keep-even"), 2000)
+
+    wide, narrow = solved("float32"), solved("bfloat16")
+    # A slot has four heads of 8 in two bytes, a position, and for each head a token and a position.
+    assert wide.policy.budget == narrow.policy.budget == 2000 // (2 * 4 * 8 * 2 + 4 + 4 * 8)
+    assert wide.flags == [*narrow.flags, "--cache-dtype", "bfloat16"]
+
+
+def test_all_policies_keep_the_prompt_if_one_does_by_default():
+    def policies(*names):
+        return [x.policy for x in on_equal_terms([*map(parse_method, names)])]
+
+    assert policies("dynts", "int8", "h2o+int8", "snapkv:pool=7", "tova:keep_prompt=false") == [
+        "dynts",
+        None,
+        "h2o:keep_prompt=true",
+        "snapkv:pool=7,keep_prompt=true",
+        "tova:keep_prompt=false",
+    ]
+    assert policies("dynts:keep_prompt=false", "h2o") == ["dynts:keep_prompt=false", "h2o"]
+
+
+def full_disk(path):
+    with files.writing(path):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def full_disk_under_a_checkpoint(path):
+    with Checkpoints(path)._writing():
+        raise ValueError("RESOURCE_EXHAUSTED: No space left on device")  # as TensorStore says it
+
+
+def too_little_memory(_):
+    require_memory("Decoding", {"cache": 10**18}, None, "Use less.")
+
+
+@pytest.mark.parametrize("fail", [full_disk, full_disk_under_a_checkpoint, too_little_memory])
+def test_the_machines_failure_is_not_listed_as_a_methods(tmp_path, fail):
+    class Failing(Sweep):
+        def __init__(self):
+            self.bench, self.durations = SimpleNamespace(test=lambda _: {}), []
+
+        def _point(self, method, *_):
+            return fail(tmp_path) if method.policy else (None, point("full", 100, [0.0] * 3))
+
+    with pytest.raises(kvlab.KvlabError, match=r"No space left|needs at least"):
+        Failing().run([(parse_method("h2o"), 2)])
+
+
+@pytest.mark.parametrize(("adds", "length"), [("$", 8), ("$", 6), ("<s> $", 8)])
+def test_an_older_folder_opens_without_its_outdated_points(tmp_path, adds, length):
+    tokenizer = write_tokenizer(tmp_path, "gpt2", adds)
+    model = kvlab.build(trainable_config(vocab_size=300), tokenizer=tokenizer)
+    tokens, out = tokenizer.encode("12345678"[:length]).tolist(), tmp_path / "out"
+    old = files.digest(sorted((tokens[:4], tokens[4:8]), key=len), 16)
+    files.write_versioned(out / "run.json", {"task": "frontier", "context": 4, "text": old}, 1)
+    files.write_log(out / "points.jsonl", [{"key": "old"}])
+
+    def opened(content):
+        (tmp_path / "a.txt").write_text(content)
+        sources = texts.find_sources(tmp_path / "a.txt", model.config.data)
+        text = texts.read_text(sources, tokenizer, 4, 8, out)
+        identity = {"task": "frontier", "context": 4, "text": texts.hash_of_windows(text.windows)}
+        is_older = older_folders.had_same_data(out, sources, text, model, 8)
+        fitted = older_folders.folder_for_fitting(out, is_older, model)
+        with older_folders.claimed(out, identity, is_older, fitted):
+            return fitted
+
+    with pytest.raises(kvlab.KvlabError, match="different run"):
+        opened("87654321")
+    for _ in range(2):
+        assert opened("12345678"[:length]) == (out if adds == "$" else out / "refitted")
+        kept = "points.jsonl" if (adds, length) == ("$", 8) else "outdated-points.jsonl"
+        assert [x.name for x in out.glob("*.jsonl")] == [kept]
 
 
 def test_a_budget_is_found_above_what_a_policys_settings_need(folder):
@@ -186,6 +283,7 @@ def test_the_frontier_the_advice_and_the_intervals():
         ({"methods": "h2o:widow=9"}, "Did you mean 'window'"),
         ({"methods": "mla:0.5"}, "mla:cache_ratio=0.5"),
         ({"methods": []}, "no method"),
+        ({"context": 9000}, "fills no window of 9,000 tokens"),
         ({"ratios": [0.5]}, "how many times smaller"),
         ({"ratios": [math.nan]}, "how many times smaller"),
         ({"recall": "needel"}, "Did you mean 'needle'"),
@@ -193,6 +291,7 @@ def test_the_frontier_the_advice_and_the_intervals():
         ({"problems": "/no/such.jsonl"}, "no/such"),
         ({"predictor": "/no/such"}, "Found no scorer.json"),
         ({"calibration_data": "*.txt"}, "in both --data and --calibration-data"),
+        ({"calibration_data": "overlap.md"}, "Passages such as .* are in both"),
     ],
 )
 def test_bad_arguments_are_refused_before_anything_is_written(

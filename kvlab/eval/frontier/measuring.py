@@ -11,6 +11,8 @@ import jax
 import numpy as np
 
 from kvlab.data import ruler
+from kvlab.data.encoding import TOKENIZATION_VERSION
+from kvlab.data.layouts import Layout
 from kvlab.data.problems import read_sets
 from kvlab.errors import KvlabError
 from kvlab.eval.frontier.solving import Setup
@@ -40,6 +42,8 @@ class Tasks:
     samples: int
     max_new_tokens: int
     seed: int
+    extrapolate: bool
+    encoding: str
 
     def check(self, model: Decoder, context: int) -> None:
         """Refuses a wrong task or file before the first slow step."""
@@ -53,7 +57,8 @@ class Tasks:
                     str(error).replace("longer --lengths", "a longer --context")
                 ) from None
         if self.problems is not None:
-            read_sets([self.problems], "test", self.samples, self.seed, None)
+            layout = Layout(encoding=self.encoding)
+            read_sets([self.problems], "test", self.samples, self.seed, None, layout)
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,7 @@ class Bench:
         """Returns the scores on the tasks, if there are any."""
         row: Row = {}
         if (tasks := self.tasks).recall:
-            key = f"{setup.key} {tasks.recall} {tasks.samples}"
+            key = f"{setup.key} {tasks.recall} {tasks.samples} tokens {TOKENIZATION_VERSION}"
             row |= self._once(key, lambda: self._recall(setup))
         return row | (self._problems(setup) if tasks.problems else {})
 
@@ -145,6 +150,7 @@ class Bench:
             cache_dtype=setup.cache_dtype,
             query_agnostic=task in ruler.TASKS and setup.policy is not None,
             samples=self.tasks.samples,
+            extrapolate=self.tasks.extrapolate,
             seed=self.tasks.seed,
             progress=self.progress,
         )
@@ -162,6 +168,8 @@ class Bench:
             cache_dtype=setup.cache_dtype,
             limit=tasks.samples,
             max_new_tokens=tasks.max_new_tokens,
+            encoding=tasks.encoding,
+            extrapolate=tasks.extrapolate,
             seed=tasks.seed,
             batch_size=self.batch_size,
             out=self.out / "answers" / f"{setup.key}-{tasks.max_new_tokens}",

@@ -1,7 +1,8 @@
 """Reads methods such as `mla+h2o+int8`, which join a conversion, a policy and a cache dtype."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from kvlab.compression.methods import METHODS as CONVERSIONS
 from kvlab.configs.cache_dtypes import CACHE_DTYPES
@@ -50,6 +51,20 @@ def parse_method(text: str) -> Method:
     ratio, steps = _conversion_settings(conversion, setting) if colon else (None, 0)
     ratio = ratio or (_BESIDE_A_POLICY if conversion and policy else None)
     return Method(text, conversion or None, ratio, policy, parts.get("cache dtype"), steps)
+
+
+def on_equal_terms(methods: Sequence[Method]) -> list[Method]:
+    """Has each policy that states no `keep_prompt` keep the prompt, if one does by default."""
+    undecided = [x for x in methods if x.policy and "keep_prompt" not in parse_policy(x.policy)[1]]
+    evicting = [x for x in undecided if not POLICIES[str(x.policy_name)].keeps_prompt]
+    if len(evicting) == len(undecided):
+        return list(methods)
+
+    def keeping_prompt(x: Method) -> Method:
+        separator = ":" if x.policy == x.policy_name else ","
+        return replace(x, policy=f"{x.policy}{separator}keep_prompt=true")
+
+    return [keeping_prompt(x) if x in evicting else x for x in methods]
 
 
 def _kind_of(part: str) -> str:

@@ -1,6 +1,5 @@
 """`frontier`: checks its arguments, reads the text and opens the folder."""
 
-import logging
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -11,20 +10,19 @@ from typing import Any
 import jax
 
 from kvlab.checkpoints.models import loaded
-from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.checkpoints.store import check_location
 from kvlab.compression.stages import saved_stage
 from kvlab.configs import io
 from kvlab.configs.fields import check_counts, check_seed
 from kvlab.data.sources import Locations, find_source
 from kvlab.errors import KvlabError
-from kvlab.eval.frontier import texts
+from kvlab.eval.frontier import older_folders, texts
 from kvlab.eval.frontier.measuring import Bench, Tasks
-from kvlab.eval.frontier.methods import Method, parse_method
+from kvlab.eval.frontier.methods import Method, on_equal_terms, parse_method
 from kvlab.eval.frontier.results import Frontier
 from kvlab.eval.frontier.solving import Solver
 from kvlab.eval.frontier.sweep import Sweep
-from kvlab.eval.windows import default_context, warn_past_context
+from kvlab.eval.windows import check_window, default_context
 from kvlab.inference.answering import model_identity
 from kvlab.io import files
 from kvlab.model.decoder import Decoder
@@ -47,6 +45,7 @@ def frontier(
     ratios: Sequence[float] = (2, 4, 8, 16),
     context: int | None = None,
     max_tokens: int | None = None,
+    extrapolate: bool = False,
     calibration_data: Locations | None = None,
     predictor: str | Path | None = None,
     recall: str | None = None,
@@ -56,6 +55,7 @@ def frontier(
     speed: bool = True,
     batch_size: int = 16,
     text_field: str = "text",
+    encoding: str = "utf-8",
     seed: int = 0,
     mesh: MeshLike | None = None,
     model_name: str | None = None,
@@ -65,13 +65,14 @@ def frontier(
     """Scores methods at equal KV cache bytes. The same `out` resumes, and takes further points.
 
     Args:
-        data: Text to score. Several locations give an equal part each, in whole windows. By
+        data: Text to score, in full windows. Several locations give an equal part each. By
             default, prose, code and maths that need no download.
         methods: Each joins a conversion, a policy and a cache dtype, or some of them, with "+",
             as in "learned+int8" or "mla:cache_ratio=0.3+h2o:window=16".
         ratios: How many times smaller than the full cache in bfloat16 to make each method.
         context: Tokens in a window. By default 1,024, or what the model is made for if less.
         max_tokens: About how many to score. By default 6,144, or a window of each text if more.
+        extrapolate: Goes past the context that the model states, in windows and in tasks.
         calibration_data: Other text, for scorers and for a quarter of the conversions' calibration.
             The model samples the rest, and by default all.
         predictor: A folder from `train_policy`, which saves training the original's scorer.
@@ -88,7 +89,8 @@ def frontier(
     check_counts(samples=samples, max_new_tokens=max_new_tokens, batch_size=batch_size)
     ratios = _checked_ratios(ratios)
     plan = _plan(methods, ratios)
-    config = io.from_dict({"data": {"text_field": text_field, "split": "test"}}).data
+    reading = {"text_field": text_field, "encoding": encoding}
+    config = io.from_dict({"data": reading | {"split": "test"}}).data
     sources, calibration = texts.find_sources(data, config), None
     if calibration_data is not None:
         calibration = find_source(calibration_data, replace(config, split="train"))
@@ -103,27 +105,26 @@ def frontier(
     require_softmax(model)
     context = context or default_context(model)
     model.check_length(context)
+    check_window(model, context, extrapolate)
     max_tokens = max_tokens or max(_DEFAULT_TOKENS, context)
     text = texts.read_text(sources, model.require_tokenizer(), context, max_tokens, out)
     for window in text.windows:
         model.check_inputs(window[None])
-    warn_past_context(model, longest := len(text.windows[-1]))
+    if calibration:
+        texts.check_unseen(text, model.require_tokenizer(), calibration)
     if predictor is not None:  # so that a wrong one fails before the first slow step
         Learned(budget=context, predictor=predictor).begin(model, 1)
-    tasks = Tasks(recall, problems, samples, max_new_tokens, seed)
+    tasks = Tasks(recall, problems, samples, max_new_tokens, seed, extrapolate, encoding)
     tasks.check(model, context)
-    for caution in text.cautions(context):
-        logging.getLogger("kvlab").warning("%s", caution)
     identity = {"task": "frontier", **model_identity(model), "context": context, "seed": seed}
-    identity["text"] = files.digest([x.tolist() for x in text.windows], 16)
+    identity["text"] = texts.hash_of_windows(text.windows)
     identity["calibration_data"] = calibration and texts.hash_of_start(calibration)
-    cached = longest - 1
-    solver = Solver(
-        model, context, cached, calibration_data, text_field, predictor, seed, out, progress
-    )
+    is_older = older_folders.had_same_data(out, sources, text, model, max_tokens)
+    fitted = older_folders.folder_for_fitting(out, is_older, model)
+    solver = Solver(model, context, calibration_data, reading, predictor, seed, fitted, progress)
     if calibration and any(method.conversion for method, _ in plan):
         _ = solver.calibration  # loads the text, and refuses too little
-    with RunFolder(out, identity, {}).claim():
+    with older_folders.claimed(out, identity, is_older, fitted):
         text.write_excerpts()
         original = name or str(out / "models" / "original")
         if name is None:
@@ -135,7 +136,10 @@ def frontier(
         settings |= vars(tasks) if recall or problems else {}
         provenance = Provenance(name_of_model(original, model.fingerprint()), text.name, settings)
         flags = [*text.flags, "--dtype", model.dtype, *extra_flags]
-        flags += ["--text-field", text_field] * (text_field != "text" and not text.excerpts)
+        flags += ["--extrapolate"] * extrapolate
+        if not text.excerpts:
+            flags += ["--text-field", text_field] * (text_field != "text")
+            flags += ["--encoding", encoding] * (encoding != "utf-8")
         return Sweep(solver, bench, original, flags, ratios, provenance).run(plan)
 
 
@@ -152,4 +156,8 @@ def _plan(methods: str | Sequence[str], ratios: list[float]) -> list[tuple[Metho
     names = split_policies(methods) if isinstance(methods, str) else methods
     if not (parsed := [parse_method(str(x)) for x in dict.fromkeys(names or ()) if x != "full"]):
         raise KvlabError("There is no method to score. Give some, such as int8 and h2o+int8.")
-    return [(x, ratio) for x in parsed for ratio in ([None] if x.has_one_size else ratios)]
+    return [
+        (x, ratio)
+        for x in on_equal_terms(parsed)
+        for ratio in ([None] if x.has_one_size else ratios)
+    ]

@@ -17,6 +17,7 @@ from kvlab.io.files import write_text, writing
 from kvlab.report import plots
 from kvlab.report.exports import write_exports
 from kvlab.report.provenance import Provenance
+from kvlab.report.sharing import shareable
 
 _MARKERS = "os^Dv<>PX"
 _LEGEND: dict[str, Any] = {"frameon": False, "loc": "center left", "bbox_to_anchor": (1, 0.5)}
@@ -51,7 +52,7 @@ def write_report(result: Frontier, provenance: Provenance) -> None:
 
 
 def _command(point: Point) -> str:
-    return shlex.join(["kvlab", "eval", "perplexity", *point.flags])
+    return shlex.join(["kvlab", "eval", "perplexity", *shareable(point.flags)])
 
 
 def _record(point: Point) -> dict[str, Any]:

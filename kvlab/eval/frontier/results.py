@@ -56,7 +56,7 @@ class Skipped:
 class Frontier:
     """The result of `frontier`: every method's points, and which to use at each ratio."""
 
-    full_cache_bytes: int  # of the longest window, in bfloat16
+    full_cache_bytes: int  # of a window, in bfloat16
     full: Point  # the original model with its full cache, in the dtype that it ran in
     points: list[Point]
     skipped: list[Skipped]

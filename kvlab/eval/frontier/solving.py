@@ -18,6 +18,7 @@ from kvlab.compression.preparation import (
     prepare,
 )
 from kvlab.compression.stages import saved_stage
+from kvlab.configs.cache_dtypes import UNQUANTISED
 from kvlab.data.sources import Locations
 from kvlab.errors import KvlabError
 from kvlab.eval.frontier.methods import Method
@@ -63,16 +64,23 @@ class Solver:
 
     model: Decoder
     context: int
-    tokens: int  # that the longest window puts in the cache
     data: Locations | None  # to calibrate and train on
-    text_field: str
+    reading: dict[str, Any]  # the data's text field and encoding
     predictor: str | Path | None
     seed: int
     out: Path
     progress: bool
 
+    @property
+    def tokens(self) -> int:
+        """How many tokens a window puts in the cache: all but its last."""
+        return self.context - 1
+
     def solve(self, method: Method, most_bytes: float | None) -> Setup:
         """Returns the setup, or raises the reason that there is none."""
+        # Ratios are against a bf16 cache, so a model that computes in float32 stores one too.
+        if self.model.dtype == "float32" and (method.policy or method.conversion):
+            method = replace(method, cache_dtype=method.cache_dtype or UNQUANTISED)
         model, folder = self._converted(method, most_bytes)
         dtype = method.cache_dtype
         flags = ["--cache-dtype", dtype] if dtype else []
@@ -138,7 +146,7 @@ class Solver:
             self.model,
             self.data,
             context=self.context,
-            changes={"data.text_field": self.text_field},
+            changes={f"data.{key}": x for key, x in self.reading.items()},
             seed=self.seed,
             progress=self.progress,
             samples=self.out / "samples",
@@ -165,8 +173,8 @@ class Solver:
                 out=folder,
                 context=context,
                 max_tokens=min(DEFAULT_TOKENS, _MOST_ROWS * context),
-                text_field=self.text_field,
                 seed=self.seed,
                 progress=self.progress,
+                **self.reading,
             )
         return folder

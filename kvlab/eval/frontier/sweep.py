@@ -46,7 +46,7 @@ class Sweep:
                 points.append(point)  # which stays, even if a task then refuses it
                 points[-1] = replace(point, **self.bench.test(setup))
             except KvlabError as error:
-                if isinstance(error.__cause__, OSError):  # a full disk is not the method's fault
+                if _is_the_machines(error):
                     raise
                 skipped.append(Skipped(method.name, ratio, str(error)))
             if time.monotonic() > reported + _SECONDS_BETWEEN_REPORTS:
@@ -85,11 +85,20 @@ class Sweep:
             full,
             results.with_frontier_marked(points),
             skipped,
-            results.advice(points, self.ratios, self.tokens)
-            + self.bench.text.cautions(self.bench.context),
+            results.advice(points, self.ratios, self.tokens),
             sum(self.tokens),
-            self.solver.tokens + 1,
+            self.bench.context,
             self.bench.out / "report.html",
         )
         write_report(result, self.provenance)
         return result
+
+
+def _is_the_machines(error: BaseException) -> bool:
+    """Returns whether an error came from the disk or the memory, and so is no method's failure.
+
+    TensorStore reports a full disk as a ValueError, so any cause from outside kvlab counts.
+    """
+    if isinstance(earlier := error.__cause__ or error.__context__, KvlabError):
+        return _is_the_machines(earlier)
+    return error.__cause__ is not None or isinstance(earlier, OSError | MemoryError)

@@ -4,7 +4,8 @@ import bisect
 import collections
 import filecmp
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,35 +15,23 @@ from kvlab.configs.training import DataConfig
 from kvlab.data.mixed_text import mixed_sources
 from kvlab.data.sources import Locations, Source, as_locations, find_source
 from kvlab.data.tokenizers import Tokenizer
-from kvlab.data.windows import cut_windows
+from kvlab.data.windows import BETWEEN_DOCUMENTS, full_windows
 from kvlab.errors import KvlabError
 from kvlab.io import files
 
 _MOST_CHARACTERS_PER_TOKEN = 32
+_MOST_PASSAGES, _PASSAGE_LENGTH = 32, 200  # to look for in the calibration text; in characters
 
 
 @dataclass(frozen=True)
 class ScoredText:
-    """The windows to score, from the shortest to the longest."""
+    """The windows to score, which are all full, so that a point's ratio holds for each."""
 
     name: str
     windows: list[np.ndarray]
     kinds: list[str]  # of each window
     flags: list[str]  # that give `eval perplexity` these windows
     excerpts: dict[Path, list[str]]  # the files that the flags name, if they are not the user's
-
-    def cautions(self, context: int) -> list[str]:
-        """Returns warnings of windows too short for the comparison that was asked for."""
-        lengths = [*map(len, self.windows)]
-        typical, longest = int(np.median(np.repeat(lengths, lengths))), lengths[-1]
-        cautions = {
-            f"The longest window has {longest:,} tokens, not {context:,}, and sizes are for that "
-            "length. Give longer documents, or raise --max-tokens.": longest < 0.9 * context,
-            f"Half the tokens are in windows of at most {typical:,}, but budgets are solved for "
-            f"the longest, of {longest:,}. That flatters eviction. Give longer documents, or lower "
-            "--context.": typical < 0.75 * longest,
-        }
-        return [text for text, applies in cautions.items() if applies]
 
     def write_excerpts(self) -> None:
         for path, texts in self.excerpts.items():
@@ -78,11 +67,32 @@ def check_held_out(sources: Mapping[str, Source], calibration: Source) -> None:
         )
 
 
+def check_unseen(text: ScoredText, tokenizer: Tokenizer, calibration: Source) -> None:
+    """Refuses calibration text that holds the scored passages. A few may be boilerplate."""
+    windows = text.windows[:: math.ceil(len(text.windows) / _MOST_PASSAGES)]
+    paragraphs = (max(tokenizer.decode(x.tolist()).split("\n\n"), key=len) for x in windows)
+    # Without its ends, where a window may have cut a character.
+    passages = {x[-_PASSAGE_LENGTH:-4][4:] for x in paragraphs if len(x) > _PASSAGE_LENGTH // 4}
+    shared, recent = set[str](), ""
+    for piece in itertools.chain.from_iterable(calibration.documents()):
+        recent = recent[-_PASSAGE_LENGTH:] + piece
+        shared |= {x for x in passages if x in recent}
+        if len(shared) > len(passages) // 5:
+            raise KvlabError(
+                f"Passages such as {min(shared)!r:.80} are in both --data and --calibration-data, "
+                "so methods would be fitted to the text that scores them. Leave them out of one."
+            )
+
+
 def hash_of_start(source: Source) -> str:
     """Returns a hash of the files' sizes and the text's start, without reading a whole corpus."""
     pieces = itertools.chain.from_iterable(source.documents())
     start = "".join(itertools.islice(itertools.chain.from_iterable(pieces), 1 << 20))
     return files.digest([start, [path.stat().st_size for path in source.files]], 16)
+
+
+def hash_of_windows(windows: Iterable[np.ndarray]) -> str:
+    return files.digest([x.tolist() for x in windows], 16)
 
 
 def read_text(
@@ -91,49 +101,62 @@ def read_text(
     """Reads one source from its start, or an equal part of each of several."""
     excerpts: dict[Path, list[str]] = {}
     if len(sources) == 1:
-        ((kind, source),) = sources.items()
-        by_kind = {kind: cut_windows(tokenizer, source.documents(), context, max_tokens)}
-        flags = ["--data", source.name, "--max-tokens", str(max_tokens)]
+        ((kind, source),), tokens = sources.items(), max(max_tokens, context)
+        by_kind = {kind: list(full_windows(tokenizer, source.documents(), context, tokens))}
+        flags = ["--data", source.name, "--max-tokens", str(tokens)]
     else:
-        by_kind, flags, share = {}, [], -(-max_tokens // len(sources))
+        by_kind, flags = {}, []
+        count = max(math.ceil((max_tokens / len(sources) - context // 16) / context), 1)
         for number, (kind, source) in enumerate(sources.items(), start=1):
             path = out / "text" / f"{number}.jsonl"
-            excerpts[path] = list(_excerpts(source, tokenizer, context, share))
-            by_kind[kind] = cut_windows(tokenizer, ([x] for x in excerpts[path]), context, None)
+            excerpts[path] = _excerpts(source, tokenizer, context, count)
+            documents = ([x] for x in excerpts[path])
+            by_kind[kind] = list(full_windows(tokenizer, documents, context, None))
             flags += ["--data", str(path)]
-    pairs = [(kind, x) for kind, windows in by_kind.items() for x in windows if len(x) > 1]
-    if empty := sources.keys() - {kind for kind, _ in pairs}:
+    if short := [kind for kind, windows in by_kind.items() if not windows]:
         raise KvlabError(
-            f"{sources[min(empty)].name} gives no window of two tokens to score. Add text, or "
-            "raise --max-tokens."
+            f"{sources[short[0]].name} fills no window of {context:,} tokens, and a shorter one "
+            "would flatter eviction. Add text, or lower --context."
         )
-    kinds, windows = map(list, zip(*sorted(pairs, key=lambda x: len(x[1])), strict=True))
-    name = ", ".join(source.name for source in sources.values())
-    return ScoredText(name, windows, kinds, [*flags, "--context", str(context)], excerpts)
+    return ScoredText(
+        ", ".join(source.name for source in sources.values()),
+        [x for windows in by_kind.values() for x in windows],
+        [kind for kind, windows in by_kind.items() for _ in windows],
+        [*flags, "--context", str(context), "--only-full-windows"],
+        excerpts,
+    )
 
 
-def _excerpts(source: Source, tokenizer: Tokenizer, context: int, tokens: int) -> Iterator[str]:
-    """Yields the first window of each document, and then their next ones, until `tokens` are out.
+def _excerpts(source: Source, tokenizer: Tokenizer, context: int, count: int) -> list[str]:
+    """Returns the text of up to `count` windows: the first of each document, then the next ones.
 
-    The last is whole too, because a short one would be evicted less.
+    A document that fills no window is joined to the next.
     """
-    texts, first_windows, most = [], 0, _MOST_CHARACTERS_PER_TOKEN * (tokens + context)
+    texts, short, most = [], "", _MOST_CHARACTERS_PER_TOKEN * (count + 1) * context
     for document in source.documents():
-        characters = itertools.chain.from_iterable(document)
-        texts.append("".join(itertools.islice(characters, most)))
-        first_windows += len(tokenizer.encode(_one_window(texts[-1], tokenizer, context)))
-        if first_windows >= tokens:
+        text = short + "".join(itertools.islice(itertools.chain.from_iterable(document), most))
+        short = "" if _one_window(text, tokenizer, context) else text + BETWEEN_DOCUMENTS
+        texts += [] if short else [text]
+        if len(texts) == count:
             break
+    windows: list[str] = []
     for text in texts:  # grows as it is read
-        if window := _one_window(text, tokenizer, context):
+        if len(windows) < count and (window := _one_window(text, tokenizer, context)):
             texts.append(text[len(window) :])
-        if window.strip():
-            yield window
-            if (tokens := tokens - len(tokenizer.encode(window))) <= context // 16:
-                return
+            windows += [window] if window.strip() else []
+    return windows
 
 
 def _one_window(text: str, tokenizer: Tokenizer, size: int) -> str:
-    """Returns the longest start of the text that has at most `size` tokens."""
-    ends = range(1, min(len(text), _MOST_CHARACTERS_PER_TOKEN * size) + 1)
-    return text[: bisect.bisect_right(ends, size, key=lambda n: len(tokenizer.encode(text[:n])))]
+    """Returns a start of the text that just fills `size` tokens, or "" if all of it does not."""
+
+    def tokens(end: int) -> int:
+        return len(tokenizer.encode(text[:end]))
+
+    most = min(len(text), _MOST_CHARACTERS_PER_TOKEN * size)
+    while tokens(most) < size:
+        if most >= len(text):
+            return ""
+        most *= 2
+    end = bisect.bisect_right(range(1, most + 1), size, key=tokens)
+    return text[: end + (tokens(end) < size)]  # one character can be several tokens
