@@ -150,10 +150,14 @@ def test_a_notebook_runs(path, stand_ins):
     small = {"MODEL": str(stand_ins / "dense"), "PRESET": "small.yaml", "DATA": "corpus"}
     small |= {"VARIANTS": ["lrkv"], "POLICIES": ["h2o"], "STEPS": 6, "SAMPLES": 1, "TOKENS": 512}
     small |= {"METHODS": ["int8"], "RATIOS": [4]}
+    if "accelerator" in path.stem:
+        one_row = ["--parts", "model", "--shrink", "512", "--only", "Full"]
+        small |= {"SOURCE": str(ROOT), "CHECK": [], "BENCHMARK": one_row}
     notebook = nbformat.read(path, 4)
     (cell,) = (x for x in notebook.cells if "parameters" in x.metadata.get("tags", ()))
     cell.source += "".join(f"\n{name} = {value!r}" for name, value in small.items())
     nbclient.NotebookClient(notebook, timeout=600).execute()
     shown = [x.get("data", {}) for cell in notebook.cells for x in cell.get("outputs", ())]
-    assert any(re.search("<img|<span style|<iframe", x.get("text/html", "")) for x in shown)
+    drawn = any(re.search("<img|<span style|<iframe", x.get("text/html", "")) for x in shown)
+    assert drawn or any("| Full bf16 cache" in x.get("text/markdown", "") for x in shown)
     nbformat.write(notebook, path.name)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from kvlab.errors import KvlabError
 from kvlab.io.files import check_same_run, read_versioned, write_versioned
 
 FORMAT_VERSION = 1
@@ -23,7 +24,7 @@ class Results:
         check_same_run(path, stored.get("settings", settings), settings)
         self.machine = machine() | {name: importlib.metadata.version(name) for name in peers}
         if stored.get("machine", self.machine) != self.machine:
-            raise SystemExit(f"{path} was measured on {stored['machine']}. Choose another --out.")
+            raise KvlabError(f"{path} was measured on {stored['machine']}. Choose another --out.")
         self.rows: dict[str, Any] = stored.get("rows", {})
         if not stored:  # written now, so that files saved beside it are tied to these settings
             self._write()

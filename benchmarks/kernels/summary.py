@@ -3,7 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from benchmarks.common.jobs import has_failed
 from benchmarks.common.results import Results
+
+FULL_CACHE = "Full bf16 cache, largest batch"
 
 
 def _timed(results: Results) -> dict[str, Any]:
@@ -14,22 +17,56 @@ def _roofline(row: dict[str, Any]) -> float:
     return max(row.get("memory_floor", 0), row.get("arithmetic_floor", 0))
 
 
+def failures(results: Results) -> dict[str, str]:
+    """Returns why rows failed. Tuning tries sizes that may not fit, so its rows do not count."""
+    return {
+        name: row.get("failure", "its result is wrong")
+        for name, row in results.rows.items()
+        if has_failed(row) and not name.startswith(("tune ", "together"))
+    }
+
+
 def table(results: Results) -> str:
-    """Gives each row's first contender, and the others' times as multiples of its."""
-    interpreted = " **Interpreted, so these times mean nothing.**" * bool(
-        results.settings["interpret"]
-    )
+    shrink, interpreted = results.settings["shrink"], results.settings["interpret"]
+    title = results.hardware + f", with sizes divided by {shrink}" * (shrink > 1) + "."
+    title += " **Interpreted, so these times mean nothing.**" * bool(interpreted)
+    checks = [x.get("passed", False) for n, x in results.rows.items() if n[:6] == "check " and x]
+    checked = [f"{sum(checks)} of {len(checks)} kernel checks passed."] * bool(checks)
+    failed = [f"- **Failed:** {name}: `{why}`" for name, why in failures(results).items()]
+    parts = [title], _saving(results), checked, _times(results), failed
+    return "\n\n".join("\n".join(lines) for lines in parts if lines) + "\n"
+
+
+def _saving(results: Results) -> list[str]:
+    """Gives the whole decode steps, each against the full cache's."""
+    rows = {name: row for name, row in results.rows.items() if "tokens_per_s" in row}
+    if not rows:
+        return []
+    first, full = next(iter(rows.values())), results.rows.get(FULL_CACHE, {}).get("tokens_per_s")
     lines = [
-        f"{results.hardware}, with sizes divided by {results.settings['shrink']}.{interpreted}\n",
-        "| Work | Of | ms | Roofline over that | Others' time over that |",
-        "|---|---|---|---|---|",
+        f"{first['model']}, random weights of {first['weight_bytes'] / 1e9:.3g} GB, "
+        f"{first['context']:,} tokens of context.\n",
+        f"| Cache | Batch | Cache, GB | {first['peak_of']}, GB | Tokens/s | Over the full cache |",
+        "|---|---|---|---|---|---|",
     ]
+    for name, x in rows.items():
+        sizes = f"{x['batch']} | {x['cache_bytes'] / 1e9:.3g} | {x['peak_bytes'] / 1e9:.3g}"
+        ratio = f"{x['tokens_per_s'] / full:.2f}×" if full else ""
+        lines.append(f"| {name} | {sizes} | {x['tokens_per_s']:,.0f} | {ratio} |")
+    notes = dict.fromkeys(x for row in rows.values() for x in row["warnings"])
+    return lines + [f"\nWhile these ran: {note}" for note in notes]
+
+
+def _times(results: Results) -> list[str]:
+    """Gives each row's first contender, and the others' times as multiples of its."""
+    lines = ["| Work | Of | ms | Roofline over that | Others' time over that |", "|---" * 5 + "|"]
     for name, row in _timed(results).items():
         (first, own), *others = row["seconds"].items()
         share = f"{_roofline(row) / own:.0%}" if _roofline(row) else ""
         ratios = ", ".join(f"{other} {seconds / own:.2f}" for other, seconds in others)
+        name += f", {row['context']:,} tokens" if "context" in row else ""
         lines.append(f"| {name} | {first} | {1e3 * own:.3g} | {share} | {ratios} |")
-    return "\n".join(lines) + "\n"
+    return lines if _timed(results) else []
 
 
 def draw(results: Results, path: Path) -> None:

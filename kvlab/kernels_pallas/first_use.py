@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import asdict, replace
@@ -86,7 +87,7 @@ def _blocks(implementation: str) -> Any:
 
 def _run(check: Verdict, probe: Probe) -> Verdict:
     """Runs the check, and stores its verdict. A failure of XLA's half is raised."""
-    blocks = probe.blocks(_blocks(check.implementation))
+    started, blocks = time.monotonic(), probe.blocks(_blocks(check.implementation))
     mode = Mode(current_mode().interpreted, checked=False, blocks=blocks)
     measure = _untraced(
         mode, functools.partial(prepare_probe, probe, check.backend, check.gradient)
@@ -106,7 +107,7 @@ def _run(check: Verdict, probe: Probe) -> Verdict:
             verdict = replace(check, error=error, failure=differs if error > limit else None)
         else:
             verdict = replace(check, failure=f"{result} is not finite")
-    verdicts.store(verdict)
+    verdicts.store(replace(verdict, seconds=round(time.monotonic() - started, 1)))
     return verdict
 
 

@@ -42,11 +42,12 @@ class Verdict:
     blocks: str  # a hash of the block sizes
     error: float | None = None  # the largest relative RMS error, if it is finite
     failure: str | None = None  # None if it passed
+    seconds: float = 0  # that the check took, compiling included
 
     @property
     def key(self) -> str:
         """A hash of what was checked."""
-        return files.digest(asdict(replace(self, error=None, failure=None)), 16)
+        return files.digest(asdict(replace(self, error=None, failure=None, seconds=0)), 16)
 
 
 def folder() -> Path:

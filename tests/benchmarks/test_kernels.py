@@ -1,16 +1,18 @@
 """The kernel benchmarks, at tiny sizes."""
 
 import importlib.util
-import math
+import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.common.jobs import run_jobs
+from benchmarks import accelerator
+from benchmarks.common import jobs
 from benchmarks.common.results import Results
-from benchmarks.kernels import operations, peers, tuning
+from benchmarks.kernels import operations, peers, saving, summary, tuning
 from kvlab.kernels_pallas import blocks
 from tests.benchmarks.support import MARKS, assert_drawn, assert_positive, rows_of
 
@@ -28,8 +30,8 @@ runpy.run_module("benchmarks.accelerator", run_name="__main__")
 
 
 def test_accelerator_checks_and_times_a_kernel_and_its_peer(run, tmp_path):
-    run("accelerator", "--out . --shrink 512 --only Experts")
-    printed = run("accelerator", "--out . --shrink 512 --only gqa,")
+    run("accelerator", "--out . --shrink 512 --only Experts --worker")
+    printed = run("accelerator", "--out . --shrink 512 --only gqa, --worker")
     rows = rows_of(tmp_path / "accelerator.json")
     assert_positive(rows["Experts"]["seconds"], ["kvlab", "xla", "ragged_dot"])
     assert_positive(rows["Experts, with backward"]["seconds"], ["kvlab", "xla"])
@@ -40,11 +42,12 @@ def test_accelerator_checks_and_times_a_kernel_and_its_peer(run, tmp_path):
     assert "| Experts, 8 rows | kvlab |" in (tmp_path / "accelerator.md").read_text()
     assert_drawn(tmp_path / "accelerator.png")
     with pytest.raises(SystemExit):
-        run("accelerator", "--out . --shrink 512 --only misspelt")
+        run("accelerator", "--out . --shrink 512 --only misspelt --worker")
 
 
 def test_accelerator_needs_only_jax_and_numpy(tmp_path):
     flags = ["--out", tmp_path, "--shrink", "512", "--only", "Decode MQA"]
+    flags += ["--parts", "time", "--worker"]
     command = [sys.executable, "-c", ONLY_JAX_AND_NUMPY, *flags]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     assert_positive(
@@ -75,13 +78,13 @@ def test_delta_rule(run, tmp_path):
     assert_drawn(tmp_path / "delta_rule.png")
 
 
-def test_accelerator_tunes_and_times_a_whole_step(run, tmp_path, monkeypatch):
+def test_accelerator_tunes(run, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "GPU", {"causal_tokens": [(32, 32)], "causal_misspelt": [1]})
     monkeypatch.setattr(tuning, "is_better", lambda row: row.get("passed"))
     causal = {"causal": tuning.tuning_cases(512)["causal"]}
     monkeypatch.setattr(tuning, "tuning_cases", lambda shrink: causal)
     assert "times mean nothing" in run(
-        "accelerator", "--out . --interpret gpu --parts tune --only causal"
+        "accelerator", "--out . --interpret gpu --parts tune --only causal --worker"
     )
     rows = rows_of(tmp_path / "accelerator.json")
     assert rows["blocks"] == {"causal_tokens": [32, 32]}
@@ -89,9 +92,49 @@ def test_accelerator_tunes_and_times_a_whole_step(run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("KVLAB_BLOCKS", str(tmp_path / "accelerator.json"))
         assert blocks.gpu_blocks().causal_tokens == (32, 32)
-    run("accelerator", "--out model --shrink 64 --parts model --only 1B")
-    row = rows_of(tmp_path / "model/accelerator.json")["Step of a 1B model, batch 32, 16k tokens"]
-    assert_positive(row["seconds"], ["kvlab", "xla", "a sixteenth of the cache"])
+
+
+def test_accelerator_starts_with_the_saving_and_lowers_a_batch_that_does_not_fit(
+    run, tmp_path, monkeypatch
+):
+    def timed_steps(model, batch, *rest, real=saving._timed_steps):
+        if batch > 34:
+            raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return real(model, batch, *rest)
+
+    monkeypatch.setattr(saving, "_timed_steps", timed_steps)
+    monkeypatch.setattr(saving, "STEPS", 1)
+    monkeypatch.setitem(saving.LLAMAS, "1B", (2, 2048, 2048, 8, 64))
+    for _ in range(4):  # a process for each row, and one for the batch that was too large
+        with pytest.raises(SystemExit, match=str(jobs.RESTART)):
+            run("accelerator", "--out . --shrink 64 --worker")
+    rows = rows_of(tmp_path / "accelerator.json")
+    assert rows.pop("too large")[saving.LARGEST_BATCH] > 34
+    full, equal, largest = rows.values()
+    assert full["batch"] == equal["batch"] == 2 < 28 < largest["batch"]
+    bf16_bytes = 2 * 2 * 8 * 64 * 2 * 512  # layers, key and value, heads, channels, bytes, tokens
+    assert full["bytes_per_sequence"] == pytest.approx(bf16_bytes, rel=0.01)
+    assert 16 <= full["bytes_per_sequence"] / equal["bytes_per_sequence"] < 16.5
+    assert all(x["peak_bytes"] > x["cache_bytes"] > 0 < x["tokens_per_s"] for x in rows.values())
+    printed = run("accelerator", "--out . --shrink 64 --parts model --worker")
+    ratio = largest["tokens_per_s"] / full["tokens_per_s"]
+    assert re.search(rf"{saving.LARGEST_BATCH} \| {largest['batch']} .* {ratio:.2f}×", printed)
+
+
+@pytest.mark.parametrize(("gigabytes", "size"), [(16, "1B"), (60, "8B")])
+def test_the_model_is_sized_to_the_device(gigabytes, size, monkeypatch):
+    llama = saving.llama
+    monkeypatch.setattr(saving, "llama", lambda *x: llama(*x, dtype="bfloat16"))
+    assert saving.largest_llama(gigabytes * 1e9) == size
+
+
+def test_accelerator_names_a_missing_package_before_any_row(run, tmp_path, monkeypatch, capsys):
+    (tmp_path / "requirements.txt").write_text("# A comment\nflax>=0.1\nnot-installed>=1\n")
+    monkeypatch.setattr(accelerator, "REQUIREMENTS", tmp_path / "requirements.txt")
+    with pytest.raises(SystemExit):
+        run("accelerator", "--out .")
+    assert "whole models need not-installed. Run `pip install" in capsys.readouterr().err
+    assert not (tmp_path / "accelerator.json").exists()
 
 
 def test_tuning_keeps_the_best_change_that_is_right_and_slows_nothing():
@@ -112,18 +155,38 @@ def test_tuning_keeps_the_best_change_that_is_right_and_slows_nothing():
     assert all(hasattr(blocks.TPU, field) for field in tuning.TPU)
 
 
-def test_a_rerun_gets_past_a_row_that_ended_the_process(tmp_path):
-    jobs = {"bad": lambda: sys.exit, "good": lambda: lambda: {"passed": True}}
-    assert run_jobs(jobs, Results(tmp_path / "rows.json", {}), deadline=0) == ["bad", "good"]
-    for retry in (False, True):
-        with pytest.raises(SystemExit):
-            run_jobs(jobs, Results(tmp_path / "rows.json", {}), math.inf, retry)
-        assert run_jobs(jobs, Results(tmp_path / "rows.json", {}), math.inf) == []
-        rows = rows_of(tmp_path / "rows.json")
-        assert ("during this row" in rows["bad"]["failure"], rows["good"]) == (
-            True,
-            {"passed": True},
-        )
+WORKER = """
+import os, pathlib, sys, time
+from benchmarks.common.jobs import run_jobs
+from benchmarks.common.results import Results
+rows = {
+    "first": lambda: lambda: {"passed": True},
+    "kills as it compiles": lambda: os._exit(9),
+    "hangs": lambda: lambda: os.utime(sys.argv[1], (0, 0)) or time.sleep(600),
+    "last": lambda: lambda: {"passed": True},
+}
+run_jobs(rows, Results(pathlib.Path(sys.argv[1]), {}), float("inf"))
+"""
+
+
+def test_a_row_that_hangs_or_kills_its_process_costs_that_row_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    path, now = tmp_path / "rows.json", jobs.time.time
+    # The hanging row backdates the file, and this clock then jumps past the limit.
+    clock = SimpleNamespace(sleep=jobs.time.sleep)
+    clock.time = lambda: now() + 1000 * (path.exists() and path.stat().st_mtime == 0)
+    monkeypatch.setattr(jobs, "time", clock)
+    assert jobs.supervise(lambda: [sys.executable, "-c", WORKER, path], path, 300) == 0
+    assert rows_of(path) == {
+        "first": {"passed": True},
+        "kills as it compiles": {"failure": "it ended its process, with status 9"},
+        "hangs": {"failure": "it hung for 300 s"},
+        "last": {"passed": True},
+    }
+    assert summary.failures(Results(path, {})).keys() == {"kills as it compiles", "hangs"}
+    assert jobs.supervise(lambda: ["false"], path, 300) == 1  # a worker that cannot even start
+    jobs.replace_rows(path, jobs.has_failed, None)
+    assert rows_of(path).keys() == {"first", "last"}
 
 
 def test_tpu_counts(run):
