@@ -9,7 +9,6 @@ from pathlib import Path
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-import filelock
 import jax
 from jax._src import compiler
 
@@ -19,6 +18,8 @@ _LOCK_SECONDS = 10
 @functools.cache
 def write_on_every_host() -> None:
     """Replaces JAX's writer, which has no setting for this, with one that lacks its check."""
+    import filelock  # the kernels import this module, and need only JAX and NumPy
+
     write = compiler._cache_write
     first = SimpleNamespace(global_state=SimpleNamespace(process_id=0))
     write_as_first = FunctionType(write.__code__, write.__globals__ | {"distributed": first})
