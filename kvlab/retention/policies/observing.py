@@ -55,7 +55,8 @@ class ObservingPolicy(PeriodicPolicy, PoolingPolicy):
 
     def observation_window(self, slots: Slots) -> tuple[PerRow, Float[Array, "batch 1 query 1"]]:
         """Returns the window's first position, and each stored query's weight in a mean over it."""
-        _, _, size = self.limits(slots.prompt_length, slots.budget)
+        own = slots.budget if is_share(self.budget) else None  # a share may be of a scored text
+        _, _, size = self.limits(slots.prompt_length, own)
         size = jnp.broadcast_to(size, slots.now.shape)[..., None]
         inside = jnp.arange(self.queries_kept)[:, None] >= self.queries_kept - size
         return slots.now - size[..., 0], inside / size
