@@ -32,21 +32,21 @@ def check_text_size(
     text = "".join(_texts_in(prompt)) if is_chat(prompt) or isinstance(prompt, str) else ""
     if len(text) <= _PIECE_CHARACTERS:
         return
-    size = len(checked_text(text).encode())
-    if size <= MAX_TEXT_BYTES or context_limit(model, extrapolate) < math.inf:
-        count, tokenizer = 0, model.require_tokenizer()
-        for start in range(0, min(len(text), MAX_TEXT_BYTES), _PIECE_CHARACTERS):
-            piece = tokenizer.encode(text[start : start + _PIECE_CHARACTERS], False)
-            count = max(count + len(piece) - _TOKENS_PER_CUT, 1)
-            span = attention_span(like.policy if like else None, count, chunk or count)
-            check_context(model, span, extrapolate, f"{subject} has {size:,} bytes, and its start")
-            if like:
-                require_prefill_memory(model, like, count, chunk)
-    if size > MAX_TEXT_BYTES:
+    if (size := len(checked_text(text).encode())) > MAX_TEXT_BYTES:
+        limit = context_limit(model, extrapolate)
+        fitting = f" that fits the model's context of {limit:,} tokens" if limit < math.inf else ""
         raise KvlabError(
             f"{subject} has {size:,} bytes, and kvlab tokenises at most {MAX_TEXT_BYTES:,} at "
-            "once. Use a part of it, or in Python pass its token ids."
+            f"once, even with --extrapolate. Use a part of it{fitting}."
         )
+    count, tokenizer = 0, model.require_tokenizer()
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        piece = tokenizer.encode(text[start : start + _PIECE_CHARACTERS], False)
+        count = max(count + len(piece) - _TOKENS_PER_CUT, 1)
+        span = attention_span(like.policy if like else None, count, chunk or count)
+        check_context(model, span, extrapolate, f"{subject} has {size:,} bytes, and its start")
+        if like:
+            require_prefill_memory(model, like, count, chunk)
 
 
 def _texts_in(value: Any) -> Iterable[str]:

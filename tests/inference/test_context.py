@@ -1,7 +1,5 @@
 """Prompts, documents and answers at the end of a model's context, and texts far beyond it."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -59,7 +57,7 @@ def test_learned_positions_cannot_extrapolate():
 @pytest.mark.parametrize(
     ("size", "options", "message"),
     [
-        (20_000_000, {}, "20,000,000 bytes.*context of 24"),
+        (2_000_000, {}, "2,000,000 bytes.*past the model's context of 24"),
         (20_000_000, {"extrapolate": True}, "at most 16,777,216"),
         (2_000_000, {"extrapolate": True}, "needs at least"),
     ],
@@ -76,7 +74,7 @@ def test_a_huge_text_is_refused_from_its_start(monkeypatch, size, options, messa
 
 
 def test_a_huge_file_is_refused_unread(capsys, tmp_path):
-    with Path(path := tmp_path / "a.txt").open("wb") as file:
+    with (path := tmp_path / "a.txt").open("wb") as file:
         file.truncate(10**8)
     flags = ("--model", "m", "--prompt", "?", "--document", path)
     assert "100,000,000 bytes" in run(capsys, "generate", *flags, status=2).err
