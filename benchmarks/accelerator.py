@@ -14,8 +14,8 @@ Its parts, in order:
 
 It stops after --minutes, the same command goes on from there, and it fails if a row did.
 FOLDER/accelerator.json has all results, and KVLAB_BLOCKS=FOLDER/accelerator.json applies the block
-sizes that it found. `model`, `linear` and `experts` need benchmarks/requirements.txt, and the rest
-only JAX and NumPy. A CPU runs the XLA implementations at smaller sizes, or rehearses an
+sizes that it found. `model`, `linear` and `experts` need Flax and benchmarks/requirements.txt, and
+the rest only JAX and NumPy. A CPU runs the XLA implementations at smaller sizes, or rehearses an
 accelerator's kernels with --interpret.
 """
 
@@ -148,7 +148,7 @@ def work(args: argparse.Namespace) -> int:
 
 def missing_packages() -> list[str]:
     """Returns the packages of the whole-model parts that are not installed."""
-    names = re.findall(r"(?m)^[\w-]+", REQUIREMENTS.read_text())
+    names = ["flax", *re.findall(r"(?m)^[\w-]+", REQUIREMENTS.read_text())]
     return [x for x in names if not any(importlib.metadata.distributions(name=x))]
 
 
@@ -176,8 +176,8 @@ def main() -> None:
     else:
         if WHOLE_MODELS & set(args.parts) and (missing := missing_packages()):
             parser.error(
-                f"whole models need {', '.join(missing)}. Run `pip install -r {REQUIREMENTS}`, or "
-                "leave them out with `--parts check time mosaic tune`."
+                f"whole models need {', '.join(missing)}. Run `pip install flax -r {REQUIREMENTS}`, "
+                "or leave them out with `--parts check time mosaic tune`."
             )
 
         def command() -> list[str]:
