@@ -12,26 +12,30 @@ from typing import Any
 import jax
 from jax._src import compiler
 
-_LOCK_SECONDS = 10
-
 
 @functools.cache
 def write_on_every_host() -> None:
-    """Replaces JAX's writer, which has no setting for this, with one that lacks its check."""
-    import filelock  # the kernels import this module, and need only JAX and NumPy
-
+    """Replaces JAX's writer, which has no setting for this, with one that takes a lock instead."""
     write = compiler._cache_write
+    # JAX's own code, whose arguments differ between releases, in the belief that it is process 0.
     first = SimpleNamespace(global_state=SimpleNamespace(process_id=0))
     write_as_first = FunctionType(write.__code__, write.__globals__ | {"distributed": first})
 
     def write_in_turn(*arguments: Any, **named: Any) -> None:
-        folder = jax.config.values["jax_compilation_cache_dir"]
-        if not folder or "://" in str(folder):  # a bucket is shared, and has no locks
-            write(*arguments, **named)
-            return
-        # Processes may share a disk. One that cannot have the lock only compiles again next time.
-        lock = filelock.FileLock(Path(folder, ".hosts.lock"), timeout=_LOCK_SECONDS)
-        with contextlib.suppress(OSError, NotImplementedError), lock:
-            write_as_first(*arguments, **named)
+        with contextlib.ExitStack() as stack:
+            (write_as_first if _lock_cache(stack) else write)(*arguments, **named)
 
     compiler._cache_write = write_in_turn
+
+
+def _lock_cache(stack: contextlib.ExitStack) -> bool:
+    """Locks the cache, which hosts may share. A bucket and some file systems have no locks."""
+    if not (folder := jax.config.values["jax_compilation_cache_dir"]):
+        return False
+    try:
+        import fcntl
+
+        fcntl.flock(stack.enter_context(Path(folder, ".hosts.lock").open("a")), fcntl.LOCK_EX)
+    except (ImportError, OSError):
+        return False
+    return True

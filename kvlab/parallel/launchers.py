@@ -32,6 +32,7 @@ OPEN_MPI = Launcher(
 # The innermost first: mpirun may itself run under Slurm or Kubernetes.
 _LAUNCHERS = (
     Launcher("torchrun or Kubeflow", "WORLD_SIZE", "RANK", "LOCAL_RANK"),
+    Launcher("A JAX launcher", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID"),
     OPEN_MPI,
     Launcher("MVAPICH", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_LOCAL_RANK"),
     Launcher("MPI", "PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID"),

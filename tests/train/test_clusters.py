@@ -97,6 +97,7 @@ def launched(monkeypatch):
         (OPEN_MPI, None, 1),
         (MPICH | {"SLURM_STEP_NUM_TASKS": 2, "SLURM_PROCID": 1}, None, 1),
         ({"WORLD_SIZE": 4, "RANK": 3}, None, None),
+        ({"JAX_NUM_PROCESSES": 4, "JAX_PROCESS_ID": 3}, None, None),
         ({"LWS_GROUP_SIZE": 4, "LWS_WORKER_INDEX": 3}, None, None),
         ({"JOB_COMPLETION_INDEX": 3}, 4, None),
     ],
