@@ -86,6 +86,8 @@ def ignored_settings(stored: Mapping[str, Any]) -> list[str]:
         if _AFFECTS_LOGITS.search(key) and not _FOR_TRAINING.search(key)
         if stored[key] is True or stored[key] != 1 or not _IDLE_AT_ONE.fullmatch(key)
     }
+    if settings.get("qk_norm"):  # Qwen3-Coder states what its family implies
+        suspects.discard("use_qk_norm")
     if settings["positions"] != "rope":  # such a model's config may still inherit these
         return sorted(suspects - {"rope_theta"})
     return sorted(suspects) + ignored_rope_keys(hub)

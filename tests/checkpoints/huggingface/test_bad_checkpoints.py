@@ -202,6 +202,11 @@ def test_a_setting_without_effect_passes(config):
     assert configs.ignored_settings(cases.published_config("llama") | config) == []
 
 
+@pytest.mark.parametrize(("case", "ignored"), [("qwen3_moe", []), ("llama", ["use_qk_norm"])])
+def test_a_config_may_state_what_its_family_implies(case, ignored):
+    assert configs.ignored_settings(cases.published_config(case) | {"use_qk_norm": True}) == ignored
+
+
 def test_attn_factor_multiplies_yarns_own_factor():
     """DeepSeek-R1-0528-Qwen3-8B's cancels it: 1 / (1 + 0.1 ln 4)."""
     yarn = {"type": "yarn", "factor": 4.0, "attn_factor": 0.8782488562869419}
