@@ -95,7 +95,7 @@ def compress(
         f"As {result.method}, the KV cache is {result.cache_ratio:.1%} of the original's: "
         f"{result.cache_bytes_per_token:,} bytes per token.\n"
         f"A decode step takes {result.step_flops_ratio:.2f} times the original's arithmetic, at "
-        f"{result.model.config.context:,} tokens.\n"
+        f"{result.model.config.position_limit:,} tokens.\n"
         f"Held-out KL divergence from the original: {result.kl:.4f} nats per token."
     )
     print("By kind of text:", ", ".join(f"{x} {kl:.4f}" for x, kl in result.kl_by_text.items()))

@@ -94,8 +94,7 @@ def _config(model: Decoder, variants: list[str]) -> Config:
     config = model.config
     sizes = dict.fromkeys(["delta.num_key_heads", "delta.num_value_heads"], config.num_heads)
     sizes |= dict.fromkeys(["delta.key_dim", "delta.value_dim"], config.head_dim)
-    changes = {"attention": variants, "max_positions": config.position_limit}
-    return io.resolve(config, changes | sizes | pinned_mlp_widths(config))
+    return io.resolve(config, {"attention": variants} | sizes | pinned_mlp_widths(config))
 
 
 def _copied(model: Decoder, variant: str, batch: Batch) -> Decoder:

@@ -23,7 +23,7 @@ Conversion = Callable[[Calibration, Callable[[Decoder], Decoder] | None], Decode
 
 
 def default_method(model: Decoder, ratio: float) -> str:
-    """Returns the method that loses least, of those that reach `ratio` without slowing decoding.
+    """Returns a method that reaches `ratio` without slowing decoding, if the model suits one.
 
     With RoPE, LRKV rebuilds every key at every step, so it is the last resort.
     """

@@ -49,7 +49,7 @@ class Compression(display.Shown):
     model: Decoder = field(repr=False)
     kl_by_text: dict[str, float] = field(default_factory=dict)  # data, prose, code and maths
     method: str = "lrkv"
-    step_flops_ratio: float = 1.0  # a decode step's FLOPs over the source's, with `context` full
+    step_flops_ratio: float = 1.0  # a decode step's FLOPs over the source's, at the longest context
 
     def _illustrated(self) -> str:
         return plots.img(rank_figure(self.model.config)) if self.ranks else ""
@@ -165,6 +165,7 @@ def compress(
     else:
         student = distilling.run(converted(), None, None) if steps else converted()
         kl = distilling.divergences(student)
+    longest = model.config.position_limit
     return Compression(
         cached_values(student.config) / cached_values(model.config),
         model_size(without_windows(student.config)).cache_bytes_per_token,
@@ -175,7 +176,7 @@ def compress(
         student,
         kl,
         method,
-        decode_flops(student, model.config.context) / decode_flops(model, model.config.context),
+        decode_flops(student, longest) / decode_flops(model, longest),
     )
 
 

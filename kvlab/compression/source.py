@@ -97,7 +97,6 @@ def converted_config(model: Decoder, variant: str, settings: Mapping[str, Any]) 
     variants = [variant if i in layers else x for i, x in enumerate(config.layer_variants)]
     changes = {
         "attention": variant if len(layers) == len(variants) else variants,
-        "max_positions": config.position_limit,
         "window_layers": config.windowed_layers,
         "train.learn_ranks": False,
         # The output bias absorbs the constant that fitting centred inputs leaves in the values.

@@ -53,6 +53,7 @@ def test_the_command_writes_an_ordinary_run_and_leaves_the_source_alone(folder, 
     model = kvlab.load(out)
     assert (result["method"], result["cache_ratio"]) == ("lrkv", 0.5)
     assert result["step_flops_ratio"] > 1
+    assert model.config.max_positions is None  # as the source's, so longer prompts stay allowed
     assert result["ranks"] == model.config.lrkv_ranks
     assert result["cache_bytes_per_token"] == 2 * 4 * 8 * 4 / 2
     assert (out / "ranks.png").exists()
