@@ -5,6 +5,7 @@ JAX leaves the writing to process 0, so a host with a disk of its own would comp
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -22,20 +23,22 @@ def write_on_every_host() -> None:
     write_as_first = FunctionType(write.__code__, write.__globals__ | {"distributed": first})
 
     def write_in_turn(*arguments: Any, **named: Any) -> None:
-        with contextlib.ExitStack() as stack:
-            (write_as_first if _lock_cache(stack) else write)(*arguments, **named)
+        with _locked_cache() as is_locked:
+            (write_as_first if is_locked else write)(*arguments, **named)
 
     compiler._cache_write = write_in_turn
 
 
-def _lock_cache(stack: contextlib.ExitStack) -> bool:
-    """Locks the cache, which hosts may share. A bucket and some file systems have no locks."""
-    if not (folder := jax.config.values["jax_compilation_cache_dir"]):
-        return False
-    try:
-        import fcntl
+@contextlib.contextmanager
+def _locked_cache() -> Iterator[bool]:
+    """Yields whether it could lock the cache, which hosts may share. A bucket has no locks."""
+    folder, is_locked = jax.config.values["jax_compilation_cache_dir"], False
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
 
-        fcntl.flock(stack.enter_context(Path(folder, ".hosts.lock").open("a")), fcntl.LOCK_EX)
-    except (ImportError, OSError):
-        return False
-    return True
+            if folder:
+                file = stack.enter_context(Path(folder, ".hosts.lock").open("a"))
+                fcntl.flock(file, fcntl.LOCK_EX)
+                is_locked = True
+        yield is_locked
