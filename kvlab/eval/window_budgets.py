@@ -6,7 +6,7 @@ import numpy as np
 
 from kvlab.errors import KvlabError
 from kvlab.retention import Policy
-from kvlab.retention.budgets import for_length, is_share, tokens_in
+from kvlab.retention.budgets import for_length, is_share, limits_with, tokens_in
 
 _MOST_EXCESS = 1.1  # of the mean budget over the share's, from windows that are too short for it
 
@@ -23,7 +23,7 @@ def budgets_by_length(policy: Policy | None, lengths: Sequence[int]) -> np.ndarr
     shares = tokens_in(policy.budget, np.arange(max(lengths) + 1))
     budgets = shares.astype(np.int32)
     while True:
-        _, first, window = policy.limits(1, budgets)
+        _, first, window = limits_with(policy, budgets, 1)
         if not (too_small := first + np.maximum(window, 1) > budgets).any():
             break
         budgets += too_small

@@ -11,7 +11,7 @@ import numpy as np
 
 from kvlab.errors import KvlabError
 from kvlab.retention.base import Policy
-from kvlab.retention.budgets import clip
+from kvlab.retention.budgets import clip, limits_with
 
 Shares = tuple[tuple[int, ...], ...]  # [layer][group], in units of 1 / `_WHOLE` of the mean
 _WHOLE = 1 << 10  # integers, so that the host and the device round alike
@@ -55,7 +55,7 @@ def head_budgets(policy: Policy, shares: Shares | None, prompt_length: Any, own:
     `own` gives each row a budget in place of the policy's.
     """
     length = prompt_length[:, None, None]
-    budget, first, window = policy.limits(length, None if own is None else own[:, None, None])
+    budget, first, window = limits_with(policy, None if own is None else own[:, None, None], length)
     budget = budget + 0 * length
     if shares is None:
         return budget

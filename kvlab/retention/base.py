@@ -195,10 +195,9 @@ class Policy(abc.ABC):
                 return [repr(self), inspect.getsource(type(self))]
         return [repr(self)]
 
-    def limits(self, prompt_length: Any, budget: Any = None) -> tuple[Any, Any, Any]:
-        """Returns a row's budget, unless given, and the first and latest tokens that stay."""
-        if budget is None:
-            budget = tokens_in(self.budget, prompt_length) + self.beyond_prompt * prompt_length
+    def limits(self, prompt_length: Any) -> tuple[Any, Any, Any]:
+        """Returns a row's budget, and how many first and latest tokens are never evicted."""
+        budget = tokens_in(self.budget, prompt_length) + self.beyond_prompt * prompt_length
         question = self.protects_prompt * prompt_length
         window = self.default_window(budget - question) if self.window is None else self.window
         return budget, question + (self.sinks - question) * (self.sinks > question), window

@@ -1,5 +1,6 @@
 """Budgets that are a share of a sequence's length."""
 
+import copy
 import dataclasses
 from fractions import Fraction
 from typing import Any, TypeVar
@@ -30,6 +31,13 @@ def for_length(policy: _Policy, length: int) -> _Policy:
     if not is_share(budget):
         return policy
     return dataclasses.replace(policy, budget=int(tokens_in(budget, length)))  # type: ignore[type-var]
+
+
+def limits_with(policy: Any, budgets: Any, prompt_length: Any) -> tuple[Any, Any, Any]:
+    """Returns the policy's `limits`, with each row's own budget in place of its, if given."""
+    if budgets is not None:  # `dataclasses.replace` would validate, and refuse an array
+        object.__setattr__(policy := copy.copy(policy), "budget", budgets)
+    return policy.limits(prompt_length)
 
 
 def clip(x: Any, lowest: int, highest: int | None) -> Any:

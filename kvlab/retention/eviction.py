@@ -9,6 +9,7 @@ from kvlab.attention import SlotCache, SoftmaxAttention
 from kvlab.errors import KvlabError
 from kvlab.kernels_pallas.products import einsum
 from kvlab.retention.base import Policy, Slots
+from kvlab.retention.budgets import limits_with
 from kvlab.retention.statistics import Observed
 
 
@@ -96,7 +97,7 @@ def slots_of(
     positions, now = cache.token_positions, rows.now[:, None, None]
     prompt_length = rows.prompt_length[:, None, None]
     own = None if rows.budget is None else rows.budget[:, None, None]
-    budget, first, window = policy.limits(prompt_length, own)
+    budget, first, window = limits_with(policy, own, prompt_length)
     window = jnp.minimum(window, budget - 1 - first)  # the new token then counts towards it
 
     def by_group(x: Array) -> Array:

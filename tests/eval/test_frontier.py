@@ -12,7 +12,7 @@ import kvlab
 from kvlab.checkpoints.store import Checkpoints
 from kvlab.data.tokenizers import ByteTokenizer
 from kvlab.eval.frontier import older_folders, results, texts
-from kvlab.eval.frontier.methods import Method, on_equal_terms, parse_method
+from kvlab.eval.frontier.methods import Method, parse_method, parse_methods
 from kvlab.eval.frontier.sizes import peak_bytes, within
 from kvlab.eval.frontier.solving import Solver
 from kvlab.eval.frontier.sweep import Sweep
@@ -168,7 +168,7 @@ def test_a_policy_gets_the_same_budget_in_float32_as_in_bfloat16(folder):
 
 def test_all_policies_keep_the_prompt_if_one_does_by_default():
     def policies(*names):
-        return [x.policy for x in on_equal_terms([*map(parse_method, names)])]
+        return [x.policy for x in parse_methods(names)]
 
     assert policies("dynts", "int8", "h2o+int8", "snapkv:pool=7", "tova:keep_prompt=false") == [
         "dynts",
@@ -178,6 +178,7 @@ def test_all_policies_keep_the_prompt_if_one_does_by_default():
         "tova:keep_prompt=false",
     ]
     assert policies("dynts:keep_prompt=false", "h2o") == ["dynts:keep_prompt=false", "h2o"]
+    assert policies("dynts:keep_prompt=true", "h2o")[1] == "h2o:keep_prompt=true"
 
 
 def full_disk(path):

@@ -1,5 +1,7 @@
 """Policies' terms in one run, and their huge or odd settings."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ def test_policies_beside_dynts_keep_the_prompt_unless_they_say_otherwise():
     h2o, unkept = kvlab.H2O(budget=64), kvlab.SnapKV(budget=64, keep_prompt=False)
     kept = kvlab.H2O(budget=64, keep_prompt=True)
     assert on_equal_terms([None, h2o, DYNTS, unkept]) == [None, kept, DYNTS, unkept]
+    assert on_equal_terms([h2o, replace(DYNTS, keep_prompt=True)])[0] == kept
     evicting = kvlab.DynTS(budget=64, predictor="unread", keep_prompt=False)
     assert on_equal_terms([h2o, evicting]) == [h2o, evicting]
     with pytest.raises(kvlab.KvlabError, match="--no-keep-prompt"):
@@ -31,6 +34,18 @@ def test_a_heads_share_of_a_huge_budget_does_not_wrap_around(budget):
     )
     exact = [min(1 + (budget + 99) * x // 1024, 2**31) for x in shares[0]]
     np.testing.assert_allclose(on_host[0, 0], exact, rtol=1e-4)
+
+
+def test_a_policys_own_limits_apply_to_each_rows_budget():
+    class Halved(kvlab.H2O):
+        def limits(self, prompt_length):
+            budget, first, window = super().limits(prompt_length)
+            return budget // 2, first, window
+
+    policy, lengths = Halved(budget=0.5), np.int32([40, 80])
+    assert head_budgets(policy, None, lengths).ravel().tolist() == [10, 20]
+    assert head_budgets(policy, None, lengths, np.int32([8, 12])).ravel().tolist() == [4, 6]
+    assert policy.budget == 0.5
 
 
 def test_a_narrow_integer_budget_does_not_wrap_around():

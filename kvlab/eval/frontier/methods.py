@@ -1,7 +1,7 @@
 """Reads methods such as `mla+h2o+int8`, which join a conversion, a policy and a cache dtype."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from kvlab.compression.methods import METHODS as CONVERSIONS
@@ -10,6 +10,7 @@ from kvlab.configs.limits import shown
 from kvlab.errors import KvlabError, unknown
 from kvlab.retention.base import POLICIES
 from kvlab.retention.by_name import parse_policy
+from kvlab.retention.terms import must_keep_prompt
 
 _PLUS_BEFORE_A_NAME = re.compile(r"\+(?!\d)")  # not that of 1e+3
 _CONVERSION_SETTING = r"cache[-_]ratio=(?P<ratio>0?\.\d*[1-9]\d*)|steps=(?P<steps>\d{1,9})"
@@ -53,18 +54,16 @@ def parse_method(text: str) -> Method:
     return Method(text, conversion or None, ratio, policy, parts.get("cache dtype"), steps)
 
 
-def on_equal_terms(methods: Sequence[Method]) -> list[Method]:
-    """Has each policy that states no `keep_prompt` keep the prompt, if one does by default."""
-    undecided = [x for x in methods if x.policy and "keep_prompt" not in parse_policy(x.policy)[1]]
-    evicting = [x for x in undecided if not POLICIES[str(x.policy_name)].keeps_prompt]
-    if len(evicting) == len(undecided):
-        return list(methods)
-
-    def keeping_prompt(x: Method) -> Method:
-        separator = ":" if x.policy == x.policy_name else ","
-        return replace(x, policy=f"{x.policy}{separator}keep_prompt=true")
-
-    return [keeping_prompt(x) if x in evicting else x for x in methods]
+def parse_methods(texts: Iterable[str]) -> list[Method]:
+    """Reads methods that are compared, and puts their policies on equal terms."""
+    methods = [*map(parse_method, texts)]
+    written = {index: parse_policy(x.policy) for index, x in enumerate(methods) if x.policy}
+    stated = {i: (POLICIES[name], x.get("keep_prompt")) for i, (name, x) in written.items()}
+    for index, (_, settings) in written.items():
+        if must_keep_prompt(stated[index], [*stated.values()]):
+            policy = f"{methods[index].policy}{',' if settings else ':'}keep_prompt=true"
+            methods[index] = replace(methods[index], policy=policy)
+    return methods
 
 
 def _kind_of(part: str) -> str:

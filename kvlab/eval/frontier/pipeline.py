@@ -18,7 +18,7 @@ from kvlab.data.sources import Locations, find_source
 from kvlab.errors import KvlabError
 from kvlab.eval.frontier import older_folders, texts
 from kvlab.eval.frontier.measuring import Bench, Tasks
-from kvlab.eval.frontier.methods import Method, on_equal_terms, parse_method
+from kvlab.eval.frontier.methods import Method, parse_methods
 from kvlab.eval.frontier.results import Frontier
 from kvlab.eval.frontier.solving import Solver
 from kvlab.eval.frontier.sweep import Sweep
@@ -154,10 +154,6 @@ def _checked_ratios(ratios: Sequence[float]) -> list[float]:
 
 def _plan(methods: str | Sequence[str], ratios: list[float]) -> list[tuple[Method, float | None]]:
     names = split_policies(methods) if isinstance(methods, str) else methods
-    if not (parsed := [parse_method(str(x)) for x in dict.fromkeys(names or ()) if x != "full"]):
+    if not (parsed := parse_methods(str(x) for x in dict.fromkeys(names or ()) if x != "full")):
         raise KvlabError("There is no method to score. Give some, such as int8 and h2o+int8.")
-    return [
-        (x, ratio)
-        for x in on_equal_terms(parsed)
-        for ratio in ([None] if x.has_one_size else ratios)
-    ]
+    return [(x, ratio) for x in parsed for ratio in ([None] if x.has_one_size else ratios)]

@@ -23,6 +23,7 @@ from kvlab.data.sources import Locations
 from kvlab.errors import KvlabError
 from kvlab.eval.frontier.methods import Method
 from kvlab.eval.frontier.sizes import peak_bytes, within
+from kvlab.inference.context import context_limit
 from kvlab.io import files
 from kvlab.model.decoder import Decoder
 from kvlab.model.policies import check_policy
@@ -166,7 +167,7 @@ class Solver:
             return self.predictor
         folder = self.out / "scorers" / (converted.name if converted else "original")
         if not has_scorer(folder):
-            context = min(self.context, LONGEST_DEFAULT_CONTEXT)
+            context = int(min(self.context, LONGEST_DEFAULT_CONTEXT, context_limit(model)))
             train_policy(
                 model,
                 self.data,

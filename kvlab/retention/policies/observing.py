@@ -10,7 +10,7 @@ from jaxtyping import Float
 from kvlab.configs.fields import check_count, check_counts
 from kvlab.errors import KvlabError
 from kvlab.retention.base import PerRow, Policy, Slots
-from kvlab.retention.budgets import clip, is_share
+from kvlab.retention.budgets import clip, is_share, limits_with
 from kvlab.retention.policies.periodic import PeriodicPolicy
 
 
@@ -56,7 +56,7 @@ class ObservingPolicy(PeriodicPolicy, PoolingPolicy):
     def observation_window(self, slots: Slots) -> tuple[PerRow, Float[Array, "batch 1 query 1"]]:
         """Returns the window's first position, and each stored query's weight in a mean over it."""
         own = slots.budget if is_share(self.budget) else None  # a share may be of a scored text
-        _, _, size = self.limits(slots.prompt_length, own)
+        _, _, size = limits_with(self, own, slots.prompt_length)
         size = jnp.broadcast_to(size, slots.now.shape)[..., None]
         inside = jnp.arange(self.queries_kept)[:, None] >= self.queries_kept - size
         return slots.now - size[..., 0], inside / size
