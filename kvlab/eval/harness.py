@@ -243,16 +243,14 @@ class KvlabLM(TemplateLM):
     def loglikelihood_rolling(
         self, requests: Sequence[Any], disable_tqdm: bool = False
     ) -> list[float]:
-        owners, windows, bos = [], [], self._tokenizer.added_ids[0][:1]
+        owners, windows = [], []
         for index, request in enumerate(requests):
             tokens = self.tok_encode(request.args[0])
             for window in utils.get_rolling_token_windows(
                 tokens, self.prefix_token_id, self.max_length, 1
             ):
-                context, continuation = utils.make_disjoint_window(window)
                 owners.append(index)
-                # The harness gives BOS only to a text's first window. Each must start with it.
-                windows.append((None, bos + context[len(bos) :], continuation))
+                windows.append((None, *utils.make_disjoint_window(window)))
         found = self._loglikelihood_tokens(windows, disable_tqdm, decode_all=self._decodes)
         scores = [score for score, _ in found]
         return np.bincount(np.array(owners, int), scores, len(requests)).tolist()

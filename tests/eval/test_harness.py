@@ -114,16 +114,6 @@ def test_a_share_is_of_the_perplexity_windows_own_length():
     assert short == pytest.approx(float(sum(each)), abs=1e-3)
 
 
-def test_every_rolling_window_starts_with_bos(tmp_path):
-    from kvlab.eval.harness import KvlabLM
-
-    model = KvlabLM(write_llama(tmp_path), add_bos_token=True, max_length=4)
-    seen, digits = [], model.tok_encode("123456789", False)
-    model._loglikelihood_tokens = lambda x, *_, **__: seen.extend(x) or [(0, False)] * len(x)
-    model.loglikelihood_rolling([request("123456789")])
-    assert [x[1:] for x in seen[1:]] == [([BOS], digits[3:7]), ([BOS, *digits[5:7]], digits[7:])]
-
-
 @pytest.mark.parametrize(
     ("prompt", "completion", "answer"),
     [
@@ -195,8 +185,8 @@ def both_back_ends(folder, **arguments):
     ],
 )
 def test_bos_is_that_of_the_hugging_face_back_end(tmp_path, settings, arguments):
-    ours, theirs = both_back_ends(write_llama(tmp_path, **settings), **arguments)
-    texts = [request("the ok"), request("<s>the ok")]
+    ours, theirs = both_back_ends(write_llama(tmp_path, **settings), max_length=8, **arguments)
+    texts = [request("the ok"), request("<s>the ok"), request("1234567890123456789")]
     expected = theirs.loglikelihood_rolling(texts)
     assert ours.loglikelihood_rolling(texts) == pytest.approx(expected, abs=1e-3)
 
