@@ -10,7 +10,7 @@ from kvlab.errors import KvlabError
 from kvlab.inference.context import attention_span, check_context
 from kvlab.inference.prefilling import decoding_capacity, read_prompts
 from kvlab.inference.prompts import Prompt, encode
-from kvlab.inference.rewinding import rewound, shared_length
+from kvlab.inference.rewinding import lasting_length, rewound, shared_length
 from kvlab.inference.sampling import Sampler
 from kvlab.inference.step import Forward
 from kvlab.inference.text import Output
@@ -99,13 +99,19 @@ class Prefix(NamedTuple):
     ) -> Cache:
         """Records each row's conversation, from which the template will write the next turn."""
         start = recorded(start, replace(record_of(start), conversations=()))
-        conversations = tuple(
-            Conversation((*messages, reply_message(model, output)), start, row)
-            if messages
-            else None
-            for messages, output, row in zip(self.messages, outputs, self.rows, strict=True)
-        )
-        return recorded(cache, replace(record_of(cache), conversations=conversations))
+        record = record_of(cache)
+
+        def conversation(index: int) -> Conversation | None:
+            if not (record.tokens and (asked := self.messages[index])):
+                return None
+            messages, row = (*asked, reply_message(model, outputs[index])), self.rows[index]
+            history, began = record.tokens[index], record_of(start).fed[row]
+            if 0 < began <= lasting_length(model, history, messages) < len(history):
+                return Conversation(messages, start, row)
+            return Conversation(messages)
+
+        conversations = tuple(map(conversation, range(cache.batch)))
+        return recorded(cache, replace(record, conversations=conversations))
 
 
 def prefix_of(

@@ -6,10 +6,12 @@ states cannot be taken back, so reading resumes from the cache at which the last
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from kvlab.errors import KvlabError
+from kvlab.inference.prompts import encode
 from kvlab.model.cache import Cache, record_of, recorded
 from kvlab.model.decoder import Decoder
 
@@ -19,6 +21,15 @@ def shared_length(history: np.ndarray, sequences: Sequence[np.ndarray]) -> int:
     length = min(len(history), *(len(x) - 1 for x in sequences))
     differs = np.any([x[:length] != history[:length] for x in sequences], axis=0)
     return int(differs.argmax()) if differs.any() else length
+
+
+def lasting_length(model: Decoder, history: np.ndarray, messages: Sequence[Any]) -> int:
+    """Returns how many of a conversation's tokens the template keeps when a user's turn follows."""
+    try:
+        following = encode(model, [*messages, {"role": "user", "content": "x"}], False)
+    except KvlabError:  # the template takes no such turn, which is reported if one comes
+        return len(history)
+    return shared_length(history, [following])
 
 
 def rewound(model: Decoder, cache: Cache, row: int, length: int) -> tuple[Cache, np.ndarray]:

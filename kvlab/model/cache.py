@@ -57,8 +57,13 @@ class Cache:
 
     @property
     def nbytes(self) -> int:
-        """The bytes of every array in it, the policy's state included."""
-        return bytes_of(self)
+        """The bytes of every array that it keeps alive, the policy's state included.
+
+        That includes an earlier cache, if a chat's last turn will have to be read again.
+        """
+        conversations = self.record.conversations if self.record else ()
+        earlier = {id(x.start): x.start for x in conversations if x and x.has_start}
+        return bytes_of([self, *earlier.values()])
 
     @property
     def batch(self) -> int:
@@ -184,7 +189,7 @@ def row_bytes(model: Any, cache: Cache, capacities: Capacities) -> int:
     states = [x for x in cache.layers if not isinstance(x, SlotCache)]
     memory = cache.policy_state and cache.policy_state.memory
     shared = bytes_of(memory.shared) if memory and memory.movable else 0
-    own = (cache.nbytes - shared - bytes_of(states)) // cache.batch
+    own = (bytes_of(cache) - shared - bytes_of(states)) // cache.batch
     one_row = _shapes(model, 1, 1 if _has_plain_states(model) else int(np.max(capacities)))
     own += bytes_of([x for x in one_row if not isinstance(x, SlotCache)])
     each = zip(cache.layers, _sizes(cache, capacities), strict=True)

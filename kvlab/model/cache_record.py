@@ -58,15 +58,19 @@ class Origin:
 
 @dataclass(frozen=True)
 class Conversation:
-    """The chat messages that a row holds, and the cache from which its last turn was read."""
+    """The chat messages that a row holds."""
 
     messages: tuple[Mapping[str, Any], ...]
-    start: Any  # a `Cache`, which has no conversations of its own
-    start_row: int
+    # The `Cache` at which the last turn began, only if the template will rewrite that turn.
+    start: Any = None
+    start_row: int = 0
+
+    @property
+    def has_start(self) -> bool:
+        return self.start is not None and not self.start.next_position.is_deleted()  # or donated
 
     def can_resume_within(self, length: int) -> bool:
-        is_donated = self.start.next_position.is_deleted()
-        return not is_donated and self.start.record.fed[self.start_row] <= length
+        return self.has_start and self.start.record.fed[self.start_row] <= length
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A continued chat holds the tokens that its template gives for the whole conversation."""
 
+import gc
 import itertools
 import json
 
@@ -80,6 +81,21 @@ def test_earlier_thinking_leaves_the_cache_and_each_turn_is_read_at_most_twice(m
     whole = ids(f"{earlier} <|return|> user c <|return|> assistant four <|return|>")
     fresh = kvlab.generate(model, [whole + ids("user a <|return|> assistant")], **options)
     np.testing.assert_allclose(continued.outputs[0].logprobs, fresh.outputs[0].logprobs, atol=1e-5)
+
+
+@pytest.mark.parametrize(("reply", "is_rewritten"), [(THOUGHT, True), ("four <|return|>", False)])
+def test_an_earlier_cache_is_kept_only_to_read_a_turn_again_and_is_counted(reply, is_rewritten):
+    model, options = model_that_replies(reply, DROPS_THINKING), {"max_new_tokens": 8}
+    kvlab.chat(model, ["a", "b"], **options)  # JAX keeps some constants from compiling
+
+    def live_bytes():
+        gc.collect()
+        return sum(x.nbytes for x in jax.live_arrays())
+
+    before = live_bytes()
+    cache = kvlab.chat(model, ["a", "b"], **options).cache
+    assert 0 <= live_bytes() - before - cache.nbytes <= 16  # a few counters
+    assert (cache.nbytes > sum(x.nbytes for x in jax.tree.leaves(cache))) == is_rewritten
 
 
 @pytest.mark.slow
