@@ -33,6 +33,9 @@ def texts(path, content=None):
         ('1|"a b\n2| c d\n3|e f"', 4),
         ('1|"a b\n2|c d|\n3|e f"', 4),
         ('1|"Hi, she said\n2|c, d"\n', 3),
+        ('1|"a\n2\n3|b"\n', 4),
+        ('1|"a\n2|""\n3|b"\n', 4),
+        ('1|"a\n2|b"\n3|"one\ncell"\n', 3),
     ],
 )
 @pytest.mark.parametrize("delimiter", ",;")
@@ -42,6 +45,21 @@ def test_rows_that_stray_quotes_may_join_are_refused(tmp_path, delimiter, rows, 
         texts(tmp_path / "a.csv", f"id{delimiter}text\n{rows}")
     joined = [x[1] for x in csv.reader(io.StringIO(rows), delimiter=delimiter)]
     assert texts(tmp_path / "a.csv", f'"id"{delimiter}"text"\n{rows}') == joined  # the remedy
+
+
+def test_stray_quotes_are_refused_in_a_file_from_windows(tmp_path):
+    with pytest.raises(kvlab.KvlabError, match="lines 2 to 3: quotation marks join"):
+        texts(tmp_path / "a.csv", 'id,text\r\n1,"a\r\n2,b"\r\n')
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize(("ending", "others"), [("\r\n", []), ("\n", ["a\nb", "c\nd"])])
+def test_the_rest_of_a_written_file_settles_a_doubt(tmp_path, delimiter, ending, others):
+    cells = [f"Add them.\n#### 1{delimiter}080", *others]
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        writer = csv.writer(file, delimiter=delimiter, lineterminator=ending)
+        writer.writerows([("id", "text"), *enumerate(cells)])
+    assert texts(tmp_path / "a.csv") == cells
 
 
 def test_stray_quotes_do_not_merge_tab_separated_rows(tmp_path):

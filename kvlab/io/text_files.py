@@ -51,13 +51,17 @@ def read_text(path: Path, limit: int = LONGEST_TEXT, encoding: str | None = None
     return "".join(blocks)
 
 
-def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """Yields the lines with their ends. Only \\n and \\r end a line."""
-    lines = _read_pieces(
-        path, lambda file: iter(lambda: file.readline(LONGEST_LINE + 2), ""), encoding
-    )
-    for number, line in enumerate(lines, start=1):
-        if len(line) - line.endswith("\n") > LONGEST_LINE:
+def read_lines(
+    path: Path, encoding: str | None = None, keep_endings: bool = False
+) -> Iterator[str]:
+    """Yields the lines. Each \\r or \\r\\n that ends one becomes \\n, unless `keep_endings`."""
+
+    def split(file: io.TextIOWrapper) -> Iterator[str]:
+        file.reconfigure(newline="" if keep_endings else None)
+        return iter(lambda: file.readline(LONGEST_LINE + 2), "")
+
+    for number, line in enumerate(_read_pieces(path, split, encoding), start=1):
+        if len(line) > LONGEST_LINE and line[LONGEST_LINE] not in "\r\n":
             raise too_long(path, number)
         yield line
 
@@ -115,5 +119,5 @@ def _checked(pieces: Iterator[str], path: Path, encoding: str, has_choice: bool)
             raise KvlabError(f"{path}, line {line}: not {name} text. {remedy}.")
         if "\0" in piece:
             raise KvlabError(f"{path} holds NUL bytes, so it is not {name} text. {remedy}.")
-        line += piece.count("\n")
+        line += piece.count("\n") + piece.endswith("\r")
         yield piece

@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from kvlab.errors import KvlabError
 from kvlab.io.records.fields import Rows, as_record, field_name
@@ -14,6 +15,14 @@ from kvlab.io.text_files import LONGEST_LINE, read_lines, too_long
 _LONGEST_TITLE = 20  # lines above a header
 _MOST_LINES = 250_000  # in one record
 _LONGEST_HEADER = 1 << 16  # characters of a line in which to look for the header's names
+_SAMPLED_RECORDS = 10_000  # by which to judge whether a table has cells of several lines
+_BRACKETED = re.compile(r"[(\[{][^()\[\]{}\n]*+[)\]}]")
+
+
+class _Record(NamedTuple):
+    line: int  # the number of its first line
+    cells: list[str]
+    lines: list[str]  # as they stand in the file
 
 
 def csv_rows(path: Path, wanted: Collection[str], usual: str, encoding: str) -> Rows:
@@ -23,72 +32,97 @@ def csv_rows(path: Path, wanted: Collection[str], usual: str, encoding: str) -> 
         wanted: Field names by which to recognise the header.
         usual: The delimiter, unless another splits the header better.
     """
-    lines = read_lines(path, encoding)
-    top = list(itertools.islice(lines, _LONGEST_TITLE + 1))
-    skipped, delimiter = _find_header(top, wanted, usual)
-    header_line = "".join(top[skipped:][:1])
-    unpad = _padding_remover(header_line, delimiter)
-    records = _records(path, itertools.chain(top[skipped:], lines), delimiter, unpad, skipped)
-    _, header, _ = next(records, (0, [], []))
+    delimiter, records = _open(path, wanted, usual, encoding)
+    _, header, header_lines = next(records, (0, [], [""]))
     while header and not header[-1].strip():
         header.pop()
-    # Whoever quotes the header's names knows the rules, and leaves no stray quotation mark.
-    trusts_quotes = header_line.lstrip().startswith('"')
-    for line, row, row_lines in records:
+
+    def is_in_doubt(record: _Record) -> bool:
+        return _may_be_several_rows(record, delimiter, len(header))
+
+    @functools.cache
+    def trusts_quotes() -> bool:
+        """True if the header is quoted, or most records of several lines can only be one row."""
+        if header_lines[0].lstrip().startswith('"'):
+            return True
+        sample = itertools.islice(_open(path, wanted, usual, encoding)[1], _SAMPLED_RECORDS)
+        doubts = [is_in_doubt(x) for x in sample if len(x.lines) > 1]
+        return doubts.count(False) > doubts.count(True)
+
+    for record in records:
+        line, row, lines = record
         if not "".join(row).strip() or row[: len(header)] == header:  # as in concatenated files
             continue
         if len(row) < len(header) or "".join(row[len(header) :]).strip():
             raise KvlabError(
                 f"{path}, line {line}: the row and the header differ in length. Check its quotes."
             )
-        in_doubt = not trusts_quotes and len(row_lines) > 1 and len(header) > 1
-        if in_doubt and delimiter == "\t" and _are_tab_separated_rows(row_lines, len(header)):
-            for number, text in enumerate(row_lines, start=line):
-                if len(cells := text.rstrip("\n").split("\t")) > 1:
+        if not is_in_doubt(record) or trusts_quotes():
+            yield f"line {line}", as_record(zip(header, row, strict=False))
+        elif _are_tab_separated_rows(lines, delimiter, len(header)):
+            for number, text in enumerate(lines, start=line):
+                if len(cells := text.rstrip("\r\n").split("\t")) > 1:
                     yield f"line {number}", as_record(zip(header, cells, strict=False))
-            continue
-        if in_doubt and _may_be_several_rows(row[: len(header)], row_lines, delimiter):
+        else:
             raise KvlabError(
-                f"{path}, lines {line} to {line + len(row_lines) - 1}: quotation marks join these "
+                f"{path}, lines {line} to {line + len(lines) - 1}: quotation marks join these "
                 "lines, but each could be a row. If they are rows, put each cell that has a mark "
                 'in quotes, with its own doubled: """Hi, she said". If they are one row, put the '
                 "header's names in quotes."
             )
-        yield f"line {line}", as_record(zip(header, row, strict=False))
 
 
 def delimiter_of(path: Path, wanted: Collection[str], encoding: str) -> str:
     """Returns the delimiter of a table's header."""
-    top = itertools.islice(read_lines(path, encoding), _LONGEST_TITLE + 1)
-    return _find_header(top, wanted, ",")[1]
+    return _open(path, wanted, ",", encoding)[0]
 
 
-def _are_tab_separated_rows(lines: list[str], columns: int) -> bool:
+def _open(
+    path: Path, wanted: Collection[str], usual: str, encoding: str
+) -> tuple[str, Iterator[_Record]]:
+    """Returns a table's delimiter, and its records from the header on."""
+    lines = read_lines(path, encoding, keep_endings=True)
+    top = list(itertools.islice(lines, _LONGEST_TITLE + 1))
+    skipped, delimiter = _find_header(top, wanted, usual)
+    unpad = _padding_remover("".join(top[skipped:][:1]), delimiter)
+    lines = itertools.chain(top[skipped:], lines)
+    return delimiter, _records(path, lines, delimiter, unpad, skipped)
+
+
+def _are_tab_separated_rows(lines: list[str], delimiter: str, columns: int) -> bool:
     """Returns whether each line of a TSV record has exactly a row's cells.
 
     Text holds commas anywhere, but tabs only as indentation, so this is no cell with line breaks.
     """
     rows = [x for x in lines if x.strip()]
     whole = (x.rstrip().count("\t") == columns - 1 and not x.startswith("\t") for x in rows)
-    return len(rows) > 1 and all(whole)
+    return delimiter == "\t" and len(rows) > 1 and all(whole)
 
 
-def _may_be_several_rows(cells: list[str], lines: list[str], delimiter: str) -> bool:
-    """Returns whether a record's lines would each be a row if its line breaks were not quoted.
+def _may_be_several_rows(record: _Record, delimiter: str, columns: int) -> bool:
+    """Returns whether a record's lines would be rows if its line breaks were not quoted.
 
     A stray quote in each of two rows gives such a record, and so can a valid cell.
     """
-    if any('"' in x for x in cells if "\n" in x):  # only a writer of quoted cells doubles a mark
+    cells, lines = record.cells[:columns], record.lines
+    if len(lines) == 1 or columns == 1:
         return False
-    text = delimiter.join(x if "\n" in x else x.replace(delimiter, "_") or "_" for x in cells)
-    rows = [x.lstrip("\t") for x in text.split("\n") if x.strip()]
-    if len(rows) < 2 or any(x.count(delimiter) < len(cells) - 1 for x in rows):
+    if lines[-1].endswith("\r\n") and not any(x.endswith("\r\n") for x in lines[:-1]):
+        return False  # Excel and Python's csv end rows with CRLF, and a cell's lines with LF
+    if any(re.search(r'"\w[^"\n]*+"', x) for x in cells if "\n" in x):
+        return False  # a quotation whose marks were doubled on purpose
+    if _are_tab_separated_rows(lines, delimiter, columns):
+        return True
+    parts = (_BRACKETED.sub("_", x) if "\n" in x else "_" for x in cells)  # as in f(a,b)
+    rows = [x.lstrip("\t") for x in delimiter.join(parts).split("\n") if x.strip()]
+    whole = sum(x.count(delimiter) >= columns - 1 for x in rows)
+    if whole < 2 or whole <= len(rows) / 2:
         return False
     ends = [rows[0], rows[-1]]
     if f'{delimiter} "' not in lines[0] and f'"{delimiter} ' not in lines[-1]:
         # Where the cells are not spaced, a delimiter before a space is a sentence's punctuation.
         ends = [x.replace(f"{delimiter} ", " ") for x in ends]
-    return all(x.count(delimiter) >= len(cells) - 1 for x in ends)
+    return all(x.count(delimiter) >= columns - 1 for x in ends)
 
 
 def _padding_remover(header: str, delimiter: str) -> Callable[[str], str]:
@@ -107,24 +141,24 @@ def _padding_remover(header: str, delimiter: str) -> Callable[[str], str]:
 
 def _records(
     path: Path, lines: Iterable[str], delimiter: str, unpad: Callable[[str], str], skipped: int
-) -> Iterator[tuple[int, list[str], list[str]]]:
-    """Yields each record's first line number, its cells, and the lines that it was read from."""
+) -> Iterator[_Record]:
     first, size, held = skipped + 1, 0, list[str]()
 
     def tracked_lines() -> Iterator[str]:
         nonlocal size
-        for line in lines:
+        for stored in lines:
+            line = stored.replace("\r\n", "\n").replace("\r", "\n")
             if (size := size + len(line)) > LONGEST_LINE + 1:
                 raise too_long(path, first)
             if len(held) == _MOST_LINES:
                 raise csv.Error(f"the record is past the limit of {_MOST_LINES:,} lines")
-            held.append(line)
+            held.append(stored)
             # A record's later lines start inside a quoted cell.
             yield unpad(line) if len(held) == 1 else unpad(f'"{line}')[1:]
 
     try:
         for row in csv.reader(tracked_lines(), delimiter=delimiter, strict=True):
-            yield first, row, held
+            yield _Record(first, row, held)
             first, size, held = first + len(held), 0, []
     except csv.Error as error:
         place = f"line {first}" if len(held) < 2 else f"lines {first} to {first + len(held) - 1}"
