@@ -45,8 +45,8 @@ def cached_tokens(source: Source, tokenizer: Tokenizer, config: DataConfig) -> T
         _ = tokenizer.checked_opening  # reports conflicting BOS settings, even with a cache
     try:
         cache.mkdir(0o700, parents=True, exist_ok=True)
-        if cache.stat().st_mode & 0o077:
-            cache.chmod(0o700)
+        if cache.stat().st_mode & 0o077:  # as earlier releases left it
+            _make_private(cache)
         was_intact = _is_intact(entry)  # outside the lock, so that hosts check at the same time
         with _lock(entry):
             if not ((was_intact and (entry / _DESCRIPTION).exists()) or _is_intact(entry)):
@@ -101,9 +101,15 @@ def _tokenise(source: Source, tokenizer: Tokenizer, config: DataConfig, entry: P
             raise KvlabError(f"{source.name} changed while it was read. Run the command again.")
         description["first_file"] = str(source.files[0].absolute())
         write_versioned(entry / _DESCRIPTION, description, FORMAT_VERSION)
-        for path in entry.iterdir():
-            path.chmod(0o600)
+        _make_private(entry)
         on_failure.pop_all()
+
+
+def _make_private(folder: Path) -> None:
+    """Takes away all others' access to a folder and to what it holds. Links are not followed."""
+    for path in (folder, *(x for x in folder.rglob("*") if not x.is_symlink())):
+        with contextlib.suppress(FileNotFoundError):  # another process has evicted it
+            path.chmod(path.stat().st_mode & 0o700)
 
 
 def _lock(entry: Path, timeout: float = -1) -> filelock.BaseFileLock:

@@ -63,8 +63,7 @@ def test_only_the_owner_can_read_it_even_where_a_release_made_it(tmp_path, cache
     (released / "corpus.json").write_text(json.dumps({"format_version": 2, "fingerprint": ""}))
     cache.chmod(0o755)
     opened(tmp_path / "a.txt", "a" * 100)
-    new = [x for x in cache.rglob("*") if not x.is_relative_to(released)]
-    assert {x.stat().st_mode & 0o077 for x in (cache, *new)} == {0}
+    assert {x.stat().st_mode & 0o077 for x in (cache, *cache.rglob("*"))} == {0}
     assert released.exists()
     monkeypatch.setenv("KVLAB_TOKEN_CACHE_GB", "0")
     opened(tmp_path / "a.txt")
