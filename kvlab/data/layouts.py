@@ -25,7 +25,7 @@ from kvlab.data.prompt_fields import (
     missing_fields,
     template_fields,
 )
-from kvlab.errors import KvlabError
+from kvlab.errors import KvlabError, advice
 from kvlab.io.records import field_name, is_repeated
 from kvlab.io.text_files import is_unicode
 
@@ -178,21 +178,24 @@ def _refuse_unused(
     same = ("", row.gold, as_text(fields.get(name)))
     for other in [x for x in _ANSWERS if x in unused] if row.gold and not row.options else ():
         if _normalised_number(as_text(fields[other])) not in same:
-            raise KvlabError(
-                f"`{name}` and `{other}` differ. Name the answer with --answer-field, or give a "
-                f"--prompt-template if the model needs `{other}`."
+            remedy = advice(
+                "name the answer with --answer-field",
+                f"give a --prompt-template if the model needs `{other}`",
+                "remove one",
             )
+            raise KvlabError(f"`{name}` and `{other}` differ. {remedy}")
     names = [x for x in unused if x not in (*_ANSWERS, *_KEYS, *_solution_fields(fields))]
     if missing := missing_fields(fields, names, row.text):
         without = "\\n\\n".join(f"{{{x}}}" for x in shown)
-        has_list = any(isinstance(as_list(fields[x]), list) for x in missing)
         whole = without + "".join(f"\\n{{{x}}}" for x in missing[:5])
-        raise KvlabError(
-            f"the model may need `{'`, `'.join(missing):.400}`. Say what it is shown: "
-            f"--prompt-template {shlex.quote(whole)}, or {shlex.quote(without)} to do without."
-            + " A list of options is named with --options-field."
-            * (has_list and not row.options)
-        )
+        remedies = [
+            f"say what it is shown: --prompt-template {shlex.quote(whole)}, or "
+            f"{shlex.quote(without)} to do without"
+        ]
+        if not row.options and any(isinstance(as_list(fields[x]), list) for x in missing):
+            remedies.append("name a list of options with --options-field")
+        remedy = advice(*remedies, "move what it needs into the question, and remove the rest")
+        raise KvlabError(f"the model may need `{'`, `'.join(missing):.400}`. {remedy}")
 
 
 def _solution(fields: Mapping[str, Any], answer_name: str) -> str:

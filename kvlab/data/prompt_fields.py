@@ -9,8 +9,9 @@ from kvlab.data.options import as_list, as_text
 from kvlab.errors import KvlabError, unknown
 from kvlab.io.records import field_name
 
-# A shell leaves \n as two characters. Before a small letter it is LaTeX, as in \neq.
-_TEMPLATE_PART = re.compile(r"\{\{|\}\}|\\n(?![a-z])|\{([^{}]+)\}")
+# A shell leaves \n as two characters, with which a few LaTeX commands begin too.
+_LINE_BREAK = r"\\n(?!(?:abla|e|eg|eq|ot|otin|u|mid|leq|geq|ewline)(?![a-z]))"
+_TEMPLATE_PART = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|" + _LINE_BREAK)
 _ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n"}
 
 # What a question such as "Evaluate this." works on. Beside a word problem, it is the solution.
@@ -19,18 +20,25 @@ _SHORT_WORDS = 4
 
 # The names of fields that describe a problem, and are no part of it.
 _ANNOTATIONS = re.compile(
-    r"(.*[_/.])?(solution|rationale|explanation|reasoning|response|generation|prediction|id|uid|uuid"
-    r"|idx|url|link|split|subset|subject|topic|category|domain|tag|type|level|difficulty)s?"
-    r"||no\.?|nr|qid|index|ind|row|unnamed:_\d+|(problem|question|row)_(number|num|no|index)"
-    r"|sourcename|dataset|exam|contest|competition|year|date|author|license|version|status"
-    r"|(subject|topic|task|dataset|file|source)_name|(data|problem|question)_source|lang|language"
-    r"|grade|skills?|categories|subdomain|subfield|discipline|meta(data|_info)?|cot"
-    r"|cot_content|(created|updated)(_at)?|timestamp|activity_label|all_classes|max_new_tokens"
-    r"|length_w_model_temp|token_position_answer"
+    r"(.*[_/.])?(solution|rationale|explanation|reasoning|response|generation|prediction|cot|id|uid"
+    r"|uuid|idx|url|link|split|subset|subject|topic|category|domain|tag|type|level|difficulty"
+    r"|status|solve_rate)s?(_\d+)?"
+    r"||no\.?|nr|qid|index|ind|row|unnamed:_\d+|_index_level_\d+_"
+    r"|(problem|question|row|answer)_(number|num|no|index|letter)"
+    r"|dataset|exam|contest|competition|year|date|author|license|version|chapter|page|canary"
+    r"|(subject|topic|task|dataset|file|source|exam)_?name|(data|problem|question)_source|lang"
+    r"|language|(school)?grade|skills?|categories|subdomain|(sub)?field|discipline|modality"
+    r"|meta(data|_info|map_phrases)?|(created|updated)(_at)?|timestamp|is_.*|correctness_.*"
+    r"|cot_content|activity_label|question_concept|potential_reason"
+    r"|all_classes|max_new_tokens|length_w_model_temp|token_position_answer"  # LongBench, RULER
+    r"|instance|original_(question|answer)"  # GSM-Symbolic
+    r"|(original)?questionid|totalpossiblepoint|ismultiplechoicequestion|includesdiagram"  # ARC
     r"|(pre_revision|extra_revised|canary|self_reported|revision)_.*"  # the rest are GPQA's
     r"|.*(validator|expert|writer).*|.*_n?ev_\d"
 )
-# These annotate a problem with a word or two, and may be part of it if they hold a sentence.
+# Of those, the ones that a short question may well be about, as in "Was it a leap year?".
+_ASKED_ABOUT = ("year", "date", "author", "language", "index", "row", "page", "field")
+# These annotate a problem with a name, and may be part of it if they hold a sentence.
 _LABELS = re.compile(r"source|src|task|title|part|(note|comment|remark)s?")
 
 
@@ -70,11 +78,15 @@ def material_fields(question: str, fields: Mapping[str, Any]) -> tuple[list[str]
     def lacking(names: Sequence[str]) -> list[str]:
         return [x for x in names if not _is_within(fields.get(x), question)]
 
-    is_short = len(question.split()) <= _SHORT_WORDS and len(question) < 40
+    # "What is 17*3?" and "Capital of Peru?" are short too, but complete.
+    is_open = not question.endswith("?") or re.search(r"(?i)\b(this|it)\b", question)
+    is_short = len(question.split()) <= _SHORT_WORDS and re.fullmatch(r"\D{,39}", question)
+    # "The equation of the line" is what is asked for.
+    pointer = r"(?i)\b(the|this|following|given) {}\b(?! (of|for|that|which)\b)"
     operands = [
         name
         for name in lacking(_OPERANDS)
-        if is_short or re.search(rf"(?i)\b(the|this|following|given) {name}\b", question)
+        if (is_short and is_open) or re.search(pointer.format(name), question)
     ]
     # Of two, such as an expression and the code that solves it, neither is plainly meant.
     return lacking(["table"]), operands if len(operands) == 1 else []
@@ -87,19 +99,25 @@ def missing_fields(fields: Mapping[str, Any], names: Sequence[str], prompt: str)
 
 
 def _is_annotation(name: str, fields: Mapping[str, Any], prompt: str) -> bool:
-    if (
-        name
-        and len(prompt) < 80
-        and re.search(rf"(?i)\b(this|these|given) {re.escape(name)}\b", prompt)
-    ):
-        return False  # as in "Which weekday was this date?"
+    pointer = "" if name in _ASKED_ABOUT else "(this|these|given) "
+    if name and len(prompt) < 80 and re.search(rf"(?i)\b{pointer}{re.escape(name)}\b", prompt):
+        return False
     if _LABELS.fullmatch(name):
-        text = as_text(fields[name])
-        return len(text.split()) <= _SHORT_WORDS and not re.search("[\u3002\uff01\uff1f]", text)
+        return _is_label(name, as_text(fields[name]))
     if name == "length":  # of the context, in LongBench and RULER
         return "context" in fields or "outputs" in fields
     # A repeated name has a suffix such as #2, and a column of row numbers may have no name.
     return bool(_ANNOTATIONS.fullmatch(name.partition("#")[0]))
+
+
+def _is_label(name: str, text: str) -> bool:
+    """Returns whether a field holds a few words, or a title such as "2024 AMC 12A Problem 5"."""
+    words = text.split()
+    if re.search("[\u3002\uff01\uff1f]", text):  # a sentence in a script without spaces
+        return False
+    if name in ("source", "src", "title") and 2 * sum(x.islower() for x in words) < len(words) < 13:
+        return True
+    return len(words) <= (2 if name == "task" else _SHORT_WORDS)
 
 
 def _is_within(value: Any, prompt: str) -> bool:

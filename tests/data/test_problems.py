@@ -256,6 +256,10 @@ def test_a_title_is_no_header(tmp_path, title):
         ("Add 12 to it.", {"x": 1}, "1"),
         ("Where is it?", {"note": "梯子在东边的棚子里。"}, "梯子在东边的棚子里。"),
         ("Which weekday was this date?", {"date": "2020-02-02"}, "2020-02-02"),
+        ("Was it a leap year?", {"year": 1900}, "1900"),
+        ("wren", {"task": "Spell it backwards"}, "Spell it backwards"),
+        ("What is 1*1?", {"equation": "1*1=1"}, "1*1=1"),
+        ("Find the equation of the line.", {"equation": "y=1"}, "y=1"),
         ("Al has figs.", {"question": "How many?"}, "How many?"),
         ("Al has two figs and finds one. How many has he?", {"expression": "2+1"}, "2+1"),
     ],
@@ -290,6 +294,29 @@ def test_a_field_that_may_be_needed_is_refused_with_templates_that_work(
 )
 def test_what_is_plainly_meant_is_shown(tmp_path, fields, prompt):
     assert read(tmp_path / "a.jsonl", [fields | {"answer": "47"}]) == [Problem(prompt, "47")]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "unique_id,subject,level,solution,url,year,problem_idx,problem_type,Problem Number",
+        "question_id,cot_content,category,sub_domain,__index_level_0__,#",
+        "ind,activity_label,source_id,split,split_type,question_concept,metamap_phrases",
+        "questionID,originalQuestionID,totalPossiblePoint,includesDiagram,examName,schoolGrade",
+        "Record ID,High-level domain,Pre-Revision Question,Feedback_EV_1,Canary String",
+        "cleaning_status,instance,original_question,canary,is_multiple_answer,r1_solution_1",
+        "source,title",
+    ],
+)
+def test_the_annotations_of_public_sets_need_no_flag(tmp_path, names):
+    row = dict.fromkeys(names.split(","), "2024 AMC 12A Problem 5") | {"question": "?", "answer": 1}
+    assert read(tmp_path / "a.csv", [row]) == [Problem("?", "1")]
+
+
+def test_a_templates_line_break_may_precede_a_word(tmp_path):
+    row, template = {"question": "?", "x": 2, "answer": 1}, r"{question}\nuse x \ne {x}"
+    (problem,) = read(tmp_path / "a.jsonl", [row], prompt_template=template)
+    assert problem.prompt == "?\nuse x \\ne 2"
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
