@@ -21,7 +21,7 @@ from kvlab.data.encoding import TOKENIZATION_VERSION
 from kvlab.data.sources import Source
 from kvlab.data.token_files import TokenFiles, fingerprint, hash_files, memory_map
 from kvlab.data.token_writing import write_token_files
-from kvlab.data.tokenizers import HuggingFaceTokenizer, Tokenizer
+from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError
 from kvlab.io.files import cache_folder, digest, read_versioned, write_versioned
 
@@ -41,8 +41,6 @@ def cached_tokens(source: Source, tokenizer: Tokenizer, config: DataConfig) -> T
     """
     cache, max_bytes = cache_folder() / "tokens", _max_bytes()
     entry = cache / _entry_name(source, tokenizer, config)
-    if isinstance(tokenizer, HuggingFaceTokenizer):
-        _ = tokenizer.checked_opening  # reports conflicting BOS settings, even with a cache
     try:
         cache.mkdir(0o700, parents=True, exist_ok=True)
         if cache.stat().st_mode & 0o077:  # as earlier releases left it
@@ -75,7 +73,7 @@ def _entry_name(source: Source, tokenizer: Tokenizer, config: DataConfig) -> str
     paths = [str(path.absolute()) for path in source.files]
     settings = [config.text_field, config.split, config.val_share, source.variant]
     content = hash_files(filter(Path.is_file, source.files))
-    place = digest([paths, tokenizer.identity(), settings], 16)
+    place = digest([paths, tokenizer.identity(), tokenizer.added_ids, settings], 16)
     return f"{place}-{digest([content, FORMAT_VERSION, TOKENIZATION_VERSION], 24)}"
 
 
