@@ -9,6 +9,7 @@ import kvlab
 from kvlab.checkpoints.run_folder import RunFolder, stored_identity
 from kvlab.data.encoding import TOKENIZATION_VERSION
 from kvlab.train.loop import Outcome, Trainer
+from kvlab.train.tasks.pretrained import Pretrained
 from tests.checkpoints.test_stored_formats import FORMAT_1
 from tests.cli.support import run
 from tests.support import files_in
@@ -45,6 +46,20 @@ def test_the_flag_lets_no_run_of_this_version_change_its_data(tmp_path, released
         assert stored_identity(tmp_path)["tokenization_version"] == TOKENIZATION_VERSION
     with pytest.raises(kvlab.KvlabError, match="data_hash is 'a' there and 'b' here"):
         RunFolder(tmp_path, {"data_hash": "b"}, {}, accept_new_tokens=True)
+
+
+def test_resuming_leaves_the_record_as_it_was(tmp_path):
+    records = []
+    for _ in range(2):
+        with RunFolder(tmp_path, {"data_hash": "a", "seed": 0}, {}, False).claim():
+            records.append((tmp_path / "run.json").read_bytes())
+    assert records[0] == records[1]
+
+
+def test_fine_tuning_adds_no_limit_on_positions_but_to_a_released_run_that_has_one():
+    start = Pretrained(FORMAT_1 / "run", None, "auto")
+    assert start.config({"context": 64}, {}).max_positions is None
+    assert start.config({"context": 64}, {"max_positions": 16}).max_positions == 16
 
 
 def test_fine_tuning_needs_data(tmp_path, capsys):

@@ -157,12 +157,13 @@ def fit(
     changes = io.combine(settings, named)
     out, start = None if out is None else as_path(out), None
     if model is not None:
+        resumed = stored_identity(out)
         # Without `data`, a stored run resumes only if its hash shows that it had none either.
-        if data is None and (accept_new_tokens or not stored_identity(out)):
+        if data is None and (accept_new_tokens or not resumed):
             raise KvlabError("There is nothing to fine-tune on. Give text or chats as --data.")
         start = Pretrained(model, tokenizer, mesh or "auto")
         stated = (io.stated(config) if config else {}) | changes
-        config = start.config(_FOR_NEW_DATA | stated)
+        config = start.config(_FOR_NEW_DATA | stated, resumed)
     elif config is not None:
         config = io.resolve(
             config, changes | ({"data.tokenizer": str(tokenizer)} if tokenizer else {})

@@ -42,9 +42,16 @@ class Pretrained:
         self._shapes = {name: x.shape for name, x in named_arrays(model).items()}
         self.fingerprint = model.fingerprint()
 
-    def config(self, changes: Mapping[str, Any]) -> Config:
-        """Returns the model's config with `changes`, which must not alter its architecture."""
-        config = io.resolve(self._config, {"max_positions": self._config.position_limit, **changes})
+    def config(self, changes: Mapping[str, Any], resumed: Mapping[str, Any]) -> Config:
+        """Returns the model's config with `changes`, which must not alter its architecture.
+
+        `resumed` holds the settings of the run that goes on, if there is one.
+        """
+        own = self._config
+        # A table of positions keeps its size at any `context`. RoPE gains no limit that it lacked.
+        is_fixed = own.position_kind == "learned" or resumed.get("max_positions")
+        limit = own.position_limit if is_fixed else own.max_positions
+        config = io.resolve(own, {"max_positions": limit, **changes})
         if config.data.tokenizer != self._config.data.tokenizer:
             raise KvlabError("A loaded model brings its tokenizer. Name another with --tokenizer.")
         wanted = {name: x.shape for name, x in named_arrays(abstract_model(config)).items()}
