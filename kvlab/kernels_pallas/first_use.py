@@ -27,6 +27,7 @@ from kvlab.parallel.votes import first_objection
 Result = TypeVar("Result")
 _one_at_a_time = threading.RLock()  # or a kernel that ends the process would take others with it
 _failures: dict[tuple[str, str], str | None] = {}  # on this host, by cache folder and check
+_LONGEST_CHECK_S = 600  # after which a kernel, or its compiler, has hung
 _renewals = 0  # after each, the hosts vote again
 
 
@@ -41,7 +42,9 @@ def failure_of(probe: Probe, backend: str, implementation: str, gradient: bool) 
     with _one_at_a_time:
         if (key := (str(files.cache_folder()), check.key)) not in _failures:
             _failures[key] = (verdicts.find(check) or _run(check, probe)).failure
-        return first_objection(f"{_renewals}-{replace(check, blocks='').key}", _failures[key])
+        failure = _failures[key]
+    # Outside the lock, as the hosts' threads may come to their checks in different orders.
+    return first_objection(f"{_renewals}-{replace(check, blocks='').key}", failure)
 
 
 @contextlib.contextmanager
@@ -63,7 +66,9 @@ def renewing() -> Iterator[None]:
     try:
         probes = {x.operation: x for x in Probe.__subclasses__()}
         for old in outdated:
-            with in_mode(interpreted=old.implementation if old.interpreted else None):
+            # After a kernel's fault, a GPU fails XLA too. First use then makes the other checks.
+            interpreted = old.implementation if old.interpreted else None
+            with in_mode(interpreted=interpreted), contextlib.suppress(jax.errors.JaxRuntimeError):
                 probe = probes[old.operation](**old.call)
                 _run(_check(probe, old.backend, old.implementation, old.gradient), probe)
         yield
@@ -94,7 +99,9 @@ def _run(check: Verdict, probe: Probe) -> Verdict:
     )
     try:
         with verdicts.running(check):
-            error = _untraced(mode, measure)
+            error = _untraced(mode, measure, _LONGEST_CHECK_S)
+    except TimeoutError:
+        verdict = replace(check, failure=f"it did not finish in {_LONGEST_CHECK_S} s")
     except Exception as raised:
         verdict = replace(check, failure=f"it raised {raised!r:.400}")
         if "RESOURCE_EXHAUSTED" in str(raised) and not on_chip_advice(raised):
@@ -111,13 +118,13 @@ def _run(check: Verdict, probe: Probe) -> Verdict:
     return verdict
 
 
-def _untraced(mode: Mode, function: Callable[[], Result]) -> Result:
+def _untraced(mode: Mode, function: Callable[[], Result], timeout: float | None = None) -> Result:
     """Calls the function in a new thread, where the caller's traces and mesh do not apply."""
     outcome, device = Future[Result](), target_device()
 
     def work() -> None:
         try:
-            with jax.default_device(device), in_mode(mode):
+            with jax.default_device(device), jax.transfer_guard("allow"), in_mode(mode):
                 outcome.set_result(function())
         except BaseException as error:
             outcome.set_exception(error)
@@ -125,4 +132,4 @@ def _untraced(mode: Mode, function: Callable[[], Result]) -> Result:
     if mode.interpreted:  # the interpreter holds one kernel's memory at a time
         jax.effects_barrier()
     threading.Thread(target=work, daemon=True).start()  # so that Ctrl-C need not wait for it
-    return outcome.result()
+    return outcome.result(timeout)

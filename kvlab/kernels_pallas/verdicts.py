@@ -9,6 +9,8 @@ import functools
 import hashlib
 import importlib.metadata
 import json
+import signal
+import threading
 import uuid
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -95,7 +97,7 @@ def running(check: Verdict) -> Iterator[None]:
 
     path = folder() / f"{uuid.uuid4().hex}.started"
     unnamed = path.with_suffix(".partial")  # so that no process sees it before it is locked
-    with contextlib.ExitStack() as stack:
+    with _deleting_if_stopped(path), contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(unnamed.open("wb", buffering=0))
@@ -106,6 +108,28 @@ def running(check: Verdict) -> Iterator[None]:
             file.write(json.dumps(fatal).encode())
             unnamed.replace(path)
         yield
+
+
+@contextlib.contextmanager
+def _deleting_if_stopped(path: Path) -> Iterator[None]:
+    """Deletes the file before a scheduler or a lost terminal ends the process: no kernel did."""
+
+    def stop(number: int, frame: Any) -> None:
+        with contextlib.suppress(OSError):
+            path.unlink()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    numbers = (signal.SIGTERM, signal.SIGHUP)
+    is_main = threading.current_thread() is threading.main_thread()
+    fatal = [x for x in numbers if is_main and signal.getsignal(x) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _abandoned() -> dict[Path, Verdict]:

@@ -1,5 +1,7 @@
 """Lets the hosts of a job agree on a decision that each makes while it traces a program."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 from jax._src.distributed import global_state  # JAX has no public key-value store
 
@@ -20,7 +22,9 @@ def first_objection(question: str, objection: str | None) -> str | None:
     if hosts.is_joined():
         _exchange(question, objection or "", is_shared)
     elif is_shared and question not in _votes:  # a TPU pod can compute without having joined
-        _votes[question] = dict(enumerate(hosts.gather(objection or "")))
+        with ThreadPoolExecutor(1) as untraced:  # this thread would only trace the collective
+            gathered = untraced.submit(hosts.gather, objection or "")
+        _votes[question] = dict(enumerate(gathered.result()))
     votes = sorted(_votes.get(question, {}).items())
     return next((f"on host {host}, {vote}" for host, vote in votes if vote), objection)
 
@@ -30,7 +34,7 @@ def _exchange(question: str, vote: str, is_shared: bool) -> None:
     store, key, own = global_state.client, f"kvlab/votes/{question}", jax.process_index()
     assert store is not None
     if question not in _votes:
-        store.key_value_set(f"{key}/{own}", vote)
+        store.key_value_set(f"{key}/{own}", vote, allow_overwrite=True)  # two threads may ask
     votes = _votes.setdefault(question, {own: vote})
     for host in sorted(set(range(jax.process_count())) - votes.keys()):
         wait = _SHARED_WAIT_MS if is_shared else 10 if host in _absent else _LOCAL_WAIT_MS

@@ -5,7 +5,9 @@ import functools
 import json
 import os
 import signal
+import sys
 import threading
+from unittest import mock
 
 import jax
 import numpy as np
@@ -15,7 +17,11 @@ from jax.sharding import PartitionSpec
 from kvlab import kernels_pallas as kernels
 from kvlab.kernels_pallas import backend, cases, first_use, interpret, verdicts
 from kvlab.kernels_pallas.blocks import TPU, trying
+from kvlab.kernels_pallas.causal import reference
+from kvlab.kernels_pallas.causal import tpu as splash
+from kvlab.kernels_pallas.causal.probe import CausalProbe
 from kvlab.kernels_pallas.checks import TOLERANCES, relative_error
+from kvlab.kernels_pallas.decode.probe import DecodeProbe
 from kvlab.kernels_pallas.grouped import api as grouped
 from tests.compilers.targets import kernel_names, lower_for
 from tests.kernels_pallas import faults
@@ -151,6 +157,66 @@ def test_ctrl_c_condemns_no_kernel(install):
             faults.product()
         assert list(verdicts.folder().iterdir()) == []
     released.set()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_scheduler_or_a_lost_terminal_condemns_no_kernel(number, install, monkeypatch):
+    left, sent = [], threading.Event()
+
+    def end_process(fatal):
+        left.append((fatal, signal.getsignal(fatal), list(verdicts.folder().iterdir())))
+        sent.set()
+
+    def stopped(x):
+        if callable(signal.getsignal(number)):  # or it would end the tests
+            signal.pthread_kill(threading.main_thread().ident, number)
+            sent.wait()
+        return x
+
+    install(stopped)
+    monkeypatch.setattr(signal, "raise_signal", end_process)
+    previous = signal.signal(number, signal.SIG_DFL)
+    try:
+        faults.product()
+    finally:
+        signal.signal(number, previous)
+    assert left == [(number, signal.SIG_DFL, [])]
+
+
+def test_a_kernel_that_hangs_fails_its_check(install, monkeypatch):
+    released = threading.Event()
+    install(lambda _: released.wait() and sys.exit())
+    monkeypatch.setattr(first_use, "_LONGEST_CHECK_S", 0.01)
+    assert_close(faults.product(), faults.PRODUCT)
+    released.set()
+    assert failures() == ["it did not finish in 0.01 s"]
+
+
+def test_a_renewal_goes_on_after_a_fault_that_also_fails_xla(install, monkeypatch):
+    install()
+    faults.product()
+    monkeypatch.setattr(jax, "clear_caches", new_process)
+    fault = jax.errors.JaxRuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
+    monkeypatch.setattr(first_use, "prepare_probe", mock.Mock(side_effect=fault))
+    with first_use.renewing():
+        assert failures() == []
+
+
+def test_a_window_that_is_one_token_too_long_fails_in_bf16(monkeypatch):
+    def too_long(q, k, v, ids, scale, window, sinks, interpret):
+        return reference.attend(q, k, v, ids, scale, window + 1, sinks)
+
+    monkeypatch.setattr(splash, "attend", too_long)
+    x = jax.ShapeDtypeStruct((1, 4096, 1, 64), "bfloat16")
+    with interpret("tpu", check=True):
+        probe = CausalProbe.like(x, x, x, 1024, False)
+        assert "differs" in first_use.failure_of(probe, "splash", "tpu", False)
+
+
+def test_a_decode_probe_has_nan_wherever_a_kernel_must_not_read():
+    scores, values, _ = jax.eval_shape(cases.decode("gqa", 1, 4096, 2, 1, bits=8).inputs)
+    _, (part,), lengths = DecodeProbe.like(scores, values, False).inputs(np.random.default_rng(0))
+    assert np.isfinite(part.scale).sum(axis=(1, 2, 3)).tolist() == lengths.tolist()
 
 
 def test_a_check_that_is_still_running_elsewhere_condemns_no_kernel(install):

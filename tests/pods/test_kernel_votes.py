@@ -22,6 +22,10 @@ with interpret("tpu", check=True):
         assert traced.pop() == ("multiply", 8)
     with jax.set_mesh(jax.make_mesh((2,), ("data",))):
         np.testing.assert_allclose(jax.jit(summed)(), 2 * faults.PRODUCT, atol=1e-4)
+        votes.hosts.is_joined = lambda: False  # as on a TPU pod, whose hosts need not join
+        votes._votes.clear()
+        jax.clear_caches()
+        jax.eval_shape(summed)
 assert ("multiply", 8) not in traced
 """
 

@@ -60,7 +60,8 @@ class CausalProbe(Probe):
             k,
             v,
             segment_ids=None if backend == "cudnn" else packed_ids(*k.shape[:2]),
-            window=self.time // 3 if self.has_window else None,
+            # So short that one token more or less stands out from bf16's rounding.
+            window=self.time // 7 if self.has_window else None,
             sink_logits=sinks[0] if sinks else None,
         )
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,7 +14,6 @@ from kvlab.kernels_pallas.decode.scores import DotScores, Mask, RebuiltScores, S
 from kvlab.kernels_pallas.probe import Probe, largest_blocks, normal
 
 _ROWS = 3  # one nearly full, one that ends early, and one empty
-_GPU_PROGRAMS = 8  # so few that each loops over several blocks, as it does in a large cache
 
 
 class Part(NamedTuple):
@@ -80,8 +80,15 @@ class DecodeProbe(Probe):
         )
 
     def inputs(self, random: np.random.Generator) -> tuple:
+        lengths = np.array([self.slots - 3, self.slots // 3, 0], np.int32)
+
+        def with_nan(x: np.ndarray) -> np.ndarray:  # which shows a read of even one unfilled slot
+            filled = np.arange(self.slots) < lengths[:, None, None, None]
+            return x if x.dtype == np.int8 else np.where(filled, x, x.dtype.type(np.nan))
+
         def cached(parts: Any) -> Any:  # those of a stored verdict are plain lists
-            return parts and tuple(Part(*x).random(random, self.slots) for x in parts)
+            arrays = parts and tuple(Part(*x).random(random, self.slots) for x in parts)
+            return jax.tree.map(with_nan, arrays)
 
         def query(part: Any) -> Any:
             width = part.shape[2]
@@ -105,7 +112,7 @@ class DecodeProbe(Probe):
         else:
             scale: Any = self.key_scale and Part(*self.key_scale).positive(random, self.slots)
             scores = DotScores(tuple(map(query, keys)), keys, scale, mask)
-        return scores, cached(self.values), np.array([self.slots - 3, self.slots // 3, 0], np.int32)
+        return scores, cached(self.values), lengths
 
     def _mask(self, random: np.random.Generator) -> Mask | None:
         if self.mask_groups is None:
@@ -120,5 +127,7 @@ class DecodeProbe(Probe):
     def blocks(self, table: Any) -> Any:
         if not isinstance(table, GpuBlocks):
             return table
+        # As in a large cache, a row is split between programs, and each loops over several blocks.
+        programs = 2 * _ROWS * max(self.heads // 16, *(Part(*x).groups for x in self.keys))
         grids = {name: x for name, x in vars(table).items() if hasattr(x, "programs")}
-        return replace(table, **{n: x._replace(programs=_GPU_PROGRAMS) for n, x in grids.items()})
+        return replace(table, **{n: x._replace(programs=programs) for n, x in grids.items()})
