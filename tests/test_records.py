@@ -53,7 +53,7 @@ def test_stray_quotes_are_refused_in_a_file_from_windows(tmp_path):
 
 
 @pytest.mark.parametrize("delimiter", ",\t")
-@pytest.mark.parametrize(("ending", "others"), [("\r\n", []), ("\n", ["a\nb", "c\nd"])])
+@pytest.mark.parametrize(("ending", "others"), [("\r\n", []), ("\n", 3 * ["a\nb"])])
 def test_the_rest_of_a_written_file_settles_a_doubt(tmp_path, delimiter, ending, others):
     cells = [f"Add them.\n#### 1{delimiter}080", *others]
     with (tmp_path / "a.csv").open("w", newline="") as file:

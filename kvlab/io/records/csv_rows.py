@@ -42,12 +42,12 @@ def csv_rows(path: Path, wanted: Collection[str], usual: str, encoding: str) -> 
 
     @functools.cache
     def trusts_quotes() -> bool:
-        """True if the header is quoted, or most records of several lines can only be one row."""
+        """True if the header is quoted, or three in four multi-line records are beyond doubt."""
         if header_lines[0].lstrip().startswith('"'):
             return True
         sample = itertools.islice(_open(path, wanted, usual, encoding)[1], _SAMPLED_RECORDS)
         doubts = [is_in_doubt(x) for x in sample if len(x.lines) > 1]
-        return doubts.count(False) > doubts.count(True)
+        return doubts.count(False) >= 3 * max(doubts.count(True), 1)
 
     for record in records:
         line, row, lines = record
