@@ -10,6 +10,7 @@ from kvlab.errors import KvlabError
 
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_CLASSES_THAT_ADD_BOS = ("Llama", "CodeLlama", "Gemma", "GPTNeoX", "Cohere")
 
 
 def merged_settings(settings: Mapping[str, Any], token_map: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,3 +52,12 @@ def has_default(role: str, settings: Mapping[str, Any], model: Mapping[str, Any]
     name = str(settings.get("tokenizer_class") or model.get("model_type"))
     lacks_it = name in _GENERIC_CLASSES or (role == "bos_token" and name.lower().startswith("qwen"))
     return role not in settings and not lacks_it
+
+
+def stated_add_bos(settings: Mapping[str, Any]) -> bool | None:
+    """Returns `add_bos_token` if the tokenizer's class applied it in transformers 4.
+
+    DeepSeek's models were published so, with a tokenizer.json that adds no BOS.
+    """
+    stated, name = settings.get("add_bos_token"), str(settings.get("tokenizer_class"))
+    return stated if isinstance(stated, bool) and name.startswith(_CLASSES_THAT_ADD_BOS) else None

@@ -1,11 +1,18 @@
 """Loads a tokenizer, with its special tokens and chat template, from Hugging Face's files."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
 
 from kvlab.data import hub, kimi_tokenizer
-from kvlab.data.special_tokens import config_tokens, has_default, merged_settings, named_tokens
+from kvlab.data.special_tokens import (
+    config_tokens,
+    has_default,
+    merged_settings,
+    named_tokens,
+    stated_add_bos,
+)
 from kvlab.data.tokenizers import ByteTokenizer, HuggingFaceTokenizer, Tokenizer
 from kvlab.errors import KvlabError
 from kvlab.io.files import local_path, read_json
@@ -69,16 +76,18 @@ def read_tokenizer(path: Path) -> HuggingFaceTokenizer:
         raise KvlabError(f"{path} is not a Hugging Face tokenizer.json: {error}") from error
     known = config_tokens(model, backend) | named
     roles = {x for x in known if x in named or has_default(x, settings, model)}
-    stated = settings.get("add_bos_token")
-    return HuggingFaceTokenizer(
+    tokenizer = HuggingFaceTokenizer(
         definition,
         # Documents need an end in training, even if only config.json names one.
         backend.token_to_id(known["eos_token"]) if "eos_token" in known else None,
         read_chat_template(folder),
         tuple((role, known[role]) for role in sorted(roles)),
         overruled_tokens=tuple((role, known[role]) for role in sorted(known.keys() - roles)),
-        stated_add_bos=stated if isinstance(stated, bool) else None,
     )
+    stated = stated_add_bos(settings) if "bos_token" in roles else None
+    if stated is None or stated == bool(tokenizer.added_ids[0]):
+        return tokenizer
+    return dataclasses.replace(tokenizer, stated_add_bos=stated)
 
 
 def read_chat_template(folder: Path) -> str | None:

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from kvlab.data import chat
-from kvlab.errors import KvlabError, advice
+from kvlab.errors import KvlabError
 
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
@@ -89,8 +89,8 @@ class HuggingFaceTokenizer:
     chat_template_args: str = "{}"  # as JSON, since a model's static fields must be hashable
     # Roles that config.json gives ids for, and the tokenizer does not have. See `identity`.
     overruled_tokens: tuple[tuple[str, str], ...] = field(default=(), compare=False, repr=False)
-    # tokenizer_config.json's add_bos_token, which is not applied, until the user has chosen.
-    stated_add_bos: bool | None = field(default=None, compare=False, repr=False)
+    # tokenizer_config.json's add_bos_token, where it overrules `definition`.
+    stated_add_bos: bool | None = field(default=None, repr=False)
 
     def with_options(
         self, add_bos_token: bool | None = None, chat_template_args: Mapping[str, Any] | None = None
@@ -105,9 +105,8 @@ class HuggingFaceTokenizer:
         changes: dict[str, Any] = {}
         if add_bos_token is not None:
             changes["stated_add_bos"] = None
-            opening, closing = self.added_ids
-            named = self.backend.token_to_id(dict(self.special_tokens).get("bos_token", ""))
-            bos = opening or ([] if named is None else [named])
+            opening, closing = self._defined_ids
+            bos = self._bos_ids
             wanted = bos if _wants_bos(add_bos_token, available=bool(bos)) else []
             if wanted != opening:
                 changes["definition"] = self._definition_that_adds(wanted, closing)
@@ -137,7 +136,19 @@ class HuggingFaceTokenizer:
 
     @cached_property
     def added_ids(self) -> tuple[list[int], list[int]]:
-        """The ids that the post-processor puts before and after a text, such as BOS and EOS."""
+        """The ids that go before and after a plain text, such as BOS and EOS."""
+        if self.stated_add_bos is None:
+            return self._defined_ids
+        return self._bos_ids if self.stated_add_bos else [], self._defined_ids[1]
+
+    @property
+    def _bos_ids(self) -> list[int]:
+        named = self.backend.token_to_id(dict(self.special_tokens).get("bos_token", ""))
+        return self._defined_ids[0] or ([] if named is None else [named])
+
+    @cached_property
+    def _defined_ids(self) -> tuple[list[int], list[int]]:
+        """The ids that the definition's post-processor puts before and after a text."""
         bare, whole = (self.backend.encode("a 0", add_special_tokens=x).ids for x in (False, True))
         start = max(n for n in range(len(whole) + 1) if whole[n : n + len(bare)] == bare)
         return whole[:start], whole[start + len(bare) :]
@@ -170,7 +181,7 @@ class HuggingFaceTokenizer:
 
     def with_opening(self, ids: np.ndarray) -> np.ndarray:
         """Prepends the BOS that the tokenizer adds, unless it is there, as in a rendered chat."""
-        opening = self.checked_opening
+        opening = self.added_ids[0]
         return ids if ids[: len(opening)].tolist() == opening else np.insert(ids, 0, opening)
 
     def with_closing(self, ids: np.ndarray) -> np.ndarray:
@@ -179,22 +190,6 @@ class HuggingFaceTokenizer:
         if not closing or ends_with(self, ids, closing[-1]):
             return ids
         return np.insert(ids, len(ids), closing)
-
-    @cached_property
-    def checked_opening(self) -> list[int]:
-        """The ids before a plain text. Warns, once, if the tokenizer's files disagree on them."""
-        opening, has_bos = self.added_ids[0], "bos_token" in dict(self.special_tokens)
-        if has_bos and self.stated_add_bos == (not opening):
-            logging.getLogger("kvlab").warning(
-                "tokenizer_config.json has add_bos_token = %s, but tokenizer.json adds %s BOS "
-                "token. kvlab follows tokenizer.json, as transformers 5 does. %s",
-                *(("false", "a") if opening else ("true", "no")),
-                advice(
-                    "choose with --add-bos-token or --no-add-bos-token",
-                    "set add_bos_token= in Python or lm-eval",
-                ),
-            )
-        return opening
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.backend.decode([int(token) for token in tokens])
@@ -208,30 +203,36 @@ class HuggingFaceTokenizer:
         return bool(_BYTE_TOKEN.fullmatch(self.backend.id_to_token(token) or ""))
 
     def to_dict(self) -> dict[str, Any]:
-        arguments = json.loads(self.chat_template_args)
+        options = {
+            "chat_template_args": json.loads(self.chat_template_args) or None,
+            "add_bos_token": self.stated_add_bos,
+        }
         return {
             "kind": "huggingface",
             "definition": self.definition,
             "eos_id": self.eos_id,
             "chat_template": self.chat_template,
             "special_tokens": dict(self.special_tokens),
-        } | ({"chat_template_args": arguments} if arguments else {})
+        } | {name: x for name, x in options.items() if x is not None}
 
     def identity(self) -> dict[str, Any]:
         """Returns the description that stored results hash, to tell which tokenizer made them.
 
         Stored hashes include the overruled tokens. These count as a change only if the chat
-        template reads them, since nothing else about a prompt depends on them.
+        template reads them, since nothing else about a prompt depends on them. They leave out
+        `stated_add_bos`, which changes no chat: a reader of plain text must compare its tokens.
         """
         template = self.chat_template or ""
         unread = [(role, x) for role, x in self.overruled_tokens if role not in template]
-        return self.to_dict() | {"special_tokens": dict(sorted([*self.special_tokens, *unread]))}
+        stored = {name: x for name, x in self.to_dict().items() if name != "add_bos_token"}
+        return stored | {"special_tokens": dict(sorted([*self.special_tokens, *unread]))}
 
     def hub_files(self) -> dict[str, Any]:
         # The generic class takes tokenizer.json as it is. A family's own would rebuild it.
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", **dict(self.special_tokens)}
         settings |= {"chat_template": self._template_with_defaults()} if self.chat_template else {}
-        return {"tokenizer.json": json.loads(self.definition), "tokenizer_config.json": settings}
+        definition = self.with_options(self.stated_add_bos).definition
+        return {"tokenizer.json": json.loads(definition), "tokenizer_config.json": settings}
 
     def _template_with_defaults(self) -> str:
         """Returns the chat template, led by a line for each argument that makes it the default.
@@ -276,5 +277,6 @@ def tokenizer_from_dict(stored: dict[str, Any]) -> Tokenizer:
     roles = tuple(sorted(stored["special_tokens"].items()))
     arguments = json.dumps(stored.get("chat_template_args", {}))
     return HuggingFaceTokenizer(
-        stored["definition"], stored["eos_id"], stored["chat_template"], roles, arguments
+        *(stored["definition"], stored["eos_id"], stored["chat_template"], roles, arguments),
+        stated_add_bos=stored.get("add_bos_token"),
     )

@@ -70,19 +70,20 @@ def test_results_stored_with_an_invented_bos_still_match_if_their_prompts_do(
 
 
 @pytest.mark.parametrize(("adds", "stated"), [("$", True), ("<s> $", False), ("$ </s>", True)])
-def test_files_that_disagree_on_bos_are_reported_until_the_user_chooses(
-    tmp_path, caplog, adds, stated
-):
-    tokenizer = write_tokenizer(tmp_path, adds=adds, add_bos_token=stated)
+def test_a_llama_tokenizers_add_bos_token_overrules_its_definition(tmp_path, adds, stated):
+    generic = write_tokenizer(tmp_path, adds=adds, add_bos_token=stated)
+    tokenizer = write_tokenizer(
+        tmp_path, adds=adds, add_bos_token=stated, tokenizer_class="LlamaTokenizerFast"
+    )
     rest = tokenizer.encode("ok", False).tolist() + [EOS] * ("</s>" in adds)
-    for choice in (True, False):
+    assert generic.encode("ok").tolist() == [BOS] * (not stated) + rest
+    assert tokenizer.identity() == generic.identity()  # so stored answers to chats still open
+    assert tokenizer.with_options(not stated) == generic
+    for choice, has_bos in ((None, stated), (True, True), (False, False)):
         chosen = tokenizer.with_options(add_bos_token=choice)
-        for copy in (chosen, tokenizer_from_dict(chosen.to_dict())):
-            assert copy.encode("ok").tolist() == [BOS] * choice + rest
-    assert not caplog.text
-    for _ in range(2):
-        assert tokenizer.encode("ok").tolist() == [BOS] * (not stated) + rest
-    assert caplog.text.count("--no-add-bos-token") == 1
+        exported = HuggingFaceTokenizer(json.dumps(chosen.hub_files()["tokenizer.json"]), EOS)
+        for copy in (chosen, tokenizer_from_dict(chosen.to_dict()), exported):
+            assert copy.encode("ok").tolist() == [BOS] * has_bos + rest
 
 
 def test_an_option_that_can_have_no_effect_is_reported(tmp_path, caplog):
