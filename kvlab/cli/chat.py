@@ -26,6 +26,7 @@ def chat(
     ] = None,
     max_new_tokens: options.MaxNewTokens = 512,
     extrapolate: options.Extrapolate = False,
+    encoding: options.Encoding = "utf-8",
     sampling: groups.Sampling,
     repetition_penalty: options.RepetitionPenalty = None,
     prefill_chunk: options.PrefillChunk = None,
@@ -58,7 +59,7 @@ def chat(
 
     result = kvlab.chat(
         loading.load(model, mesh, experts),
-        _input_lines(),
+        _input_lines(encoding),
         system=system,
         policy=policy,
         cache_dtype=cache_dtype,
@@ -79,12 +80,12 @@ def chat(
         print_traffic(result.experts)
 
 
-def _input_lines() -> Iterator[str]:
+def _input_lines(encoding: str) -> Iterator[str]:
     """Yields each line of standard input that is not blank, and prompts for it in a terminal."""
     is_terminal = sys.stdin.isatty()
     if isinstance(sys.stdin, io.TextIOWrapper):  # so that invalid bytes refuse only their own turn
-        encoding = sys.stdin.encoding if is_terminal else "utf-8-sig"
-        sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape")
+        piped = "utf-8-sig" if encoding == "utf-8" else encoding
+        sys.stdin.reconfigure(encoding=None if is_terminal else piped, errors="surrogateescape")
     if is_terminal:
         print("Type /reset to start over, and Ctrl-D to leave.", file=sys.stderr)
     while True:

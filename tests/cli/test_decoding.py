@@ -42,6 +42,9 @@ def test_a_piped_chat_survives_refused_turns_and_starts_over(capsys, monkeypatch
     printed = run(capsys, "chat", *COMMON, "--max-new-tokens", 6)
     assert printed.out == first.outputs[0].text + "\n"
     assert f"cache_bytes {first.cache_bytes:,}" in printed.err
+    pipe(monkeypatch, "čtyř\n".encode("cp1250"))
+    result = run_json(capsys, "chat", *COMMON, "--max-new-tokens", 6, "--encoding", "cp1250")
+    assert [x["prompt"] for x in result["turns"]] == ["čtyř"]
 
 
 def test_each_reply_has_its_own_random_numbers_and_ctrl_c_keeps_the_turns():
