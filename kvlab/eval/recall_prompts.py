@@ -52,10 +52,9 @@ def make_prompt(
         in_turns = tokenizer.chat_template and not raw
         prompt, lead_in = tokenize(model, question.prompt, raw), "\n"
         if in_turns:  # a reasoning model answers at once, and not in its thinking
-            is_thinking = thinking.opens_thinking(tokenizer, prompt.tolist())
-            lead_in = (thinking.end_of_thinking if is_thinking else thinking.answer_opening)(
-                tokenizer
-            )
+            lead_in = thinking.answer_opening(tokenizer)
+            if thinking.opens_thinking(tokenizer, prompt.tolist()):
+                lead_in = thinking.end_of_thinking(tokenizer)
         opening = tokenizer.encode(lead_in + question.opening, False)
         limit = max(
             _TOKENS_PER_REFERENCE * len(question.references),

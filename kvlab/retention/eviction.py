@@ -62,7 +62,8 @@ def evict(
         # RoPE sees only distances, so moving the sinks up to the window closes the gap. They are
         # recomputed from their inputs, so rounding errors do not accumulate.
         positions = (rows.now - cache.lengths)[:, None] + jnp.arange(policy.sinks)
-        cache = cache.with_first(layer.compress(sinks, positions), positions)
+        entries = layer.compress(sinks.astype(layer.config.dtype), positions)
+        cache = cache.with_first(entries, positions)
     lost = jnp.any(slots.filled & goes & (scores == jnp.inf), axis=(1, 2))
     return Evicted(cache, lost, had_nan)
 

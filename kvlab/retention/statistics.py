@@ -37,15 +37,15 @@ def with_statistics(
         dtypes["position"] = jnp.int32
     stats = {name: jnp.zeros((batch, groups, 1, cache.capacity), x) for name, x in dtypes.items()}
     observed = {}
+    dtype = jnp.bfloat16 if cache.formats else layer.config.dtype  # as the cache's exact entries
     if "queries" in policy.needs:
         query = layer.shapes_of(type(layer).queries)
-        dtype = jnp.bfloat16 if cache.formats else query.dtype  # as the cache's exact entries
         observed["queries"] = jnp.zeros((batch, policy.queries_kept, *query.shape[2:]), dtype)
     if "query_moments" in policy.needs:
         observed |= moments.empty(layer, batch)
     if policy.moves_sinks:
         shape = (batch, policy.sinks, layer.config.width)
-        observed["sink_inputs"] = jnp.zeros(shape, layer.config.dtype)
+        observed["sink_inputs"] = jnp.zeros(shape, dtype)
     return replace(cache, stats=stats), observed
 
 
@@ -81,7 +81,8 @@ def record(
     if (sinks := observed.get("sink_inputs")) is not None:
         places = jnp.where(context.segment_ids != 0, context.positions, sinks.shape[1])
         rows = jnp.arange(len(sinks))[:, None]
-        observed["sink_inputs"] = sinks.at[rows, places].set(taps["inputs"], mode="drop")
+        inputs = taps["inputs"].astype(sinks.dtype)
+        observed["sink_inputs"] = sinks.at[rows, places].set(inputs, mode="drop")
     if "query_moments" in policy.needs:
         observed |= moments.updated(observed, layer, context, taps["inputs"], policy.sinks)
     return cache, observed

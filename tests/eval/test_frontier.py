@@ -18,7 +18,7 @@ from kvlab.eval.frontier.solving import Solver
 from kvlab.eval.frontier.sweep import Sweep
 from kvlab.io import files
 from kvlab.model.memory import require_memory
-from kvlab.retention import Policy, register
+from kvlab.retention import Policy, make_policy, register
 from tests.cli.support import run, run_json
 from tests.data.tokenizer_cases import write_tokenizer
 from tests.support import TEXT, random_model, trainable_config
@@ -164,6 +164,13 @@ def test_a_policy_gets_the_same_budget_in_float32_as_in_bfloat16(folder):
     # A slot has four heads of 8 in two bytes, a position, and for each head a token and a position.
     assert wide.policy.budget == narrow.policy.budget == 2000 // (2 * 4 * 8 * 2 + 4 + 4 * 8)
     assert wide.flags == [*narrow.flags, "--cache-dtype", "bfloat16"]
+
+
+@pytest.mark.parametrize("name", ["snapkv", "streaming:by_slot=true"])
+def test_a_policys_own_state_costs_the_same_in_float32_as_in_bfloat16(folder, name):
+    wide, policy = kvlab.load(folder / "model", "float32"), make_policy(name, budget=16)
+    narrow = kvlab.load(folder / "model", "bfloat16")
+    assert peak_bytes(wide, policy, "bfloat16", 63) == peak_bytes(narrow, policy, None, 63)
 
 
 def test_all_policies_keep_the_prompt_if_one_does_by_default():

@@ -23,7 +23,6 @@ from kvlab.eval.recall import check_task, recall
 from kvlab.eval.recall_prompts import make_prompt
 from kvlab.eval.window_scores import WindowScores, reference_of, score_windows
 from kvlab.eval.windows import window_batches
-from kvlab.inference.context import context_limit
 from kvlab.inference.scoring import Reference
 from kvlab.io import files
 from kvlab.model.decoder import Decoder
@@ -140,10 +139,6 @@ class Bench:
             raise KvlabError("The loss is not finite. Check the weights, or try --dtype float32.")
         return sums | {"cache_bytes": max(x.usage.cache_bytes for x in scores)}, timing
 
-    def _extrapolates(self, setup: Setup) -> bool:
-        """A converted model may state a context where the original has none. It gets no less."""
-        return self.tasks.extrapolate or context_limit(setup.model) < context_limit(self.model)
-
     def _recall(self, setup: Setup) -> Row:
         task = self.tasks.recall
         assert task is not None
@@ -155,7 +150,7 @@ class Bench:
             cache_dtype=setup.cache_dtype,
             query_agnostic=task in ruler.TASKS and setup.policy is not None,
             samples=self.tasks.samples,
-            extrapolate=self._extrapolates(setup),
+            extrapolate=self.tasks.extrapolate,
             seed=self.tasks.seed,
             progress=self.progress,
         )
@@ -174,7 +169,7 @@ class Bench:
             limit=tasks.samples,
             max_new_tokens=tasks.max_new_tokens,
             encoding=tasks.encoding,
-            extrapolate=self._extrapolates(setup),
+            extrapolate=tasks.extrapolate,
             seed=tasks.seed,
             batch_size=self.batch_size,
             out=self.out / "answers" / f"{setup.key}-{tasks.max_new_tokens}",

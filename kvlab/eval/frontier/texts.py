@@ -21,6 +21,7 @@ from kvlab.io import files
 
 _MOST_CHARACTERS_PER_TOKEN = 32
 _MOST_PASSAGES, _PASSAGE_LENGTH = 32, 200  # to look for in the calibration text; in characters
+_MOST_SEARCHED = 10**8  # characters of it, since a corpus may take hours to read
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def check_unseen(text: ScoredText, tokenizer: Tokenizer, calibration: Source) ->
     paragraphs = (max(tokenizer.decode(x.tolist()).split("\n\n"), key=len) for x in windows)
     # Without its ends, where a window may have cut a character.
     passages = {x[-_PASSAGE_LENGTH:-4][4:] for x in paragraphs if len(x) > _PASSAGE_LENGTH // 4}
-    shared, recent = set[str](), ""
+    shared, recent, searched = set[str](), "", 0
     for piece in itertools.chain.from_iterable(calibration.documents()):
         recent = recent[-_PASSAGE_LENGTH:] + piece
         shared |= {x for x in passages if x in recent}
@@ -82,6 +83,8 @@ def check_unseen(text: ScoredText, tokenizer: Tokenizer, calibration: Source) ->
                 f"Passages such as {min(shared)!r:.80} are in both --data and --calibration-data, "
                 "so methods would be fitted to the text that scores them. Leave them out of one."
             )
+        if (searched := searched + len(piece)) > _MOST_SEARCHED:
+            return
 
 
 def hash_of_start(source: Source) -> str:
