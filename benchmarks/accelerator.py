@@ -176,8 +176,8 @@ def main() -> None:
     else:
         if WHOLE_MODELS & set(args.parts) and (missing := missing_packages()):
             parser.error(
-                f"whole models need {', '.join(missing)}. Run `pip install flax -r {REQUIREMENTS}`, "
-                "or leave them out with `--parts check time mosaic tune`."
+                f"whole models need {', '.join(missing)}. Run `pip install flax -r "
+                f"{REQUIREMENTS}`, or leave them out with `--parts check time mosaic tune`."
             )
 
         def command() -> list[str]:
