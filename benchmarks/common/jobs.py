@@ -3,6 +3,7 @@
 The supervisor never starts JAX's devices, since only one process can hold a TPU.
 """
 
+import contextlib
 import itertools
 import os
 import subprocess
@@ -99,6 +100,11 @@ def _watch(command: list[str], path: Path, row_seconds: float) -> int | None:
                 return worker.returncode
             time.sleep(0.1)
         return None
+    except BaseException:  # Ctrl-C or SIGTERM. Killing a kernel's check would count against it.
+        worker.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            worker.wait(10)
+        raise
     finally:
         worker.kill()
         worker.wait()

@@ -29,6 +29,7 @@ from kvlab.kernels_pallas.vmem import on_chip_advice
 from kvlab.model.building import abstract_model, for_inference
 from kvlab.model.decoder import Decoder
 from kvlab.model.memory import bytes_of, device_memory
+from kvlab.retention import Policy
 from kvlab.retention.policies.scorer import Scorer, save_scorer
 
 EQUAL_BATCH = "Learned and int8 at a sixteenth, equal batch"
@@ -112,7 +113,8 @@ def measure(name: str, shrink: int, results: Results) -> dict[str, Any]:
     # A rehearsal pretends that the device holds the weights and only a few full caches.
     free = 0.95 * device_memory(None) - bytes_of(model) if shrink == 1 else 2.5 * full_bytes
     with tempfile.TemporaryDirectory() as folder:
-        policy, dtype = None, full_dtype
+        policy: Policy | None = None
+        dtype = full_dtype
         if name != FULL_CACHE:
             save_scorer(random_scorer(model), Path(folder))
             policy, dtype = kvlab.Learned(budget=context, predictor=folder), "int8"
