@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,10 @@ if not os.path.exists("/dev/nvidiactl"):  # noqa: PTH110
 @pytest.fixture(autouse=True)
 def _bounded_compiled_programs():
     """Each maps memory of its own, and past 65,530 maps Linux makes the compiler crash."""
+    started = time.monotonic()
     yield
+    if time.monotonic() - started < 0.2:  # it compiled next to nothing, and counting is not free
+        return
     maps = Path("/proc/self/maps")
     if "jax" in sys.modules and maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
         sys.modules["jax"].clear_caches()

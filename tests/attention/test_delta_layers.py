@@ -11,6 +11,8 @@ from kvlab.model.weights import named_arrays, with_arrays
 from tests.kernels_pallas.support import assert_close
 from tests.support import random_model, random_tokens, small_config
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"key_dim": 32, "value_dim": 48}
 X = np.random.default_rng(0).normal(size=(1, 128, 40)).astype(np.float32)
 

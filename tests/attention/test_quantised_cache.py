@@ -17,6 +17,8 @@ from kvlab.model.building import abstract_model
 from tests import plugin  # noqa: F401
 from tests.support import random_model, random_tokens, small_config
 
+pytestmark = pytest.mark.slow
+
 KINDS = {
     "gqa": {"attention": "gqa"},
     "mla": {"attention": "mla"},

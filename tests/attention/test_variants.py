@@ -80,7 +80,12 @@ def model_of(name):
 
 
 # A worker keeps a case's tests together, so that each function compiles once.
-@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in CASES])
+def marks_of(name):
+    is_common = name in ("gqa", "mla", "lrkv", "kda")
+    return [pytest.mark.xdist_group(name), *[pytest.mark.slow] * (not is_common)]
+
+
+@pytest.fixture(params=[pytest.param(name, marks=marks_of(name)) for name in CASES])
 def case(request):
     return request.param
 

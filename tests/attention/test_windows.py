@@ -13,7 +13,7 @@ from tests.attention.test_quantised_cache import inputs
 from tests.retention import oracle
 from tests.support import TEXT, forward, random_model, random_tokens, small_config
 
-pytestmark = pytest.mark.xdist_group("windows")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("windows")]
 WINDOW = 7
 
 
@@ -140,7 +140,6 @@ def test_the_cache_is_flat_past_the_window():
         model.init_cache(1, 8, policy=kvlab.H2O(budget=4))
 
 
-@pytest.mark.slow
 def test_a_document_and_a_later_turn_continue_the_ring():
     model, options = hybrid(), {"max_new_tokens": 9, "ignore_eos": True, "prefill_chunk": 16}
     first = kvlab.generate(model, ["a", "bcd"], document=TEXT[:30], return_cache=True, **options)
@@ -150,7 +149,6 @@ def test_a_document_and_a_later_turn_continue_the_ring():
         assert logits.argmax(axis=1)[-10:-1].tolist() == list(output.tokens)
 
 
-@pytest.mark.slow
 def test_a_conversion_keeps_the_windows(tmp_path):
     model, tokens = hybrid(sink_logits=False), random_tokens(2, 30)
     (tmp_path / "text.txt").write_text(TEXT)

@@ -12,7 +12,11 @@ import kvlab
 from tests.cli.support import run, run_json
 from tests.support import TEXT, random_model, trainable_config
 
-pytestmark = [pytest.mark.xdist_group("decoding"), pytest.mark.usefixtures("workplace")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("decoding"),
+    pytest.mark.usefixtures("workplace"),
+]
 MODEL = random_model(trainable_config(max_positions=128, tie_embeddings=False))
 COMMON = ("--model", "m", "--policy", "h2o", "--budget", 16)
 POLICY = kvlab.H2O(budget=16)

@@ -21,6 +21,8 @@ from tests.support import (
     trainable_config,
 )
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"context": 16, "calibration_tokens": 1024, "batch_size": 8, "progress": False}
 
 
@@ -36,7 +38,6 @@ def compress(folder, **options):
     return kvlab.compress(folder / "source", folder / "text.txt", **QUICK | options)
 
 
-@pytest.mark.slow
 def test_the_command_writes_an_ordinary_run_and_leaves_the_source_alone(folder, tmp_path, capsys):
     before, out = files_in(folder), tmp_path / "small"
     command = (
@@ -80,7 +81,6 @@ def test_the_top_of_the_stated_range_keeps_the_logits(folder):
     assert abs(result.kl) < 1e-5
 
 
-@pytest.mark.slow
 def test_distilling_lowers_the_kl_trains_only_attention_and_resumes(folder, tmp_path, monkeypatch):
     plain = compress(folder, cache_ratio=0.5, method="mla")
     options = {
@@ -103,7 +103,6 @@ def test_distilling_lowers_the_kl_trains_only_attention_and_resumes(folder, tmp_
     assert_same_arrays(compress(folder, **options).model, distilled.model)
 
 
-@pytest.mark.slow
 def test_a_stored_conversion_with_spare_columns_still_has_its_ranks_searched(folder, tmp_path):
     options = {"cache_ratio": 0.5, "ranks": "learned", "steps": 2, "sampled_share": 0}
     with pytest.MonkeyPatch.context() as patch:

@@ -18,6 +18,8 @@ from kvlab.model.weights import named_arrays, with_arrays
 from tests.kernels_pallas.support import assert_close
 from tests.support import forward, random_model, random_tokens, small_config
 
+pytestmark = pytest.mark.slow
+
 SOURCES = {
     "gpt2-like": {"positions": "learned", "norm": "layer", "biases": ["qkv", "output"]},
     "llama-like": {"attention": "gqa"},

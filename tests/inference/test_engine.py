@@ -18,7 +18,7 @@ from tests.data.tokenizer_cases import write_tokenizer
 from tests.kernels_pallas.support import assert_close
 from tests.support import compiles, forward, random_model, random_tokens, small_config
 
-pytestmark = pytest.mark.xdist_group("engine")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("engine")]
 TEXT = random_tokens(3, 64, vocab_size=256).tolist()
 TURNS = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content | trim }}</s>\n{% endfor %}<s>assistant\n"
@@ -136,7 +136,6 @@ def test_a_chunk_expands_what_is_filled_and_not_the_capacity(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", [kvlab.H2O, kvlab.SnapKV])
-@pytest.mark.slow
 def test_a_share_is_each_prompts_own_number_of_tokens(model, kind):
     prompts = [TEXT[0], TEXT[1][:50]]
     found = generate(model, prompts, policy=kind(budget=0.3), max_new_tokens=12).outputs

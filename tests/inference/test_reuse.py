@@ -14,6 +14,8 @@ from kvlab.retention import make_policy
 from kvlab.retention.policies.predictor import Predictor
 from tests.support import forward, random_model, random_tokens, small_config
 
+pytestmark = pytest.mark.slow
+
 # One layer of every variant. The named hybrids are made of these.
 VARIANTS = ["mha", "mqa", "gqa", "mla", "lrkv", "gdn", "kda", "tied"]
 LAYERS = {
@@ -94,7 +96,6 @@ def in_a_loop(model, policy, *pieces):
 
 
 @every_case
-@pytest.mark.slow
 def test_while_nothing_is_evicted_a_turn_and_a_document_equal_one_prompt(name):
     model, policy = case(name, BUDGET)
     first = kvlab.generate(model, [TEXT[0][:3]], policy=policy, return_cache=True, **GREEDY)
@@ -105,7 +106,6 @@ def test_while_nothing_is_evicted_a_turn_and_a_document_equal_one_prompt(name):
 
 
 @every_case
-@pytest.mark.slow
 @pytest.mark.thorough
 def test_past_the_budget_generate_equals_a_loop_of_ones_own(name):
     model, policy = case(name, BUDGET)
@@ -119,7 +119,6 @@ def test_past_the_budget_generate_equals_a_loop_of_ones_own(name):
 
 
 @every_case
-@pytest.mark.slow
 def test_refilled_rows_equal_each_prompt_alone(name):
     model, policy = case(name, BUDGET)
     prompts, limits = (
@@ -143,7 +142,6 @@ in_one_process = pytest.mark.xdist_group("reuse")
 
 
 @in_one_process
-@pytest.mark.slow
 @pytest.mark.thorough
 def test_a_cache_is_not_consumed_and_its_rows_follow_the_prompts(model):
     prompts = [TEXT[0][:4], TEXT[1][:20], TEXT[2][:9]]
@@ -163,7 +161,6 @@ def test_a_cache_is_not_consumed_and_its_rows_follow_the_prompts(model):
 
 
 @in_one_process
-@pytest.mark.slow
 @pytest.mark.thorough
 def test_a_row_grows_for_a_longer_prompt_that_comes_later(model):
     prompts = [TEXT[0][:3], TEXT[1][:2], (TEXT[2] * 7)[:200]]
@@ -190,7 +187,6 @@ def test_samples_of_one_prompt_share_its_prefill(model, monkeypatch):
 
 
 @in_one_process
-@pytest.mark.slow
 def test_the_repetition_penalty_covers_earlier_turns(model):
     options = {"repetition_penalty": 50.0, "max_new_tokens": 20}
     first = kvlab.generate(model, [TEXT[0]], return_cache=True, ignore_eos=True, **options)

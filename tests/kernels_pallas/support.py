@@ -11,7 +11,15 @@ from kvlab.kernels_pallas import interpret
 from kvlab.kernels_pallas.backend import has_triton
 from kvlab.kernels_pallas.blocks import XlaBlocks
 
-IMPLEMENTATIONS = ["reference", "xla", "tpu", "gpu"]
+
+def implementations(mark):
+    """Gives the mark to the kernels that this machine can only interpret."""
+    native = ("reference", "xla", jax.default_backend())
+    names = ("reference", "xla", "tpu", "gpu")
+    return [pytest.param(x, marks=[] if x in native else mark) for x in names]
+
+
+IMPLEMENTATIONS = implementations(pytest.mark.interpreted)
 _t4 = jax.make_user_context(False)
 
 

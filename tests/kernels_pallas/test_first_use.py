@@ -271,7 +271,7 @@ REAL = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.interpreted
 @pytest.mark.parametrize("target", ["tpu", "gpu"])
 @pytest.mark.parametrize("name", REAL)
 def test_the_real_kernels_pass(name, target, caplog):

@@ -22,7 +22,7 @@ from tests.cli.support import run, run_json
 from tests.kernels_pallas.support import assert_close
 from tests.support import TEXT, compiles, random_model, random_tokens, small_config
 
-pytestmark = pytest.mark.xdist_group("offloading")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("offloading")]
 MOE = {"num_experts": 8, "top_k": 3, "width": 12, "shared_width": 6, "dense_layers": [1]}
 PROMPTS = [row[:n].tolist() for row, n in zip(random_tokens(6, 9), (9, 3, 7, 1, 8, 5), strict=True)]
 RUN = {"max_new_tokens": 10, "batch_size": 3, "ignore_eos": True}
@@ -51,7 +51,6 @@ def tokens_of(result):
 
 @pytest.mark.parametrize("count", [1, 3, 8])
 @pytest.mark.parametrize("policy", LIVE)
-@pytest.mark.slow
 @pytest.mark.thorough
 def test_every_policy_gives_the_resident_tokens_and_its_replay_the_same_traffic(policy, count):
     cache = {"expert_slots": count, "expert_policy": policy}
@@ -64,7 +63,6 @@ def test_every_policy_gives_the_resident_tokens_and_its_replay_the_same_traffic(
         assert result.experts.bytes_moved <= 2 * 8 * 3 * 40 * 12 * 4
 
 
-@pytest.mark.slow
 @pytest.mark.thorough
 def test_the_scheduler_works_with_eviction_chunks_and_sampling():
     policy = kvlab.H2O(budget=8)
@@ -76,7 +74,6 @@ def test_the_scheduler_works_with_eviction_chunks_and_sampling():
 
 
 @pytest.mark.parametrize("policy", [None, kvlab.StreamingLLM(budget=8)])
-@pytest.mark.slow
 def test_perplexity_is_the_resident_models(tmp_path, policy):
     (text := tmp_path / "text.txt").write_text(TEXT[:60])
     resident, offloaded = (
@@ -122,7 +119,6 @@ def test_the_device_never_holds_more_than_the_slots_from_loading_on(tmp_path, mo
             misuse(offloaded)
 
 
-@pytest.mark.slow
 def test_int8_experts_are_the_rounded_weights_in_a_quarter_of_the_bytes(tmp_path):
     def rounded(name, x):
         step = np.abs(x).max(axis=1, keepdims=True) / 127 if ".experts." in name else None
@@ -142,7 +138,6 @@ def test_int8_experts_are_the_rounded_weights_in_a_quarter_of_the_bytes(tmp_path
         kvlab.load(tmp_path, expert_dtype="int8")
 
 
-@pytest.mark.slow
 def test_experts_past_the_limit_on_pinned_memory_are_held_unpinned(monkeypatch, caplog):
     monkeypatch.setattr(host_experts, "target_platform", lambda: "gpu")
     monkeypatch.setenv(host_experts.PINNED_LIMIT, "0")
@@ -154,7 +149,6 @@ def test_experts_past_the_limit_on_pinned_memory_are_held_unpinned(monkeypatch, 
     assert tokens_of(result) == tokens_of(kvlab.generate(model(), PROMPTS, **RUN))
 
 
-@pytest.mark.slow
 @pytest.mark.thorough
 def test_a_document_and_a_turn_give_the_resident_tokens():
     def outputs(**options):
@@ -166,7 +160,6 @@ def test_a_document_and_a_turn_give_the_resident_tokens():
     assert outputs(expert_slots=2) == outputs()
 
 
-@pytest.mark.slow
 def test_nothing_compiles_while_decoding_is_timed(monkeypatch):
     options = {"expert_slots": 2, "max_new_tokens": 9, "ignore_eos": True}
     with compiles() as compiled:
@@ -199,7 +192,6 @@ def test_every_family_loads_to_the_host_and_gives_transformers_logits(case, tmp_
     assert_close(offloaded.logits(hidden), safetensors.numpy.load_file(cases.LOGITS)[case], 1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.thorough
 def test_the_commands_train_record_replay_and_generate(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -279,7 +271,6 @@ def test_a_dense_model_is_refused():
         kvlab.generate(random_model(small_config()), PROMPTS, expert_slots=2)
 
 
-@pytest.mark.slow
 @pytest.mark.thorough
 def test_a_mixture_converted_to_lrkv_decodes_under_dynts_with_its_experts_offloaded(tmp_path):
     (text := tmp_path / "text.txt").write_text(TEXT)

@@ -14,6 +14,8 @@ from tests.retention import oracle
 from tests.retention.test_policies import TOKENS, follow, model_of
 from tests.support import forward
 
+pytestmark = pytest.mark.slow
+
 WEIGHTS = [[0, 5], [1, 2]]  # their mean is 2
 
 

@@ -23,7 +23,7 @@ from tests.kernels_pallas.support import assert_close
 from tests.retention import oracle
 from tests.support import files_in, random_model, random_tokens, small_config, write_word_tokenizer
 
-pytestmark = pytest.mark.xdist_group("pipeline")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("pipeline")]
 WORDS = ["<end>", "</think>", "<b>", *map(str, range(26))]
 PAPER = Path(__file__).parents[2] / "experiments" / "dynts-paper.yaml"
 
@@ -73,7 +73,6 @@ def test_a_marker_is_found_across_and_inside_tokens(tmp_path):
 
 
 @pytest.mark.usefixtures("workplace")
-@pytest.mark.slow
 @pytest.mark.thorough
 def test_the_papers_config_runs_on_a_tiny_model_with_a_trained_predictor(capsys, monkeypatch):
     command = (*TRAIN, "--responses", "given.jsonl", "--instruction", "", "--epochs", 200)

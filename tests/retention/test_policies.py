@@ -21,6 +21,8 @@ from tests.kernels_pallas.support import assert_close
 from tests.retention import oracle
 from tests.support import forward, random_model, random_tokens, small_config
 
+pytestmark = pytest.mark.slow
+
 BUDGET, MARKER = 16, "##"
 TOKENS = random_tokens(3, 50, vocab_size=26) + ord("a")
 TOKENS[0, 30:32] = TOKENS[1, 2:4] = TOKENS[2, 47:49] = ord("#")  # row 1's is in its prompt
@@ -120,7 +122,6 @@ NAMES = ["streaming", "streaming-by-slot", "h2o", "snapkv", "rkv"]
 
 @pytest.mark.parametrize("attention", ["gqa", "mla", "lrkv"])
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.slow
 def test_prompts_under_at_and_over_the_budget(name, attention):
     check(name, attention, [1, 16, 27])
 
@@ -270,7 +271,6 @@ def test_a_variant_from_outside_gets_policies_too():
 
 
 @pytest.mark.parametrize("name", ["streaming-by-slot", "h2o", "rkv", "dynts"])
-@pytest.mark.slow
 def test_under_the_budget_a_hybrid_equals_the_full_cache(name):
     model = model_of("kimi-linear")
     logits, _ = follow(model, policy_of(name, model, budget=50), [1, 12, 13])
@@ -295,7 +295,6 @@ def test_sinks_and_window_survive_any_scores(value):
     assert np.flatnonzero(result.outputs[0].kept_share).tolist() == [0, 1, *range(93, 99)]
 
 
-@pytest.mark.slow
 def test_generation_frees_memory_and_carries_nothing_between_calls():
     model, options = model_of("gqa"), {"max_new_tokens": 30, "policy": kvlab.H2O(budget=BUDGET)}
     prompts = ["five!", "twenty tokens, or so"]

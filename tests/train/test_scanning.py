@@ -14,6 +14,8 @@ from tests.kernels_pallas.support import assert_close
 from tests.support import TEXT, random_model, random_tokens, small_config, trainable_config
 from tests.train.test_fit import change_batches
 
+pytestmark = pytest.mark.slow
+
 MOE = {"num_experts": 4, "top_k": 2, "width": 12, "dense_layers": [0]}
 IDS = np.int32([[1] * 5 + [2] * 4 + [0] * 3, [1] * 12])
 BATCH = Batch(random_tokens(2, 12), IDS, random_tokens(2, 12, seed=2), IDS > 0)
@@ -62,7 +64,6 @@ def test_the_program_does_not_grow_with_the_layers():
     assert size(40) == size(4)
 
 
-@pytest.mark.slow
 def test_a_scanned_run_saves_what_an_unrolled_one_does_and_resumes_it(tmp_path, monkeypatch):
     (data := tmp_path / "text.txt").write_text(TEXT)
     config = trainable_config(num_layers=2, train={"optimizer": "muon", "weight_decay": 1.0})

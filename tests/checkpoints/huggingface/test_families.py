@@ -14,7 +14,12 @@ from tests.checkpoints.huggingface.cases import TOKENS
 from tests.support import assert_same_arrays, forward, random_model, small_config
 
 
-@pytest.fixture(params=cases.CASES)
+@pytest.fixture(
+    params=[
+        pytest.param(x, marks=[pytest.mark.slow] * (x not in ("llama", "gpt2")))
+        for x in cases.CASES
+    ]
+)
 def case(request):
     return request.param
 
