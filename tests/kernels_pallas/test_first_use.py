@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import os
 import signal
 import sys
 import threading
@@ -143,11 +142,13 @@ def test_a_kernel_that_killed_the_last_process_waits_for_a_renewal(install, capl
             assert failures() == [expected]
 
 
-def test_ctrl_c_condemns_no_kernel(install):
+def test_ctrl_c_condemns_no_kernel(install, request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    request.addfinalizer(functools.partial(signal.signal, signal.SIGINT, previous))
     released = threading.Event()
 
     def hang(x):
-        os.kill(os.getpid(), signal.SIGINT)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         released.wait()
         raise SystemExit
 
