@@ -118,6 +118,7 @@ def test_with_any_one_file_damaged_load_is_right_or_refuses_and_resuming_falls_b
     ],
 )
 @pytest.mark.parametrize("damage", [Path.unlink, cut])
+@pytest.mark.slow
 def test_a_run_ends_the_same_after_damage_and_keeps_the_damaged_step(
     finished, out, name, kept, damage
 ):

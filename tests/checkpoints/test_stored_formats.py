@@ -20,6 +20,7 @@ def test_a_format_1_run_gives_the_loss_that_it_gave_when_written():
     assert kvlab.perplexity(model, FORMAT_1 / "text.txt").loss == pytest.approx(5.833448, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_format_1_run_resumes_from_step_3_to_where_it_once_ended(tmp_path):
     out = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
     first_rows = (out / "metrics.jsonl").read_text().splitlines()[:3]

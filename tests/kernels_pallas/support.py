@@ -11,15 +11,11 @@ from kvlab.kernels_pallas import interpret
 from kvlab.kernels_pallas.backend import has_triton
 from kvlab.kernels_pallas.blocks import XlaBlocks
 
-
-def implementations(mark):
-    """Gives the mark to the kernels that this machine can only interpret."""
-    native = ("reference", "xla", jax.default_backend())
-    names = ("reference", "xla", "tpu", "gpu")
-    return [pytest.param(x, marks=[] if x in native else mark) for x in names]
-
-
-IMPLEMENTATIONS = implementations(pytest.mark.interpreted)
+_NATIVE = ("reference", "xla", jax.default_backend())
+IMPLEMENTATIONS = [
+    pytest.param(name, marks=[] if name in _NATIVE else pytest.mark.interpreted)
+    for name in ("reference", "xla", "tpu", "gpu")
+]
 _t4 = jax.make_user_context(False)
 
 

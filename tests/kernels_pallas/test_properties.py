@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from tests.kernels_pallas import decode_oracle, delta_rule_oracle
-from tests.kernels_pallas.support import implementations
+from tests.kernels_pallas.support import IMPLEMENTATIONS
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
 
-pytestmark = pytest.mark.parametrize("implementation", implementations(pytest.mark.slow))
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("implementation", IMPLEMENTATIONS)]
 quick = hypothesis.settings(max_examples=5, deadline=None, derandomize=True, database=None)
 
 

@@ -61,6 +61,7 @@ def test_the_balance_loss_by_hand():
     np.testing.assert_allclose(balance_loss(np.array([even, collapsed]), experts), [1, 1.6], 1e-6)
 
 
+@pytest.mark.slow
 def test_a_mixture_trains_and_the_balance_loss_evens_its_routing(tmp_path):
     (tmp_path / "text.txt").write_text(TEXT)
     config = trainable_config(moe=MOE | {"top_k": 1}, train={"steps": 60, "val_every": 60})

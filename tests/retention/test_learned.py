@@ -144,6 +144,7 @@ def test_labels_are_the_parts_of_what_a_gated_and_normed_block_adds(norm):
     np.testing.assert_allclose(labels.label(model, row)["use"][2, 0].T, expected, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_training_finds_a_planted_rule_and_gives_the_budget_to_the_head_that_uses_it(
     tmp_path, monkeypatch
 ):

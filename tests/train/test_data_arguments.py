@@ -52,6 +52,7 @@ def test_one_missing_location_is_refused_before_any_work(texts, tmp_path, functi
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_train_routes_joins_traces_and_refuses_a_mix_with_text(texts, tmp_path):
     model, first = FORMAT_1 / "routes/mixture", FORMAT_1 / "routes/trace.safetensors"
     trace = read_trace(first)

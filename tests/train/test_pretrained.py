@@ -13,6 +13,7 @@ def data(tmp_path):
     return tmp_path / "text.txt"
 
 
+@pytest.mark.slow
 def test_training_goes_on_from_a_model_and_leaves_it_alone(data, tmp_path):
     model = kvlab.fit(CONFIG, data).model
     kvlab.save(model, tmp_path / "before")
