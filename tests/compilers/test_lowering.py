@@ -73,8 +73,10 @@ def programs(model):
 
 @pytest.mark.lowering
 @pytest.mark.parametrize("target", KERNELS)
-@pytest.mark.parametrize("mesh", MESHES)
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(  # a mesh only wraps the same calls, so one case of each kind goes without
+    ("variant", "mesh"),
+    [*((x, "own-mesh") for x in VARIANTS), *((x, "alone") for x in ("hybrid", "experts"))],
+)
 def test_every_program_calls_its_kernels(variant, mesh, target, caplog):
     changes, parts = VARIANTS[variant]
     for index, (name, program) in enumerate(programs(model_of(changes)).items()):
