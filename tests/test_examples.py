@@ -90,9 +90,10 @@ def stand_ins(tmp_path_factory):
 @pytest.fixture
 def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("corpus/a.txt", "text/a.txt", "speech.txt"):
+    for name in ("corpus/a.txt", "text/a.txt"):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(TEXT)
+    Path("speech.txt").write_text(TEXT[:3500])  # a document must fit the stand-in's context
     Path("prompts.txt").write_text("One\nTwo\n")
     Path("gsm8k.jsonl").write_text(json.dumps({"question": "1 + 1?", "answer": "#### 2"}))
 
