@@ -150,6 +150,7 @@ def test_a_profile_names_layers_and_operations():
 
 
 @pytest.mark.lowering
+@pytest.mark.thorough
 def test_a_kimi_linear_step_on_a_million_tokens_lowers_for_a_pod():
     config = kvlab.preset("kimi-linear-48b", context=1 << 20, dtype="bfloat16")
     config = io.resolve(config, {"train.batch_size": 16})

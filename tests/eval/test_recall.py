@@ -114,7 +114,7 @@ def test_a_haystack_is_read_from_records_and_must_fill_the_length(model, tmp_pat
         kvlab.recall(model, "needle", 600, **options)
 
 
-@pytest.mark.policies
+@pytest.mark.slow
 def test_a_query_agnostic_batch_equals_a_document_for_each_question(model, monkeypatch):
     outputs = []
 

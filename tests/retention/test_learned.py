@@ -180,7 +180,7 @@ def test_training_finds_a_planted_rule_and_gives_the_budget_to_the_head_that_use
     assert kvlab.train_policy(model_of("gqa"), text, **options) == run
 
 
-@pytest.mark.policies
+@pytest.mark.slow
 def test_the_command_samples_its_own_text_for_a_hybrid_and_resumes(tmp_path, monkeypatch, capsys):
     config = small_config(attention=["gqa", "gdn", "mla"], num_layers=3, vocab_size=257)
     kvlab.save(model := random_model(config), tmp_path / "model")
