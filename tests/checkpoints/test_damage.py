@@ -28,6 +28,7 @@ from tests.support import (
 )
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.xdist_group("damage"),
     pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),  # Orbax's reads
 ]
@@ -88,7 +89,6 @@ def step_that_resumes(finished, out, monkeypatch):
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, cut])
-@pytest.mark.slow
 @pytest.mark.thorough
 def test_with_any_one_file_damaged_load_is_right_or_refuses_and_resuming_falls_back(
     finished, models, out, damage, caplog, monkeypatch
@@ -118,7 +118,6 @@ def test_with_any_one_file_damaged_load_is_right_or_refuses_and_resuming_falls_b
     ],
 )
 @pytest.mark.parametrize("damage", [Path.unlink, cut])
-@pytest.mark.slow
 def test_a_run_ends_the_same_after_damage_and_keeps_the_damaged_step(
     finished, out, name, kept, damage
 ):

@@ -11,10 +11,13 @@ from kvlab.kernels_pallas import interpret
 from kvlab.kernels_pallas.backend import has_triton
 from kvlab.kernels_pallas.blocks import XlaBlocks
 
-_NATIVE = ("reference", "xla", jax.default_backend())
 IMPLEMENTATIONS = [
-    pytest.param(name, marks=[] if name in _NATIVE else pytest.mark.interpreted)
-    for name in ("reference", "xla", "tpu", "gpu")
+    pytest.param("reference", marks=pytest.mark.slow),
+    "xla",
+    *(
+        pytest.param(name, marks=[] if name == jax.default_backend() else pytest.mark.interpreted)
+        for name in ("tpu", "gpu")
+    ),
 ]
 _t4 = jax.make_user_context(False)
 

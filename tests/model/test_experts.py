@@ -9,6 +9,8 @@ from kvlab.model.weights import named_arrays
 from tests.kernels_pallas.support import assert_close
 from tests.support import TEXT, random_model, random_tokens, small_config, trainable_config
 
+pytestmark = pytest.mark.slow
+
 MOE = {"num_experts": 8, "top_k": 3, "width": 12}
 
 
@@ -61,7 +63,6 @@ def test_the_balance_loss_by_hand():
     np.testing.assert_allclose(balance_loss(np.array([even, collapsed]), experts), [1, 1.6], 1e-6)
 
 
-@pytest.mark.slow
 def test_a_mixture_trains_and_the_balance_loss_evens_its_routing(tmp_path):
     (tmp_path / "text.txt").write_text(TEXT)
     config = trainable_config(moe=MOE | {"top_k": 1}, train={"steps": 60, "val_every": 60})

@@ -19,8 +19,9 @@ from tests.retention import oracle
 from tests.retention.test_pipeline import TRAIN, workplace, write_lines  # noqa: F401
 from tests.retention.test_policies import BUDGET, MARKER, TOKENS, follow, model_of, predictor_of
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_a_prompt_that_is_not_kept_is_rated_by_the_predictor():
     model, lengths = model_of("gqa"), [3, 16, 27]
     policy = kvlab.DynTS(budget=BUDGET, predictor=predictor_of(model), keep_prompt=False)

@@ -10,7 +10,7 @@ from kvlab.offload.traces import read_trace, write_trace
 from tests.checkpoints.test_stored_formats import FORMAT_1
 from tests.support import TEXT, random_model, trainable_config, write_word_tokenizer
 
-pytestmark = pytest.mark.xdist_group("training")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("training")]
 CONFIG = trainable_config()
 
 
@@ -52,7 +52,6 @@ def test_one_missing_location_is_refused_before_any_work(texts, tmp_path, functi
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.slow
 def test_train_routes_joins_traces_and_refuses_a_mix_with_text(texts, tmp_path):
     model, first = FORMAT_1 / "routes/mixture", FORMAT_1 / "routes/trace.safetensors"
     trace = read_trace(first)
