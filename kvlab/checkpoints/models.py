@@ -86,6 +86,27 @@ def load(
     return with_plain_sampling(model) if plain_sampling else model
 
 
+def load_config(source: Config | Decoder | str | Path) -> Config:
+    """Returns the config of a model, preset, YAML file, folder or hub name. It reads no weights."""
+    if isinstance(source, Config | Decoder):
+        return source.config if isinstance(source, Decoder) else source
+    if not isinstance(source, str | Path):
+        raise KvlabError(
+            f"Expected a config, a model, or a name or path of either, not {source!r:.40}."
+        )
+    if is_hub_name(source) and "/" in str(source) and not str(source).endswith((".yaml", ".yml")):
+        return reader.read_config(reader.download_settings(str(source)), str(source))
+    if not files.entries(path := files.as_path(source)):
+        return io.resolve(source)
+    if files.is_file(path / "config.json"):
+        return reader.read_config(path, str(source))
+    last = Checkpoints(path).steps()
+    checkpoint = Checkpoints(path).at(last[-1]) if last else Checkpoint(path)
+    if not checkpoint.exists() or "config" not in checkpoint.description:
+        raise KvlabError(f"Found no model in {path}. {_missing_checkpoint_advice(path)}")
+    return io.from_dict(checkpoint.description["config"], str(path))
+
+
 def with_plain_sampling(model: Decoder) -> Decoder:
     """Returns a model with the same weights, and only the plain sampling settings."""
     if (plain := model.config.sampling.plain()) != model.config.sampling:

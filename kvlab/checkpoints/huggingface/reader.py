@@ -69,6 +69,15 @@ def download(
     return hub.download(name, small + weights)
 
 
+def download_settings(name: str) -> Path:
+    """Downloads a Hub model's config.json, and the files that could make kvlab refuse it."""
+    return hub.download(name, ["config.json", adapters.CONFIG, *quantised.SIDE_FILES])
+
+
+def read_config(folder: Path, source: str) -> Config:
+    return _read_config(folder, source)[1]
+
+
 def read_model(
     folder: Path,
     source: str,
