@@ -10,10 +10,10 @@ import pytest
 import kvlab
 from kvlab.cli.groups import Prompts
 from kvlab.configs.training import DataConfig
-from kvlab.data.layouts import Layout
-from kvlab.data.problems import read_problems, read_responses
 from kvlab.data.sources import find_source
 from kvlab.io import text_files
+from kvlab.problems.layouts import Layout
+from kvlab.problems.reading import read_problems, read_responses
 
 TEXTS = ["Zoë’s café; 2, or “3”?", 'Two\nlines, "quoted"']  # noqa: RUF001
 READERS = {

@@ -10,9 +10,6 @@ from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs import io
 from kvlab.configs.cache_dtypes import check_cache_dtype
 from kvlab.configs.fields import check_counts
-from kvlab.data.grading import grade_responses
-from kvlab.data.layouts import BY_NAMES, Layout
-from kvlab.data.problems import Problem, read_problems, read_responses, read_sets, responses_by_set
 from kvlab.errors import KvlabError
 from kvlab.eval.reasoning_report import write_report
 from kvlab.eval.reasoning_results import Reasoning, Score, wilson_interval
@@ -34,6 +31,15 @@ from kvlab.offload.pool import Traffic
 from kvlab.offload.predictor import RoutePredictor
 from kvlab.parallel import hosts
 from kvlab.parallel.mesh import MeshLike
+from kvlab.problems.grading import grade_responses
+from kvlab.problems.layouts import BY_NAMES, Layout
+from kvlab.problems.reading import (
+    Problem,
+    read_problems,
+    read_responses,
+    read_sets,
+    responses_by_set,
+)
 from kvlab.report.provenance import Provenance, name_of_model
 from kvlab.retention import Policy
 from kvlab.retention.by_name import describe, label

@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 
 import kvlab
+from kvlab.eval.reasoning_results import wilson_interval
 from kvlab.inference import answering
 from kvlab.inference.engine import Finished
 from kvlab.inference.scheduler import Request
@@ -109,3 +110,9 @@ def test_the_flags_that_describe_a_file(capsys):
     command += ("--encoding", "cp1250", "--prompt-template", "{otázka}")
     command += ("--answer-field", "řešení", "--options-field", "volby")
     assert [run_json(capsys, *command, "--index-base", x)["accuracy"] for x in (0, 1)] == [0, 1]
+
+
+def test_the_interval_by_hand():
+    assert wilson_interval([True] * 81 + [False] * 182, 263) == pytest.approx(
+        (0.2553, 0.3662), abs=1e-4
+    )

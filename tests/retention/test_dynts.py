@@ -10,7 +10,7 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 import kvlab
-from kvlab.data.problems import read_problems
+from kvlab.problems.reading import read_problems
 from kvlab.retention.policies.predictor import Predictor, load_predictor
 from kvlab.train.tasks.dynts.solutions import marker_in
 from tests.cli.support import run, run_json

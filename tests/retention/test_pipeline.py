@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import kvlab
-from kvlab.data.problems import read_problems
 from kvlab.data.tokenizer_files import load_tokenizer
 from kvlab.inference import answering
 from kvlab.inference.engine import Finished
 from kvlab.inference.scheduler import Request
 from kvlab.inference.text import Output
 from kvlab.inference.usage import CacheUsage
+from kvlab.problems.reading import read_problems
 from kvlab.retention.policies.marker import answer_start, automaton
 from kvlab.train.tasks.dynts import labels as importance
 from tests.checkpoints.huggingface import cases

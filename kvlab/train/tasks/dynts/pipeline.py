@@ -14,9 +14,6 @@ from kvlab.configs import io
 from kvlab.configs.fields import check_counts, check_seed
 from kvlab.configs.training import TrainConfig
 from kvlab.data import sums
-from kvlab.data.grading import grade_responses
-from kvlab.data.layouts import Layout
-from kvlab.data.problems import Problem, read_sets, responses_by_set
 from kvlab.data.thinking import end_of_thinking
 from kvlab.errors import KvlabError
 from kvlab.inference.answering import (
@@ -34,6 +31,9 @@ from kvlab.model.policies import require_evicting_layers
 from kvlab.parallel import hosts
 from kvlab.parallel.mesh import MeshLike, mesh_of
 from kvlab.parallel.sharding import batch_shards
+from kvlab.problems.grading import grade_responses
+from kvlab.problems.layouts import Layout
+from kvlab.problems.reading import Problem, read_sets, responses_by_set
 from kvlab.report import display
 from kvlab.report.progress import progress_bar
 from kvlab.retention.policies.marker import answer_start, automaton

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from kvlab.data import sums
-from kvlab.data.problems import ProblemSet
 from kvlab.data.thinking import END_OF_THINKING
 from kvlab.errors import KvlabError
 from kvlab.io.text_files import is_unicode
+from kvlab.problems.reading import ProblemSet
 
 _USUAL_MARKERS = (END_OF_THINKING, "####", "\\boxed")
 

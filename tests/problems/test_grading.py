@@ -10,9 +10,9 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from kvlab.data.grading import is_correct
-from kvlab.data.layouts import read_row
-from kvlab.data.problems import Problem, _problem
+from kvlab.problems.grading import is_correct
+from kvlab.problems.layouts import read_row
+from kvlab.problems.reading import Problem, _problem
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 OPTIONS = ["12", "17", r"$\frac{1}{2}$", "B cells"]

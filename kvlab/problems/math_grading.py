@@ -9,8 +9,8 @@ import re
 import threading
 from typing import Any, NamedTuple
 
-from kvlab.data import notation
 from kvlab.errors import import_extra
+from kvlab.problems import notation
 
 _SECONDS = 5
 _DIGITS = 60  # to which irrational values are computed

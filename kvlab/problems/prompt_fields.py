@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvlab.data.options import as_list, as_text
 from kvlab.errors import KvlabError, unknown
 from kvlab.io.records import field_name
+from kvlab.problems.options import as_list, as_text
 
 # A shell leaves \n as two characters, with which a few LaTeX commands begin too.
 _LINE_BREAK = r"\\n(?!(?:abla|e|eg|eq|ot|otin|u|mid|leq|geq|ewline)(?![a-z]))"

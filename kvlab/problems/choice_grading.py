@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from string import ascii_uppercase
 
-from kvlab.data import notation
+from kvlab.problems import notation
 
 _NOUN = r"(?:answer|option|choice|letter)"
 _RIGHT = r"(?:correct|right|best|final|closest|most \w+)"

@@ -1,0 +1,1 @@
+"""Files of problems with known answers, and the graders of responses to them."""
