@@ -1,5 +1,8 @@
-"""A table of classes by name, to which users add their own attention variants and policies."""
+"""A table of classes by name, to which users add their own variants, policies and formats."""
 
+import contextlib
+import inspect
+import sys
 from typing import TypeVar
 
 from kvlab.errors import KvlabError
@@ -21,3 +24,22 @@ class Registry(dict[str, type[Base]]):
                 f"There is already a {self._kind} {name!r}, in {owner}. Choose another name."
             )
         self[name] = member
+
+
+def users_source(kind: type) -> list[str]:
+    """Returns the source of the user's modules that define a class and its bases.
+
+    A notebook has no file, so there it returns the methods' source and the class's constants.
+    """
+    found = []
+    for base in kind.__mro__:
+        if base.__module__.partition(".")[0] in ("kvlab", "abc", "builtins"):
+            continue
+        try:
+            found.append(inspect.getsource(sys.modules[base.__module__]))
+        except (KeyError, OSError, TypeError):
+            for name, member in vars(base).items():
+                with contextlib.suppress(OSError, TypeError):
+                    is_constant = isinstance(member, int | float | str | tuple)
+                    found.append(f"{name}={member}" if is_constant else inspect.getsource(member))
+    return found

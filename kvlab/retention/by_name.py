@@ -158,6 +158,18 @@ def describe(policy: Policy | None) -> dict[str, Any]:
     return {"policy": policy.name, "budget": plain["budget"], "policy_settings": plain}
 
 
+def former_identity(policy: Policy) -> list[Any]:
+    """Returns the `identity` under which earlier versions saved this policy's results.
+
+    Their repr left out two settings while those had the base class's defaults.
+    """
+    text, *rest = policy.identity()
+    for field in dataclasses.fields(policy):
+        if (field.name, field.default) in [("keep_prompt", None), ("allocation", "uniform")]:
+            text = str(text).replace(f", {field.name}={field.default!r}", "", 1)
+    return [text, *rest]
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()

@@ -9,7 +9,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from kvlab.attention import Attention, SoftmaxAttention
+from kvlab.attention.cache.headwise import HeadwiseCache
 from kvlab.retention.base import Policy
+from kvlab.retention.statistics import Observed, with_statistics
+
+
+def empty_layer(
+    layer: Attention, batch: int, capacity: int, policy: Policy | None, cache_dtype: str | None
+) -> tuple[Any, Observed | None]:
+    """Returns a layer's empty cache, and the policy's state for it if the policy evicts there."""
+    cache = layer.init_cache(batch, capacity)
+    if not isinstance(layer, SoftmaxAttention):
+        return cache, None
+    if cache_dtype is not None:
+        cache = layer.quantized(cache, cache_dtype, policy is not None)
+    if policy is None or layer.config.window:
+        return cache, None
+    cache, observed = with_statistics(layer, cache, policy)
+    if policy.allocation == "head" and layer.stores_heads_apart:
+        cache = HeadwiseCache.like(cache, layer.independent_groups)
+    return cache, observed
 
 
 @jax.tree_util.register_dataclass
