@@ -23,7 +23,7 @@ from benchmarks.kernels.peers import installed
 from kvlab.configs.cache_dtypes import CACHE_DTYPES
 from kvlab.configs.training import DataConfig
 from kvlab.data import ruler
-from kvlab.data.haystack import Haystack
+from kvlab.data.ruler import Haystack
 from kvlab.data.sources import find_source
 from kvlab.eval.frontier.sizes import peak_bytes, within
 from kvlab.eval.recall_prompts import RecallPrompt, answer_prompts, make_prompt

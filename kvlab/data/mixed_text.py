@@ -2,13 +2,13 @@
 
 import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pydoc_data import topics
 
 from kvlab.configs.training import DataConfig
 from kvlab.data.sources import Document, Source, find_source
 
-_LEAST_CHARACTERS = 16_000  # in a document, so that it fills a long window
+_DOCUMENT_CHARACTERS = 16_000  # enough to fill a long window
 _NAMES = ("Amara", "Bo", "Chiara", "Dmitri", "Esi", "Farid", "Greta", "Hugo", "Isha", "Jonas")
 _THINGS = ("apples", "bricks", "candles", "envelopes", "marbles", "notebooks", "plates", "tiles")
 
@@ -26,7 +26,7 @@ def _joined(pieces: Iterator[str]) -> Iterator[Document]:
     document: list[str] = []
     for piece in pieces:
         document.append(piece + "\n\n")
-        if sum(map(len, document)) >= _LEAST_CHARACTERS:
+        if sum(map(len, document)) >= _DOCUMENT_CHARACTERS:
             yield ["".join(document)]
             document = []
 
@@ -40,47 +40,26 @@ def _reference() -> Iterator[str]:
 
 def _modules() -> Iterator[Document]:
     texts = ("".join(x) for x in find_source(None, DataConfig()).documents())
-    long = (text for text in texts if len(text) >= 2 * _LEAST_CHARACTERS)
-    return ([text[-_LEAST_CHARACTERS:].partition("\n")[2]] for text in long)  # past the licence
+    long = (text for text in texts if len(text) >= 2 * _DOCUMENT_CHARACTERS)
+    return ([x[-_DOCUMENT_CHARACTERS:].partition("\n")[2]] for x in long)  # past the licence
 
 
 def _word_problems() -> Iterator[str]:
     rng = random.Random(0)
     for number in itertools.count(1):
-        names, things = rng.sample(_NAMES, 2), rng.choice(_THINGS)
-        numbers = rng.randint(3, 19), rng.randint(12, 95), rng.randint(2, 35)
-        question, solution = rng.choice(_PROBLEMS)(*names, things, *numbers)
-        yield f"Problem {number}. {question}\nSolution: {solution}"
-
-
-def _boxes(name: str, other: str, things: str, a: int, b: int, c: int) -> tuple[str, str]:
-    return (
-        f"{name} has {a} boxes of {b} {things}, and gives {other} {c} {things}. How many remain?",
-        f"The boxes hold {a} * {b} = {a * b}. That leaves {a * b} - {c} = {a * b - c} {things}.",
-    )
-
-
-def _prices(name: str, other: str, things: str, a: int, b: int, c: int) -> tuple[str, str]:
-    return (
-        f"{name} buys {b} {things} at ${a} each, and {other} buys {c}. What do they pay together?",
-        f"They buy {b} + {c} = {b + c} {things}, which cost {b + c} * {a} = ${(b + c) * a}.",
-    )
-
-
-def _journey(name: str, other: str, _: str, a: int, b: int, c: int) -> tuple[str, str]:
-    return (
-        f"{name} covers {a * b} km in {a} hours. {other} goes {c} km/h faster. How far does "
-        f"{other} get in that time?",
-        f"{name}'s speed is {a * b} / {a} = {b} km/h, so {other}'s is {b + c} km/h. In {a} hours "
-        f"that makes {a} * {b + c} = {a * (b + c)} km.",
-    )
-
-
-def _equation(name: str, _: str, __: str, a: int, b: int, c: int) -> tuple[str, str]:
-    return (
-        f"{name} multiplies a number by {a}, adds {b} and gets {a * c + b}. Find the number.",
-        f"Call it x. Then {a}x + {b} = {a * c + b}, so {a}x = {a * c} and x = {c}.",
-    )
-
-
-_PROBLEMS: tuple[Callable[..., tuple[str, str]], ...] = (_boxes, _prices, _journey, _equation)
+        (name, other), things = rng.sample(_NAMES, 2), rng.choice(_THINGS)
+        a, b, c = rng.randint(3, 19), rng.randint(12, 95), rng.randint(2, 35)
+        problems = [
+            f"{name} has {a} boxes of {b} {things}, and gives {other} {c} {things}. How many "
+            f"remain?\nSolution: The boxes hold {a} * {b} = {a * b}. That leaves {a * b} - {c} = "
+            f"{a * b - c} {things}.",
+            f"{name} buys {b} {things} at ${a} each, and {other} buys {c}. What do they pay "
+            f"together?\nSolution: They buy {b} + {c} = {b + c} {things}, which cost {b + c} * {a} "
+            f"= ${(b + c) * a}.",
+            f"{name} covers {a * b} km in {a} hours. {other} goes {c} km/h faster. How far does "
+            f"{other} get in that time?\nSolution: {name}'s speed is {a * b} / {a} = {b} km/h, so "
+            f"{other}'s is {b + c} km/h. In {a} hours that makes {a} * {b + c} = {a * (b + c)} km.",
+            f"{name} multiplies a number by {a}, adds {b} and gets {a * c + b}. Find the number.\n"
+            f"Solution: Call it x. Then {a}x + {b} = {a * c + b}, so {a}x = {a * c} and x = {c}.",
+        ]
+        yield f"Problem {number}. {rng.choice(problems)}"

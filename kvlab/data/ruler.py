@@ -7,14 +7,28 @@ the scores compare models and policies with each other, and not with RULER's tab
 import functools
 import itertools
 import re
+import textwrap
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from kvlab.data.haystack import Filler, repeated_sentences
+from kvlab.data.sources import Source
 
+Filler = Callable[[int], list[str]]  # returns sentences, of at least a token for each unit of size
+
+_SENTENCES = (
+    "The river runs past the mill.",
+    "Clouds drift over the hill.",
+    "The road bends to the north.",
+    "A light burns in the window.",
+    "The wind moves through the trees.",
+)
+_SENTENCE_END = re.compile(r"(?<=[.!?]) |(?<=[.!?][\"'\u201d\u2019)]) |(?<=[\u3002\uff01\uff1f])")
+_LONGEST_WORD = 20  # characters; a script without spaces is measured in pieces of this size
+_LONGEST_SENTENCE = 500  # characters; text without full stops still has places for a needle
 _SYLLABLES = [a + b for a, b in itertools.product("bdfgklmnprstvz", "aeiou")]
 _PASSAGE = (  # prose, since small models lose their place in sentences of one pattern
     "Last spring, a merchant named {name} left {city} with {number} {colour} {things}. "
@@ -61,6 +75,34 @@ class Quotation(Question):
         return sum(right) / len(wanted)
 
 
+@dataclass(frozen=True)
+class Haystack:
+    """The start of a user's text, in which a task hides its facts. White space is collapsed."""
+
+    name: str
+    words: list[str]  # each with the space that follows it
+
+    @classmethod
+    def read(cls, source: Source, most_words: int) -> "Haystack":
+        """Joins the documents in order, and stops reading once it has enough words."""
+        text = ""
+        for piece in (x for pieces in source.documents() for x in itertools.chain(pieces, " ")):
+            text += re.sub(r"\s+", " ", text[-1:] + piece)[bool(text) :]
+            if len(text) > (_LONGEST_WORD + 1) * most_words:
+                break
+        return cls(source.name, re.findall(rf"\S{{1,{_LONGEST_WORD}}} ?", text)[:most_words])
+
+    def sentences(self, size: int) -> list[str]:
+        """Returns the sentences in the first `size` words. The last may be cut short."""
+        sentences = _SENTENCE_END.split("".join(self.words[:size]))
+        return [part for x in sentences for part in textwrap.wrap(x.strip(), _LONGEST_SENTENCE)]
+
+
+def _repeated_sentences(size: int) -> list[str]:
+    """Returns the default filler: `size` sentences, which repeat the same five."""
+    return list(itertools.islice(itertools.cycle(_SENTENCES), size))
+
+
 def _words(rng: np.random.Generator, count: int) -> list[str]:
     """Returns distinct nonsense words of equal length, so that none contains another."""
     size = 3 if count < len(_SYLLABLES) ** 3 // 2 else 4
@@ -69,7 +111,7 @@ def _words(rng: np.random.Generator, count: int) -> list[str]:
     return ["".join(_SYLLABLES[x] for x in word) for word in digits]
 
 
-def _haystack(depths: np.ndarray, facts: list[str], filler: list[str]) -> str:
+def _scattered(depths: np.ndarray, facts: list[str], filler: list[str]) -> str:
     """Returns the filler's sentences with the facts among them, in order, at depths from 0 to 1."""
     sentences = list(filler)
     for depth, fact in reversed(list(zip(sorted(depths), facts, strict=True))):
@@ -98,7 +140,7 @@ def _needles(
     asked: int,
     rng: np.random.Generator,
     size: int,
-    filler: Filler = repeated_sentences,
+    filler: Filler = _repeated_sentences,
 ) -> Question:
     """Returns a needle-in-a-haystack question about `asked` of `keys` keys, with `values` each."""
     names, numbers = _words(rng, keys), _codes(rng, keys, values)
@@ -106,28 +148,23 @@ def _needles(
         f"The code for {x} is {n}." for x, row in zip(names, numbers, strict=True) for n in row
     ]
     facts = rng.permutation(facts).tolist()
-    text = _haystack(rng.random(len(facts)), facts, filler(size))
+    text = _scattered(rng.random(len(facts)), facts, filler(size))
     return _ask_for_codes(text, names[:asked], numbers[:asked].ravel().tolist())
 
 
-def _only_needles(rng: np.random.Generator, names: list[str], codes: list[str]) -> Question:
+def _only_needles(are_uuids: bool, rng: np.random.Generator, size: int) -> Question:
+    """Returns a question about one needle among `size` others (RULER's niah_multikey_2 and 3)."""
+    if are_uuids:
+        ids = [str(uuid.UUID(bytes=rng.bytes(16), version=4)) for _ in range(2 * (size + 1))]
+        names, codes = ids[::2], ids[1::2]
+    else:
+        names, codes = _words(rng, size + 1), _codes(rng, size + 1).tolist()
     lines = (f"The code for {name} is {code}." for name, code in zip(names, codes, strict=True))
     asked = rng.integers(len(names))
     return _ask_for_codes("\n".join(lines), [names[asked]], [codes[asked]])
 
 
-def _only_word_needles(rng: np.random.Generator, size: int) -> Question:
-    """Returns a question about one needle among `size` others (RULER's niah_multikey_2)."""
-    return _only_needles(rng, _words(rng, size + 1), _codes(rng, size + 1).tolist())
-
-
-def _only_uuid_needles(rng: np.random.Generator, size: int) -> Question:
-    """Returns the same with UUIDs as the names and the codes (RULER's niah_multikey_3)."""
-    ids = [str(uuid.UUID(bytes=rng.bytes(16), version=4)) for _ in range(2 * (size + 1))]
-    return _only_needles(rng, ids[::2], ids[1::2])
-
-
-def _quote(rng: np.random.Generator, size: int, filler: Filler = repeated_sentences) -> Question:
+def _quote(rng: np.random.Generator, size: int, filler: Filler = _repeated_sentences) -> Question:
     """Returns a request to copy a story with random details from the text's first half.
 
     The answer opens with the first sentence, so that a model need not follow instructions.
@@ -135,7 +172,7 @@ def _quote(rng: np.random.Generator, size: int, filler: Filler = repeated_senten
     unused = {kind: rng.permutation(x.split()).tolist() for kind, x in _PASSAGE_WORDS.items()}
     passage = re.sub(r"\{(\w+)\}", lambda blank: unused[blank[1]].pop(), _PASSAGE)
     first, rest = passage.split(". ", 1)
-    text = _haystack(rng.random(1) / 2, [passage], filler(size))
+    text = _scattered(rng.random(1) / 2, [passage], filler(size))
     return Quotation(
         f"Read this text and remember it.\n{text}\nRepeat the story of the merchant word for word.",
         f"{first}.",
@@ -144,12 +181,12 @@ def _quote(rng: np.random.Generator, size: int, filler: Filler = repeated_senten
 
 
 def _variables(
-    rng: np.random.Generator, size: int, filler: Filler = repeated_sentences
+    rng: np.random.Generator, size: int, filler: Filler = _repeated_sentences
 ) -> Question:
     """Returns a variable-tracking question, whose value passes along four assignments."""
     names, value = [x.upper() for x in _words(rng, 5)], str(rng.integers(10**4, 10**5))
     facts = [f"Let {x} = {y}." for x, y in zip(names, [value, *names], strict=False)]
-    text = _haystack(rng.random(len(facts)), facts, filler(size))
+    text = _scattered(rng.random(len(facts)), facts, filler(size))
     return Question(
         f"Follow the assignments in this text.\n{text}\nWhich variables equal {value}?",
         f"The five variables that equal {value} are",
@@ -188,8 +225,8 @@ HAYSTACK_TASKS: dict[str, Callable[..., Question]] = {
 }
 TASKS: dict[str, Callable[..., Question]] = {
     **HAYSTACK_TASKS,
-    "needles-only": _only_word_needles,
-    "needles-only-uuid": _only_uuid_needles,
+    "needles-only": functools.partial(_only_needles, False),
+    "needles-only-uuid": functools.partial(_only_needles, True),
     "common-words": _common_words,
     "frequent-words": _frequent_words,
 }

@@ -16,8 +16,7 @@ from kvlab.io.files import write_text
 from kvlab.model.size import model_size
 from kvlab.report import plots
 from kvlab.report.exports import write_exports
-from kvlab.report.provenance import Provenance
-from kvlab.report.sharing import shareable
+from kvlab.report.provenance import Provenance, shareable
 from kvlab.train.tasks.language_model import Run
 
 

@@ -36,6 +36,9 @@ class Comparison:
     def _repr_html_(self) -> str:
         return display.framed(self.report)
 
+    def table(self) -> list[tuple[str, ...]]:
+        return [HEADINGS, *self.rows()]
+
     def rows(self) -> list[tuple[str, ...]]:
         """Returns one formatted table row per variant, in the order of `HEADINGS`."""
         return [

@@ -29,7 +29,7 @@ from kvlab.model.policies import check_policy
 from kvlab.offload.expert_cache import with_expert_cache
 from kvlab.parallel.mesh import MeshLike
 from kvlab.report.progress import progress_bar
-from kvlab.report.sharing import shareable
+from kvlab.report.provenance import shareable
 from kvlab.retention import Policy, make_policy
 from kvlab.retention.by_name import describe
 

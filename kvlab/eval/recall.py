@@ -16,7 +16,7 @@ from kvlab.configs.limits import check_limit
 from kvlab.configs.training import DataConfig
 from kvlab.data import recall as token_tasks
 from kvlab.data import ruler
-from kvlab.data.haystack import Haystack
+from kvlab.data.ruler import Haystack
 from kvlab.data.sources import find_source
 from kvlab.errors import KvlabError, unknown
 from kvlab.eval.recall_prompts import RecallPrompt, answer_prompts, make_prompt

@@ -9,8 +9,8 @@ import numpy as np
 
 from kvlab.checkpoints.models import with_plain_sampling
 from kvlab.data import ruler, thinking
-from kvlab.data.haystack import Haystack
 from kvlab.data.recall import random_for
+from kvlab.data.ruler import Haystack
 from kvlab.errors import KvlabError
 from kvlab.inference.generation import Generation, generate
 from kvlab.inference.prefilling import decoding_capacity, read_prompts

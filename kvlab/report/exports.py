@@ -12,8 +12,7 @@ from matplotlib.figure import Figure
 
 from kvlab.io.files import write_text
 from kvlab.report import plots
-from kvlab.report.provenance import Provenance
-from kvlab.report.sharing import shareable
+from kvlab.report.provenance import Provenance, shareable
 
 _LATEX = {x: f"\\{x}" for x in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",

@@ -11,42 +11,25 @@ import matplotlib as mpl
 from matplotlib.figure import Figure
 
 from kvlab.io.files import write_bytes
-from kvlab.report.sharing import shareable
+from kvlab.report.provenance import shareable
 
-_COLOURS = {
-    "mha": "#444444",
-    "mqa": "#e69f00",
-    "gqa": "#56b4e9",
-    "mla": "#009e73",
-    "lrkv": "#d55e00",
-    "local-global": "#8c510a",
-    "gdn-h": "#cc79a7",
-    "kimi-linear": "#7b3fb5",
-    "gdn": "#882255",
-    "kda": "#999933",
-    "full": "#444444",
-    "streaming": "#e69f00",
-    "h2o": "#56b4e9",
-    "snapkv": "#009e73",
-    "rkv": "#cc79a7",
-    "dynts": "#d55e00",
-    "learned": "#7b3fb5",
-    "tova": "#999933",
-    "keydiff": "#882255",
-    "expected-attention": "#8c510a",
-    "random": "#999999",
-    "lru": "#444444",
-    "history": "#e69f00",
-    "prefetch-all": "#56b4e9",
-    "early-router": "#009e73",
-    "expertflow": "#d55e00",
-    "perfect": "#bbbbbb",
-    "kvlab": "#0072b2",
-    "xla": "#999999",
-    "fla": "#d55e00",
-    "fla, bounded gate": "#e69f00",
-    "cuDNN": "#009e73",
+# Variants, eviction policies, expert policies and kernels each draw on the same palette.
+_METHODS_BY_COLOUR = {
+    "#444444": ("mha", "full", "lru"),
+    "#e69f00": ("mqa", "streaming", "history", "fla, bounded gate"),
+    "#56b4e9": ("gqa", "h2o", "prefetch-all"),
+    "#009e73": ("mla", "snapkv", "early-router", "cuDNN"),
+    "#d55e00": ("lrkv", "dynts", "expertflow", "fla"),
+    "#8c510a": ("local-global", "expected-attention"),
+    "#cc79a7": ("gdn-h", "rkv"),
+    "#7b3fb5": ("kimi-linear", "learned"),
+    "#882255": ("gdn", "keydiff"),
+    "#999933": ("kda", "tova"),
+    "#999999": ("random", "xla"),
+    "#bbbbbb": ("perfect",),
+    "#0072b2": ("kvlab",),
 }
+_COLOURS = {method: x for x, methods in _METHODS_BY_COLOUR.items() for method in methods}
 
 
 def colour(method: str) -> Any:

@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Goes quiet where rich would exit, so that a run can save after a hang-up."""
+        """Stops printing instead of exiting, so that a run can save after its terminal closes."""
         self.quiet = True
 
 

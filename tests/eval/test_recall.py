@@ -10,7 +10,7 @@ import pytest
 import kvlab
 from kvlab.data import recall, ruler
 from kvlab.data.corpus import load_corpus
-from kvlab.data.haystack import Haystack
+from kvlab.data.ruler import Haystack
 from kvlab.data.sources import Source
 from kvlab.eval import recall_prompts
 from kvlab.eval.recall_prompts import make_prompt

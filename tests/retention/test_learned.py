@@ -20,7 +20,7 @@ from kvlab.io.stored_arrays import read_part
 from kvlab.model.building import abstract_model
 from kvlab.retention.policies.scorer import Scorer, load_scorer, save_scorer
 from kvlab.train.tasks.policy import fitting, labels, pipeline
-from kvlab.train.tasks.policy.rows import Layout
+from kvlab.train.tasks.policy.rows import RowShape
 from tests.data.tokenizer_cases import write_tokenizer
 from tests.kernels_pallas.support import assert_close
 from tests.retention import oracle
@@ -76,8 +76,8 @@ def test_it_keeps_what_its_numpy_version_keeps(attention, shares, budgets, tmp_p
 
 
 def test_a_quotation_repeats_an_earlier_piece_of_new_text():
-    layout = Layout.within(1024)
-    row = layout.row(np.arange(layout.text_length), np.random.default_rng(0))
+    shape = RowShape.within(1024)
+    row = shape.row(np.arange(shape.text_length), np.random.default_rng(0))
     pieces, quoting = row.tokens.reshape(32, 32), np.flatnonzero(row.sources >= 0)
     np.testing.assert_array_equal(pieces[row.sources < 0].ravel(), np.arange(768))
     np.testing.assert_array_equal(pieces[quoting], pieces[row.sources[quoting]])
@@ -86,8 +86,8 @@ def test_a_quotation_repeats_an_earlier_piece_of_new_text():
 
 
 def test_a_label_is_a_tokens_share_of_later_residual_streams():
-    model, layout = model_of("gqa"), Layout.within(64)
-    row = layout.row(TOKENS[0, :48], np.random.default_rng(0))
+    model, shape = model_of("gqa"), RowShape.within(64)
+    row = shape.row(TOKENS[0, :48], np.random.default_rng(0))
     taps = jax.jit(lambda x: x.hidden_states(row.tokens[None], taps=["inputs", "midway"]).taps)
     inputs, residual = (np.float64(taps(model)[x][1][0]) for x in ("inputs", "midway"))
     layer = model.blocks[1].attention
@@ -117,8 +117,8 @@ def test_a_label_is_a_tokens_share_of_later_residual_streams():
 def test_labels_are_the_parts_of_what_a_gated_and_normed_block_adds(norm):
     changes = {"attention_gate": True, "post_norms": True, "residual_scale": 0.3, "norm": norm}
     model = random_model(small_config(attention="gqa", num_layers=1, **changes))
-    block, layout = model.blocks[0], Layout.within(32)
-    row = layout.row(TOKENS[0, :24] % 37, np.random.default_rng(0))
+    block, shape = model.blocks[0], RowShape.within(32)
+    row = shape.row(TOKENS[0, :24] % 37, np.random.default_rng(0))
     taps = jax.jit(lambda x: x.hidden_states(row.tokens[None], taps=["inputs", "midway"]).taps)
     inputs, after = (np.float64(taps(model)[x][0][0]) for x in ("inputs", "midway"))
     layer, post = block.attention, block.attention_post_norm
@@ -148,7 +148,7 @@ def test_labels_are_the_parts_of_what_a_gated_and_normed_block_adds(norm):
 def test_training_finds_a_planted_rule_and_gives_the_budget_to_the_head_that_uses_it(
     tmp_path, monkeypatch
 ):
-    ages = labels.bin_ages(Layout.within(64))
+    ages = labels.bin_ages(RowShape.within(64))
 
     def planted(model, row):
         x = np.float32(20 + 5 * np.random.default_rng(row.tokens).normal(size=(64, 2, 44)))
@@ -209,7 +209,7 @@ def test_each_location_gives_an_equal_part_with_its_documents_kept_apart(tmp_pat
     (tmp_path / "a.txt").write_text("a" * 500)
     (tmp_path / "b.jsonl").write_text('{"text": "bbb"}\n' * 100)
     sources = [find_source(x, DataConfig()) for x in sorted(tmp_path.iterdir())]
-    tokens = pipeline._read_text(model_of("gqa"), sources, Layout.within(64), 96)
+    tokens = pipeline._read_text(model_of("gqa"), sources, RowShape.within(64), 96)
     assert tokens.tolist() == [*b"a"] * 48 + [*b"bbb", 256] * 12
 
 
@@ -217,7 +217,7 @@ def test_every_training_row_starts_with_bos(tmp_path):
     tokenizer = write_tokenizer(tmp_path / "tokenizer")
     model = abstract_model(small_config(vocab_size=1000), tokenizer)
     (path := tmp_path / "a.txt").write_text("one two " * 200)
-    rows = pipeline._read_text(model, [find_source(path, DataConfig())], Layout.within(64), 144)
+    rows = pipeline._read_text(model, [find_source(path, DataConfig())], RowShape.within(64), 144)
     assert np.flatnonzero(rows == tokenizer.added_ids[0][0]).tolist() == [0, 48, 96]
 
 

@@ -35,9 +35,8 @@ def had_same_data(
 def folder_for_fitting(out: Path, is_older: bool, model: Decoder) -> Path:
     """Returns the folder for converted models and scorers, apart from any that are outdated."""
     adds_bos = bool(model.require_tokenizer().added_ids[0])
-    is_outdated = is_older and (
-        adds_bos or labels.have_changed(model) or stored_identity(out).get("calibration_data")
-    )
+    had_calibration = stored_identity(out).get("calibration_data")
+    is_outdated = is_older and (adds_bos or had_calibration or labels.differ_from_older_runs(model))
     return out / _REFITTED if is_outdated or (out / _REFITTED).is_dir() else out
 
 

@@ -16,8 +16,7 @@ from kvlab.eval.frontier.results import Frontier, Interval, Point
 from kvlab.io.files import write_text, writing
 from kvlab.report import plots
 from kvlab.report.exports import write_exports
-from kvlab.report.provenance import Provenance
-from kvlab.report.sharing import shareable
+from kvlab.report.provenance import Provenance, shareable
 
 _MARKERS = "os^Dv<>PX"
 _LEGEND: dict[str, Any] = {"frameon": False, "loc": "center left", "bbox_to_anchor": (1, 0.5)}

@@ -10,22 +10,31 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from kvlab.checkpoints.run_folder import RunFolder
+from kvlab.configs.training import TrainConfig
 from kvlab.io.stored_arrays import Arrays, read_part
+from kvlab.kernels_pallas.padding import round_up
 from kvlab.kernels_pallas.products import einsum
-from kvlab.parallel.sharding import create
+from kvlab.model.decoder import Decoder
+from kvlab.parallel import hosts
+from kvlab.parallel.mesh import mesh_of
+from kvlab.parallel.sharding import batch_shards, create
 from kvlab.retention.allocation import shares_by_threshold
+from kvlab.retention.layers import evicting_layers
 from kvlab.retention.policies.learned import SINKS, WINDOW
 from kvlab.retention.policies.scorer import Scorer, aged
-from kvlab.train.loop import Task
-from kvlab.train.tasks.policy.labels import UNKNOWN
+from kvlab.train.loop import Task, Trainer
+from kvlab.train.tasks.policy.labels import UNKNOWN, bin_ages
+from kvlab.train.tasks.policy.rows import RowShape
 from kvlab.train.tasks.token_labels import Batches, Quality
 
-ROW_TOKENS = 8  # neighbours are read from disk together
-_HIDDEN, _FIRST_DECAY = 64, 1.5
+_EXAMPLE_TOKENS = 8  # neighbouring tokens, which are read from disk together
+_BATCH_SIZE = 32
+_HIDDEN, _INITIAL_DECAY = 64, 1.5
 _FLOORS = {"use": 1e-9, "recall": 1e-6}  # smaller contributions are not worth telling apart
-_SAMPLED_ROWS = 10  # of the labelled rows, for means and for the shares
+_SAMPLED_ROWS = 10  # from which the means and the heads' budget shares are estimated
 
-Piece = tuple[Path, int]  # a labelled row, and the first of `ROW_TOKENS` tokens
+_Example = tuple[Path, int]  # a labelled row's file, and the index of the example's first token
 
 
 class Scales(NamedTuple):
@@ -59,25 +68,40 @@ class Scales(NamedTuple):
             hidden_weight=weight,
             hidden_bias=scorer.hidden_bias - shift,
             output_bias=scorer.output_bias + self.label_mean,
-            decay=scorer.decay + _FIRST_DECAY,
+            decay=scorer.decay + _INITIAL_DECAY,
         )
 
 
-def pieces_of(rows: Sequence[Path], length: int) -> list[Piece]:
-    return [(row, start) for row in rows for start in range(0, length, ROW_TOKENS)]
+def schedule(model: Decoder, tokens: int, epochs: int, learning_rate: float) -> TrainConfig:
+    """Returns the settings for `epochs` passes over this many labelled tokens."""
+    batch_size = round_up(_BATCH_SIZE, batch_shards(mesh_of(model)))
+    steps = max(epochs * (tokens // _EXAMPLE_TOKENS) // batch_size, 1)
+    return TrainConfig(
+        steps=steps,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        weight_decay=0.1,
+        warmup_steps=steps // 10,
+        final_rate_share=0.0,
+        val_every=max(steps // 5, 1),
+        checkpoint_every=max(steps // 5, 500),
+    )
 
 
-def scorer_task(
-    layers: Sequence[int],
-    fingerprint: str,
-    scales: Scales,
-    train: Sequence[Piece],
-    held_out: Sequence[Piece],
-    batch_size: int,
+def fit_scorer(
+    model: Decoder,
+    splits: tuple[list[Path], list[Path]],
+    shape: RowShape,
+    config: TrainConfig,
     seed: int,
-    mesh: Any,
-) -> Task:
-    """Returns the task of regressing the logarithms of each token's labels on its features."""
+    run: RunFolder,
+    progress: bool,
+) -> Scorer:
+    """Regresses each token's log labels on its features, given training and held-out rows."""
+    mesh, scales = mesh_of(model), Scales.of(splits[0], bin_ages(shape))
+    layers, fingerprint = evicting_layers(model), model.fingerprint()
+    starts = range(0, shape.length, _EXAMPLE_TOKENS)
+    train, held_out = ([(row, start) for row in rows for start in starts] for rows in splits)
     (count, width), groups = scales.feature_mean.shape, scales.label_mean.shape[1]
 
     def init() -> Scorer:
@@ -86,16 +110,17 @@ def scorer_task(
         zeros: Any = (jnp.zeros((count, *x)) for x in shapes)
         return Scorer(weight, *zeros, layers=tuple(layers), model=fingerprint)  # type: ignore[misc]
 
-    def read(piece: Piece | None) -> Arrays:
-        path, start = piece or train[0]
-        arrays = read_part(path, slice(start, start + ROW_TOKENS))
-        return arrays if piece else arrays | {x: np.full_like(arrays[x], UNKNOWN) for x in _FLOORS}
+    def read(example: _Example | None) -> Arrays:
+        path, start = example or train[0]
+        arrays = read_part(path, slice(start, start + _EXAMPLE_TOKENS))
+        # None pads a batch: unknown labels add nothing to the loss.
+        return arrays | {x: np.full_like(arrays[x], UNKNOWN) for x in _FLOORS if not example}
 
-    def stack(pieces: Sequence[Piece | None]) -> Arrays:
-        return jax.tree.map(lambda *x: np.stack(x), *map(read, pieces))
+    def stack(examples: Sequence[_Example | None]) -> Arrays:
+        return jax.tree.map(lambda *x: np.stack(x), *map(read, examples))
 
-    batches = Batches(train, held_out, stack, batch_size, seed)
-    return Task(
+    batches = Batches(train, held_out, stack, config.batch_size, seed)
+    task = Task(
         label="scorer",
         shapes=jax.eval_shape(init),
         init=lambda: create(init, mesh),
@@ -103,10 +128,12 @@ def scorer_task(
         train_batches=batches.train,
         validation_batches=batches.validation,
         description={},
-        tokens_per_row=ROW_TOKENS,
+        tokens_per_row=_EXAMPLE_TOKENS,
         flops_per_token=6 * count * width * _HIDDEN,
         fixed=(scales,),
     )
+    trained = Trainer(task, config, run, mesh, None, progress).run().model
+    return scales.folded_into(jax.tree.map(hosts.fetch, trained))
 
 
 def squared_error(
@@ -123,10 +150,9 @@ def squared_error(
     return loss, {"loss": loss, "count": sum(x.sum() for x in known.values())}  # type: ignore[return-value,dict-item]
 
 
-def finished(
-    scorer: Scorer, recall_weight: float, rows: Sequence[Path], groups: Sequence[int]
-) -> Scorer:
-    """Weighs recall against use, and gives each head its share of these rows' best tokens."""
+def finished(scorer: Scorer, model: Decoder, recall_weight: float, rows: Sequence[Path]) -> Scorer:
+    """Applies the recall weight, and gives each head its share of these rows' best tokens."""
+    groups = [x.independent_groups for x in evicting_layers(model).values()]
     weights = np.log(np.array([1, max(recall_weight, 1e-30)], np.float32))
     scorer = replace(scorer, output_bias=scorer.output_bias + weights)
     ratings = np.stack([_rate(scorer, read_part(x)["features"]) for x in _sampled(rows)])

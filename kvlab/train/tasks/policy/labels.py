@@ -31,13 +31,13 @@ from kvlab.parallel import hosts
 from kvlab.parallel.sharding import follows_mesh
 from kvlab.retention.layers import evicting_layers
 from kvlab.retention.policies.scorer import features
-from kvlab.train.tasks.policy.rows import NEAREST_PIECE, Layout, Row
+from kvlab.train.tasks.policy.rows import NEAREST_PIECE, QuotingRow, RowShape
 
 UNKNOWN = -1.0  # the label of a token that no query of the kind follows
-_SPANS = 4  # of queries, each of which skips the keys after it
+_QUERY_CHUNKS = 4  # each skips the keys after it, which causal attention would mask
 
 
-class _Attention(NamedTuple):
+class _LayerTerms(NamedTuple):
     """What one layer's labels are computed from."""
 
     queries: Float[Array, "time head key"]  # scaled
@@ -49,7 +49,7 @@ class _Attention(NamedTuple):
     sinks: Float[Array, "head 1 1"] | None
 
 
-def have_changed(model: Decoder) -> bool:
+def differ_from_older_runs(model: Decoder) -> bool:
     """Returns whether this model's labels differ from the plain KVzip+ score of older runs."""
     is_gated = any(x.gate is not None for x in evicting_layers(model).values())
     return is_gated or model.config.post_norms or model.config.residual_scale != 1
@@ -61,13 +61,13 @@ def distance_bins(pieces: int) -> list[range]:
     return [range(start, min(2 * start, pieces)) for start in starts if start < pieces]
 
 
-def bin_ages(layout: Layout) -> np.ndarray:
+def bin_ages(shape: RowShape) -> np.ndarray:
     """Returns the typical age in tokens of each of `distance_bins`: its geometric mean."""
-    bins = distance_bins(layout.length // layout.piece)
-    return layout.piece * np.exp([np.log(x).mean() for x in bins], dtype=np.float32)
+    bins = distance_bins(shape.length // shape.piece)
+    return shape.piece * np.exp([np.log(x).mean() for x in bins], dtype=np.float32)
 
 
-def label(model: Decoder, row: Row) -> dict[str, np.ndarray]:
+def label(model: Decoder, row: QuotingRow) -> dict[str, np.ndarray]:
     """Returns each token's features and labels, in every softmax layer and group of heads.
 
     features [time, layer, feature]: what the scorer reads
@@ -76,13 +76,13 @@ def label(model: Decoder, row: Row) -> dict[str, np.ndarray]:
     """
     layers, pieces = evicting_layers(model).values(), len(row.sources)
     found_features, attention = _forward(model, row.tokens[None])
-    most = max(layer.independent_groups for layer in layers)
+    max_groups = max(layer.independent_groups for layer in layers)
     distance = np.arange(pieces)[:, None] - np.arange(pieces)
     is_quote = row.sources[:, None] >= 0
     in_bin = np.stack([np.isin(distance, x) & ~is_quote for x in distance_bins(pieces)], axis=-1)
     recalls = is_quote & (distance >= NEAREST_PIECE)
     found = [
-        jax.tree.map(hosts.fetch, _labels(x, in_bin, recalls, layer.independent_groups, most))
+        jax.tree.map(hosts.fetch, _labels(x, in_bin, recalls, layer.independent_groups, max_groups))
         for layer, x in zip(layers, attention, strict=True)
     ]
     use, recall = (np.stack(x, axis=1) for x in zip(*found, strict=True))
@@ -100,22 +100,21 @@ def label(model: Decoder, row: Row) -> dict[str, np.ndarray]:
 
 @jax.jit
 @follows_mesh
-def _forward(model: Decoder, tokens: Array) -> tuple[Array, list[_Attention]]:
-    taps, layers = (
-        model.hidden_states(tokens, taps=["inputs", "midway"]).taps,
-        evicting_layers(model),
-    )
-    positions = jnp.arange(tokens.shape[1])[None]
+def _forward(model: Decoder, tokens: Array) -> tuple[Array, list[_LayerTerms]]:
+    taps = model.hidden_states(tokens, taps=["inputs", "midway"]).taps
+    layers, positions = evicting_layers(model), jnp.arange(tokens.shape[1])[None]
     each = [features(x, taps["inputs"][i], positions)[0] for i, x in layers.items()]
     stacked = jnp.stack([pad_to(x, 1, max(y.shape[1] for y in each)) for x in each], axis=1)
     attention = [
-        _attention(model.blocks[i], x, taps["inputs"][i], taps["midway"][i])
+        _layer_terms(model.blocks[i], x, taps["inputs"][i], taps["midway"][i])
         for i, x in layers.items()
     ]
     return stacked.astype(jnp.bfloat16), attention
 
 
-def _attention(block: Block, layer: SoftmaxAttention, inputs: Array, residual: Array) -> _Attention:
+def _layer_terms(
+    block: Block, layer: SoftmaxAttention, inputs: Array, residual: Array
+) -> _LayerTerms:
     positions = jnp.arange(inputs.shape[1])[None]
     queries = layer.scale * layer.queries(inputs, positions)[0].astype(jnp.float32)
     keys, values = (x[0] for x in layer.expand(layer.compress(inputs, positions), positions))
@@ -135,7 +134,7 @@ def _attention(block: Block, layer: SoftmaxAttention, inputs: Array, residual: A
         gates = jax.nn.sigmoid(layer.gate(inputs)[0].astype(jnp.float32))
         gates = gates.reshape(-1, heads, values.shape[2])
     sinks = None if layer.learned_sinks is None else layer.learned_sinks[:, None, None]
-    return _Attention(queries, keys, values, gram, gates, residuals, sinks)
+    return _LayerTerms(queries, keys, values, gram, gates, residuals, sinks)
 
 
 def _squared_sizes(
@@ -147,7 +146,7 @@ def _squared_sizes(
 @functools.partial(jax.jit, static_argnums=(3, 4))
 @follows_mesh
 def _labels(
-    attention: _Attention,
+    attention: _LayerTerms,
     in_bin: Bool[Array, "query_piece key_piece bin"],
     recalls: Bool[Array, "query_piece key_piece"],
     groups: int,
@@ -155,7 +154,7 @@ def _labels(
 ) -> tuple[Float[Array, "time group bin"], Float[Array, "time group"]]:
     pieces, time = len(in_bin), len(attention.queries)
     piece = time // pieces
-    spans = np.array_split(np.arange(pieces), _SPANS)
+    spans = np.array_split(np.arange(pieces), _QUERY_CHUNKS)
     found = [_by_piece(attention, x[0] * piece, (x[-1] + 1) * piece, piece, groups) for x in spans]
     sums, largest = (jnp.concatenate(x) for x in zip(*found, strict=True))
     in_bin, recalls = (jnp.repeat(x, piece, axis=1) for x in (in_bin, recalls))
@@ -170,7 +169,7 @@ def _labels(
 
 
 def _by_piece(
-    attention: _Attention, start: int, stop: int, piece: int, groups: int
+    attention: _LayerTerms, start: int, stop: int, piece: int, groups: int
 ) -> tuple[Float[Array, "piece group time"], Float[Array, "piece group time"]]:
     """Returns the sum and the maximum of each token's contributions to each piece of queries."""
     time, heads, width = attention.queries.shape

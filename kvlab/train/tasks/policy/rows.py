@@ -16,21 +16,22 @@ _SECTION = _TEXT_PIECES + _QUOTED_PIECES
 NEAREST_PIECE = 2
 
 
-class Row(NamedTuple):
+class QuotingRow(NamedTuple):
     """A row's tokens, and for each piece the piece that it quotes, or -1 if it is new text."""
 
     tokens: np.ndarray
     sources: np.ndarray
 
 
-class Layout(NamedTuple):
-    """A row's shape: `passages` sections of 16 pieces, of which the last 4 are quotations."""
+class RowShape(NamedTuple):
+    """A row has `passages` sections of 16 equal pieces, of which the last 4 are quotations."""
 
     passages: int
-    piece: int  # in tokens
+    piece: int  # the length of each, in tokens
 
     @classmethod
-    def within(cls, context: int) -> "Layout":
+    def within(cls, context: int) -> "RowShape":
+        """Returns the longest row that fits the context, with as few sections as possible."""
         passages = -(-context // (_SECTION * _LONGEST_PIECE))
         return cls(passages, context // (_SECTION * passages))
 
@@ -46,7 +47,7 @@ class Layout(NamedTuple):
     def text_length(self) -> int:
         return self.passages * self.passage_length
 
-    def row(self, text: np.ndarray, rng: np.random.Generator) -> Row:
+    def row(self, text: np.ndarray, rng: np.random.Generator) -> QuotingRow:
         """Builds a row from `text_length` tokens. No piece is quoted twice."""
         pieces: list[np.ndarray] = []
         sources: list[int] = []
@@ -58,4 +59,4 @@ class Layout(NamedTuple):
                 source = rng.choice([x for x in earlier if sources[x] < 0 and x not in sources])
                 pieces.append(pieces[source])
                 sources.append(source)
-        return Row(np.concatenate(pieces).astype(np.int32), np.array(sources))
+        return QuotingRow(np.concatenate(pieces).astype(np.int32), np.array(sources))
