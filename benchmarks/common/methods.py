@@ -1,6 +1,6 @@
 """Reads methods such as `learned+int8`."""
 
-from kvlab.configs.cache_dtypes import CACHE_DTYPES, check_cache_dtype
+from kvlab.configs.cache_dtypes import cache_dtype_names, check_cache_dtype
 from kvlab.configs.typed_settings import setting_names
 from kvlab.retention import Policy, make_policy
 from kvlab.retention.base import POLICIES
@@ -10,7 +10,7 @@ def parse_method(
     method: str, budget: int, predictor: str | None
 ) -> tuple[Policy | None, str | None]:
     """Returns the policy and the cache dtype of POLICY, DTYPE or POLICY+DTYPE."""
-    if method in CACHE_DTYPES:
+    if method in cache_dtype_names():
         return None, method
     name, plus, dtype = method.rpartition("+") if "+" in method else (method, "", "")
     kind = name.partition(":")[0]

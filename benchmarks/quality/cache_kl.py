@@ -29,12 +29,12 @@ from benchmarks.common.texts import first_windows
 from kvlab.cli.output import print_table
 from kvlab.configs.cache_dtypes import CACHE_DTYPES
 from kvlab.configs.fields import check_counts
-from kvlab.eval.frontier.sizes import peak_bytes, sized_as_bf16, within
-from kvlab.eval.window_scores import mean_per_token, reference_of, score_windows
+from kvlab.eval.frontier.solving import peak_bytes, sized_as_bf16, with_largest_budget
+from kvlab.eval.windows import mean_per_token, reference_of, score_windows
 from kvlab.inference.scoring import Reference
 from kvlab.io.files import digest
 from kvlab.retention import Policy
-from kvlab.retention.by_name import describe
+from kvlab.retention.by_name import describe, former_identity
 
 # quanto has no 8 bits. HQQ packs 4 bits only for an even number of KV heads.
 PEERS = ["quanto-4", "hqq-4", "hqq-8"]
@@ -103,7 +103,9 @@ def main() -> None:
         return reference_of(model, windows, lengths)
 
     def score(policy: Policy | None, dtype: str | None) -> Row:
-        policy = policy and within(model, policy, dtype, fed, 1, full["cache_bytes"] / args.ratio)
+        policy = policy and with_largest_budget(
+            model, policy, dtype, fed, 1, full["cache_bytes"] / args.ratio
+        )
         empty = model.init_cache(1, 1, policy=policy, cache_dtype=dtype)
         found = score_windows(model, windows, lengths, empty, None, reference())
         return describe(policy) | {
@@ -115,7 +117,7 @@ def main() -> None:
 
     rows = {}
     for method, (policy, dtype) in methods.items():
-        name = f"{method} at {args.ratio:g} {digest(policy.identity())}" if policy else method
+        name = f"{method} at {args.ratio:g} {digest(former_identity(policy))}" if policy else method
         rows[method] = results.get(name, functools.partial(score, policy, dtype), show=False)
         print(f"{method}: {by_kind(rows[method], args.windows, args.context)[-1]}", flush=True)
     count = min(args.peer_windows or args.windows, args.windows)

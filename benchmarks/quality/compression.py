@@ -28,7 +28,7 @@ from kvlab.compression.calibration import Statistics
 from kvlab.compression.methods import Converter, converter
 from kvlab.compression.preparation import CALIBRATION_TOKENS, Calibration, prepare
 from kvlab.compression.source import SIDES, grouped_layers
-from kvlab.eval.window_scores import reference_of, score_windows
+from kvlab.eval.windows import reference_of, score_windows
 from kvlab.io.files import digest
 from kvlab.io.stored_arrays import read_part, store_once
 from kvlab.model.decoder import Decoder

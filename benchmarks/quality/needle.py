@@ -25,13 +25,13 @@ from kvlab.configs.training import DataConfig
 from kvlab.data import ruler
 from kvlab.data.ruler import Haystack
 from kvlab.data.sources import find_source
-from kvlab.eval.frontier.sizes import peak_bytes, within
+from kvlab.eval.frontier.solving import peak_bytes, with_largest_budget
 from kvlab.eval.recall_prompts import RecallPrompt, answer_prompts, make_prompt
 from kvlab.io.files import digest
 from kvlab.model.decoder import Decoder
 from kvlab.model.policies import check_policy
 from kvlab.retention import Policy
-from kvlab.retention.by_name import describe
+from kvlab.retention.by_name import describe, former_identity
 
 TASKS = ["needle", "needles-only"]
 POLICIES = ["streaming", "h2o", "snapkv", "rkv", "keydiff"]
@@ -65,7 +65,7 @@ def with_policy(args: argparse.Namespace, prompts: Sequence[RecallPrompt], text:
     policy, dtype = parse_method(text, args.length, args.predictor)
     assert policy is not None
     most = args.share * peak_bytes(model, None, None, longest, longest)
-    policy = within(
+    policy = with_largest_budget(
         model, policy, dtype, longest + max(x.max_new_tokens for x in prompts), longest, most
     )
     return with_kvlab(args.model, prompts, policy, dtype)
@@ -159,7 +159,7 @@ def main() -> None:
 
     jobs: dict[str, Callable[[], Any]] = {"full": functools.partial(with_kvlab, args.model, every)}
     # With the hash in its key, a retrained predictor is scored again.
-    keys = {text: f"{text} {digest(x.identity())}" for text, x in policies.items() if x}
+    keys = {text: f"{text} {digest(former_identity(x))}" for text, x in policies.items() if x}
     for text, key in keys.items():
         jobs[key] = functools.partial(with_policy, args, needles, text)
     if args.kvpress and installed("kvpress"):

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
+import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +22,13 @@ from kvlab.data.sources import Locations
 from kvlab.errors import KvlabError
 from kvlab.eval.comparison_report import write_report
 from kvlab.eval.comparison_results import DEFAULT_VARIANTS, Comparison, VariantResult, ranking_note
-from kvlab.eval.window_scores import packed_loss
 from kvlab.inference.generation import generate
-from kvlab.io.files import (
-    as_path,
-    digest,
-    is_file,
-    is_vacant,
-    read_versioned,
-    write_versioned,
-)
+from kvlab.inference.prompts import padded
+from kvlab.inference.scoring import score_by_decoding
+from kvlab.io import files
 from kvlab.model.building import for_inference
 from kvlab.model.size import model_size, without_windows
+from kvlab.parallel.hosts import fetch
 from kvlab.parallel.mesh import MeshLike
 from kvlab.report.progress import progress_bar
 from kvlab.train.ambient_mesh import defaults_to_ambient_mesh
@@ -40,6 +37,7 @@ from kvlab.train.tasks.language_model import DEFAULT_SETTINGS, Job, Run, identit
 FORMAT_VERSION = 1
 _RECORD = "comparison.json"
 _TIMED_ROWS, _TIMINGS = 8, 5
+_DOCUMENTS_AT_ONCE = 16
 
 
 @defaults_to_ambient_mesh
@@ -75,8 +73,9 @@ def compare(
     """
     check_count("seeds", seeds)
     check_cache_dtype(cache_dtype)
-    names = variants.split(",") if isinstance(variants, str) else variants
-    if not (names := list(dict.fromkeys(name.strip() for name in names if name.strip()))):
+    given = variants.split(",") if isinstance(variants, str) else variants
+    stripped = (str(x).strip() for x in given) if isinstance(given, Iterable) else ()
+    if not (names := list(dict.fromkeys(filter(None, stripped)))):
         raise KvlabError("There is no variant to compare. Name some, as in --variants mha,mla.")
     named = {"train.steps": steps, "train.batch_size": batch_size, "dtype": dtype}
     changes = io.combine(settings, named | {"data.encoding": encoding})
@@ -84,7 +83,7 @@ def compare(
         raise KvlabError("compare sets `attention` itself. Use --variants.")
     configs = {name: io.resolve(preset, changes | {"attention": name}) for name in names}
     dtypes = {name: _dtype_for(config, cache_dtype) for name, config in configs.items()}
-    out = None if out is None else as_path(out)
+    out = None if out is None else files.as_path(out)
     mesh = training_mesh(configs[names[0]], mesh)
     corpus = load_corpus(data, configs[names[0]])
     # A user's variant has settings of its own, which the other variants' runs do not share.
@@ -92,22 +91,13 @@ def compare(
     shared = identity(common, corpus, seed=0) | {"attention": None}
     out = out or _default_folder(shared)
     record = _Record(out, shared, accept_new_tokens)
-    jobs = {
-        name: [
-            Job(
-                config,
-                corpus,
-                s,
-                out / name / f"seed-{s}",
-                mesh,
-                accept_new_tokens=accept_new_tokens,
-            )
-            for s in range(seed, seed + seeds)
-        ]
-        for name, config in configs.items()
+    job = functools.partial(Job, corpus=corpus, mesh=mesh, accept_new_tokens=accept_new_tokens)
+    jobs = {  # each checks its folder, before any trains
+        name: [job(x, seed=n, out=out / name / f"seed-{n}") for n in range(seed, seed + seeds)]
+        for name, x in configs.items()
     }
     record.write()
-    runs = {name: [_on_host(job.run(progress)) for job in jobs[name]] for name in names}
+    runs = {name: [_on_host(x.run(progress)) for x in jobs[name]] for name in names}
     keys = {name: f"{name}+{cache_dtype}" if cache_dtype else name for name in names}
     if record.hardware != _hardware() or not record.speeds.keys() >= {*keys.values()}:
         # Timings are comparable only if taken together, so a new variant means timing them all.
@@ -138,7 +128,7 @@ def _default_folder(shared: dict[str, Any]) -> Path:
     for path in sorted(Path("runs").glob(f"compare-{'[0-9a-f]' * 8}/{_RECORD}")):
         with contextlib.suppress(KvlabError):  # it has other settings, or cannot be read
             return _Record(path.parent, shared).path.parent
-    return Path("runs", f"compare-{digest(shared)}")
+    return Path("runs", f"compare-{files.digest(shared)}")
 
 
 class _Record:
@@ -146,9 +136,9 @@ class _Record:
 
     def __init__(self, out: Path, shared: dict[str, Any], accept_new_tokens: bool = False) -> None:
         self.path = out / _RECORD
-        if not (is_vacant(out) or is_file(self.path)):
+        if not (files.is_vacant(out) or files.is_file(self.path)):
             raise KvlabError(f"{out} exists and is not a comparison. Choose another --out.")
-        stored = read_versioned(self.path, FORMAT_VERSION) if is_file(self.path) else {}
+        stored = files.read_versioned(self.path, FORMAT_VERSION) if files.is_file(self.path) else {}
         began = DEFAULT_SETTINGS | stored.get("shared", shared)
         self.shared = resumed_record(out, began, shared, accept_new_tokens)
         self.hardware: str = stored.get("hardware", "")
@@ -156,7 +146,7 @@ class _Record:
 
     def write(self) -> None:
         content = {"shared": self.shared, "hardware": self.hardware, "speeds": self.speeds}
-        write_versioned(self.path, content, FORMAT_VERSION)
+        files.write_versioned(self.path, content, FORMAT_VERSION)
 
 
 def _on_host(run: Run) -> Run:
@@ -182,17 +172,8 @@ def _decode_throughput(run: Run, corpus: Corpus, cache_dtype: str | None) -> flo
     half = max(model.config.context // 2, 2)
     text = next(corpus.validation_batches(_TIMED_ROWS * half, 1)).tokens
     prompts = np.resize(text, (_TIMED_ROWS, half - 1))
-    tries = (
-        generate(
-            model,
-            prompts,
-            cache_dtype=cache_dtype,
-            max_new_tokens=half,
-            ignore_eos=True,
-            extrapolate=True,
-        )
-        for _ in range(_TIMINGS)
-    )
+    options: dict[str, Any] = {"max_new_tokens": half, "ignore_eos": True, "extrapolate": True}
+    tries = (generate(model, prompts, cache_dtype=cache_dtype, **options) for _ in range(_TIMINGS))
     return max(result.decode_tokens_per_s or 0.0 for result in tries)
 
 
@@ -200,8 +181,23 @@ def _decoded_loss(run: Run, corpus: Corpus, cache_dtype: str) -> float:
     """Returns the loss on the tokens of `run.val_loss`, when decoding from a quantised cache."""
     model = jax.device_put(for_inference(run.model))
     empty = model.init_cache(1, 1, cache_dtype=cache_dtype)
-    rows = corpus.validation_batches(model.config.train.val_tokens, 1)
-    return packed_loss(model, rows, empty)
+    documents = [
+        (tokens[ids == index], targets[ids == index], scored[ids == index])
+        for batch in corpus.validation_batches(model.config.train.val_tokens, 1)
+        for tokens, ids, targets, scored in zip(*batch, strict=True)
+        for index in np.unique(ids[scored])
+    ]
+    documents.sort(key=lambda x: len(x[0]))
+    size, sums = min(len(documents), _DOCUMENTS_AT_ONCE), []
+    for first in range(0, len(documents), size):
+        batch = documents[first : first + size]
+        filled = batch + batch[:1] * (size - len(batch))  # so that one shape is compiled
+        fed, real = padded([x for _, x, _ in filled], model.config.context)
+        prompts, counts = [x[:1] for x, _, _ in filled], real.sum(axis=1, dtype=np.int32)
+        (scores, _, _), _ = score_by_decoding(model, prompts, fed, counts, empty, None)
+        found = zip(fetch(scores.log_probability), batch, strict=False)
+        sums += [-row[: len(scored)][scored].sum() for row, (_, _, scored) in found]
+    return math.fsum(sums) / sum(int(scored.sum()) for _, _, scored in documents)
 
 
 def _summarise(

@@ -18,7 +18,7 @@ from kvlab.configs.fields import check_counts
 from kvlab.configs.plugins import import_plugins
 from kvlab.data import chat, hub, thinking
 from kvlab.errors import KvlabError, import_extra, unknown
-from kvlab.eval.window_budgets import budgets_by_length
+from kvlab.eval.windows import budgets_by_length
 from kvlab.inference.context import context_limit
 from kvlab.inference.generation import generate
 from kvlab.inference.scoring import score_continuations

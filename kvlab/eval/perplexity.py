@@ -18,9 +18,16 @@ from kvlab.configs.training import DataConfig
 from kvlab.data.sources import Source, find_source
 from kvlab.data.windows import cut_windows, full_windows
 from kvlab.errors import KvlabError
-from kvlab.eval.window_budgets import budgets_by_length
-from kvlab.eval.window_scores import WindowScores, mean_per_token, reference_of, score_windows
-from kvlab.eval.windows import check_window, default_context, window_batches
+from kvlab.eval.windows import (
+    WindowScores,
+    budgets_by_length,
+    check_window,
+    default_context,
+    mean_per_token,
+    reference_of,
+    score_windows,
+    window_batches,
+)
 from kvlab.inference.context import attention_span, check_context
 from kvlab.inference.usage import CacheUsage
 from kvlab.io.text_files import is_unicode

@@ -1,17 +1,40 @@
-"""Chooses the length of evaluation windows, and batches them."""
+"""Scores windows of tokens: their length, batches and budgets, and their loss and KL divergence."""
 
 import itertools
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+import jax
 import numpy as np
+from jaxtyping import Array, Float
 
+from kvlab.errors import KvlabError
 from kvlab.inference.context import check_context
+from kvlab.inference.scoring import Reference, score_by_decoding, usage_of_full_cache
+from kvlab.inference.usage import CacheUsage
 from kvlab.kernels_pallas.padding import power_of_two, round_up
-from kvlab.model.decoder import Decoder
+from kvlab.model.cache import Cache
+from kvlab.model.decoder import Decoder, head_of
+from kvlab.model.losses import divergences, token_losses
+from kvlab.offload.expert_cache import ExpertCache
+from kvlab.parallel.hosts import fetch
+from kvlab.retention import Policy
+from kvlab.retention.budgets import for_length, is_share, limits_with, tokens_in
 
 _TOKENS_PER_BATCH = 2048
 _LONGEST_DEFAULT_CONTEXT = 1024
+_MAX_BUDGET_EXCESS = 1.1  # how far short windows may raise the mean budget above the share
+
+
+class WindowScores(NamedTuple):
+    """Each window's count of scored tokens, and its sums over them. Padding rows are left out."""
+
+    tokens: list[int]
+    loss: list[float]
+    kl: list[float]  # 0 without a reference
+    usage: CacheUsage
 
 
 def default_context(model: Decoder) -> int:
@@ -19,7 +42,7 @@ def default_context(model: Decoder) -> int:
 
 
 def check_window(model: Decoder, length: int, extrapolate: bool) -> None:
-    """Refuses a length past the context that the model states, and notes one past its training."""
+    """Refuses a length past the model's stated context, and warns of one past its training."""
     check_context(model, length, extrapolate, "The text to score")
     if length > (trained := model.config.usable_context) and not extrapolate:
         logging.getLogger("kvlab").warning(
@@ -50,3 +73,95 @@ def window_batches(
             for index, window in enumerate(alike[first : first + batch]):
                 rows[index, : len(window)], lengths[index] = window, len(window)
             yield rows, lengths
+
+
+def budgets_by_length(policy: Policy | None, lengths: Sequence[int]) -> np.ndarray | None:
+    """Returns a window's budget for each length up to the longest, or None without a share.
+
+    A window whose share cannot hold the tokens that the policy protects, such as the last few
+    tokens of a document, gets just enough. Text with much of that is refused.
+    """
+    if policy is None or not is_share(policy.budget):
+        return None
+    for_length(policy, max(lengths)).check_prompt(1)
+    shares = tokens_in(policy.budget, np.arange(max(lengths) + 1))
+    budgets = shares.astype(np.int32)
+    while True:
+        _, first, window = limits_with(policy, budgets, 1)
+        if not (too_small := first + np.maximum(window, 1) > budgets).any():
+            break
+        budgets += too_small
+    given, asked = (np.average(x[list(lengths)], weights=lengths) for x in (budgets, shares))
+    if given > _MAX_BUDGET_EXCESS * asked:
+        raise KvlabError(
+            f"Much of this text is so short that {policy.budget:g} of it cannot hold the "
+            f"{budgets[0]} tokens that {policy.name} always keeps. Raise --budget, lower --sinks "
+            "or --window, or give longer documents."
+        )
+    return budgets
+
+
+def reference_of(
+    model: Decoder, rows: np.ndarray, lengths: np.ndarray, experts: ExpertCache | None = None
+) -> Reference:
+    """Returns the model's exact predictions, which can serve any number of `score_windows`."""
+    hidden = (experts or _hidden_states)(model, rows, _real(rows, lengths)).hidden
+    return Reference(head_of(model), hidden[:, :-1])
+
+
+def score_windows(
+    model: Decoder,
+    rows: np.ndarray,
+    lengths: np.ndarray,
+    empty: Cache,
+    experts: ExpertCache | None,
+    reference: Reference | None,
+    decode: bool = False,
+    budgets: np.ndarray | None = None,
+) -> WindowScores:
+    """Scores all but each row's first token, in one pass unless the cache is lossy or `decode`.
+
+    A policy whose budget is a share needs `budgets`, from `budgets_by_length`.
+    """
+    if empty.policy is None and empty.dtype is None and not decode:
+        real = _real(rows, lengths)
+        hidden = (experts or _hidden_states)(model, rows, real).hidden
+        losses, kl = _summed(model, hidden, rows, real, reference)
+        usage = usage_of_full_cache(model, empty, int(lengths.max()) - 1, *rows.shape)
+    else:
+        prompts, own = list(rows[:, :1]), None if budgets is None else budgets[lengths]
+        (scores, kl, _), usage = score_by_decoding(
+            model, prompts, rows[:, 1:], lengths - 1, empty, experts, None, reference, own
+        )
+        losses = -scores.log_probability.sum(axis=1)
+    tokens, loss, kl = (x[lengths > 0].tolist() for x in (lengths - 1, fetch(losses), fetch(kl)))
+    return WindowScores(tokens, loss, kl, usage)
+
+
+def mean_per_token(sums: Sequence[float], tokens: Sequence[int]) -> tuple[float, float | None]:
+    """Returns the mean per token, and its standard error over windows, or None for one window.
+
+    A window's tokens are not independent, so each window is one sample of a ratio estimator.
+    """
+    count, total = len(sums), sum(tokens)
+    mean = math.fsum(sums) / total
+    squares = math.fsum((x - mean * n) ** 2 for x, n in zip(sums, tokens, strict=True))
+    return mean, math.sqrt(squares * count / (count - 1)) / total if count > 1 else None
+
+
+def _real(rows: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return (np.arange(rows.shape[1]) < lengths[:, None]).astype(np.int32)
+
+
+_hidden_states = jax.jit(Decoder.hidden_states)
+
+
+@jax.jit
+def _summed(
+    model: Decoder, hidden: Array, rows: Array, real: Array, reference: Reference | None
+) -> tuple[Float[Array, " batch"], Float[Array, " batch"]]:
+    """Returns each window's summed negative log-likelihood and KL divergence."""
+    hidden, scored = hidden[:, :-1], real[:, 1:] != 0
+    losses = token_losses(model, hidden, rows[:, 1:])
+    kl = divergences(model, hidden, reference.hidden, reference.head) if reference else 0 * losses
+    return losses.sum(axis=1, where=scored), kl.sum(axis=1, where=scored)

@@ -3,7 +3,6 @@ import errno
 import json
 import math
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,11 +10,10 @@ import pytest
 import kvlab
 from kvlab.checkpoints.store import Checkpoints
 from kvlab.data.tokenizers import ByteTokenizer
-from kvlab.eval.frontier import older_folders, results, texts
+from kvlab.eval.frontier import pipeline, results, texts
+from kvlab.eval.frontier.folder import FrontierFolder
 from kvlab.eval.frontier.methods import Method, parse_method, parse_methods
-from kvlab.eval.frontier.sizes import peak_bytes, within
-from kvlab.eval.frontier.solving import Solver
-from kvlab.eval.frontier.sweep import Sweep
+from kvlab.eval.frontier.solving import Solver, peak_bytes, with_largest_budget
 from kvlab.io import files
 from kvlab.model.memory import require_memory
 from kvlab.retention import Policy, make_policy, register
@@ -125,7 +123,7 @@ def test_a_mean_budget_may_exceed_the_window_to_fill_its_bytes(folder):
 
     model = kvlab.load(folder / "model")
     most = 0.9 * peak_bytes(model, None, None, 63)
-    policy = within(model, Lopsided(budget=8, allocation="head"), None, 63, 1, most)
+    policy = with_largest_budget(model, Lopsided(budget=8, allocation="head"), None, 63, 1, most)
     assert policy.budget > 63
     assert 0.95 * most < peak_bytes(model, policy, None, 63) <= most
 
@@ -203,16 +201,14 @@ def too_little_memory(_):
 
 
 @pytest.mark.parametrize("fail", [full_disk, full_disk_under_a_checkpoint, too_little_memory])
-def test_the_machines_failure_is_not_listed_as_a_methods(tmp_path, fail):
-    class Failing(Sweep):
-        def __init__(self):
-            self.bench, self.durations = SimpleNamespace(test=lambda _: {}), []
+def test_a_system_failure_is_not_listed_as_a_methods(folder, tmp_path, monkeypatch, fail):
+    def measure(self, setup, label):
+        return fail(tmp_path) if setup.cache_dtype else {"loss": [1], "kl": [0], "cache_bytes": 1}
 
-        def _point(self, method, *_):
-            return fail(tmp_path) if method.policy else (None, point("full", 100, [0.0] * 3))
-
+    monkeypatch.setattr(pipeline.Bench, "on_text", measure)
+    options = {"out": tmp_path, "methods": "int8", "max_tokens": 64}
     with pytest.raises(kvlab.KvlabError, match=r"No space left|needs at least"):
-        Failing().run([(parse_method("h2o"), 2)])
+        kvlab.frontier(folder / "model", folder / "overlap.md", **options)
 
 
 @pytest.mark.parametrize(("adds", "length"), [("$", 8), ("$", 6), ("<s> $", 8)])
@@ -229,10 +225,8 @@ def test_an_older_folder_opens_without_its_outdated_points(tmp_path, adds, lengt
         sources = texts.find_sources(tmp_path / "a.txt", model.config.data)
         text = texts.read_text(sources, tokenizer, 4, 8, out)
         identity = {"task": "frontier", "context": 4, "text": texts.hash_of_windows(text.windows)}
-        is_older = older_folders.had_same_data(out, sources, text, model, 8)
-        fitted = older_folders.folder_for_fitting(out, is_older, model)
-        with older_folders.claimed(out, identity, is_older, fitted):
-            return fitted
+        with (folder := FrontierFolder(out, model, text)).claim(identity):
+            return folder.fitted
 
     with pytest.raises(kvlab.KvlabError, match="different run"):
         opened("87654321")
@@ -246,7 +240,7 @@ def test_a_budget_is_found_above_what_a_policys_settings_need(folder):
     model = kvlab.load(folder / "model")
     policy = kvlab.H2O(budget=36, window=33)
     most = peak_bytes(model, policy, None, 63)
-    assert within(model, replace(policy, budget=63), None, 63, 1, most) == policy
+    assert with_largest_budget(model, replace(policy, budget=63), None, 63, 1, most) == policy
 
 
 def test_methods_are_read_in_any_order():

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import kvlab
-from kvlab.eval.window_budgets import budgets_by_length
-from kvlab.eval.window_scores import _summed
+from kvlab.eval.windows import _summed, budgets_by_length
 from kvlab.model.building import abstract_model
 from tests.data.tokenizer_cases import write_tokenizer
 from tests.support import TEXT, forward, random_model, small_config

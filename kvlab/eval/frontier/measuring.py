@@ -1,11 +1,9 @@
-"""Scores a setup on the text and on any tasks. Each measurement is stored as it is made."""
+"""Measures a setup's quality and speed on the text, and its accuracy on any tasks."""
 
 import functools
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,22 +13,20 @@ from kvlab.data.encoding import TOKENIZATION_VERSION
 from kvlab.data.layouts import Layout
 from kvlab.data.problems import read_sets
 from kvlab.errors import KvlabError
+from kvlab.eval.frontier.folder import FrontierFolder, Measurement
 from kvlab.eval.frontier.solving import Setup
 from kvlab.eval.frontier.texts import ScoredText
 from kvlab.eval.reasoning import reasoning
 from kvlab.eval.reasoning_results import wilson_interval
 from kvlab.eval.recall import check_task, recall
 from kvlab.eval.recall_prompts import make_prompt
-from kvlab.eval.window_scores import WindowScores, reference_of, score_windows
-from kvlab.eval.windows import window_batches
+from kvlab.eval.windows import WindowScores, reference_of, score_windows, window_batches
 from kvlab.inference.scoring import Reference
 from kvlab.io import files
 from kvlab.model.decoder import Decoder
 from kvlab.parallel.mesh import mesh_of
 from kvlab.parallel.sharding import batch_shards
 from kvlab.report.progress import progress_bar
-
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -53,9 +49,8 @@ class Tasks:
             try:
                 make_prompt(model, self.recall, context, 0, seed=0, raw=False, haystack=None)
             except KvlabError as error:
-                raise KvlabError(
-                    str(error).replace("longer --lengths", "a longer --context")
-                ) from None
+                message = str(error).replace("longer --lengths", "a longer --context")
+                raise KvlabError(message) from None
         if self.problems is not None:
             layout = Layout(encoding=self.encoding)
             read_sets([self.problems], "test", self.samples, self.seed, None, layout)
@@ -63,7 +58,7 @@ class Tasks:
 
 @dataclass(frozen=True)
 class Bench:
-    """Measures setups against the original `model`, and reuses the measurements in `out`."""
+    """Measures setups against the original `model`, unless `folder` has the measurement."""
 
     model: Decoder
     text: ScoredText
@@ -71,41 +66,26 @@ class Bench:
     batch_size: int
     speed: bool
     tasks: Tasks
-    out: Path
+    folder: FrontierFolder
     progress: bool
 
-    def has_scored(self, setup: Setup) -> bool:
-        return setup.key in self._rows
+    def on_text(self, setup: Setup, label: str) -> Measurement:
+        """Returns each window's summed loss and KL, the cache's bytes, and any speed."""
+        hardware = files.digest([jax.devices()[0].device_kind, jax.device_count(), self.batch_size])
+        keys = [setup.key, f"{setup.key} speed {hardware}"] if self.speed else [setup.key]
+        if not all(key in self.folder.measurements for key in keys):
+            self.folder.store(dict(zip(keys, self._score(setup, label), strict=False)))
+        return {name: x for key in keys for name, x in self.folder.measurements[key].items()}
 
-    def measure(self, setup: Setup, label: str) -> Row:
-        """Returns each window's sums, the cache's bytes, and any speed."""
-        timed = [jax.devices()[0].device_kind, jax.device_count(), self.batch_size]
-        timing_key = f"{setup.key} speed {files.digest(timed)}"
-        if setup.key not in self._rows or (self.speed and timing_key not in self._rows):
-            scores, timing = self._score(setup, label)
-            self._store({setup.key: scores} | ({timing_key: timing} if self.speed else {}))
-        return self._rows[setup.key] | (self._rows[timing_key] if self.speed else {})
-
-    def test(self, setup: Setup) -> Row:
-        """Returns the scores on the tasks, if there are any."""
-        row: Row = {}
-        if (tasks := self.tasks).recall:
-            key = f"{setup.key} {tasks.recall} {tasks.samples} tokens {TOKENIZATION_VERSION}"
-            row |= self._once(key, lambda: self._recall(setup))
-        return row | (self._problems(setup) if tasks.problems else {})
-
-    @functools.cached_property
-    def _rows(self) -> dict[str, Row]:
-        return {row.pop("key", ""): row for row in files.read_log(self.out / "points.jsonl")}
-
-    def _store(self, rows: dict[str, Row]) -> None:
-        self._rows.update(rows)
-        files.write_log(self.out / "points.jsonl", ({"key": x} | y for x, y in self._rows.items()))
-
-    def _once(self, key: str, measure: Callable[[], Row]) -> Row:
-        if key not in self._rows:
-            self._store({key: measure()})
-        return self._rows[key]
+    def on_tasks(self, setup: Setup) -> Measurement:
+        """Returns the scores on the recall task and the problems, if there are any."""
+        found: Measurement = {}
+        if task := self.tasks.recall:
+            key = f"{setup.key} {task} {self.tasks.samples} tokens {TOKENIZATION_VERSION}"
+            if key not in self.folder.measurements:
+                self.folder.store({key: self._recall(setup, task)})
+            found |= self.folder.measurements[key]
+        return found | (self._solve(setup, self.tasks.problems) if self.tasks.problems else {})
 
     @functools.cached_property
     def _batches(self) -> list[tuple[np.ndarray, np.ndarray, Reference]]:
@@ -113,8 +93,8 @@ class Bench:
         batches = window_batches(self.text.windows, self.context, self.batch_size, shards)
         return [(*batch, reference_of(self.model, *batch)) for batch in batches]
 
-    def _score(self, setup: Setup, label: str) -> tuple[Row, Row]:
-        """With `speed`, it times the largest batch, and decodes that even if one pass would do."""
+    def _score(self, setup: Setup, label: str) -> tuple[Measurement, Measurement]:
+        """Returns the sums and the timing, for which the largest batch is always decoded."""
         empty = setup.model.init_cache(1, 1, policy=setup.policy, cache_dtype=setup.cache_dtype)
         scores: list[WindowScores] = []
         timing, total = {}, sum(len(x) - 1 for x in self.text.windows)
@@ -139,9 +119,7 @@ class Bench:
             raise KvlabError("The loss is not finite. Check the weights, or try --dtype float32.")
         return sums | {"cache_bytes": max(x.usage.cache_bytes for x in scores)}, timing
 
-    def _recall(self, setup: Setup) -> Row:
-        task = self.tasks.recall
-        assert task is not None
+    def _recall(self, setup: Setup, task: str) -> Measurement:
         result = recall(
             setup.model,
             task,
@@ -157,13 +135,12 @@ class Bench:
         accuracy = result.accuracy[self.context]
         return {"recall": accuracy, "recall_interval": wilson_interval([accuracy], result.samples)}
 
-    def _problems(self, setup: Setup) -> Row:
-        """`reasoning` stores its own answers, and so resumes by itself."""
+    def _solve(self, setup: Setup, problems: str | Path) -> Measurement:
+        """Returns the accuracy on the problems. `reasoning` stores its answers, and so resumes."""
         tasks = self.tasks
-        assert tasks.problems is not None
         (score,) = reasoning(
             setup.model,
-            tasks.problems,
+            problems,
             policy=setup.policy,
             cache_dtype=setup.cache_dtype,
             limit=tasks.samples,
@@ -172,7 +149,7 @@ class Bench:
             extrapolate=tasks.extrapolate,
             seed=tasks.seed,
             batch_size=self.batch_size,
-            out=self.out / "answers" / f"{setup.key}-{tasks.max_new_tokens}",
+            out=self.folder.path / "answers" / f"{setup.key}-{tasks.max_new_tokens}",
             progress=self.progress,
         ).scores
         return {"accuracy": score.accuracy, "accuracy_interval": score.interval}

@@ -5,16 +5,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from kvlab.compression.methods import METHODS as CONVERSIONS
-from kvlab.configs.cache_dtypes import CACHE_DTYPES
+from kvlab.configs.cache_dtypes import cache_dtype_names
 from kvlab.configs.limits import shown
 from kvlab.errors import KvlabError, unknown
 from kvlab.retention.base import POLICIES
-from kvlab.retention.by_name import parse_policy
+from kvlab.retention.by_name import parse_policy, split_policies
 from kvlab.retention.terms import must_keep_prompt
 
 _PLUS_BEFORE_A_NAME = re.compile(r"\+(?!\d)")  # not that of 1e+3
 _CONVERSION_SETTING = r"cache[-_]ratio=(?P<ratio>0?\.\d*[1-9]\d*)|steps=(?P<steps>\d{1,9})"
-_BESIDE_A_POLICY = 0.5  # a conversion's cache ratio, where the budget makes up the rest
+_RATIO_WITH_POLICY = 0.5  # a conversion's default cache ratio, when eviction saves the rest
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,6 @@ class Method:
     policy: str | None = None  # as --policy takes it, with any settings
     cache_dtype: str | None = None
     steps: int = 0  # of distillation, after the conversion
-
-    @property
-    def policy_name(self) -> str | None:
-        return self.policy and parse_policy(self.policy)[0]
 
     @property
     def has_one_size(self) -> bool:
@@ -50,13 +46,16 @@ def parse_method(text: str) -> Method:
         raise KvlabError(f"The budget of {shown(text)} follows from --ratios. Leave it out.")
     conversion, colon, setting = parts.get("conversion", "").partition(":")
     ratio, steps = _conversion_settings(conversion, setting) if colon else (None, 0)
-    ratio = ratio or (_BESIDE_A_POLICY if conversion and policy else None)
+    ratio = ratio or (_RATIO_WITH_POLICY if conversion and policy else None)
     return Method(text, conversion or None, ratio, policy, parts.get("cache dtype"), steps)
 
 
-def parse_methods(texts: Iterable[str]) -> list[Method]:
-    """Reads methods that are compared, and puts their policies on equal terms."""
-    methods = [*map(parse_method, texts)]
+def parse_methods(given: str | Iterable[str]) -> list[Method]:
+    """Reads the methods to compare. If one policy keeps the prompt by default, all then do."""
+    texts = split_policies(given) if isinstance(given, str) else given
+    names = dict.fromkeys(map(str, texts)) if isinstance(texts, Iterable) else {}
+    if not (methods := [parse_method(name) for name in names if name != "full"]):
+        raise KvlabError("There is no method to score. Give some, such as int8 and h2o+int8.")
     written = {index: parse_policy(x.policy) for index, x in enumerate(methods) if x.policy}
     stated = {i: (POLICIES[name], x.get("keep_prompt")) for i, (name, x) in written.items()}
     for index, (_, settings) in written.items():
@@ -68,13 +67,13 @@ def parse_methods(texts: Iterable[str]) -> list[Method]:
 
 def _kind_of(part: str) -> str:
     name = part.partition(":")[0]
-    if part in CACHE_DTYPES:
+    if part in (dtypes := cache_dtype_names()):
         return "cache dtype"
     if name in CONVERSIONS:
         return "conversion"
     if name in POLICIES or part in POLICIES:
         return "policy"
-    raise KvlabError(unknown("method", part[:80], [*CONVERSIONS, *POLICIES, *CACHE_DTYPES]))
+    raise KvlabError(unknown("method", part[:80], [*CONVERSIONS, *POLICIES, *dtypes]))
 
 
 def _conversion_settings(conversion: str, text: str) -> tuple[float | None, int]:

@@ -1,6 +1,8 @@
-"""`frontier`: checks its arguments, reads the text and opens the folder."""
+"""`frontier`: solves and scores each method at each ratio, and keeps its report up to date."""
 
 import math
+import statistics
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from numbers import Real
@@ -16,12 +18,13 @@ from kvlab.configs import io
 from kvlab.configs.fields import check_counts, check_seed
 from kvlab.data.sources import Locations, find_source
 from kvlab.errors import KvlabError
-from kvlab.eval.frontier import older_folders, texts
+from kvlab.eval.frontier import results, texts
+from kvlab.eval.frontier.folder import FrontierFolder
 from kvlab.eval.frontier.measuring import Bench, Tasks
 from kvlab.eval.frontier.methods import Method, parse_methods
-from kvlab.eval.frontier.results import Frontier
-from kvlab.eval.frontier.solving import Solver
-from kvlab.eval.frontier.sweep import Sweep
+from kvlab.eval.frontier.report import write_report
+from kvlab.eval.frontier.results import Frontier, Point, Skipped
+from kvlab.eval.frontier.solving import Setup, Solver, peak_bytes, sized_as_bf16
 from kvlab.eval.windows import check_window, default_context
 from kvlab.inference.answering import model_identity
 from kvlab.io import files
@@ -30,9 +33,9 @@ from kvlab.model.policies import require_softmax
 from kvlab.parallel.mesh import MeshLike
 from kvlab.report.provenance import Provenance, name_of_model
 from kvlab.retention import Learned
-from kvlab.retention.by_name import split_policies
 
 _DEFAULT_TOKENS = 6144
+_SECONDS_BETWEEN_REPORTS = 60
 DEFAULT_METHODS = "int8,int4,learned+int8"
 
 
@@ -87,8 +90,7 @@ def frontier(
     check_seed(seed)
     check_counts(2, context=context, max_tokens=max_tokens)
     check_counts(samples=samples, max_new_tokens=max_new_tokens, batch_size=batch_size)
-    ratios = _checked_ratios(ratios)
-    plan = _plan(methods, ratios)
+    ratios, parsed = _checked_ratios(ratios), parse_methods(methods)
     reading = {"text_field": text_field, "encoding": encoding}
     config = io.from_dict({"data": reading | {"split": "test"}}).data
     sources, calibration = texts.find_sources(data, config), None
@@ -96,8 +98,8 @@ def frontier(
         calibration = find_source(calibration_data, replace(config, split="train"))
         texts.check_held_out(sources, calibration)
     check_location(out := files.local_path(out, "The folder of a frontier"))
-    if isinstance(extra_flags, str):
-        raise KvlabError(f"`extra_flags` is a list of words, such as {extra_flags.split()}.")
+    if not isinstance(extra_flags, list | tuple):
+        raise KvlabError(f"`extra_flags` is a list of words, such as {str(extra_flags).split()}.")
     if jax.process_count() > 1:
         raise KvlabError("frontier runs on one host. Start it on a single one, with any --mesh.")
     name = model_name or (None if isinstance(model, Decoder) else str(model))
@@ -119,28 +121,30 @@ def frontier(
     identity = {"task": "frontier", **model_identity(model), "context": context, "seed": seed}
     identity["text"] = texts.hash_of_windows(text.windows)
     identity["calibration_data"] = calibration and texts.hash_of_start(calibration)
-    is_older = older_folders.had_same_data(out, sources, text, model, max_tokens)
-    fitted = older_folders.folder_for_fitting(out, is_older, model)
-    solver = Solver(model, context, calibration_data, reading, predictor, seed, fitted, progress)
-    if calibration and any(method.conversion for method, _ in plan):
+    folder = FrontierFolder(out, model, text)
+    solver = Solver(
+        model, context, calibration_data, reading, predictor, seed, folder.fitted, progress
+    )
+    if calibration and any(method.conversion for method in parsed):
         _ = solver.calibration  # loads the text, and refuses too little
-    with older_folders.claimed(out, identity, is_older, fitted):
+    with folder.claim(identity):
         text.write_excerpts()
         original = name or str(out / "models" / "original")
         if name is None:
             saved_stage(Path(original), 0, model, lambda: (model, {}))
-        bench = Bench(model, text, context, batch_size, speed, tasks, out, progress)
+        bench = Bench(model, text, context, batch_size, speed, tasks, folder, progress)
         settings: dict[str, Any] = {"dtype": model.dtype, "context": context, "seed": seed}
         settings["calibration"] = "sampled" + (f" and {calibration.name}" if calibration else "")
         settings |= {"batch_size": batch_size, "predictor": predictor}
         settings |= vars(tasks) if recall or problems else {}
-        provenance = Provenance(name_of_model(original, model.fingerprint()), text.name, settings)
+        scored = ", ".join(source.name for source in text.sources)
+        provenance = Provenance(name_of_model(original, model.fingerprint()), scored, settings)
         flags = [*text.flags, "--dtype", model.dtype, *extra_flags]
         flags += ["--extrapolate"] * extrapolate
         if not text.excerpts:
             flags += ["--text-field", text_field] * (text_field != "text")
             flags += ["--encoding", encoding] * (encoding != "utf-8")
-        return Sweep(solver, bench, original, flags, ratios, provenance).run(plan)
+        return _sweep(parsed, ratios, solver, bench, original, flags, provenance)
 
 
 def _checked_ratios(ratios: Sequence[float]) -> list[float]:
@@ -152,8 +156,72 @@ def _checked_ratios(ratios: Sequence[float]) -> list[float]:
     return sorted({float(x) for x in given})
 
 
-def _plan(methods: str | Sequence[str], ratios: list[float]) -> list[tuple[Method, float | None]]:
-    names = split_policies(methods) if isinstance(methods, str) else methods
-    if not (parsed := parse_methods(str(x) for x in dict.fromkeys(names or ()) if x != "full")):
-        raise KvlabError("There is no method to score. Give some, such as int8 and h2o+int8.")
-    return [(x, ratio) for x in parsed for ratio in ([None] if x.has_one_size else ratios)]
+def _sweep(
+    methods: list[Method],
+    ratios: list[float],
+    solver: Solver,
+    bench: Bench,
+    original: str,
+    flags: list[str],
+    provenance: Provenance,
+) -> Frontier:
+    """Scores every point. `original` names the unconverted model, and all points share `flags`."""
+    plan = [(x, ratio) for x in methods for ratio in ([None] if x.has_one_size else ratios)]
+    full_bytes = peak_bytes(sized_as_bf16(solver.model), None, None, solver.tokens)
+    tokens = [len(x) - 1 for x in bench.text.windows]
+    points, skipped, durations = list[Point](), list[Skipped](), list[float]()
+
+    def score(method: Method, ratio: float | None, label: str) -> tuple[Setup, Point]:
+        setup = solver.solve(method, ratio and full_bytes / ratio)
+        is_new, start = setup.key not in bench.folder.measurements, time.monotonic()
+        found = bench.on_text(setup, label)
+        if is_new:
+            durations.append(time.monotonic() - start)
+        model = [str(setup.folder), "--reference", original] if setup.folder else [original, "--kl"]
+        return setup, Point(
+            method=method.name,
+            ratio=full_bytes / found["cache_bytes"],
+            target_ratio=ratio,
+            budget=setup.policy.budget if setup.policy else None,
+            flags=["--model", *model, *flags, *setup.flags],
+            **results.quality(found.pop("loss"), found.pop("kl"), tokens, bench.text.kinds),
+            **found,
+        )
+
+    def report() -> Frontier:
+        marked, page = results.with_frontier_marked(points), bench.folder.path / "report.html"
+        advice, total = results.advice(points, ratios, tokens), sum(tokens)
+        result = Frontier(full_bytes, full, marked, skipped, advice, total, bench.context, page)
+        write_report(result, provenance)
+        return result
+
+    setup, full = score(Method("full"), None, "The full cache")
+    full, reported = replace(full, **bench.on_tasks(setup)), time.monotonic()
+    for done, (method, ratio) in enumerate(plan):
+        label = f"Point {done + 1} of {len(plan)}, {method.name}"
+        label += f" at {ratio:g}×" if ratio else ""
+        if durations:
+            minutes = math.ceil((len(plan) - done) * statistics.fmean(durations) / 60)
+            label += f", about {minutes} min of scoring left"
+        try:
+            setup, point = score(method, ratio, label)
+            points.append(point)  # it stays even if a task then refuses the setup
+            points[-1] = replace(point, **bench.on_tasks(setup))
+        except KvlabError as error:
+            if _is_system_failure(error):
+                raise
+            skipped.append(Skipped(method.name, ratio, str(error)))
+        if time.monotonic() > reported + _SECONDS_BETWEEN_REPORTS:
+            report()
+            reported = time.monotonic()
+    return report()
+
+
+def _is_system_failure(error: BaseException) -> bool:
+    """Returns whether an error came from the disk or the memory, rather than from a method.
+
+    TensorStore reports a full disk as a ValueError, so any cause from outside kvlab counts.
+    """
+    if isinstance(earlier := error.__cause__ or error.__context__, KvlabError):
+        return _is_system_failure(earlier)
+    return error.__cause__ is not None or isinstance(earlier, OSError | MemoryError)

@@ -2,7 +2,7 @@
 
 import itertools
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import AutoLocator, EngFormatter, FuncFormatter, LogLocator, NullLocator
 
+from kvlab.configs.cache_dtypes import UNQUANTISED
 from kvlab.eval.frontier.methods import Method, parse_method
 from kvlab.eval.frontier.results import Frontier, Interval, Point
 from kvlab.io.files import write_text, writing
@@ -20,7 +21,7 @@ from kvlab.report.provenance import Provenance, shareable
 
 _MARKERS = "os^Dv<>PX"
 _LEGEND: dict[str, Any] = {"frameon": False, "loc": "center left", "bbox_to_anchor": (1, 0.5)}
-_LEAST_KL = 1e-6  # a log scale cannot show 0, and less is rounding
+_MIN_KL = 1e-6  # a log scale cannot show 0, and less is rounding
 
 Measure = Callable[[Point], tuple[Any, Interval | None]]
 
@@ -72,11 +73,11 @@ def kl_figure(result: Frontier) -> Figure:
     figure = _figure(
         result,
         "KL from the full cache (nats per token)",
-        lambda x: (None if x is result.full else max(x.kl, _LEAST_KL), x.kl_interval),
+        lambda x: (None if x is result.full else max(x.kl, _MIN_KL), x.kl_interval),
         log=True,
     )
     ax = figure.axes[0]
-    best = sorted((x.cache_bytes, max(x.kl, _LEAST_KL)) for x in result.points if x.on_frontier)
+    best = sorted((x.cache_bytes, max(x.kl, _MIN_KL)) for x in result.points if x.on_frontier)
     style: dict[str, Any] = {"color": "#cccccc", "lw": 6, "zorder": 1, "solid_capstyle": "round"}
     ax.plot(*zip(*best, strict=True), label="Frontier", **style)
     if best:
@@ -86,19 +87,17 @@ def kl_figure(result: Frontier) -> Figure:
 
 def _figure(result: Frontier, label: str, measure: Measure, log: bool = False) -> Figure:
     figure, (ax,) = plots.panels(1, width=8)
-    methods = dict.fromkeys(x.method for x in result.points)
-    colours = _colours([*map(parse_method, methods)])
-    for name, marker in zip(methods, itertools.cycle(_MARKERS), strict=False):
+    methods = {x.method: parse_method(x.method) for x in result.points}
+    colours = _colours(methods.values())
+    for (name, method), marker in zip(methods.items(), itertools.cycle(_MARKERS), strict=False):
         points = sorted((x for x in result.points if x.method == name), key=lambda x: x.ratio)
-        method, sizes = parse_method(name), [x.cache_bytes for x in points]
-        colour = colours[method.conversion, method.policy]
+        sizes, colour = [x.cache_bytes for x in points], colours[method.conversion, method.policy]
         values, intervals = zip(*map(measure, points), strict=True)
-        line = ("--" if method.cache_dtype in ("int4", "k8v4") else "-") if len(points) > 1 else ""
-        ax.plot(
-            sizes, values, color=colour, marker=marker, ls=line, lw=1.2, label=plots.plain(name)
-        )
+        line = "-" if method.cache_dtype in (None, UNQUANTISED, "int8") else "--"
+        style = {"color": colour, "marker": marker, "ls": line if len(points) > 1 else ""}
+        ax.plot(sizes, values, lw=1.2, label=plots.plain(name), **style)
         for size, interval in zip(sizes, intervals, strict=True):
-            if interval and not (log and interval[0] < _LEAST_KL):
+            if interval and not (log and interval[0] < _MIN_KL):
                 ax.plot([size, size], interval, color=colour, lw=0.8, alpha=0.6)
     if (full := measure(result.full)[0]) is not None:
         ax.axhline(full, color=plots.colour("full"), ls=":", label="Full cache")
@@ -115,13 +114,14 @@ def _figure(result: Frontier, label: str, measure: Measure, log: bool = False) -
     return figure
 
 
-def _colours(methods: list[Method]) -> dict[tuple[str | None, str | None], str]:
+def _colours(methods: Iterable[Method]) -> dict[tuple[str | None, str | None], str]:
     """Gives each pair of conversion and policy its usual colour, or another if that is taken."""
     spare = itertools.cycle(colormaps["tab20b"](np.arange(20) * 9 % 20))
     colours: dict[tuple[str | None, str | None], str] = {}
     for method in methods:
         if (pair := (method.conversion, method.policy)) not in colours:
-            usual = to_hex(plots.colour(method.policy_name or method.conversion or "full"))
+            name = (method.policy or method.conversion or "full").partition(":")[0]
+            usual = to_hex(plots.colour(name))
             colours[pair] = to_hex(next(spare)) if usual in colours.values() else usual
     return colours
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from scipy.special import stdtrit
 
-from kvlab.eval.window_scores import mean_per_token
+from kvlab.eval.windows import mean_per_token
 from kvlab.report import display
 
 Interval = tuple[float, float]
@@ -30,7 +30,7 @@ class Point:
     kl_interval: Interval | None
     perplexity_interval: Interval | None
     kl_by_text: dict[str, float]
-    on_frontier: bool = False  # whether no other point is both as small and as close
+    on_frontier: bool = False  # whether no other point has both as few bytes and as low a KL
     tokens_per_s: float | None = None  # of decoding given tokens, with their scoring
     recall: float | None = None
     recall_interval: Interval | None = None
@@ -122,7 +122,7 @@ def quality(
 
 
 def _quantile(windows: int) -> float:
-    """Returns how many standard errors a 95% interval reaches, by Student's t."""
+    """Returns the half-width of a 95% interval in standard errors, by Student's t."""
     return float(stdtrit(windows - 1, 0.975))
 
 
@@ -135,7 +135,7 @@ def with_frontier_marked(points: Sequence[Point]) -> list[Point]:
 
 
 def advice(points: Sequence[Point], ratios: Sequence[float], tokens: Sequence[int]) -> list[str]:
-    """Names the closest method at each ratio, and those that these windows cannot tell from it."""
+    """Names the method with the lowest KL at each ratio, and those within noise of it."""
 
     def is_tied(x: Point, best: Point) -> bool:
         gaps = [a - b for a, b in zip(x.window_kl, best.window_kl, strict=True)]

@@ -1,10 +1,8 @@
 """Makes a method fit a number of bytes: converts the model, trains a scorer and sets the budget."""
 
-import contextlib
+import bisect
 import functools
-import inspect
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,26 +16,29 @@ from kvlab.compression.preparation import (
     prepare,
 )
 from kvlab.compression.stages import saved_stage
-from kvlab.configs.cache_dtypes import UNQUANTISED
+from kvlab.configs.cache_dtypes import UNQUANTISED, cache_dtype_identity
+from kvlab.configs.registry import users_source
 from kvlab.data.sources import Locations
 from kvlab.errors import KvlabError
 from kvlab.eval.frontier.methods import Method
-from kvlab.eval.frontier.sizes import peak_bytes, within
 from kvlab.inference.context import context_limit
 from kvlab.io import files
+from kvlab.model.building import abstract_model
+from kvlab.model.cache import sequence_bytes
 from kvlab.model.decoder import Decoder
 from kvlab.model.policies import check_policy
+from kvlab.model.weights import named_arrays, with_arrays
 from kvlab.retention import Policy, make_policy
-from kvlab.retention.by_name import parse_policy
+from kvlab.retention.by_name import former_identity, parse_policy
 from kvlab.retention.policies.scorer import has_scorer
 from kvlab.train.tasks.policy.pipeline import DEFAULT_TOKENS, LONGEST_DEFAULT_CONTEXT, train_policy
 
-_MOST_ROWS = 64  # of text to fit to, which limits the work at short contexts
+_MAX_FITTING_WINDOWS = 64  # limits the text for conversions and scorers at short contexts
 
 
 @dataclass(frozen=True)
 class Setup:
-    """All that decodes as one point."""
+    """The model and KV cache that a method comes to at one size."""
 
     model: Decoder
     folder: Path | None  # of a converted model
@@ -47,21 +48,15 @@ class Setup:
 
     @functools.cached_property
     def key(self) -> str:
-        policy = self.policy and [*self.policy.identity(), *_users_code(self.policy)]
-        return files.digest([self.model.fingerprint(), policy, self.cache_dtype], 16)
-
-
-def _users_code(policy: Policy) -> Iterator[str]:
-    """Yields the modules that define a user's policy, since its helpers may have been edited."""
-    for kind in type(policy).__mro__:
-        if issubclass(kind, Policy) and not kind.__module__.startswith("kvlab."):
-            with contextlib.suppress(KeyError, OSError, TypeError):  # a notebook has no file
-                yield inspect.getsource(sys.modules[kind.__module__])
+        """Names its stored measurements, in the form that older folders use too."""
+        policy = self.policy and [*former_identity(self.policy), *users_source(type(self.policy))]
+        dtype = cache_dtype_identity(self.cache_dtype)
+        return files.digest([self.model.fingerprint(), policy, dtype], 16)
 
 
 @dataclass(frozen=True)
 class Solver:
-    """Prepares setups, and keeps the models and scorers that they need in `out`."""
+    """Finds each method's setup, and saves converted models and scorers in `out`."""
 
     model: Decoder
     context: int
@@ -77,19 +72,19 @@ class Solver:
         """How many tokens a window puts in the cache: all but its last."""
         return self.context - 1
 
-    def solve(self, method: Method, most_bytes: float | None) -> Setup:
-        """Returns the setup, or raises the reason that there is none."""
+    def solve(self, method: Method, max_bytes: float | None) -> Setup:
+        """Returns the largest setup within `max_bytes`, or raises the reason that there is none."""
         # Ratios are against a bf16 cache, so a model that computes in float32 stores one too.
         if self.model.dtype == "float32" and (method.policy or method.conversion):
             method = replace(method, cache_dtype=method.cache_dtype or UNQUANTISED)
-        model, folder = self._converted(method, most_bytes)
+        model, folder = self._converted(method, max_bytes)
         dtype = method.cache_dtype
         flags = ["--cache-dtype", dtype] if dtype else []
         unevicted = peak_bytes(model, None, dtype, self.tokens)
         if method.policy is None:
             return Setup(model, folder, None, dtype, flags)
-        assert most_bytes is not None
-        if unevicted <= most_bytes:
+        assert max_bytes is not None
+        if unevicted <= max_bytes:
             raise KvlabError("The cache is this small without evicting anything.")
         name, settings = parse_policy(method.policy)
         if name == "dynts" and "predictor" not in settings:
@@ -100,35 +95,35 @@ class Solver:
             flags += ["--predictor", predictor]
         policy = make_policy(method.policy, budget=self.tokens, predictor=predictor)
         assert policy is not None
-        check_policy(model, policy)
-        policy = within(model, policy, dtype, self.tokens, 1, most_bytes)
+        policy = with_largest_budget(model, policy, dtype, self.tokens, 1, max_bytes)
         flags = ["--policy", method.policy, "--budget", str(policy.budget), *flags]
         return Setup(model, folder, policy, dtype, flags)
 
-    def _converted(self, method: Method, most_bytes: float | None) -> tuple[Decoder, Path | None]:
+    def _converted(self, method: Method, max_bytes: float | None) -> tuple[Decoder, Path | None]:
         if method.conversion is None:
             return self.model, None
         name = method.conversion + (f"-{method.steps}-steps" if method.steps else "")
         if (ratio := method.cache_ratio) is not None:
             return self._saved(f"{name}-{ratio}", lambda: self._convert(method, ratio))
-        assert most_bytes is not None
-        name += f"-{method.cache_dtype or self.model.dtype}-{int(most_bytes)}-bytes"
-        return self._saved(name, lambda: self._fit(method, most_bytes))
+        assert max_bytes is not None
+        dtype = cache_dtype_identity(method.cache_dtype) or self.model.dtype
+        name += f"-{dtype}-{int(max_bytes)}-bytes"
+        return self._saved(name, lambda: self._fit(method, max_bytes))
 
     def _saved(self, name: str, make: Callable[[], Decoder]) -> tuple[Decoder, Path]:
         folder = self.out / "models" / name
         return saved_stage(folder, 0, self.model, lambda: (make(), {}))[0], folder
 
-    def _fit(self, method: Method, most_bytes: float) -> Decoder:
-        """Converts to within `most_bytes`, again if scales or fixed state leave it too large."""
-        ratio = most_bytes / peak_bytes(self.model, None, method.cache_dtype, self.tokens)
+    def _fit(self, method: Method, max_bytes: float) -> Decoder:
+        """Converts to fit `max_bytes`, and retries while scales or fixed state exceed that."""
+        ratio = max_bytes / peak_bytes(self.model, None, method.cache_dtype, self.tokens)
         if ratio >= 1:
             raise KvlabError("The cache is this small without converting the model.")
         while True:
             model = self._convert(replace(method, steps=0), ratio)
-            if (size := peak_bytes(model, None, method.cache_dtype, self.tokens)) <= most_bytes:
+            if (size := peak_bytes(model, None, method.cache_dtype, self.tokens)) <= max_bytes:
                 return self._convert(method, ratio) if method.steps else model
-            ratio *= min(most_bytes / size, 0.97)
+            ratio *= min(max_bytes / size, 0.97)
 
     def _convert(self, method: Method, ratio: float) -> Decoder:
         name = str(method.conversion)
@@ -156,9 +151,9 @@ class Solver:
 
     @functools.cached_property
     def calibration(self) -> Calibration:
-        """One calibration serves every conversion."""
+        """The text that all conversions are calibrated on."""
         text = self._prepare().text
-        tokens = min(CALIBRATION_TOKENS, _MOST_ROWS * self.context)
+        tokens = min(CALIBRATION_TOKENS, _MAX_FITTING_WINDOWS * self.context)
         least = TOKENS_PER_CHANNEL * self.model.config.width
         return Calibration(text, max(tokens, least), self.seed)
 
@@ -173,9 +168,47 @@ class Solver:
                 self.data,
                 out=folder,
                 context=context,
-                max_tokens=min(DEFAULT_TOKENS, _MOST_ROWS * context),
+                max_tokens=min(DEFAULT_TOKENS, _MAX_FITTING_WINDOWS * context),
                 seed=self.seed,
                 progress=self.progress,
                 **self.reading,
             )
         return folder
+
+
+def peak_bytes(
+    model: Decoder, policy: Policy | None, dtype: str | None, tokens: int, prompt_length: int = 1
+) -> int:
+    """Returns the `cache_bytes` of a sequence, from the shapes of an empty cache."""
+    empty = model.init_cache(1, 1, policy=policy, cache_dtype=dtype)
+    return sequence_bytes(model, empty, tokens, prompt_length)
+
+
+def sized_as_bf16(model: Decoder) -> Decoder:
+    """Returns a model that shares these weights, and serves only to make empty bf16 caches."""
+    shapes = abstract_model(replace(model.config, dtype="bfloat16"), model.tokenizer)
+    return with_arrays(shapes, named_arrays(model))
+
+
+def with_largest_budget(
+    model: Decoder, policy: Policy, dtype: str | None, tokens: int, prompt_length: int, limit: float
+) -> Policy:
+    """Returns the policy with the largest budget whose `cache_bytes` are at most `limit`."""
+    check_policy(model, policy)
+
+    def size(budget: int) -> int:
+        try:
+            smaller = replace(policy, budget=budget)
+        except KvlabError:  # its settings need a larger budget, so the search goes up
+            return 0
+        return peak_bytes(model, smaller, dtype, tokens, prompt_length)
+
+    # With an allocation a budget is the heads' mean, and the smallest may get a fifth of it.
+    budgets = range(2, tokens * (1 if policy.allocation == "uniform" else 5) + 1)
+    if not (fitting := bisect.bisect_right(budgets, limit, key=size)):
+        raise KvlabError(
+            f"{policy.name} needs {size(2):,} bytes at its smallest budget, and {limit:,.0f} are "
+            "allowed. Use a lower ratio or a longer context."
+        )
+    check_policy(model, policy := replace(policy, budget=budgets[fitting - 1]), [prompt_length])
+    return policy

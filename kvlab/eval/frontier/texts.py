@@ -1,4 +1,4 @@
-"""Chooses the windows that every point is scored on, such that `eval perplexity` finds them too."""
+"""Chooses the windows that all points are scored on, and the flags that give them again."""
 
 import bisect
 import collections
@@ -19,16 +19,17 @@ from kvlab.data.windows import BETWEEN_DOCUMENTS, full_windows
 from kvlab.errors import KvlabError
 from kvlab.io import files
 
-_MOST_CHARACTERS_PER_TOKEN = 32
-_MOST_PASSAGES, _PASSAGE_LENGTH = 32, 200  # to look for in the calibration text; in characters
-_MOST_SEARCHED = 10**8  # characters of it, since a corpus may take hours to read
+_MAX_CHARACTERS_PER_TOKEN = 32
+_PASSAGES, _PASSAGE_LENGTH = 32, 200  # of the scored text, to look for in the calibration text
+_MAX_SEARCHED_CHARACTERS = 10**8  # a whole corpus may take hours to read
 
 
 @dataclass(frozen=True)
 class ScoredText:
     """The windows to score, which are all full, so that a point's ratio holds for each."""
 
-    name: str
+    sources: list[Source]
+    max_tokens: int
     windows: list[np.ndarray]
     kinds: list[str]  # of each window
     flags: list[str]  # that give `eval perplexity` these windows
@@ -47,9 +48,8 @@ def find_sources(data: Locations | None, config: DataConfig) -> dict[str, Source
     for source in sources.values():
         source.check()
     stems = [Path(name).stem or name for name in sources]
-    return (
-        dict(zip(stems, sources.values(), strict=True)) if len({*stems}) == len(stems) else sources
-    )
+    names = stems if len(set(stems)) == len(stems) else sources
+    return dict(zip(names, sources.values(), strict=True))
 
 
 def check_held_out(sources: Mapping[str, Source], calibration: Source) -> None:
@@ -70,7 +70,7 @@ def check_held_out(sources: Mapping[str, Source], calibration: Source) -> None:
 
 def check_unseen(text: ScoredText, tokenizer: Tokenizer, calibration: Source) -> None:
     """Refuses calibration text that holds the scored passages. A few may be boilerplate."""
-    windows = text.windows[:: math.ceil(len(text.windows) / _MOST_PASSAGES)]
+    windows = text.windows[:: math.ceil(len(text.windows) / _PASSAGES)]
     paragraphs = (max(tokenizer.decode(x.tolist()).split("\n\n"), key=len) for x in windows)
     # Without its ends, where a window may have cut a character.
     passages = {x[-_PASSAGE_LENGTH:-4][4:] for x in paragraphs if len(x) > _PASSAGE_LENGTH // 4}
@@ -83,7 +83,7 @@ def check_unseen(text: ScoredText, tokenizer: Tokenizer, calibration: Source) ->
                 f"Passages such as {min(shared)!r:.80} are in both --data and --calibration-data, "
                 "so methods would be fitted to the text that scores them. Leave them out of one."
             )
-        if (searched := searched + len(piece)) > _MOST_SEARCHED:
+        if (searched := searched + len(piece)) > _MAX_SEARCHED_CHARACTERS:
             return
 
 
@@ -122,7 +122,8 @@ def read_text(
             "would flatter eviction. Add text, or lower --context."
         )
     return ScoredText(
-        ", ".join(source.name for source in sources.values()),
+        list(sources.values()),
+        max_tokens,
         [x for windows in by_kind.values() for x in windows],
         [kind for kind, windows in by_kind.items() for _ in windows],
         [*flags, "--context", str(context), "--only-full-windows"],
@@ -135,9 +136,9 @@ def _excerpts(source: Source, tokenizer: Tokenizer, context: int, count: int) ->
 
     A document that fills no window is joined to the next.
     """
-    texts, short, most = [], "", _MOST_CHARACTERS_PER_TOKEN * (count + 1) * context
+    texts, short, limit = [], "", _MAX_CHARACTERS_PER_TOKEN * (count + 1) * context
     for document in source.documents():
-        text = short + "".join(itertools.islice(itertools.chain.from_iterable(document), most))
+        text = short + "".join(itertools.islice(itertools.chain.from_iterable(document), limit))
         short = "" if _one_window(text, tokenizer, context) else text + BETWEEN_DOCUMENTS
         texts += [] if short else [text]
         if len(texts) == count:
@@ -156,10 +157,10 @@ def _one_window(text: str, tokenizer: Tokenizer, size: int) -> str:
     def tokens(end: int) -> int:
         return len(tokenizer.encode(text[:end]))
 
-    most = min(len(text), _MOST_CHARACTERS_PER_TOKEN * size)
-    while tokens(most) < size:
-        if most >= len(text):
+    high = min(len(text), _MAX_CHARACTERS_PER_TOKEN * size)
+    while tokens(high) < size:
+        if high >= len(text):
             return ""
-        most *= 2
-    end = bisect.bisect_right(range(1, most + 1), size, key=tokens)
+        high *= 2
+    end = bisect.bisect_right(range(1, high + 1), size, key=tokens)
     return text[: end + (tokens(end) < size)]  # one character can be several tokens
