@@ -76,7 +76,7 @@ def test_an_error_spells_out_control_characters(capsys, flags):
 def test_a_command_s_results_spell_out_control_characters(capsys, monkeypatch):
     from kvlab.eval.pca import Analysis
 
-    monkeypatch.setattr("kvlab.eval.pca.pca", lambda *_, out, **__: Analysis([], out))
+    monkeypatch.setattr(kvlab, "pca", lambda *_, out, **__: Analysis([], out))
     assert run(capsys, "pca", "--model", "m", "--out", NAME).out.endswith(f"{SHOWN}\n")
 
 

@@ -9,25 +9,9 @@ from collections.abc import Callable
 
 import typer
 
-from kvlab.cli.chat import chat
+import kvlab
+from kvlab.cli import compression, decoding, devices, evaluation, retention, routes, training
 from kvlab.cli.command import Command
-from kvlab.cli.compare import compare
-from kvlab.cli.compress import compress
-from kvlab.cli.devices import devices
-from kvlab.cli.export import export
-from kvlab.cli.frontier import frontier
-from kvlab.cli.generate import generate
-from kvlab.cli.groups import with_groups
-from kvlab.cli.pca import pca
-from kvlab.cli.perplexity import perplexity
-from kvlab.cli.plan import plan
-from kvlab.cli.reasoning import reasoning
-from kvlab.cli.recall import recall
-from kvlab.cli.routes import record_routes, replay_routes, train_routes
-from kvlab.cli.tokenize import tokenize
-from kvlab.cli.train import train
-from kvlab.cli.train_dynts import train_dynts
-from kvlab.cli.train_policy import train_policy
 from kvlab.errors import KvlabError
 from kvlab.io.files import cache_folder
 from kvlab.terminal import PrintableStream, escape_record, printable
@@ -42,33 +26,42 @@ def _group(summary: str, *commands: Callable[..., None]) -> typer.Typer:
         rich_markup_mode=None,
     )
     for command in commands:
-        group.command(cls=Command)(with_groups(command))
+        group.command(cls=Command)(command)
     return group
 
 
 app = _group(
     "Train, compress and evaluate language models that decode in less memory.",
-    frontier,
-    compare,
-    train,
-    tokenize,
-    train_policy,
-    train_dynts,
-    generate,
-    chat,
-    compress,
-    pca,
-    train_routes,
-    record_routes,
-    replay_routes,
-    export,
-    plan,
-    devices,
+    compression.frontier,
+    training.compare,
+    training.train,
+    training.tokenize,
+    retention.train_policy,
+    retention.train_dynts,
+    decoding.generate,
+    decoding.chat,
+    compression.compress,
+    compression.pca,
+    routes.train_routes,
+    routes.record_routes,
+    routes.replay_routes,
+    compression.export,
+    training.plan,
+    devices.devices,
 )
+_evaluations = (evaluation.perplexity, evaluation.reasoning, evaluation.recall)
 app.add_typer(
-    _group("Evaluate a model's perplexity, reasoning or recall.", perplexity, reasoning, recall),
-    name="eval",
+    _group("Evaluate a model's perplexity, reasoning or recall.", *_evaluations), name="eval"
 )
+
+
+@app.callback(invoke_without_command=True)
+def _version(
+    wanted: bool = typer.Option(False, "--version", help="Show the version and exit."),
+) -> None:
+    if wanted:
+        print(f"kvlab {kvlab.__version__}")
+        raise typer.Exit
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Prints a command's result as JSON or as a table."""
+"""Prints a command's result as JSON, as a table, or as text that streams."""
 
 import dataclasses
 import json
@@ -20,6 +20,12 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
     width = shutil.get_terminal_size().columns  # 80 in a pipe
     print(*table_lines(headings, list(rows), width), "", sep="\n")
+
+
+def write_reply(text: str, stream: TextIO) -> None:
+    """Spells out control characters on a terminal, and gives a file or a pipe the exact text."""
+    stream.writelines([printable(text) if stream.isatty() else text])  # `write` would always escape
+    stream.flush()
 
 
 def byte_counts(result: Any) -> str:

@@ -16,10 +16,10 @@ _LONGEST_LABEL = 16  # a first column up to this wide stays in the table
 _RULE_UNDER_HEADER = Box("    \n    \n -- \n" + "    \n" * 5, ascii=True)
 _GAP = 2  # between columns: one space of padding and one of the box
 
-Row = Sequence[str]
+Cells = Sequence[str]
 
 
-def table_lines(headings: Row, rows: Sequence[Row], width: int) -> Iterator[str]:
+def table_lines(headings: Cells, rows: Sequence[Cells], width: int) -> Iterator[str]:
     """Yields the lines of a table for a screen `width` columns wide.
 
     To fit, headings and sentences wrap between words. If that is not enough, each long name in the
@@ -36,7 +36,7 @@ def table_lines(headings: Row, rows: Sequence[Row], width: int) -> Iterator[str]
         yield from _render(headings[1:], [row[1:] for row in group], width)
 
 
-def _render(headings: Row, rows: Sequence[Row], width: int) -> list[str]:
+def _render(headings: Cells, rows: Sequence[Cells], width: int) -> list[str]:
     columns, gaps = list(zip(headings, *rows, strict=True)), _GAP * (len(headings) - 1)
     fits = sum(max(map(cell_len, column)) for column in columns) + gaps <= width
     table = Table(box=_RULE_UNDER_HEADER, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))

@@ -3,8 +3,9 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,9 @@ class Hardware:
     predictor_us: float = 200.0  # for each call of the route predictor
 
     def __post_init__(self) -> None:
-        if not (all(0 <= x < math.inf for x in vars(self).values()) and self.link_gb_per_s):
-            raise KvlabError("Give a link speed above 0, and times of at least 0.")
+        valid = all(isinstance(x, Real) and 0 <= float(x) < math.inf for x in vars(self).values())
+        if not (valid and self.link_gb_per_s):
+            raise KvlabError("Give numbers: a link speed above 0, and times of at least 0.")
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,12 @@ def replay_routes(
     expert_policy: str | Sequence[str] | Mapping[str, ExpertPolicy] | None = None,
     batch_size: int = 1,
     expert_bytes: int | None = None,
+    link_gb_per_s: float = Hardware.link_gb_per_s,
+    layer_us: float = Hardware.layer_us,
+    expert_us: float = Hardware.expert_us,
+    token_us: float = Hardware.token_us,
+    predictor_us: float = Hardware.predictor_us,
     progress: bool = True,
-    **hardware: float,
 ) -> Replay:
     """Replays a route trace through expert caching policies, without running the model.
 
@@ -74,15 +80,18 @@ def replay_routes(
         trace: From `record_routes`.
         expert_slots, expert_policy: One or several. By default, every policy that the trace allows.
         expert_bytes: By default as recorded. Halve a float32 recording's to model bf16.
-        hardware: Any of link_gb_per_s (25), layer_us (200), expert_us (20), token_us (0.05) and
-            predictor_us (200).
+        link_gb_per_s: The bandwidth from host to device.
+        layer_us, expert_us, token_us, predictor_us: Microseconds for a layer's attention, for each
+            expert that runs, for each token in an expert, and for a call of the route predictor.
     """
     trace = trace if isinstance(trace, Trace) else read_trace(trace)
-    predicted, machine = trace.sequences[0].chances is not None, Hardware(**hardware)
+    predicted = trace.sequences[0].chances is not None
+    machine = Hardware(link_gb_per_s, layer_us, expert_us, token_us, predictor_us)
     if expert_policy is None:
         expert_policy = [name for name in policies.POLICIES if predicted or name != "expertflow"]
-    names = [expert_policy] if isinstance(expert_policy, str) else expert_policy
-    given = names if isinstance(names, Mapping) else {name: name for name in names}
+    names = expert_policy if isinstance(expert_policy, Collection) else [expert_policy]
+    names = [names] if isinstance(names, str) else names
+    given = names if isinstance(names, Mapping) else {str(name): name for name in names}
     chosen = {name: policies.expert_policy(x) for name, x in given.items()}
     if not predicted and any(x.forecast == "predictor" for x in chosen.values()):
         raise KvlabError(

@@ -1,5 +1,6 @@
 """What every command does with its flags, before any model runs."""
 
+import importlib.metadata
 import inspect
 import re
 from pathlib import Path
@@ -7,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import kvlab
+from kvlab.cli import flags as shared
 from kvlab.errors import advice, command_flags
-from tests.cli.support import run
-from tests.test_public_surface import commands
+from tests.cli.support import commands, run
 
 pytestmark = pytest.mark.usefixtures("workplace")
 
@@ -23,6 +24,9 @@ REPEATABLE = {
     "--stop",
     "--chat-template-arg",
 }
+SHARED = (*shared.LOADING, *shared.CACHE, *shared.DEVICES, *shared.PROMPTS, shared.EXPERT_DTYPE)
+READ_BY_THE_COMMAND = {"json", "plugins", *(flag.name for flag in SHARED)} - {"cache_dtype"}
+OWN = {"kvlab train": {"text_field", "split", "data_dir"}, "kvlab eval reasoning": {"config"}}
 MODEL, OUT = ("--model", "m"), ("--out", "out")
 WITH_DATA = {
     "kvlab compare": ("compare", ()),
@@ -51,7 +55,9 @@ def call(capsys, monkeypatch):
         signature, seen = inspect.signature(getattr(kvlab, function)), {}
 
         def stop(*positional, **named):
-            seen.update(signature.bind(*positional, **named).arguments)
+            bound = signature.bind(*positional, **named)
+            bound.apply_defaults()
+            seen.update(bound.arguments)
             raise kvlab.KvlabError("reached")
 
         with monkeypatch.context() as patch:
@@ -64,14 +70,49 @@ def call(capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_a_flag_given_twice_is_refused(capsys, name):
+def test_a_flag_given_twice_is_refused(name):
     repeatable = REPEATABLE | ({"--model"} if name == "kvlab pca" else set())
     for flag in COMMANDS[name].params:
         if (word := flag.opts[0]) in flags_of(name) - repeatable:
             twice = [word, *(flag.secondary_opts or [word])]
             twice = twice if flag.is_flag else [word, "1", f"{word}=2"]
-            message = run(capsys, *name.split()[1:], *twice, status=2).err
-            assert re.search(f"{word}.* is given more than once", message)
+            with pytest.raises(kvlab.KvlabError, match=f"{word}.* is given more than once"):
+                COMMANDS[name].make_context(name, twice)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_flag_is_an_argument_of_its_function_with_the_same_default(name):
+    function = (
+        kvlab.fit if name == "kvlab train" else getattr(kvlab, name.split()[-1].replace("-", "_"))
+    )
+    arguments = inspect.signature(function).parameters
+    if name == "kvlab record-routes":  # whose other arguments go to `generate`
+        arguments = {**inspect.signature(kvlab.generate).parameters, **arguments}
+    for flag in COMMANDS[name].params:
+        if flag.name not in arguments:
+            assert flag.name in READ_BY_THE_COMMAND | OWN.get(name, set())
+        elif None not in (flag.default, default := arguments[flag.name].default):
+            assert flag.default == default or flag.name == "ratios", flag.name
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_has_an_example_and_every_flag_under_a_heading(capsys, name):
+    text = run(capsys, *name.split()[1:], "--help").out
+    assert f"Example: {name} " in text
+    sections = dict(re.findall(r"^(\w+):\n((?:  .*\n)+)", text, re.MULTILINE))
+    listed = re.findall(r"^  (--[\w-]+)", "".join(sections.values()), re.MULTILINE)
+    assert sorted(listed) == sorted({*flags_of(name), "--help"})
+    assert "--json" in sections["Output"]
+    assert "--budget" not in flags_of(name) or "  --budget" in sections["Cache"]
+
+
+def test_version_is_the_installed_one(capsys):
+    assert run(capsys, "--version").out == f"kvlab {importlib.metadata.version('kvlab')}\n"
+
+
+def test_a_plugin_is_imported_before_a_cache_dtype_is_checked(capsys):
+    flags = ("--cache-dtype", "mine", "--plugin", "absent")
+    assert "Cannot import the plugin" in run(capsys, "chat", *MODEL, *flags, status=2).err
 
 
 def test_a_value_that_looks_like_a_flag_is_not_counted(call):

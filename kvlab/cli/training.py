@@ -1,0 +1,197 @@
+"""The commands for training language models: `train`, `compare`, `tokenize` and `plan`."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import kvlab
+from kvlab.cli import flags, inputs, parsing
+from kvlab.cli.command import REQUIRED, Flag, Values, command
+from kvlab.cli.output import print_table
+from kvlab.errors import KvlabError
+
+_VARIANTS = "mha,mqa,gqa,mla,lrkv,local-global,gdn-h,kimi-linear"
+_CONFIG = Flag("config", str, "A preset, such as tiny, or a YAML file.", metavar="PRESET_OR_YAML")
+_ATTENTION = Flag("--attention", str, "An attention variant or hybrid, such as mla.")
+_STEPS = Flag("--steps", int, "Number of optimiser steps.")
+_SOURCE = [
+    flags.TEXT_FIELD.but(default=None),
+    flags.SPLIT.but(help="The split of a TFDS dataset. Default: train."),
+    flags.DATA_DIR,
+]
+
+
+def _show_run(run: Any, values: Values) -> None:
+    print(f"Step {run.step}: validation loss {run.val_loss:.4f}, {run.params:,} parameters.")
+    print(f"Saved in {run.out}")
+
+
+@command(
+    _show_run,
+    model=[
+        _CONFIG,
+        _ATTENTION,
+        flags.SETTINGS,
+        Flag("--model", str, "Fine-tune this Hub model or folder on --data."),
+        flags.REVISION,
+        flags.TOKENIZER,
+        flags.ADD_BOS_TOKEN,
+        flags.DTYPE,
+    ],
+    data=[
+        flags.DATA,
+        Flag(
+            "--data-weights",
+            str,
+            "Mix several --data, with these relative shares of the rows, such as 3,1.",
+            parse=partial(parsing.parse_floats, "--data-weights"),
+        ),
+        flags.ENCODING.but(default=None),
+        *_SOURCE,
+    ],
+    training=[
+        _STEPS,
+        flags.BATCH_SIZE,
+        flags.SEED,
+        Flag("--learn-ranks", bool, "Learn how to divide LRKV's total rank between the layers."),
+    ],
+    devices=flags.DEVICES,
+    output=[
+        Flag("--out", str, "The run folder. Default: runs/PRESET-ATTENTION."),
+        Flag("--checkpoint-every", int, "Steps between checkpoints."),
+        Flag("--wandb", str, "Also log to this Weights & Biases project.", metavar="PROJECT"),
+        flags.ACCEPT_NEW_TOKENS,
+    ],
+)
+def train(values: Values) -> Any:
+    """Train or fine-tune a language model. Rerun the command to resume.
+
+    Example: kvlab train tiny --attention lrkv --set lrkv.key_rank=4 --out runs/lrkv
+    """
+    from kvlab.configs.io import combine
+    from kvlab.data.hub import at_revision
+
+    values.take(*_SOURCE, flags.REVISION)
+    source = {
+        "data.text_field": values.text_field,
+        "data.split": values.split,
+        "data.tfds_dir": values.data_dir,
+    }
+    settings = combine(parsing.parse_settings(values.settings, values.config), source)
+    combine(settings, {"data.tokenizer": values.tokenizer})  # refuses a conflict with --set
+    if values.revision is not None and values.model is None:
+        raise KvlabError("--revision is a revision of the --model. Give one, or leave it out.")
+    inputs.join_hosts(values)
+    name = Path(values.model or values.config or "").name.removesuffix(".yaml")
+    name += "-tuned" if values.model else f"-{values.attention}" if values.attention else ""
+    model = values.model and at_revision(values.model, values.revision)
+    out = values.out or Path("runs", name)
+    return kvlab.fit(**values.rest(model=model, settings=settings, out=out))
+
+
+def _show_comparison(result: Any, values: Values) -> None:
+    headings, *rows = result.table()
+    print_table(headings, rows)
+    print(f"{result.note}\nReport: {result.report}")
+
+
+@command(
+    _show_comparison,
+    model=[
+        Flag("--variants", str, "Attention variants, separated by commas.", _VARIANTS),
+        Flag("--preset", str, "A preset's name or a YAML file.", "tiny"),
+        flags.SETTINGS,
+        flags.DTYPE,
+        flags.CACHE_DTYPE,
+    ],
+    data=[flags.DATA, flags.ENCODING.but(default=None)],
+    training=[
+        _STEPS,
+        flags.BATCH_SIZE,
+        Flag("--seeds", int, "Number of training runs (seeds) for each variant.", 1),
+        flags.SEED,
+    ],
+    devices=[flags.MESH],
+    output=[
+        Flag("--out", str, "Output folder. Default: a folder under runs/."),
+        flags.ACCEPT_NEW_TOKENS,
+    ],
+)
+def compare(values: Values) -> Any:
+    """Train attention variants on the same batches, and compare loss, KV cache size and speed.
+
+    Example: kvlab compare --variants mha,mla,lrkv --seeds 3
+    """
+    settings = parsing.parse_settings(values.settings, values.preset)
+    return kvlab.compare(**values.rest(settings=settings))
+
+
+def _show_tokenized(result: Any, values: Values) -> None:
+    print(
+        f"Wrote {result.train_tokens:,} training and {result.validation_tokens:,} validation "
+        f"tokens to {result.out}"
+    )
+
+
+@command(
+    _show_tokenized,
+    data=[
+        flags.DATA.but(help=flags.DATA_HELP, default=REQUIRED),
+        flags.TEXT_FIELD,
+        flags.ENCODING,
+        flags.SPLIT.but(default="train"),
+        flags.DATA_DIR,
+        Flag("--val-share", float, "The share that is held out for validation.", 0.05),
+    ],
+    tokenizer=[
+        Flag("--tokenizer", str, "A Hub name, a model's folder or a tokenizer.json.", "bytes"),
+        flags.ADD_BOS_TOKEN,
+    ],
+    output=[Flag("--out", str, "A new folder, which kvlab train then takes as --data.", REQUIRED)],
+)
+def tokenize(values: Values) -> Any:
+    """Tokenise a corpus once, into files that training reads from a disk or a bucket.
+
+    Example: kvlab tokenize --data corpus/ --tokenizer openai-community/gpt2 --out tokens
+    """
+    return kvlab.tokenize(**values.rest())
+
+
+def _show_plan(result: Any, values: Values) -> None:
+    axes = ",".join(f"{axis}={size}" for axis, size in result.mesh.items())
+    remedy = "does not fit: try train.remat, a lower train.microbatch_size or more chips"
+    stored = f", as {result.cache_dtype}" if result.cache_dtype else ""
+    print(
+        f"{result.params:,} parameters on {result.devices} devices ({axes})\n"
+        f"Memory per device: {result.bytes_per_device / 2**30:.2f} of "
+        f"{result.memory_per_device / 2**30:.2f} GiB, which {'fits' if result.fits else remedy}\n"
+        f"FLOPs per step: {result.flops_per_step:.3g}, in {result.microbatches} microbatches\n"
+        f"KV cache per sequence: {result.cache_bytes_per_sequence / 2**20:,.1f} MiB{stored}\n"
+        "The step was compiled, not run."
+    )
+
+
+@command(
+    _show_plan,
+    model=[
+        _CONFIG.but(help="A preset, such as lrkv-6.3b, or a YAML file.", default=REQUIRED),
+        _ATTENTION,
+        flags.SETTINGS,
+        flags.DTYPE,
+        flags.CACHE_DTYPE,
+    ],
+    training=[flags.BATCH_SIZE],
+    devices=[
+        Flag("--topology", str, "TPU topology, such as v5e:16x16 or tpu7x:4x4x4.", REQUIRED),
+        flags.MESH,
+    ],
+)
+def plan(values: Values) -> Any:
+    """Report whether training fits a TPU pod's memory, by compiling the step without the pod.
+
+    Example: kvlab plan lrkv-6.3b --attention lrkv --topology v5e:16x16
+    """
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    settings = parsing.parse_settings(values.settings, values.config)
+    return kvlab.plan(**values.rest(settings=settings))
