@@ -70,6 +70,13 @@ def test_stray_quotes_do_not_merge_tab_separated_rows(tmp_path):
     assert texts(tmp_path / "a.tsv", f'id\ttext\n1\t"{code}"\n') == [code]
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_quotes_that_join_lines_of_one_column_are_followed_with_one_warning(tmp_path, caplog, name):
+    found = texts(tmp_path / name, 'text\n"Open\na disk of 5"\nplain\n"two\nlines"\n')
+    assert found == ["Open\na disk of 5", "plain", "two\nlines"]
+    assert caplog.text.count("quotation marks join") == caplog.text.count("lines 2 to 3") == 1
+
+
 def test_an_unclosed_quote_names_the_line_where_it_opens(tmp_path):
     with pytest.raises(kvlab.KvlabError, match="lines 2 to 4: unexpected end"):
         texts(tmp_path / "a.tsv", 'id\ttext\n1\t"Open\n2\tb\n3\tc\n')
@@ -78,7 +85,8 @@ def test_an_unclosed_quote_names_the_line_where_it_opens(tmp_path):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        ('text\n"Open\nshut"\n', ["Open\nshut"]),
+        ('"text"\n"Open\nshut"\n', ["Open\nshut"]),
+        ('text\r\n"Open\nshut"\r\n', ["Open\nshut"]),
         ('text,n\n"Given x, find y\nin metres",3\n', ["Given x, find y\nin metres"]),
         ('id,text\n1,"Dear Al,\nyours, Bo"\n', ["Dear Al,\nyours, Bo"]),
         ('id,text\n1,"f(a,b)\npass\ng(a,b)"\n', ["f(a,b)\npass\ng(a,b)"]),

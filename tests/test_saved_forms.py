@@ -13,7 +13,7 @@ from kvlab.configs.training import DataConfig
 from kvlab.data.sources import find_source
 from kvlab.io import text_files
 from kvlab.problems.layouts import Layout
-from kvlab.problems.reading import read_problems, read_responses
+from kvlab.problems.reading import ProblemSet, read_problems, read_responses
 
 TEXTS = ["Zoë’s café; 2, or “3”?", 'Two\nlines, "quoted"']  # noqa: RUF001
 READERS = {
@@ -21,7 +21,9 @@ READERS = {
         "".join(x) for x in find_source(path, DataConfig(encoding=encoding)).documents()
     ],
     "prompt": lambda path, encoding="utf-8": Prompts(prompts=path, encoding=encoding).read(),
-    "response": lambda path, encoding="utf-8": read_responses(path, 2, None, encoding),
+    "response": lambda path, encoding="utf-8": read_responses(
+        path, [ProblemSet("", TEXTS, 2, "")], None, encoding
+    )[0],
     "question": lambda path, encoding="utf-8": [
         x.prompt for x in read_problems(path, "test", None, 0, "", Layout(encoding=encoding))
     ],

@@ -1,3 +1,4 @@
 """SHIM"""
 
-from kvlab.problems.reading import Problem, read_problems, read_sets  # noqa: F401
+from kvlab.problems import Problem  # noqa: F401
+from kvlab.problems.reading import read_problems, read_sets  # noqa: F401

@@ -31,15 +31,10 @@ from kvlab.offload.pool import Traffic
 from kvlab.offload.predictor import RoutePredictor
 from kvlab.parallel import hosts
 from kvlab.parallel.mesh import MeshLike
+from kvlab.problems import Problem
 from kvlab.problems.grading import grade_responses
 from kvlab.problems.layouts import BY_NAMES, Layout
-from kvlab.problems.reading import (
-    Problem,
-    read_problems,
-    read_responses,
-    read_sets,
-    responses_by_set,
-)
+from kvlab.problems.reading import read_responses, read_sets, sources_in
 from kvlab.report.provenance import Provenance, name_of_model
 from kvlab.retention import Policy
 from kvlab.retention.by_name import describe, label
@@ -103,7 +98,7 @@ def reasoning(
     check_counts(limit=limit, samples=samples, batch_size=batch_size)
     check_cache_dtype(cache_dtype)
     layout = Layout(prompt_template, answer_field, options_field, index_base, encoding)
-    sources = [data] if isinstance(data, str | Path) else list(data)
+    sources = sources_in(data)
     policies = on_equal_terms(policy if isinstance(policy, Sequence) else [policy])
     if (model is None) == (responses is None) or not (sources and policies):
         raise KvlabError("Give --data, and either a --model or --responses to grade.")
@@ -114,14 +109,10 @@ def reasoning(
                 "--responses grades one given answer to each row. Leave out --policy, --samples "
                 "and --cache-dtype."
             )
-        if len(sources) == 1:  # only the rows up to the limit need be valid
-            problems = read_problems(sources[0], "test", limit, seed, instruction, layout)
-            given = [(problems, read_responses(responses, len(problems), limit, encoding))]
-        else:
-            sets = read_sets(sources, "test", limit, seed, instruction, layout)
-            texts = responses_by_set(responses, sets, limit, encoding)
-            given = [(x.problems, y) for x, y in zip(sets, texts, strict=True)]
-        scores = [_grade(x, *pair, progress) for x, pair in zip(names, given, strict=True)]
+        # Of a single file, only the rows up to the limit need be valid.
+        sets = read_sets(sources, "test", limit, seed, instruction, layout, len(sources) > 1)
+        given = zip(names, sets, read_responses(responses, sets, limit, encoding), strict=True)
+        scores = [_grade(name, x.problems, texts, progress) for name, x, texts in given]
         return Reasoning(scores[0].accuracy, scores[0].problems, scores, None)
     assert model is not None
     sets, out = (

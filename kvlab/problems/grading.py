@@ -4,10 +4,9 @@ import re
 from collections.abc import Sequence
 
 from kvlab.data.thinking import final_answer
-from kvlab.problems import notation
+from kvlab.problems import Problem, notation
 from kvlab.problems.choice_grading import chosen_letter, plain_text
 from kvlab.problems.math_grading import same_math
-from kvlab.problems.reading import Problem
 from kvlab.report.progress import progress_bar
 
 _TRUTH_VALUES = {"yes": True, "true": True, "no": False, "false": False}

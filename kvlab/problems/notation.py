@@ -48,6 +48,7 @@ _QUANTITY = re.compile(  # such as "18 eggs a day", "Total: 1,250" or "20 cm^{2}
     r"|\^\{\\text\{(?:st|nd|rd|th)\}\})?[}$]*"
 )
 _MATH = re.compile(r"(?s)(\$\$.*?\$\$|\$[^$\n]*\$|\\\(.*?\\\)|\\\[.*?\\\])")
+FLOAT_DIGITS = 15  # that a 64-bit float holds
 _LONGEST_EXPONENT = 3  # digits; a number with a longer one is not written out
 
 

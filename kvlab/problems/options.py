@@ -1,6 +1,5 @@
 """Reads a multiple-choice problem's options, and works out which option each answer names."""
 
-import ast
 import itertools
 import json
 import re
@@ -9,14 +8,14 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any, NamedTuple
 
 from kvlab.errors import KvlabError
+from kvlab.io.records.fields import as_list, as_text
 
-LIST_FIELDS = ("options", "choices", "endings", "answer_choices", "answer_options", "candidates")
+_LIST_FIELDS = ("options", "choices", "endings", "answer_choices", "answer_options", "candidates")
 _COLUMN_PREFIXES = ("choice", "option", "answer", "ending", "sol", "op", "")
-_QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 _LABELLED = re.compile(r"(?s)(?:(?i:option|choice)[ _]?)?\(?([A-Za-z])(?:\s?[.):]\s*(.*))?")
 
 # The ways in which an answer may name an option, as messages word them.
-_LABEL, _TEXT = "an option's label", "an option's text"
+LABEL, TEXT = "an option's label", "an option's text"
 _FROM_0, _FROM_1 = "an index from 0", "an index from 1"
 _BASES = _FROM_0, _FROM_1
 
@@ -30,46 +29,22 @@ class Options(NamedTuple):
     are_strings: bool = True  # if so, an answer that is a JSON number must be an index
 
 
-class Key(NamedTuple):
+class AnswerKey(NamedTuple):
     """One row's answer, with every way to read it. The other rows decide between them."""
 
     answer: str
     readings: dict[str, int]  # the option that it names under each reading that fits
     convention: str | None  # the base of an index, if the user or the fields' names give it
-    layout: tuple[str, str]  # the fields of the answer and of the options
+    fields: tuple[str, str]  # of the answer and of the options
 
-    def may_be_text(self) -> bool:
-        """Returns whether the answer equals an option's text."""
-        return _TEXT in self.readings
-
-    def is_label(self) -> bool:
-        """Returns whether the answer is a label, and no other reading names another option."""
-        return _LABEL in self.readings and len(set(self.readings.values())) == 1
-
-
-def as_text(value: Any) -> str:
-    """Returns a cell as stripped text. None and NaN are empty, and a list is comma-separated."""
-    if isinstance(value, list):
-        return ", ".join(map(as_text, value))
-    return "" if value is None or value != value else str(value).strip()
-
-
-def as_list(value: Any) -> Any:
-    """Parses a cell that holds a list of strings, as JSON, pandas and NumPy write one."""
-    if isinstance(value, str) and re.fullmatch(rf"\s*\[\s*(?:{_QUOTED}[\s,]*)+\]\s*", value):
-        try:
-            return json.loads(value)
-        except ValueError:
-            try:  # one at a time, since NumPy writes no commas and Python would join them
-                return [ast.literal_eval(item) for item in re.findall(_QUOTED, value)]
-            except (SyntaxError, ValueError):
-                return value
-    return value
+    def is_clearly(self, reading: str) -> bool:
+        """Returns whether a reading fits the answer, and no other names another option."""
+        return reading in self.readings and len(set(self.readings.values())) == 1
 
 
 def option_fields(fields: Mapping[str, Any]) -> list[str]:
     """Returns the names of the fields that may hold a row's options: one list, or a column each."""
-    if name := next((x for x in LIST_FIELDS if as_text(fields.get(x)) not in ("", "[]")), None):
+    if name := next((x for x in _LIST_FIELDS if as_text(fields.get(x)) not in ("", "[]")), None):
         return [name]
     series = (ascii_lowercase, range(27), range(1, 28))
     for prefix, joint, suffixes in itertools.product(_COLUMN_PREFIXES, ("_", ""), series):
@@ -131,7 +106,7 @@ def _from_list(name: str, stored: Any) -> Options:
     return Options(texts, [name], labels, all(isinstance(x, str) for x in stored))
 
 
-def read_key(field: str, stored: Any, options: Options, base: int | None = None) -> Key:
+def read_key(field: str, stored: Any, options: Options, base: int | None = None) -> AnswerKey:
     """Lists the ways in which the answer in `field` names an option. Indices start at `base`."""
     answer, count, readings = as_text(stored), len(options.texts), {}
     letters = list(ascii_uppercase[:count])
@@ -140,12 +115,12 @@ def read_key(field: str, stored: Any, options: Options, base: int | None = None)
     labels = options.labels if label in options.labels else letters
     rest = labelled and labelled[2]
     if label in labels and (not rest or rest == options.texts[labels.index(label)]):
-        readings[_LABEL] = labels.index(label)
-    same = [n for n, text in enumerate(options.texts) if text == answer]
-    same = same or [n for n, text in enumerate(options.texts) if text.lower() == answer.lower()]
-    same = same or [n for n, text in enumerate(options.texts) if _is_same_number(text, answer)]
+        readings[LABEL] = labels.index(label)
+    for form in (str, str.lower, lambda x: re.sub(r"\.0+$", "", x)):  # the last makes 3.0 equal 3
+        if same := [n for n, text in enumerate(options.texts) if form(text) == form(answer)]:
+            break
     if len(same) == 1:
-        readings[_TEXT] = same[0]
+        readings[TEXT] = same[0]
     if whole := re.fullmatch(r"(\d{1,2})(\.0*)?", answer):
         indices = {x: int(whole[1]) - n for n, x in enumerate(_BASES) if base in (None, n)}
         readings |= {reading: n for reading, n in indices.items() if 0 <= n < count}
@@ -157,15 +132,10 @@ def read_key(field: str, stored: Any, options: Options, base: int | None = None)
     convention = _convention(field, options) if base is None else _BASES[base]
     is_index = not isinstance(stored, str) and options.are_strings
     if options.fields[0] == "choices" and is_index and _FROM_0 in readings:  # as in MMLU
-        readings.pop(_TEXT, None)
+        readings.pop(TEXT, None)
     if convention in readings and (is_index or field != "answer" or base is not None):
-        readings.pop(_TEXT, None)
-    return Key(answer, readings, convention, (field, options.fields[0]))
-
-
-def _is_same_number(option: str, answer: str) -> bool:
-    """Returns whether an option is the answer but for zeros after the point, as 3.0 is 3."""
-    return re.sub(r"\.0+$", "", option) == re.sub(r"\.0+$", "", answer)
+        readings.pop(TEXT, None)
+    return AnswerKey(answer, readings, convention, (field, options.fields[0]))
 
 
 def _convention(field: str, options: Options) -> str | None:
@@ -177,37 +147,34 @@ def _convention(field: str, options: Options) -> str | None:
     return _FROM_0 if is_published or field == "answer_index" or first.endswith("0") else None
 
 
-def resolve_keys(keys: Mapping[str, Key]) -> dict[str, str]:
-    """Maps each row's place to its gold letter. One reading must fit all rows of a layout."""
+def resolve_keys(keys: Mapping[str, AnswerKey]) -> dict[str, str]:
+    """Maps each row's place to its gold letter. One reading must fit rows with the same fields."""
     letters: dict[str, str] = {}
-    for layout in dict.fromkeys(key.layout for key in keys.values()):
-        letters |= _resolve({place: key for place, key in keys.items() if key.layout == layout})
+    for fields in dict.fromkeys(key.fields for key in keys.values()):
+        letters |= _resolve({place: key for place, key in keys.items() if key.fields == fields})
     return letters
 
 
-def _resolve(keys: Mapping[str, Key]) -> dict[str, str]:
-    fitting = [_LABEL, _TEXT, _FROM_0, _FROM_1]
+def _resolve(keys: Mapping[str, AnswerKey]) -> dict[str, str]:
+    fitting = [LABEL, TEXT, _FROM_0, _FROM_1]
     for place, key in keys.items():
         if not (still := [reading for reading in fitting if reading in key.readings]):
-            if all(len({*x.readings.values()}) == 1 and _is_named(x) for x in keys.values()):
+            if all(x.is_clearly(LABEL) or x.is_clearly(TEXT) for x in keys.values()):
                 return {at: ascii_uppercase[max(x.readings.values())] for at, x in keys.items()}
             raise KvlabError(
                 f"{place}: the answer {key.answer!r:.60} is {' or '.join(key.readings)}, but "
                 f"each answer before it is {' or '.join(fitting)}. Write the answers as letters."
             )
         fitting = still
-    reading = _LABEL if _LABEL in fitting else _choose_reading(keys, fitting)
+    reading = LABEL if LABEL in fitting else _choose_reading(keys, fitting)
     return {place: ascii_uppercase[key.readings[reading]] for place, key in keys.items()}
 
 
-def _is_named(key: Key) -> bool:
-    return _LABEL in key.readings or _TEXT in key.readings
-
-
-def _choose_reading(keys: Mapping[str, Key], fitting: list[str]) -> str:
+def _choose_reading(keys: Mapping[str, AnswerKey], fitting: list[str]) -> str:
+    """Picks one of the readings that fit every row, and refuses if they name different options."""
     convention = next(iter(keys.values())).convention
     if convention and _FROM_0 in fitting and _FROM_1 in fitting:
-        fitting = [reading for reading in fitting if reading in (convention, _TEXT)]
+        fitting = [reading for reading in fitting if reading in (convention, TEXT)]
     remedy = "Give --index-base 0 or 1, or write the answers as letters."
     for place, key in keys.items():
         if len({key.readings[reading] for reading in fitting}) > 1:

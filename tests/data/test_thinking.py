@@ -5,8 +5,8 @@ import tokenizers
 
 from kvlab.data import thinking
 from kvlab.data.tokenizers import ByteTokenizer, HuggingFaceTokenizer
+from kvlab.problems import Problem
 from kvlab.problems.grading import is_correct
-from kvlab.problems.reading import Problem
 
 ANALYSIS = r"<|channel|>analysis<|message|>\boxed{3}? No."
 FINAL = "<|end|><|start|>assistant<|channel|>final<|message|>4"

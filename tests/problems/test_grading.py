@@ -10,9 +10,9 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from kvlab.problems import Problem
 from kvlab.problems.grading import is_correct
-from kvlab.problems.layouts import read_row
-from kvlab.problems.reading import Problem, _problem
+from kvlab.problems.layouts import BY_NAMES, ProblemRow
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 OPTIONS = ["12", "17", r"$\frac{1}{2}$", "B cells"]
@@ -296,8 +296,8 @@ def test_a_scale_word_is_a_unit_only_if_the_question_has_it():
 
 
 def problem_of(fields):
-    row = read_row({"question": "?", **fields}, random.Random(0))
-    return _problem(row, row.gold, "")
+    row = ProblemRow({"question": "?", **fields}, random.Random(0), BY_NAMES)
+    return row.problem(row.gold, "")
 
 
 # Each wraps one gold in a layout that must not change how a stated answer is graded.

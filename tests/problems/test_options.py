@@ -3,8 +3,9 @@
 import pytest
 
 import kvlab
+from kvlab.problems import Problem
 from kvlab.problems.grading import is_correct
-from kvlab.problems.reading import Problem, read_problems
+from kvlab.problems.reading import read_problems
 from tests.problems.support import CONTEXT, LISTED, SHEDS, WHICH, columns, read
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import kvlab
-from kvlab.problems.reading import Problem
+from kvlab.problems import Problem
 from tests.problems.support import SHEDS, read
 
 

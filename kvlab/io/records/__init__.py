@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kvlab.errors import KvlabError, import_extra
-from kvlab.io.records.csv_rows import csv_rows, delimiter_of
+from kvlab.io.records.csv_rows import csv_rows, open_table
 from kvlab.io.records.fields import Rows, as_record
 from kvlab.io.records.fields import field_name as field_name
 from kvlab.io.records.fields import is_repeated as is_repeated
@@ -58,7 +58,7 @@ def read_rows(
 
 def has_semicolons(path: Path, wanted: Collection[str], encoding: str) -> bool:
     """Returns whether semicolons delimit a table, as they do in locales with a decimal comma."""
-    return is_delimited(path) and delimiter_of(path, wanted, encoding) == ";"
+    return is_delimited(path) and open_table(path, wanted, ",", encoding)[0] == ";"
 
 
 def _kind(path: Path) -> str:

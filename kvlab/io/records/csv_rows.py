@@ -3,6 +3,7 @@
 import csv
 import functools
 import itertools
+import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
@@ -12,11 +13,16 @@ from kvlab.errors import KvlabError
 from kvlab.io.records.fields import Rows, as_record, field_name
 from kvlab.io.text_files import LONGEST_LINE, read_lines, too_long
 
-_LONGEST_TITLE = 20  # lines above a header
-_MOST_LINES = 250_000  # in one record
+_MAX_TITLE_LINES = 20  # above a header
+_MAX_RECORD_LINES = 250_000
 _LONGEST_HEADER = 1 << 16  # characters of a line in which to look for the header's names
 _SAMPLED_RECORDS = 10_000  # by which to judge whether a table has cells of several lines
 _BRACKETED = re.compile(r"[(\[{][^()\[\]{}\n]*+[)\]}]")
+_JOINED = (
+    "quotation marks join these lines, but each could be a row. If they are rows, put each cell "
+    'that has a mark in quotes, with its own doubled: """Hi, she said". If they are one row, put '
+    "the header's names in quotes."
+)
 
 
 class _Record(NamedTuple):
@@ -32,7 +38,7 @@ def csv_rows(path: Path, wanted: Collection[str], usual: str, encoding: str) -> 
         wanted: Field names by which to recognise the header.
         usual: The delimiter, unless another splits the header better.
     """
-    delimiter, records = _open(path, wanted, usual, encoding)
+    delimiter, records = open_table(path, wanted, usual, encoding)
     _, header, header_lines = next(records, (0, [], [""]))
     while header and not header[-1].strip():
         header.pop()
@@ -45,10 +51,11 @@ def csv_rows(path: Path, wanted: Collection[str], usual: str, encoding: str) -> 
         """True if the header is quoted, or three in four multi-line records are beyond doubt."""
         if header_lines[0].lstrip().startswith('"'):
             return True
-        sample = itertools.islice(_open(path, wanted, usual, encoding)[1], _SAMPLED_RECORDS)
+        sample = itertools.islice(open_table(path, wanted, usual, encoding)[1], _SAMPLED_RECORDS)
         doubts = [is_in_doubt(x) for x in sample if len(x.lines) > 1]
         return doubts.count(False) >= 3 * max(doubts.count(True), 1)
 
+    has_warned = False
     for record in records:
         line, row, lines = record
         if not "".join(row).strip() or row[: len(header)] == header:  # as in concatenated files
@@ -57,32 +64,27 @@ def csv_rows(path: Path, wanted: Collection[str], usual: str, encoding: str) -> 
             raise KvlabError(
                 f"{path}, line {line}: the row and the header differ in length. Check its quotes."
             )
-        if not is_in_doubt(record) or trusts_quotes():
-            yield f"line {line}", as_record(zip(header, row, strict=False))
-        elif _are_tab_separated_rows(lines, delimiter, len(header)):
-            for number, text in enumerate(lines, start=line):
-                if len(cells := text.rstrip("\r\n").split("\t")) > 1:
-                    yield f"line {number}", as_record(zip(header, cells, strict=False))
-        else:
-            raise KvlabError(
-                f"{path}, lines {line} to {line + len(lines) - 1}: quotation marks join these "
-                "lines, but each could be a row. If they are rows, put each cell that has a mark "
-                'in quotes, with its own doubled: """Hi, she said". If they are one row, put the '
-                "header's names in quotes."
-            )
+        if is_in_doubt(record) and not (has_warned or trusts_quotes()):
+            if _are_tab_separated_rows(lines, delimiter, len(header)):
+                for number, text in enumerate(lines, start=line):
+                    if len(cells := text.rstrip("\r\n").split("\t")) > 1:
+                        yield f"line {number}", as_record(zip(header, cells, strict=False))
+                continue
+            doubt = f"{path}, lines {line} to {line + len(lines) - 1}: {_JOINED}"
+            if len(header) > 1:
+                raise KvlabError(doubt)
+            # In one column every cell of several lines is in doubt, and most of them are meant.
+            logging.getLogger("kvlab").warning(f"{doubt} They are read as one row.")
+            has_warned = True
+        yield f"line {line}", as_record(zip(header, row, strict=False))
 
 
-def delimiter_of(path: Path, wanted: Collection[str], encoding: str) -> str:
-    """Returns the delimiter of a table's header."""
-    return _open(path, wanted, ",", encoding)[0]
-
-
-def _open(
+def open_table(
     path: Path, wanted: Collection[str], usual: str, encoding: str
 ) -> tuple[str, Iterator[_Record]]:
     """Returns a table's delimiter, and its records from the header on."""
     lines = read_lines(path, encoding, keep_endings=True)
-    top = list(itertools.islice(lines, _LONGEST_TITLE + 1))
+    top = list(itertools.islice(lines, _MAX_TITLE_LINES + 1))
     skipped, delimiter = _find_header(top, wanted, usual)
     unpad = _padding_remover("".join(top[skipped:][:1]), delimiter)
     lines = itertools.chain(top[skipped:], lines)
@@ -96,7 +98,7 @@ def _are_tab_separated_rows(lines: list[str], delimiter: str, columns: int) -> b
     """
     rows = [x for x in lines if x.strip()]
     whole = (x.rstrip().count("\t") == columns - 1 and not x.startswith("\t") for x in rows)
-    return delimiter == "\t" and len(rows) > 1 and all(whole)
+    return delimiter == "\t" and columns > 1 and len(rows) > 1 and all(whole)
 
 
 def _may_be_several_rows(record: _Record, delimiter: str, columns: int) -> bool:
@@ -105,13 +107,13 @@ def _may_be_several_rows(record: _Record, delimiter: str, columns: int) -> bool:
     A stray quote in each of two rows gives such a record, and so can a valid cell.
     """
     cells, lines = record.cells[:columns], record.lines
-    if len(lines) == 1 or columns == 1:
+    if len(lines) == 1:
         return False
     if lines[-1].endswith("\r\n") and not any(x.endswith("\r\n") for x in lines[:-1]):
         return False  # Excel and Python's csv end rows with CRLF, and a cell's lines with LF
     if any(re.search(r'"\w[^"\n]*+"', x) for x in cells if "\n" in x):
         return False  # a quotation whose marks were doubled on purpose
-    if _are_tab_separated_rows(lines, delimiter, columns):
+    if columns == 1 or _are_tab_separated_rows(lines, delimiter, columns):
         return True
     parts = (_BRACKETED.sub("_", x) if "\n" in x else "_" for x in cells)  # as in f(a,b)
     rows = [x.lstrip("\t") for x in delimiter.join(parts).split("\n") if x.strip()]
@@ -142,6 +144,7 @@ def _padding_remover(header: str, delimiter: str) -> Callable[[str], str]:
 def _records(
     path: Path, lines: Iterable[str], delimiter: str, unpad: Callable[[str], str], skipped: int
 ) -> Iterator[_Record]:
+    """Parses the lines that follow `skipped` others, and enforces the limits on a record."""
     first, size, held = skipped + 1, 0, list[str]()
 
     def tracked_lines() -> Iterator[str]:
@@ -150,8 +153,8 @@ def _records(
             line = stored.replace("\r\n", "\n").replace("\r", "\n")
             if (size := size + len(line)) > LONGEST_LINE + 1:
                 raise too_long(path, first)
-            if len(held) == _MOST_LINES:
-                raise csv.Error(f"the record is past the limit of {_MOST_LINES:,} lines")
+            if len(held) == _MAX_RECORD_LINES:
+                raise csv.Error(f"the record is past the limit of {_MAX_RECORD_LINES:,} lines")
             held.append(stored)
             # A record's later lines start inside a quoted cell.
             yield unpad(line) if len(held) == 1 else unpad(f'"{line}')[1:]

@@ -1,4 +1,8 @@
-"""Reads JSON records as a stream: JSONL, pretty-printed objects, or an array of any size."""
+"""Reads JSON records as a stream: JSONL, pretty-printed objects, or an array of any size.
+
+The standard library parses each record. ijson would refuse the NaN that Python writes for a blank
+cell, replace half a surrogate pair with "?", and name no line in its errors.
+"""
 
 import itertools
 import json
@@ -19,12 +23,12 @@ _TOO_DEEP = f"nested past the limit of {DEEPEST} levels"
 _LONGEST_LITERAL = len("-Infinity")
 
 
-def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
-    """Parses a whole JSON document. `path` and `first_line` locate it in error messages."""
+def parse_json(text: str, path: Path) -> Any:
+    """Parses a whole JSON document. `path` names it in error messages."""
     try:
         return _within_depth(json.loads(text))
     except (ValueError, RecursionError) as error:
-        line = first_line + getattr(error, "lineno", 1) - 1
+        line = getattr(error, "lineno", 1)
         raise KvlabError(f"{path}, line {line}: {_problem(error)}. Correct it.") from None
 
 
@@ -33,12 +37,9 @@ def json_rows(path: Path, wanted: Collection[str], encoding: str) -> Rows:
     rows = _values(_Stream(path, encoding))
     first = list(itertools.islice(rows, 1))
     if first and (inner := _wrapped_records(first[0][1], wanted)):
-        if second := list(itertools.islice(rows, 1)):
-            first += second
-        else:
-            first = [(f"item {n}", item) for n, item in enumerate(inner, start=1)]
-    yield from first
-    yield from rows
+        second = list(itertools.islice(rows, 1))
+        first = first + second if second else [(f"item {n}", x) for n, x in enumerate(inner, 1)]
+    yield from itertools.chain(first, rows)
 
 
 def _values(stream: "_Stream") -> Rows:
@@ -56,6 +57,8 @@ def _values(stream: "_Stream") -> Rows:
 
 
 def _wrapped_records(value: Any, wanted: Collection[str]) -> list[Any] | None:
+    """Returns an object's only list of records, unless the object is itself a record."""
+
     def is_record(x: Any) -> bool:
         return isinstance(x, dict) and any(field_name(key) in wanted for key in x)
 
@@ -139,6 +142,7 @@ class _Stream:
 
 
 def _within_depth(value: Any) -> Any:
+    """Returns the value, and refuses one that is nested deeper than `DEEPEST`."""
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(DEEPEST):
         inside = (x.values() if isinstance(x, dict) else x for x in level)

@@ -31,9 +31,10 @@ from kvlab.model.policies import require_evicting_layers
 from kvlab.parallel import hosts
 from kvlab.parallel.mesh import MeshLike, mesh_of
 from kvlab.parallel.sharding import batch_shards
+from kvlab.problems import Problem
 from kvlab.problems.grading import grade_responses
 from kvlab.problems.layouts import Layout
-from kvlab.problems.reading import Problem, read_sets, responses_by_set
+from kvlab.problems.reading import read_responses, read_sets
 from kvlab.report import display
 from kvlab.report.progress import progress_bar
 from kvlab.retention.policies.marker import answer_start, automaton
@@ -118,7 +119,7 @@ def train_dynts(
         )
     if responses is not None and solutions:
         raise KvlabError("--solutions and --responses both give the traces. Leave one out.")
-    given = None if responses is None else responses_by_set(responses, sets, limit, encoding)
+    given = None if responses is None else read_responses(responses, sets, limit, encoding)
     if solutions:
         given = [solutions_in(x) for x in sets]
         answer_marker = marker_in([text for texts in given for text in texts], answer_marker)
