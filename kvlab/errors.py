@@ -1,4 +1,4 @@
-"""The exception for bad input, and helpers that word its messages."""
+"""The exception for bad input, and helpers that word messages and make them safe to print."""
 
 import difflib
 import importlib.util
@@ -6,13 +6,14 @@ import logging
 import re
 from collections.abc import Iterable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TextIO
 
-from kvlab.terminal import escape_record, printable
+# C0 and C1 controls but tabs and line ends, changes of text direction, and undecodable bytes.
+_CONTROLS = re.compile(
+    r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 
-logging.getLogger("kvlab").addFilter(escape_record)  # warnings name users' files too
-
-# The flags of the running command. In a call from Python there is none.
+# The flags that the running command accepts, or None in a call from Python.
 command_flags: ContextVar[frozenset[str] | None] = ContextVar("command_flags", default=None)
 
 
@@ -21,6 +22,15 @@ class KvlabError(ValueError):
 
     def __str__(self) -> str:
         return printable(super().__str__())
+
+
+def shown(value: object) -> str:
+    """Returns a value's repr, short enough for a message."""
+    try:
+        text = repr(value)
+    except (ValueError, RecursionError):  # Python prints no integer of over 4,300 digits
+        return "too large to print"
+    return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
@@ -32,9 +42,9 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
 
 
 def advice(*remedies: str) -> str:
-    """Joins remedies into a sentence, without those that name a flag which the command lacks.
+    """Joins remedies into a sentence, leaving out those that name a flag the command lacks.
 
-    Each is a lower-case clause, such as "lower --batch-size". One should suit every command.
+    Each is a lower-case clause, such as "lower --batch-size". At least one should name no flag.
     """
     flags = command_flags.get()
     usable = [x for x in remedies if flags is None or flags >= set(re.findall(r"--[\w-]+", x))]
@@ -43,7 +53,7 @@ def advice(*remedies: str) -> str:
 
 
 def check_version(found: object, newest: int, what: str) -> None:
-    """Refuses a stored format that this release does not know."""
+    """Refuses a stored file whose format version is not between 1 and `newest`."""
     if type(found) is not int or not 1 <= found <= newest:
         raise KvlabError(
             f"{what} has format version {found!r}, and this kvlab reads up to {newest}. "
@@ -61,3 +71,31 @@ def import_extra(module: str, extra: str) -> Any:
     """Imports an optional dependency, or refuses with the command that installs it."""
     require_extra(module, extra)
     return importlib.import_module(module)
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that a file's name or contents cannot act on a terminal."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def escape_record(record: logging.LogRecord) -> bool:
+    """Escapes a log record's message. As a logging filter, it lets every record through."""
+    record.msg, record.args = printable(record.getMessage()), None
+    return True
+
+
+logging.getLogger("kvlab").addFilter(escape_record)  # warnings name users' files too
+
+
+class PrintableStream:
+    """A text stream that escapes control characters before writing them to another stream."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(printable(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

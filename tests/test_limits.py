@@ -10,7 +10,7 @@ import pytest
 import kvlab
 from kvlab.cli.groups import Prompts
 from kvlab.configs import io, limits
-from kvlab.configs.training import DataConfig
+from kvlab.configs.sections import DataConfig
 from kvlab.data.sources import find_source
 from kvlab.io import files, text_files
 

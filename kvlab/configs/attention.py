@@ -1,19 +1,68 @@
-"""Each attention variant's settings, and the config that one attention layer receives."""
+"""The settings of RoPE and of each attention variant, and the config of one attention layer."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
-from pydantic.dataclasses import dataclass
 
-from kvlab.configs.fields import RULES, Count, CountOrZero, Positive
-from kvlab.configs.rope import Rope
+from kvlab.configs.fields import Count, CountOrZero, NonNegative, Positive, config_class
 from kvlab.errors import KvlabError
 
 
-@dataclass(frozen=True, kw_only=True, config=RULES)
+@config_class
+class RopeScaling:
+    """Settings that extend rotary position embeddings (RoPE), named as in transformers."""
+
+    kind: Literal["none", "linear", "llama3", "yarn"] = "none"
+    factor: Positive = 1.0
+    original_context: Count = 4096
+    low_freq_factor: Positive = 1.0  # llama3
+    high_freq_factor: Positive = 4.0
+    beta_fast: Positive = 32.0  # yarn, from here on
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    mscale: NonNegative = 0.0
+    mscale_all_dim: NonNegative = 0.0
+    attention_factor: Positive | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind == "none" and self.factor != 1:
+            raise KvlabError("rope_scaling.factor has no effect until rope_scaling.kind is set.")
+        if self.low_freq_factor >= self.high_freq_factor:
+            raise KvlabError("rope_scaling.low_freq_factor must be below high_freq_factor.")
+
+    def yarn_gain(self, mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(self.factor, 1))
+
+    @property
+    def amplitude(self) -> float:
+        """The factor by which YaRN multiplies the rotated channels."""
+        if self.attention_factor:
+            return self.attention_factor
+        if self.mscale and self.mscale_all_dim:
+            return self.yarn_gain(self.mscale) / self.yarn_gain(self.mscale_all_dim)
+        return self.yarn_gain(1.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """The RoPE settings that one attention layer uses."""
+
+    base: float
+    share: float = 1.0  # the leading share of a vector's channels that is rotated
+    scaling: RopeScaling = dataclasses.field(default_factory=RopeScaling)
+    # For a converted model: the original head's width, and the index of each pair's frequency.
+    borrowed: tuple[int, tuple[int, ...]] | None = None
+
+    def rotated(self, width: int) -> int:
+        """Returns how many of a vector's `width` channels are rotated."""
+        return width if self.borrowed else int(width * self.share) // 2 * 2
+
+
+@config_class
 class GQAConfig:
     """Settings of grouped-query attention (GQA)."""
 
@@ -23,7 +72,7 @@ class GQAConfig:
         _check_divides("gqa.num_kv_heads", self.num_kv_heads, "num_heads", layer.num_heads)
 
 
-@dataclass(frozen=True, kw_only=True, config=RULES)
+@config_class
 class MLAConfig:
     """Settings of multi-head latent attention (MLA), which caches one low-rank latent per token."""
 
@@ -32,10 +81,10 @@ class MLAConfig:
     value_dim: Count | None = None  # None: head_dim
     query_latent: Count | None = None  # None: queries are not low-rank
     latent_epsilon: Positive = 1e-6  # of the KV and query latents' norms
-    # A converted model needs these three.
+    # These three let MLA represent a model that was converted from another variant.
     latent_norm: bool = True
     query_bias: bool = False
-    rope_pairs: tuple[CountOrZero, ...] = ()  # the head's pair whose frequency each pair takes
+    rope_pairs: tuple[CountOrZero, ...] = ()  # each rotated pair's index in the original head
 
     def check(self, layer: AttentionConfig) -> None:
         layer.check_rotatable("mla.rope_dim", self.rope_dim)
@@ -49,7 +98,7 @@ class MLAConfig:
             )
 
 
-@dataclass(frozen=True, kw_only=True, config=RULES)
+@config_class
 class LRKVConfig:
     """Settings of low-rank KV attention (LRKV): shared keys and values, plus per-head residuals."""
 
@@ -72,7 +121,7 @@ class LRKVConfig:
             layer.check_rotatable("lrkv.key_rank", key_rank)
 
 
-@dataclass(frozen=True, kw_only=True, config=RULES)
+@config_class
 class DeltaConfig:
     """Settings of the linear attention variants, Gated DeltaNet and Kimi Delta Attention."""
 
@@ -120,7 +169,7 @@ class AttentionConfig:
         return tuple(rank if isinstance(rank, int) else rank[self.index] for rank in ranks)
 
     def check_rotatable(self, name: str, width: int) -> None:
-        """Refuses an odd width if the layer uses rotary position embeddings (RoPE)."""
+        """Refuses an odd width if the layer uses RoPE."""
         if self.rope is not None and width % 2:
             raise KvlabError(f"RoPE rotates pairs, so {name} must be even, not {width}.")
 

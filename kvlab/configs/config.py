@@ -4,25 +4,28 @@ import dataclasses
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
-from pydantic.dataclasses import dataclass
 
-from kvlab.configs import names, variant_settings
-from kvlab.configs.attention import AttentionConfig, DeltaConfig, GQAConfig, LRKVConfig, MLAConfig
-from kvlab.configs.experts import MoEConfig
-from kvlab.configs.fields import RULES, Count, CountOrZero, Positive
-from kvlab.configs.rope import Rope, RopeScaling
-from kvlab.configs.sampling import SamplingConfig
-from kvlab.configs.training import DataConfig, TrainConfig
+from kvlab.configs import variants
+from kvlab.configs.attention import (
+    AttentionConfig,
+    DeltaConfig,
+    GQAConfig,
+    LRKVConfig,
+    MLAConfig,
+    Rope,
+    RopeScaling,
+)
+from kvlab.configs.fields import Count, CountOrZero, Positive, config_class
+from kvlab.configs.sections import DataConfig, MoEConfig, SamplingConfig, TrainConfig
 from kvlab.errors import KvlabError
 from kvlab.report import display
 
-_VariantSettings = Annotated[
-    tuple[tuple[str, Any], ...], BeforeValidator(variant_settings.normalised)
-]
+_VariantSettings = Annotated[tuple[tuple[str, Any], ...], BeforeValidator(variants.normalised)]
+_SECTION_OF_VARIANT = {"gqa": "gqa", "mla": "mla", "lrkv": "lrkv", "gdn": "delta", "kda": "delta"}
 _ALWAYS_SHOWN = ("attention", "context", "num_layers", "width", "num_heads", "head_dim")
 
 
-@dataclass(frozen=True, kw_only=True, config=RULES)
+@config_class
 class Config:
     """A model's architecture, with its sampling, data and training settings.
 
@@ -46,7 +49,7 @@ class Config:
     rope_share: Annotated[Positive, Field(le=1)] = 1.0  # the share of channels that is rotated
     window_layers: tuple[CountOrZero, ...] | Literal["all"] = ()  # with sliding windows, from 0
     window_size: Count = 32  # the tokens that a query sees in those layers, its own included
-    window_rope_base: Annotated[Positive, Field(gt=1)] | None = None  # their own RoPE, not scaled
+    window_rope_base: Annotated[Positive, Field(gt=1)] | None = None  # those layers' RoPE, unscaled
     sink_logits: bool = False  # a learned logit in each head's softmax, which has no value
     qk_norm: bool = False
     attention_gate: bool = False  # a sigmoid gate on the heads of softmax layers
@@ -92,14 +95,11 @@ class Config:
         if any(index >= self.num_layers for index in self.windowed_layers):
             raise KvlabError(f"window_layers counts from 0 to {self.num_layers - 1}.")
         # Only settings in use are checked: a model without GQA may have any number of heads.
-        sections: dict[str, GQAConfig | MLAConfig | LRKVConfig | DeltaConfig]
-        sections = {"gqa": self.gqa, "mla": self.mla, "lrkv": self.lrkv}
-        sections |= {"gdn": self.delta, "kda": self.delta}
         for index, variant in enumerate(self.layer_variants):
             layer = self.layer(index, "float32")
             layer.check_rotatable("head_dim", self.head_dim)
-            if variant in sections:
-                sections[variant].check(layer)
+            if variant in _SECTION_OF_VARIANT:
+                getattr(self, _SECTION_OF_VARIANT[variant]).check(layer)
 
     def _repr_html_(self) -> str:
         """Returns an HTML table of the model's shape and of every setting not at its default."""
@@ -116,17 +116,16 @@ class Config:
     @property
     def layer_variants(self) -> tuple[str, ...]:
         """The name of each layer's attention variant."""
-        return names.layer_variants(self.attention, self.num_layers)
+        return variants.layer_variants(self.attention, self.num_layers)
 
     @property
     def windowed_layers(self) -> tuple[int, ...]:
         """The indices of the layers that have a sliding window. "all" omits linear attention."""
         if self.window_layers == "all":
             return tuple(i for i, x in enumerate(self.layer_variants) if x not in ("gdn", "kda"))
-        if names.is_local_global(self.attention) and not self.window_layers:
-            return tuple(
-                i for i in range(self.num_layers) if not names.is_global(i, self.num_layers)
-            )
+        if variants.is_local_global(self.attention) and not self.window_layers:
+            layers = range(self.num_layers)
+            return tuple(i for i in layers if not variants.is_global(i, self.num_layers))
         return tuple(sorted(set(self.window_layers)))
 
     @property
@@ -137,7 +136,7 @@ class Config:
         """
         if self.positions != "auto":
             return self.positions
-        return "none" if self.attention in names.HYBRIDS else "rope"
+        return "none" if self.attention in variants.HYBRIDS else "rope"
 
     @property
     def position_limit(self) -> int:
@@ -146,7 +145,7 @@ class Config:
 
     @property
     def usable_context(self) -> int:
-        """The longest sequence that it was made for. Qwen's configs omit YaRN from their limit."""
+        """The position limit, extended by YaRN, which Qwen's configs leave out of theirs."""
         scaling = self.rope_scaling
         extended = int(scaling.original_context * scaling.factor) if scaling.kind == "yarn" else 0
         return max(self.position_limit, extended)
@@ -161,10 +160,10 @@ class Config:
 
     def settings_of(self, variant: str) -> Any:
         """Returns the settings of a user's variant, or None if it registered none."""
-        section = variant_settings.section_of(variant)
-        if section not in variant_settings.SECTIONS:
+        section = variants.section_of(variant)
+        if section not in variants.SECTIONS:
             return None
-        return variant_settings.build(section, dict(self.variants).get(section, {}))
+        return variants.build(section, dict(self.variants).get(section, {}))
 
     def layer(self, index: int, dtype: str) -> AttentionConfig:
         """Returns the config of the attention layer at `index`."""

@@ -1,34 +1,31 @@
 """Builds configs from presets, YAML files and overrides, and converts them to plain data."""
 
 import dataclasses
+import functools
 import logging
-import re
-import typing
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
 
-from kvlab.configs import typed_settings, variant_settings
+from kvlab.configs import variants
 from kvlab.configs.config import Config
-from kvlab.configs.limits import shown
-from kvlab.configs.yaml_reader import LONGEST_CONFIG, KindOf, parse_yaml, setting_name
-from kvlab.errors import KvlabError, advice, check_version, command_flags, unknown
+from kvlab.configs.fields import annotation_of, setting_names, types_in
+from kvlab.configs.yaml_text import LONGEST_CONFIG, KindOf, parse_yaml, setting_name, to_yaml
+from kvlab.errors import KvlabError, advice, check_version, command_flags, shown, unknown
 from kvlab.io.files import as_path, write_text
 from kvlab.io.records import DEEPEST
 from kvlab.io.text_files import read_text
 
 FORMAT_VERSION = 1
 _PRESETS = {path.stem: path for path in (Path(__file__).parent / "presets").glob("*.yaml")}
-_ADAPTER = TypeAdapter(Config)
 
 
 def preset(name: str, **changes: Any) -> Config:
     """Returns a preset with changes. A dict changes part of a section: `mla={"latent": 8}`."""
-    if name not in _PRESETS:
-        raise KvlabError(unknown("preset", name, _PRESETS))
+    if not isinstance(name, str) or name not in _PRESETS:
+        raise KvlabError(unknown("preset", f"{name!s:.80}", _PRESETS))
     return resolve(name, changes)
 
 
@@ -37,16 +34,17 @@ def read_config(path: str | Path) -> Config:
     return from_dict(_read_settings(as_path(path)), source=str(path))
 
 
-def write_config(config: Config, path: str | Path) -> None:
-    """Writes every setting of a config to a YAML file that `read_config` reads back."""
-    settings = {"format_version": FORMAT_VERSION, **to_dict(config)}
-    write_text(as_path(path), yaml.safe_dump(settings, sort_keys=False))
+def write_config(config: Config | str | Path, path: str | Path) -> None:
+    """Writes every setting of a config, a preset or a YAML file, for `read_config` to read back."""
+    settings = {"format_version": FORMAT_VERSION, **to_dict(resolve(config))}
+    write_text(as_path(path), to_yaml(settings))
 
 
 def resolve(config: Config | str | Path, changes: Mapping[str, Any] | None = None) -> Config:
     """Returns the config that a Config, preset name or YAML path gives, with `changes` applied."""
-    source = "" if isinstance(config, Config) or config in _PRESETS else str(config)
-    return from_dict(stated(config) | flatten(changes or {}), source)
+    settings = stated(config) | flatten(changes or {})
+    is_file = not isinstance(config, Config) and config not in _PRESETS
+    return from_dict(settings, source=str(config) if is_file else "")
 
 
 def stated(config: Config | str | Path) -> dict[str, Any]:
@@ -56,13 +54,14 @@ def stated(config: Config | str | Path) -> dict[str, Any]:
     if not isinstance(config, str | Path):
         raise KvlabError(
             f"Expected a config, a preset's name or a YAML file, not a {type(config).__name__}. "
-            "To train on from a model, pass it as `model=`."
+            "For a model, pass its `config`."
         )
     if config in _PRESETS:
         return _read_settings(_PRESETS[str(config)])
     if (path := as_path(config)).suffix in (".yaml", ".yml") or path.is_file():
         return _read_settings(path)
-    remedy = advice("or give a YAML file's path", "start from a trained model with --model")
+    in_command = ["start from a trained model with --model"] if command_flags.get() else []
+    remedy = advice("or give a YAML file's path", *in_command)
     raise KvlabError(f"{unknown('preset', str(config), _PRESETS)} {remedy}")
 
 
@@ -78,7 +77,7 @@ def combine(settings: Mapping[str, Any] | None, arguments: Mapping[str, Any]) ->
     """
     flat, named = flatten(settings or {}), given(arguments)
     if command_flags.get() is not None:
-        _add(flat, named)
+        _merge_into(flat, named)
     for key, value in named.items():
         if flat.get(key, value) != value:
             logging.getLogger("kvlab").warning(
@@ -112,34 +111,36 @@ def to_dict(config: Config) -> dict[str, Any]:
 
     A user's variant has a section if a layer uses it, or if its settings are not the defaults.
     """
-    data = _ADAPTER.dump_python(config, mode="json", exclude={"variants"})
-    used = map(variant_settings.section_of, config.layer_variants)
-    for section in sorted({*used, *dict(config.variants)} & variant_settings.SECTIONS.keys()):
-        data[section] = variant_settings.to_dict(config.settings_of(section))
-    return data
+    data = dataclasses.asdict(config)
+    del data["variants"]
+    used = map(variants.section_of, config.layer_variants)
+    for section in sorted({*used, *dict(config.variants)} & variants.SECTIONS.keys()):
+        data[section] = variants.values_of(config.settings_of(section))
+    return to_jsonable_python(data)
 
 
 def from_dict(settings: Mapping[str, Any], source: str = "") -> Config:
     """Builds and validates a config from nested or dotted settings. Errors name `source`."""
-    prefix = f"{source}: " if source else ""
-    known = flatten(to_dict(Config()))
-    for section, kind in variant_settings.SECTIONS.items():
-        known |= {f"{section}.{name}": None for name in typed_settings.setting_names(kind)}
+    known = _annotations()
     nested: dict[str, Any] = {}
-    for key, value in flatten(settings).items():
-        if key not in known:
-            raise KvlabError(prefix + _unknown_setting(key, known))
-        section, _, field = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[field] = value
-    nested["variants"] = {x: nested.pop(x) for x in variant_settings.SECTIONS if x in nested}
     try:
-        return _ADAPTER.validate_python(nested)
-    except ValidationError as error:
-        raise KvlabError(prefix + _describe(error, known)) from None
+        for key, value in flatten(settings).items():
+            if key not in known:
+                raise KvlabError(_unknown_setting(key, known))
+            section, _, field = key.rpartition(".")
+            (nested.setdefault(section, {}) if section else nested)[field] = value
+        nested["variants"] = {x: nested.pop(x) for x in variants.SECTIONS if x in nested}
+        return Config(**nested)
+    except KvlabError as error:
+        raise KvlabError(f"{source}: {error}" if source else str(error)) from None
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Returns nested settings under dotted keys. Refuses two values for one setting."""
+    if not isinstance(settings, Mapping):
+        raise KvlabError(
+            f'Settings must be a dict, such as {{"width": 64}}, not {shown(settings)}.'
+        )
     if prefix.count(".") > DEEPEST:
         raise KvlabError(f"The settings are nested past the limit of {DEEPEST} levels.")
     flat: dict[str, Any] = {}
@@ -147,11 +148,13 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             value = dataclasses.asdict(value)
         name = f"{prefix}{key}"
-        _add(flat, flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value})
+        _merge_into(
+            flat, flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+        )
     return flat
 
 
-def _add(flat: dict[str, Any], more: Mapping[str, Any]) -> None:
+def _merge_into(flat: dict[str, Any], more: Mapping[str, Any]) -> None:
     for key, value in more.items():
         if key in flat and flat[key] != value:
             raise KvlabError(
@@ -174,18 +177,6 @@ def _unknown_setting(key: str, known: Mapping[str, Any]) -> str:
     return unknown("setting", key[:80], known)
 
 
-def _describe(error: ValidationError, known: Mapping[str, Any]) -> str:
-    """Returns the most telling of pydantic's errors as a message that names the setting."""
-    problems = error.errors()  # a setting of several types has one for each
-    problem = next((x for x in problems if x["type"] == "value_error"), problems[0])
-    key = ".".join(map(str, problem["loc"][:2]))
-    key = key if key in known else key.partition(".")[0]
-    if isinstance(cause := problem.get("ctx", {}).get("error"), KvlabError):
-        field = key.rpartition(".")[2]  # a field's own check does not know its section
-        return re.sub(f"^{field}(?= is )", key, str(cause)) if key in known else str(cause)
-    return f"{key} = {shown(problem['input'])}: {problem['msg'].removeprefix('Value error, ')}."
-
-
 def read_yaml(path: Path, kind_of: KindOf) -> dict[str, Any]:
     """Reads a YAML file of settings, and checks its format version."""
     settings = parse_yaml(read_text(path, LONGEST_CONFIG), str(path), kind_of)
@@ -204,24 +195,26 @@ def _read_settings(path: Path) -> dict[str, Any]:
     return _read_settings(_PRESETS[base]) | flatten(settings)
 
 
-def _scalar_kinds(section: Any, prefix: str = "") -> Iterator[tuple[str, type]]:
-    """Yields the settings that hold text, with `str`, and whole numbers, with `int`."""
-    for name, hint in typing.get_type_hints(section).items():
-        if dataclasses.is_dataclass(hint):
-            yield from _scalar_kinds(hint, f"{name}.")
-        else:
-            types = typed_settings.types_in(hint)
-            yield from ((prefix + name, kind) for kind in (str, int) if kind in types)
+def _annotations() -> dict[str, Any]:
+    """Returns the type annotation of every setting by its dotted key, users' variants included."""
+    known = dict(_annotations_of(Config))
+    for section, kind in variants.SECTIONS.items():
+        known |= _annotations_of(kind, f"{section}.")
+    del known["variants"]
+    return known
+
+
+@functools.cache
+def _annotations_of(kind: type, prefix: str = "") -> dict[str, Any]:
+    known = {}
+    for name in setting_names(kind):
+        hint = annotation_of(kind, name)
+        is_section = isinstance(hint, type) and dataclasses.is_dataclass(hint)
+        known |= _annotations_of(hint, f"{name}.") if is_section else {prefix + name: hint}
+    return known
 
 
 def _kind_of(key: str) -> type | None:
-    """Returns `str` or `int` if the setting holds text or whole numbers, a user's own included."""
-    section, _, name = key.partition(".")
-    kind = variant_settings.SECTIONS.get(section)
-    if kind is None or name not in typed_settings.setting_names(kind):
-        return _KINDS.get(key)
-    types = typed_settings.types_in(typed_settings.annotation_of(kind, name))
+    """Returns `int` if a setting holds whole numbers, `str` if it holds text, and else None."""
+    types = types_in(_annotations().get(key))
     return next((x for x in (int, str) if x in types), None)
-
-
-_KINDS = dict(_scalar_kinds(Config))

@@ -1,10 +1,14 @@
-"""Upper limits on counts, which can be checked before JAX is imported. See docs/files.md."""
+"""Upper limits on counts, as docs/files.md lists them.
+
+The command line imports this at start-up, so it must not import JAX or pydantic.
+"""
 
 import re
 
 from kvlab.errors import KvlabError
+from kvlab.errors import shown as shown  # SHIM
 
-_NAMES = {
+_NAMES_BY_LIMIT = {
     2**10: ("num_layers", "seeds", "conv_width"),
     2**12: ("num_heads", "num_kv_heads", "num_key_heads", "num_value_heads"),
     2**16: (
@@ -22,13 +26,13 @@ _NAMES = {
         *("budget", "sinks", "window", "interval", "expert_slots", "stop_tokens", "top_k"),
     ),
 }
-LIMITS = {name: limit for limit, names in _NAMES.items() for name in names}
-_OTHER_COUNTS = 2**63 - 1
+LIMITS = {name: limit for limit, names in _NAMES_BY_LIMIT.items() for name in names}
+_DEFAULT_LIMIT = 2**63 - 1
 
 
 def check_limit(name: str, count: float) -> None:
     """Refuses a count past its limit. `name` is an argument, a flag or a dotted setting."""
-    if count > (limit := LIMITS.get(_limit_key(name), _OTHER_COUNTS)):
+    if count > (limit := LIMITS.get(_limit_key(name), _DEFAULT_LIMIT)):
         raise KvlabError(f"{name} is {shown(count)}, and the limit is {limit:,}. Lower it.")
 
 
@@ -42,16 +46,7 @@ def _limit_key(name: str) -> str:
 
 
 def ambiguous_count(text: str) -> str | None:
-    """Describes a count such as 10.000, whose point may separate thousands. Else returns None."""
+    """Returns a message if a count has two readings, as 10.000 has. Otherwise returns None."""
     if re.fullmatch(r"[1-9]\d{0,2}\.000", text):
         return f"{text} may mean {text[:-4]} or {text[:-4]}000"
     return None
-
-
-def shown(value: object) -> str:
-    """Returns a value's repr, short enough for a message."""
-    try:
-        text = repr(value)
-    except (ValueError, RecursionError):  # Python prints no integer of over 4,300 digits
-        return "too large to print"
-    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -17,7 +17,7 @@ from kvlab.errors import KvlabError, advice, unknown
 
 Messages = Sequence[Mapping[str, Any]]
 _SET_BY_KVLAB = {"messages", "add_generation_prompt"}
-_USUAL = {*_SET_BY_KVLAB, "tools", "documents"}
+_STANDARD_VARIABLES = {*_SET_BY_KVLAB, "tools", "documents"}
 _NOW = contextvars.ContextVar[datetime.datetime | None]("now", default=None)
 
 
@@ -56,7 +56,7 @@ def variables_read(template: str | None) -> frozenset[str]:
 def checked_arguments(template: str | None, arguments: Any) -> dict[str, Any]:
     """Refuses arguments that cannot be passed or stored, or that the template would ignore.
 
-    If it has no options and no thinking, nothing else can have been meant, and this only warns.
+    A template with no options and no thinking only gets a warning, since no typo is possible.
     """
     try:
         checked = json.loads(json.dumps({**arguments}))
@@ -70,7 +70,7 @@ def checked_arguments(template: str | None, arguments: Any) -> dict[str, Any]:
     read = variables_read(template)
     if not (unused := sorted(checked.keys() - read)):
         return checked
-    if options := {x for x in read - _USUAL if not x.endswith("_token")}:
+    if options := {x for x in read - _STANDARD_VARIABLES if not x.endswith("_token")}:
         raise KvlabError(unknown("chat template argument", unused[0], options))
     if "think" in (template or ""):
         raise KvlabError(
@@ -113,9 +113,7 @@ def _sandbox() -> jinja2.Environment:
     )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     sandbox.globals["raise_exception"] = _raise_exception
-    sandbox.globals["strftime_now"] = lambda form: (_NOW.get() or datetime.datetime.now()).strftime(
-        form
-    )
+    sandbox.globals["strftime_now"] = lambda x: (_NOW.get() or datetime.datetime.now()).strftime(x)
     return sandbox
 
 

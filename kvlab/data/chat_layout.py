@@ -3,7 +3,7 @@
 A template may write a turn differently once others follow it: it drops the thinking, or moves the
 system text. The chat then becomes several sequences, and each answer is trained in one of them.
 
-A template is a program, so what it does with a text is found by rendering a copy with a mark in it.
+A template is a program, so we find where it puts a text by rendering a marker in that text's place.
 """
 
 import datetime
@@ -23,7 +23,7 @@ from kvlab.errors import KvlabError
 
 # For templates that state the date, so that a run has the same tokens on any day.
 _DATE = datetime.datetime(2026, 1, 1)
-_MARK = "\U000f4b56"  # a character of private use
+_MARK = "\U000f4b56"  # a private-use character, which no real text holds
 _MARKED_ANSWER = {"role": "assistant", "content": _MARK}
 _THINKING = re.compile(r"\s*(<think>\s*)?(.*?)(\s*</think>\s*)(.*)", re.DOTALL)
 _EMPTY_THINKING = re.compile(r"\A\s*(<think>\s*)?</think>\s*")
@@ -39,7 +39,7 @@ class Transcript(NamedTuple):
 
 
 class _Parts(NamedTuple):
-    """A message's text: its thinking, the tags that stand around that in content, and the rest."""
+    """A message's text, split into <think>, the thinking, </think> and the remaining content."""
 
     opening: str
     thinking: str
@@ -54,7 +54,7 @@ def transcripts(
     errors = []
     # Templates differ in the form of tool call that they take: DeepSeek's need JSON text, and null.
     for as_json, as_null in itertools.product([False, True], repeat=2):
-        form = [_in_form(message, as_json, as_null) for message in messages]
+        form = [_with_call_format(message, as_json, as_null) for message in messages]
         try:
             return _Layout(form, turns, variables, tokenizer).transcripts()
         except KvlabError as error:
@@ -67,7 +67,7 @@ def is_special(tokenizer: Tokenizer, token: int) -> bool:
     return token == tokenizer.eos_id or tokenizer.decode([token]) != tokenizer.token_text(token)
 
 
-def _in_form(message: Message, as_json: bool, as_null: bool) -> Message:
+def _with_call_format(message: Message, as_json: bool, as_null: bool) -> Message:
     """Returns a message with its calls' arguments as JSON text, or null for empty content."""
     if not (calls := message.get("tool_calls")):
         return message
@@ -82,7 +82,7 @@ def _in_form(message: Message, as_json: bool, as_null: bool) -> Message:
 
 @dataclass
 class _Layout:
-    """One chat under one template."""
+    """Renders one chat with one template, and locates its answers in the text."""
 
     given: list[Message]
     turns: list[int]
@@ -96,7 +96,7 @@ class _Layout:
         by_field = set(filter(self._writes_thinking_field, self.turns))
         if not by_field:
             self.messages = self.given
-        # The turns whose thinking the template would cut. It goes between prompt and answer.
+        # The template would drop these turns' thinking, so we insert it before the answer.
         self.inserted = set(self.turns) - by_field if self.has_think_tags else set()
 
     def transcripts(self) -> list[Transcript]:
@@ -145,7 +145,7 @@ class _Layout:
         marked = message | dict.fromkeys(THINKING_FIELDS, _MARK)
         return _MARK in self._render([*self.messages[:turn], marked])
 
-    def _as_last(self, turn: int) -> Message:
+    def _as_last_turn(self, turn: int) -> Message:
         """Returns an answer as the template gets it, without any thinking that is inserted."""
         if turn not in self.inserted:
             return self.messages[turn]
@@ -154,12 +154,12 @@ class _Layout:
 
     def _prompt_and_answer(self, turn: int) -> tuple[str, str]:
         """Returns a turn's prompt, and all that the template writes for it as the last turn."""
-        history, message = self.messages[:turn], self._as_last(turn)
+        history, message = self.messages[:turn], self._as_last_turn(turn)
         prompt, whole = self._prompt(history), self._render([*history, message])
         if whole.startswith(prompt):
             answer, opener = whole[len(prompt) :], ""
         else:
-            opener, answer = self._where_they_part(history, message)
+            opener, answer = self._split_at_divergence(history, message)
         for call in message.get("tool_calls", ()):
             arguments = function_of(call)["arguments"]
             if isinstance(arguments, dict) and arguments and repr(arguments) in answer:
@@ -176,7 +176,7 @@ class _Layout:
             return prompt, opening + thinking + closing + _EMPTY_THINKING.sub("", answer)
         return prompt.removesuffix(opener), answer
 
-    def _where_they_part(self, history: list[Message], message: Message) -> tuple[str, str]:
+    def _split_at_divergence(self, history: list[Message], message: Message) -> tuple[str, str]:
         """Returns the end of the prompt that the finished turn lacks, and the turn's own text.
 
         Only what follows the last message is compared, since what precedes it may have moved.
@@ -228,7 +228,9 @@ class _Layout:
         history = [marked(n, x, False) for n, x in enumerate(self.messages[: self.turns[-1]])]
         texts = [self._prompt(history[:turn]) for turn in self.turns]
         for turn in self.turns:
-            texts.append(self._render([*history[:turn], marked(turn, self._as_last(turn), True)]))
+            texts.append(
+                self._render([*history[:turn], marked(turn, self._as_last_turn(turn), True)])
+            )
         written = set(re.findall(rf"{_MARK}\d+{_MARK}", "".join(texts)))
         if omitted := [name for tag, name in parts.items() if tag not in written]:
             raise KvlabError(

@@ -110,9 +110,9 @@ class RecallRows:
 
 @dataclass(frozen=True, repr=False)
 class MixedRows:
-    """A Grain source of a given number of rows from each of several, spread evenly over it."""
+    """A Grain source that concatenates several, taking `count` evenly spaced rows of each."""
 
-    parts: Sequence[tuple["Rows", int]]
+    parts: Sequence[tuple["Rows", int]]  # (source, count)
 
     @property
     def context(self) -> int:
@@ -137,7 +137,7 @@ class WeightedRows(MixedRows):
 
     @classmethod
     def of(cls, sources: Sequence["Rows"], weights: Sequence[float]) -> "WeightedRows":
-        """As a plain source, it repeats rows until it has all of each part, at these weights."""
+        """Sizes the parts in proportion to `weights`, repeating rows so that none is left out."""
         pairs = list(zip(sources, weights, strict=True))
         scale = max(len(rows) / weight for rows, weight in pairs)
         return cls([(rows, max(round(scale * weight), 1)) for rows, weight in pairs], weights)
@@ -165,14 +165,14 @@ class Corpus:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What a run records of its tokens."""
+        """The hash and version that a run stores, so that it resumes only on the same tokens."""
         version = self.tokenization_version
         return {"data_hash": self.fingerprint[:16], "tokenization_version": version}
 
     def train_batches(
         self, batch_size: int, seed: int, start: int = 0, rows: Sequence[int] | None = None
     ) -> Iterator[Batch]:
-        """Yields batches for ever, reshuffled each epoch. Each depends only on seed and step."""
+        """Yields endless batches, reshuffled each epoch. Each depends only on seed and step."""
         import grain
 
         def shuffled(source: Rows, number: int) -> Any:
@@ -211,27 +211,27 @@ class Corpus:
 
 
 def load_corpus(
-    data: Locations | None, config: Config, tokenizer: Tokenizer | None = None, least: int = 0
+    data: Locations | None, config: Config, tokenizer: Tokenizer | None = None, min_tokens: int = 0
 ) -> Corpus:
-    """Tokenises `data`, or opens its tokens. Several plain texts without weights become one.
+    """Tokenises `data`, or opens its tokens. Plain texts without weights are concatenated.
 
     Args:
-        least: How many training tokens a calibration needs.
+        min_tokens: The fewest training tokens to accept, for a calibration.
     """
     locations = [None] if data is None else as_locations(data)
     if len(weights := config.data.weights) not in (0, len(locations)):
         raise KvlabError(
             f"There are {len(weights)} data weights for {len(locations)} --data. Give one for each."
         )
-    if not least and (task := recall.task_named(data)):
+    if not min_tokens and (task := recall.task_named(data)):
         return _recall_corpus(task, config, tokenizer)
     if len(locations) == 1:
-        return _single_corpus(locations[0], config, tokenizer, least)
-    stand_alone = [_is_not_plain_text(x, config) for x in locations]  # all must exist
-    if not (weights or any(stand_alone)):
-        return _single_corpus(data, config, tokenizer, least)
+        return _single_corpus(locations[0], config, tokenizer, min_tokens)
+    not_plain = [_is_not_plain_text(x, config) for x in locations]  # also checks that all exist
+    if not (weights or any(not_plain)):
+        return _single_corpus(data, config, tokenizer, min_tokens)
     tokenizer = tokenizer or load_tokenizer(config.data.tokenizer)
-    parts = [_single_corpus(x, config, tokenizer, least) for x in locations]
+    parts = [_single_corpus(x, config, tokenizer, min_tokens) for x in locations]
     shares = weights or [len(x.train) for x in parts]
     return Corpus(
         ", ".join(x.name for x in parts),
@@ -250,7 +250,7 @@ def _is_not_plain_text(location: str | Path | None, config: Config) -> bool:
 
 
 def _single_corpus(
-    data: Locations | None, config: Config, tokenizer: Tokenizer | None, least: int
+    data: Locations | None, config: Config, tokenizer: Tokenizer | None, min_tokens: int
 ) -> Corpus:
     if isinstance(data, str | Path) and is_prepared(data):
         tokenizer = tokenizer or load_tokenizer(config.data.tokenizer)
@@ -260,10 +260,10 @@ def _single_corpus(
         tokenizer = tokenizer or load_tokenizer(config.data.tokenizer)
         name, files = source.name, cached_tokens(source, tokenizer, config.data)
     train, held_out, context = files.train, files.validation, config.context
-    if len(train.tokens) < least:
+    if len(train.tokens) < min_tokens:
         raise KvlabError(
             f"{name} has {len(train.tokens):,} tokens once {config.data.val_share:.0%} are "
-            f"held out, and calibrating this model needs at least {least:,}. Add text."
+            f"held out, and calibrating this model needs at least {min_tokens:,}. Add text."
         )
     rows: tuple[Rows, Rows]
     fingerprint = files.fingerprint
@@ -305,9 +305,8 @@ def _recall_corpus(task: str, config: Config, tokenizer: Tokenizer | None) -> Co
         tokenizer = load_tokenizer(config.data.tokenizer)
         vocab = max(vocab, tokenizer.vocab_size)
     check_count("context", config.context, least=recall.SHORTEST)
-    recall.TASKS[task](
-        recall.random_for("train"), config.context, vocab
-    )  # raises if the vocabulary is too small
+    # One example of full length is drawn now, which raises if the vocabulary is too small.
+    recall.TASKS[task](recall.random_for("train"), config.context, vocab)
     train, held_out = (RecallRows(task, x, vocab, config.context) for x in ("train", "validation"))
     fingerprint = digest([x.tolist() for x in train[0]], 16)
     return Corpus(f"generated:{task}", tokenizer, train, held_out, vocab - 1, fingerprint)

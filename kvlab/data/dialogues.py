@@ -8,10 +8,9 @@ import numpy as np
 
 from kvlab.data import chat
 from kvlab.data.chat_layout import Transcript, is_special, transcripts
-from kvlab.data.encoding import common_prefix
 from kvlab.data.messages import Message, checked_messages, checked_tools, from_json, without_nulls
 from kvlab.data.sources import Source
-from kvlab.data.tokenizers import Tokenizer, ends_with
+from kvlab.data.tokenizers import Tokenizer, common_prefix, ends_with
 from kvlab.errors import KvlabError
 from kvlab.io.records import field_name, holds_records, is_repeated, read_rows
 from kvlab.io.text_files import is_unicode
@@ -19,7 +18,9 @@ from kvlab.io.text_files import is_unicode
 _FIELDS = ("messages", "prompt", "completion", "tools")
 
 
-class Example(NamedTuple):
+class MaskedTokens(NamedTuple):
+    """One training sequence with its loss mask."""
+
     tokens: np.ndarray
     trained: np.ndarray  # true for the tokens of answers, and for those that end their turns
 
@@ -35,8 +36,8 @@ def holds_dialogues(source: Source) -> bool:
     return False
 
 
-def read_examples(source: Source, tokenizer: Tokenizer) -> Iterator[list[Example]]:
-    """Yields the sequences of each record."""
+def read_examples(source: Source, tokenizer: Tokenizer) -> Iterator[list[MaskedTokens]]:
+    """Yields the training sequences of each record. A chat may need several: see chat_layout."""
     for path in source.files:
         if not holds_records(path):
             raise KvlabError(f"{path} is text among files of chats. Give it as its own --data.")
@@ -49,7 +50,7 @@ def read_examples(source: Source, tokenizer: Tokenizer) -> Iterator[list[Example
                 raise KvlabError(f"{path}, {place}: {error}") from None
 
 
-def encode_record(row: Mapping[str, Any], tokenizer: Tokenizer) -> list[Example]:
+def encode_record(row: Mapping[str, Any], tokenizer: Tokenizer) -> list[MaskedTokens]:
     if repeated := [name for name in _FIELDS if is_repeated(row, name)]:
         raise KvlabError(f"two fields are named {repeated[0]!r}. Rename one.")
     messages, prompt, completion, _ = map(row.get, _FIELDS)
@@ -64,12 +65,14 @@ def encode_record(row: Mapping[str, Any], tokenizer: Tokenizer) -> list[Example]
         )
     if not (completion.strip() and is_unicode(prompt + completion)):
         raise KvlabError("the completion is blank or not valid text. Correct or remove the row.")
-    tokens = _closed(tokenizer.encode(prompt + completion), tokenizer)
+    tokens = _with_eos(tokenizer.encode(prompt + completion), tokenizer)
     trained = np.arange(len(tokens)) >= common_prefix(tokenizer.encode(prompt), tokens)
-    return [Example(tokens, trained)]
+    return [MaskedTokens(tokens, trained)]
 
 
-def _chat(given: Any, first: int, row: Mapping[str, Any], tokenizer: Tokenizer) -> list[Example]:
+def _chat(
+    given: Any, first: int, row: Mapping[str, Any], tokenizer: Tokenizer
+) -> list[MaskedTokens]:
     """Renders a chat, and marks the assistant's turns from message number `first` on."""
     tools = checked_tools(row.get("tools") or None)
     messages = checked_messages(given, tools)
@@ -92,7 +95,7 @@ def _chat(given: Any, first: int, row: Mapping[str, Any], tokenizer: Tokenizer) 
         raise KvlabError(
             "the chat template omits `tools`. Remove them, and describe them in a system message."
         )
-    return [_example(x, tokenizer) for x in found]
+    return [_masked_tokens(x, tokenizer) for x in found]
 
 
 def _is_answer(message: Message) -> bool:
@@ -100,7 +103,7 @@ def _is_answer(message: Message) -> bool:
     return message["role"] == "assistant" and bool(says and message.get("weight", 1))
 
 
-def _example(transcript: Transcript, tokenizer: Tokenizer) -> Example:
+def _masked_tokens(transcript: Transcript, tokenizer: Tokenizer) -> MaskedTokens:
     text, answers = transcript
     tokens = tokenizer.encode(text, add_special_tokens=False)
     trained = np.zeros(len(tokens), bool)
@@ -111,14 +114,14 @@ def _example(transcript: Transcript, tokenizer: Tokenizer) -> Example:
         closer = _end_of_turn(tokens, common_prefix(through, tokens) - 1, tokenizer)
         stop = len(through) if closer is None else closer + 1
         if closer is None and not text[end:].strip():  # the model must still learn to stop
-            stop = len(tokens := _closed(tokens, tokenizer))
+            stop = len(tokens := _with_eos(tokens, tokenizer))
             trained = np.zeros(stop, bool)
         trained[common_prefix(before, tokens) : stop] = True
-    return Example(tokens, trained)
+    return MaskedTokens(tokens, trained)
 
 
 def _end_of_turn(tokens: np.ndarray, last: int, tokenizer: Tokenizer) -> int | None:
-    """Returns the index of the special token that is an answer's `last`, or follows it."""
+    """Returns the index of the special token that ends an answer, at or just after `last`."""
     for index, token in enumerate(tokens[last:].tolist(), last):
         if is_special(tokenizer, token):
             return index
@@ -127,6 +130,6 @@ def _end_of_turn(tokens: np.ndarray, last: int, tokenizer: Tokenizer) -> int | N
     return None
 
 
-def _closed(tokens: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+def _with_eos(tokens: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
     eos = tokenizer.eos_id
     return tokens if eos is None or ends_with(tokenizer, tokens, eos) else np.append(tokens, eos)

@@ -1,4 +1,4 @@
-"""Checks the messages and tools of a chat from a data set, and brings them into one form."""
+"""Checks the messages and tools of a chat from a data set, and normalises them."""
 
 import json
 import unicodedata
@@ -48,7 +48,7 @@ def checked_messages(messages: Any, tools: list[Any]) -> list[Message]:
 
 
 def from_json(value: Any) -> Any:
-    """Parses JSON text, as which tables and OpenAI's format store nested values. Blank is None."""
+    """Parses a string that holds JSON, as in tables and OpenAI's format. Other values pass."""
     if not isinstance(value, str):
         return value
     try:
@@ -84,7 +84,7 @@ def _is_message(message: Any) -> bool:
 def _checked(message: Message, tools: list[Any]) -> Message:
     """Refuses a message that a template would write as nothing, or that the loss would misread.
 
-    Roles that are unlike the usual ones pass, since some templates have their own.
+    An unknown role is accepted, since some templates have their own, but a near miss is not.
     """
     role = message["role"]
     plain = unicodedata.normalize("NFKC", role).lower().strip(" .:")

@@ -1,7 +1,7 @@
 """`tokenize`: prepares a corpus once, as token files that training reads from a disk or a bucket.
 
 The folder has the files that token_files.py describes. Its description is `kvlab-tokens.json`,
-which also tells the tokenizer, and is written last.
+which also identifies the tokenizer, and is written last.
 """
 
 from dataclasses import dataclass
@@ -10,19 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from kvlab.configs import io
+from kvlab.data import token_files
 from kvlab.data.sources import PREPARED, Locations, find_source
-from kvlab.data.token_files import (
-    TokenFiles,
-    damaged,
-    fingerprint,
-    memory_map,
-    write_block_checksums,
-)
-from kvlab.data.token_writing import file_sizes, write_token_files
 from kvlab.data.tokenizer_files import load_tokenizer
 from kvlab.data.tokenizers import ByteTokenizer, Tokenizer
 from kvlab.errors import KvlabError
-from kvlab.io import files
+from kvlab.io import files, staging
 
 FORMAT_VERSION = 2  # version 1 has no checksums of blocks, or of its description
 _MAX_BYTES_CHECKED_AT_ONCE = 4 << 30  # a larger folder is checked block by block, as it is read
@@ -65,11 +58,11 @@ def tokenize(
     files.check_vacant(out)
     files.check_writable(out)
     chosen = load_tokenizer(tokenizer).with_options(add_bos_token)
-    with files.new_folder(out, last=PREPARED) as partial:
-        stored = write_token_files(source, chosen, config.val_share, partial, progress)
+    with staging.new_folder(out, last=PREPARED) as partial:
+        stored = token_files.write_token_files(source, chosen, config.val_share, partial, progress)
         for name in stored["bytes"]:
-            write_block_checksums(partial / name)
-        stored["bytes"] = file_sizes(partial)
+            token_files.write_block_checksums(partial / name)
+        stored["bytes"] = token_files.file_sizes(partial)
         stored |= {"tokenizer": str(tokenizer), "signature": _signature(chosen)}
         stored["checksum"] = files.digest(stored, 16)
         files.write_versioned(partial / PREPARED, stored, FORMAT_VERSION)
@@ -81,18 +74,19 @@ def tokenize(
 
 
 def is_prepared(location: str | Path | None) -> bool:
+    """Returns whether a location is a folder from `tokenize`."""
     if location is None or (files.is_remote(location) and not str(location).startswith("gs:")):
         return False
     return files.is_file(files.as_path(location) / PREPARED)
 
 
-def open_prepared(location: str | Path, tokenizer: Tokenizer) -> TokenFiles:
+def open_prepared(location: str | Path, tokenizer: Tokenizer) -> token_files.TokenFiles:
     """Opens a folder from `tokenize`. A bucket's tokens stay there, and are read as needed."""
     folder = files.as_path(location)
     stored = files.read_versioned(folder / PREPARED, FORMAT_VERSION)
     has_checksums = "checksum" in stored
     if has_checksums and stored.pop("checksum") != files.digest(stored, 16):
-        raise damaged(folder / PREPARED)
+        raise token_files.damaged(folder / PREPARED)
     try:
         if stored["signature"] != _signature(tokenizer):
             raise KvlabError(
@@ -105,15 +99,15 @@ def open_prepared(location: str | Path, tokenizer: Tokenizer) -> TokenFiles:
                 raise KvlabError(f"{folder / name} is missing or cut short. Copy it again.")
         is_large = sum(stored["bytes"].values()) > _MAX_BYTES_CHECKED_AT_ONCE
         if files.is_remote(folder) or (is_large and has_checksums):
-            return memory_map(folder, stored, check_blocks=has_checksums)
-        if fingerprint(folder) != stored["fingerprint"]:
-            raise damaged(folder)
-        return memory_map(folder, stored)
+            return token_files.memory_map(folder, stored, check_blocks=has_checksums)
+        if token_files.fingerprint(folder) != stored["fingerprint"]:
+            raise token_files.damaged(folder)
+        return token_files.memory_map(folder, stored)
     except (KeyError, TypeError, AttributeError) as error:
         raise KvlabError(f"{folder / PREPARED} is damaged. Run kvlab tokenize again.") from error
 
 
 def _signature(tokenizer: Tokenizer) -> str:
-    """Returns a hash of what the ids mean, which outlasts a change in how a tokenizer is stored."""
+    """Hashes the vocabulary and the added tokens, however the tokenizer itself is stored."""
     words = {} if isinstance(tokenizer, ByteTokenizer) else tokenizer.backend.get_vocab()
     return files.digest([sorted(words.items()), tokenizer.eos_id, tokenizer.added_ids], 16)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvlab.configs.training import DataConfig
+from kvlab.configs.sections import DataConfig
 from kvlab.data import recall, sums, tfds
 from kvlab.errors import KvlabError
 from kvlab.io.files import is_remote
@@ -36,7 +36,7 @@ class Source:
     name: str
     files: list[Path]  # the text changes only if one of these does
     read: Callable[[], Iterable[Document]]
-    text_field: str | None = None  # set only if `files` are the user's own text and record files
+    text_field: str | None = None  # None unless `files` are the user's text or record files
     variant: str = ""  # tells apart texts that come from the same `files`
     encoding: str = "utf-8"  # of those `files` that have no byte-order mark
 
@@ -67,7 +67,7 @@ class Source:
 def find_source(data: Locations | None, config: DataConfig, check: bool = True) -> Source:
     """Returns the documents of every location, in order. All must exist before any is read.
 
-    With `check`, each of several must also begin with text.
+    With `check`, the first document of each of several locations is read too, to fail early.
     """
     if data is None:
         files = _standard_library()

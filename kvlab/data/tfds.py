@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from kvlab.configs.training import DataConfig
+from kvlab.configs.sections import DataConfig
 from kvlab.errors import KvlabError, advice, import_extra, unknown
 from kvlab.io.files import local_path, read_json
 

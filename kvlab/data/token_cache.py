@@ -16,11 +16,10 @@ from typing import Any, BinaryIO
 
 import filelock
 
-from kvlab.configs.training import DataConfig
+from kvlab.configs.sections import DataConfig
+from kvlab.data import token_files
 from kvlab.data.encoding import TOKENIZATION_VERSION
 from kvlab.data.sources import Source
-from kvlab.data.token_files import TokenFiles, fingerprint, hash_files, memory_map
-from kvlab.data.token_writing import write_token_files
 from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError
 from kvlab.io.files import cache_folder, digest, read_versioned, write_versioned
@@ -34,7 +33,9 @@ _DEFAULT_GIGABYTES = 20
 _PROGRESS_BYTES = 50 << 20  # less text than this is tokenised without a progress bar
 
 
-def cached_tokens(source: Source, tokenizer: Tokenizer, config: DataConfig) -> TokenFiles:
+def cached_tokens(
+    source: Source, tokenizer: Tokenizer, config: DataConfig
+) -> token_files.TokenFiles:
     """Returns a corpus's memory-mapped tokens, and tokenises it first if they are not cached.
 
     Of several processes, one tokenises while the others wait.
@@ -50,7 +51,7 @@ def cached_tokens(source: Source, tokenizer: Tokenizer, config: DataConfig) -> T
             if not ((was_intact and (entry / _DESCRIPTION).exists()) or _is_intact(entry)):
                 _evict(entry, max_bytes)
                 _tokenise(source, tokenizer, config, entry)
-            files = memory_map(entry, _description(entry))
+            files = token_files.memory_map(entry, _description(entry))
             entry.touch()
             _mark_in_use(entry, files.train.tokens)
         _evict(entry, max_bytes)
@@ -72,7 +73,7 @@ def _max_bytes() -> float:
 def _entry_name(source: Source, tokenizer: Tokenizer, config: DataConfig) -> str:
     paths = [str(path.absolute()) for path in source.files]
     settings = [config.text_field, config.split, config.val_share, source.variant]
-    content = hash_files(filter(Path.is_file, source.files))
+    content = token_files.hash_files(filter(Path.is_file, source.files))
     place = digest([paths, tokenizer.identity(), tokenizer.added_ids, settings], 16)
     return f"{place}-{digest([content, FORMAT_VERSION, TOKENIZATION_VERSION], 24)}"
 
@@ -83,7 +84,7 @@ def _description(entry: Path) -> dict[str, Any]:
 
 def _is_intact(entry: Path) -> bool:
     try:
-        return _description(entry)["fingerprint"] == fingerprint(entry)
+        return _description(entry)["fingerprint"] == token_files.fingerprint(entry)
     except (KvlabError, KeyError):
         return False
 
@@ -94,7 +95,9 @@ def _tokenise(source: Source, tokenizer: Tokenizer, config: DataConfig, entry: P
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(shutil.rmtree, entry, ignore_errors=True)
         progress = sum(path.stat().st_size for path in source.files) > _PROGRESS_BYTES
-        description = write_token_files(source, tokenizer, config.val_share, entry, progress)
+        description = token_files.write_token_files(
+            source, tokenizer, config.val_share, entry, progress
+        )
         if _entry_name(source, tokenizer, config) != entry.name:
             raise KvlabError(f"{source.name} changed while it was read. Run the command again.")
         description["first_file"] = str(source.files[0].absolute())
@@ -104,7 +107,7 @@ def _tokenise(source: Source, tokenizer: Tokenizer, config: DataConfig, entry: P
 
 
 def _make_private(folder: Path) -> None:
-    """Takes away all others' access to a folder and to what it holds. Links are not followed."""
+    """Makes a folder and its contents accessible to their owner only. Links are not followed."""
     for path in (folder, *(x for x in folder.rglob("*") if not x.is_symlink())):
         with contextlib.suppress(FileNotFoundError):  # another process has evicted it
             path.chmod(path.stat().st_mode & 0o700)
@@ -115,14 +118,14 @@ def _lock(entry: Path, timeout: float = -1) -> filelock.BaseFileLock:
 
 
 def _mark_in_use(entry: Path, tokens: Any) -> None:
-    """Keeps an entry while `tokens` lives. On a network disk, deleting it would end the run."""
+    """Prevents eviction while `tokens` is alive. On a network disk that would crash the run."""
     file = (entry / _IN_USE).open("rb")
     weakref.finalize(tokens, file.close)
     _flock(file, exclusive=False)
 
 
 def _flock(file: BinaryIO, exclusive: bool) -> None:
-    """Takes a lock that readers can share. Windows needs none, since it keeps a mapped file."""
+    """Takes a shared or exclusive lock. Windows needs none, since it deletes no mapped file."""
     if sys.platform != "win32":
         import fcntl
 
@@ -130,7 +133,7 @@ def _flock(file: BinaryIO, exclusive: bool) -> None:
 
 
 def _evict(wanted: Path, max_bytes: float) -> None:
-    """Deletes the entries that are of no more use, and the least recently used past `max_bytes`."""
+    """Deletes obsolete entries, and the least recently used until the rest fit `max_bytes`."""
     names = {path.name.removesuffix(".lock") for path in wanted.parent.iterdir()} - {wanted.name}
     entries = map(wanted.with_name, filter(_ENTRY.fullmatch, names))
     total = _usage(wanted)[1]

@@ -2,22 +2,19 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from kvlab.data import hub, kimi_tokenizer
-from kvlab.data.special_tokens import (
-    config_tokens,
-    has_default,
-    merged_settings,
-    named_tokens,
-    stated_add_bos,
-)
 from kvlab.data.tokenizers import ByteTokenizer, HuggingFaceTokenizer, Tokenizer
 from kvlab.errors import KvlabError
 from kvlab.io.files import local_path, read_json
 from kvlab.io.text_files import read_text
 
+_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+_GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_CLASSES_THAT_ADD_BOS = ("Llama", "CodeLlama", "Gemma", "GPTNeoX", "Cohere")
 # In order of precedence. A multimodal model may have its template only in its processor's files.
 _TEMPLATE_HOLDERS = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
 TOKENIZER_FILES = [
@@ -49,15 +46,10 @@ def tokenizer_file(folder: Path) -> Path:
 
 def read_tokenizer(path: Path) -> HuggingFaceTokenizer:
     """Reads a tokenizer.json, and the special tokens and chat template that lie beside it."""
-    folder = path.parent
-    settings_path, model = (
-        folder / "tokenizer_config.json",
-        _read_json_if_present(folder / "config.json"),
-    )
-    token_map = _read_json_if_present(folder / "special_tokens_map.json")
-    settings = merged_settings(_read_json_if_present(settings_path), token_map)
+    folder, settings_path = path.parent, path.with_name("tokenizer_config.json")
+    model, settings = _read_json_if_present(folder / "config.json"), _read_settings(folder)
     try:
-        named = named_tokens(settings)
+        named = _named_tokens(settings)
         listed = settings.get("added_tokens_decoder", {}).items()
         added = {int(number): {"id": int(number), **token} for number, token in listed}
     except (KvlabError, AttributeError, TypeError, ValueError) as error:
@@ -74,8 +66,8 @@ def read_tokenizer(path: Path) -> HuggingFaceTokenizer:
         backend = HuggingFaceTokenizer(definition, None).backend
     except Exception as error:  # the library raises plain Exceptions
         raise KvlabError(f"{path} is not a Hugging Face tokenizer.json: {error}") from error
-    known = config_tokens(model, backend) | named
-    roles = {x for x in known if x in named or has_default(x, settings, model)}
+    known = _config_tokens(model, backend) | named
+    roles = {x for x in known if x in named or _has_default(x, settings, model)}
     tokenizer = HuggingFaceTokenizer(
         definition,
         # Documents need an end in training, even if only config.json names one.
@@ -84,7 +76,7 @@ def read_tokenizer(path: Path) -> HuggingFaceTokenizer:
         tuple((role, known[role]) for role in sorted(roles)),
         overruled_tokens=tuple((role, known[role]) for role in sorted(known.keys() - roles)),
     )
-    stated = stated_add_bos(settings) if "bos_token" in roles else None
+    stated = _stated_add_bos(settings) if "bos_token" in roles else None
     if stated is None or stated == bool(tokenizer.added_ids[0]):
         return tokenizer
     return dataclasses.replace(tokenizer, stated_add_bos=stated)
@@ -109,3 +101,55 @@ def read_chat_template(folder: Path) -> str | None:
 
 def _read_json_if_present(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    """Returns tokenizer_config.json, with its gaps filled from special_tokens_map.json."""
+    settings = _read_json_if_present(folder / "tokenizer_config.json")
+    token_map = _read_json_if_present(folder / "special_tokens_map.json")
+    merged = {**token_map, **settings}
+    if "added_tokens_decoder" not in settings:  # an older file, whose nulls the map overrides
+        merged |= {role: token_map[role] for role in token_map if merged[role] is None}
+    return merged
+
+
+def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the tokens that tokenizer_config.json names, by role."""
+    named = {}
+    for role in filter(settings.get, _ROLES):
+        token = settings[role]
+        text = token.get("content") if isinstance(token, dict) else token
+        if not isinstance(text, str):
+            raise KvlabError(f"{role} must be a token's text or null, not {token!r:.60}.")
+        named[role] = text
+    return named
+
+
+def _config_tokens(model: Mapping[str, Any], backend: Any) -> dict[str, str]:
+    """Returns the tokens whose ids config.json gives, by role."""
+    found = {}
+    for role in _ROLES:
+        number = model.get(f"{role}_id")
+        number = next(iter(number), None) if isinstance(number, list) else number
+        if isinstance(number, int) and 0 <= number < 1 << 32:
+            found[role] = backend.id_to_token(number)
+    return {role: token for role, token in found.items() if token}
+
+
+def _has_default(role: str, settings: Mapping[str, Any], model: Mapping[str, Any]) -> bool:
+    """Returns whether transformers would take this token from the tokenizer's class, as for GPT-2.
+
+    Only then may config.json stand in. Qwen2.5's has a bos_token_id, and its tokenizer no BOS.
+    """
+    name = str(settings.get("tokenizer_class") or model.get("model_type"))
+    lacks_it = name in _GENERIC_CLASSES or (role == "bos_token" and name.lower().startswith("qwen"))
+    return role not in settings and not lacks_it
+
+
+def _stated_add_bos(settings: Mapping[str, Any]) -> bool | None:
+    """Returns `add_bos_token` if the tokenizer's class applied it in transformers 4.
+
+    DeepSeek's models were published so, with a tokenizer.json that adds no BOS.
+    """
+    stated, name = settings.get("add_bos_token"), str(settings.get("tokenizer_class"))
+    return stated if isinstance(stated, bool) and name.startswith(_CLASSES_THAT_ADD_BOS) else None

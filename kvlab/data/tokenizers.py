@@ -74,7 +74,7 @@ class ByteTokenizer:
         }
         roles = (("eos_token", end),)
         files = HuggingFaceTokenizer(json.dumps(definition), self.eos_id, None, roles).hub_files()
-        files["tokenizer_config.json"]["split_special_tokens"] = True  # its name is only bytes
+        files["tokenizer_config.json"]["split_special_tokens"] = True  # EOS's name is plain text
         return files
 
 
@@ -87,7 +87,7 @@ class HuggingFaceTokenizer:
     chat_template: str | None = field(default=None, repr=False)
     special_tokens: tuple[tuple[str, str], ...] = ()  # such as ("bos_token", "<s>")
     chat_template_args: str = "{}"  # as JSON, since a model's static fields must be hashable
-    # Roles that config.json gives ids for, and the tokenizer does not have. See `identity`.
+    # Special tokens that config.json gives and the tokenizer lacks. Only `identity` uses them.
     overruled_tokens: tuple[tuple[str, str], ...] = field(default=(), compare=False, repr=False)
     # tokenizer_config.json's add_bos_token, where it overrules `definition`.
     stated_add_bos: bool | None = field(default=None, repr=False)
@@ -216,11 +216,11 @@ class HuggingFaceTokenizer:
         } | {name: x for name, x in options.items() if x is not None}
 
     def identity(self) -> dict[str, Any]:
-        """Returns the description that stored results hash, to tell which tokenizer made them.
+        """Returns the description whose hash tells which tokenizer made a stored result.
 
-        Stored hashes include the overruled tokens. These count as a change only if the chat
-        template reads them, since nothing else about a prompt depends on them. They leave out
-        `stated_add_bos`, which changes no chat: a reader of plain text must compare its tokens.
+        Earlier releases counted `overruled_tokens` as special tokens. They stay in the description
+        so that those hashes match, unless the chat template reads them and so gives other prompts.
+        `stated_add_bos` changes no chat and is left out: for plain text, also compare `added_ids`.
         """
         template = self.chat_template or ""
         unread = [(role, x) for role, x in self.overruled_tokens if role not in template]
@@ -228,6 +228,7 @@ class HuggingFaceTokenizer:
         return stored | {"special_tokens": dict(sorted([*self.special_tokens, *unread]))}
 
     def hub_files(self) -> dict[str, Any]:
+        """Returns the contents of Hugging Face's tokenizer files, by name."""
         # The generic class takes tokenizer.json as it is. A family's own would rebuild it.
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", **dict(self.special_tokens)}
         settings |= {"chat_template": self._template_with_defaults()} if self.chat_template else {}
@@ -235,7 +236,7 @@ class HuggingFaceTokenizer:
         return {"tokenizer.json": json.loads(definition), "tokenizer_config.json": settings}
 
     def _template_with_defaults(self) -> str:
-        """Returns the chat template, led by a line for each argument that makes it the default.
+        """Returns the chat template, preceded by lines that set its arguments as defaults.
 
         Hugging Face's files have no other place for arguments. The lines render as nothing.
         """
@@ -258,6 +259,12 @@ def ends_with(tokenizer: Tokenizer, ids: np.ndarray, token: int) -> bool:
     last = ids[-4:].tolist()[::-1]
     after = last[: last.index(token)] if token in last else None
     return after is not None and not any(tokenizer.token_text(x).strip() for x in after)
+
+
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    """Returns how many tokens two sequences share at their start."""
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())
 
 
 def _wants_bos(add_bos_token: bool | None, available: bool) -> bool:

@@ -1,7 +1,8 @@
 """Reads and writes safetensors files with a checksum in the header, on a disk or in a bucket."""
 
 import hashlib
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ import safetensors.numpy
 
 from kvlab.errors import KvlabError
 from kvlab.io import files
+from kvlab.parallel import hosts
 
+Arrays = dict[str, np.ndarray]
 _CHECKSUM = "sha256"
 
 
@@ -28,7 +31,7 @@ def write_arrays(
     files.write_bytes(path, safetensors.numpy.save(tensors, header))
 
 
-def read_arrays(path: Path, remedy: str) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+def read_arrays(path: Path, remedy: str) -> tuple[Arrays, dict[str, str]]:
     """Returns the arrays and the metadata. Refuses NaN, infinity and a wrong checksum.
 
     Files from the first release have no checksum.
@@ -64,3 +67,33 @@ def _checksum(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> 
         for name, x in sorted(arrays.items())
     ]
     return files.digest([contents, sorted(metadata.items())], 64)
+
+
+def store_once(path: Path, compute: Callable[[], Arrays]) -> Path:
+    """Saves the result of a slow stage, unless `path` holds it intact. Returns a local copy's path.
+
+    An interrupted run thus resumes after the stage. Every host computes, and the first writes.
+    """
+    if "" in hosts.gather("stored" * _is_intact(path)):
+        arrays = compute()
+        with hosts.together():
+            if hosts.is_first():
+                write_arrays(path, arrays)
+    return files.local_copy(path)
+
+
+def read_part(path: Path, part: slice = slice(None)) -> Arrays:
+    """Reads this part of each array's first axis, from a file that `store_once` has checked."""
+    with safetensors.safe_open(path, "numpy") as file:
+        return {name: file.get_slice(name)[part] for name in file.keys()}  # noqa: SIM118
+
+
+def _is_intact(path: Path) -> bool:
+    if not files.is_file(path):
+        return False
+    try:
+        read_arrays(path, "It is computed again.")
+    except DamagedArrays as error:
+        logging.getLogger("kvlab").warning("%s", error)
+        return False
+    return True

@@ -8,17 +8,13 @@ import json
 import logging
 import os
 import re
-import shutil
-import signal
-import sys
 import tempfile
-import threading
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
-from kvlab.errors import KvlabError, advice, check_version
+from kvlab.errors import KvlabError, advice, check_version, shown
 from kvlab.io.records import parse_json
 from kvlab.io.text_files import read_text
 
@@ -29,13 +25,13 @@ _URL = re.compile(r"([a-z][a-z0-9+.-]+)://?(.*)", re.IGNORECASE | re.DOTALL)
 def as_path(path: str | Path) -> Path:
     """Returns a path object for a local path or for gs://BUCKET/FOLDER, and refuses other URLs."""
     if not (url := _URL.fullmatch(str(path))):
-        return Path(path).expanduser()
+        return local_path(path, "A file or folder")
     if url[1] != "gs" or not url[2].strip("/"):
         raise KvlabError(f"Cannot use the URL {path}. Give a local path, or gs://BUCKET/FOLDER.")
     from etils import epath
 
     # gcsfs caches listings for ever, so one host would never see the files that another writes.
-    listings = _bucket_client().dircache
+    listings = bucket_client().dircache
     listings.use_listings_cache = False
     listings.clear()
     return cast(Path, epath.Path(f"gs://{url[2]}"))
@@ -43,6 +39,8 @@ def as_path(path: str | Path) -> Path:
 
 def local_path(path: str | Path, what: str) -> Path:
     """Returns a local path, and refuses a URL. `what` names the flag or file in the message."""
+    if not isinstance(path, str | os.PathLike):
+        raise KvlabError(f"{what} must be given as a path, not {shown(path)}.")
     if is_remote(path):
         raise KvlabError(
             f"{what} must be on a local disk, and {path} is a URL. Give a local path, and copy "
@@ -86,7 +84,7 @@ def read_log(path: Path) -> list[Any]:
         *lines, _unfinished = (path.read_bytes() if path.exists() else b"").split(b"\n")
     rows = []
     for number, line in enumerate(lines, start=1):
-        # After a power cut, NULs stand where the file system had not yet written the data.
+        # After a power cut, data that the file system had not yet written reads as NULs.
         _, nul, rest = line.rpartition(b"\0")
         try:
             row = json.loads(rest)
@@ -127,11 +125,11 @@ def _append_in_bucket(path: Path, content: bytes) -> None:
         path.write_bytes(content)
         return
     (tail := path.with_name(f".{path.name}.tail")).write_bytes(content)
-    _bucket_client().merge(str(path), [str(path), str(tail)])
+    bucket_client().merge(str(path), [str(path), str(tail)])
     tail.unlink()
 
 
-def _bucket_client() -> Any:
+def bucket_client() -> Any:
     """Returns the gcsfs file system that etils uses for gs:// paths."""
     from etils import epath
 
@@ -216,25 +214,15 @@ def _accessing(path: Path, verb: str, remedy: str) -> Iterator[None]:
 
 
 def is_file(path: Path) -> bool:
+    """Like `Path.is_file`, but a forbidden folder or an unreachable bucket is a KvlabError."""
     with reading(path):
         return path.is_file()
 
 
 def size_of(path: Path) -> int:
+    """Returns a file's size in bytes."""
     with reading(path):
-        return _bucket_client().size(str(path)) if is_remote(path) else path.stat().st_size
-
-
-def read_range(path: Path, start: int, stop: int) -> bytes:
-    """Downloads some bytes of a file in a bucket."""
-    with reading(path):
-        return _bucket_client().cat_file(str(path), start, stop) if start < stop else b""
-
-
-def upload(local: Path, remote: Path) -> None:
-    """Copies a file of any size into a bucket."""
-    with writing(remote):
-        _bucket_client().put_file(str(local), str(remote))
+        return bucket_client().size(str(path)) if is_remote(path) else path.stat().st_size
 
 
 def entries(folder: Path) -> list[Path]:
@@ -270,84 +258,6 @@ def check_vacant(path: Path, ignoring: Collection[str] = ()) -> None:
         raise KvlabError(f"{path} exists and is not empty. Choose another folder, or delete it.")
 
 
-@contextlib.contextmanager
-def new_folder(path: Path, last: str | None = None) -> Iterator[Path]:
-    """Yields a hidden local folder, whose files move into the vacant `path` once all are written.
-
-    Of two runs with one `path`, at most one succeeds. The file named `last`, by which readers
-    recognise the folder, arrives after the others.
-    """
-    home = cache_folder() / "uploads" / digest(str(path), 32) if is_remote(path) else path
-    check_vacant(path)
-    with writing(home), _staging(home, path) as partial:
-        check_vacant(path)  # another run may have ended since
-        yield partial
-        written = sorted(partial.iterdir(), key=lambda file: file.name == last)
-        if is_remote(path):
-            _upload_alone(written, path)
-            return
-        for file in written:
-            with file.open("r+b") as opened:
-                os.fsync(opened.fileno())
-        for file in written:
-            file.rename(path / file.name)
-
-
-@contextlib.contextmanager
-def _staging(home: Path, destination: Path) -> Iterator[Path]:
-    """Locks `home`, deletes what killed runs left there, and yields a temporary folder in it."""
-    import filelock
-
-    home.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_exiting_on_sigterm())
-        try:
-            stack.enter_context(filelock.FileLock(lock := home / ".lock", timeout=0))
-        except filelock.Timeout:
-            raise _in_use(destination) from None
-        stack.callback(_remove_lock_file, lock)
-        for leftover in home.glob(".partial-*"):
-            shutil.rmtree(leftover)
-        yield Path(stack.enter_context(tempfile.TemporaryDirectory(dir=home, prefix=".partial-")))
-
-
-def _remove_lock_file(lock: Path) -> None:
-    with contextlib.suppress(OSError):  # Windows cannot while it is held, and does so on release
-        lock.unlink()
-
-
-@contextlib.contextmanager
-def _exiting_on_sigterm() -> Iterator[None]:
-    """Turns SIGTERM into SystemExit, so that clean-up runs. A program's own handler stays."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if replaced := is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        if replaced:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def _upload_alone(written: list[Path], folder: Path) -> None:
-    """A bucket has no locks. Each run writes a claim, and goes on only if it then sees no other."""
-    write_bytes(claim := folder / f".claim-{uuid.uuid4().hex}", b"")
-    with writing(folder), contextlib.ExitStack() as undo:
-        undo.callback(claim.unlink)
-        if rivals := [x for x in entries(folder) if x.name.startswith(".claim-") and x != claim]:
-            raise _in_use(folder, f" If that run was killed, delete {rivals[0]}.")
-        check_vacant(folder)
-        for file in written:
-            upload(file, folder / file.name)
-            undo.callback((folder / file.name).unlink)
-        undo.pop_all()
-        claim.unlink()
-
-
-def _in_use(path: Path, note: str = "") -> KvlabError:
-    return KvlabError(f"Another run is writing to {path}. Stop it, or choose another folder.{note}")
-
-
 def check_same_run(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     """Refuses to resume in a folder whose stored settings differ from the wanted ones."""
     differences = [
@@ -358,3 +268,6 @@ def check_same_run(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str,
     if differences:
         remedy = advice("choose another --out", "pass it as --model to train on from its weights")
         raise KvlabError(f"{folder} holds a different run: {'; '.join(differences)}. {remedy}")
+
+
+from kvlab.io.staging import new_folder as new_folder  # SHIM  # noqa: E402

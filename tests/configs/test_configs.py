@@ -18,6 +18,29 @@ def test_a_saved_config_loads_to_an_equal_one(tmp_path):
     assert kvlab.read_config(tmp_path / "mine.yaml") == config
 
 
+def test_a_preset_is_written_by_its_name(tmp_path):
+    kvlab.write_config("tiny-moe", tmp_path / "mine.yaml")
+    assert kvlab.read_config(tmp_path / "mine.yaml") == kvlab.preset("tiny-moe")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: kvlab.preset(["tiny"]), "Unknown preset"),
+        (lambda: kvlab.read_config(None), "must be given as a path"),
+        (lambda: kvlab.write_config({"width": 8}, "a.yaml"), "not a dict"),
+        (lambda: kvlab.write_config("tiny", 5), "must be given as a path"),
+        (lambda: io.resolve("tiny", "width=8"), "must be a dict"),
+        (lambda: kvlab.Config(width="wide"), "width = 'wide'"),
+        (lambda: kvlab.Config(widht=8), "widht"),
+        (lambda: kvlab.Config(train={"steps": None}), "train.steps = None"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_refused(call, message):
+    with pytest.raises(kvlab.KvlabError, match=message):
+        call()
+
+
 def test_yaml_changes_a_preset(tmp_path):
     path = tmp_path / "mine.yaml"
     path.write_text("preset: tiny\nattention: mla\ntrain:\n  learning_rate: 3e-4\n")
@@ -31,7 +54,7 @@ def test_a_config_is_frozen_and_replace_checks_it():
     assert dataclasses.replace(config, attention="gdn-h").layer_variants == (*["gdn"] * 3, "mla")
     with pytest.raises(dataclasses.FrozenInstanceError):
         config.width = 1
-    with pytest.raises(ValueError, match="Did you mean 'lrkv'"):
+    with pytest.raises(kvlab.KvlabError, match="Did you mean 'lrkv'"):
         dataclasses.replace(config, attention="lrvk")
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import kvlab
 from kvlab.configs import io
+from kvlab.configs.yaml_text import to_yaml
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
@@ -82,6 +83,7 @@ def test_a_value_means_what_it_says(read, key, text, value):
         ("train.steps", "!!timestamp 2024-13-45", "tag"),
         ("data.split", '"\\UFFFFFFFF"', "Correct it"),
         ("data.tfds_dir", "####", "starts a comment"),
+        ("data.split", "a ####", "starts a comment"),
     ],
 )
 def test_a_doubtful_value_is_refused(read, key, text, message):
@@ -153,9 +155,15 @@ def numerals(draw, number):
 @quick
 @given(CHANGES, st.sampled_from([False, None, True]))
 def test_what_pyyaml_writes_reads_to_equal_values(read, changes, flow):
-    """`write_config` has always written through `safe_dump`."""
+    """The first two releases wrote their configs with PyYAML."""
     stored = io.to_dict(io.from_dict(changes))
     assert read(yaml.safe_dump(stored, default_flow_style=flow)) == DEFAULTS | changes
+
+
+@quick
+@given(CHANGES)
+def test_what_kvlab_writes_reads_to_equal_values(read, changes):
+    assert read(to_yaml(io.to_dict(io.from_dict(changes)))) == DEFAULTS | changes
 
 
 @quick
@@ -210,5 +218,5 @@ def test_any_text_gives_a_config_or_a_kvlab_error(read, key, pieces):
 
 
 def test_replace_checks_the_limits():
-    with pytest.raises(ValueError, match="limit is 1,024"):
+    with pytest.raises(kvlab.KvlabError, match="limit is 1,024"):
         dataclasses.replace(kvlab.Config(), num_layers=10_000_000)

@@ -1,4 +1,3 @@
-import hashlib
 import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +29,7 @@ def first_batches(corpus, count, start=0, rows=None):
 
 
 def test_token_files_give_the_batches_of_their_text(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("kvlab.data.token_writing._BATCH_CHARACTERS", 64)  # many at once
+    monkeypatch.setattr("kvlab.data.encoding._BATCH_CHARACTERS", 64)  # many at once
     text, out = write_texts(tmp_path / "a.jsonl", "a", 100), tmp_path / "tokens"
     result = run_json(capsys, "tokenize", "--data", text, "--out", out)
     texts = [json.loads(line)["text"] for line in text.read_text().splitlines()]
@@ -56,29 +55,12 @@ def test_token_files_that_do_not_fit_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["train.tokens", "train.ends", "validation.tokens"])
-@pytest.mark.parametrize("as_released", [False, True])
-def test_a_changed_byte_is_refused(tmp_path, name, as_released):
+def test_a_changed_byte_is_refused(tmp_path, name):
     out = kvlab.tokenize(write_texts(tmp_path / "a.jsonl", "a", 50), tmp_path / "tokens").out
-    expected = first_batches(load_corpus(out, CONFIG), 2)
-    if as_released:
-        rewrite_as_version_1(out)
-    np.testing.assert_array_equal(first_batches(corpus := load_corpus(out, CONFIG), 2), expected)
-    assert corpus.tokenization_version == (0 if as_released else TOKENIZATION_VERSION)
+    assert load_corpus(out, CONFIG).tokenization_version == TOKENIZATION_VERSION
     flip_bit(out / name, 8)
     with pytest.raises(kvlab.KvlabError, match="does not match its checksum"):
         load_corpus(out, CONFIG)
-
-
-def rewrite_as_version_1(out):
-    stored = json.loads((out / "kvlab-tokens.json").read_text())
-    for path in out.glob("*.crc32"):
-        path.unlink()
-        del stored["bytes"][path.name]
-    del stored["checksum"], stored["tokenization_version"]
-    names = ["train.tokens", "train.ends", "validation.tokens", "validation.ends"]
-    digests = b"".join(hashlib.sha256((out / x).read_bytes()).digest() for x in names)
-    stored |= {"format_version": 1, "fingerprint": hashlib.sha256(digests).hexdigest()}
-    (out / "kvlab-tokens.json").write_text(json.dumps(stored))
 
 
 def flip_bit(path, offset):
@@ -110,14 +92,14 @@ def test_of_two_runs_with_one_folder_one_is_refused_and_a_killed_one_leaves_noth
 ):
     text, out = write_texts(tmp_path / "a.jsonl", "a", 50), tmp_path / "tokens"
     (out / ".partial-killed").mkdir(parents=True)
-    write = prepared.write_token_files
+    write = token_files.write_token_files
 
     def write_beside_a_rival(*arguments):
         with ThreadPoolExecutor() as pool, pytest.raises(kvlab.KvlabError, match="Another run"):
             pool.submit(kvlab.tokenize, text, out).result()
         return write(*arguments)
 
-    monkeypatch.setattr(prepared, "write_token_files", write_beside_a_rival)
+    monkeypatch.setattr(token_files, "write_token_files", write_beside_a_rival)
     assert kvlab.tokenize(text, out).documents == 50
     assert not list(out.glob(".*"))
 
@@ -137,3 +119,17 @@ def test_a_mixture_keeps_its_weights_from_any_step_on_any_host(tmp_path):
     assert (by_size == ord("a")).any(axis=-1).mean() == pytest.approx(0.09, abs=0.02)
     with pytest.raises(kvlab.KvlabError, match="3 data weights for 2"):
         kvlab.fit(CONFIG, data, data_weights=[1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        *({"data": 5}, {"out": None}, {"tokenizer": 5}, {"add_bos_token": "yes"}),
+        *({"text_field": 5}, {"encoding": 5}, {"val_share": "some"}),
+    ],
+    ids=lambda wrong: min(wrong),
+)
+def test_an_argument_of_the_wrong_type_is_refused(tmp_path, wrong):
+    usual = {"data": write_texts(tmp_path / "a.jsonl", "a", 50), "out": tmp_path / "tokens"}
+    with pytest.raises(kvlab.KvlabError):
+        kvlab.tokenize(**usual | wrong)

@@ -4,7 +4,7 @@ import json
 import pytest
 
 import kvlab
-from kvlab.configs.training import DataConfig
+from kvlab.configs.sections import DataConfig
 from kvlab.data.sources import find_source
 
 

@@ -4,8 +4,8 @@ import os
 import pytest
 
 import kvlab
-from kvlab.configs.training import DataConfig
-from kvlab.data import token_cache
+from kvlab.configs.sections import DataConfig
+from kvlab.data import token_cache, token_files
 from kvlab.data.sources import find_source
 from kvlab.data.tokenizers import ByteTokenizer
 
@@ -49,9 +49,9 @@ def test_damaged_tokens_are_made_again(tmp_path, cache, damage):
 
 
 def test_text_that_changes_while_it_is_read_is_not_cached(tmp_path, cache, monkeypatch):
-    write, path = token_cache.write_token_files, tmp_path / "a.txt"
+    write, path = token_files.write_token_files, tmp_path / "a.txt"
     monkeypatch.setattr(
-        token_cache, "write_token_files", lambda *x: path.write_text("b") and write(*x)
+        token_files, "write_token_files", lambda *x: path.write_text("b") and write(*x)
     )
     with pytest.raises(kvlab.KvlabError, match="changed while it was read"):
         opened(path, "a" * 100)

@@ -144,7 +144,7 @@ def test_a_revision_goes_only_with_a_hub_name(tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", LONG_TEXTS)
 def test_windows_hold_the_tokens_of_the_whole_text(tmp_path, monkeypatch, kind, name):
-    monkeypatch.setattr(encoding, "_BLOCK", 2003)
+    monkeypatch.setattr(encoding, "_BLOCK_CHARACTERS", 2003)
     tokenizer, text = write_tokenizer(tmp_path, kind, "<s> $ </s>"), f"{LONG_TEXTS[name]}."
     whole = tokenizer.backend.encode(text).ids
     for budget in (None, 2000, 2001, len(whole)):
