@@ -12,11 +12,11 @@ from jaxtyping import Array, Float, Int
 
 from kvlab.attention.base import Attention, Context
 from kvlab.attention.cache import Entries, SlotCache
-from kvlab.attention.cache.attending import attend_to
+from kvlab.attention.cache.attending import attend_to, attention_mass
 from kvlab.attention.cache.exact import ExactTokens
 from kvlab.attention.cache.formats import Role, formats_for
+from kvlab.attention.cache.moves import repeated
 from kvlab.attention.cache.ring import RingCache
-from kvlab.attention.mass import attention_mass
 from kvlab.configs.attention import AttentionConfig
 from kvlab.errors import KvlabError
 from kvlab.kernels_pallas import DotScores, causal_attention
@@ -113,6 +113,19 @@ class SoftmaxAttention(Attention):
         keys, _ = self.shapes_of(lambda layer, x, at: layer.expand(layer.compress(x, at), at))
         return keys.shape[2]
 
+    @property
+    def whole_entries(self) -> tuple[str, ...] | None:
+        """The names of the two entries that are the keys and the values themselves, if any are."""
+        names: list[str] = []
+
+        def trace(layer: SoftmaxAttention, x: Inputs, positions: Positions) -> None:
+            entries = layer.compress(x, positions)
+            for whole in layer.expand(entries, positions):
+                names.extend(name for name, entry in entries.items() if entry is whole)
+
+        self.shapes_of(trace)
+        return tuple(names) if len(set(names)) == len(names) == 2 else None
+
     def init_cache(self, batch: int, capacity: int) -> SlotCache:
         def stored(part: Any) -> jax.ShapeDtypeStruct:
             groups, width = part.shape[2:]
@@ -130,7 +143,7 @@ class SoftmaxAttention(Attention):
         entries = self.shapes_of(type(self).compress)
         roles = {name: self.role_of(name) for name in entries}
         formats = formats_for(cache_dtype, entries, roles, type(self).__name__)
-        if cache_dtype != "int4":
+        if not any(x.keeps_exact_tokens for x in formats.values()):
             return empty.quantized(formats, None)
         groups = {name: x.shape[1] for name, x in empty.parts.items()}
         evicting = self.independent_groups if evicts else 1
@@ -208,7 +221,8 @@ class SoftmaxAttention(Attention):
         self, x: Inputs, positions: Positions, cache: SlotCache, return_mass: bool
     ) -> tuple[Array, Array | None]:
         author = next(vars(kind) for kind in type(self).__mro__ if "decode" in vars(kind))
-        cache, mass = cache if author.get("decodes_stored_parts") else cache.dequantized(), None
+        reads_codes = author.get("decodes_stored_parts") and cache.kernels_read_parts
+        cache, mass = cache if reads_codes else cache.dequantized(), None
 
         def attend(scores: Scores, values: Sequence[Any] | None) -> tuple[Array, ...]:
             nonlocal mass
@@ -231,9 +245,11 @@ class SoftmaxAttention(Attention):
             groups = len(past.head_capacities)
             filled = filled.reshape(len(x) * groups, past.capacity).astype(jnp.int32)
             segment_ids = jnp.concatenate([filled, jnp.repeat(segment_ids, groups, 0)], axis=1)
-        qkv = (self.queries(x, context.positions), *self.expand(*tokens))
+        queries, (keys, values) = self.queries(x, context.positions), self.expand(*tokens)
+        if past is not None and (bias := past.bias) is not None:
+            queries, keys = _with_bias(queries, keys, bias / self.scale)
         heads = causal_attention(
-            *(_groups_as_rows(y, groups) for y in qkv),
+            *(_groups_as_rows(y, groups) for y in (queries, keys, values)),
             scale=self.scale,
             segment_ids=segment_ids,
             window=self.config.window,
@@ -249,6 +265,8 @@ class SoftmaxAttention(Attention):
         (batch, time), groups = context.segment_ids.shape, len(cache.head_capacities)
         queries = self.scale * self.queries(x, context.positions)
         keys = self.expand(*cache.first(reach).read())[0]
+        if (bias := cache.bias) is not None:
+            queries, keys = _with_bias(queries, keys, bias[..., : keys.shape[1]])
         later = context.lengths[:, None] - jnp.cumsum(context.segment_ids != 0, axis=1)
         visible = (cache.head_lengths[..., None] - later[:, None]).reshape(-1, time)
         mass = attention_mass(
@@ -272,6 +290,15 @@ class SoftmaxAttention(Attention):
             if self.learned_sinks is None
             else jnp.tile(self.learned_sinks.reshape(groups, -1), (batch, 1))
         )
+
+
+def _with_bias(
+    queries: Array, keys: Array, bias: Float[Array, "batch group slot"]
+) -> tuple[Float[Array, "batch time head key"], Float[Array, "batch length group key"]]:
+    """Appends a channel to queries and keys that adds the bias to the first keys' products."""
+    channel = repeated(pad_to(bias, 2, keys.shape[1]), keys.shape[2], 1).mT[..., None]
+    queries = jnp.concatenate([queries, jnp.ones_like(queries[..., :1])], axis=3)
+    return queries, jnp.concatenate([keys, channel.astype(keys.dtype)], axis=3)
 
 
 def _groups_as_rows(x: Float[Array, "batch time head width"], groups: int) -> Array:

@@ -1,6 +1,6 @@
 """KV cache eviction policies, and the interface for writing a new one."""
 
-from kvlab.retention.base import Policy, Slots, register
+from kvlab.retention.base import Policy, Rewrite, Slots, register
 from kvlab.retention.by_name import make_policy
 from kvlab.retention.policies.dynts import DynTS
 from kvlab.retention.policies.expected_attention import ExpectedAttention
@@ -23,6 +23,7 @@ __all__ = [
     "Learned",
     "Policy",
     "RandomEviction",
+    "Rewrite",
     "Slots",
     "SnapKV",
     "StreamingLLM",

@@ -2,9 +2,11 @@
 
 import abc
 import contextlib
+import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any, ClassVar, Literal, Self, TypeVar, cast, get_args
 
 import jax.numpy as jnp
@@ -13,17 +15,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kvlab.attention import SoftmaxAttention
 from kvlab.configs.fields import check_count
+from kvlab.configs.limits import shown
 from kvlab.configs.registry import Registry
 from kvlab.errors import KvlabError, unknown
 from kvlab.retention.budgets import SHARE_STEPS, is_share, tokens_in
-from kvlab.retention.definition import check_fields, check_needs, check_number, check_switch
 
 Scores = Float[Array, "batch group slot"]
 PerRow = Int[Array, "batch 1 1"]
 Allocation = Literal["uniform", "layer", "head"]
-
-# A policy's repr names its saved answers, and answers that predate these settings must be found.
-_UNSHOWN_DEFAULTS = {"keep_prompt": None, "allocation": "uniform"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,23 @@ class Slots:
     # of all queries since the sinks, scaled and before RoPE
     query_moments: Any = None
     sink_logits: Any = None  # beside `logits`, if the layer has them: [1, group, head, 1, 1]
+    # For a policy that rewrites: what is added to each slot's logits, [batch, group, slot], and
+    # the floats that the layer caches, by name, each [batch, group, stored head, slot, width]
+    bias: Any = None
+    entries: Any = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rewrite:
+    """New contents for a layer's slots, each shaped as in `Slots`. What is left out stays as it is.
+
+    `keys` and `values` suit a variant that caches them whole, such as GQA. `entries` suits all.
+    """
+
+    keys: Array | None = None
+    values: Array | None = None
+    entries: Mapping[str, Array] | None = None
+    bias: Array | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,23 +89,6 @@ class Policy(abc.ABC):
     needs: ClassVar[frozenset[str]] = frozenset()
     keeps_prompt: ClassVar[bool] = False
     scores_compare: ClassVar[bool] = False  # whether scores compare across heads and layers
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if cls.__repr__ is Policy.__repr__:  # @dataclass replaces one that is only inherited
-            cls.__repr__ = Policy.__repr__  # type: ignore[method-assign]
-
-    def __repr__(self) -> str:
-        settings = (
-            f"{x.name}={getattr(self, x.name)!r}"
-            for x in fields(self)
-            if x.repr
-            and not (
-                x.name in _UNSHOWN_DEFAULTS
-                and getattr(self, x.name) == x.default == _UNSHOWN_DEFAULTS[x.name]
-            )
-        )
-        return f"{type(self).__qualname__}({', '.join(settings)})"
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         check_fields(cls)
@@ -120,6 +119,17 @@ class Policy(abc.ABC):
     @abc.abstractmethod
     def score(self, slots: Slots) -> Scores:
         """Returns a score per slot. The lowest are evicted first, and on a tie the older token."""
+
+    def rewrite(self, slots: Slots, evicted: Bool[Array, "batch group slot"]) -> Rewrite:
+        """Returns new contents for the slots that stay, just before the `evicted` ones are freed.
+
+        A policy that overrides it can merge evicted tokens into kept ones, and stores a bias.
+        """
+        return Rewrite()
+
+    @property
+    def rewrites(self) -> bool:
+        return type(self).rewrite is not Policy.rewrite
 
     def default_window(self, room: Any) -> Any:
         """Returns the default number of recent tokens to protect from eviction.
@@ -226,3 +236,67 @@ def register(name: str) -> Callable[[_Kind], _Kind]:
         return policy
 
     return add
+
+
+STATISTICS = ("mass", "rating", "layer_rating", "queries", "query_moments", "keys", "values")
+MAX_QUERIES_KEPT = 1 << 12  # each eviction holds their logits for every slot and head
+
+
+def check_number(name: str, value: Any, lowest: float, highest: float) -> None:
+    if isinstance(value, bool) or not (isinstance(value, Real) and lowest <= value <= highest):  # type: ignore[operator]
+        raise KvlabError(
+            f"{name} must be at least {lowest:,} and at most {highest:,}, not {shown(value)}."
+        )
+
+
+def check_switch(name: str, value: Any) -> None:
+    if not (isinstance(value, int | np.bool_) and value in (0, 1)):
+        raise KvlabError(f"{name} must be True or False, not {shown(value)}.")
+
+
+def check_fields(kind: Any) -> None:
+    """Refuses annotated attributes without @dataclass, which the constructor would ignore."""
+    class_variables = kind.__dataclass_fields__.keys() - {x.name for x in dataclasses.fields(kind)}
+    for owner in (x for x in kind.__mro__ if "__dataclass_fields__" not in vars(x)):
+        if not hasattr(owner, "__dataclass_fields__"):  # a mixin, which is no policy
+            continue
+        annotated = inspect.get_annotations(owner).items()
+        if fields := [
+            x for x, y in annotated if "ClassVar" not in str(y) and x not in class_variables
+        ]:
+            raise KvlabError(
+                f"{owner.__name__} declares {', '.join(fields)}, but is not a dataclass, so "
+                "they are not its settings. Decorate it with @dataclass(frozen=True, kw_only=True)."
+            )
+
+
+def check_needs(policy: Any) -> None:
+    name = type(policy).__name__
+    if not isinstance(policy.needs, set | frozenset):
+        raise KvlabError(f'{name}.needs must be a set, such as frozenset({{"mass"}}).')
+    if strangers := policy.needs - set(STATISTICS):
+        raise KvlabError(f"In {name}.needs: {unknown('statistic', min(strangers), STATISTICS)}")
+    if {"rating", "layer_rating"} <= policy.needs:
+        raise KvlabError(
+            f'{name} needs both "rating" and "layer_rating", but a slot has one rating. Remove one.'
+        )
+    if "queries" in policy.needs and policy.queries_kept < 1:
+        raise KvlabError(
+            f'{name} needs "queries", but keeps none. Override its property `queries_kept` with '
+            "the number of latest queries to score with."
+        )
+    if policy.rewrites and policy.moves_sinks:
+        raise KvlabError(
+            f"{name} rewrites slots, and moving its sinks would undo that. Leave out --by-slot."
+        )
+    if policy.queries_kept > MAX_QUERIES_KEPT:
+        raise KvlabError(
+            f"{name} would store {policy.queries_kept:,} queries, and the limit is "
+            f"{MAX_QUERIES_KEPT:,}. Lower --window."
+        )
+
+
+def evicting_layers(model: Any) -> dict[int, SoftmaxAttention]:
+    """Returns the softmax layers without a sliding window, whose caches grow, by their index."""
+    layers = enumerate(block.attention for block in model.blocks)
+    return {i: x for i, x in layers if isinstance(x, SoftmaxAttention) and not x.config.window}

@@ -1,9 +1,10 @@
-"""Builds eviction policies from names and settings, as the command line gives them."""
+"""Builds the eviction policies of a run from names and settings, and labels their results."""
 
 import dataclasses
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,7 @@ from kvlab.configs.limits import shown
 from kvlab.configs.yaml_reader import parse_yaml
 from kvlab.errors import KvlabError, unknown
 from kvlab.io.files import digest
-from kvlab.retention.base import POLICIES, Policy
-from kvlab.retention.definition import check_fields
+from kvlab.retention.base import POLICIES, Policy, check_fields
 
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[\]]*\])")
 
@@ -178,3 +178,33 @@ def _plain(value: Any) -> Any:
     if isinstance(value, str | int | float | None):
         return value
     return str(value) if isinstance(value, os.PathLike) else type(value).__name__
+
+
+Stated = tuple[type[Policy], bool | None]  # a policy's class, and its `keep_prompt`
+
+
+def must_keep_prompt(policy: Stated, compared: Sequence[Stated]) -> bool:
+    """Returns whether a policy must be told to keep the prompt, because another does by default.
+
+    One that states `keep_prompt` is left as it is.
+    """
+    is_kept = any(kind.keeps_prompt and keeps in (None, True) for kind, keeps in compared)
+    kind, keeps = policy
+    return is_kept and keeps is None and not kind.keeps_prompt
+
+
+def on_equal_terms(policies: Sequence[Policy | None]) -> list[Policy | None]:
+    """Has every policy keep the prompt if one does so by default, as DynTS does."""
+    compared = [(type(x), x.keep_prompt) for x in policies if isinstance(x, Policy)]
+
+    def adjusted(policy: Policy) -> Policy:
+        if not must_keep_prompt((type(policy), policy.keep_prompt), compared):
+            return policy
+        if policy.moves_sinks:
+            raise KvlabError(
+                f"Another policy keeps the prompt, and {policy.name} cannot while it moves its "
+                "sinks. Pass --no-keep-prompt to compare them, or leave out --by-slot."
+            )
+        return replace(policy, keep_prompt=True)
+
+    return [adjusted(x) if isinstance(x, Policy) else x for x in policies]

@@ -1,16 +1,20 @@
 """Evicts from one softmax layer's KV cache the tokens that a policy scores lowest."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from kvlab.attention import SlotCache, SoftmaxAttention
-from kvlab.errors import KvlabError
+from kvlab.errors import KvlabError, unknown
 from kvlab.kernels_pallas.products import einsum
-from kvlab.retention.base import Policy, Slots
+from kvlab.retention.base import Policy, Rewrite, Slots
 from kvlab.retention.budgets import limits_with
 from kvlab.retention.statistics import Observed
+
+_MAX_BIAS = 1e4  # enough to hide a slot, while an infinity would give NaN in a kernel's products
 
 
 class Rows(NamedTuple):
@@ -25,7 +29,7 @@ class Rows(NamedTuple):
 class Evicted(NamedTuple):
     cache: SlotCache
     lost_answer: Bool[Array, " batch"]  # whether a token with an infinite score went
-    had_nan_scores: Bool[Array, " batch"]
+    had_nan_scores: Bool[Array, " batch"]  # or NaN from `Policy.rewrite`
 
 
 def evict(
@@ -43,12 +47,11 @@ def evict(
     scores, free = scores_of(policy, slots), slots.filled & ~slots.protected
     had_nan = evicting & jnp.any(free & jnp.isnan(scores), axis=(1, 2))
     scores, lengths = jnp.where(jnp.isnan(scores), -jnp.inf, scores), cache.head_lengths
-    if is_decoding and _evicts_in_place(policy):  # the last slot fills the hole
+    if in_place := is_decoding and _evicts_in_place(policy):  # the last slot fills the hole
         worst = free & (scores == jnp.where(free, scores, jnp.inf).min(axis=2, keepdims=True))
         hole = jnp.argmin(jnp.where(worst, slots.positions, slots.now), axis=2)
         full = evicting[:, None] & (lengths >= budget)
         goes = full[..., None] & (jnp.arange(cache.capacity) == hole[..., None])
-        cache = cache.without(hole, full)
     else:
         protected = jnp.sum(slots.protected & slots.filled, axis=2)[:, : lengths.shape[1]]
         freed = (slots.budget - policy.keep(slots) + 0 * slots.now)[:, :1, 0]  # in every head
@@ -57,6 +60,12 @@ def evict(
         tier = slots.filled * (1 + slots.protected)
         rank = jnp.argsort(jnp.lexsort((slots.positions, scores, tier))[..., ::-1])
         goes = rank >= keep[..., None]
+    if policy.rewrites:
+        cache, wrote_nan = _rewritten(layer, cache, policy, slots, goes & slots.filled)
+        had_nan |= wrote_nan
+    if in_place:
+        cache = cache.without(hole, full)
+    else:
         cache = cache.reordered(jnp.argsort(goes, stable=True), keep)
     if (sinks := observed.get("sink_inputs")) is not None:
         # RoPE sees only distances, so moving the sinks up to the window closes the gap. They are
@@ -72,6 +81,53 @@ def _evicts_in_place(policy: Policy) -> bool:
     """Whether each eviction frees exactly one slot, and the slots may be in any order."""
     frees_one = policy.at_once == 1 and type(policy).keep is Policy.keep
     return frees_one and "queries" not in policy.needs
+
+
+def _rewritten(
+    layer: SoftmaxAttention, cache: SlotCache, policy: Policy, slots: Slots, evicted: Array
+) -> tuple[SlotCache, Bool[Array, " batch"]]:
+    """Applies `Policy.rewrite` to the kept slots of heads that evict. Also finds rows with NaN."""
+    new, method = policy.rewrite(slots, evicted), f"{type(policy).__name__}.rewrite"
+    if not isinstance(new, Rewrite):
+        raise KvlabError(
+            f"{method} must return a kvlab.retention.Rewrite, not {type(new).__name__}."
+        )
+    stays = slots.filled & ~evicted & evicted.any(axis=2, keepdims=True)
+    bias = _checked(slots.bias if new.bias is None else new.bias, slots.bias, f"{method}'s bias")
+    bias = jnp.where(stays, bias.clip(-_MAX_BIAS, _MAX_BIAS), slots.bias)
+    cache = replace(cache, stats=cache.stats | {"bias": cache.as_stored(bias[:, :, None])})
+
+    def as_read(x: Array) -> Array:
+        return jnp.moveaxis(x.reshape(len(x), -1, *x.shape[3:]), 1, 2)
+
+    entries, changed, has_nan = {}, {}, jnp.isnan(bias).any(axis=(1, 2))
+    for name, x in _new_entries(layer, new, method).items():
+        if name not in slots.entries:
+            raise KvlabError(f"In {method}: {unknown('entry', str(name), slots.entries)}")
+        x = _checked(x, slots.entries[name], f"{method}'s {name}")
+        differs = (x != slots.entries[name]).any(axis=4, keepdims=True)
+        entries[name], changed[name] = as_read(x), as_read(differs & stays[:, :, None, :, None])
+        has_nan |= (changed[name] & ~jnp.isfinite(entries[name])).any(axis=(1, 2, 3))
+    return cache.rewritten(entries, changed), has_nan
+
+
+def _new_entries(layer: SoftmaxAttention, new: Rewrite, method: str) -> dict[str, Array]:
+    """Returns the rewritten entries by name, with any keys and values among them."""
+    if new.keys is None and new.values is None:
+        return dict(new.entries or {})
+    if new.entries is not None or (names := layer.whole_entries) is None:
+        raise KvlabError(
+            f"{method} can return keys or values only for a variant that caches them whole, such "
+            f"as GQA, and not beside entries. For {type(layer).__name__}, change `slots.entries` "
+            "and return Rewrite(entries=...)."
+        )
+    return {name: x for name, x in zip(names, (new.keys, new.values), strict=True) if x is not None}
+
+
+def _checked(new: Any, old: Array, what: str) -> Array:
+    if (shape := getattr(new, "shape", None)) != old.shape:
+        raise KvlabError(f"{what} must be an array of shape {old.shape}, as in Slots, not {shape}.")
+    return jnp.asarray(new, old.dtype)
 
 
 def scores_of(policy: Policy, slots: Slots) -> Array:
@@ -105,8 +161,20 @@ def slots_of(
         return x.reshape(*positions.shape[:2], -1, *x.shape[-2:])
 
     found: dict[str, Any] = dict.fromkeys(("keys", "values", "logits"))
+    if policy.rewrites or policy.needs & {"keys", "values", "queries"}:
+        entries, stored_positions = cache.read()
+    if policy.rewrites:
+        # Changes are found by comparison, so XLA must not decode twice with different rounding.
+        entries = jax.tree.map(jax.lax.optimization_barrier, entries)
+        found["entries"] = {  # without the copies of heads that a wide tensor axis has made
+            name: by_group(
+                entries[name][:, :, :: entries[name].shape[2] // x.shape[2]].swapaxes(1, 2)
+            )
+            for name, x in layer.shapes_of(type(layer).compress).items()
+            if jnp.issubdtype(x.dtype, jnp.floating)
+        }
     if policy.needs & {"keys", "values", "queries"}:
-        keys, values = (jnp.moveaxis(x, 1, 2) for x in layer.expand(*cache.read()))
+        keys, values = (jnp.moveaxis(x, 1, 2) for x in layer.expand(entries, stored_positions))
         copies = keys.shape[1] // layer.num_key_heads  # that a wide tensor axis has made
         found["keys"] = by_group(keys[:, ::copies])
         found["values"] = by_group(values[:, ::copies]) if "values" in policy.needs else None
@@ -114,6 +182,8 @@ def slots_of(
             queries = queries.reshape(*queries.shape[:2], keys.shape[1], -1, queries.shape[3])
             logits = layer.scale * einsum("bqghk,bgsk->bghqs", queries, keys, keys.dtype)
             found["logits"] = by_group(logits)
+            if policy.rewrites:
+                found["logits"] += stats["bias"][:, :, None, None]
             if (sinks := layer.learned_sinks) is not None:
                 found["sink_logits"] = sinks.reshape(1, positions.shape[1], -1, 1, 1)
     if "query_moments" in policy.needs:
@@ -129,6 +199,7 @@ def slots_of(
         budget=budget,
         mass=stats.get("mass"),
         rating=stats.get("rating"),
+        bias=stats.get("bias"),
         layer=layer.config.index,
         memory=rows.memory,
         prompt_length=prompt_length,

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Int
 
 from kvlab.attention import Attention, SoftmaxAttention
 from kvlab.attention.cache.headwise import HeadwiseCache
+from kvlab.errors import KvlabError
 from kvlab.retention.base import Policy
 from kvlab.retention.statistics import Observed, with_statistics
 
@@ -38,26 +39,32 @@ class RatingMemory:
     """The pytree that `Policy.rate` carries, split into per-row arrays and shared ones.
 
     A row's own arrays lead with the batch axis, and move with that row. Shared ones, such as a
-    predictor's weights, must never change. Any other memory is not `movable`, and is kept whole.
+    predictor's weights, never change.
     """
 
     per_row: dict[int, Array]  # by their place among the pytree's leaves
     shared: dict[int, Array]
     structure: Any = field(metadata={"static": True})
-    movable: bool = field(metadata={"static": True})
+    movable = True  # SHIM
 
     @classmethod
     def begin(cls, policy: Policy, model: Any, batch: int) -> "RatingMemory":
+        """Returns the policy's initial memory, and refuses one that cannot move with its rows."""
         value = policy.begin(model, batch)
         leaves, structure = jax.tree.flatten(value)
         wider = jax.tree.leaves(policy.begin(model, batch + 1)) if leaves else []
-        shapes = [(np.shape(x), np.shape(y)) for x, y in zip(leaves, wider, strict=True)]
+        shapes = [(np.shape(x), np.shape(y)) for x, y in zip(leaves, wider, strict=False)]
         per_row = {i: leaves[i] for i, (x, y) in enumerate(shapes) if x != y}
         shared = {i: x for i, x in enumerate(leaves) if i not in per_row}
         lead = all((x[:1], y) == ((batch,), (batch + 1, *x[1:])) for x, y in shapes if x != y)
-        if lead and _rating_keeps(shared.keys(), value, policy, model, batch):
-            return cls(per_row, shared, structure, True)
-        return cls({}, dict(enumerate(leaves)), structure, False)
+        lead &= len(wider) == len(leaves)
+        if not (lead and _rating_keeps(shared.keys(), value, policy, model, batch)):
+            raise KvlabError(
+                f"The state of {type(policy).__name__} cannot move with its rows. In `begin`, make "
+                "the batch the first axis of every array that depends on it or that `rate` "
+                "changes, such as a random key for each row. `rate` must pass on the rest."
+            )
+        return cls(per_row, shared, structure)
 
     @property
     def value(self) -> Any:
@@ -66,14 +73,9 @@ class RatingMemory:
 
     def updated(self, value: Any, rows: Bool[Array, " batch"]) -> "RatingMemory":
         """Takes the new value only for the rows that have read tokens."""
-        leaves, structure = jax.tree.flatten(value)
-        if self.movable:
-            per_row = {i: jnp.where(rows, leaves[i].T, x.T).T for i, x in self.per_row.items()}
-            return replace(self, per_row=per_row)
-        old = jax.tree.leaves(self.value)
-        if [*map(jnp.shape, old)] == [*map(jnp.shape, leaves)]:
-            leaves = [jnp.where(rows.any(), x, y) for x, y in zip(leaves, old, strict=True)]
-        return replace(self, shared=dict(enumerate(leaves)), structure=structure)
+        leaves = jax.tree.leaves(value)
+        per_row = {i: jnp.where(rows, leaves[i].T, x.T).T for i, x in self.per_row.items()}
+        return replace(self, per_row=per_row)
 
 
 def _rating_keeps(

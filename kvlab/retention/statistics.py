@@ -9,10 +9,11 @@ from jaxtyping import Array, Float, Int
 
 from kvlab.attention import Context, SlotCache, SoftmaxAttention
 from kvlab.errors import KvlabError
-from kvlab.retention import moments
+from kvlab.kernels_pallas.products import einsum
 from kvlab.retention.base import Policy
 
-# "queries": [batch, latest, head, key], "sink_inputs": [batch, sink, width], and `Moments`
+# "queries": [batch, latest, head, key], "sink_inputs": [batch, sink, width],
+# "query_mean": [batch, head, key], "query_covariance": [batch, head, key, key]
 Observed = dict[str, Array]
 
 
@@ -33,6 +34,8 @@ def with_statistics(
     dtypes = {"token": jnp.int32, **dict.fromkeys(policy.needs & {"mass", "rating"}, jnp.float32)}
     if "layer_rating" in policy.needs:
         dtypes["rating"] = jnp.float32
+    if policy.rewrites:
+        dtypes["bias"] = jnp.float32
     if groups > 1 or policy.moves_sinks:  # where the cache's own positions do not identify tokens
         dtypes["position"] = jnp.int32
     stats = {name: jnp.zeros((batch, groups, 1, cache.capacity), x) for name, x in dtypes.items()}
@@ -42,7 +45,9 @@ def with_statistics(
         query = layer.shapes_of(type(layer).queries)
         observed["queries"] = jnp.zeros((batch, policy.queries_kept, *query.shape[2:]), dtype)
     if "query_moments" in policy.needs:
-        observed |= moments.empty(layer, batch)
+        heads, width = layer.shapes_of(type(layer).queries).shape[2:]
+        observed["query_mean"] = jnp.zeros((batch, heads, width), jnp.float32)
+        observed["query_covariance"] = jnp.zeros((batch, heads, width, width), jnp.float32)
     if policy.moves_sinks:
         shape = (batch, policy.sinks, layer.config.width)
         observed["sink_inputs"] = jnp.zeros(shape, dtype)
@@ -84,7 +89,7 @@ def record(
         inputs = taps["inputs"].astype(sinks.dtype)
         observed["sink_inputs"] = sinks.at[rows, places].set(inputs, mode="drop")
     if "query_moments" in policy.needs:
-        observed |= moments.updated(observed, layer, context, taps["inputs"], policy.sinks)
+        observed |= _updated_moments(observed, layer, context, taps["inputs"], policy.sinks)
     return cache, observed
 
 
@@ -98,3 +103,28 @@ def _layer_rating(
             f"here {shape}, not {jnp.shape(rating)}. `layer.independent_groups` counts the groups."
         )
     return rating
+
+
+def _updated_moments(
+    moments: Observed,
+    layer: SoftmaxAttention,
+    context: Context,
+    inputs: Float[Array, "batch time width"],
+    sinks: int,
+) -> Observed:
+    """Adds new tokens' scaled, unrotated queries to their running mean and covariance.
+
+    The sinks' are outliers, and left out. Deviations are taken from the new mean, since raw sums
+    of squares would cancel in float32.
+    """
+    queries = layer.scale * layer.queries(inputs, 0 * context.positions).astype(jnp.float32)
+    counted = ((context.segment_ids != 0) & (context.positions >= sinks))[..., None, None]
+    added = counted.sum(axis=1)
+    total = jnp.maximum(jnp.maximum(context.positions[:, :1, None] - sinks, 0) + added, 1)
+    shift = jnp.where(counted, queries - moments["query_mean"][:, None], 0).sum(axis=1) / total
+    mean = moments["query_mean"] + shift
+    deviations = jnp.where(counted, queries - mean[:, None], 0)
+    old = moments["query_covariance"] + shift[..., None] * shift[..., None, :]
+    new = einsum("bthi,bthj->bhij", deviations, deviations, jnp.float32)
+    covariance = (1 - added / total)[..., None] * old + new / total[..., None]
+    return {"query_mean": mean, "query_covariance": covariance}

@@ -15,8 +15,8 @@ from kvlab.attention.grouped import GQA
 from kvlab.inference.prefilling import decoding_capacity, read_prompts
 from kvlab.inference.step import compiled_step
 from kvlab.retention import Policy, Slots, make_policy
+from kvlab.retention.policies.expected_attention import QueryRotation
 from kvlab.retention.policies.predictor import Predictor
-from kvlab.retention.policies.rotation import QueryRotation
 from tests.kernels_pallas.support import assert_close
 from tests.retention import oracle
 from tests.support import forward, random_model, random_tokens, small_config

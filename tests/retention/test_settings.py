@@ -8,7 +8,7 @@ import pytest
 
 import kvlab
 from kvlab.retention.allocation import head_budgets
-from kvlab.retention.terms import on_equal_terms
+from kvlab.retention.by_name import on_equal_terms
 
 DYNTS = kvlab.DynTS(budget=64, predictor="unread")
 

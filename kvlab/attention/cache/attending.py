@@ -1,4 +1,4 @@
-"""Decode attention over a cache as it is stored: rotated, quantised, or laid out by head."""
+"""Decode attention over a cache as it is stored, and the attention mass that its slots receive."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from kvlab.attention.cache import moves
 from kvlab.attention.cache.exact import NOWHERE, PLACES
@@ -16,6 +16,9 @@ from kvlab.attention.cache.slots import SlotCache
 from kvlab.errors import KvlabError
 from kvlab.kernels_pallas import DotScores, Quantized, decode_attention
 from kvlab.kernels_pallas.decode.scores import Mask, Scores, Values, unchanged, value_parts
+from kvlab.kernels_pallas.online_softmax import softmax_with_sinks
+from kvlab.kernels_pallas.padding import pad_to, round_up
+from kvlab.kernels_pallas.products import einsum
 
 Attended = tuple[tuple[Array, ...], Float[Array, "batch head slot"] | None]
 
@@ -39,6 +42,8 @@ def attend_to(
 
     _check_roles(scores, format_of)
     scores = _with_rotated_queries(scores, format_of)
+    if "bias" in cache.stats:
+        scores = _with_bias(scores, cache.stats["bias"])
     lengths, mask = cache.lengths, _mask(cache, scores.queries[0].shape[1])
     if isinstance(cache, HeadwiseCache):
         lengths = jnp.full(len(lengths), sum(cache.sizes))
@@ -72,7 +77,7 @@ def attend_to(
 def _check_roles(scores: Scores, format_of: Callable[[Any], Format | None]) -> None:
     """Refuses a variant whose way of scoring a key would not undo its rotation or centring."""
     is_plain = isinstance(scores, DotScores) and scores.key_scale is None
-    if not isinstance(scores, DotScores) and (form := format_of(scores.shared)) and form.is_rotated:
+    if not isinstance(scores, DotScores) and (form := format_of(scores.shared)) and form.rotates:
         raise KvlabError('The shared key of RebuiltScores needs "unrotated_key" from `role_of`.')
     if not is_plain and any(x and x.is_centred for x in map(format_of, scores.keys)):
         raise KvlabError(
@@ -88,6 +93,20 @@ def _with_rotated_queries(scores: Scores, format_of: Callable[[Any], Format | No
     if isinstance(scores, DotScores):
         return replace(scores, queries=tuple(map(rotated, scores.queries, scores.keys)))
     return replace(scores, up=rotated(scores.up, scores.residual))
+
+
+def _with_bias(scores: Scores, bias: Float[Array, "batch group 1 slot"]) -> Scores:
+    """Adds each slot's bias to its logits, as a key part of width 1 against a query of 1."""
+    if not isinstance(scores, DotScores):
+        raise KvlabError(
+            "RebuiltScores cannot add the bias of a policy that rewrites slots. Where "
+            "`cache.bias` is not None, return `super().decode(...)` from the variant's `decode`."
+        )
+    if (scale := scores.key_scale) is not None:  # which multiplies the sum of all parts
+        bias = moves.repeated(bias, max(bias.shape[1], scale.shape[1]), 1)
+        bias /= moves.repeated(scale, bias.shape[1], 1)
+    ones = jnp.ones_like(scores.queries[0][..., :1])
+    return replace(scores, queries=(*scores.queries, ones), keys=(*scores.keys, bias))
 
 
 def _mask(cache: SlotCache, heads: int) -> Mask | None:
@@ -153,3 +172,42 @@ def _with_exact_tokens(
         exact_mass = (exact_share * exact_mass)[:, :, None]
         mass = moves.put((share * mass)[:, :, None], addresses, exact_mass)[:, :, 0]
     return sums, mass, both
+
+
+_BLOCK = 128
+
+
+def attention_mass(
+    queries: Float[Array, "batch time head key"],
+    keys: Float[Array, "batch slot group key"],
+    visible: Int[Array, "batch time"],
+    weights: Float[Array, "batch time"],
+    sink_logits: Float[Array, "batch head"] | None = None,
+) -> Float[Array, "batch head slot"]:
+    """Sums attention probabilities over queries with `weights`, a block of queries at a time.
+
+    The queries are already scaled, and each attends to its first `visible` slots.
+    """
+    batch, time, heads, width = queries.shape
+    slots, groups, size = *keys.shape[1:3], min(_BLOCK, time)
+    sinks = None if sink_logits is None else sink_logits.reshape(batch, groups, -1, 1, 1)
+
+    def blocks(x: Array) -> Array:
+        return (
+            pad_to(x, 1, round_up(time, size)).reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1)
+        )
+
+    def add(total: Array, block: tuple[Array, ...]) -> tuple[Array, None]:
+        q, visible, weights = block
+
+        def summed() -> Array:
+            logits = einsum("btghk,bsgk->bghts", q, keys, keys.dtype)
+            seen = (jnp.arange(slots) < visible[..., None])[:, None, None]
+            mass = softmax_with_sinks(logits, sinks, seen) * weights[:, None, None, :, None]
+            return total + mass.sum(axis=3).reshape(total.shape)
+
+        return jax.lax.cond(weights.any(), summed, lambda: total), None
+
+    grouped = queries.reshape(batch, time, groups, -1, width)
+    inputs = tuple(map(blocks, (grouped, visible, weights)))
+    return jax.lax.scan(add, jnp.zeros((batch, heads, slots)), inputs)[0]

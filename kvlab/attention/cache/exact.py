@@ -1,4 +1,4 @@
-"""The tokens that an int4 cache keeps unquantised: its attention sinks, and its latest tokens.
+"""The tokens that a format such as int4 keeps unquantised: the attention sinks and the latest.
 
 They draw most of the attention, so that their errors would outweigh all others. Each also has its
 usual slot in the cache, where policies see and evict it like any other. That slot is hidden from
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from kvlab.attention.cache import moves
-from kvlab.attention.cache.formats import Format
+from kvlab.attention.cache.formats import Format, Unquantised
 
 SINKS, WINDOW = 4, 32
 PLACES = SINKS + WINDOW
@@ -37,13 +37,14 @@ class ExactTokens:
     def empty(
         cls, formats: Mapping[str, Format], groups: Mapping[str, int], batch: int, evicting: int
     ) -> "ExactTokens":
-        """`groups` is each entry's number of groups, and `evicting` how many evict apart."""
+        """Returns empty places, for entries of `groups` groups, `evicting` of which evict apart."""
+        quantised = {name: x for name, x in formats.items() if not isinstance(x, Unquantised)}
 
         def zeros(name: str, places: int, dtype: str) -> Array:
             return jnp.zeros((batch, groups[name], formats[name].stored_width, places), dtype)
 
         return cls(
-            {name: zeros(name, PLACES, x.exact_dtype) for name, x in formats.items() if x.bits},
+            {name: zeros(name, PLACES, x.exact_dtype) for name, x in quantised.items()},
             jnp.full((batch, evicting, 1, PLACES), NOWHERE, jnp.int32),
             {name: zeros(name, 1, "float32") for name, x in formats.items() if x.is_centred},
             jnp.zeros(batch, jnp.int32),
@@ -83,15 +84,18 @@ class ExactTokens:
         means = self._means_with(tokens, first_token, count)
         return ExactTokens(parts, slots, means, total), leaving, freed
 
-    def overwritten(self, tokens: Parts) -> "ExactTokens":
-        """Follows the cache when its first slots are overwritten with these tokens."""
+    def overwritten(self, tokens: Parts, changed: Mapping[str, Array]) -> "ExactTokens":
+        """Follows the cache when its first slots, or the `changed` ones, get these tokens."""
 
         def write(name: str, x: Array) -> Array:
             slots = moves.match_groups(x, self.slots)
-            new = moves.take(tokens[name], slots[:, :, 0])
-            return jnp.where(slots < tokens[name].shape[3], new, x)
+            new, is_new = moves.take(tokens[name], slots[:, :, 0]), slots < tokens[name].shape[3]
+            if name in changed:
+                is_new &= moves.take(changed[name], slots[:, :, 0])
+            return jnp.where(is_new, new, x)
 
-        return replace(self, parts={name: write(name, x) for name, x in self.parts.items()})
+        written = {name: write(name, x) for name, x in self.parts.items() if name in tokens}
+        return replace(self, parts=self.parts | written)
 
     def reordered(self, order: moves.Places, lengths: Int[Array, "batch group"]) -> "ExactTokens":
         """Follows the cache when it keeps the first `lengths` slots that `order` lists."""

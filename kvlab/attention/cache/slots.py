@@ -12,8 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from kvlab.attention.base import Context
 from kvlab.attention.cache import moves
 from kvlab.attention.cache.exact import NOWHERE, ExactTokens, Parts
-from kvlab.attention.cache.formats import Format
-from kvlab.kernels_pallas.decode.quantized import Quantized, dequantized
+from kvlab.attention.cache.formats import Format, KernelFormat, Unquantised
 from kvlab.kernels_pallas.padding import pad_to
 
 Entries = dict[str, Float[Array, "batch time group width"]]
@@ -26,12 +25,12 @@ PerHead = Int[Array, "batch group"]  # with one group if all heads agree
 class SlotCache:
     """One layer's KV cache: a slot per token, filled from the front, with the slot axis last."""
 
-    parts: dict[str, Any]  # each a [batch, group, width, slot] array, or `Quantized`
+    parts: dict[str, Any]  # each a [batch, group, width, slot] array, or what a format stores
     positions: Int[Array, "batch 1 1 slot"]
     lengths: Int[Array, " batch"]  # counts on past the capacity, so that an overflow shows
     # What an eviction policy knows about each slot. It moves with the slot.
     stats: dict[str, Float[Array, "batch group 1 slot"]] = field(default_factory=dict)
-    exact: ExactTokens | None = None  # with 4-bit keys
+    exact: ExactTokens | None = None  # if the format keeps some tokens unquantised
     # How each part is stored, if the cache is quantised.
     formats: tuple[tuple[str, Format], ...] = field(default=(), metadata={"static": True})
 
@@ -98,6 +97,16 @@ class SlotCache:
         """The position at which each slot's token was read."""
         return self.by_head(self.stats.get("position", self.positions))[:, :, 0]
 
+    @property
+    def bias(self) -> Float[Array, "batch group slot"] | None:
+        """What is added to each slot's attention logits, under a policy that rewrites slots."""
+        return self.by_head(self.stats["bias"])[:, :, 0] if "bias" in self.stats else None
+
+    @property
+    def kernels_read_parts(self) -> bool:
+        """Whether the decode kernels can read the parts as they are stored."""
+        return all(isinstance(form, KernelFormat) for _, form in self.formats)
+
     def read(self) -> Tokens:
         """Returns every slot's entries, in the layout that `append` takes, and their positions."""
         entries = {name: self._decoded(name) for name in self.parts}
@@ -116,10 +125,8 @@ class SlotCache:
 
     def matching(self, entries: Entries) -> Entries:
         """Repeats the entries' KV heads to match a cache that replicates them across devices."""
-        return {
-            name: moves.repeated(x, max(self.parts[name].shape[1], x.shape[2]), 2)
-            for name, x in entries.items()
-        }
+        groups = {name: jax.tree.leaves(x)[0].shape[1] for name, x in self.parts.items()}
+        return {n: moves.repeated(x, max(groups[n], x.shape[2]), 2) for n, x in entries.items()}
 
     @jax.named_scope("cache_append")
     def append(self, entries: Entries, context: Context) -> Self:
@@ -141,12 +148,15 @@ class SlotCache:
         write = functools.partial(self._append, start=start, first_token=first_token, count=count)
         for name, x in cache._encoded(tokens).items():
             parts[name] = jax.tree.map(write, parts[name], x)
-        return replace(
+        cache = replace(
             cache,
             parts=parts,
             positions=write(self.positions, context.positions[:, None, None]),
             lengths=(start + count[:, None]).reshape(self.lengths.shape),
         )
+        if "bias" in self.stats:  # a freed slot still has its last token's
+            return cache.with_latest_stats({"bias": 0 * context.positions}, count)
+        return cache
 
     def with_latest_stats(self, values: Mapping[str, Array], count: Int[Array, " batch"]) -> Self:
         """Sets the statistics of the `count` slots that each row has just appended.
@@ -193,7 +203,21 @@ class SlotCache:
             self,
             parts=jax.tree.map(write, self.parts, self._encoded(tokens)),
             positions=write(self.positions, positions[:, None, None]),
-            exact=self.exact and self.exact.overwritten(tokens),
+            exact=self.exact and self.exact.overwritten(tokens, {}),
+        )
+
+    def rewritten(self, entries: Entries, changed: Entries) -> Self:
+        """Stores new entries, laid out as `read` gives them, where `changed` is true.
+
+        Every other slot keeps its bytes, so that it is not quantised a second time.
+        """
+        tokens, parts = self._rotated(self.matching(entries)), dict(self.parts)
+        masks = {name: jnp.moveaxis(x, 1, -1) for name, x in self.matching(changed).items()}
+        for name, x in self._encoded(tokens).items():
+            choose = functools.partial(jnp.where, self.as_stored(masks[name]))
+            parts[name] = jax.tree.map(choose, jax.tree.map(self.as_stored, x), parts[name])
+        return replace(
+            self, parts=parts, exact=self.exact and self.exact.overwritten(tokens, masks)
         )
 
     def first(self, capacity: int) -> Self:
@@ -253,27 +277,33 @@ class SlotCache:
         """Returns entries with the token axis last, rotated and rounded as exact ones are kept."""
         parts = dict(entries)
         for name, form in self.formats:
+            if name not in parts:
+                continue
             parts[name] = form.rotate(parts[name])
-            if self.exact is not None or not form.bits:
+            if self.exact is not None or isinstance(form, Unquantised):
                 parts[name] = parts[name].astype(form.exact_dtype)
         return {name: jnp.moveaxis(x, 1, -1) for name, x in parts.items()}
 
     def _encoded(self, rotated: Parts) -> dict[str, Any]:
-        bits = {name: form.bits for name, form in self.formats if form.bits}
+        formats = {name: x for name, x in self.formats if not isinstance(x, Unquantised)}
         means = self.exact.means if self.exact else {}
         return {
-            name: Quantized.of(x - means.get(name, 0), bits[name]) if name in bits else x
+            name: formats[name].encode_slots(x - means.get(name, 0)) if name in formats else x
             for name, x in rotated.items()
         }
 
     def _decoded(self, name: str) -> Float[Array, "batch slot group width"]:
-        x = dequantized(jax.tree.map(self.by_head, self.parts[name]))
+        x, form = jax.tree.map(self.by_head, self.parts[name]), dict(self.formats).get(name)
+        if form is None:
+            return jnp.moveaxis(x, -1, 1)
+        x = form.decode_slots(x)
+        if not isinstance(form, KernelFormat):  # it may decode an empty slot's zeros as NaN
+            x = jnp.where(moves.match_groups(x, self.filled_by_head)[:, :, None], x, 0)
         if self.exact is not None and name in self.exact.parts:
             slots = moves.match_groups(x, self.exact.slots[:, :, 0])
             x += self.exact.means.get(name, 0)
             x = moves.put(x, slots, self.exact.parts[name].astype(x.dtype))
-        x, form = jnp.moveaxis(x, -1, 1), dict(self.formats).get(name)
-        return x if form is None else form.unrotate(x).astype(form.dtype)
+        return form.unrotate(jnp.moveaxis(x, -1, 1)).astype(form.dtype)
 
 
 def _bytes_per_slot(arrays: Any) -> int:

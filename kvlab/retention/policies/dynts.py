@@ -1,5 +1,6 @@
 """DynTS, dynamic thinking-token selection (Guo et al., arXiv 2601.18383)."""
 
+import functools
 import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,10 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError
-from kvlab.retention.base import PerRow, Policy, Scores, Slots, register
-from kvlab.retention.definition import check_number
-from kvlab.retention.policies.marker import automaton
+from kvlab.retention.base import PerRow, Policy, Scores, Slots, check_number, register
 from kvlab.retention.policies.predictor import Predictor, check_predictor, load_predictor
 
 
@@ -110,3 +110,31 @@ class DynTS(Policy):
         return count(slots.protected) + jnp.maximum(
             share, count(others & (self.score(slots) == jnp.inf))
         )
+
+
+@functools.lru_cache(maxsize=4)
+def automaton(marker: str, tokenizer: Tokenizer, vocab_size: int) -> np.ndarray:
+    """Builds the transition table of a finite automaton that finds `marker` in a token stream.
+
+    The state is the number of characters matched, and `table[state, token]` is the next state. The
+    state of a full match is absorbing.
+    """
+    if not marker or not marker.isascii():
+        raise KvlabError(f"--answer-marker must be ASCII text, such as ####, not {marker!r}.")
+
+    def after(matched: int, text: str) -> int:
+        if marker in (text := marker[:matched] + text):
+            return len(marker)
+        return next(n for n in range(len(marker) - 1, -1, -1) if text.endswith(marker[:n]))
+
+    texts = [tokenizer.token_text(token) for token in range(vocab_size)]
+    return np.array([[after(n, text) for text in texts] for n in range(len(marker) + 1)], np.int32)
+
+
+def answer_start(table: np.ndarray, tokens: list[int]) -> int | None:
+    """Returns the index of the token that completes the marker, or None if there is none."""
+    matched = 0
+    for index, token in enumerate(tokens):
+        if (matched := table[matched, token]) == len(table) - 1:
+            return index
+    return None

@@ -11,9 +11,8 @@ from jax import Array
 
 from kvlab.attention import SoftmaxAttention
 from kvlab.errors import KvlabError
-from kvlab.retention.base import Allocation, Policy, Scores, Slots, register
+from kvlab.retention.base import Allocation, Policy, Scores, Slots, evicting_layers, register
 from kvlab.retention.budgets import clip
-from kvlab.retention.layers import evicting_layers
 from kvlab.retention.policies.scorer import Scorer, aged, features, load_scorer
 
 SINKS, WINDOW = 4, 32

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from kvlab.kernels_pallas.products import einsum
-from kvlab.retention.base import Scores, Slots, register
-from kvlab.retention.definition import check_number
-from kvlab.retention.policies.observing import ObservingPolicy
+from kvlab.retention.base import Scores, Slots, check_number, register
+from kvlab.retention.policies.periodic import ObservingPolicy
 
 _SIMILAR = 0.5
 _ROWS_AT_ONCE = 256

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from kvlab.kernels_pallas.online_softmax import softmax_with_sinks
 from kvlab.retention.base import Scores, Slots, register
-from kvlab.retention.policies.observing import ObservingPolicy
+from kvlab.retention.policies.periodic import ObservingPolicy
 
 
 @register("snapkv")

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvlab.errors import KvlabError
-from kvlab.retention.base import Policy, Scores, Slots, register
-from kvlab.retention.definition import check_switch
+from kvlab.retention.base import Policy, Scores, Slots, check_switch, register
 
 _MAX_MOVED_SINKS = 1 << 12
 
