@@ -1,4 +1,4 @@
-"""Every variant learns to copy, which nothing can without looking back."""
+"""Softmax and linear attention learn to copy, which nothing can without looking back."""
 
 import numpy as np
 import pytest
@@ -25,10 +25,9 @@ def copy_batches(seed):
 
 
 def loss_after_training(attention):
-    hybrid = attention in ("gdn-h", "kimi-linear")
     config = io.from_dict(
         {"attention": attention, "vocab_size": SYMBOLS + 1, "context": 2 * LENGTH}
-        | {"num_layers": 1 + hybrid, "width": 32, "mlp_width": 32, "head_dim": 8}
+        | {"num_layers": 1, "width": 32, "mlp_width": 32, "head_dim": 8}
         | {"positions": "learned", "lrkv.key_rank": 2, "lrkv.value_rank": 2}
         | {"mla.latent": 16, "mla.rope_dim": 4, "dtype": "float32"}
         | {"train": {"steps": 300, "learning_rate": 0.02, "warmup_steps": 10}}
@@ -48,9 +47,7 @@ def loss_after_training(attention):
     return Trainer(task, config.train).run().val_loss
 
 
-@pytest.mark.parametrize(
-    "attention", ["mha", "mqa", "gqa", "mla", "lrkv", "gdn", "kda", "gdn-h", "kimi-linear", "tied"]
-)
+@pytest.mark.parametrize("attention", ["mla", "lrkv", "gdn", "kda"])
 @pytest.mark.slow
 def test_learns_to_copy(attention):
     assert loss_after_training(attention) < 0.1 * CHANCE

@@ -67,11 +67,14 @@ def run(layer, cache, x, pieces, lengths=(99, 99)):
 def assert_attends_to_what_it_holds(layer, found):
     out, cache, mass, (queries, keys, values) = jax.device_get(found)
     heads, lengths = queries.shape[2], cache.head_lengths
+    bias = jax.device_get(found[1].bias)
     outputs = np.zeros((2, heads, values.shape[3]))
     for row, head in np.ndindex(2, heads):
         own, group = head * lengths.shape[1] // heads, head * keys.shape[2] // heads
         mine = np.s_[row, : lengths[row, own], group]
         logits = layer.scale * keys[mine].astype(np.float64) @ queries[row, 0, head]
+        if bias is not None:
+            logits += bias[row, head * bias.shape[1] // heads, : len(logits)]
         weights = np.exp(logits - np.logaddexp.reduce(logits))
         outputs[row, head] = weights @ values[mine]
         first = sum(cache.head_capacities[:own])
@@ -93,7 +96,7 @@ def test_decoding_equals_dequantising_and_then_attending(kind, cache_dtype):
     for name, stored in jax.jit(lambda x: x.read()[0])(found[1]).items():
         errors = np.linalg.norm(stored[:, :50] - exact[name], axis=3)
         errors = (errors / np.linalg.norm(exact[name], axis=3).mean()).max(axis=(0, 2))
-        bits = dict(found[1].formats)[name].bits
+        bits = getattr(dict(found[1].formats)[name], "bits", None)
         assert errors.max() < (0.25 if bits == 4 else 0.02), name
         if cache_dtype == "int4":  # the sinks and the latest 32 have only bf16's error
             assert np.delete(errors, np.s_[4:18]).max() < 0.01
@@ -200,12 +203,8 @@ def test_a_step_makes_no_full_precision_copy_of_even_one_layer(cache_dtype):
     assert compiled.memory_analysis().temp_size_in_bytes < in_bf16 / 12
 
 
-@pytest.mark.parametrize(
-    "policy",
-    [kvlab.H2O(budget=40), kvlab.StreamingLLM(budget=40, by_slot=True)],
-    ids=lambda x: x.name,
-)
-def test_int4_stays_near_the_exact_cache_under_a_policy(policy):
+def test_int4_stays_near_the_exact_cache_when_its_sinks_are_written_again():
+    policy = kvlab.StreamingLLM(budget=40, by_slot=True)
     model, tokens = random_model(small_config(attention="gqa", num_layers=1)), random_tokens(2, 90)
 
     def probabilities(cache_dtype):

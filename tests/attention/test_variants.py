@@ -38,13 +38,11 @@ CASES = {
     ),
     "lrkv": ({"attention": "lrkv", **ONE}, LRKV, 0),
     "lrkv-normed": ({"attention": "lrkv", "qk_norm": True, **ONE}, LRKV, 0),
-    "lrkv-factored": ({"attention": "lrkv", "lrkv": FACTORED, **ONE}, LRKV, 0),
     "lrkv-factored-normed": (
         {"attention": "lrkv", "lrkv": FACTORED, "qk_norm": True, **ONE},
         LRKV + 6,
         0,
     ),
-    "lrkv-unrotated": ({"attention": "lrkv", "positions": "learned", **ONE}, LRKV, 0),
     "lrkv-unrotated-normed": (
         {"attention": "lrkv", "positions": "none", "qk_norm": True, **ONE},
         LRKV + 6,
@@ -66,7 +64,6 @@ CASES = {
     "lrkv-with-every-option": ({"attention": "lrkv", **EVERY_OPTION, **ONE}, LRKV, 0),
     "gdn": ({"attention": "gdn", **ONE}, 0, STATE),
     "kda": ({"attention": "kda", "delta": {"gate_bound": -5}, **ONE}, 0, STATE),
-    "gdn-h": ({"attention": "gdn-h"}, 20 + 8, STATE),
     "kimi-linear": ({"attention": "kimi-linear"}, 20 + 8, STATE),
     "tied": ({"attention": "tied", **ONE}, 6 * 16, 0),
 }

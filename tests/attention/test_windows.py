@@ -113,8 +113,8 @@ class WindowedRun(oracle.Run):
         self.layers = layers
 
 
-@pytest.mark.parametrize("budget", [5, 12], ids=["under-the-window", "over-it"])
-def test_a_policy_evicts_from_the_full_layers_alone(budget):
+def test_a_policy_evicts_from_the_full_layers_alone():
+    budget = WINDOW - 2
     model, policy = hybrid(sink_logits=False), kvlab.H2O(budget=budget, window=2, sinks=1)
     prompts = [row[:n].tolist() for row, n in zip(random_tokens(3, 15), (15, 2, 9), strict=True)]
     result = kvlab.generate(

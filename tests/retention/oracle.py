@@ -35,7 +35,8 @@ class Layer:
     def __init__(self, attention, groups):
         self.attention, self.heads = attention, attention.config.num_heads
         self.inputs, self.kept = np.zeros((64, 40), np.float32), [[] for _ in range(groups)]
-        self.mass = np.zeros((groups, 64))
+        self.mass, self.bias = np.zeros((2, groups, 64))
+        self.mixture = np.tile(np.eye(64), (groups, 1, 1))  # each token's slot, as a mean of tokens
 
     def heads_of(self, group):
         size = self.heads // len(self.kept)
@@ -48,7 +49,9 @@ class Layer:
         if by_slot:
             positions[self.kept[0]] = np.arange(len(self.kept[0]))
         self.q, k, v = map(np.float64, project(self.attention, self.inputs, positions))
-        self.k, self.v = (np.repeat(y, self.heads // y.shape[1], axis=1) for y in (k, v))
+        k, v = (np.repeat(y, self.heads // y.shape[1], axis=1) for y in (k, v))
+        mixture = np.repeat(self.mixture, self.heads // len(self.kept), axis=0)
+        self.k, self.v = ((mixture @ y.swapaxes(0, 1)).swapaxes(0, 1) for y in (k, v))
         out = []
         for group, kept in enumerate(self.kept):
             for head in self.heads_of(group):
@@ -63,7 +66,8 @@ class Layer:
         return softmax(np.append(self.logits(head, query, tokens), sink))[:-1]
 
     def logits(self, head, query, tokens):
-        return self.attention.scale * self.k[tokens, head] @ self.q[query, head]
+        bias = self.bias[head * len(self.kept) // self.heads, tokens]
+        return self.attention.scale * self.k[tokens, head] @ self.q[query, head] + bias
 
 
 def streaming(layer, group, now, run):
@@ -177,6 +181,10 @@ class Run:
                     best = sorted(kept, key=lambda t: (t in safe, scores[t], t), reverse=True)
                     keep = self.keep(kept, safe, scores) if callable(self.keep) else self.keep
                     layer.kept[group] = sorted(best[:keep])
+                    self.rewrite(layer, group, best[keep:])
+
+    def rewrite(self, layer, group, evicted):
+        pass
 
     def follow(self, tokens, prompt_length, chunk=None):
         """The logits after the prompt and after each later token."""

@@ -12,7 +12,7 @@ from kvlab.retention.allocation import head_budgets, normalised
 from tests.kernels_pallas.support import assert_close
 from tests.retention import oracle
 from tests.retention.test_policies import TOKENS, follow, model_of
-from tests.support import forward
+from tests.support import forward, random_model, small_config
 
 pytestmark = pytest.mark.slow
 
@@ -51,27 +51,14 @@ class UnevenRun(oracle.Run):
     ("policy", "score", "budgets", "window", "freed", "chunk"),
     [
         (UnevenH2O(budget=16, allocation="head"), oracle.h2o, [[9, 26], [12, 16]], 8, 1, 6),
-        pytest.param(
-            *(
-                UnevenH2O(budget=16, allocation="layer"),
-                oracle.h2o,
-                [[17, 17], [14, 14]],
-                8,
-                1,
-                None,
-            ),
-            marks=pytest.mark.policies,
-        ),
-        pytest.param(
-            *(
-                UnevenSnapKV(budget=16, allocation="head"),
-                oracle.snapkv,
-                [[6, 31], [11, 16]],
-                4,
-                2,
-                None,
-            ),
-            marks=pytest.mark.policies,
+        (UnevenH2O(budget=16, allocation="layer"), oracle.h2o, [[17, 17], [14, 14]], 8, 1, None),
+        (
+            UnevenSnapKV(budget=16, allocation="head"),
+            oracle.snapkv,
+            [[6, 31], [11, 16]],
+            4,
+            2,
+            None,
         ),
     ],
 )
@@ -103,10 +90,9 @@ def test_a_users_loop_frees_each_heads_spare_slots_and_checks_the_largest():
         kvlab.prefill(model, TOKENS[:, :32], model.init_cache(3, 20, policy=policy))
 
 
-@pytest.mark.policies
-@pytest.mark.thorough
 def test_batching_a_document_and_int4_leave_each_answer_as_it_is_alone():
-    model, policy = model_of("gqa"), kvlab.H2O(budget=44, allocation="head")
+    model = random_model(small_config(attention="gqa", num_layers=1, vocab_size=257))
+    policy = kvlab.H2O(budget=44, allocation="head")
     document, questions = np.tile(TOKENS[0], 2), [TOKENS[1, :9], TOKENS[2, :3], TOKENS[1, 5:25]]
     options = {"policy": policy, "cache_dtype": "int4", "document": document, "logprobs": True}
     limits = [30, 4, 20]
@@ -123,7 +109,6 @@ def test_batching_a_document_and_int4_leave_each_answer_as_it_is_alone():
     assert alone.cache_bytes == alone.cache.nbytes // 3
 
 
-@pytest.mark.policies
 def test_a_later_turn_counts_only_what_each_head_holds():
     model, options = model_of("gqa"), {"max_new_tokens": 30, "return_cache": True}
     policy = UnevenH2O(budget=8, window=2, beyond_prompt=True, allocation="head")

@@ -6,10 +6,9 @@ from typing import Literal
 import pytest
 
 from kvlab import H2O, KvlabError, SnapKV, StreamingLLM
-from kvlab.cli.groups import Retention
 from kvlab.retention import Policy, make_policy
 from kvlab.retention.base import POLICIES
-from kvlab.retention.by_name import label, split_policies, sweep
+from kvlab.retention.by_name import former_identity, label, split_policies, sweep
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,21 +49,21 @@ def test_settings_take_the_type_of_their_field(text, expected):
 def test_keep_prompt_overrides_the_class_either_way(monkeypatch):
     monkeypatch.setattr(Mine, "keeps_prompt", True)
     for name, default in (("h2o", 0), ("mine:weight=1", 9)):
-        flags = (Retention(policy=name, budget=16, keep_prompt=x) for x in (None, True, False))
-        assert [x.make().limits(9)[1] for x in flags] == [default, 9, 0]
+        policies = (make_policy(name, budget=16, keep_prompt=x) for x in (None, True, False))
+        assert [x.limits(9)[1] for x in policies] == [default, 9, 0]
     with pytest.raises(KvlabError, match="--no-keep-prompt has no effect"):
-        Retention(keep_prompt=False).make()
+        make_policy("full", keep_prompt=False)
     with pytest.raises(KvlabError, match="Did you mean 'head'"):
-        Retention(policy="h2o", budget=16, allocation="heads").make()
+        make_policy("h2o", budget=16, allocation="heads")
 
 
-def test_saved_answers_keep_their_key_until_a_newer_setting_is_used():
+def test_the_key_of_answers_saved_by_earlier_versions_is_known():
     shared = "budget=16, sinks=0, window=None, beyond_prompt=False"
-    assert SnapKV(budget=16).identity() == [f"SnapKV({shared}, pool=5, interval=None)"]
+    assert former_identity(SnapKV(budget=16)) == [f"SnapKV({shared}, pool=5, interval=None)"]
     own = "weight=1, marker='', layers=(), newest=True, norm='l2'"
-    assert Mine(budget=16, weight=1).identity()[0] == f"Mine({shared}, {own})"
+    assert former_identity(Mine(budget=16, weight=1))[0] == f"Mine({shared}, {own})"
     changes = [{}, {"keep_prompt": True}, {"keep_prompt": False}, {"allocation": "head"}]
-    assert len({H2O(budget=16, **x).identity()[0] for x in changes}) == 4
+    assert len({former_identity(H2O(budget=16, **x))[0] for x in changes}) == 4
 
 
 def test_false_is_a_value_where_the_default_is_true():

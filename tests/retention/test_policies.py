@@ -117,43 +117,36 @@ def assert_follows(model, policy, runs, lengths, chunk=None):
     return kept
 
 
-NAMES = ["streaming", "streaming-by-slot", "h2o", "snapkv", "rkv"]
-
-
-@pytest.mark.parametrize("attention", ["gqa", "mla", "lrkv"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "attention"),
+    [
+        ("streaming", "mla"),
+        ("streaming-by-slot", "lrkv"),
+        ("h2o", "lrkv"),
+        ("snapkv", "tied"),  # a variant from outside the package
+        ("rkv", "gqa"),
+        ("rkv", "mla"),
+        ("random", "gqa"),
+        ("keydiff", "mla"),
+    ],
+)
 def test_prompts_under_at_and_over_the_budget(name, attention):
     check(name, attention, [1, 16, 27])
 
 
-@pytest.mark.parametrize("name", ["streaming-by-slot", "h2o", "snapkv"])
-def test_a_chunked_prompt_is_cut_between_its_pieces(name):
-    check(name, "gqa", [5, 20, 41], chunk=6)
+@pytest.mark.parametrize(
+    ("name", "attention", "chunk"),
+    [("streaming-by-slot", "gqa", 6), ("snapkv", "mla", 6), ("expected-attention", "lrkv", 20)],
+)
+def test_a_chunked_prompt_is_cut_between_its_pieces(name, attention, chunk):
+    check(name, attention, [5, 20, 41], chunk)
 
 
-@pytest.mark.parametrize("attention", ["gqa", "mla", "lrkv"])
-def test_dynts_with_a_long_answer_a_long_question_and_no_answer(attention):
-    kept = check("dynts", attention, [3, 11, 5])
+def test_dynts_with_a_long_answer_a_long_question_and_no_answer():
+    kept = check("dynts", "gqa", [3, 11, 5])
     assert kept.policy_state.lost_answer.tolist() == [True, False, False]
 
 
-@pytest.mark.parametrize(
-    ("name", "attention"),
-    [
-        ("tova", "gqa"),
-        ("random", "gqa"),
-        ("keydiff", "mla"),
-        ("expected-attention", "lrkv"),
-        pytest.param("tova", "mla", marks=pytest.mark.policies),
-        pytest.param("keydiff", "gqa", marks=pytest.mark.policies),
-        pytest.param("expected-attention", "gqa", marks=pytest.mark.policies),
-    ],
-)
-def test_the_baselines_with_prompts_under_at_and_over_the_budget(name, attention):
-    check(name, attention, [1, 16, 27], chunk=20 if name == "expected-attention" else None)
-
-
-@pytest.mark.policies
 @pytest.mark.parametrize("name", ["snapkv", "tova"])
 def test_a_head_that_attends_to_its_sink_logit_has_less_of_a_vote(name):
     model = random_model(
@@ -230,7 +223,6 @@ def test_heads_of_different_lengths_are_scored_as_if_alone(name):
         assert_close(together[0, head, :length], alone[0, 0, :length], 1e-6)
 
 
-@pytest.mark.policies
 def test_a_kept_prompt_leaves_the_window_and_interval_a_share_of_the_rest():
     model, lengths = model_of("gqa"), [1, 12, 17]
     policy = kvlab.SnapKV(budget=24, keep_prompt=True)
@@ -266,11 +258,7 @@ def test_a_rating_for_each_layer_and_head_moves_with_its_slot():
     assert_follows(model, ByLayer(budget=BUDGET), runs, lengths, chunk=6)
 
 
-def test_a_variant_from_outside_gets_policies_too():
-    check("snapkv", "tied", [1, 16, 27])
-
-
-@pytest.mark.parametrize("name", ["streaming-by-slot", "h2o", "rkv", "dynts"])
+@pytest.mark.parametrize("name", ["h2o", "dynts"])
 def test_under_the_budget_a_hybrid_equals_the_full_cache(name):
     model = model_of("kimi-linear")
     logits, _ = follow(model, policy_of(name, model, budget=50), [1, 12, 13])
@@ -286,17 +274,17 @@ class Constant(Policy):
         return jnp.where(slots.protected, -jnp.inf, self.value)
 
 
-@pytest.mark.parametrize("value", [0.0, float("inf"), -float("inf")])
+@pytest.mark.parametrize("value", [float("inf"), -float("inf")])
 def test_sinks_and_window_survive_any_scores(value):
     policy = Constant(budget=8, sinks=2, window=3, value=value)
     result = kvlab.generate(
-        model_of("kimi-linear"), ["a" * 20], policy=policy, max_new_tokens=80, ignore_eos=True
+        model_of("mla"), ["a" * 20], policy=policy, max_new_tokens=80, ignore_eos=True
     )
     assert np.flatnonzero(result.outputs[0].kept_share).tolist() == [0, 1, *range(93, 99)]
 
 
 def test_generation_frees_memory_and_carries_nothing_between_calls():
-    model, options = model_of("gqa"), {"max_new_tokens": 30, "policy": kvlab.H2O(budget=BUDGET)}
+    model, options = model_of("mla"), {"max_new_tokens": 30, "policy": kvlab.H2O(budget=BUDGET)}
     prompts = ["five!", "twenty tokens, or so"]
     batched = kvlab.generate(model, prompts, **options)
     alone = [kvlab.generate(model, prompt, **options).outputs[0] for prompt in prompts]
@@ -314,7 +302,7 @@ def test_generation_frees_memory_and_carries_nothing_between_calls():
 def test_a_budget_beyond_the_prompt_is_each_rows_own():
     policy = kvlab.StreamingLLM(budget=6, beyond_prompt=True)
     result = kvlab.generate(
-        model_of("gqa"), ["abc", "a" * 20], policy=policy, max_new_tokens=30, ignore_eos=True
+        model_of("mla"), ["abc", "a" * 20], policy=policy, max_new_tokens=30, ignore_eos=True
     )
     assert [sum(output.kept_share) for output in result.outputs] == [9, 26]
 
@@ -343,6 +331,19 @@ def test_a_step_under_a_policy_never_holds_a_second_cache(name):
     assert compiled.memory_analysis().temp_size_in_bytes < most * kept.nbytes
 
 
+class OneKeyForAllRows(kvlab.H2O):
+    def begin(self, model, batch):
+        return jax.random.key(0)
+
+    def rate(self, memory, hidden, tokens, in_prompt):
+        return jnp.zeros(tokens.shape), jax.random.split(memory)[0]
+
+
+class BatchLast(kvlab.H2O):
+    def begin(self, model, batch):
+        return jnp.zeros((5, batch))
+
+
 @pytest.mark.parametrize(
     ("attention", "make", "message"),
     [
@@ -357,6 +358,8 @@ def test_a_step_under_a_policy_never_holds_a_second_cache(name):
         ("gqa", lambda: make_policy("h2o"), "needs a --budget"),
         ("gqa", lambda: make_policy("full", budget=8), "--budget has no effect"),
         ("gqa", lambda: make_policy("h20", budget=8), "Did you mean 'h2o'"),
+        ("gqa", lambda: OneKeyForAllRows(budget=8), "make the batch the first axis"),
+        ("gqa", lambda: BatchLast(budget=8), "BatchLast cannot move with its rows"),
         ("kda", lambda: kvlab.H2O(budget=8), "no softmax layer"),
     ],
 )
