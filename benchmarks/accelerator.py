@@ -44,7 +44,7 @@ from benchmarks.kernels import operations, summary, tuning
 from kvlab.errors import KvlabError
 from kvlab.kernels_pallas.backend import FORCE_VARIABLE, has_mosaic
 from kvlab.kernels_pallas.blocks import MEASURED_VARIABLE
-from kvlab.kernels_pallas.mode import in_mode
+from kvlab.kernels_pallas.target import in_mode
 
 PARTS = ["model", "check", "linear", "time", "mosaic", "experts", "tune"]
 WHOLE_MODELS = {"model", "linear", "experts"}

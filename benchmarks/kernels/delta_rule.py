@@ -18,8 +18,9 @@ from benchmarks.common.flags import Parser
 from benchmarks.common.ratios import draw
 from benchmarks.common.results import Results
 from benchmarks.common.timing import require_agreement, time_interleaved
+from benchmarks.kernels import cases
 from benchmarks.kernels.peers import installed
-from kvlab.kernels_pallas import cases, gated_delta_rule
+from kvlab.kernels_pallas import gated_delta_rule
 from kvlab.kernels_pallas.checks import with_gradients
 
 HEADS, BOUND = 4, -5.0

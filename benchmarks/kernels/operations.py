@@ -8,9 +8,9 @@ import jax
 from benchmarks.common.jobs import Job, Measure
 from benchmarks.common.timing import device_profile, time_interleaved
 from benchmarks.kernels import peers
-from kvlab.kernels_pallas.backend import preferring
-from kvlab.kernels_pallas.cases import Case, causal, decode, delta_rule, grouped, prepare_check
+from benchmarks.kernels.cases import Case, causal, decode, delta_rule, grouped, prepare_check
 from kvlab.kernels_pallas.checks import TOLERANCES, relative_error
+from kvlab.kernels_pallas.target import in_mode
 
 REHEARSAL = 512  # the `shrink` from which every case is small enough for the interpreter
 
@@ -105,7 +105,7 @@ def _applies(case: Case, kernels: str) -> bool:
     """Returns whether asking for Mosaic GPU gives a program that uses it."""
     if kernels != "mosaic":
         return True
-    with preferring(kernels):
+    with in_mode(preferred=kernels):
         program = jax.make_jaxpr(functools.partial(case.run, None))(*jax.eval_shape(case.inputs))
     return "mpmd_map" in str(program)
 
@@ -113,7 +113,7 @@ def _applies(case: Case, kernels: str) -> bool:
 def _check(case: Case, dtype: str, kernels: str) -> Measure:
     if not _applies(case, kernels):
         return dict
-    with preferring(kernels):
+    with in_mode(preferred=kernels):
         error_of = prepare_check(case, None)
     return lambda: {"error": (error := error_of()), "passed": error <= TOLERANCES[dtype]}
 
@@ -129,7 +129,7 @@ def _time(name: str, case: Case, peaks: dict[str, float], kernels: str) -> Measu
         else {kernels: kernels, "kvlab": "auto"}
     )
     for contender, choice in choices.items():
-        with preferring(choice):
+        with in_mode(preferred=choice):
             compiled[contender] = case.compiled(None)
 
     def measure() -> dict[str, Any]:

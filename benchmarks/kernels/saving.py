@@ -24,8 +24,8 @@ from benchmarks.kernels.summary import FULL_CACHE
 from kvlab.configs.config import Config
 from kvlab.eval.frontier.sizes import peak_bytes, within
 from kvlab.kernels_pallas import verdicts
-from kvlab.kernels_pallas.backend import is_interpreting
-from kvlab.kernels_pallas.vmem import on_chip_advice
+from kvlab.kernels_pallas.blocks import on_chip_advice
+from kvlab.kernels_pallas.target import is_interpreting
 from kvlab.model.building import abstract_model, for_inference
 from kvlab.model.decoder import Decoder
 from kvlab.model.memory import bytes_of, device_memory

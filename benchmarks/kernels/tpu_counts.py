@@ -17,7 +17,8 @@ import jax
 import jax.extend
 
 from benchmarks.common.flags import Parser
-from kvlab.kernels_pallas import cases, interpret
+from benchmarks.kernels import cases
+from kvlab.kernels_pallas import interpret
 
 
 def equations(program: Any) -> Iterator[Any]:

@@ -12,10 +12,11 @@ import jax
 
 from benchmarks.common.jobs import Job, Measure
 from benchmarks.common.timing import time_interleaved
+from benchmarks.kernels import cases
 from benchmarks.kernels.operations import fewer
-from kvlab.kernels_pallas import blocks, cases
-from kvlab.kernels_pallas.backend import preferring
+from kvlab.kernels_pallas import blocks
 from kvlab.kernels_pallas.checks import TOLERANCES, relative_error
+from kvlab.kernels_pallas.target import in_mode
 
 LEAST_GAIN = 1.03  # a smaller one may be noise
 
@@ -112,7 +113,7 @@ def attempt(platform: str, changes: dict[str, Any], shrink: int) -> Measure:
 
 @functools.cache
 def _compiled(name: str, shrink: int, table: Any, kernels: str) -> Any:
-    with blocks.trying(table), preferring(kernels):
+    with in_mode(blocks=table, preferred=kernels):
         return tuning_cases(shrink)[name].compiled(None)
 
 

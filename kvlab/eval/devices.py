@@ -1,5 +1,6 @@
 """`devices`: what JAX sees, which implementation each operation gets, and how it was checked."""
 
+import functools
 import importlib.metadata
 import math
 import platform
@@ -10,18 +11,22 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import numpy as np
 
-from kvlab.kernels_pallas import cases, first_use, verdicts
-from kvlab.kernels_pallas.backend import Choice, Operation, is_interpreting
-from kvlab.kernels_pallas.cases import prepare_check
+from kvlab.kernels_pallas import first_use, verdicts
+from kvlab.kernels_pallas.backend import Choice, Operation
 from kvlab.kernels_pallas.causal import api as causal
-from kvlab.kernels_pallas.checks import TOLERANCES
+from kvlab.kernels_pallas.checks import TOLERANCES, Probe, relative_error
 from kvlab.kernels_pallas.decode import api as decode
 from kvlab.kernels_pallas.delta_rule import api as delta_rule
 from kvlab.kernels_pallas.grouped import api as grouped
-from kvlab.kernels_pallas.mode import in_mode
-from kvlab.kernels_pallas.target import default_dtype, target_kind, target_platform
-from kvlab.kernels_pallas.verdicts import Verdict
+from kvlab.kernels_pallas.target import (
+    default_dtype,
+    in_mode,
+    is_interpreting,
+    target_kind,
+    target_platform,
+)
 from kvlab.report import display
 
 _FLOAT32_ATTENTION = "causal_attention in float32"
@@ -50,7 +55,7 @@ class Devices(display.Shown):
     jax: str
     versions: dict[str, str]
     operations: dict[str, OperationStatus]
-    verdicts: list[Verdict]  # stored by the checks at first use
+    verdicts: list[verdicts.Verdict]  # stored by the checks at first use
 
 
 def devices(*, check: bool = False) -> Devices:
@@ -71,7 +76,7 @@ def devices(*, check: bool = False) -> Devices:
         choices[_FLOAT32_ATTENTION] = choices["causal_attention"]
     operations = {}
     for name, choice in choices.items():
-        status = OperationStatus(choice.implementation, choice.backend.name, choice.reason)
+        status = OperationStatus(choice.implementation, choice.backend, choice.reason)
         limit = TOLERANCES["float32" if name == _FLOAT32_ATTENTION else dtype]
         failures = [f"{x.backend}: {x.failure}" for x in failed if x.operation == name]
         operations[name] = _judged(status, errors[name], limit, failures) if check else status
@@ -89,21 +94,21 @@ def devices(*, check: bool = False) -> Devices:
     )
 
 
-def _choices(dtype: str, failed: list[Verdict]) -> dict[str, Choice]:
+def _choices(dtype: str, failed: list[verdicts.Verdict]) -> dict[str, Choice]:
     """Returns each operation's back end, among those that have failed no check."""
 
     def choose(operation: Operation, *call: Any) -> Choice:
         names = {x.backend for x in failed if x.operation == operation.name}
-        others = tuple(x for x in operation.backends if x.name not in names)
-        choice = replace(operation, backends=others).choose(None, *call)
+        others = tuple(x for x in operation.kernels if x not in names)
+        choice = replace(operation, kernels=others).choose(None, *call)
         reason = f"it serves the calls on which {' and '.join(sorted(names))} failed a check"
         return replace(choice, reason=reason) if names else choice
 
-    qkv = jax.eval_shape(cases.causal(1, 1024, 8, 1, dtype=dtype).inputs)[:3]
-    cache = jax.eval_shape(cases.decode("gqa", 1, 1024, 8, 2, dtype=dtype).inputs)[:2]
+    qkv = [jax.ShapeDtypeStruct((1, 1024, 8, 128), dtype)] * 3
+    cache = _cases(dtype)["decode_attention"]["GQA"].inputs(np.random.default_rng(0))[:2]
     plain, packed = (choose(causal.OPERATION, *qkv, x) for x in (False, True))
     if packed != plain:
-        plain = replace(plain, reason=f"{plain.reason}; packed rows take {packed.backend.name}")
+        plain = replace(plain, reason=f"{plain.reason}; packed rows take {packed.backend}")
     return {
         "causal_attention": plain,
         "decode_attention": choose(decode.OPERATION, *cache),
@@ -112,43 +117,52 @@ def _choices(dtype: str, failed: list[Verdict]) -> dict[str, Choice]:
     }
 
 
-def _samples(dtype: str) -> dict[str, dict[str, cases.Case]]:
-    """Returns, by operation, a case of each kind of call that models make."""
+def _cases(dtype: str) -> dict[str, dict[str, Probe]]:
+    """Returns, by operation, a probe of each kind of call that models make."""
+    plain = causal.CausalProbe(dtype, 256, heads=2, groups=2, key=128, value=128, is_packed=False)
+    packed = replace(plain, time=550, groups=1, has_past=True, has_sinks=True, is_packed=True)
+    linear = functools.partial(delta_rule.DeltaRuleProbe, dtype, heads=2, key=128, value=128)
 
-    def attention(time: int, documents: int, **features: Any) -> cases.Case:
-        return cases.causal(1, time, 2, documents, **{"dtype": dtype, **features}).with_backward()
+    def step(*sizes: tuple[int, int], bits: int | None = None, **features: Any) -> Probe:
+        stored = "bfloat16" if bits else dtype
+        parts = tuple(decode.PartType(*size, stored, bits, bits == 4) for size in sizes)
+        return replace(decode.DecodeProbe(dtype, 6, 1100, parts, parts), **features)
 
-    def step(form: str, size: int, **features: Any) -> cases.Case:
-        return cases.decode(form, 3, 1100, 6, size, True, dtype, ragged=True, **features)
-
-    samples = {
+    cases: dict[str, dict[str, Probe]] = {
         "causal_attention": {
-            "one document": attention(256, 1),
-            "a sliding window": attention(256, 1, window=100),
-            "packed, after a past, with sinks": attention(600, 3, ragged=True, has_sinks=True),
-            "MLA's wider keys": attention(256, 2, key=192),
+            "one document": plain,
+            "a sliding window": replace(plain, has_window=True),
+            "packed, after a past, with sinks": packed,
+            "MLA's wider keys": replace(plain, key=192, is_packed=True),
         },
         "decode_attention": {
-            "GQA": step("gqa", 3),
-            "MLA": step("mla", 128),
-            "LRKV": step("factored", 46),
-            "LRKV with rebuilt keys": step("rebuilt", 46),
-            "int8 slots": step("gqa", 3, bits=8),
-            "int4 slots": step("mla", 128, bits=4, labels=1),
-            "budgets by head": step("gqa", 1, labels=3),
-            "int8 slots with budgets by head": step("gqa", 1, bits=8, labels=3),
+            "GQA": step((3, 128)),
+            "MLA": step((1, 128), (1, 64), values=None),
+            "LRKV": step((1, 128), (6, 46)),
+            "LRKV with rebuilt keys": step((1, 128), (6, 46), rebuilds_keys=True),
+            "int8 slots": step((3, 128), bits=8),
+            "int4 slots": step((1, 128), (1, 64), bits=4, values=None, mask_groups=1),
+            "budgets by head": step((1, 128), mask_groups=1),
+            "int8 slots with budgets by head": step((1, 128), bits=8, mask_groups=1),
         },
         "gated_delta_rule": {
-            "KDA": cases.delta_rule(1, 150, 2, True, dtype, ragged=True).with_backward(),
-            "KDA step": cases.delta_rule(1, 1, 2, True, dtype),
-            "Gated DeltaNet": cases.delta_rule(1, 150, 2, False, dtype, True).with_backward(),
-            "Gated DeltaNet step": cases.delta_rule(1, 1, 2, False, dtype),
+            "KDA": linear(150, decays_by_channel=True),
+            "KDA step": linear(1, decays_by_channel=True),
+            "Gated DeltaNet": linear(150, decays_by_channel=False),
+            "Gated DeltaNet step": linear(1, decays_by_channel=False),
         },
-        "grouped_matmul": {"experts": cases.grouped(300, 5, 200, 300, dtype).with_backward()},
+        "grouped_matmul": {"experts": grouped.GroupedProbe(dtype, dtype, 300, 200, 300)},
     }
     if target_platform() == "tpu":  # which rounds float32 to bf16 unless a kernel asks it not to
-        samples[_FLOAT32_ATTENTION] = {"one document": attention(256, 1, dtype="float32")}
-    return samples
+        cases[_FLOAT32_ATTENTION] = {"one document": replace(plain, dtype="float32")}
+    return cases
+
+
+def _prepared(case: Probe) -> Callable[[], float]:
+    """Traces a case and its reference, and returns a function that measures the error."""
+    is_step = isinstance(case, decode.DecodeProbe) or getattr(case, "time", None) == 1
+    found, expected = (case.lowered(None, not is_step, x) for x in ("", "reference"))
+    return lambda: relative_error(found(), expected())
 
 
 def _errors(dtype: str) -> dict[str, dict[str, float | Exception]]:
@@ -164,7 +178,7 @@ def _errors(dtype: str) -> dict[str, dict[str, float | Exception]]:
         return check if isinstance(check, Exception) else attempt(check)
 
     with first_use.renewing(), in_mode(checked=True):  # tracing a case checks its kernel
-        checks = jax.tree.map(lambda case: attempt(prepare_check, case, None), _samples(dtype))
+        checks = jax.tree.map(lambda case: attempt(_prepared, case), _cases(dtype))
     flat, structure = jax.tree.flatten(checks)
     # Compiling takes most of the time, so the cases compile side by side.
     with ThreadPoolExecutor(1 if is_interpreting() else None) as pool:

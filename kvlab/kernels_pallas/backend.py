@@ -1,7 +1,11 @@
 """Chooses the back end that runs a call of an operation.
 
-Each operation lists its back ends, best first. A call takes the first one that supports the
-device, the installed JAX and the call's own shapes, and that passes its check at first use.
+A call takes the first of its operation's back ends that supports the device, the installed JAX and
+the call's own shapes, and that passes its check at first use.
+
+An operation's package has a module for each back end, which is imported only when it is needed,
+because not every JAX has them all. A TPU's is `tpu`, and the plain form is `xla.reference`. If a
+module defines `unsupported(*call)`, that returns why it cannot take a call, or None.
 """
 
 import contextlib
@@ -11,7 +15,7 @@ import importlib.util
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any, Literal, get_args
 
@@ -19,66 +23,67 @@ import jax
 
 from kvlab.errors import KvlabError
 from kvlab.kernels_pallas.blocks import gpu_blocks
+from kvlab.kernels_pallas.checks import Probe
 from kvlab.kernels_pallas.first_use import failure_of, is_checking
-from kvlab.kernels_pallas.mode import current_mode, in_mode
-from kvlab.kernels_pallas.probe import Probe
-from kvlab.kernels_pallas.target import is_ampere_or_newer, target_kind, target_platform
+from kvlab.kernels_pallas.target import (
+    current_mode,
+    in_mode,
+    is_ampere_or_newer,
+    is_interpreting,
+    target_kind,
+    target_platform,
+)
 
 Implementation = Literal["reference", "xla", "tpu", "gpu"]
 
 FORCE_VARIABLE = "KVLAB_KERNELS"
 _ACCELERATORS = ("tpu", "gpu")
+_TPU_BACKENDS = ("pallas", "splash", "megablox")
+_GPU_BACKENDS = ("cudnn", "triton", "mosaic")
 _NO_TRITON = "this JAX has no Triton back end (install 'jax<0.12.2' to have it)"
 _reported: set[tuple[str, str]] = set()  # the operations and back ends whose failure was logged
 
 
 @dataclass(frozen=True)
-class Backend:
-    """One implementation of an operation, such as its Triton kernel.
-
-    Its module is imported only when it is needed, because not every JAX has every Pallas back end.
-    If the module defines `unsupported(*call)`, that returns why it cannot take a call, or None.
-    """
-
-    name: str
-    implementation: Implementation  # the value of `implementation=` that admits it
-    module_name: str  # within kvlab.kernels_pallas
-
-    @property
-    def module(self) -> ModuleType:
-        return importlib.import_module(f"{__package__}.{self.module_name}")
-
-    def unsupported(self, *call: Any) -> str | None:
-        """Returns why this back end cannot run the call on the target device, or None."""
-        if self.implementation not in _ACCELERATORS:
-            return None
-        if reason := _wrong_device(self.implementation):
-            return reason
-        if self.name == "triton" and not has_triton():
-            return _NO_TRITON
-        if self.name == "mosaic" and not has_mosaic():
-            return "Mosaic GPU needs JAX 0.11 or newer, and absl-py"
-        return getattr(self.module, "unsupported", lambda *_: None)(*call)
-
-
-@dataclass(frozen=True)
 class Choice:
-    """The back end for a call, and why it was chosen."""
+    """A back end of an operation, such as its Triton kernel, and why it was chosen."""
 
-    backend: Backend
-    reason: str = field(compare=False)
+    package: str  # the operation's
+    backend: str
+    reason: str = field(default="", compare=False)
     interpret: bool = False
 
     @property
-    def implementation(self) -> Implementation:
-        return self.backend.implementation
+    def implementation(self) -> str:
+        """The value of `implementation=` that admits the back end."""
+        if self.backend in _TPU_BACKENDS:
+            return "tpu"
+        return "gpu" if self.backend in _GPU_BACKENDS else self.backend
+
+    @property
+    def is_kernel(self) -> bool:
+        return self.implementation in _ACCELERATORS
 
     def function(self, name: str) -> Callable[..., Any]:
-        """Returns a function of the back end's module, with `interpret` bound for a kernel."""
-        function = getattr(self.backend.module, name)
-        if self.implementation in _ACCELERATORS:
-            return functools.partial(function, interpret=self.interpret)
-        return function
+        """Returns the back end's function of this name, with `interpret` bound for a kernel."""
+        function = getattr(self._module(), "reference" if self.backend == "reference" else name)
+        return functools.partial(function, interpret=self.interpret) if self.is_kernel else function
+
+    def unsupported(self, *call: Any) -> str | None:
+        """Returns why the back end cannot run the call on the target device, or None."""
+        if not self.is_kernel:
+            return None
+        if reason := _wrong_device(self.implementation):
+            return reason
+        if self.backend == "triton" and not has_triton():
+            return _NO_TRITON
+        if self.backend == "mosaic" and not has_mosaic():
+            return "Mosaic GPU needs JAX 0.11 or newer, and absl-py"
+        return getattr(self._module(), "unsupported", lambda *_: None)(*call)
+
+    def _module(self) -> ModuleType:
+        name = {"tpu": "tpu", "reference": "xla"}.get(self.implementation, self.backend)
+        return importlib.import_module(f"{self.package}.{name}")
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,8 @@ class Operation:
     """A kernel operation, and the back ends that implement it."""
 
     name: str
-    backends: tuple[Backend, ...]  # best first
+    package: str
+    kernels: tuple[str, ...]  # its back ends for accelerators, best first
 
     def choose(
         self,
@@ -105,31 +111,29 @@ class Operation:
                 f"Unknown implementation {implementation!r}: "
                 f"choose one of {get_args(Implementation)}, or None."
             )
-        mode = current_mode()
-        if mode.probed == "xla":
-            return self._xla("a kernel is being compared with it")
-        if implementation is None and not mode.probed and _preference() == "xla":
-            return self._xla(f"{FORCE_VARIABLE}=xla is set")
-        wanted = implementation or mode.interpreted or target_platform()
-        backends = [x for x in self.backends if x.implementation == wanted]
+        mode, xla = current_mode(), functools.partial(Choice, self.package, "xla")
         if mode.probed:
-            return Choice(next(x for x in backends if x.name == mode.probed), "", is_interpreting())
-        if not backends:
-            return self._xla(f"a {wanted.upper()} has no kernels of its own")
+            return Choice(self.package, mode.probed, interpret=is_interpreting())
+        if implementation is None and _preference() == "xla":
+            return xla(f"{FORCE_VARIABLE}=xla is set")
+        wanted = implementation or mode.interpreted or target_platform()
+        every = (Choice(self.package, x) for x in (*self.kernels, "xla", "reference"))
+        if not (choices := [x for x in every if x.implementation == wanted]):
+            return xla(f"a {wanted.upper()} has no kernels of its own")
         if wanted == "gpu" and self._prefers_mosaic():
-            backends.sort(key=lambda x: x.name != "mosaic")
+            choices.sort(key=lambda x: x.backend != "mosaic")
         reasons: dict[str, str] = {}
         failures: dict[str, str] = {}
-        for backend in backends:
-            reason = backend.unsupported(*call)
-            if reason is None and (failure := self._failure(backend, probe, gradient)):
-                reason = failures[backend.name] = failure
+        for choice in choices:
+            reason = choice.unsupported(*call)
+            if reason is None and (failure := self._failure(choice, probe, gradient)):
+                reason = failures[choice.backend] = failure
             if reason is None:
-                self._report(failures, backend.name)
+                self._report(failures, choice.backend)
                 passed_over = "".join(f"; not {x}, since {why}" for x, why in reasons.items())
-                reason = f"{backend.name} supports this call on this device{passed_over}"
-                return Choice(backend, reason, mode.interpreted == wanted)
-            reasons[backend.name] = reason
+                reason = f"{choice.backend} supports this call on this device{passed_over}"
+                return replace(choice, reason=reason, interpret=mode.interpreted == wanted)
+            reasons[choice.backend] = reason
         reason = ", and ".join(dict.fromkeys(reasons.values()))
         if implementation is not None:
             elsewhere = target_platform() != wanted and not is_interpreting()
@@ -142,16 +146,16 @@ class Operation:
             self._report(failures, "XLA")
         else:
             _warn_of_fallback(self.name, reason)
-        return self._xla(reason)
+        return xla(reason)
 
-    def _failure(self, backend: Backend, probe: Probe | None, gradient: bool) -> str | None:
+    def _failure(self, choice: Choice, probe: Probe | None, gradient: bool) -> str | None:
         """Returns how the back end failed its check, or raises if the user asked for it by name."""
-        if probe is None or backend.implementation not in _ACCELERATORS or not is_checking():
+        if probe is None or not choice.is_kernel or not is_checking():
             return None
-        if not (cause := failure_of(probe, backend.name, backend.implementation, gradient)):
+        if not (cause := failure_of(probe, choice.backend, choice.implementation, gradient)):
             return None
-        failure = f"its {backend.name} kernel failed a check against XLA: {cause}"
-        if backend.name == _preference():
+        failure = f"its {choice.backend} kernel failed a check against XLA: {cause}"
+        if choice.backend == _preference():
             raise KvlabError(
                 f"{self.name} cannot run, since {failure}. Unset {FORCE_VARIABLE}, so that another "
                 "back end may serve."
@@ -171,19 +175,16 @@ class Operation:
         stated = _preference()
         return stated == "mosaic" or (stated == "auto" and self.name in gpu_blocks().mosaic_first)
 
-    def _xla(self, reason: str) -> Choice:
-        return Choice(next(x for x in self.backends if x.implementation == "xla"), reason)
-
 
 def run_differentiable(
     choose: Callable[..., tuple[Choice, ...]], run: Callable[..., Any], *inputs: Any
 ) -> Any:
-    """Returns run(*choose(False, *inputs), *inputs), and chooses with True under a gradient.
+    """Calls run(*choices, *inputs), with the choices of choose(is_differentiated, *inputs).
 
     So a backward kernel is checked only if it is used, and its failure costs inference nothing.
     """
     choices, mode = choose(False, *inputs), current_mode()
-    if not (any(x.implementation in _ACCELERATORS for x in choices) and is_checking()):
+    if not (any(x.is_kernel for x in choices) and is_checking()):
         return run(*choices, *inputs)
 
     @jax.custom_vjp
@@ -210,17 +211,6 @@ def interpret(accelerator: Literal["tpu", "gpu"], check: bool = False) -> Iterat
         raise KvlabError(f"Cannot interpret the GPU kernels: {_NO_TRITON}.")
     with in_mode(interpreted=accelerator, checked=check):
         yield
-
-
-@contextlib.contextmanager
-def preferring(kernels: str) -> Iterator[None]:
-    """Does within a context what KVLAB_KERNELS does for a process."""
-    with in_mode(preferred=kernels):
-        yield
-
-
-def is_interpreting() -> bool:
-    return current_mode().interpreted is not None
 
 
 def has_triton() -> bool:

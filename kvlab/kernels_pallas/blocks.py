@@ -1,10 +1,14 @@
-"""Block sizes for each device. `python -m benchmarks.accelerator` searches for better ones."""
+"""Block sizes for each device, and how they shrink to fit its on-chip memory (VMEM on a TPU).
 
-import contextlib
+`python -m benchmarks.accelerator` searches for better ones.
+"""
+
 import functools
 import json
+import math
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -12,10 +16,17 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 
 from kvlab.errors import KvlabError, check_version
-from kvlab.kernels_pallas.mode import current_mode, in_mode
-from kvlab.kernels_pallas.target import compute_capability, target_kind, target_platform
+from kvlab.kernels_pallas.padding import round_up
+from kvlab.kernels_pallas.target import (
+    compute_capability,
+    current_mode,
+    target_kind,
+    target_platform,
+)
 
 MEASURED_VARIABLE = "KVLAB_BLOCKS"
+LANES = 128  # a TPU pads an array's last axis to a multiple of this
+TOO_WIDE = "its smallest block does not fit this TPU's on-chip memory (VMEM)"
 
 
 class Launch(NamedTuple):
@@ -24,8 +35,15 @@ class Launch(NamedTuple):
     warps: int
     stages: int = 1
 
+    def of(self, kernel: Callable[..., None], name: str, **options: Any) -> Callable[..., Any]:
+        """Returns the kernel as a `pallas_call` with these parameters."""
+        from jax.experimental.pallas import pallas_call, triton  # which not every JAX has
 
-class Decode(NamedTuple):
+        params = triton.CompilerParams(num_warps=self.warps, num_stages=self.stages)
+        return pallas_call(kernel, name=name, compiler_params=params, **options)
+
+
+class DecodeLaunch(NamedTuple):
     """Block size limits and launch parameters for the Triton decode attention kernel."""
 
     slots: int
@@ -89,9 +107,9 @@ class GpuBlocks:
     delta_scan: Launch = Launch(4, 2)
     delta_solve_backward: Launch = Launch(4)
     delta_decay_backward: Launch = Launch(4)
-    decode_one_part: Decode = Decode(64, 40, 32, 512, 4, 2)
-    decode_two_parts: Decode = Decode(64, 40, 16, 512, 4, 2)
-    decode_rebuilt: Decode = Decode(32, 32, 16, 512, 8, 2)
+    decode_one_part: DecodeLaunch = DecodeLaunch(64, 40, 32, 512, 4, 2)
+    decode_two_parts: DecodeLaunch = DecodeLaunch(64, 40, 16, 512, 4, 2)
+    decode_rebuilt: DecodeLaunch = DecodeLaunch(32, 32, 16, 512, 8, 2)
     causal_tokens: tuple[int, int] = (64, 32)  # tokens per program, and per inner loop step
     causal: Launch = Launch(4, 2)
     causal_backward_tokens: tuple[int, int] = (64, 32)
@@ -118,9 +136,9 @@ H100 = GpuBlocks(
     delta_chunk=64,
     delta_scan=Launch(4, 3),
     delta_pair_columns=64,
-    decode_one_part=Decode(128, 100, 32, 1056, 4, 2),
-    decode_two_parts=Decode(64, 100, 32, 256, 4, 2),
-    decode_rebuilt=Decode(32, 72, 16, 1056, 8, 2),
+    decode_one_part=DecodeLaunch(128, 100, 32, 1056, 4, 2),
+    decode_two_parts=DecodeLaunch(64, 100, 32, 256, 4, 2),
+    decode_rebuilt=DecodeLaunch(32, 72, 16, 1056, 8, 2),
     causal_tokens=(64, 64),
     causal=Launch(4, 3),
     causal_backward_tokens=(64, 64),
@@ -132,9 +150,9 @@ H100 = GpuBlocks(
 A100 = replace(
     H100,
     delta_scan=Launch(4, 2),
-    decode_one_part=Decode(128, 72, 32, 864, 4, 2),
-    decode_two_parts=Decode(64, 72, 32, 216, 4, 2),
-    decode_rebuilt=Decode(32, 52, 16, 864, 8, 2),
+    decode_one_part=DecodeLaunch(128, 72, 32, 864, 4, 2),
+    decode_two_parts=DecodeLaunch(64, 72, 32, 216, 4, 2),
+    decode_rebuilt=DecodeLaunch(32, 52, 16, 864, 8, 2),
     grouped_tile=(128, 128, 64),
     mosaic_decode=MosaicDecode(2, 104, 864),
 )
@@ -148,21 +166,15 @@ B200 = replace(
 GPUS = {(8, 0): A100, (9, 0): H100, (10, 0): B200, (10, 3): B200}
 
 Blocks = TypeVar("Blocks", GpuBlocks, TpuBlocks)
-
-
-@contextlib.contextmanager
-def trying(blocks: GpuBlocks | TpuBlocks) -> Iterator[None]:
-    """Overrides the block sizes within a context, for tuning."""
-    with in_mode(blocks=blocks):
-        yield
+Size = TypeVar("Size")
 
 
 def gpu_blocks() -> GpuBlocks:
-    return _in_force(GPUS.get(compute_capability() or (0, 0), L4))
+    return _overridden(GPUS.get(compute_capability() or (0, 0), L4))
 
 
 def tpu_blocks() -> TpuBlocks:
-    return _in_force(TPU)
+    return _overridden(TPU)
 
 
 def changed(blocks: Blocks, changes: Mapping[str, Any]) -> Blocks:
@@ -171,7 +183,8 @@ def changed(blocks: Blocks, changes: Mapping[str, Any]) -> Blocks:
     return replace(blocks, **{n: getattr(x, "_make", x)(changes[n]) for n, x in kinds.items()})
 
 
-def _in_force(built_in: Blocks) -> Blocks:
+def _overridden(built_in: Blocks) -> Blocks:
+    """Returns the block sizes of the current mode, or of KVLAB_BLOCKS, or else the built-in."""
     if isinstance(tried := current_mode().blocks, type(built_in)):
         return tried
     path = os.environ.get(MEASURED_VARIABLE)
@@ -199,7 +212,7 @@ def _measured(built_in: Blocks, path: str, device: str) -> Blocks:
 
 
 def slot_multiple() -> int:
-    """Returns what a cache's capacity should be a multiple of, for a GPU's loads to be whole."""
+    """Returns what a cache's capacity should be a multiple of, so that a GPU's loads align."""
     return 64 if target_platform() == "gpu" else 1
 
 
@@ -214,3 +227,34 @@ def shrunk(tokens: int, row_bytes: int) -> int:
     The result is at least 16.
     """
     return max(16, min(tokens, tokens * 256 // row_bytes))
+
+
+def tiled_bytes(*shape: int, itemsize: int = 4) -> int:
+    """Returns an array's bytes in VMEM, which pads its last two axes to tiles of 4 KiB."""
+    *leading, rows, columns = shape
+    return math.prod(leading) * round_up(rows * itemsize, 32) * round_up(columns, LANES)
+
+
+def first_fitting(sizes: Iterable[Size], bytes_for: Callable[[Size], int]) -> Size | None:
+    """Returns the first block size whose TPU kernel fits VMEM, or None if none does."""
+    # What the compiler allows one kernel by default, whatever the chip has.
+    limit = (32 if re.match("TPU ?(v6|7)", target_kind()) else 16) << 20
+    return next((size for size in sizes if bytes_for(size) <= limit), None)
+
+
+def halvings(size: int, smallest: int = LANES) -> list[int]:
+    """Returns size, size / 2, and so on, down to `smallest`."""
+    return [size, *(size >> n for n in range(1, size.bit_length()) if size >> n >= smallest)]
+
+
+def on_chip_advice(error: BaseException) -> str | None:
+    """Returns what to do if the error says that a kernel overflowed on-chip memory, else None."""
+    cause = r"\b[vs]mem\b|shared memory (size|limit)"
+    first_line = str(error).partition("\n")[0]  # a report of device memory lists VMEM further on
+    if not re.search(cause, first_line, re.IGNORECASE):
+        return None
+    return (
+        "A kernel's blocks do not fit the chip's own fast memory, so a smaller batch will not "
+        "help. Set KVLAB_KERNELS=xla to run without the kernels, unset KVLAB_BLOCKS if it is set, "
+        "and report this with the output of `kvlab devices`."
+    )

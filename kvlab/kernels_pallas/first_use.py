@@ -1,7 +1,6 @@
 """Compares a kernel with XLA before it first serves a class of call, and remembers the verdict."""
 
 import contextlib
-import functools
 import math
 import threading
 import time
@@ -15,19 +14,16 @@ import jax
 from kvlab.errors import KvlabError
 from kvlab.io import files
 from kvlab.kernels_pallas import verdicts
-from kvlab.kernels_pallas.blocks import gpu_blocks, tpu_blocks
-from kvlab.kernels_pallas.checks import TOLERANCES
-from kvlab.kernels_pallas.mode import Mode, current_mode, in_mode
-from kvlab.kernels_pallas.probe import Probe, prepare_probe
-from kvlab.kernels_pallas.target import target_device
+from kvlab.kernels_pallas.blocks import gpu_blocks, on_chip_advice, tpu_blocks
+from kvlab.kernels_pallas.checks import TOLERANCES, Probe, relative_error
+from kvlab.kernels_pallas.target import Mode, current_mode, in_mode, target_device
 from kvlab.kernels_pallas.verdicts import Verdict
-from kvlab.kernels_pallas.vmem import on_chip_advice
 from kvlab.parallel.votes import first_objection
 
 Result = TypeVar("Result")
-_one_at_a_time = threading.RLock()  # or a kernel that ends the process would take others with it
+_one_at_a_time = threading.RLock()  # or a kernel that ends the process would get others blamed
 _failures: dict[tuple[str, str], str | None] = {}  # on this host, by cache folder and check
-_LONGEST_CHECK_S = 600  # after which a kernel, or its compiler, has hung
+_TIMEOUT_S = 600  # after which a kernel, or its compiler, has hung
 _renewals = 0  # after each, the hosts vote again
 
 
@@ -38,7 +34,7 @@ def is_checking() -> bool:
 
 def failure_of(probe: Probe, backend: str, implementation: str, gradient: bool) -> str | None:
     """Returns what is wrong with this back end on the probe's class of call, on any host."""
-    check = _check(probe, backend, implementation, gradient)
+    check = _pending(probe, backend, implementation, gradient)
     with _one_at_a_time:
         if (key := (str(files.cache_folder()), check.key)) not in _failures:
             _failures[key] = (verdicts.find(check) or _run(check, probe)).failure
@@ -70,15 +66,15 @@ def renewing() -> Iterator[None]:
             interpreted = old.implementation if old.interpreted else None
             with in_mode(interpreted=interpreted), contextlib.suppress(jax.errors.JaxRuntimeError):
                 probe = probes[old.operation](**old.call)
-                _run(_check(probe, old.backend, old.implementation, old.gradient), probe)
+                _run(_pending(probe, old.backend, old.implementation, old.gradient), probe)
         yield
     finally:
         with contextlib.suppress(OSError):
             unfinished.unlink()
 
 
-def _check(probe: Probe, backend: str, implementation: str, gradient: bool) -> Verdict:
-    """Returns a verdict that has no result yet."""
+def _pending(probe: Probe, backend: str, implementation: str, gradient: bool) -> Verdict:
+    """Returns the verdict that describes a check, without its result."""
     interpreted = current_mode().interpreted is not None
     blocks = files.digest(repr(_blocks(implementation)))
     return Verdict(
@@ -94,14 +90,16 @@ def _run(check: Verdict, probe: Probe) -> Verdict:
     """Runs the check, and stores its verdict. A failure of XLA's half is raised."""
     started, blocks = time.monotonic(), probe.blocks(_blocks(check.implementation))
     mode = Mode(current_mode().interpreted, checked=False, blocks=blocks)
-    measure = _untraced(
-        mode, functools.partial(prepare_probe, probe, check.backend, check.gradient)
-    )
+    expected = _untraced(mode, lambda: probe.lowered(check.backend, check.gradient, "xla")())
+
+    def measure() -> float:
+        return relative_error(probe.lowered(check.backend, check.gradient)(), expected)
+
     try:
         with verdicts.running(check):
-            error = _untraced(mode, measure, _LONGEST_CHECK_S)
+            error = _untraced(mode, measure, _TIMEOUT_S)
     except TimeoutError:
-        verdict = replace(check, failure=f"it did not finish in {_LONGEST_CHECK_S} s")
+        verdict = replace(check, failure=f"it did not finish in {_TIMEOUT_S} s")
     except Exception as raised:
         verdict = replace(check, failure=f"it raised {raised!r:.400}")
         if "RESOURCE_EXHAUSTED" in str(raised) and not on_chip_advice(raised):

@@ -5,11 +5,14 @@ the sums so far are rescaled, so no exponential overflows and no full row of log
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from kvlab.kernels_pallas.products import row_sum
 
 # Finite, so that a row with nothing to attend to gives no NaN.
 MASKED = -1e30
@@ -27,24 +30,42 @@ def softmax_with_sinks(logits: Array, sinks: Array | None, where: Array | None =
     )
 
 
-def softmax_block(
-    logits: Array, valid: Array | None, row_max: Array, exp: Callable[[Array], Array] = jnp.exp
-) -> tuple[Array, Array, Array]:
-    """Runs one step of an online softmax over the last axis, on one block of logits.
+class OnlineSoftmax(NamedTuple):
+    """The state of each row's softmax, in which a logit has the weight exp(logit - row_max)."""
 
-    Args:
-        valid: Which logits count. None if the others are already -inf.
-        row_max: The running maximum, which starts at `MASKED`.
-        exp: `jnp.exp2` for logits in base 2.
+    row_max: Array
+    total: Array  # of the weights
+    sums: tuple[Array, ...]  # of the weighted values, for each part of the values
 
-    Returns:
-        The block's unnormalised weights, the factor that rescales earlier sums, and the new
-        running maximum.
-    """
-    if valid is not None:
-        logits = jnp.where(valid, logits, MASKED)
-    new_max = jnp.maximum(row_max, jnp.max(lax.stop_gradient(logits), axis=-1, keepdims=True))
-    weights = exp(logits - new_max)
-    if valid is not None:
-        weights = jnp.where(valid, weights, 0.0)
-    return weights, exp(row_max - new_max), new_max
+    @classmethod
+    def empty(cls, rows: tuple[int, ...], widths: Sequence[int]) -> "OnlineSoftmax":
+        return cls(
+            jnp.full((*rows, 1), MASKED, jnp.float32),
+            jnp.zeros((*rows, 1), jnp.float32),
+            tuple(jnp.zeros((*rows, width), jnp.float32) for width in widths),
+        )
+
+    def with_logits(
+        self, logits: Array, valid: Array | None = None, exp: Callable[[Array], Array] = jnp.exp
+    ) -> tuple["OnlineSoftmax", Array]:
+        """Adds a block of logits, and also returns their weights, which the sums still lack.
+
+        Without `valid`, the logits that do not count must be -inf. In base 2, `exp` is `exp2`.
+        """
+        if valid is not None:
+            logits = jnp.where(valid, logits, MASKED)
+        row_max = jnp.maximum(self.row_max, lax.stop_gradient(logits).max(-1, keepdims=True))
+        weights, rescale = exp(logits - row_max), exp(self.row_max - row_max)
+        if valid is not None:
+            weights = jnp.where(valid, weights, 0.0)
+        sums = tuple(rescale * x for x in self.sums)
+        return OnlineSoftmax(row_max, rescale * self.total + row_sum(weights), sums), weights
+
+    def with_values(self, *weighted: Array) -> "OnlineSoftmax":
+        """Adds each part of a block's values, summed with the weights from `with_logits`."""
+        return self._replace(sums=tuple(x + y for x, y in zip(self.sums, weighted, strict=True)))
+
+    @property
+    def denominator(self) -> Array:
+        """The total, or 1 for a row that attended to nothing, whose output is then 0."""
+        return jnp.where(self.total == 0, 1.0, self.total)

@@ -1,9 +1,18 @@
-"""Rounds sizes up to tile sizes, and pads arrays to them."""
+"""Pads arrays to tile sizes, and numbers the documents of packed and padded rows.
 
-from typing import Any
+Segment id 0 is padding, and may stand anywhere. A document ends where the id of the next real token
+differs, so an id that comes back later starts a new document.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+
+if TYPE_CHECKING:
+    from jaxtyping import Int
 
 
 def power_of_two(size: int, at_least: int = 16) -> int:
@@ -20,3 +29,17 @@ def pad_to(x: Array, axis: int, size: int, **mode: Any) -> Array:
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, size - x.shape[axis])
     return jnp.pad(x, widths, **mode)
+
+
+def document_index(segment_ids: Int[Array, "batch time"]) -> Int[Array, "batch time"]:
+    """Counts each row's documents from 0. Padding joins the document before it, or the first."""
+    real = segment_ids != 0
+    latest_real = lax.cummax(jnp.where(real, jnp.arange(real.shape[1]), 0), axis=1)
+    filled = jnp.take_along_axis(segment_ids, latest_real, axis=1)
+    previous = jnp.pad(filled[:, :-1], ((0, 0), (1, 0)))
+    return jnp.cumsum((previous != 0) & (filled != previous), axis=1, dtype=jnp.int32)
+
+
+def renumber(segment_ids: Int[Array, "batch time"]) -> Int[Array, "batch time"]:
+    """Returns equivalent segment ids that run 1, 2, 3, ... along each row, with 0 for padding."""
+    return jnp.where(segment_ids != 0, document_index(segment_ids) + 1, 0)

@@ -1,7 +1,12 @@
-"""Matrix products that accumulate in float32, at a stated precision on every device."""
+"""Arithmetic that each device needs in its own form: matrix products, index grids and sines.
+
+Products accumulate in float32, at a stated precision. Grids and row sums keep two axes, which is
+the form that XLA, Mosaic and Triton all lower.
+"""
 
 import contextlib
 import functools
+import math
 from typing import Any
 
 import jax
@@ -73,3 +78,43 @@ def einsum(spec: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
         precision=precision_for(dtype),
         preferred_element_type=jnp.float32,
     )
+
+
+def iota(shape: tuple[int, ...], axis: int) -> Array:
+    return lax.broadcasted_iota(jnp.int32, shape, axis)
+
+
+def row_sum(x: Array) -> Array:
+    return jnp.sum(x, axis=-1, keepdims=True)
+
+
+def cos_sin(angle: Array) -> tuple[Array, Array]:
+    """Returns the cosine and sine of `angle`.
+
+    A CPU takes Taylor polynomials after a range reduction. Their error is within 1e-6 for float32
+    angles up to 1e4, and far below the angles' own spacing beyond. XLA's versions are scalar
+    library calls there, which it repeats for every head.
+    """
+    if target_platform() != "cpu":
+        return jnp.cos(angle), jnp.sin(angle)
+    turns = jnp.floor(angle * (0.5 / math.pi) + 0.5)
+    coarse = 6.28125  # 2 pi to 8 bits, so that its multiples are exact (Cody and Waite)
+    x = (angle - turns * coarse) - turns * (2 * math.pi - coarse)
+
+    def taylor(first_power: int) -> Array:
+        total = jnp.zeros_like(x)
+        for n in reversed(range(10)):
+            total = total * (x * x) + (-1) ** n / math.factorial(2 * n + first_power)
+        return total
+
+    return taylor(0), x * taylor(1)
+
+
+def load(refs: Any, index: Any = ...) -> Any:
+    """Reads the same part of each of a kernel's refs."""
+    return jax.tree.map(lambda ref: ref[index], refs)
+
+
+def store(refs: Any, arrays: Any, index: Any = ...) -> None:
+    for ref, x in zip(jax.tree.leaves(refs), jax.tree.leaves(arrays), strict=True):
+        ref[index] = x

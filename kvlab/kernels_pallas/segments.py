@@ -1,29 +1,3 @@
-"""Segment ids, which mark packed documents and padding for every kernel and layer.
+"""SHIM"""
 
-Zero is padding, and may stand anywhere. A document ends where the id of the next real token
-differs, so an id that comes back later starts a new document.
-"""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-import jax.numpy as jnp
-from jax import Array, lax
-
-if TYPE_CHECKING:
-    from jaxtyping import Int
-
-
-def document_index(segment_ids: Int[Array, "batch time"]) -> Int[Array, "batch time"]:
-    """Counts each row's documents from 0. Padding joins the document before it, or the first."""
-    real = segment_ids != 0
-    latest_real = lax.cummax(jnp.where(real, jnp.arange(real.shape[1]), 0), axis=1)
-    filled = jnp.take_along_axis(segment_ids, latest_real, axis=1)
-    previous = jnp.pad(filled[:, :-1], ((0, 0), (1, 0)))
-    return jnp.cumsum((previous != 0) & (filled != previous), axis=1, dtype=jnp.int32)
-
-
-def renumber(segment_ids: Int[Array, "batch time"]) -> Int[Array, "batch time"]:
-    """Returns equivalent segment ids that run 1, 2, 3, ... along each row, with 0 for padding."""
-    return jnp.where(segment_ids != 0, document_index(segment_ids) + 1, 0)
+from kvlab.kernels_pallas.padding import renumber  # noqa: F401

@@ -1,5 +1,11 @@
-"""Identifies the device that is being compiled for, which an abstract mesh may only name."""
+"""Where kernels run: the device that is being compiled for, and what a `with` block overrides.
 
+The device need not be present, since an abstract mesh can name one.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -62,3 +68,32 @@ def default_dtype() -> str:
 
 def _named_device() -> Any:
     return jax.sharding.get_abstract_mesh().abstract_device or jax.default_device.value
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How this thread chooses and runs kernels."""
+
+    interpreted: str | None = None  # the accelerator whose kernels run in Pallas's interpreter
+    preferred: str | None = None  # overrides KVLAB_KERNELS
+    checked: bool = True  # whether a kernel is compared with XLA at first use
+    probed: str | None = None  # the back end under such a check, which then takes every call
+    blocks: Any = None  # overrides the device's block sizes
+
+
+_mode = jax.make_user_context(Mode())  # unlike a global, it is part of jit's cache key
+
+
+def current_mode() -> Mode:
+    return _mode.value
+
+
+@contextlib.contextmanager
+def in_mode(mode: Mode | None = None, **changes: Any) -> Iterator[None]:
+    """Applies the changes to `mode`, or to the current mode, within a context."""
+    with _mode(replace(mode or current_mode(), **changes)):
+        yield
+
+
+def is_interpreting() -> bool:
+    return current_mode().interpreted is not None

@@ -112,7 +112,7 @@ def running(check: Verdict) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _deleting_if_stopped(path: Path) -> Iterator[None]:
-    """Deletes the file before a scheduler or a lost terminal ends the process: no kernel did."""
+    """Deletes the file before SIGTERM or SIGHUP ends the process, so that no kernel is blamed."""
 
     def stop(number: int, frame: Any) -> None:
         with contextlib.suppress(OSError):

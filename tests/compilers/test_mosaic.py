@@ -11,7 +11,9 @@ from pathlib import Path
 import jax
 import pytest
 
-from kvlab.kernels_pallas import backend, cases
+from benchmarks.kernels import cases
+from kvlab.kernels_pallas import backend
+from kvlab.kernels_pallas.target import in_mode
 from tests.compilers.targets import GPUS, compile_for, isolated, lower_for
 
 pytestmark = pytest.mark.skipif(not backend.has_mosaic(), reason="needs JAX 0.11")
@@ -33,7 +35,7 @@ def program(name):
 @pytest.mark.lowering
 @pytest.mark.parametrize("name", CASES)
 def test_it_lowers(name):
-    with backend.preferring("mosaic"):
+    with in_mode(preferred="mosaic"):
         text = lower_for("H100", *program(name)).as_text()
     assert text.count("@mosaic_gpu") == (5 if name == "kda" else 1)
 
@@ -41,7 +43,7 @@ def test_it_lowers(name):
 def compile_and_count(card, names):
     dumps = Path(os.environ["MOSAIC_GPU_DUMP_TO"])
     for name in names:
-        with backend.preferring("mosaic"):
+        with in_mode(preferred="mosaic"):
             compile_for(card, *program(name), mosaic=True)
         logs = sorted(dumps.glob("*.ptxas"))
         assert logs, "no Mosaic kernel was compiled"

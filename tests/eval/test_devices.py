@@ -29,7 +29,6 @@ def test_it_names_each_operations_back_end(target, dtype, backends):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_the_check_passes_here(capsys):
     result = run_json(capsys, "devices", "--check")
     assert {"platform", "jax", "operations"} <= result.keys()
@@ -38,12 +37,12 @@ def test_the_check_passes_here(capsys):
 
 
 def test_the_check_reports_a_wrong_a_non_finite_and_a_crashing_kernel(monkeypatch, capsys):
-    def error(case, _):
-        if case.family == "grouped":
+    def error(case):
+        if case.operation == "grouped_matmul":
             raise RuntimeError("Mosaic failed to compile")
-        return {"causal": 1e-7, "decode": 0.5, "delta": float("nan")}[case.family]
+        return {"causal_attention": 1e-7, "decode_attention": 0.5}.get(case.operation, float("nan"))
 
-    monkeypatch.setattr(devices, "prepare_check", lambda *x: functools.partial(float, error(*x)))
+    monkeypatch.setattr(devices, "_prepared", lambda *x: functools.partial(float, error(*x)))
     output, errors = run(capsys, "devices", "--check", status=1)
     assert all(x in output for x in ("passed", "error is over", "not finite", "Mosaic failed"))
     assert "decode_attention, gated_delta_rule, grouped_matmul failed" in errors
@@ -53,7 +52,7 @@ def test_the_check_reports_a_wrong_a_non_finite_and_a_crashing_kernel(monkeypatc
 
 def test_it_shows_a_stored_verdict_and_the_check_renews_it(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("KVLAB_CACHE", str(tmp_path))
-    monkeypatch.setattr(devices, "prepare_check", lambda *_: float)
+    monkeypatch.setattr(devices, "_prepared", lambda *_: float)
     monkeypatch.setattr(jax, "clear_caches", grouped._run.clear_cache)  # other tests share the rest
     faults.install("wrong", patch=monkeypatch.setattr)
     with interpret("tpu", check=True):

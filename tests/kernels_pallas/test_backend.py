@@ -48,7 +48,7 @@ def test_the_device_picks_the_back_end_and_a_fall_warns_once(target, mesh, name,
     if name == "triton":
         need_triton()
     with tracing_for(target, mesh):
-        assert [DELTA_RULE.choose(None, *QKV).backend.name for _ in range(2)] == [name] * 2
+        assert [DELTA_RULE.choose(None, *QKV).backend for _ in range(2)] == [name] * 2
     assert [reason in x for x in caplog.messages] == [True] * bool(reason)
 
 
@@ -81,7 +81,7 @@ def test_a_jax_without_triton_takes_mosaic_where_it_applies(target, dtype):
     applies = backend.has_mosaic() and (target, dtype) == ("H100", "bfloat16")
     with tracing_for(target):
         choice = DELTA_RULE.choose(None, *[jax.ShapeDtypeStruct((1, 64, 2, 64), dtype)] * 3)
-    assert choice.backend.name == ("mosaic" if applies else "xla")
+    assert choice.backend == ("mosaic" if applies else "xla")
 
 
 def test_a_measured_file_sets_the_blocks_and_the_back_end_of_its_own_device(tmp_path, monkeypatch):
@@ -102,7 +102,7 @@ def test_a_measured_file_sets_the_blocks_and_the_back_end_of_its_own_device(tmp_
             32,
             blocks.H100.grouped,
         )
-        assert (DELTA_RULE.choose(None, *QKV).backend.name == "mosaic") == backend.has_mosaic()
+        assert (DELTA_RULE.choose(None, *QKV).backend == "mosaic") == backend.has_mosaic()
     with tracing_for("A100"), pytest.raises(ValueError, match="H100, not a NVIDIA A100"):
         blocks.gpu_blocks()
     for number, changes in enumerate([{"misspelt": 1}, {"causal": [8]}, {"delta_chunk": 0}]):
@@ -159,7 +159,7 @@ def test_one_variable_forces_xla_but_not_over_a_named_implementation(monkeypatch
     monkeypatch.setenv("KVLAB_KERNELS", "xla")
     with tracing_for("v5e"):
         assert CAUSAL.choose(None, *QKV, False).implementation == "xla"
-        assert CAUSAL.choose("tpu", *QKV, False).backend.name == "splash"
+        assert CAUSAL.choose("tpu", *QKV, False).backend == "splash"
     assert not caplog.records
     monkeypatch.setenv("KVLAB_KERNELS", "off")
     with pytest.raises(ValueError, match="must be auto, xla"):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from kvlab.kernels_pallas import blocks, causal_attention
+from kvlab.kernels_pallas.target import in_mode
 from tests.kernels_pallas.delta_rule_oracle import document_starts
 from tests.kernels_pallas.support import IMPLEMENTATIONS, as_on_a_t4, assert_close, runnable
 
@@ -69,7 +70,7 @@ def test_a_window_and_sink_logits(implementation):
 def test_splash_takes_a_long_row_in_larger_blocks_and_several_calls():
     small = {"causal_tokens": 128, "causal_long_row": 512, "causal_table": 8}
     ids = np.repeat([1, 2], [100, 800])[None]
-    with blocks.trying(blocks.changed(blocks.TPU, small)):
+    with in_mode(blocks=blocks.changed(blocks.TPU, small)):
         check("tpu", 700, ids, window=300)
 
 

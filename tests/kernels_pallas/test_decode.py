@@ -4,7 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kvlab.kernels_pallas import DotScores, Quantized, cases, decode_attention
+from benchmarks.kernels import cases
+from kvlab.kernels_pallas import DotScores, Quantized, decode_attention
 from tests.kernels_pallas.decode_oracle import (
     FORMS,
     as_float64,

@@ -13,15 +13,17 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
 
+from benchmarks.kernels import cases
 from kvlab import kernels_pallas as kernels
-from kvlab.kernels_pallas import backend, cases, first_use, interpret, verdicts
-from kvlab.kernels_pallas.blocks import TPU, trying
-from kvlab.kernels_pallas.causal import reference
+from kvlab.kernels_pallas import backend, first_use, interpret, verdicts
+from kvlab.kernels_pallas.blocks import TPU
 from kvlab.kernels_pallas.causal import tpu as splash
-from kvlab.kernels_pallas.causal.probe import CausalProbe
+from kvlab.kernels_pallas.causal.api import CausalProbe
+from kvlab.kernels_pallas.causal.xla import reference
 from kvlab.kernels_pallas.checks import TOLERANCES, relative_error
-from kvlab.kernels_pallas.decode.probe import DecodeProbe
+from kvlab.kernels_pallas.decode.api import DecodeProbe
 from kvlab.kernels_pallas.grouped import api as grouped
+from kvlab.kernels_pallas.target import in_mode
 from tests.compilers.targets import kernel_names, lower_for
 from tests.kernels_pallas import faults
 from tests.kernels_pallas.support import need_triton
@@ -87,7 +89,7 @@ def test_a_right_kernel_serves_and_is_checked_once_for_each_block_size(install, 
         assert_close(faults.weight_gradient(), faults.WEIGHT_GRADIENT)
     assert {rows for _, rows in traced} == {8}
     assert ("outer_sums", 8) in traced
-    with trying(dataclasses.replace(TPU, grouped=256)):
+    with in_mode(blocks=dataclasses.replace(TPU, grouped=256)):
         faults.product()
     assert (failures(), caplog.messages) == ([None] * 3, [])
 
@@ -122,7 +124,7 @@ def test_the_next_kernel_serves_unless_the_failing_one_was_named(monkeypatch, ca
     with interpret("gpu", check=True):
         assert "flash_forward" in str(program())
         failure["triton"] = "it raised"
-        with backend.preferring("triton"), pytest.raises(ValueError, match="Unset KVLAB_KERNELS"):
+        with in_mode(preferred="triton"), pytest.raises(ValueError, match="Unset KVLAB_KERNELS"):
             program()
     assert ["falls back to triton" in x for x in caplog.messages] == [True]
 
@@ -187,7 +189,7 @@ def test_a_scheduler_or_a_lost_terminal_condemns_no_kernel(number, install, monk
 def test_a_kernel_that_hangs_fails_its_check(install, monkeypatch):
     released = threading.Event()
     install(lambda _: released.wait() and sys.exit())
-    monkeypatch.setattr(first_use, "_LONGEST_CHECK_S", 0.01)
+    monkeypatch.setattr(first_use, "_TIMEOUT_S", 0.01)
     assert_close(faults.product(), faults.PRODUCT)
     released.set()
     assert failures() == ["it did not finish in 0.01 s"]
@@ -198,14 +200,14 @@ def test_a_renewal_goes_on_after_a_fault_that_also_fails_xla(install, monkeypatc
     faults.product()
     monkeypatch.setattr(jax, "clear_caches", new_process)
     fault = jax.errors.JaxRuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
-    monkeypatch.setattr(first_use, "prepare_probe", mock.Mock(side_effect=fault))
+    monkeypatch.setattr(grouped.GroupedProbe, "lowered", mock.Mock(side_effect=fault))
     with first_use.renewing():
         assert failures() == []
 
 
 def test_a_window_that_is_one_token_too_long_fails_in_bf16(monkeypatch):
-    def too_long(q, k, v, ids, scale, window, sinks, interpret):
-        return reference.attend(q, k, v, ids, scale, window + 1, sinks)
+    def too_long(call, interpret):
+        return reference(call._replace(window=call.window + 1))
 
     monkeypatch.setattr(splash, "attend", too_long)
     x = jax.ShapeDtypeStruct((1, 4096, 1, 64), "bfloat16")

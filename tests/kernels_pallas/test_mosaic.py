@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from kvlab.kernels_pallas import backend, blocks
+from kvlab.kernels_pallas.target import in_mode
 from tests.kernels_pallas import decode_oracle, delta_rule_oracle
 from tests.kernels_pallas.decode_oracle import make_case, masked, quantized
 
@@ -19,7 +20,7 @@ def _mosaic_without_races(monkeypatch):
     monkeypatch.setattr(backend, "has_triton", lambda: False)  # so that nothing else can pass
     monkeypatch.setattr("tests.kernels_pallas.support.need_triton", lambda: None)
     few_programs = blocks.changed(blocks.gpu_blocks(), {"mosaic_decode": [2, 64, 8]})
-    with blocks.trying(few_programs):
+    with in_mode(blocks=few_programs):
         yield
     assert jax.default_backend() == "gpu" or not gpu_callbacks.get_races().races_found
 

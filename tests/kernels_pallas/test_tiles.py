@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from kvlab.kernels_pallas.trigonometry import cos_sin
+from kvlab.kernels_pallas.products import cos_sin
 
 
 @pytest.mark.parametrize(("largest", "tolerance"), [(10, 1e-6), (1e4, 1e-6), (4e5, 2e-5)])

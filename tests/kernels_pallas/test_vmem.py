@@ -9,11 +9,13 @@ import jax.extend
 import jax.numpy as jnp
 import pytest
 
+from benchmarks.kernels import cases
 from benchmarks.kernels.tpu_counts import equations
 from kvlab import kernels_pallas as kernels
-from kvlab.kernels_pallas import blocks, cases
+from kvlab.kernels_pallas import blocks
+from kvlab.kernels_pallas.blocks import on_chip_advice
 from kvlab.kernels_pallas.checks import with_gradients
-from kvlab.kernels_pallas.vmem import on_chip_advice
+from kvlab.kernels_pallas.target import in_mode
 from tests.compilers.targets import tracing_for
 
 LIMITS = {"v5e": 16 << 20, "v6e": 32 << 20}
@@ -89,7 +91,7 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_every_kernel_fits_a_v5e_even_if_larger_blocks_are_asked_for(name):
     larger = {"decode_slots": 4096, "decode_bytes": 4 << 20, "grouped": 1024, "delta_chunks": 16}
-    with blocks.trying(dataclasses.replace(blocks.TPU, **larger)):
+    with in_mode(blocks=dataclasses.replace(blocks.TPU, **larger)):
         assert 0 < max(vmem_of_kernels("v5e", *CALLS[name]())) <= LIMITS["v5e"]
 
 

@@ -1,10 +1,15 @@
 """cuDNN's flash attention, for rows that each hold one document."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kvlab.kernels_pallas.backend import is_interpreting
+from kvlab.kernels_pallas.causal.xla import Call
+from kvlab.kernels_pallas.target import is_interpreting
 
 
 def unsupported(q: Array, k: Array, v: Array, packed: bool, has_sinks: bool = False) -> str | None:
@@ -19,35 +24,17 @@ def unsupported(q: Array, k: Array, v: Array, packed: bool, has_sinks: bool = Fa
     if not (q.shape[-1] == v.shape[-1] <= 128 and q.shape[-1] % 8 == 0):
         return "cuDNN needs keys and values of one width, a multiple of 8 up to 128"
     try:  # JAX checks the installed cuDNN while it traces
-        jax.eval_shape(
-            lambda q, k, v: attend(q, k, v, None, 1, None, None, is_interpreting()), q, k, v
-        )
+        jax.eval_shape(_attention(is_interpreting()), q, k, v)
     except RuntimeError as error:
         return f"JAX refuses cuDNN ({str(error).rstrip('.')})"
     return None
 
 
-def needs_no_mask(segment_ids: Array) -> Array:
-    """Returns whether each row is one right-padded document, so that a causal mask suffices."""
-    return jnp.all(segment_ids <= 1) & jnp.all(jnp.diff(segment_ids, axis=1) <= 0)
+def attend(call: Call, interpret: bool) -> Array:
+    window = (call.window - 1, 0) if call.window else None
+    return _attention(interpret)(*call[:3], scale=call.scale, local_window_size=window)
 
 
-def attend(
-    q: Array,
-    k: Array,
-    v: Array,
-    segment_ids: Array | None,
-    scale: float,
-    window: int | None,
-    sinks: None,
-    interpret: bool,
-) -> Array:
-    return jax.nn.dot_product_attention(
-        q,
-        k,
-        v,
-        scale=scale,
-        is_causal=True,
-        local_window_size=(window - 1, 0) if window else None,
-        implementation="xla" if interpret else "cudnn",  # cuDNN has no interpreter
-    )
+def _attention(interpret: bool) -> Callable[..., Array]:
+    library: Any = "xla" if interpret else "cudnn"  # cuDNN has no interpreter
+    return functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation=library)

@@ -10,10 +10,17 @@ import numpy as np
 from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-from kvlab.kernels_pallas.blocks import tpu_blocks
+from kvlab.kernels_pallas.blocks import (
+    LANES,
+    TOO_WIDE,
+    first_fitting,
+    halvings,
+    tiled_bytes,
+    tpu_blocks,
+)
+from kvlab.kernels_pallas.causal.xla import Call
 from kvlab.kernels_pallas.padding import pad_to, power_of_two, round_up
 from kvlab.kernels_pallas.products import default_precision_for
-from kvlab.kernels_pallas.vmem import LANES, TOO_WIDE, first_fitting, halvings, tiled_bytes
 
 
 def unsupported(q: Array, k: Array, v: Array, *_: bool) -> str | None:
@@ -39,18 +46,9 @@ def _vmem_bytes(block: int, inner: int, key: int, value: int, itemsize: int) -> 
     return 2 * buffers + live  # the pipeline holds two of each buffer
 
 
-def attend(
-    q: Array,
-    k: Array,
-    v: Array,
-    segment_ids: Array,
-    scale: float,
-    window: int | None,
-    sinks: Array | None,
-    interpret: bool,
-) -> Array:
-    kernel = functools.partial(_splash, scale=scale, window=window, interpret=interpret)
-    return _at_input_precision(kernel, q, k, v, sinks, segment_ids)
+def attend(call: Call, interpret: bool) -> Array:
+    kernel = functools.partial(_splash, call.scale, call.window, interpret)
+    return _at_input_precision(kernel, call.q, call.k, call.v, call.sinks, call.segment_ids)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -77,16 +75,8 @@ def _backward(_: Callable[..., Array], pull_back: Any, d_out: Array) -> tuple[Ar
 _at_input_precision.defvjp(_forward, _backward)
 
 
-def _splash(
-    q: Array,
-    k: Array,
-    v: Array,
-    sinks: Array | None,
-    segment_ids: Array,
-    scale: float,
-    window: int | None,
-    interpret: bool,
-) -> Array:
+def _splash(scale: float, window: int | None, interpret: bool, *inputs: Any) -> Array:
+    q, k, v, sinks, segment_ids = inputs
     (_, time, heads, _), table, sizes = q.shape, tpu_blocks(), _block_sizes(q, k, v)
     assert sizes is not None
     (block, inner), past = sizes, k.shape[1] - time

@@ -1,35 +1,61 @@
-"""Blockwise causal attention in XLA, with an online softmax and a rematerialised backward pass."""
+"""Causal attention in XLA: whole, or in blocks with an online softmax and rematerialisation."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from kvlab.kernels_pallas.blocks import xla_blocks
-from kvlab.kernels_pallas.causal import reference
-from kvlab.kernels_pallas.online_softmax import MASKED, softmax_block
+from kvlab.kernels_pallas.online_softmax import MASKED, OnlineSoftmax, softmax_with_sinks
 from kvlab.kernels_pallas.padding import pad_to, round_up
 from kvlab.kernels_pallas.products import einsum
-from kvlab.kernels_pallas.tiles import row_sum
 
 _MAX_UNBLOCKED = 512 * 512  # up to this many logits, the full matrix is faster than blocks
 
 
-def attend(
-    q: Array,
-    k: Array,
-    v: Array,
-    segment_ids: Array,
-    scale: float,
-    window: int | None,
-    sinks: Array | None,
+class Call(NamedTuple):
+    """What every back end's `attend` takes: the arguments of `causal_attention`, made regular."""
+
+    q: Array  # like k and v, in one dtype and 0 at padding
+    k: Array
+    v: Array
+    segment_ids: Array  # 1, 2, 3, ... along each row, and 0 for padding
+    sinks: Array | None  # [batch, head]
+    scale: float
+    window: int | None
+
+
+def _visible(
+    query_index: Array, key_index: Array, query_ids: Array, key_ids: Array, window: int | None
 ) -> Array:
+    """Returns the causal, window and document mask, for logits [batch, group, head, query, key]."""
+    age = query_index[:, None] - key_index
+    near = (age >= 0) & (age < window) if window else age >= 0
+    return (near & (query_ids[:, :, None] == key_ids[:, None, :]))[:, None, None]
+
+
+def reference(call: Call) -> Array:
+    """Attends through the full matrix of logits, which is also fastest on short rows."""
+    q, k, v, segment_ids, sinks, scale, window = call
+    batch, time, heads, width = q.shape
+    past, groups = k.shape[1] - time, k.shape[2]
+    index = jnp.arange(past + time)
+    grouped = q.reshape(batch, time, groups, -1, width)
+    logits = scale * einsum("btghw,bsgw->bghts", grouped, k, q.dtype)
+    mask = _visible(index[past:], index, segment_ids[:, past:], segment_ids, window)
+    sinks = None if sinks is None else sinks.reshape(batch, groups, -1, 1, 1)
+    weights = softmax_with_sinks(jnp.where(mask, logits, MASKED), sinks)
+    return einsum("bghts,bsgw->btghw", weights, v, v.dtype).reshape(batch, time, heads, -1)
+
+
+def attend(call: Call) -> Array:
+    q, k, v, segment_ids, sinks, scale, window = call
     batch, time, heads, width = q.shape
     length, groups = k.shape[1:3]
     if time * length <= _MAX_UNBLOCKED:
-        return reference.attend(q, k, v, segment_ids, scale, window, sinks)
+        return reference(call)
 
     def blocks(x: Array, size: int) -> Array:
         """Reshapes [batch, time, ...] to [block, batch, ..., time in the block, width]."""
@@ -56,37 +82,31 @@ def attend(
         q = scale * q if scaled else q
 
         @jax.checkpoint
-        def fold(running: tuple[Array, ...], keys: tuple[Array, ...]) -> tuple[tuple, None]:
+        def fold(running: OnlineSoftmax, keys: tuple[Array, ...]) -> tuple[OnlineSoftmax, None]:
             k, v, key_index, key_ids = keys
-            mask = reference.visible(query_index[0], key_index[0], query_ids, key_ids, window)[:, 0]
+            mask = _visible(query_index[0], key_index[0], query_ids, key_ids, window)[:, 0]
             mask &= (key_ids != 0)[:, None, None]
 
-            def update(masked: bool, row_max: Array, total: Array, out: Array) -> tuple[Array, ...]:
+            def update(masked: bool, running: OnlineSoftmax) -> OnlineSoftmax:
                 logits = einsum("bgtw,bgsw->bgts", q, k, q.dtype)
                 logits = logits if scaled else scale * logits
                 if masked:
                     logits = jnp.where(jnp.tile(mask, (heads // groups, 1)), logits, -jnp.inf)
-                weights, rescale, new_max = softmax_block(logits, None, row_max)
-                out = rescale * out + einsum("bgts,bgsw->bgtw", weights, v, v.dtype)
-                return new_max, rescale * total + row_sum(weights), out
+                running, weights = running.with_logits(logits)
+                return running.with_values(einsum("bgts,bgsw->bgtw", weights, v, v.dtype))
 
             if not xla_blocks().loops:
-                return update(True, *running), None
+                return update(True, running), None
             # Skips the future, other documents and empty slots, and masks only at their borders.
-            branches: Any = (
-                lambda *same: same,
-                *(functools.partial(update, x) for x in (True, False)),
-            )
-            return lax.switch(mask.any().astype(int) + mask.all(), branches, *running), None
+            branches: Any = lambda x: x, *(functools.partial(update, x) for x in (True, False))
+            return lax.switch(mask.any().astype(int) + mask.all(), branches, running), None
 
-        zeros = jnp.zeros((*q.shape[:3], 1), jnp.float32)
-        start = (zeros + MASKED, zeros, jnp.zeros((*q.shape[:3], v.shape[-1]), jnp.float32))
-        (row_max, total, out), _ = lax.scan(fold, start, within_reach(query_index))
+        start = OnlineSoftmax.empty(q.shape[:3], v.shape[-1:])
+        running, _ = lax.scan(fold, start, within_reach(query_index))
         if sinks is not None:
-            logits = jnp.repeat(sinks, query_index.size, axis=1).reshape(zeros.shape)
-            weight, rescale, _ = softmax_block(logits, None, row_max)
-            total, out = rescale * total + weight, rescale * out
-        out = (out / jnp.where(total == 0, 1.0, total)).astype(v.dtype)
+            logits = jnp.repeat(sinks, query_index.size, axis=1).reshape(start.total.shape)
+            running, _ = running.with_logits(logits)
+        out = (running.sums[0] / running.denominator).astype(v.dtype)
         return out.reshape(batch, heads, -1, v.shape[-1])
 
     queries = tuple(blocks(x, query_block) for x in (q, index[:, -time:], segment_ids[:, -time:]))

@@ -19,12 +19,12 @@ from kvlab.kernels_pallas.decode import mosaic_tiles, tile
 from kvlab.kernels_pallas.decode.mosaic_tiles import STRIP, Block, in_blocks, stored, tile_count
 from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged, value_parts
 from kvlab.kernels_pallas.mosaic import TILE, by_row, plgpu
-from kvlab.kernels_pallas.online_softmax import LOG2_E, MASKED
+from kvlab.kernels_pallas.online_softmax import LOG2_E, MASKED, OnlineSoftmax
 from kvlab.kernels_pallas.padding import pad_to
 from kvlab.kernels_pallas.target import compute_capability
 
 ROWS = 16  # of an `mma`
-_MOST_TILES = 10  # of keys or of values, whose sums take 8 registers each
+_MAX_TILES = 10  # of keys or of values, whose sums take 8 registers each
 _FIXED_BYTES, _STAGING_BYTES = 4 << 10, 23 << 10  # for weights and reductions, and for a `Scratch`
 
 
@@ -45,7 +45,7 @@ def unsupported(scores: Scores, values: Values) -> str | None:
     dtypes = {stored(x).dtype.name for x in (*scores.keys, *(values or ()))}
     if scores.queries[0].dtype != jnp.bfloat16 or dtypes - {"bfloat16", "int8"}:
         return "Mosaic GPU takes bfloat16 queries, and a bfloat16 or quantised cache"
-    if max(sum(map(tile_count, x)) for x in (scores.keys, values or ())) > _MOST_TILES:
+    if max(sum(map(tile_count, x)) for x in (scores.keys, values or ())) > _MAX_TILES:
         return "one head's part of the cache is too wide for a program's registers"
     return None
 
@@ -54,8 +54,8 @@ def _plan(scores: DotScores, values: Values, interpret: bool) -> Plan:
     (batch, heads, _), table = scores.queries[0].shape, gpu_blocks().mosaic_decode
     parts, cached = [*map(stored, (*scores.keys, *(values or ())))], [*(values or ())]
     scores.map(unchanged, cached.append, unchanged)
-    most_heads = min(ROWS, max(heads // x.shape[1] for x in parts))
-    count = tile.heads_together(heads, cached, most_heads)[0]
+    max_heads = min(ROWS, max(heads // x.shape[1] for x in parts))
+    count = tile.heads_together(heads, cached, max_heads)[0]
     sizes = {  # of a block of each part that could stream
         index: x.shape[2] * TILE * x.dtype.itemsize
         for index, x in enumerate(parts)
@@ -84,7 +84,7 @@ def _needs_staging(parts: list[Any], streamed: Collection[int]) -> bool:
 
 def attend(
     scores: DotScores, values: Values, lengths: Array, keep_logits: bool, interpret: bool
-) -> tuple[tile.Running, Array | None]:
+) -> tuple[OnlineSoftmax, Array | None]:
     plan, (batch, heads, _) = _plan(scores, values, interpret), scores.queries[0].shape
     capacity, summed = scores.keys[0].shape[-1], value_parts(scores, values)
     programs = batch, heads // plan.heads
@@ -98,7 +98,7 @@ def attend(
     queries = jnp.concatenate([*map(mosaic_tiles.in_tile_order, scores.queries, scores.keys)], 2)
     mask = scores.mask and (by_program(scores.mask.heads)[..., 0], in_blocks(scores.mask.slots))
     sums = tuple(result(plan.splits, ROWS, TILE * tile_count(x)) for x in summed)
-    running = tile.Running(result(plan.splits, ROWS), result(plan.splits, ROWS), sums)
+    running = OnlineSoftmax(result(plan.splits, ROWS), result(plan.splits, ROWS), sums)
     logits: Any = result(ROWS, pl.cdiv(capacity, TILE) * TILE) if keep_logits else ()
     parts = [*scores.keys, *(values or ())]
     staged = {stored(x).dtype for index, x in enumerate(parts) if index not in plan.streamed}
@@ -121,7 +121,7 @@ def attend(
         mask or (),
     )
     sums = tuple(map(mosaic_tiles.in_channel_order, running.sums, summed))
-    running = tile.Running(running.row_max[..., None], running.total[..., None], sums)
+    running = OnlineSoftmax(running.row_max[..., None], running.total[..., None], sums)
     merged = tile.merged(running, plan.heads, [x.shape[2] for x in summed])
     if not keep_logits:
         return merged, None
@@ -155,7 +155,7 @@ def _fold_slots(plan: Plan, key_count: int, place: tuple[Array, ...], *refs: Any
 
         return lax.fori_loop(0, plan.heads // size, one, start)
 
-    def fold(step: tuple[Array], *rest: Any) -> tile.Running:
+    def fold(step: tuple[Array], *rest: Any) -> OnlineSoftmax:
         *buffers, running = rest
         number = split + step[0] * plan.splits
         block = Block(number, jnp.minimum(number * TILE, capacity - TILE), length)
@@ -207,7 +207,7 @@ def _fold_slots(plan: Plan, key_count: int, place: tuple[Array, ...], *refs: Any
         )
         if streamed and (compute_capability() or (9, 0)) >= (9, 0):
             plgpu.commit_smem()  # the pipeline's TMA refills the buffers without a fence of its own
-        return tile.Running(row_max, rescale * running.total + new_weights.sum(axis=1), sums)
+        return OnlineSoftmax(row_max, rescale * running.total + new_weights.sum(axis=1), sums)
 
     def spec(ref: Any) -> Any:
         return plgpu.BlockSpec(
@@ -219,7 +219,7 @@ def _fold_slots(plan: Plan, key_count: int, place: tuple[Array, ...], *refs: Any
 
     row_max, total = (mosaic.full((ROWS,), x, layout.reduce(1)) for x in (MASKED, 0))
     zeros: Any = [[mosaic.full((ROWS, TILE), 0, layout)] * tile_count(parts[i]) for i in summed]
-    start = tile.Running(row_max, total, tuple(zeros))
+    start = OnlineSoftmax(row_max, total, tuple(zeros))
     steps = lax.div(lax.div(length + TILE - 1, TILE) - split + plan.splits - 1, plan.splits)
     sources = [stored(parts[index]) for index in plan.streamed]
     pipeline = plgpu.emit_pipeline(

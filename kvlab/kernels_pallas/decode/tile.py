@@ -10,6 +10,7 @@ offsets are applied to the [head, slot] logits and weights, which are far smalle
     q . (scale * code + offset) = scale * (q . code) + offset * sum(q)
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,13 +20,11 @@ from jax import Array, lax
 
 from kvlab.kernels_pallas.decode.quantized import Quantized, dequantized
 from kvlab.kernels_pallas.decode.scores import DotScores
-from kvlab.kernels_pallas.online_softmax import MASKED, softmax_block
-from kvlab.kernels_pallas.products import dot, dot_nt
-from kvlab.kernels_pallas.tiles import iota, row_sum
-from kvlab.kernels_pallas.trigonometry import cos_sin
+from kvlab.kernels_pallas.online_softmax import OnlineSoftmax
+from kvlab.kernels_pallas.products import cos_sin, dot, dot_nt, iota, row_sum
 
 
-class Part(NamedTuple):
+class Loader(NamedTuple):
     """A loader for one block of slots of a cached array, one group at a time."""
 
     groups: int
@@ -34,7 +33,7 @@ class Part(NamedTuple):
     load: Callable[[Array | int], Any]
 
     @classmethod
-    def of(cls, ref: Any, load: Callable[[Array | int], Any]) -> "Part":
+    def of(cls, ref: Any, load: Callable[[Array | int], Any]) -> "Loader":
         groups, width, _ = ref.shape
         if groups > 1:
             return cls(groups, width, load)
@@ -64,7 +63,7 @@ class Heads(NamedTuple):
             return start
         return add(0, start) if groups == 1 else lax.fori_loop(0, groups, add, start)
 
-    def of_own_group(self, part: Part, zeros: Array) -> Array:
+    def of_own_group(self, part: Loader, zeros: Array) -> Array:
         """Returns, for each head, its group's row of a part of width 1."""
 
         def term(group: Array | int, member: Array) -> Array:
@@ -73,33 +72,14 @@ class Heads(NamedTuple):
         return self.sum_over_groups(part.groups, term, zeros)
 
 
-class Running(NamedTuple):
-    """Online softmax state per head: the maximum logit, denominator and weighted value sums.
-
-    The denominator (`total`) and the sums use the weights exp(logit - row_max).
-    """
-
-    row_max: Array
-    total: Array
-    sums: tuple[Array, ...]
-
-    @classmethod
-    def empty(cls, rows: tuple[int, ...], widths: Sequence[int]) -> "Running":
-        return cls(
-            jnp.full((*rows, 1), MASKED, jnp.float32),
-            jnp.zeros((*rows, 1), jnp.float32),
-            tuple(jnp.zeros((*rows, width), jnp.float32) for width in widths),
-        )
-
-
-def heads_together(heads: int, cached: Sequence[Any], most: int) -> list[int]:
-    """Returns how many heads a program may take, most first, without straddling any groups."""
+def heads_together(heads: int, cached: Sequence[Any], limit: int) -> list[int]:
+    """Returns how many heads a program may take, largest first, without straddling any groups."""
     sizes = [heads // x.shape[1] for x in cached]
-    counts = (count for count in range(most, 0, -1) if heads % count == 0)
+    counts = (count for count in range(limit, 0, -1) if heads % count == 0)
     return [n for n in counts if all(n % size == 0 or size % n == 0 for size in sizes)]
 
 
-def merged(splits: Running, heads: int, widths: list[int]) -> Running:
+def merged(splits: OnlineSoftmax, heads: int, widths: list[int]) -> OnlineSoftmax:
     """Merges the KV splits' partial softmaxes, rescaling each to their common maximum.
 
     The inputs are [batch, head block, split, padded head, padded width].
@@ -108,16 +88,16 @@ def merged(splits: Running, heads: int, widths: list[int]) -> Running:
     row_max = splits.row_max.max(axis=2)
     rescale = jnp.exp(splits.row_max - row_max[:, :, None])
     sums = [jnp.sum(rescale * x[..., :w], axis=2) for x, w in zip(splits.sums, widths, strict=True)]
-    whole = Running(row_max, jnp.sum(rescale * splits.total, axis=2), tuple(sums))
+    whole = OnlineSoftmax(row_max, jnp.sum(rescale * splits.total, axis=2), tuple(sums))
     return jax.tree.map(lambda x: x.reshape(len(x), -1, x.shape[3]), whole)
 
 
 def update(
-    running: Running, scores: Any, values: Sequence[Part], filled: Array, heads: Heads
-) -> tuple[Running, Array]:
+    running: OnlineSoftmax, scores: Any, values: Sequence[Loader], filled: Array, heads: Heads
+) -> tuple[OnlineSoftmax, Array]:
     """Updates the online softmax with one block of slots, and also returns the block's logits.
 
-    In `scores`, queries are tiles, cached arrays are `Part`s, and weights are refs.
+    In `scores`, queries are tiles, cached arrays are `Loader`s, and weights are refs.
     """
     zeros = jnp.zeros((heads.rows, filled.shape[1]), jnp.float32)
     score = _dot_logits if isinstance(scores, DotScores) else _rebuilt_logits
@@ -125,16 +105,15 @@ def update(
     if scores.mask is not None:
         labels = heads.of_own_group(scores.mask.slots, zeros.astype(jnp.int32))
         logits = jnp.where(labels == scores.mask.heads, logits, -jnp.inf)
-    weights, rescale, row_max = softmax_block(logits, filled, running.row_max)
+    running, weights = running.with_logits(logits, filled)
 
-    def add_values(part: Part, start: Array) -> Array:
+    def add_values(part: Loader, start: Array) -> Array:
         def term(group: Array | int, member: Array) -> Array:
             return _weighted_sum(jnp.where(member, weights, 0.0), part.load(group), dtype)
 
-        return heads.sum_over_groups(part.groups, term, rescale * start)
+        return heads.sum_over_groups(part.groups, term, start)
 
-    sums = tuple(map(add_values, values, running.sums))
-    return Running(row_max, rescale * running.total + row_sum(weights), sums), logits
+    return running._replace(sums=tuple(map(add_values, values, running.sums))), logits
 
 
 def _product(query: Array, keys: Array | Quantized) -> Array:
@@ -154,15 +133,12 @@ def _weighted_sum(weights: Array, values: Array | Quantized, dtype: Any) -> Arra
 
 
 def _dot_logits(scores: Any, heads: Heads, zeros: Array) -> Array:
-    def add_part(query: Array, part: Part, start: Array) -> Array:
-        def term(group: Array | int, member: Array) -> Array:
-            return jnp.where(member, _product(query, part.load(group)), 0.0)
-
-        return heads.sum_over_groups(part.groups, term, start)
+    def term(query: Array, part: Loader, group: Array | int, member: Array) -> Array:
+        return jnp.where(member, _product(query, part.load(group)), 0.0)
 
     logits = zeros
     for query, part in zip(scores.queries, scores.keys, strict=True):
-        logits = add_part(query, part, logits)
+        logits = heads.sum_over_groups(part.groups, functools.partial(term, query, part), logits)
     if scores.key_scale is not None:
         logits *= heads.of_own_group(scores.key_scale, zeros)
     return logits

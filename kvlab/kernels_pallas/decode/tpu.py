@@ -9,12 +9,12 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from kvlab.kernels_pallas.blocks import tpu_blocks
+from kvlab.kernels_pallas.blocks import LANES, TOO_WIDE, first_fitting, tiled_bytes, tpu_blocks
 from kvlab.kernels_pallas.decode import tile
 from kvlab.kernels_pallas.decode.quantized import Quantized
 from kvlab.kernels_pallas.decode.scores import Scores, Values, unchanged, value_parts
-from kvlab.kernels_pallas.tiles import iota
-from kvlab.kernels_pallas.vmem import LANES, TOO_WIDE, first_fitting, tiled_bytes
+from kvlab.kernels_pallas.online_softmax import OnlineSoftmax
+from kvlab.kernels_pallas.products import iota, load, store
 
 
 def unsupported(scores: Scores, values: Values) -> str | None:
@@ -23,7 +23,7 @@ def unsupported(scores: Scores, values: Values) -> str | None:
 
 def attend(
     scores: Scores, values: Values, lengths: Array, keep_logits: bool, interpret: bool
-) -> tuple[tile.Running, Array | None]:
+) -> tuple[OnlineSoftmax, Array | None]:
     batch, heads, _ = scores.queries[0].shape
     capacity = scores.keys[0].shape[-1]
     widths = [part.shape[2] for part in value_parts(scores, values)]
@@ -35,7 +35,7 @@ def attend(
 
         @pl.when(start == 0)
         def _() -> None:
-            jax.tree.map(_assign, running, tile.Running.empty((heads,), widths))
+            store(running, OnlineSoftmax.empty((heads,), widths))
 
         def fold(ragged: bool) -> None:
             filled = start + iota((1, block), 1) < length
@@ -46,25 +46,25 @@ def attend(
                 x = x.astype(jnp.float32)
                 return jnp.where(filled, x, 0) if ragged else x
 
-            def part(ref: Any) -> tile.Part:
-                def load(group: Array | int) -> Array | Quantized:
-                    x = jax.tree.map(lambda leaf: leaf[group], ref)
+            def part(ref: Any) -> tile.Loader:
+                def load_group(group: Array | int) -> Array | Quantized:
+                    x = load(ref, group)
                     if not isinstance(x, Quantized):
                         return cleaned(x).astype(x.dtype) if ragged else x
                     codes = x.unpacked().astype(jnp.float32)
                     return Quantized(codes, *jax.tree.map(cleaned, (x.scale, x.offset)))
 
-                return tile.Part.of(ref, load)
+                return tile.Loader.of(ref, load_group)
 
-            tiles = scores.map(_read, part, unchanged)
+            tiles = scores.map(load, part, unchanged)
             updated, block_logits = tile.update(
-                jax.tree.map(_read, running),
+                load(running),
                 tiles,
                 value_parts(tiles, values and tuple(map(part, values))),
                 filled,
                 tile.Heads(heads, heads),
             )
-            jax.tree.map(_assign, running, updated)
+            store(running, updated)
             if keep_logits:
                 logits[...] = block_logits
 
@@ -92,7 +92,7 @@ def attend(
     def whole(x: Array) -> pl.BlockSpec:
         return pl.BlockSpec(x.shape, lambda *_: (0, 0, 0))
 
-    running = jax.eval_shape(lambda: tile.Running.empty((batch, heads), widths))
+    running = jax.eval_shape(lambda: OnlineSoftmax.empty((batch, heads), widths))
     logits = jax.ShapeDtypeStruct((batch, heads, capacity), jnp.float32) if keep_logits else None
     return pl.pallas_call(
         kernel,
@@ -112,8 +112,8 @@ def attend(
 def _block_size(scores: Scores, values: Values) -> int | None:
     """Returns the slots in a block, or None if not even 128 fit."""
     slot_bytes = sum(map(_slot_bytes, (*scores.keys, *(values or ()))))
-    most = max(min(tpu_blocks().decode_slots, tpu_blocks().decode_bytes // slot_bytes), LANES)
-    sizes = (min(scores.keys[0].shape[-1], x * LANES) for x in range(most // LANES, 0, -1))
+    limit = max(min(tpu_blocks().decode_slots, tpu_blocks().decode_bytes // slot_bytes), LANES)
+    sizes = (min(scores.keys[0].shape[-1], x * LANES) for x in range(limit // LANES, 0, -1))
     return first_fitting(sizes, functools.partial(_vmem_bytes, scores, values))
 
 
@@ -138,11 +138,3 @@ def _vmem_bytes(scores: Scores, values: Values, block: int) -> int:
 def _slot_bytes(x: Any) -> int:
     """Returns the bytes of a slot of this array, with codes as the bf16 that they become."""
     return x.shape[1] * x.shape[2] * (2 if isinstance(x, Quantized) else x.dtype.itemsize)
-
-
-def _read(ref: Any) -> Array:
-    return ref[...]
-
-
-def _assign(ref: Any, value: Array) -> None:
-    ref[...] = value

@@ -23,28 +23,59 @@ from kvlab.kernels_pallas.blocks import xla_blocks
 from kvlab.kernels_pallas.decode.integer_products import LONGEST_SUM, times_keys, times_values
 from kvlab.kernels_pallas.decode.quantized import Cached, Quantized, dequantized
 from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged, value_parts
-from kvlab.kernels_pallas.decode.tile import Running
-from kvlab.kernels_pallas.online_softmax import softmax_block
-from kvlab.kernels_pallas.products import einsum, operand_dtype
+from kvlab.kernels_pallas.online_softmax import MASKED, OnlineSoftmax
+from kvlab.kernels_pallas.products import cos_sin, einsum, operand_dtype, row_sum
 from kvlab.kernels_pallas.target import target_platform
-from kvlab.kernels_pallas.tiles import row_sum
-from kvlab.kernels_pallas.trigonometry import cos_sin
 
 _BLOCK_COST = 4  # cost per slot of the blockwise form, relative to a single pass
-_FEWEST_BLOCKS = 8  # so that a block in float32 is no larger than a whole cache in 4 bits
+_MIN_BLOCKS = 8  # so that a block in float32 is no larger than a whole cache in 4 bits
 
-Carry = tuple[Running, Array | None]
+Carry = tuple[OnlineSoftmax, Array | None]
+
+
+def reference(scores: Scores, values: Values, lengths: Array) -> tuple[tuple, Array, Array]:
+    """Returns the outputs, attention weights and log-sum-exp, with KV heads repeated per head."""
+    heads = scores.queries[0].shape[1]
+    filled = jnp.arange(scores.keys[0].shape[-1]) < lengths[:, None, None]
+
+    def per_head(x: Cached) -> Array:
+        return jnp.repeat(dequantized(x).astype(jnp.float32), heads // x.shape[1], axis=1)
+
+    if scores.mask is not None:
+        filled &= scores.mask.heads == per_head(scores.mask.slots)[:, :, 0]
+
+    if isinstance(scores, DotScores):
+        keys, key_scale = scores.keys, scores.key_scale
+    else:
+        shared, residual = map(dequantized, scores.keys)
+        k = shared + jnp.sum(scores.up[..., None].astype(jnp.float32) * residual[:, :, None], 3)
+        if scores.gain is not None:
+            k = scores.gain * k / jnp.sqrt(jnp.mean(k**2, axis=2, keepdims=True) + scores.epsilon)
+        angle = scores.positions * scores.frequencies
+        keys, key_scale = (k * jnp.cos(angle), k * jnp.sin(angle)), None
+    logits = sum(
+        jnp.sum(q[..., None] * per_head(k), axis=2)
+        for q, k in zip(scores.queries, keys, strict=True)
+    )
+    if key_scale is not None:
+        logits *= per_head(key_scale)[:, :, 0]
+    mass = jnp.where(filled, jax.nn.softmax(jnp.where(filled, logits, MASKED)), 0.0)
+    outputs = tuple(
+        jnp.sum(mass[:, :, None] * per_head(v), axis=-1, where=filled[:, :, None])
+        for v in value_parts(scores, values)
+    )
+    return outputs, mass, jax.nn.logsumexp(jnp.where(filled, logits, -jnp.inf), axis=-1)
 
 
 def attend(scores: Scores, values: Values, lengths: Array, keep_logits: bool) -> Carry:
     batch, heads, _ = scores.queries[0].shape
     capacity, parts = scores.keys[0].shape[-1], value_parts(scores, values)
     table, dtype, cached = xla_blocks(), scores.queries[0].dtype, (*scores.keys, *parts)
-    block = min(capacity, table.decode_slots, max(-(-capacity // _FEWEST_BLOCKS), 256))
+    block = min(capacity, table.decode_slots, max(-(-capacity // _MIN_BLOCKS), 256))
 
     def initial() -> Carry:
         logits = jnp.zeros((batch, heads, capacity), jnp.float32) if keep_logits else None
-        return Running.empty((batch, heads), [v.shape[2] for v in parts]), logits
+        return OnlineSoftmax.empty((batch, heads), [v.shape[2] for v in parts]), logits
 
     def whole(clean: bool = False) -> Carry:
         logits, filled = _logits(scores), jnp.arange(capacity) < lengths[:, None, None]
@@ -151,9 +182,9 @@ def _in_integers(x: Cached) -> bool:
 
 
 def _update(
-    running: Running, logits: Array, filled: Array, parts: Sequence[Cached], dtype: Any
-) -> Running:
-    weights, rescale, row_max = softmax_block(logits, filled, running.row_max)
+    running: OnlineSoftmax, logits: Array, filled: Array, parts: Sequence[Cached], dtype: Any
+) -> OnlineSoftmax:
+    running, weights = running.with_logits(logits, filled)
 
     def weighted_sum(part: Cached) -> Array:
         grouped = weights.reshape(part.shape[0], part.shape[1], -1, part.shape[3])
@@ -169,8 +200,7 @@ def _update(
             total += row_sum(grouped * part.offset)
         return total.reshape(*weights.shape[:2], -1)
 
-    sums = tuple(rescale * x + weighted_sum(y) for x, y in zip(running.sums, parts, strict=True))
-    return Running(row_max, rescale * running.total + row_sum(weights), sums)
+    return running.with_values(*map(weighted_sum, parts))
 
 
 def _codes(x: Quantized) -> Array:

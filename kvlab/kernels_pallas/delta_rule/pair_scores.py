@@ -19,10 +19,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from kvlab.kernels_pallas.products import dot, dot_nt, dot_tn
-from kvlab.kernels_pallas.tiles import iota, row_sum
+from kvlab.kernels_pallas.products import dot, dot_nt, dot_tn, iota, row_sum
 
 Gradients = tuple[Array, Array, Array]
+MAX_MILD_LOG_DECAY = 80  # over a chunk, in base e
+_CENTRE = 2.0**58  # about exp(80 / 2), so that both factors stay far from float32's limits
 
 
 def grid(size: int) -> tuple[Array, Array]:
@@ -120,3 +121,35 @@ def backward(q: Array, k: Array, g: Array, d_scores: Array, so_far: Gradients) -
     d_diagonal = row_sum(jnp.where(i == j, d_scores.astype(jnp.float32), 0.0))
     start = (so_far[0] + d_diagonal * k, so_far[1] + d_diagonal * q, so_far[2])
     return lax.fori_loop(0, levels(size), add_level, start)
+
+
+def _factors(g: Array, k: Array) -> tuple[Array, Array]:
+    """Returns exp(G) and exp(-G), scaled in opposite directions to stay within float32's range."""
+    i, j = grid(len(g))
+    total = sum_over(i >= j, g, k.dtype)
+    return _CENTRE * jnp.exp2(total), jnp.exp2(-total) / _CENTRE
+
+
+def mild_forward(q: Array, k: Array, g: Array) -> Array:
+    """Equals `forward`, faster, if the chunk's total log decay is above -`MAX_MILD_LOG_DECAY`.
+
+    Then exp(-G) cannot overflow, and each of the two triangles is a single product.
+    """
+    (i, j), dtype, (later, earlier) = grid(len(g)), k.dtype, _factors(g, k)
+    qk, kk = dot_nt(q * later, k * earlier, dtype), dot_nt(k * earlier, k * later, dtype)
+    return jnp.where(i >= j, qk, kk)
+
+
+def mild_backward(
+    q: Array, k: Array, g: Array, d_scores: Array, so_far: Gradients, document: Array
+) -> Gradients:
+    (i, j), dtype, (later, earlier) = grid(len(g)), k.dtype, _factors(g, k)
+    d_qk, d_kk = jnp.where(i > j, d_scores, 0), jnp.where(i > j, d_scores.T, 0)
+    dq, dk_later = (later * dot(x, k * earlier, dtype) for x in (d_qk, d_kk))
+    dk_earlier = earlier * (dot(d_qk.T, q * later, dtype) + dot(d_kk.T, k * later, dtype))
+    # Pairs that lie wholly after a token cancel. Other documents' are left out, to cancel exactly.
+    after = (i <= j) & (document.T == document)
+    dg = sum_over(after, q * dq + k * (dk_later - dk_earlier), dtype)
+    d_diagonal = row_sum(jnp.where(i == j, d_scores.astype(jnp.float32), 0.0))
+    dq, dk = dq + d_diagonal * k, dk_later + dk_earlier + d_diagonal * q
+    return so_far[0] + dq, so_far[1] + dk, so_far[2] + dg

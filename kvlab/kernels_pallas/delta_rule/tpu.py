@@ -17,15 +17,23 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from kvlab.kernels_pallas.blocks import tpu_blocks
-from kvlab.kernels_pallas.delta_rule import gradients, reference, tile
+from kvlab.kernels_pallas.blocks import (
+    LANES,
+    TOO_WIDE,
+    first_fitting,
+    halvings,
+    tiled_bytes,
+    tpu_blocks,
+)
+from kvlab.kernels_pallas.delta_rule import tile, xla
 from kvlab.kernels_pallas.padding import pad_to, power_of_two, round_up
-from kvlab.kernels_pallas.vmem import LANES, TOO_WIDE, first_fitting, halvings, tiled_bytes
 
 Tiles = Any  # a pytree of arrays by token, and by chunk: [batch, head, chunk, rows, columns]
 
 
 class Plan(NamedTuple):
+    """The static parameters of a call's kernels."""
+
     size: int  # tokens in a chunk
     chunks: int  # in a grid step
     heads: int  # in a grid step
@@ -58,24 +66,14 @@ def _vmem_bytes(size: int, chunks: int, heads: int, key: int, value: int) -> int
     return 2 * heads * (chunks * chunk + 2 * state) + live  # the pipeline holds two of each block
 
 
-def run(
-    q: Array,
-    k: Array,
-    v: Array,
-    g: Array,
-    beta: Array,
-    state: Array,
-    document: Array,
-    scale: float,
-    interpret: bool,
-) -> tuple[Array, Array]:
-    """Takes the arguments of `reference.run`."""
+def run(inputs: tile.Inputs, scale: float, interpret: bool) -> tuple[Array, Array]:
+    q, k, v, g, beta, state, document = inputs
     (batch, time, heads, key), value, sizes = k.shape, v.shape[3], _step_sizes(k, v)
     assert sizes is not None
-    size, most_chunks, together = sizes
+    size, max_chunks, together = sizes
     if time == 1:
-        return _step(Plan(1, 1, together, scale, interpret), q, k, v, g, beta, state, document)
-    steps = pl.cdiv(pl.cdiv(time, size), most_chunks)
+        return _step(Plan(1, 1, together, scale, interpret), inputs)
+    steps = pl.cdiv(pl.cdiv(time, size), max_chunks)
     plan = Plan(size, pl.cdiv(time, size * steps), 1, scale, interpret)
     length = steps * plan.chunks * size
 
@@ -132,11 +130,11 @@ def _backward(plan: Plan, saved: Tiles, cotangents: tuple[Array, Array]) -> Tile
         (q, k, g, beta, document), (v, state, d_out) = chunk, rest
         transition, solved = _prepared(chunk, plan.scale)
         error = tile.error_of(state, transition.edges, v).astype(v.dtype)
-        d_state, found = gradients.advance_backward(d_state, transition, d_out)
-        d_pairs, d_edges, dv, d_beta = gradients.solve_backward(
+        d_state, found = tile.advance_backward(d_state, transition, d_out)
+        d_pairs, d_edges, dv, d_beta = tile.solve_backward(
             solved, beta, document, state, error, d_out, *found, plan.scale
         )
-        dq, dk, dg = gradients.decay_backward(document, d_pairs, g, q, k, d_edges, mild=False)
+        dq, dk, dg = tile.decay_backward(document, d_pairs, g, q, k, d_edges, mild=False)
         return d_state, (tile.Chunk._make((dq, dk, dg, d_beta, None)), dv)
 
     (chunks, v, states), (d_state, d_out) = saved, cotangents
@@ -149,7 +147,7 @@ _chunks.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _step(plan: Plan, *inputs: Array) -> tuple[Array, Array]:
+def _step(plan: Plan, inputs: tile.Inputs) -> tuple[Array, Array]:
     q, k, v, g, beta, state, _ = inputs
     (batch, _, heads, key), value = k.shape, v.shape[3]
     q, k = plan.scale * q.astype(g.dtype), k.astype(g.dtype)
@@ -161,11 +159,10 @@ def _step(plan: Plan, *inputs: Array) -> tuple[Array, Array]:
 
 
 def _step_backward(plan: Plan, inputs: Tiles, cotangents: tuple[Array, Array]) -> Tiles:
-    step = functools.partial(reference.run, document=inputs[-1], scale=plan.scale)
-    return *jax.vjp(step, *inputs[:-1])[1](cotangents), None
+    return jax.vjp(functools.partial(xla.reference, scale=plan.scale), inputs)[1](cotangents)
 
 
-_step.defvjp(lambda *arguments: (_step(*arguments), arguments[1:]), _step_backward)
+_step.defvjp(lambda plan, inputs: (_step(plan, inputs), inputs), _step_backward)
 
 
 def _scan(

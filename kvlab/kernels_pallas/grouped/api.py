@@ -1,35 +1,27 @@
-"""`grouped_matmul`: checks its input, picks an implementation, and gives it a gradient."""
+"""`grouped_matmul`: its input checks, its choice of back end, its gradient and its probe."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from kvlab.kernels_pallas.backend import (
-    Backend,
-    Choice,
-    Implementation,
-    Operation,
-    run_differentiable,
-)
-from kvlab.kernels_pallas.grouped.probe import GroupedProbe
+from kvlab.kernels_pallas.backend import Choice, Implementation, Operation, run_differentiable
+from kvlab.kernels_pallas.checks import Probe, largest_blocks, normal
+from kvlab.kernels_pallas.padding import power_of_two
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Int
 
-OPERATION = Operation(
-    "grouped_matmul",
-    (
-        Backend("megablox", "tpu", "grouped.tpu"),
-        Backend("triton", "gpu", "grouped.gpu"),
-        Backend("xla", "xla", "grouped.xla"),
-        Backend("reference", "reference", "grouped.reference"),
-    ),
-)
+
+OPERATION = Operation("grouped_matmul", __package__, ("megablox", "triton"))
+_PROBE_SHARES = (0.45, 0.0, 0.02, 0.5)  # of the rows: one group is empty, and some rows are in none
 
 
 @jax.named_scope("grouped_matmul")
@@ -64,20 +56,15 @@ def _run(choice: Choice, x: Array, weights: Array, sizes: Array) -> Array:
     # A back end may leave anything in the rows that it skips, and in their gradients.
     used = jnp.arange(len(x))[:, None] < sizes.sum()
     x = jnp.where(used, x, 0)
-    if choice.implementation == "reference":
-        out = choice.function("multiply")(x, weights, sizes)
-    else:
-        out = _tiled(choice, x, weights, sizes)
-    return jnp.where(used, out, 0)
+    multiply: Callable[..., Array] = functools.partial(_tiled, choice)
+    if choice.backend == "reference":  # which JAX differentiates by itself
+        multiply = choice.function("multiply")
+    return jnp.where(used, multiply(x, weights, sizes), 0)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _tiled(choice: Choice, x: Array, weights: Array, sizes: Array) -> Array:
     return choice.function("multiply")(x, weights, sizes, transposed=False)
-
-
-def _forward(choice: Choice, *inputs: Array) -> tuple[Array, tuple[Array, ...]]:
-    return _tiled(choice, *inputs), inputs
 
 
 def _backward(choice: Choice, inputs: tuple[Array, ...], d_out: Array) -> tuple[Any, ...]:
@@ -86,4 +73,33 @@ def _backward(choice: Choice, inputs: tuple[Array, ...], d_out: Array) -> tuple[
     return d_x, choice.function("outer_sums")(x, d_out, sizes, weights.dtype), None
 
 
-_tiled.defvjp(_forward, _backward)
+_tiled.defvjp(lambda choice, *inputs: (_tiled(choice, *inputs), inputs), _backward)
+
+
+@dataclass(frozen=True)
+class GroupedProbe(Probe):
+    operation = OPERATION.name
+
+    weight_dtype: str
+    rows: int
+    width: int
+    outputs: int
+
+    @classmethod
+    def like(cls, x: Array, weights: Array) -> "GroupedProbe":
+        side = largest_blocks().grouped
+        rows = len(_PROBE_SHARES) * min(power_of_two(len(x) // len(weights), 128), side) - 6
+        # Two whole tiles, and as much of a third as the real matrix has of its last.
+        width, outputs = (min(size, 2 * side + size % side) for size in weights.shape[1:])
+        return cls(x.dtype.name, weights.dtype.name, rows, width, outputs)
+
+    def inputs(self, random: np.random.Generator) -> tuple:
+        shape = (len(_PROBE_SHARES), self.width, self.outputs)
+        return (
+            normal(random, (self.rows, self.width), self.dtype),
+            normal(random, shape, self.weight_dtype, self.width**-0.5),
+            (self.rows * np.array(_PROBE_SHARES)).astype(np.int32),
+        )
+
+    def call(self, backend: str | None, *inputs: Any) -> Any:
+        return grouped_matmul(*inputs)

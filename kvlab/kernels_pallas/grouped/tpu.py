@@ -7,25 +7,17 @@ from jax import Array
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 from jax.typing import DTypeLike
 
-from kvlab.kernels_pallas.blocks import tpu_blocks
+from kvlab.kernels_pallas.blocks import LANES, first_fitting, halvings, tiled_bytes, tpu_blocks
 from kvlab.kernels_pallas.padding import pad_to, power_of_two, round_up
 from kvlab.kernels_pallas.products import default_precision_for
-from kvlab.kernels_pallas.vmem import LANES, first_fitting, halvings, tiled_bytes
 
 
 def multiply(x: Array, weights: Array, sizes: Array, transposed: bool, interpret: bool) -> Array:
     tile = _tile(x, weights.shape[1 if transposed else 2], len(sizes))
     sizes = sizes.at[-1].add(sizes.sum() == 0)  # so that the grid is never empty
+    operands = _in_tiles(x, tile), weights.astype(x.dtype)
     with default_precision_for(x.dtype):
-        out = gmm(
-            _in_tiles(x, tile),
-            weights.astype(x.dtype),
-            sizes,
-            x.dtype,
-            tile,
-            transpose_rhs=transposed,
-            interpret=interpret,
-        )
+        out = gmm(*operands, sizes, x.dtype, tile, transpose_rhs=transposed, interpret=interpret)
     return out[: len(x)]
 
 

@@ -5,6 +5,7 @@ such a loop is a small launch that waits for the host, so all tiles go in one ba
 """
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,36 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from kvlab.kernels_pallas.blocks import xla_blocks
-from kvlab.kernels_pallas.grouped.schedule import schedule
 from kvlab.kernels_pallas.padding import pad_to, power_of_two
 from kvlab.kernels_pallas.products import dot, dot_nt, dot_tn, einsum
 
 _FETCH_COST = 32  # fetching a group's matrix takes about as long as multiplying this many rows
+
+
+def reference(x: Array, weights: Array, sizes: Array) -> Array:
+    """Multiplies masked copies of all rows by every matrix."""
+    ends, row = jnp.cumsum(sizes)[:, None, None], jnp.arange(len(x))[:, None]
+    member = (row >= ends - sizes[:, None, None]) & (row < ends)
+    return einsum("gri,gio->ro", jnp.where(member, x, 0), weights, x.dtype).astype(x.dtype)
+
+
+class Schedule(NamedTuple):
+    """Each tile's group and row range. Only the first `used` tiles hold rows."""
+
+    group: Array
+    start: Array
+    end: Array  # of the tile's group
+    used: Array
+
+
+def schedule(sizes: Array, rows: int, tile_rows: int) -> Schedule:
+    """Cuts each group's rows into tiles. An empty group gets none, and so costs nothing."""
+    tiles = (sizes + tile_rows - 1) // tile_rows
+    tile_ends, ends = jnp.cumsum(tiles), jnp.cumsum(sizes)
+    tile = jnp.arange(min(rows, rows // tile_rows + len(sizes)))
+    group = jnp.sum(tile[:, None] >= tile_ends[:-1], axis=1)
+    start = (ends - sizes)[group] + (tile - (tile_ends - tiles)[group]) * tile_rows
+    return Schedule(group, jnp.minimum(start, rows), ends[group], tile_ends[-1])
 
 
 def _tile_rows(rows: int, groups: int) -> int:

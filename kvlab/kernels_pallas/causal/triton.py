@@ -7,6 +7,7 @@ logit only enlarges the normaliser, so it is added outside the kernels.
 """
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,12 +15,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from kvlab.kernels_pallas import triton
-from kvlab.kernels_pallas.blocks import gpu_blocks, shrunk
-from kvlab.kernels_pallas.online_softmax import LOG2_E, MASKED, softmax_block
+from kvlab.kernels_pallas.blocks import Launch, gpu_blocks, shrunk
+from kvlab.kernels_pallas.causal.xla import Call
+from kvlab.kernels_pallas.online_softmax import LOG2_E, OnlineSoftmax
 from kvlab.kernels_pallas.padding import pad_to, power_of_two, round_up
-from kvlab.kernels_pallas.products import dot, dot_nt
-from kvlab.kernels_pallas.tiles import iota, row_sum
+from kvlab.kernels_pallas.products import dot, dot_nt, iota
 
 
 class Setting(NamedTuple):
@@ -45,16 +45,8 @@ class Setting(NamedTuple):
         return (age >= 0) & (age < self.window) if self.window else age >= 0
 
 
-def attend(
-    q: Array,
-    k: Array,
-    v: Array,
-    ids: Array,
-    scale: float,
-    window: int | None,
-    sinks: Array | None,
-    interpret: bool,
-) -> Array:
+def attend(call: Call, interpret: bool) -> Array:
+    q, k, v, ids, sinks, scale, window = call
     time, value = q.shape[1], v.shape[3]
     row_bytes = power_of_two(max(q.shape[3], value)) * q.itemsize
     setting = Setting(scale, k.shape[1] - time, window, row_bytes, interpret)
@@ -77,48 +69,33 @@ def _attend(setting: Setting, sinks: Array | None, *inputs: Array) -> Array:
 
 def _forward(setting: Setting, sinks: Array | None, *inputs: Array) -> tuple[Array, tuple]:
     q, k, v, query_ids, key_ids = inputs
-    own, step = _tokens(setting, backward=False)
+    (batch, time, heads, _), (own, step) = q.shape, _tokens(setting, backward=False)
 
-    def kernel(q: Any, k: Any, v: Any, query_ids: Any, key_ids: Any, first: Any, *out: Any) -> None:
-        q, ids, start = q[...], query_ids[...], _block(q_blocks) * own + setting.past
+    def kernel(queries: Any, keys: Any, first: Any, *out: Any) -> None:
+        (q, ids), (k, v, key_ids) = (ref[...] for ref in queries), keys
+        start = _block(time // own) * own + setting.past
 
-        def fold(index: Array, running: tuple[Array, ...]) -> tuple[Array, ...]:
-            (row_max, total, sums), keys = running, pl.ds(index * step, step)
+        def fold(index: Array, running: OnlineSoftmax) -> OnlineSoftmax:
+            keys = pl.ds(index * step, step)
             visible = _visible(setting, start - index * step, ids, key_ids[keys])
             logits = jnp.where(visible, setting.log2_scale * dot_nt(q, k[keys], q.dtype), -jnp.inf)
-            weights, rescale, new_max = softmax_block(logits, None, row_max, jnp.exp2)
-            sums = rescale * sums + dot(weights, v[keys], q.dtype)
-            return new_max, rescale * total + row_sum(weights), sums
+            running, weights = running.with_logits(logits, exp=jnp.exp2)
+            return running.with_values(dot(weights, v[keys], q.dtype))
 
-        zeros = jnp.zeros((own, 1), jnp.float32)
-        initial = (zeros + MASKED, zeros, jnp.zeros(out[0].shape, jnp.float32))
         end = pl.cdiv(jnp.minimum(start + own, k.shape[0]), step)
         begin = setting.first_key(first[...], start) // step
-        row_max, total, sums = lax.fori_loop(begin, end, fold, initial)
-        total = jnp.where(total == 0, 1.0, total)
-        out[0][...] = (sums / total).astype(q.dtype)
-        out[1][...] = jnp.sum(row_max + jnp.log2(total), axis=1)
+        running = lax.fori_loop(begin, end, fold, OnlineSoftmax.empty((own,), v.shape[1:]))
+        total = running.denominator
+        out[0][...] = (running.sums[0] / total).astype(q.dtype)
+        out[1][...] = jnp.sum(running.row_max + jnp.log2(total), axis=1)
 
-    (batch, time, heads, _), q_blocks = q.shape, q.shape[1] // own
-    specs = _Specs(heads, own, q_blocks)
-    out: Any = jax.ShapeDtypeStruct((batch, time, heads, v.shape[3]), q.dtype)
-    normaliser: Any = jax.ShapeDtypeStruct((batch, heads, time), jnp.float32)
-    out, normaliser = triton.call(
-        kernel,
-        "flash_forward",
-        gpu_blocks().causal,
-        setting.interpret,
-        out_shape=(out, normaliser),
-        grid=(q_blocks, heads, batch),
-        in_specs=[
-            specs.own(q),
-            *map(specs.all, (k, v)),
-            specs.own(query_ids),
-            specs.all(key_ids),
-            specs.bound,
-        ],
-        out_specs=(specs.own(out), specs.own(normaliser)),
-    )(*inputs, _first_keys(query_ids, key_ids, own))
+    shapes = (
+        jax.ShapeDtypeStruct((batch, time, heads, v.shape[3]), q.dtype),
+        jax.ShapeDtypeStruct((batch, heads, time), jnp.float32),
+    )
+    first = _first_keys(query_ids, key_ids, own)
+    run = _over_blocks(kernel, "flash_forward", gpu_blocks().causal, setting, shapes)
+    out, normaliser = run((q, query_ids), (k, v, key_ids), first)
     if sinks is not None:
         whole = jnp.logaddexp2(normaliser, LOG2_E * sinks[..., None])
         out = (out * jnp.exp2(normaliser - whole).swapaxes(1, 2)[..., None]).astype(out.dtype)
@@ -146,7 +123,7 @@ _attend.defvjp(_forward, _backward)
 
 def _query_gradient(setting: Setting, queries: tuple[Array, ...], keys: tuple[Array, ...]) -> Array:
     own, step = _tokens(setting, backward=True)
-    batch, time, heads, _ = queries[0].shape
+    time = queries[0].shape[1]
 
     def kernel(queries: Any, keys: Any, first: Any, dq: Any) -> None:
         q, d_out, normaliser, mean, ids = (ref[...] for ref in queries)
@@ -163,17 +140,9 @@ def _query_gradient(setting: Setting, queries: tuple[Array, ...], keys: tuple[Ar
         total = lax.fori_loop(begin, end, add, jnp.zeros(q.shape, jnp.float32))
         dq[...] = (setting.scale * total).astype(q.dtype)
 
-    specs = _Specs(heads, own, time // own)
-    return triton.call(
-        kernel,
-        "flash_query_gradient",
-        gpu_blocks().causal_backward,
-        setting.interpret,
-        out_shape=jax.ShapeDtypeStruct(queries[0].shape, queries[0].dtype),
-        grid=(time // own, heads, batch),
-        in_specs=[tuple(map(specs.own, queries)), tuple(map(specs.all, keys)), specs.bound],
-        out_specs=specs.own(queries[0]),
-    )(queries, keys, _first_keys(queries[-1], keys[-1], own))
+    dq = [jax.ShapeDtypeStruct(queries[0].shape, queries[0].dtype)]
+    run = _over_blocks(kernel, "flash_query_gradient", gpu_blocks().causal_backward, setting, dq)
+    return run(queries, keys, _first_keys(queries[-1], keys[-1], own))[0]
 
 
 def _key_gradients(
@@ -183,7 +152,7 @@ def _key_gradients(
     own, step = _tokens(setting, backward=True)
     (batch, _, heads, _), length = queries[0].shape, keys[0].shape[1]
 
-    def kernel(queries: Any, keys: Any, end: Any, dk: Any, dv: Any) -> None:
+    def kernel(keys: Any, queries: Any, end: Any, dk: Any, dv: Any) -> None:
         k, v, key_ids = (ref[...] for ref in keys)
         start = _block(length // own) * own - setting.past
 
@@ -206,52 +175,48 @@ def _key_gradients(
     if setting.window:
         last_keys = jnp.arange(own - 1, length, own, dtype=jnp.int32) - setting.past
         ends = jnp.clip(last_keys + setting.window, 0, ends)
-    specs = _Specs(heads, own, length // own)
     shapes = [jax.ShapeDtypeStruct((batch, length, heads, x.shape[3]), x.dtype) for x in keys[:2]]
-    return triton.call(
-        kernel,
-        "flash_key_gradients",
-        gpu_blocks().causal_backward,
-        setting.interpret,
-        out_shape=shapes,
-        grid=(length // own, heads, batch),
-        in_specs=[tuple(map(specs.all, queries)), tuple(map(specs.own, keys)), specs.bound],
-        out_specs=list(map(specs.own, shapes)),
-    )(queries, keys, ends)
+    run = _over_blocks(kernel, "flash_key_gradients", gpu_blocks().causal_backward, setting, shapes)
+    return run(keys, queries, ends)
 
 
-class _Specs(NamedTuple):
-    """Builds BlockSpecs for a program's own block of tokens (`own`) or a whole row (`all`).
+def _over_blocks(
+    kernel: Callable[..., None], name: str, launch: Launch, setting: Setting, shapes: Sequence[Any]
+) -> Callable[..., Any]:
+    """Wraps kernel(own, whole, bound, *outputs), with a program for each block, head and row.
 
-    Arrays are [batch, time], [batch, head, time] or [batch, time, head or group, width].
+    A program gets its block of tokens of `own` and of the outputs, its whole row of `whole`, and
+    its loop bound. Arrays are [batch, time], [batch, head, time] or [batch, time, head, width].
     """
+    batch, time, heads, _ = shapes[0].shape
 
-    heads: int
-    size: int
-    blocks: int
+    def run(own: tuple[Array, ...], whole: tuple[Array, ...], bounds: Array) -> Any:
+        blocks = bounds.shape[1]
 
-    def own(self, x: Any) -> pl.BlockSpec:
-        return self._spec(x, whole=False)
+        def spec(x: Any, is_whole: bool = False) -> pl.BlockSpec:
+            def place(block: Array, head: Array, row: Array) -> tuple[Array | int, ...]:
+                index = 0 if is_whole else blocks - 1 - block
+                if x.ndim == 4:
+                    return row, index, head // (heads // x.shape[2]), 0
+                return (row, head, index) if x.ndim == 3 else (row, index)
 
-    def all(self, x: Any) -> pl.BlockSpec:
-        return self._spec(x, whole=True)
-
-    @property
-    def bound(self) -> pl.BlockSpec:
-        """The BlockSpec of a loop bound, which is one scalar per row and block."""
-        return pl.BlockSpec((None, None), lambda block, _, row: (row, self.blocks - 1 - block))
-
-    def _spec(self, x: Any, whole: bool) -> pl.BlockSpec:
-        size = x.shape[2 if x.ndim == 3 else 1] if whole else self.size
-
-        def place(block: Array, head: Array, row: Array) -> tuple[Array | int, ...]:
-            index = 0 if whole else self.blocks - 1 - block
+            size = x.shape[2 if x.ndim == 3 else 1] if is_whole else time // blocks
             if x.ndim == 4:
-                return row, index, head // (self.heads // x.shape[2]), 0
-            return (row, head, index) if x.ndim == 3 else (row, index)
+                return pl.BlockSpec((None, size, None, x.shape[3]), place)
+            return pl.BlockSpec((*[None] * (x.ndim - 1), size), place)
 
-        shape = (None, size, None, x.shape[3]) if x.ndim == 4 else (*[None] * (x.ndim - 1), size)
-        return pl.BlockSpec(shape, place)
+        bound = pl.BlockSpec((None, None), lambda block, _, row: (row, blocks - 1 - block))
+        return launch.of(
+            kernel,
+            name,
+            interpret=setting.interpret,
+            out_shape=tuple(shapes),
+            grid=(blocks, heads, batch),
+            in_specs=[tuple(map(spec, own)), tuple(spec(x, True) for x in whole), bound],
+            out_specs=tuple(map(spec, shapes)),
+        )(own, whole, bounds)
+
+    return run
 
 
 def _block(blocks: int) -> Array:

@@ -1,4 +1,4 @@
-"""The backward kernels, which are the three functions of `gradients` in the same order."""
+"""Hopper's backward kernels, which are the three `_backward` functions of `tile`."""
 
 from typing import Any
 
@@ -7,12 +7,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kvlab.kernels_pallas import mosaic
-from kvlab.kernels_pallas.delta_rule.hopper.forward import Outputs, Prepared, level_operands
-from kvlab.kernels_pallas.delta_rule.hopper.products import (
+from kvlab.kernels_pallas.delta_rule.mosaic_forward import (
     LEVELS,
+    Outputs,
+    Prepared,
     Summands,
     dot,
     grid,
+    level_operands,
+    like,
     part,
     transposed,
 )
@@ -87,15 +90,13 @@ def solve(
         lax.fori_loop(0, key_parts, edges, None)
 
     edge = jax.ShapeDtypeStruct((batch, chunks * TILE, heads * key), by_key[0].dtype)
-    keep, tiles = (
-        jax.ShapeDtypeStruct((batch, chunks, heads, key), beta.dtype),
-        [shared()] * value_parts,
-    )
+    keep = jax.ShapeDtypeStruct((batch, chunks, heads, key), beta.dtype)
+    tiles = [shared()] * value_parts
     return mosaic.call(
         kernel,
         "delta_rule_solve_backward",
         {"row": batch, "chunk": chunks, "head": heads},
-        (_like(solved[0]), (edge,) * 3, keep, _like(by_token[0]), _like(beta)),
+        (like(solved[0]), (edge,) * 3, keep, like(by_token[0]), like(beta)),
         (shared(), shared(), shared(), tiles, tiles, [[shared()] * 3] * value_parts),
         interpret,
     )(beta, solved, by_token, by_key)
@@ -141,10 +142,8 @@ def decay(
             i, j = grid()
             put(d_level, jnp.where(are_siblings(i, j, level), own(d_pairs), 0.0))
             factor, odd = level_operands(q, k, g, level, left, right), is_odd(i, level)
-            d_left, d_right = (
-                factor * dot((d_level, right)),
-                factor * dot((transposed(d_level), left)),
-            )
+            d_left = factor * dot((d_level, right))
+            d_right = factor * dot((transposed(d_level), left))
             to_k = jnp.where(odd, d_right, d_left + d_right)
             add(jnp.where(odd, d_left, 0.0), to_k, to_border(j, i, level))
 
@@ -157,11 +156,7 @@ def decay(
         kernel,
         "delta_rule_decay_backward",
         {"row": batch, "chunk": time // TILE, "keys": heads * parts},
-        tuple(map(_like, (q, k, g))),
+        tuple(map(like, (q, k, g))),
         (shared(), shared(), Summands.shared(), Summands.shared(), *[shared()] * 4, sums),
         interpret,
     )((q, k, g), d_pairs, d_edges)
-
-
-def _like(x: Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)

@@ -3,6 +3,7 @@
 The map has a program per chunk, and the scan a program per head and block of value columns.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,29 +12,22 @@ import jax
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from kvlab.kernels_pallas import triton
 from kvlab.kernels_pallas.blocks import gpu_blocks, shrunk
 from kvlab.kernels_pallas.delta_rule import chunked
-from kvlab.kernels_pallas.delta_rule.driver import (
-    Stage,
-    Tiles,
-    load,
-    map_shapes,
-    scan_shapes,
-    store,
-)
+from kvlab.kernels_pallas.delta_rule.chunked import Driver, Tiles
+from kvlab.kernels_pallas.delta_rule.tile import Inputs
 from kvlab.kernels_pallas.padding import power_of_two
+from kvlab.kernels_pallas.products import load, store
 
-_LARGEST_STATE = 32 << 10  # bytes in a block of the state; a program holds two such blocks
-
-
-def run(q: Array, *inputs: Any, interpret: bool) -> tuple[Array, Array]:
-    """Runs the chunkwise delta rule on a GPU, with the arguments of `reference.run`."""
-    return chunked.run(GpuDriver(q.shape[2], interpret), q, *inputs)
+_MAX_STATE_BYTES = 32 << 10  # in a block of the state; a program holds two such blocks
 
 
-@dataclass(frozen=True)
-class GpuDriver:
+def run(inputs: Inputs, scale: float, interpret: bool) -> tuple[Array, Array]:
+    return chunked.run(TritonDriver(scale, heads=inputs.q.shape[2], interpret=interpret), inputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TritonDriver(Driver):
     """The Triton driver, which keeps tiles in the inputs' own token-major layout.
 
     That layout is [batch, chunk, row, head, column]. XLA then cancels the transposes into tiles and
@@ -50,24 +44,15 @@ class GpuDriver:
         return power_of_two(width)
 
     def value_block(self, column_bytes: int, width: int) -> int:
-        return min(width, max(_LARGEST_STATE // column_bytes, 16))
+        return min(width, max(_MAX_STATE_BYTES // column_bytes, 16))
 
-    def map(
-        self, stage: Stage, function: Callable[..., Tiles], tiles: Tiles, columns: Tiles = ()
-    ) -> Tiles:
+    def map(self, stage: str, function: Callable, tiles: Tiles, columns: Tiles = ()) -> Tiles:
         def kernel(inputs: Tiles, outputs: Tiles) -> None:
             store(outputs, function(*load(inputs)))
 
         sequences, chunks = jax.tree.leaves(tiles)[0].shape[:2]
-        table, parts = gpu_blocks(), 1
-        launch, width = {
-            "pair": (table.delta_pair, table.delta_pair_columns),
-            "solve": (table.delta_solve, 0),
-            "solve_backward": (table.delta_solve_backward, 0),
-            "decay_backward": (table.delta_decay_backward, table.delta_decay_backward_columns),
-        }[stage]
-        if columns:
-            parts = pl.cdiv(columns[0].shape[-1], width)
+        table = vars(gpu_blocks())
+        parts = pl.cdiv(columns[0].shape[-1], table[f"delta_{stage}_columns"]) if columns else 1
 
         def resized(tiles: Tiles, factor: float) -> Tiles:
             def one(x: Array) -> jax.ShapeDtypeStruct:
@@ -75,7 +60,7 @@ class GpuDriver:
 
             return jax.tree.map(one, tiles)
 
-        def spec(x: Array, split: bool) -> pl.BlockSpec:
+        def spec(x: Array, split: bool = False) -> pl.BlockSpec:
             def place(program: Array) -> tuple[Array | int, ...]:
                 rest, part = divmod(program, parts)
                 rest, head = divmod(rest, self.heads)
@@ -84,27 +69,21 @@ class GpuDriver:
             shape = (None, None, x.shape[2], None, x.shape[3] // (parts if split else 1))
             return pl.BlockSpec(shape, place)
 
-        whole, split = _specs(spec)
-        shapes = resized(map_shapes(function, *tiles, *resized(columns, 1 / parts)), parts)
-        (outputs,) = triton.call(
+        split, in_xla = functools.partial(spec, split=True), jax.vmap(jax.vmap(function))
+        shapes = resized(jax.eval_shape(in_xla, *tiles, *resized(columns, 1 / parts)), parts)
+        (outputs,) = table[f"delta_{stage}"].of(
             kernel,
             f"delta_rule_{stage}",
-            launch,
-            self.interpret,
+            interpret=self.interpret,
             out_shape=[jax.eval_shape(self._by_token, shapes)],
             grid=(sequences * chunks * parts,),  # only a grid's first axis may pass 65,535
-            in_specs=[(*whole(tiles), *split(columns))],
-            out_specs=[split(shapes)],
+            in_specs=[(*jax.tree.map(spec, tiles), *jax.tree.map(split, columns))],
+            out_specs=[jax.tree.map(split, shapes)],
         )(self._by_token((*tiles, *columns)))
         return self._by_head(outputs)
 
     def scan(
-        self,
-        function: Callable[[Array, Tiles, Array], tuple[Array, Tiles]],
-        state: Array,
-        tiles: Tiles,
-        values: Array,
-        reverse: bool = False,
+        self, function: Callable, state: Array, tiles: Tiles, values: Array, reverse: bool = False
     ) -> tuple[Array, Tiles]:
         sequences, chunks, _, width = values.shape
         block = min(width, gpu_blocks().delta_columns)
@@ -119,7 +98,7 @@ class GpuDriver:
 
             final[...] = lax.fori_loop(0, chunks, advance, initial[...])
 
-        def spec(x: Array, split: bool) -> pl.BlockSpec:
+        def spec(x: Array, split: bool = False) -> pl.BlockSpec:
             def place(program: Array) -> tuple[Array | int, ...]:
                 sequence, part = divmod(program, parts)
                 row, head = divmod(sequence, self.heads)
@@ -127,20 +106,19 @@ class GpuDriver:
 
             return pl.BlockSpec((None, *x.shape[1:3], None, block if split else x.shape[3]), place)
 
-        whole, split = _specs(spec)
         state_spec = pl.BlockSpec(
             (None, state.shape[1], block), lambda program: (program // parts, 0, program % parts)
         )
-        final, shapes = scan_shapes(function, state, tiles, values)
-        state, outputs = triton.call(
+        split = functools.partial(spec, split=True)
+        final, shapes = jax.eval_shape(lambda: Driver.scan(self, function, state, tiles, values))
+        state, outputs = gpu_blocks().delta_scan.of(
             kernel,
             "delta_rule_scan",
-            gpu_blocks().delta_scan,
-            self.interpret,
+            interpret=self.interpret,
             out_shape=(final, jax.eval_shape(self._by_token, shapes)),
             grid=(sequences * parts,),
-            in_specs=[state_spec, (whole(tiles), split(values))],
-            out_specs=(state_spec, split(shapes)),
+            in_specs=[state_spec, (jax.tree.map(spec, tiles), split(values))],
+            out_specs=(state_spec, jax.tree.map(split, shapes)),
             input_output_aliases={0: 0},
         )(state, self._by_token((tiles, values)))
         return state, self._by_head(outputs)
@@ -160,11 +138,3 @@ class GpuDriver:
             return x.reshape(-1, chunks, rows, columns)
 
         return jax.tree.map(move, tiles)
-
-
-def _specs(spec: Callable[[Array, bool], pl.BlockSpec]) -> list[Callable[[Tiles], Tiles]]:
-    """Returns two BlockSpec builders: for whole tiles, and for tiles split by columns."""
-    return [
-        lambda tiles: jax.tree.map(lambda x: spec(x, False), tiles),
-        lambda tiles: jax.tree.map(lambda x: spec(x, True), tiles),
-    ]

@@ -15,13 +15,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from kvlab.kernels_pallas import triton
 from kvlab.kernels_pallas.blocks import Launch, gpu_blocks
 from kvlab.kernels_pallas.decode import tile
 from kvlab.kernels_pallas.decode.quantized import Quantized
 from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged, value_parts
+from kvlab.kernels_pallas.online_softmax import OnlineSoftmax
 from kvlab.kernels_pallas.padding import pad_to, power_of_two
-from kvlab.kernels_pallas.tiles import iota
+from kvlab.kernels_pallas.products import iota, store
 
 _QUERY_BYTES = 1152  # the query size that the block table assumes: MLA's 576 values in bf16
 
@@ -61,8 +61,8 @@ def _plan(scores: Scores, values: Values) -> LaunchPlan | None:
 
     # A program's sums stay in registers, and its queries in shared memory.
     row_bytes = sum(power_of_two(q.shape[2]) * itemsize for q in scores.queries)
-    most = min(max(sizes), table.heads, max(table.heads * _QUERY_BYTES // row_bytes, 16))
-    counts = tile.heads_together(heads, cached, most)
+    limit = min(max(sizes), table.heads, max(table.heads * _QUERY_BYTES // row_bytes, 16))
+    counts = tile.heads_together(heads, cached, limit)
     # A float32 operand is held as two TF32 terms.
     slots, max_bytes = table.slots, (table.kibibytes << 10) * 2 // itemsize
     count = next(
@@ -85,7 +85,7 @@ def unsupported(scores: Scores, values: Values) -> str | None:
 
 def attend(
     scores: Scores, values: Values, lengths: Array, keep_logits: bool, interpret: bool
-) -> tuple[tile.Running, Array | None]:
+) -> tuple[OnlineSoftmax, Array | None]:
     batch, heads, _ = scores.queries[0].shape
     capacity, plan = scores.keys[0].shape[-1], _plan(scores, values)
     assert plan is not None
@@ -133,17 +133,16 @@ def attend(
     if not isinstance(scores, DotScores):
         scores = replace(scores, up=_padded(scores.up))
     running = jax.eval_shape(
-        lambda: tile.Running.empty(
+        lambda: OnlineSoftmax.empty(
             (batch, head_blocks, plan.splits, rows), [*map(power_of_two, widths)]
         )
     )
     logits: Any = jax.ShapeDtypeStruct((batch, head_blocks, plan.heads, capacity), jnp.float32)
     logits = logits if keep_logits else None
-    running, logits = triton.call(
+    running, logits = plan.launch.of(
         kernel,
         "decode_attention",
-        plan.launch,
-        interpret,
+        interpret=interpret,
         out_shape=(running, logits),
         grid=(batch * head_blocks * plan.splits,),
         in_specs=[
@@ -171,7 +170,7 @@ def _fold_slots(plan: LaunchPlan, split: Array, *refs: Any) -> None:
     # constant slice that overhangs.
     zero = 0 * split
 
-    def fold(index: Array, running: tile.Running, ragged: bool) -> tile.Running:
+    def fold(index: Array, running: OnlineSoftmax, ragged: bool) -> OnlineSoftmax:
         # A mask that ends at any slot would make Triton load one value at a time. So only the
         # ragged block has one, which ends at the capacity, and is cleaned after it is loaded.
         slots, slot = pl.ds(index * block, block), index * block + iota((1, block), 1)
@@ -196,7 +195,7 @@ def _fold_slots(plan: LaunchPlan, split: Array, *refs: Any) -> None:
             x = load_rows(ref.codes.at[group, channel % half, slot], 2 * half, size)
             return (x.astype(jnp.int32) >> jnp.where(channel < half, 0, 4)) & 15
 
-        def part(ref: Any) -> tile.Part:
+        def part(ref: Any) -> tile.Loader:
             is_labels = not isinstance(ref, Quantized) and ref.dtype == jnp.int32  # or positions
             size = 1 if is_labels else power_of_two(ref.shape[1])
 
@@ -209,12 +208,12 @@ def _fold_slots(plan: LaunchPlan, split: Array, *refs: Any) -> None:
                 )
                 return Quantized(load_codes(ref, size, group), *per_slot)
 
-            return tile.Part.of(ref, load_group)
+            return tile.Loader.of(ref, load_group)
 
         tiles = scores.map(unchanged, part, unchanged)
         parts = value_parts(tiles, values and tuple(map(part, values)))
         if key_scale is not None:  # already a row for each head
-            tiles = replace(tiles, key_scale=tile.Part(1, 1, lambda _: load(key_scale, rows)))
+            tiles = replace(tiles, key_scale=tile.Loader(1, 1, lambda _: load(key_scale, rows)))
         heads = tile.Heads(rows, plan.heads, unroll=True)
         running, found = tile.update(running, tiles, parts, slot < length, heads)
         if logits is not None:
@@ -224,13 +223,12 @@ def _fold_slots(plan: LaunchPlan, split: Array, *refs: Any) -> None:
         return running
 
     whole = length // block
-    result = tile.Running.empty((rows,), [ref.shape[1] for ref in running.sums])
+    result = OnlineSoftmax.empty((rows,), [ref.shape[1] for ref in running.sums])
     steps = pl.cdiv(whole - split, plan.splits)
     result = lax.fori_loop(0, steps, lambda i, x: fold(split + i * plan.splits, x, False), result)
     has_ragged = (whole % plan.splits == split) & (whole * block < length)
     result = lax.cond(has_ragged, lambda x: fold(whole, x, True), unchanged, result)
-    for ref, value in zip(jax.tree.leaves(running), jax.tree.leaves(result), strict=True):
-        ref[...] = value
+    store(running, result)
 
 
 def _padded(x: Array) -> Array:

@@ -1,6 +1,9 @@
-"""The forward kernels: `tile.pair` and `tile.solve` for every chunk, and then `tile.advance`.
+"""Hopper's forward kernels: `tile.pair` and `tile.solve` for every chunk, and then `tile.advance`.
 
 Arrays by token are [batch, time, head * width], and a chunk's matrices [batch, head, time, 64].
+
+`dot` is the only place that calls `wgmma`. It fences before, so that the product sees what was just
+stored, and it waits after, so that its operands may be overwritten at once.
 """
 
 from collections.abc import Callable
@@ -9,19 +12,78 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
 from kvlab.kernels_pallas import mosaic
 from kvlab.kernels_pallas.blocks import gpu_blocks
-from kvlab.kernels_pallas.delta_rule.hopper.products import (
-    LEVELS,
-    Summands,
-    dot,
-    grid,
-    part,
-    transposed,
-)
 from kvlab.kernels_pallas.delta_rule.pair_scores import are_siblings, is_odd, to_border
+from kvlab.kernels_pallas.delta_rule.tile import LOWEST_LOG_DECAY
 from kvlab.kernels_pallas.mosaic import TILE, WARPGROUP, by_row, plgpu, put, read, shared, write
+from kvlab.kernels_pallas.online_softmax import LOG2_E
+
+LEVELS = TILE.bit_length() - 1
+
+
+def dot(*pairs: tuple[Any, Any]) -> Array:
+    """Returns the sum of the products of pairs of tiles in shared memory."""
+
+    def product(total: Any) -> Array:
+        for a, b in pairs:
+            plgpu.wgmma(total, a, b)
+        return total[...]
+
+    plgpu.commit_smem()
+    return pl.run_scoped(
+        product, plgpu.ACC((pairs[0][0].shape[0], pairs[0][1].shape[1]), jnp.float32)
+    )
+
+
+def transposed(ref: Any) -> Any:
+    """Costs nothing for bf16. A float32 tile can only be the transposed right operand."""
+    return ref.transpose((1, 0))
+
+
+def like(x: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
+def grid() -> tuple[Array, Array]:
+    return mosaic.indices((TILE, TILE))
+
+
+def part(number: Any) -> Any:
+    """Returns a chunk's tokens, or a tile's columns."""
+    return pl.ds(number * TILE, TILE)
+
+
+class Summands(NamedTuple):
+    """A float32 tile as two bf16 terms, which keep 16 bits, and room for a mask to sum them by."""
+
+    high: Any
+    low: Any
+    mask: Any
+
+    @classmethod
+    def shared(cls) -> "Summands":
+        return cls(*[mosaic.shared()] * 3)
+
+    def hold(self, x: Array) -> "Summands":
+        bits = lax.bitcast_convert_type(x, jnp.int32) & -(1 << 16)
+        high = lax.bitcast_convert_type(bits, jnp.float32)
+        put(self.high, high)
+        put(self.low, x - high)
+        return self
+
+    def hold_log_decays(self, g: Any) -> None:
+        self.hold(LOG2_E * jnp.maximum(mosaic.read(g), LOWEST_LOG_DECAY))
+
+    def sum_over(self, mask: Array) -> Array:
+        """Row i adds the rows j where mask[i, j]."""
+        put(self.mask, jnp.where(mask, 1.0, 0.0))
+        return dot((self.mask, self.low), (self.mask, self.high))
+
+    def decay_over(self, mask: Array) -> Array:
+        return jnp.exp2(self.sum_over(mask))
 
 
 class Prepared(NamedTuple):
@@ -89,20 +151,13 @@ def prepare(
             write(solved[1].at[at], inverse)
 
     square = jax.ShapeDtypeStruct((batch, heads, time, TILE), k.dtype)
-    edge = jax.ShapeDtypeStruct(k.shape, k.dtype)
+    edge, inverses = like(k), [shared(dtype=jnp.float32)] * 3
     return mosaic.call(
         kernel,
         "delta_rule_prepare",
         {"row": batch, "chunk": time // TILE, "head": heads},
         (Prepared(edge, edge, edge, square, square), (square, square) if for_backward else ()),
-        (
-            shared(),
-            shared(),
-            Summands.shared(),
-            shared(),
-            shared(),
-            [shared(dtype=jnp.float32)] * 3,
-        ),
+        (shared(), shared(), Summands.shared(), shared(), shared(), inverses),
         interpret,
     )(q, k, g, beta)
 
@@ -116,10 +171,8 @@ def _invert(upper: Array, inverse: Any, its_transpose: Any, work: Any) -> Array:
     def merge(level: Array, _: None) -> None:
         put(work, jnp.where(are_siblings(*grid(), level), upper, 0.0))
         put(work, dot((inverse, transposed(work))))
-        update, its_update = (
-            dot((work, transposed(its_transpose))),
-            dot((its_transpose, transposed(work))),
-        )
+        update = dot((work, transposed(its_transpose)))
+        its_update = dot((its_transpose, transposed(work)))
         put(inverse, read(inverse, optimized=True) - update)
         put(its_transpose, read(its_transpose, optimized=True) - its_update)
 
@@ -190,14 +243,12 @@ def scan(
     def run(state: Array, chunks: Prepared, keep: Array, x: Array) -> tuple[Array, Outputs]:
         batch, heads, key, value = state.shape
         by_key = jax.ShapeDtypeStruct((batch, heads, keep.shape[1], key, value), x.dtype)
-        outputs = Outputs(
-            (jax.ShapeDtypeStruct(x.shape, x.dtype),) * counts[0], (by_key,) * counts[1]
-        )
+        outputs = Outputs((like(x),) * counts[0], (by_key,) * counts[1])
         return mosaic.call(
             kernel,
             name,
             {"row": batch, "head": heads, "values": value // TILE},
-            (jax.ShapeDtypeStruct(state.shape, state.dtype), outputs),
+            (like(state), outputs),
             (shared(key), shared()),
             interpret,
         )(state, chunks, keep, x)

@@ -1,4 +1,4 @@
-"""Pads the inputs for the Hopper kernels, and joins those into one differentiable call.
+"""The delta rule in Mosaic GPU, for Hopper in bf16: joins its kernels into a differentiable call.
 
 The kernels know only a decay for each channel, and no documents. A scalar decay is repeated, and a
 document starts with a decay to exactly 0. Since every exponent is a plain sum of log decays, and
@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kvlab.kernels_pallas.delta_rule import reference
-from kvlab.kernels_pallas.delta_rule.hopper import backward, forward
-from kvlab.kernels_pallas.delta_rule.tile import LOWEST_LOG_DECAY
+from kvlab.kernels_pallas.delta_rule import mosaic_backward as backward
+from kvlab.kernels_pallas.delta_rule import mosaic_forward as forward
+from kvlab.kernels_pallas.delta_rule import xla
+from kvlab.kernels_pallas.delta_rule.tile import LOWEST_LOG_DECAY, Inputs
 from kvlab.kernels_pallas.mosaic import TILE
 from kvlab.kernels_pallas.padding import pad_to, round_up
 from kvlab.kernels_pallas.target import compute_capability
@@ -30,21 +31,11 @@ def unsupported(q: Array, k: Array, v: Array) -> str | None:
     return None
 
 
-def run(
-    q: Array,
-    k: Array,
-    v: Array,
-    g: Array,
-    beta: Array,
-    state: Array,
-    document: Array,
-    scale: float,
-    interpret: bool,
-) -> tuple[Array, Array]:
-    """Takes the arguments of `reference.run`."""
+def run(inputs: Inputs, scale: float, interpret: bool) -> tuple[Array, Array]:
+    q, k, v, g, beta, state, document = inputs
     (batch, time, heads, key), value = k.shape, v.shape[3]
     if time == 1:  # a step has no matrix product, and XLA fuses it
-        return reference.run(q, k, v, g, beta, state, document, scale)
+        return xla.reference(inputs, scale)
     length, key_width, value_width = (round_up(x, TILE) for x in (time, key, value))
 
     def by_token(x: Array, width: int) -> Array:

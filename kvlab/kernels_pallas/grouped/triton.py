@@ -8,12 +8,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from kvlab.kernels_pallas import triton
 from kvlab.kernels_pallas.blocks import gpu_blocks
-from kvlab.kernels_pallas.grouped.schedule import schedule
+from kvlab.kernels_pallas.grouped.xla import schedule
 from kvlab.kernels_pallas.padding import power_of_two
-from kvlab.kernels_pallas.products import dot, dot_nt, dot_tn
-from kvlab.kernels_pallas.tiles import iota
+from kvlab.kernels_pallas.products import dot, dot_nt, dot_tn, iota
 
 
 def multiply(x: Array, weights: Array, sizes: Array, transposed: bool, interpret: bool) -> Array:
@@ -40,11 +38,10 @@ def multiply(x: Array, weights: Array, sizes: Array, transposed: bool, interpret
 
     # Programs that run together share a tile of rows, and mostly a group's matrix.
     per_tile = pl.BlockSpec((None,), lambda program: (program // columns,))
-    return triton.call(
+    return gpu_blocks().grouped.of(
         kernel,
         "grouped_matmul",
-        gpu_blocks().grouped,
-        interpret,
+        interpret=interpret,
         out_shape=jax.ShapeDtypeStruct((rows, outputs), x.dtype),
         grid=(len(tiles.group) * columns,),
         in_specs=[per_tile] * 3 + [pl.BlockSpec()] * 2,
@@ -70,11 +67,10 @@ def outer_sums(x: Array, y: Array, sizes: Array, dtype: Any, interpret: bool) ->
 
     shape = (len(sizes), x.shape[1], y.shape[1])
     per_group = pl.BlockSpec((None,), lambda *program: program[2:])
-    return triton.call(
+    return gpu_blocks().grouped.of(
         kernel,
         "grouped_outer_sums",
-        gpu_blocks().grouped,
-        interpret,
+        interpret=interpret,
         out_shape=jax.ShapeDtypeStruct(shape, dtype),
         grid=(pl.cdiv(shape[2], width), pl.cdiv(shape[1], height), len(sizes)),
         in_specs=[per_group, per_group, pl.BlockSpec(), pl.BlockSpec()],

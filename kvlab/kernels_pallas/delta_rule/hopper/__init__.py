@@ -1,1 +1,0 @@
-"""The chunkwise delta rule as Mosaic GPU kernels, for Hopper in bf16."""
