@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import kvlab
-from kvlab.cli.groups import Prompts
+from kvlab.cli.inputs import read_prompts
 from kvlab.configs import io, limits
 from kvlab.configs.sections import DataConfig
 from kvlab.data.sources import find_source
@@ -109,7 +109,7 @@ def test_json_past_a_limit(tmp_path, read, value, message):
         ("a.csv.gz", 'text,id\n"', "a" * 1023 + "\n", documents),
         ("a.csv.gz", 'text,id\n"', "a\n", documents),
         ("a.txt.gz", "", " ", documents),
-        ("a.txt.gz", "", "a", lambda path: Prompts(prompts=path).read()),
+        ("a.txt.gz", "", "a", lambda path: read_prompts(prompts=path)),
         ("a.yaml", "width: ", "1", kvlab.read_config),
         ("config.json", '{"a": "', "a", files.read_json),
     ],

@@ -206,7 +206,7 @@ def _annotations() -> dict[str, Any]:
 
 @functools.cache
 def _annotations_of(kind: type, prefix: str = "") -> dict[str, Any]:
-    known = {}
+    known: dict[str, Any] = {}
     for name in setting_names(kind):
         hint = annotation_of(kind, name)
         is_section = isinstance(hint, type) and dataclasses.is_dataclass(hint)

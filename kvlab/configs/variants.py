@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from kvlab.configs.fields import annotation_of, constructed, converted, setting_names
-from kvlab.errors import KvlabError, unknown
+from kvlab.errors import KvlabError, shown, unknown
 
 HYBRIDS = {"gdn-h": ("gdn", "mla"), "kimi-linear": ("kda", "mla")}
 LOCAL_GLOBAL = "local-global"  # GQA, with sliding windows where a hybrid has linear attention
@@ -49,11 +49,9 @@ def layer_variants(attention: str | tuple[str, ...], num_layers: int) -> tuple[s
     pattern = (attention,) if isinstance(attention, str) else attention
     for name in pattern:
         if name not in _variants:
-            known = (
-                {*_variants, *HYBRIDS, LOCAL_GLOBAL} if isinstance(attention, str) else _variants
-            )
+            hybrids = {*HYBRIDS, LOCAL_GLOBAL} if isinstance(attention, str) else set()
             raise KvlabError(
-                f"{unknown('attention', name, known)} "
+                f"{unknown('attention', name, _variants | hybrids)} "
                 "For a variant of your own, import its module first, or pass --plugin MODULE."
             )
     if not pattern or num_layers % len(pattern):
@@ -105,7 +103,10 @@ def build(section: str, given: Any, kind: Any = None) -> Any:
 
 def normalised(given: Any) -> tuple[tuple[str, Any], ...]:
     """Returns sorted (section, settings) pairs without defaults, so that equal configs are ==."""
-    built = {section_of(name): build(section_of(name), x) for name, x in dict(given).items()}
+    try:
+        built = {section_of(name): build(section_of(name), x) for name, x in dict(given).items()}
+    except (TypeError, AttributeError) as error:
+        raise KvlabError(f"variants must map names to settings, not {shown(given)}.") from error
     return tuple((name, x) for name, x in sorted(built.items()) if x != build(name, {}))
 
 

@@ -20,8 +20,8 @@ from kvlab.errors import KvlabError
 from kvlab.io.records import DEEPEST, field_name
 
 LONGEST_CONFIG = 2**18  # characters
-MOST_VALUES = 10_000  # keys and values, with every alias expanded
-LONGEST_NUMBER = 100  # characters
+_MAX_VALUES = 10_000  # keys and values, with every alias expanded
+_MAX_DIGITS = 100
 
 # From a dotted key to `str` for text, `int` for whole numbers, or None for anything else.
 KindOf = Callable[[str], type | None]
@@ -32,10 +32,10 @@ _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(map|seq|str|int|float|bool|nu
 
 def to_yaml(settings: Any) -> str:
     """Returns plain data as YAML, with its keys in their order."""
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml: Any = YAML(typ="safe", pure=True)
     yaml.default_flow_style = yaml.sort_base_mapping_type_on_output = False
     yaml.allow_unicode, yaml.width = False, LONGEST_CONFIG  # escapes, and no folded lines
-    yaml.dump(settings, text)
+    yaml.dump(settings, text := io.StringIO())
     return text.getvalue()
 
 
@@ -73,8 +73,8 @@ def _yaml_error(problem: str, where: Any) -> YAMLError:
 
 
 def _check_size(values: int, depth: int, where: Any) -> None:
-    if values > MOST_VALUES:
-        problem = f"past the limit of {MOST_VALUES:,} keys and values, aliases included"
+    if values > _MAX_VALUES:
+        problem = f"past the limit of {_MAX_VALUES:,} keys and values, aliases included"
         raise _yaml_error(problem, where)
     if depth > DEEPEST:
         problem = f"nested past the limit of {DEEPEST} levels, or an alias holds itself"
@@ -111,7 +111,7 @@ class _Builder:
         mapping = {}
         for name, (key_node, value) in self._entries(node, depth).items():
             dotted = f"{key}.{name}" if key else name
-            if value.value == "" and not value.style:  # an empty value has no position of its own
+            if value.value == "" and str(value.tag).endswith("null"):  # a blank has no position
                 self._check_no_text_is_cut(key_node, dotted)
             mapping[name] = self.build(value, dotted, depth + 1)
             if first := self._lines.get(dotted):
@@ -160,8 +160,8 @@ class _Builder:
             return None
         if kind is str or tag not in ("int", "float", "bool"):
             return text  # pydantic reads yes, no, on and off where the setting is a bool
-        if len(text) > LONGEST_NUMBER:
-            raise _yaml_error(f"{key} is past the limit of {LONGEST_NUMBER} digits", node)
+        if len(text) > _MAX_DIGITS:
+            raise _yaml_error(f"{key} is past the limit of {_MAX_DIGITS} digits", node)
         if kind is int and (doubt := ambiguous_count(text)):
             raise _yaml_error(f"{key} = {doubt}", node)
         for read in (int, lambda digits: int(digits, 0), float):  # base 0 takes 0x10, but not 010

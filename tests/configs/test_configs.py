@@ -32,6 +32,7 @@ def test_a_preset_is_written_by_its_name(tmp_path):
         (lambda: kvlab.write_config("tiny", 5), "must be given as a path"),
         (lambda: io.resolve("tiny", "width=8"), "must be a dict"),
         (lambda: kvlab.Config(width="wide"), "width = 'wide'"),
+        (lambda: kvlab.Config(variants=5), "must map names"),
         (lambda: kvlab.Config(widht=8), "widht"),
         (lambda: kvlab.Config(train={"steps": None}), "train.steps = None"),
     ],
