@@ -160,12 +160,12 @@ def tokenize(values: Values) -> Any:
 
 def _show_plan(result: Any, values: Values) -> None:
     axes = ",".join(f"{axis}={size}" for axis, size in result.mesh.items())
-    remedy = "does not fit: try train.remat, a lower train.microbatch_size or more chips"
+    verdict = "fits" if result.fits else f"does not fit. {result.advice}"
     stored = f", as {result.cache_dtype}" if result.cache_dtype else ""
     print(
         f"{result.params:,} parameters on {result.devices} devices ({axes})\n"
         f"Memory per device: {result.bytes_per_device / 2**30:.2f} of "
-        f"{result.memory_per_device / 2**30:.2f} GiB, which {'fits' if result.fits else remedy}\n"
+        f"{result.memory_per_device / 2**30:.2f} GiB, which {verdict}\n"
         f"FLOPs per step: {result.flops_per_step:.3g}, in {result.microbatches} microbatches\n"
         f"KV cache per sequence: {result.cache_bytes_per_sequence / 2**20:,.1f} MiB{stored}\n"
         "The step was compiled, not run."
@@ -175,7 +175,10 @@ def _show_plan(result: Any, values: Values) -> None:
 @command(
     _show_plan,
     model=[
-        _CONFIG.but(help="A preset, such as lrkv-6.3b, or a YAML file.", default=REQUIRED),
+        _CONFIG.but(
+            help="A preset, such as lrkv-6.3b, a YAML file, or a model's name or folder.",
+            default=REQUIRED,
+        ),
         _ATTENTION,
         flags.SETTINGS,
         flags.DTYPE,
@@ -193,5 +196,4 @@ def plan(values: Values) -> Any:
     Example: kvlab plan lrkv-6.3b --attention lrkv --topology v5e:16x16
     """
     os.environ["JAX_PLATFORMS"] = "cpu"
-    settings = parsing.parse_settings(values.settings, values.config)
-    return kvlab.plan(**values.rest(settings=settings))
+    return kvlab.plan(**values.rest(settings=parsing.parse_settings(values.settings)))

@@ -28,6 +28,8 @@ _TAPS = ("routes", "midway")
 
 @dataclass(frozen=True)
 class Recording(display.Shown):
+    """The result of `record_routes`: the trace, its size, and where it was saved."""
+
     sequences: int
     tokens: int
     out: Path | None
@@ -84,22 +86,19 @@ def read_all_routes(
     experts: ExpertCache | None,
     progress: bool,
 ) -> Trace:
+    """Runs each text through the model, and returns the trace of its routes."""
     sequences = []
     with progress_bar("Recording routes", len(texts), progress) as show:
         for tokens, prompt_length in zip(texts, prompt_lengths, strict=True):
-            sequences.append(read_routes(model, tokens, prompt_length, experts))
+            sequences.append(_read_routes(model, tokens, prompt_length, experts))
             show(len(sequences))
-    return trace_of(model, sequences)
-
-
-def trace_of(model: Decoder, sequences: list[Routed]) -> Trace:
     moe = model.config.moe
     size = 3 * model.config.width * moe.width * jnp.dtype(model.dtype).itemsize
     size = next((store.expert_bytes for store in model.host_experts.values()), size)
     return Trace(model.fingerprint(), moe.num_experts, size, sequences)
 
 
-def read_routes(
+def _read_routes(
     model: Decoder, tokens: np.ndarray, prompt_length: int, experts: ExpertCache | None
 ) -> Routed:
     length, layers = len(tokens), list(mixtures(model))
@@ -111,10 +110,10 @@ def read_routes(
         early_routes(model.blocks[index], taps["midway"][before], ids)
         for before, index in itertools.pairwise(layers)
     ]
-    both = np.array([routes, [0 * routes[0] - 1, *early]], np.int16)[:, :, 0, :length].swapaxes(
-        1, 2
-    )
-    return Routed(row[0, :length], both[0], both[1], np.array(prompt_length))
+    no_guess = np.full_like(routes[0], -1)  # the first layer has no earlier one
+    by_layer = np.array([routes, [no_guess, *early]], np.int16)[:, :, 0, :length]
+    chosen, guessed = by_layer.swapaxes(1, 2)
+    return Routed(row[0, :length], chosen, guessed, np.array(prompt_length))
 
 
 @jax.jit

@@ -16,7 +16,7 @@ from kvlab.model.block import Block, Midway
 from kvlab.model.cache import Cache
 from kvlab.model.decoder import Decoder, Pass
 from kvlab.model.moe.experts import MixtureOfExperts, weighted_sum
-from kvlab.offload import policies, scheduler
+from kvlab.offload import policies
 from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Pool, Traffic, distinct
 from kvlab.offload.predictor import WINDOW, RoutePredictor, predict, predictor_for
@@ -32,7 +32,7 @@ def with_expert_cache(
     predictor: RoutePredictor | str | Path | None,
 ) -> tuple[Decoder, "ExpertCache | None"]:
     """Returns the loaded model, and an expert cache for it if `slots` is given."""
-    if isinstance(slots, ExpertCache) and isinstance(model, Decoder):  # a caller's, still warm
+    if isinstance(slots, ExpertCache) and isinstance(model, Decoder):  # keeps its loaded experts
         return model, slots
     if slots is None:
         if policy is not None or predictor is not None:
@@ -100,7 +100,7 @@ class ExpertCache:
             probabilities = self._predict(model, np.asarray(tokens), real, fresh)
         passes = []
         # Rows outside `part` are masked as padding, so that no KV cache has to move.
-        for part in scheduler.batches(probabilities, real, self._batch_size):
+        for part in policies.schedule(probabilities, real, self._batch_size):
             if part.any():
                 self.pool.begin(None if probabilities is None else probabilities[part])
             hidden, cache, taps = model.hidden_states(

@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from kvlab.errors import KvlabError, unknown
+
+_K_MEANS_ROUNDS = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +38,8 @@ class ExpertPolicy:
         return batch_size * (2 if self.schedule and batch_size > 1 else 1)
 
 
-# The thresholds were the quickest in replays of Granite on training prompts: a wrong guess takes
-# the link from a copy that is needed.
+# The thresholds gave the lowest latency in replays of Granite on training prompts. They are high
+# because a wrong prefetch delays the copies that are needed.
 POLICIES = {
     "lru": ExpertPolicy(forecast="none", shared=False, ahead=0),  # Cache-MoE, arXiv 2312.17238
     "history": ExpertPolicy(forecast="history", threshold=0.9),
@@ -55,8 +59,9 @@ def default_policy(batch_size: int) -> ExpertPolicy:
 
 
 def expert_policy(policy: str | ExpertPolicy) -> ExpertPolicy:
+    """Returns the policy of this name, or checks one that the user has built."""
     if not isinstance(policy, ExpertPolicy):
-        if policy not in POLICIES:
+        if not isinstance(policy, str) or policy not in POLICIES:
             raise KvlabError(unknown("expert policy", str(policy), POLICIES))
         return POLICIES[policy]
     if policy.forecast not in (known := {x.forecast for x in POLICIES.values()}):
@@ -64,3 +69,30 @@ def expert_policy(policy: str | ExpertPolicy) -> ExpertPolicy:
     if policy.schedule and policy.forecast not in ("predictor", "perfect"):
         raise KvlabError("Scheduling needs each token's routes. Use the forecast 'predictor'.")
     return policy
+
+
+def schedule(
+    probabilities: np.ndarray | None, real: np.ndarray, batch_size: int | None
+) -> list[np.ndarray]:
+    """Splits the mask `real` [row, time] into one mask per pass, grouping rows by their experts.
+
+    This is ExpertFlow's token scheduler. `probabilities` [row, time, layer, expert] is the routing forecast.
+    """
+    rows = np.flatnonzero(real.any(axis=1))
+    if probabilities is None or batch_size is None or len(rows) <= batch_size:
+        return [real]
+    needs = 1 - np.prod(1 - probabilities * real[..., None, None], axis=1, dtype=float)
+    first = np.isin(np.arange(len(real)), rows[halve(needs[rows].reshape(len(rows), -1))])
+    return [real & first[:, None], real & ~first[:, None]]
+
+
+def halve(needs: np.ndarray) -> np.ndarray:
+    """Returns one of two equal clusters of rows, by k-means started from the principal axis."""
+    centred = needs - needs.mean(axis=0)
+    projection = np.linalg.eigh(centred @ centred.T)[1][:, -1]
+    # An eigenvector's sign is arbitrary, so fix it.
+    projection *= np.sign(projection[np.abs(projection).argmax()])
+    for _ in range(_K_MEANS_ROUNDS):
+        first, second = np.array_split(np.argsort(projection, stable=True), 2)
+        projection = centred @ (centred[second].mean(axis=0) - centred[first].mean(axis=0))
+    return first

@@ -9,18 +9,18 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from kvlab.attention import Context
-from kvlab.checkpoints.side_models import read_record, read_weights, write_side_model
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
-from kvlab.io.array_files import first_not_finite
+from kvlab.io import files
+from kvlab.io.array_files import first_not_finite, read_arrays, write_arrays
 from kvlab.layers.norms import RMSNorm
 from kvlab.model.block import Block
 from kvlab.model.decoder import Decoder
-from kvlab.model.weights import named_arrays
+from kvlab.model.weights import named_arrays, with_arrays
 
 FORMAT_VERSION = 1
 WINDOW = 16  # the tokens that a prediction sees, its own included
-_NAME = "route-predictor"
+_RECORD, _WEIGHTS = "route-predictor.json", "route-predictor.safetensors"
 _BODY = Config(num_layers=2, width=128, num_heads=4, head_dim=32, mlp_width=512)
 
 
@@ -67,7 +67,8 @@ def predict(
 
 
 def save_route_predictor(predictor: RoutePredictor, folder: Path) -> None:
-    write_side_model(folder, _NAME, {"model": predictor.model}, predictor, FORMAT_VERSION)
+    write_arrays(folder / _WEIGHTS, named_arrays(predictor))
+    files.write_versioned(folder / _RECORD, {"model": predictor.model}, FORMAT_VERSION)
 
 
 def new_predictor(model: Decoder, fingerprint: str, seed: int) -> RoutePredictor:
@@ -79,18 +80,26 @@ def new_predictor(model: Decoder, fingerprint: str, seed: int) -> RoutePredictor
 def predictor_for(model: Decoder, given: RoutePredictor | str | Path) -> RoutePredictor:
     """Returns the predictor, loaded if given as a folder. Refuses one trained for another model."""
     if isinstance(given, RoutePredictor):
-        owner = given.model
-    else:
-        owner = read_record(given, _NAME, FORMAT_VERSION, "train-routes").get("model", "")
-    if owner != model.fingerprint():
-        raise KvlabError(
-            "The route predictor was trained for another model. Use that model, or make a "
-            "predictor for this one with kvlab train-routes."
-        )
-    if isinstance(given, RoutePredictor):
+        _check_owner(given.model, model)
         if name := first_not_finite(named_arrays(given)):
             raise KvlabError(
                 f"The route predictor's weight {name!r} holds NaN or infinity. Train it again."
             )
         return given
-    return read_weights(given, _NAME, jax.eval_shape(lambda: new_predictor(model, owner, 0)))
+    if not files.is_file((folder := files.as_path(given)) / _RECORD):
+        raise KvlabError(f"Found no {_RECORD} in {given}. Make one with kvlab train-routes.")
+    owner = files.read_versioned(folder / _RECORD, FORMAT_VERSION).get("model", "")
+    _check_owner(owner, model)
+    arrays, _ = read_arrays(path := folder / _WEIGHTS, "Train it again.")
+    abstract = jax.eval_shape(lambda: new_predictor(model, owner, 0))
+    if jax.tree.map(np.shape, arrays) != jax.tree.map(np.shape, named_arrays(abstract)):
+        raise KvlabError(f"{path} does not belong to the {_RECORD} beside it. Train it again.")
+    return with_arrays(abstract, jax.tree.map(jnp.asarray, arrays))
+
+
+def _check_owner(fingerprint: str, model: Decoder) -> None:
+    if fingerprint != model.fingerprint():
+        raise KvlabError(
+            "The route predictor was trained for another model. Use that model, or make a "
+            "predictor for this one with kvlab train-routes."
+        )

@@ -13,7 +13,7 @@ import numpy as np
 
 from kvlab.configs.fields import check_count
 from kvlab.errors import KvlabError
-from kvlab.offload import policies, scheduler
+from kvlab.offload import policies
 from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Pool, distinct
 from kvlab.offload.traces import Routed, Trace, read_trace
@@ -129,7 +129,7 @@ def _play(trace: Trace, pool: Pool, clock: "_Timeline", batch_size: int) -> None
             clock.predict()
         elif policy.forecast == "perfect":
             probabilities = (step.routes[..., None] == np.arange(trace.experts)).any(axis=-2)
-        for part in scheduler.batches(probabilities, real, batch_size):
+        for part in policies.schedule(probabilities, real, batch_size):
             clock.begin_pass()
             pool.begin(None if probabilities is None else probabilities[part])
             routes, early = step.routes[part], step.early[part]

@@ -8,6 +8,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +63,9 @@ def _join_stated_job(
             index, gpu = launcher.place[1], launchers.number_in(launcher.local_index)
     if coordinator is None or count is None or index is None:
         raise KvlabError("Give all of --coordinator, --num-processes and --process-id, or none.")
-    host, _, port = coordinator.rpartition(":")
-    if not (host and port.isdecimal() and 0 <= index < count):
+    host, _, port = str(coordinator).rpartition(":")
+    is_whole = isinstance(index, Integral) and isinstance(count, Integral)
+    if not (host and port.isdecimal() and is_whole and 0 <= index < count):
         raise KvlabError(
             "--coordinator takes HOST:PORT, and --process-id counts from 0 to --num-processes - 1."
         )
@@ -78,7 +80,7 @@ def _join_stated_job(
 
 
 def _join_detected_job(launcher: Launcher | None) -> None:
-    """Lets JAX find the job. It is not asked about a lone Slurm task, which it gives one GPU."""
+    """Lets JAX detect the job. A lone Slurm task is left alone: JAX would give it only one GPU."""
     if launcher is launchers.SLURM:
         jax.distributed.initialize()
         _warn_of_idle_gpus(launcher.place[0] or 1)

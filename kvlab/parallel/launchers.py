@@ -1,4 +1,4 @@
-"""Recognises, by its environment variables, a process that was started as one of several."""
+"""Detects job launchers, such as Slurm, MPI and Kubernetes, by their environment variables."""
 
 import os
 from dataclasses import dataclass

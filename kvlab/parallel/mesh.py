@@ -1,11 +1,11 @@
-"""Builds a device mesh, and finds the one that arrays are on or that a trace is for."""
+"""Builds a device mesh, and finds the mesh of some arrays or of the function being traced."""
 
 import collections
 import functools
 import logging
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +16,8 @@ from kvlab.errors import KvlabError, unknown
 EXPERT_AXIS, CONTEXT_AXIS = "expert", "context"
 MESH_AXES = ("data", "fsdp", EXPERT_AXIS, CONTEXT_AXIS, "tensor")  # from the slowest links
 MeshLike = Mesh | Mapping[str, int] | str
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any]) -> Mesh:
@@ -54,7 +56,8 @@ def _device_grid(sizes: Mapping[str, int], devices: Sequence[Any]) -> np.ndarray
         logging.getLogger("kvlab").warning(
             "This mesh splits the model over the slow network between the %d slices. If the model "
             "fits one slice, make the data axis a multiple of %d.",
-            *[len(slices)] * 2,
+            len(slices),
+            len(slices),
         )
     within = [size // count for size, count in zip(shape, across, strict=True)]
     return mesh_utils.create_hybrid_device_mesh(
@@ -64,11 +67,13 @@ def _device_grid(sizes: Mapping[str, int], devices: Sequence[Any]) -> np.ndarray
 
 def parse_mesh(mesh: Mapping[str, int] | str) -> dict[str, int]:
     """Returns validated axis sizes from a mapping or a string such as "data=2,fsdp=4"."""
+    if not isinstance(mesh, str | Mapping):
+        raise KvlabError(f'A mesh is text such as "data=2", a dict or a Mesh, not {mesh!r:.40}.')
     parts = (
         [x.partition("=")[::2] for x in mesh.split(",")] if isinstance(mesh, str) else mesh.items()
     )
     sizes: dict[str, int] = {}
-    for axis, size in ((axis.strip(), str(size).strip()) for axis, size in parts):
+    for axis, size in ((str(axis).strip(), str(size).strip()) for axis, size in parts):
         if axis not in MESH_AXES:
             raise KvlabError(f"{unknown('mesh axis', axis, MESH_AXES)} Write it as data=2,fsdp=4.")
         if not size.isdecimal() or int(size) < 1 or axis in sizes:
@@ -101,6 +106,25 @@ def is_free(mesh: Any) -> bool:
 def with_auto_axes(mesh: Mesh) -> Mesh:
     """Returns the mesh with Auto axis types, so that the compiler shards the intermediates."""
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+
+def defaults_to_ambient_mesh(
+    function: Callable[_Parameters, _Result],
+) -> Callable[_Parameters, _Result]:
+    """Makes the mesh set by `jax.set_mesh` the default of the function's `mesh` keyword.
+
+    The function then runs with no mesh set. Training places its arrays on a copy of the mesh with
+    automatic axes, and JAX refuses to compute on them while a different mesh is set.
+    """
+
+    @functools.wraps(function)
+    def wrapped(*arguments: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
+        if options.get("mesh") is None and not (ambient := jax.sharding.get_mesh()).empty:
+            options["mesh"] = ambient
+        with jax.set_mesh(None):
+            return function(*arguments, **options)
+
+    return wrapped
 
 
 def unknown_axes(mesh: Any) -> tuple[str, ...]:

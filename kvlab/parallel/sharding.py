@@ -17,11 +17,7 @@ from typing import Any, TypeVar, cast
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from kvlab.parallel.mesh import (
-    current_mesh,
-    is_free,
-    unknown_axes,
-)
+from kvlab.parallel.mesh import current_mesh, is_free, unknown_axes
 
 LOGICAL_AXES = {
     "batch": ("data", "fsdp", "expert"),
@@ -44,7 +40,7 @@ WEIGHT_AXES = {
     r"(output|mlp\.down|shared\.down)\.kernel": "hidden width",
     r"kernel": "width hidden",
 }
-# The layers, as a slice, that the first axis of a stacked array holds: see model/stacking.py.
+# Matches START:STOP:STEP in the name of an array whose first axis stacks those layers.
 STACKED = re.compile(r"(?<=blocks\.)(\d+):(\d+):(\d+)")
 
 Tree = TypeVar("Tree")

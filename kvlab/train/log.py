@@ -1,16 +1,33 @@
-"""Checks that each training step's metrics are finite, and logs them at intervals."""
+"""Checks and logs training metrics, to the run's folder and to Weights & Biases (wandb)."""
 
 import contextlib
 import json
+import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 
-from kvlab.errors import KvlabError
+from kvlab.errors import KvlabError, import_extra
+from kvlab.parallel import hosts
+from kvlab.report.sharing import shareable
 
 Metrics = dict[str, float]
+_WANDB_SETTINGS = {
+    "init_timeout": 60,
+    "console": "off",
+    "reinit": "create_new",  # a run that the user's program has started stays `wandb.run`
+    # These would send the command line, the program's path and the names of the user and machine.
+    "x_disable_meta": True,
+    "x_save_requirements": False,
+    "disable_git": True,
+    "save_code": False,
+    "host": "",
+}
 
 
 class Diverged(KvlabError):
@@ -64,9 +81,8 @@ class Log:
         if self._pending is None:
             return
         (step, pending), self._pending = self._pending, None
-        metrics = {
-            name: float(pending[name]) for name in sorted(pending, key="loss".__ne__)
-        } | validation
+        loss_first = sorted(pending, key=lambda name: name != "loss")
+        metrics = {name: float(pending[name]) for name in loss_first} | validation
         check_finite(step, metrics)
         mark, now = self._mark, time.monotonic()
         self._mark = mark or (step, now)  # the first step compiles, so it is never timed
@@ -78,3 +94,61 @@ class Log:
             self._mark = (step, now)
             for sink in self._sinks:
                 sink(self.rows[-1])
+
+
+@dataclass
+class Tracker:
+    """A wandb run, which only the first host writes to. Its failure never stops training."""
+
+    project: str  # PROJECT or ENTITY/PROJECT
+    config: Mapping[str, Any]
+    by_layer: Mapping[str, Sequence[float]]  # each becomes a bar chart
+    _wandb: Any = field(default=None, init=False)
+    _run: Any = field(default=None, init=False)
+
+    def start(self, run_id: str | None, name: str) -> None:
+        """Starts the wandb run, or resumes the one that has this `run_id`."""
+        if not hosts.is_first():
+            return
+        with self._guard():
+            self._wandb = wandb = import_extra("wandb", "wandb")
+            entity, _, project = self.project.rpartition("/")
+            self._run = wandb.init(
+                entity=entity or None,
+                project=project,
+                id=run_id or uuid.uuid4().hex[:12],  # never the user's WANDB_RUN_ID
+                name=name,
+                config=shareable(self.config),
+                resume="allow",
+                settings=wandb.Settings(**_WANDB_SETTINGS),
+            )
+            # A resumed run repeats some steps, which wandb's built-in step counter would reject.
+            self._run.define_metric("*", step_metric="step")
+            for title, values in self.by_layer.items():
+                table = wandb.Table(columns=["layer", title], data=[*map(list, enumerate(values))])
+                self._run.log({f"{title}_by_layer": wandb.plot.bar(table, "layer", title, title)})
+
+    def log(self, row: Metrics) -> None:
+        if self._run is not None:
+            with self._guard():
+                self._run.log(dict(row))
+
+    def finish(self, rows: Sequence[Metrics], failed: bool) -> None:
+        if self._run is None:
+            return
+        with self._guard():
+            keys = ["loss", "val_loss"]
+            steps = [[row["step"] for row in rows if key in row] for key in keys]
+            losses = [[row[key] for row in rows if key in row] for key in keys]
+            if all(steps):
+                curves = self._wandb.plot.line_series(steps, losses, keys, "Loss", "step")
+                self._run.log({"loss_curves": curves})
+            self._run.finish(exit_code=int(failed))
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._run = None
+            logging.getLogger("kvlab").warning("Training goes on without wandb: %s", error)

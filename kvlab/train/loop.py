@@ -20,10 +20,9 @@ from kvlab.parallel import hosts, sharding
 from kvlab.report.progress import progress_bar
 from kvlab.train import batches, interrupts
 from kvlab.train.chips import PEAK_TFLOPS
-from kvlab.train.log import Diverged, Log, Metrics, check_finite
+from kvlab.train.log import Diverged, Log, Metrics, Tracker, check_finite
 from kvlab.train.optimizer import init_optimizer
 from kvlab.train.step import Loss, train_step
-from kvlab.train.tracking import Tracker
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Task:
     tokens_per_row: int
     flops_per_token: float
     fixed: tuple[Any, ...] = ()  # further arguments of the loss, which get no gradient
-    stacked: Any = None  # the abstract model in the layout that the steps take, if that differs
+    stacked: Any = None  # the abstract model with its layers stacked, if the steps scan over them
 
 
 @dataclass(frozen=True)
@@ -116,7 +115,7 @@ class Trainer:
                     log.flush()
                     with log.off_the_clock():
                         # A step's loss precedes its update, so check the new weights too.
-                        check_finite(step, {"val_loss": self.validate(model, most_batches=1)})
+                        check_finite(step, {"val_loss": self.validate(model, max_batches=1)})
                         folder.before_saving()
                         description = task.description | {"val_loss": val_loss}
                         model, optimizer = self._laid_out(task.shapes, model, optimizer)
@@ -157,11 +156,11 @@ class Trainer:
 
         return checkpoints.read_newest(read)
 
-    def validate(self, model: Any, most_batches: int | None = None) -> float:
+    def validate(self, model: Any, max_batches: int | None = None) -> float:
         """Returns the model's mean loss on the validation batches."""
         size = self.config.batch_size // self.config.microbatches(sharding.batch_shards(self.mesh))
         stream = self.task.validation_batches(size, batches.local_rows(size, self.mesh))
-        placed = (batches.place(x, size, self.mesh) for x in itertools.islice(stream, most_batches))
+        placed = (batches.place(x, size, self.mesh) for x in itertools.islice(stream, max_batches))
         return mean_loss(self.task.loss, model, placed, *self.task.fixed)
 
     @contextlib.contextmanager

@@ -1,23 +1,26 @@
 """`plan`: compiles the training step ahead of time for a TPU pod that need not be attached."""
 
 import functools
+import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import jax
 
+from kvlab.checkpoints.models import load_config
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.data.corpus import Batch
-from kvlab.errors import KvlabError, require_extra
+from kvlab.errors import KvlabError, advice, require_extra
 from kvlab.kernels_pallas.backend import for_installed_libtpu
 from kvlab.kernels_pallas.vmem import on_chip_advice
 from kvlab.model.building import abstract_model
+from kvlab.model.decoder import Decoder
 from kvlab.model.mesh import check_batch, mesh_for
 from kvlab.model.size import model_size, training_flops
 from kvlab.parallel import sharding
@@ -26,7 +29,7 @@ from kvlab.report import display
 from kvlab.train.chips import USABLE_GIB
 from kvlab.train.optimizer import init_optimizer
 from kvlab.train.step import train_step
-from kvlab.train.tasks.language_model import next_token_loss, scanned
+from kvlab.train.tasks.language_model import activation_remedies, next_token_loss, scanned
 
 # libtpu would otherwise ask a cloud metadata server what it is running on.
 _COMPILE_ONLY = {
@@ -54,10 +57,11 @@ class Plan(display.Shown):
     cache_bytes_per_sequence: int  # for decoding `context` tokens
     pallas_kernels: int  # the number of distinct Pallas kernels in the step
     cache_dtype: str | None = None  # of `cache_bytes_per_sequence`; None: the model's own
+    advice: str = field(default="", repr=False)  # what needs less memory, if the job does not fit
 
 
 def plan(
-    config: Config | str | Path,
+    config: Config | Decoder | str | Path,
     topology: str,
     *,
     attention: str | None = None,
@@ -72,13 +76,13 @@ def plan(
     It works on any Linux machine with libtpu.
 
     Args:
-        config: A config, a preset's name, or a YAML file.
+        config: A config, a preset's name, a YAML file, or a model or its name or folder.
         topology: Such as "v5e:16x16", "v6e:4x4", "v5p:4x4x4" or "tpu7x:4x4x4".
         attention, batch_size, dtype, settings, mesh: As for `fit`.
         cache_dtype: Counts a quantised KV cache. Training keeps no cache, so nothing else changes.
     """
     named = {"attention": attention, "train.batch_size": batch_size, "dtype": dtype}
-    config = io.resolve(config, io.combine(settings, named))
+    config = io.resolve(load_config(config), io.combine(settings, named))
     config = io.resolve(config, {"dtype": config.dtype.replace("auto", "bfloat16")})
     filled = replace(config, window_size=min(config.window_size, config.context))
     size = model_size(filled, cache_dtype=cache_dtype)
@@ -92,27 +96,51 @@ def plan(
             lowered = train_step.lower(next_token_loss, config.train, *inputs, 0)
         compiled, needed = _memory(lowered)
     available = int(USABLE_GIB[devices[0].device_kind] * _UNITS["G"])
+    fits = compiled and needed <= available
+    state = jax.tree.leaves(inputs[:2])  # if that alone is too large, activations do not matter
+    state_bytes = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in state)
+    remedies = activation_remedies(config.train, pod) if state_bytes < available else []
+    remedies += [*_larger_pod(config, pod), "choose a smaller model"]
     return Plan(
         topology=topology,
         devices=len(devices),
         mesh=dict(pod.shape),
         microbatches=config.train.microbatches(sharding.batch_shards(pod)),
         params=size.params,
-        fits=compiled and needed <= available,
+        fits=fits,
         bytes_per_device=needed,
         memory_per_device=available,
         flops_per_step=training_flops(model) * config.train.batch_size * config.context,
         cache_bytes_per_sequence=size.cache_bytes_per_token * config.context + size.state_bytes,
         pallas_kernels=lowered.as_text().count("@tpu_custom_call"),
         cache_dtype=cache_dtype,
+        advice="" if fits else advice(*remedies),
     )
+
+
+def _larger_pod(config: Config, pod: Any) -> list[str]:
+    """Advises a mesh of twice the devices that divides the model further, if there is one.
+
+    More chips alone may not help: they can go to data parallelism, which copies the model.
+    """
+    rows = config.train.batch_size // sharding.batch_shards(pod)
+    sizes = {axis: size for axis, size in pod.shape.items() if size > 1}
+    divisible = {
+        "fsdp": config.width if rows % 2 == 0 else 1,  # it splits the batch too
+        "tensor": config.num_heads,
+    }
+    for axis, total in divisible.items():
+        if total % (doubled := 2 * sizes.get(axis, 1)) == 0:
+            mesh = ",".join(f"{x}={size}" for x, size in (sizes | {axis: doubled}).items())
+            return [f"use a --topology of twice the chips with --mesh {mesh}"]
+    return []
 
 
 def _devices(topology: str) -> list[Any]:
     from jax.experimental import topologies
 
     examples = "Name one such as v5e:16x16, v6e:4x4, v5p:4x4x4, v4:2x2x4 or tpu7x:4x4x4."
-    if not re.fullmatch(r"(v5e|v6e):\d+x\d+|(v4|v5p|tpu7x):\d+x\d+x\d+", topology):
+    if not re.fullmatch(r"(v5e|v6e):\d+x\d+|(v4|v5p|tpu7x):\d+x\d+x\d+", str(topology)):
         raise KvlabError(f"Unknown topology {topology!r}. {examples}")
     require_extra("libtpu", "tpu")
     try:

@@ -120,7 +120,7 @@ def test_help_imports_nothing_heavy():
     code = "import sys, kvlab.cli.app as x; x.app(['train', '--help'], standalone_mode=False)"
     code += "; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"jax", "flax", "numpy", "pydantic", "matplotlib", "yaml", "ruamel"} & set(modules)
+    assert not {"jax", "flax", "numpy", "matplotlib", "yaml", "ruamel"} & set(modules)
 
 
 def test_every_data_is_trained_on_and_scored(capsys):

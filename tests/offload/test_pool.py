@@ -6,9 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvlab
-from kvlab.offload.policies import POLICIES
+from kvlab.offload.policies import POLICIES, halve
 from kvlab.offload.pool import Pool
-from kvlab.offload.scheduler import halve
 from kvlab.offload.traces import Routed, Trace
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import kvlab
-from kvlab.train.tracking import Tracker
+from kvlab.train.log import Tracker
 from tests.cli.support import run, run_json
 from tests.support import files_in, trainable_config
 

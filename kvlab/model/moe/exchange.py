@@ -13,21 +13,22 @@ from jax import Array, lax
 
 from kvlab.parallel.mesh import EXPERT_AXIS
 
-_HEADROOM = 1.5  # a round's rows for one device, over what even routing sends it
-_LEAST_ROWS = 8
+_HEADROOM = 1.5  # a round's capacity for one device, as a multiple of an even share
+_MIN_ROWS = 8
 
 
 def exchanged(run: Callable[[Array, Array], Array], x: Array, experts: Array, held: int) -> Array:
     """Returns each token's output from each of its experts, as [token x choice, width].
 
     Args:
-        run: Applies this device's experts to rows, given each row's local expert. `held` is none.
+        run: Applies this device's experts to rows, given each row's local expert, or `held` for
+            padding.
         x, experts: This device's tokens [token, width], and their choices [token, choice].
         held: The number of experts on each device.
     """
     devices, chosen = lax.axis_size(EXPERT_AXIS), experts.ravel()
     count, top_k = len(chosen), experts.shape[1]
-    capacity = min(max(math.ceil(_HEADROOM * count / devices), _LEAST_ROWS), count)
+    capacity = min(max(math.ceil(_HEADROOM * count / devices), _MIN_ROWS), count)
     destination = chosen // held  # padding's -1 stays -1
     sent_to = destination[:, None] == jnp.arange(devices)
     queued = jnp.sum(sent_to * jnp.cumsum(sent_to, axis=0), axis=1) - 1  # its place in that queue

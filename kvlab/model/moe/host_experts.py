@@ -41,7 +41,7 @@ class Stack:
         each = [jax.tree.map(operator.itemgetter(n), stacked) for n in range(count)]
         self.rounded_to = None if isinstance(stacked, Packed) else expert_dtype
         if self.rounded_to:
-            self.checksum = _checksum(each)  # it is still the same model
+            self.checksum = _checksum(each)  # of the exact weights, so the fingerprint stays
             each = [*map(Packed.as_int8, each)]
         self.nbytes = bytes_of(each)
         if _can_pin(self.nbytes):
@@ -104,7 +104,9 @@ class HostExperts(nnx.Module):
     @property
     def store(self) -> Store:
         if self not in _STORES:
-            raise KvlabError("A copy of a model has none of its host's experts. Use the original.")
+            raise KvlabError(
+                "A copy of a model has none of its offloaded experts. Use the original."
+            )
         return _STORES[self]
 
     def __call__(self, *inputs: Any) -> jax.Array:

@@ -13,7 +13,7 @@ _FP4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel(
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Packed:
-    """Stands for an [..., input, output] array of `codes` times `scales`, NumPy's or JAX's.
+    """A quantised [..., input, output] array: `codes` times `scales`, in NumPy or JAX.
 
     Codes are int8 or FP8, or uint8 for two FP4 codes of neighbouring inputs, low half first.
     A uint8 scale is a float32's exponent, as in MXFP4.

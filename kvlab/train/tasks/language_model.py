@@ -23,7 +23,7 @@ from kvlab.data import recall
 from kvlab.data.corpus import Batch, Corpus, load_corpus
 from kvlab.data.sources import Locations
 from kvlab.data.tokenizer_files import load_tokenizer
-from kvlab.errors import KvlabError
+from kvlab.errors import KvlabError, advice
 from kvlab.io.files import as_path, digest
 from kvlab.model.block import count_params
 from kvlab.model.building import abstract_model, build
@@ -35,16 +35,14 @@ from kvlab.model.ranks import rank_settings, ranks_of, truncated
 from kvlab.model.size import model_size, pinned_mlp_widths, training_flops
 from kvlab.model.stacking import stacked_shapes
 from kvlab.parallel import hosts
-from kvlab.parallel.mesh import CONTEXT_AXIS, MeshLike
+from kvlab.parallel.mesh import CONTEXT_AXIS, MeshLike, defaults_to_ambient_mesh
 from kvlab.parallel.sharding import batch_shards, weight_shardings
 from kvlab.report import display, plots
-from kvlab.train.ambient_mesh import defaults_to_ambient_mesh
-from kvlab.train.log import Metrics
+from kvlab.train.log import Metrics, Tracker
 from kvlab.train.loop import Task, Trainer
 from kvlab.train.tasks.pretrained import Pretrained
 from kvlab.train.tasks.rank_report import write_rank_plot
 from kvlab.train.tasks.ranks import check_searchable, search_ranks, search_steps
-from kvlab.train.tracking import Tracker
 
 # These settings affect a run's result only by rounding, so they may change when it resumes.
 FREE_SETTINGS = {
@@ -71,7 +69,7 @@ def fixed_train_settings(train: TrainConfig) -> dict[str, Any]:
 DEFAULT_SETTINGS = _fixed_settings(Config())
 # A model's own values of these settings were meant for other data.
 _FOR_NEW_DATA = {"data.weights": [], "data.encoding": "utf-8", "data.skip_long_chats": False}
-_FEWEST_SCANNED_LAYERS = 12  # fewer compile quickly, and XLA runs them faster unrolled
+_MIN_SCANNED_LAYERS = 12  # fewer compile quickly, and XLA runs them faster unrolled
 
 
 @dataclass(frozen=True)
@@ -155,6 +153,10 @@ def fit(
         "train.learn_ranks": learn_ranks,
     }
     changes = io.combine(settings, named)
+    if isinstance(config, Decoder):
+        raise KvlabError("To fine-tune a model, pass it as `model=`, and not as the config.")
+    if not isinstance(wandb, str | None):
+        raise KvlabError(f"`wandb` takes a project's name, not {wandb!r:.40}.")
     out, start = None if out is None else as_path(out), None
     if model is not None:
         resumed = stored_identity(out)
@@ -291,12 +293,12 @@ class Job:
 def scanned(shapes: Decoder) -> Decoder | None:
     """Returns an abstract model's stacked layout, if its config has training scan the layers."""
     scan = shapes.config.train.scan
-    is_deep = shapes.config.num_layers >= _FEWEST_SCANNED_LAYERS
+    is_deep = shapes.config.num_layers >= _MIN_SCANNED_LAYERS
     return stacked_shapes(shapes) if scan or (scan is None and is_deep) else None
 
 
 def _shorter_run(train: TrainConfig, out: str | Path | None) -> TrainConfig | None:
-    """Returns the settings of the run in `out`, if its stable phase can go on as this run's."""
+    """Returns the settings of the run in `out`, if this run extends its WSD schedule."""
     if out is None or train.decay != "wsd":
         return None
     steps = stored_identity(as_path(out)).get("train.steps")
@@ -324,8 +326,16 @@ def _require_memory(shapes: Decoder, mesh: Mesh | None) -> None:
     stream = tokens * config.num_layers * config.width * jnp.dtype(shapes.dtype).itemsize
     parts = {"weights": weights, "optimiser": weights * (2 if train.optimizer == "adamw" else 1)}
     parts["activations"] = stream * (1 if train.remat else 4)
-    remedy = "Set train.microbatch_size or train.remat, or use a --mesh or a smaller model."
+    remedy = advice(*activation_remedies(train, mesh), "use more devices or a smaller model")
     require_memory("Training", parts, mesh, remedy)
+
+
+def activation_remedies(train: TrainConfig, mesh: Mesh | None) -> list[str]:
+    """Returns the changes of settings, not yet made, that lower the memory for activations."""
+    shards = batch_shards(mesh)
+    rows = train.batch_size // shards // train.microbatches(shards)
+    remedies = [] if train.remat else ["use --set train.remat=true"]
+    return remedies + ([f"use --set train.microbatch_size={rows // 2}"] if rows > 1 else [])
 
 
 def identity(config: Config, corpus: Corpus, seed: int) -> dict[str, Any]:

@@ -28,17 +28,14 @@ from kvlab.model.block import count_params
 from kvlab.model.decoder import Decoder
 from kvlab.model.moe.offloading import mixtures
 from kvlab.offload.expert_cache import ExpertCache, with_expert_cache
-from kvlab.offload.predictor import (
-    WINDOW,
-    RoutePredictor,
-    new_predictor,
-    save_route_predictor,
-)
+from kvlab.offload.predictor import WINDOW, RoutePredictor, new_predictor, save_route_predictor
 from kvlab.offload.traces import Routed, Trace, read_trace, write_trace
 from kvlab.report import display
 from kvlab.train.loop import Task, Trainer
 
-_HELD_OUT_EVERY, _ROWS, _LONGEST_SEQUENCE = 10, 32, 256
+_HELD_OUT_EVERY = 10  # one sequence in this many
+_BATCH_SIZE = 32
+_MAX_SEQUENCE = 256  # tokens
 
 
 @dataclass(frozen=True)
@@ -78,25 +75,23 @@ def train_routes(
         accept_new_tokens: As for `fit`.
     """
     check_seed(seed)
-    for name, count in {"max_tokens": max_tokens, "epochs": epochs}.items():
-        check_count(name, count)
+    check_count("max_tokens", max_tokens)
+    check_count("epochs", epochs)
     reading = {"text_field": text_field, "encoding": encoding}
     settings = io.from_dict({"train.learning_rate": learning_rate, "data": reading})
     out = files.as_path(out)
     model, experts = with_expert_cache(model, None, expert_slots, None, None)
     mixtures(model)
     fingerprint = model.fingerprint()
-    given = _given_trace(data, fingerprint)
-    if isinstance(given, Trace):
-        texts = [x.tokens for x in given.sequences]
+    trace = _given_trace(data, fingerprint)
+    if trace:
+        texts = [x.tokens for x in trace.sequences]
     else:
-        documents = find_source(given, settings.data).documents()
-        context = int(min(model.config.position_limit, context_limit(model), _LONGEST_SEQUENCE))
-        texts = [
-            x
-            for x in cut_windows(model.require_tokenizer(), documents, context, max_tokens)
-            if len(x)
-        ]
+        assert not isinstance(data, Trace)
+        documents = find_source(data, settings.data).documents()
+        context = int(min(model.config.position_limit, context_limit(model), _MAX_SEQUENCE))
+        windows = cut_windows(model.require_tokenizer(), documents, context, max_tokens)
+        texts = [x for x in windows if len(x)]
     if len(texts) < 2:
         raise KvlabError(
             "Training needs two sequences, since one is held out. Add text or prompts, or "
@@ -109,18 +104,14 @@ def train_routes(
     }
     folder = RunFolder(out, identity, {}, accept_new_tokens)
     with folder.claim():
-        trace = (
-            given
-            if isinstance(given, Trace)
-            else _recorded(model, texts, experts, folder.path, progress)
-        )
+        trace = trace or _recorded(model, texts, experts, folder.path, progress)
         train = [x for n, x in enumerate(trace.sequences) if n % _HELD_OUT_EVERY]
         held_out = replace(trace, sequences=trace.sequences[::_HELD_OUT_EVERY])
-        steps = max(epochs * sum(len(x.tokens) for x in train) // (_ROWS * WINDOW), 1)
+        steps = max(epochs * sum(len(x.tokens) for x in train) // (_BATCH_SIZE * WINDOW), 1)
         config = replace(
             settings.train,
             steps=steps,
-            batch_size=_ROWS,
+            batch_size=_BATCH_SIZE,
             weight_decay=0.1,
             val_every=max(steps // 5, 1),
         )
@@ -133,15 +124,15 @@ def train_routes(
     return RouteRun(*scores, sum(map(len, texts)), count_params(predictor), folder.path)
 
 
-def _given_trace(data: Locations | Trace, fingerprint: str) -> Locations | Trace:
-    """Joins the traces that `data` names into one. Locations of text are returned as they are."""
+def _given_trace(data: Locations | Trace, fingerprint: str) -> Trace | None:
+    """Joins the traces that `data` names into one. Returns None if it names text."""
     if isinstance(data, Trace):
         traces = [data]
     else:
         locations = as_locations(data)
         traces = [read_trace(x) for x in locations if str(x).endswith(".safetensors")]
         if not traces:
-            return data
+            return None
         if len(traces) < len(locations):
             raise KvlabError("--data mixes route traces with text. Give only one of the two kinds.")
     if any(trace.model != fingerprint for trace in traces):
@@ -223,7 +214,7 @@ def _task(
         tokens, routes = joined(train)
         for step in itertools.count(start):
             firsts = np.random.default_rng([seed, step]).integers(
-                len(tokens) - WINDOW + 1, size=(_ROWS, 1)
+                len(tokens) - WINDOW + 1, size=(_BATCH_SIZE, 1)
             )
             yield tokens[firsts + np.arange(WINDOW)], routes[firsts + np.arange(WINDOW)]
 
