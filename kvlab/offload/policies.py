@@ -76,7 +76,8 @@ def schedule(
 ) -> list[np.ndarray]:
     """Splits the mask `real` [row, time] into one mask per pass, grouping rows by their experts.
 
-    This is ExpertFlow's token scheduler. `probabilities` [row, time, layer, expert] is the routing forecast.
+    This is ExpertFlow's token scheduler. `probabilities` [row, time, layer, expert] is the routing
+    forecast.
     """
     rows = np.flatnonzero(real.any(axis=1))
     if probabilities is None or batch_size is None or len(rows) <= batch_size:

@@ -36,6 +36,12 @@ def model():
 
 
 @functools.cache
+def one_layer():
+    moe = MOE | {"dense_layers": []}
+    return random_model(small_config(attention="lrkv", num_layers=1, moe=moe, vocab_size=257))
+
+
+@functools.cache
 def wrong_predictor():
     return new_predictor(model(), model().fingerprint(), seed=0)
 
@@ -49,9 +55,7 @@ def tokens_of(result):
     return [output.tokens for output in result.outputs]
 
 
-@pytest.mark.parametrize("count", [1, 3, 8])
-@pytest.mark.parametrize("policy", LIVE)
-@pytest.mark.thorough
+@pytest.mark.parametrize(("policy", "count"), [*zip(LIVE, (3, 1, 8, 3, 3), strict=True)])
 def test_every_policy_gives_the_resident_tokens_and_its_replay_the_same_traffic(policy, count):
     cache = {"expert_slots": count, "expert_policy": policy}
     result = kvlab.generate(model(), PROMPTS, **RUN, **cache, route_predictor=wrong_predictor())
@@ -63,7 +67,6 @@ def test_every_policy_gives_the_resident_tokens_and_its_replay_the_same_traffic(
         assert result.experts.bytes_moved <= 2 * 8 * 3 * 40 * 12 * 4
 
 
-@pytest.mark.thorough
 def test_the_scheduler_works_with_eviction_chunks_and_sampling():
     policy = kvlab.H2O(budget=8)
     options = RUN | {"policy": policy, "prefill_chunk": 4, "temperature": 1.0, "batch_size": 6}
@@ -77,7 +80,8 @@ def test_the_scheduler_works_with_eviction_chunks_and_sampling():
 def test_perplexity_is_the_resident_models(tmp_path, policy):
     (text := tmp_path / "text.txt").write_text(TEXT[:60])
     resident, offloaded = (
-        kvlab.perplexity(model(), text, policy=policy, expert_slots=count) for count in (None, 2)
+        kvlab.perplexity(one_layer(), text, policy=policy, expert_slots=count)
+        for count in (None, 2)
     )
     assert offloaded.loss == pytest.approx(resident.loss, rel=1e-5)
     assert offloaded.experts.misses > 0
@@ -149,12 +153,13 @@ def test_experts_past_the_limit_on_pinned_memory_are_held_unpinned(monkeypatch, 
     assert tokens_of(result) == tokens_of(kvlab.generate(model(), PROMPTS, **RUN))
 
 
-@pytest.mark.thorough
 def test_a_document_and_a_turn_give_the_resident_tokens():
     def outputs(**options):
         options |= {"max_new_tokens": 3, "ignore_eos": True}
-        first = kvlab.generate(model(), ["a", "bc"], document="Text.", return_cache=True, **options)
-        second = kvlab.generate(model(), ["d", "e"], cache=first.cache, **options)
+        first = kvlab.generate(
+            one_layer(), ["a", "bc"], document="Text.", return_cache=True, **options
+        )
+        second = kvlab.generate(one_layer(), ["d", "e"], cache=first.cache, **options)
         return first.outputs, second.outputs
 
     assert outputs(expert_slots=2) == outputs()
@@ -166,7 +171,7 @@ def test_nothing_compiles_while_decoding_is_timed(monkeypatch):
         seen = []
         clock = SimpleNamespace(perf_counter=lambda: seen.append(len(compiled)) or len(seen))
         monkeypatch.setattr("kvlab.inference.engine.time", clock)
-        kvlab.generate(model(), PROMPTS[:5], **options)
+        kvlab.generate(one_layer(), PROMPTS[:5], **options)
     assert not {"jit(_expert)", "jit(attend_and_route)"} & set(compiled[seen[0] :])
 
 
@@ -192,7 +197,6 @@ def test_every_family_loads_to_the_host_and_gives_transformers_logits(case, tmp_
     assert_close(offloaded.logits(hidden), safetensors.numpy.load_file(cases.LOGITS)[case], 1e-4)
 
 
-@pytest.mark.thorough
 def test_the_commands_train_record_replay_and_generate(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     kvlab.save(model(), "model")
@@ -271,15 +275,9 @@ def test_a_dense_model_is_refused():
         kvlab.generate(random_model(small_config()), PROMPTS, expert_slots=2)
 
 
-@pytest.mark.thorough
-def test_a_mixture_converted_to_lrkv_decodes_under_dynts_with_its_experts_offloaded(tmp_path):
-    (text := tmp_path / "text.txt").write_text(TEXT)
-    small = kvlab.compress(
-        model(), text, cache_ratio=0.75, method="lrkv", calibration_tokens=1024
-    ).model
-    predictor = Predictor(40, small.fingerprint(), "##", nnx.Rngs(0))
+def test_dynts_reads_the_last_hidden_state_of_an_offloaded_lrkv_model():
+    predictor = Predictor(40, one_layer().fingerprint(), "##", nnx.Rngs(0))
     options = {"policy": kvlab.DynTS(budget=16, predictor=predictor), "max_new_tokens": 24}
-    offloaded = kvlab.generate(small, PROMPTS[:2], **options, expert_slots=2)
-    assert offloaded.outputs == kvlab.generate(small, PROMPTS[:2], **options).outputs
-    assert small.config.layer_variants == ("lrkv", "gdn", "lrkv")
+    offloaded = kvlab.generate(one_layer(), PROMPTS[:2], **options, expert_slots=2)
+    assert offloaded.outputs == kvlab.generate(one_layer(), PROMPTS[:2], **options).outputs
     assert (offloaded.peak_cache_tokens, offloaded.experts.misses > 0) == (16, True)

@@ -1,8 +1,7 @@
-"""Checks that test_bucket.py runs, each in a process whose clients know only the emulator."""
+"""Checks that test_bucket.py runs, in a process whose clients know only the emulator."""
 
 import json
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,6 @@ from kvlab.io import files
 from kvlab.retention.policies.predictor import load_predictor
 from tests.support import TEXT, assert_same_arrays, random_model, trainable_config
 
-OUT = "gs://bucket/out"
 MODEL = trainable_config(context=64)
 
 
@@ -104,4 +102,7 @@ def reasoning_and_dynts():
 if __name__ == "__main__":
     assert os.environ["STORAGE_EMULATOR_HOST"].startswith("http://127.0.0.1:")
     Path("text.txt").write_text(TEXT)
-    globals()[sys.argv[1]]()
+    checks = (saving, token_files, logs_and_listings, compare_and_pca, compress, routes)
+    for check in (*checks, reasoning_and_dynts):
+        OUT = f"gs://bucket/{check.__name__}"
+        check()

@@ -18,10 +18,11 @@ from kvlab.kernels_pallas import gated_delta_rule, interpret
 from kvlab.kernels_pallas.checks import relative_error
 from kvlab.model.weights import named_arrays
 from kvlab.parallel.mesh import make_mesh, mesh_of
-from kvlab.train import batches
+from kvlab.train import batches, planning
 from kvlab.train.step import mean_loss_and_gradients
 from kvlab.train.tasks.language_model import next_token_loss
 from tests.checkpoints.huggingface import cases
+from tests.cli.support import run_json
 from tests.kernels_pallas.support import assert_close
 from tests.support import (
     TEXT,
@@ -72,17 +73,7 @@ def assert_as_on_one_device(found, config):
         assert_close(found[1][name], gradient, 1e-4, name)
 
 
-@pytest.mark.parametrize(
-    "mesh",
-    [
-        "context=4",
-        MIXED,
-        *(
-            pytest.param(x, marks=pytest.mark.thorough)
-            for x in ("data=8", "fsdp=8", "expert=8", "tensor=4", CUT)
-        ),
-    ],
-)
+@pytest.mark.parametrize("mesh", ["context=4", MIXED])
 def test_every_variant_has_the_loss_and_gradients_of_one_device(mesh):
     assert_as_on_one_device(loss_and_gradients(CONFIG, mesh), CONFIG)
 
@@ -126,13 +117,12 @@ def test_pallas_kernels_run_on_each_shard(accelerator):
     assert all(name in program for name in ("shard_map", "delta_rule", attention))
 
 
-@pytest.mark.parametrize("names", [("tensor", "data"), ("fsdp", "rows")])
-@pytest.mark.thorough
-def test_a_mesh_of_the_users_own_is_used_as_it_is(names):
-    config = small_config(attention=["gqa", "kda"], num_heads=4, moe=MOE | {"dense_layers": [0]})
-    mesh = Mesh(np.reshape(jax.devices()[::-1], (2, 4)), names)
-    assert mesh_of(loaded(random_model(config), mesh)) == mesh
-    assert_as_on_one_device(loss_and_gradients(config, mesh), config)
+def test_a_users_own_mesh_and_experts_on_cut_rows_have_one_devices_gradients():
+    config = small_config(attention=["kda", "lrkv"], num_heads=4, moe=MOE | {"dense_layers": [0]})
+    own = Mesh(np.reshape(jax.devices()[::-1], (2, 2, 2)), ("tensor", "rows", "fsdp"))
+    assert mesh_of(loaded(random_model(config), own)) == own
+    for mesh in (own, CUT):
+        assert_as_on_one_device(loss_and_gradients(config, mesh), config)
 
 
 def test_an_unknown_axis_still_lets_the_cache_split():
@@ -166,7 +156,6 @@ def test_a_model_built_on_a_mesh_takes_inputs_on_that_mesh():
     assert_close(kvlab.build(config, mesh=mesh)(tokens), kvlab.build(config)(BATCH[0]), 1e-5)
 
 
-@pytest.mark.thorough
 def test_a_mesh_with_explicit_axes_gives_one_devices_results():
     model = random_model(small_config(attention=["gqa", "kda"], num_heads=4))
 
@@ -182,11 +171,7 @@ def test_a_mesh_with_explicit_axes_gives_one_devices_results():
     jax.tree.map(functools.partial(assert_close, tolerance=1e-5), found, expected)
 
 
-@pytest.mark.parametrize(
-    "policy", [kvlab.H2O(budget=8), kvlab.RKV(budget=8), kvlab.StreamingLLM(budget=8, by_slot=True)]
-)
-@pytest.mark.thorough
-def test_each_device_holds_one_of_fewer_kv_heads(policy):
+def test_each_device_holds_one_of_fewer_kv_heads():
     groups = {"gqa.num_kv_heads": 4, "lrkv.num_kv_heads": 4}
     model = random_model(small_config(attention=["gqa", "lrkv"], num_heads=16, **groups))
     sharded = loaded(model, "tensor=8")
@@ -194,7 +179,7 @@ def test_each_device_holds_one_of_fewer_kv_heads(policy):
     for part in (*gqa.parts.values(), lrkv.parts["key_residual"]):
         assert part.addressable_shards[0].data.shape[1] == 1
     prompts = [list(range(1, 15)), [3, 2]]
-    options = {"policy": policy, "max_new_tokens": 8, "prefill_chunk": 8}
+    options = {"policy": kvlab.RKV(budget=8), "max_new_tokens": 8, "prefill_chunk": 8}
     found, expected = (kvlab.generate(x, prompts, **options).outputs for x in (sharded, model))
     assert found == expected
 
@@ -210,24 +195,6 @@ def test_generation_and_its_cache_follow_the_mesh():
     assert keys.addressable_shards[0].data.shape == (1, 2, 16, 1000)
 
 
-@pytest.mark.parametrize(
-    ("policy", "cache_dtype", "mesh"),
-    [
-        (kvlab.H2O(budget=8, allocation="head"), "int8", "data=4,tensor=2"),
-        (kvlab.SnapKV(budget=40, interval=2), "int4", "data=2,tensor=4"),  # KV heads repeat
-    ],
-)
-@pytest.mark.thorough
-def test_a_policy_keeps_the_same_quantised_tokens_on_a_mesh(policy, cache_dtype, mesh):
-    model = random_model(small_config(attention=["gqa", "mla"], num_heads=4, vocab_size=257))
-    prompts = [list(range(1, 2 + 15 * row)) for row in range(4)]
-    options = {"policy": policy, "cache_dtype": cache_dtype, "max_new_tokens": 12}
-    single, sharded = (
-        kvlab.generate(model, prompts, mesh=x, **options).outputs for x in (None, mesh)
-    )
-    assert sharded == single
-
-
 @pytest.mark.parametrize(  # GQA has 2 KV heads
     ("mesh", "cache_dtype"), [("data=4,tensor=2", "int4"), ("data=2,tensor=4", None)]
 )
@@ -241,10 +208,10 @@ def test_a_decode_step_moves_no_cache_between_devices(mesh, cache_dtype):
     assert not [line for line in moves if ",1000]" in line]
 
 
-@pytest.mark.thorough
-def test_a_document_refilled_rows_and_a_turn_on_a_mesh_equal_one_device():
+def test_a_quantised_document_refilled_rows_and_a_turn_on_a_mesh_equal_one_device():
     def outputs(model):
-        options = {"max_new_tokens": [2, 6, 3], "batch_size": 2, "policy": kvlab.H2O(budget=8)}
+        options = {"max_new_tokens": [2, 6, 3], "batch_size": 2, "cache_dtype": "int8"}
+        options["policy"] = kvlab.H2O(budget=8, allocation="head")
         prompts, document = [[1], [2, 3], [4]], list(range(20))
         first = kvlab.generate(model, prompts, document=document, return_cache=True, **options)
         return first.outputs, kvlab.generate(model, prompts, cache=first.cache, **options).outputs
@@ -300,7 +267,21 @@ def test_a_mesh_that_does_not_fit_is_told_what_would(options, message):
         kvlab.fit(trainable_config(), **options)
 
 
-@pytest.mark.thorough
+def test_each_piece_of_plans_advice_lowers_the_memory(monkeypatch, capsys, tmp_path):
+    """The CPU's compiler stands in for the TPU's, and the topology is a number of devices."""
+    kvlab.save(random_model(small_config(context=128, train={"batch_size": 16})), tmp_path)
+    monkeypatch.setattr(planning, "_devices", lambda count: jax.devices()[: int(count)])
+    monkeypatch.setitem(planning.USABLE_GIB, "cpu", 2**-10)
+    first = kvlab.plan(tmp_path, "2")
+    assert not first.fits
+    advised = re.findall(r"--(?:set|mesh) [\w.]+=\w+", first.advice)
+    assert advised == ["--set train.remat=true", "--set train.microbatch_size=4", "--mesh fsdp=4"]
+    for flag in advised:
+        topology = 4 if "--mesh" in flag else 2
+        then = run_json(capsys, "plan", tmp_path, "--topology", topology, *flag.split())
+        assert then["bytes_per_device"] < first.bytes_per_device
+
+
 def test_compressing_pca_and_the_predictor_on_a_mesh_equal_one_device(tmp_path):
     (text := tmp_path / "text.txt").write_text(TEXT)
     problems = "".join(

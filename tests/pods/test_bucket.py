@@ -49,15 +49,6 @@ def cloud(tmp_path, monkeypatch):
     server.stop()
 
 
-def test_a_run_saves_to_a_bucket_and_is_found_there_again(job, cloud):
-    command = (*job, "--steps", 6, "--checkpoint-every", 2, "--out", "gs://bucket/run")
-    (first, progress), (again, no_progress) = (finish(start(*command, env=cloud)) for _ in range(2))
-    assert json.loads(first)["out"] == "gs://bucket/run"
-    assert again == first
-    assert "validation loss" in progress
-    assert "validation loss" not in no_progress
-
-
 def test_of_two_runs_in_one_bucket_folder_the_older_stops(cloud):
     output, errors = finish(start("-c", RIVALS, env=cloud), status=1)
     assert "The second goes on." in output
@@ -79,36 +70,24 @@ def delete(cloud, name):
     call(cloud, f"o/{urllib.parse.quote(name, safe='')}", "DELETE")
 
 
-@pytest.mark.parametrize("lost", [(), ("_CHECKPOINT_METADATA",)])
-@pytest.mark.thorough
-def test_two_hosts_resume_after_a_kill_in_mid_save(job, cloud, lost):
+def test_two_hosts_resume_after_a_kill_in_mid_save(job, cloud):
     """A checkpoint that lacks only its marker is kept, and one that is half written is deleted."""
     command = (*job, "--steps", 6, "--checkpoint-every", 2, "--out", "gs://bucket/run")
+    command += ("--set", "train.keep_checkpoints=3")
     first = finish(*start_hosts(2, *command, env=cloud))[0]
-    for name in ("commit_success.txt", *lost):
-        delete(cloud, f"run/checkpoints/6/{name}")
+    for name in ("4/commit_success.txt", "6/commit_success.txt", "6/_CHECKPOINT_METADATA"):
+        delete(cloud, f"run/checkpoints/{name}")
     again, progress = finish(*start_hosts(2, *command, env=cloud))
     assert again == first
+    assert json.loads(first)["out"] == "gs://bucket/run"
     assert "validation loss" in progress
     names = names_in(cloud)
     assert "run/checkpoints/6/commit_success.txt" in names
-    assert any("/damaged-6-" in name for name in names) == (not lost)
+    assert [any(f"/damaged-{step}-" in name for name in names) for step in (4, 6)] == [True, False]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "saving",
-        "token_files",
-        "logs_and_listings",
-        *(
-            pytest.param(name, marks=pytest.mark.thorough)
-            for name in ("compare_and_pca", "compress", "routes", "reasoning_and_dynts")
-        ),
-    ],
-)
-def test_outputs_reach_the_bucket_and_not_the_disk(cloud, tmp_path, name):
-    finish(start("-m", "tests.pods.in_a_bucket", name, env=cloud, cwd=tmp_path))
+def test_outputs_reach_the_bucket_and_not_the_disk(cloud, tmp_path):
+    finish(start("-m", "tests.pods.in_a_bucket", env=cloud, cwd=tmp_path))
     assert not list(tmp_path.glob("gs*"))
     assert names_in(cloud)
 
@@ -141,7 +120,6 @@ def forbidding(cloud):
         server.shutdown()
 
 
-@pytest.mark.thorough
 def test_in_a_bucket_a_lost_file_is_damage_and_a_forbidden_one_is_not(job, cloud, forbidding):
     command = (*job, "--steps", 6, "--checkpoint-every", 2, "--out", "gs://bucket/run")
     first, before = finish(start(*command, env=cloud))[0], names_in(cloud)

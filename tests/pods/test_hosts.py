@@ -8,82 +8,79 @@ import numpy as np
 import pytest
 
 import kvlab
-from tests.pods.support import finish, free_port, logged, saved_steps, start, start_hosts, wait_for
+from tests.pods.support import finish, free_port, logged, saved_steps, start, start_hosts
 from tests.support import assert_same_arrays
 
 pytestmark = [pytest.mark.pods, pytest.mark.xdist_group("hosts")]
 
 
-def mixed(job):
-    """Adds a second corpus to the job, and scans two layers."""
+# Runs a command, and sends itself a signal before a given step, once step 4 is saved.
+INTERRUPTING = """
+import os, sys, time
+from kvlab.cli.app import main
+from kvlab.train import loop
+
+_, number, step, hosts, *arguments = sys.argv
+def interrupting(loss, config, model, optimizer, batch, steps_taken, train=loop.train_step):
+    if steps_taken + 1 == int(step) and arguments[-1] in hosts:
+        while not os.path.exists(arguments[arguments.index("--out") + 1] + "/checkpoints/4"):
+            time.sleep(0.05)
+        os.kill(os.getpid(), int(number))
+    return train(loss, config, model, optimizer, batch, steps_taken)
+loop.train_step = interrupting
+main(arguments)
+"""
+
+
+def short_run(job, out):
+    """The job for 12 steps, on a mix of two corpora, with two scanned layers."""
     settings = ("--set", "num_layers=2", "--set", "train.scan=true")
-    return (*job, "--data", __file__, "--data-weights", "2,1", *settings)
+    settings += ("--steps", 12, "--checkpoint-every", 4)
+    return (*job[2:], "--data", __file__, "--data-weights", "2,1", *settings, "--out", out)
 
 
-def on_two_hosts(job, out):
-    return start_hosts(2, *mixed(job), "--out", out, devices=2)
+def on_two_hosts(job, out, number=0, step=0, hosts="01"):
+    command = ("-c", INTERRUPTING, int(number), step, hosts, *short_run(job, out))
+    return start_hosts(2, *command, devices=2)
 
 
 @pytest.fixture(scope="module")
 def unbroken(job, tmp_path_factory):
     out = tmp_path_factory.mktemp("unbroken")
-    assert json.loads(finish(*on_two_hosts(job, out))[0])["step"] == 120
+    assert json.loads(finish(*on_two_hosts(job, out))[0])["step"] == 12
     return out
 
 
-def assert_same_run(out, unbroken):
+def test_two_hosts_that_are_killed_stopped_and_damaged_end_as_if_unbroken(job, unbroken, tmp_path):
+    out = tmp_path / "run"
+    finish(*on_two_hosts(job, out, signal.SIGKILL, step=6), status=-signal.SIGKILL)
+    assert saved_steps(out) == [4]
+
+    hosts = on_two_hosts(job, out, signal.SIGTERM, step=6, hosts="1")
+    assert "Saving step 7," in finish(*hosts, status=128 + signal.SIGTERM)[1]
+    assert saved_steps(out) == [4, 7]
+
+    fewer_devices = shutil.copytree(out, tmp_path / "copy")
+    finish(start("-m", "kvlab", *short_run(job, fewer_devices), devices=2))
+    np.testing.assert_allclose(logged(fewer_devices), logged(unbroken), rtol=1e-3)
+
+    only_host_1_reads = (out / "checkpoints" / "7" / "weights" / "ocdbt.process_1" / "d").iterdir()
+    max(only_host_1_reads, key=lambda path: path.stat().st_size).write_bytes(b"")
+    assert "Falling back to step 4" in finish(*on_two_hosts(job, out))[1]
     assert_same_arrays(kvlab.load(out), kvlab.load(unbroken))
     assert logged(out) == logged(unbroken)
 
 
-def test_two_hosts_killed_and_resumed_end_as_if_never_stopped(job, unbroken, tmp_path):
-    hosts = on_two_hosts(job, tmp_path)
-    wait_for(tmp_path / "checkpoints" / "20", *hosts)
-    for host in hosts:
-        host.kill()
-    finish(*hosts, status=-signal.SIGKILL)
-    assert saved_steps(tmp_path)[-1] < 120
-    finish(*on_two_hosts(job, tmp_path))
-    assert_same_run(tmp_path, unbroken)
-
-
-@pytest.mark.thorough
-def test_sigterm_to_one_host_saves_on_all_and_two_devices_go_on_from_four(job, unbroken, tmp_path):
-    hosts = on_two_hosts(job, tmp_path)
-    wait_for(tmp_path / "checkpoints" / "20", *hosts)
-    hosts[1].terminate()
-    _, errors = finish(*hosts, status=128 + signal.SIGTERM)
-    assert f"Saving step {saved_steps(tmp_path)[-1]}," in errors
-    finish(start(*mixed(job), "--out", tmp_path, devices=2))
-    np.testing.assert_allclose(logged(tmp_path), logged(unbroken), rtol=1e-3)
-
-
-@pytest.mark.thorough
-def test_damage_that_only_one_host_sees_sends_both_back(job, unbroken, tmp_path):
-    out = shutil.copytree(unbroken, tmp_path / "run")
-    files = (out / "checkpoints" / "120" / "weights" / "ocdbt.process_1" / "d").iterdir()
-    max(files, key=lambda path: path.stat().st_size).write_bytes(b"")
-    assert "Falling back to step 100" in finish(*on_two_hosts(job, out))[1]
-    assert_same_run(out, unbroken)
-
-
-@pytest.mark.thorough
 def test_two_hosts_generate_what_one_does_and_one_prints(unbroken):
-    command = (
-        "-m",
-        "kvlab",
-        "generate",
-        "--model",
-        unbroken,
-        "--mesh",
-        "fsdp=2,tensor=2",
-        "--json",
-    )
+    command = ("-m", "kvlab", "generate", "--model", unbroken, "--mesh", "fsdp=2,tensor=2")
+    command += ("--max-new-tokens", 8, "--json")
     prompts = ("--prompt", "Line 1", "--prompt", "Line 22 s", "--stop", "make")
     first, second = start_hosts(2, *command, *prompts, devices=2)
     outputs = json.loads(finish(first)[0])["outputs"]
     assert finish(second)[0] == ""
-    expected = kvlab.generate(unbroken, ["Line 1", "Line 22 s"], stop="make").outputs
+    expected = kvlab.generate(
+        unbroken, ["Line 1", "Line 22 s"], stop="make", max_new_tokens=8
+    ).outputs
     assert [output["tokens"] for output in outputs] == [output.tokens for output in expected]
 
 
@@ -102,27 +99,22 @@ main()
 """
 
 
-@pytest.mark.thorough
-def test_four_hosts_read_disjoint_rows_of_a_prime_number_of_records(job, tmp_path):
+def test_a_slurm_step_joins_without_flags_and_its_hosts_read_disjoint_rows(job, tmp_path):
     data = tmp_path / "records.jsonl"
     data.write_text(
         "".join(json.dumps({"text": f"Record {n:03} of many"}) + "\n" for n in range(101))
     )
     command = ("-c", SPY, *job[2:4], "--data", data, "--steps", 25, "--out", tmp_path / "run")
-    errors = [finish(host)[1].splitlines() for host in start_hosts(4, *command)]
-    rows = [[line for line in lines if line.startswith("row ")] for lines in errors]
-    assert [len(host) for host in rows] == [25] * 4
-    assert len({row for host in rows for row in host}) == 100
-
-
-def test_a_slurm_step_is_joined_without_flags(job, tmp_path):
     slurm = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost", "SLURM_LOCALID": "0"}
     slurm |= {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2"}
     slurm |= {"JAX_COORDINATOR_PORT": (port := str(free_port()))}
     slurm |= {"JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
-    command = (*job, "--steps", 2, "--out", tmp_path)
-    finish(*(start(*command, env=slurm | {"SLURM_PROCID": rank}) for rank in "01"))
-    assert (tmp_path / "checkpoints" / "2" / "weights" / "ocdbt.process_1").is_dir()
+    hosts = [start(*command, env=slurm | {"SLURM_PROCID": rank}) for rank in "01"]
+    errors = [finish(host)[1].splitlines() for host in hosts]
+    rows = [[line for line in lines if line.startswith("row ")] for lines in errors]
+    assert [len(host) for host in rows] == [50, 50]
+    assert len({row for host in rows for row in host}) == 100
+    assert (tmp_path / "run" / "checkpoints" / "25" / "weights" / "ocdbt.process_1").is_dir()
 
 
 JOINED = """

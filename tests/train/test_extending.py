@@ -26,7 +26,6 @@ def test_an_extended_run_is_the_longer_run_and_keeps_the_shorter_ones_model(tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_an_extended_run_keeps_the_ranks_that_it_learned(tmp_path):
     (data := tmp_path / "text.txt").write_text(TEXT)
     options = {"attention": "lrkv", "learn_ranks": True, "out": tmp_path / "run"}
