@@ -68,12 +68,17 @@ class ExpertCache:
         self.pool = Pool(self.slots, policy, len(stores), model.config.moe.num_experts, slots)
         self._blocks = [model.blocks[index] for index in stores]
         self._numbers = {id(block): number for number, block in enumerate(self._blocks)}
+        self._slots_per_layer = slots
         self._batch_size: int | None = None
         self._recent = np.zeros((0, WINDOW - 1), np.int32)
 
     @property
     def traffic(self) -> Traffic:
         return self.pool.traffic
+
+    def emptied(self, model: Decoder) -> "ExpertCache":
+        """Returns a new cache with this one's size, policy and predictor, and no expert loaded."""
+        return ExpertCache(model, self._slots_per_layer, self.pool.policy, self.predictor)
 
     def rows_at_once(self, batch_size: int) -> int:
         """Limits each pass to `batch_size` rows, and returns how many rows to decode together."""
