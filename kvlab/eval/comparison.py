@@ -20,8 +20,7 @@ from kvlab.configs.fields import check_count
 from kvlab.data.corpus import Corpus, load_corpus
 from kvlab.data.sources import Locations
 from kvlab.errors import KvlabError
-from kvlab.eval.comparison_report import write_report
-from kvlab.eval.comparison_results import DEFAULT_VARIANTS, Comparison, VariantResult, ranking_note
+from kvlab.eval.comparison_report import Comparison, VariantResult, ranking_note, write_report
 from kvlab.inference.generation import generate
 from kvlab.inference.prompts import padded
 from kvlab.inference.scoring import score_by_decoding
@@ -42,7 +41,7 @@ _DOCUMENTS_AT_ONCE = 16
 
 @defaults_to_ambient_mesh
 def compare(
-    variants: str | Sequence[str] = DEFAULT_VARIANTS,
+    variants: str | Sequence[str] = "mha,mqa,gqa,mla,lrkv,local-global,gdn-h,kimi-linear",
     *,
     preset: Config | str | Path = "tiny",
     data: Locations | None = None,

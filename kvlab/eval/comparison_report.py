@@ -1,7 +1,8 @@
-"""Writes a comparison of attention variants as an HTML page, with exports for a paper."""
+"""The results of `compare`, and their report: an HTML page, with exports for a paper."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import yaml
@@ -9,15 +10,63 @@ from matplotlib.figure import Figure
 
 from kvlab.configs import io
 from kvlab.configs.config import Config
-from kvlab.eval.comparison_results import HEADINGS, Comparison
 from kvlab.eval.diversity import analyse_heads
 from kvlab.eval.pca_report import diversity_figure
 from kvlab.io.files import write_text
 from kvlab.model.size import model_size
-from kvlab.report import plots
+from kvlab.report import display, plots
 from kvlab.report.exports import write_exports
 from kvlab.report.provenance import Provenance, shareable
 from kvlab.train.tasks.language_model import Run
+
+
+@dataclass(frozen=True)
+class VariantResult:
+    """One attention variant's validation loss, size and decode throughput."""
+
+    val_loss: float  # nats per token; the mean over seeds
+    val_loss_std: float | None  # None with one seed
+    val_losses: list[float]
+    params: int
+    cache_bytes_per_token: int
+    state_bytes: int
+    decode_tokens_per_s: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The result of `compare`: each variant's measurements, and the path of the HTML report."""
+
+    variants: dict[str, VariantResult]
+    note: str
+    hardware: str
+    report: Path
+    cache_dtype: str | None = None  # None: the model's own
+
+    def _repr_html_(self) -> str:
+        return display.framed(self.report)
+
+    def table(self) -> list[list[str]]:
+        """Returns the headings, and then a formatted row for each variant."""
+        rows = [["Variant", "Loss", "Parameters", "Cache B/token", "State B", "Decode tokens/s"]]
+        for name, x in self.variants.items():
+            spread = "" if x.val_loss_std is None else f" ± {x.val_loss_std:.3f}"
+            counts = x.params, x.cache_bytes_per_token, x.state_bytes, x.decode_tokens_per_s
+            rows.append([name, f"{x.val_loss:.3f}{spread}", *(f"{n:,.0f}" for n in counts)])
+        return rows
+
+
+def ranking_note(variants: Mapping[str, VariantResult]) -> str:
+    """Returns a note on whether the best variant's lead exceeds the spread between seeds."""
+    best = min(variants, key=lambda name: variants[name].val_loss)
+    losses = variants[best].val_losses
+    if len(losses) == 1:
+        return "One seed is too few to rank the variants by loss. Use --seeds 3 to see the spread."
+    note = f"Losses are the mean ± the standard deviation of {len(losses)} seeds."
+    close = [n for n, v in variants.items() if n != best and min(v.val_losses) <= max(losses)]
+    if close:
+        return f"{note} {best} is lowest, but its range overlaps with {', '.join(close)}."
+    return f"{note} {best} is lowest, with no overlap of seeds." if len(variants) > 1 else note
 
 
 def write_report(comparison: Comparison, runs: Mapping[str, list[Run]], data: str) -> None:
@@ -42,7 +91,6 @@ def write_report(comparison: Comparison, runs: Mapping[str, list[Run]], data: st
     page = plots.page(
         "comparison.html",
         comparison=comparison,
-        headings=HEADINGS,
         config=config,
         dtype=model.dtype,
         data=data,
@@ -53,8 +101,7 @@ def write_report(comparison: Comparison, runs: Mapping[str, list[Run]], data: st
     )
     write_text(comparison.report, page)
     records = [{"variant": name, **vars(x)} for name, x in comparison.variants.items()]
-    table = [HEADINGS, *comparison.rows()]
-    write_exports(comparison.report.parent, provenance, records, table, figures)
+    write_exports(comparison.report.parent, provenance, records, comparison.table(), figures)
 
 
 def _curves(runs: Mapping[str, list[Run]], unit: str) -> Figure:

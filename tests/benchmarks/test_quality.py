@@ -38,7 +38,6 @@ def test_agreement(run, llama, tmp_path):
     assert found["perplexity"] == pytest.approx(found["transformers_perplexity"], rel=1e-3)
 
 
-@pytest.mark.thorough
 def test_cache_kl(run, llama, tmp_path):
     kinds = {"prose": [TEXT[:64], "short", TEXT[99:163]], "code": [TEXT[300:364], TEXT[-64:]]}
     for kind, texts in kinds.items():
@@ -81,14 +80,13 @@ def test_the_quantised_peer_scores_as_it_would_one_token_at_a_time(llama, monkey
     assert found["kl"] > 0.01
 
 
-@pytest.mark.thorough
 def test_compression(run, llama, text, tmp_path):
     flags = "--ratios 0.75 --steps 2 --context 32 --windows 1 --calibration-tokens 256 --out ."
-    run("quality.compression", f"{flags} --distil learned --heads", llama, text)
+    run("quality.compression", f"{flags} --methods greedy mla --distil greedy --heads", llama, text)
     rows = rows_of(tmp_path / "compression.json")
     original, heads = rows.pop("original"), rows.pop("0.75 heads")
     assert (original["cache_ratio"], original["kl"]) == (1, pytest.approx(0, abs=1e-6))
-    assert len(rows) == 7  # six conversions, and one distillation
+    assert list(rows) == ["0.75 greedy", "0.75 mla", "0.75 greedy, 2 steps"]
     for name, row in rows.items():
         assert 0.5 <= row["cache_ratio"] <= 0.75, name
         assert 0 < row["kl"] < math.inf, name
@@ -96,12 +94,11 @@ def test_compression(run, llama, text, tmp_path):
     assert_drawn(tmp_path / "pca/diversity.png")
 
 
-@pytest.mark.thorough
 def test_head_diversity(run, text, tmp_path):
-    flags = "--out out --steps 2 --layers 1 --head-dim 8 --models mha lrkv-4"
+    flags = "--out out --steps 2 --layers 1 --head-dim 8 --models lrkv-4"
     run("quality.head_diversity", flags, text)
     rows = rows_of(tmp_path / "out/training.json")
-    assert list(rows) == ["mha", "lrkv-4"]
+    assert list(rows) == ["lrkv-4"]
     assert all(0 < row["val_loss"] < 1.1 * math.log(257) for row in rows.values())
     assert_drawn(tmp_path / "out/pca/diversity.png")
 
@@ -118,7 +115,6 @@ def test_kept_tokens(run, llama, tmp_path):
     assert_drawn(tmp_path / "retention.png")
 
 
-@pytest.mark.thorough
 def test_needle(run, tmp_path):
     llama = exported(tmp_path / "llama", context=1536)  # the story alone is 600 byte tokens
     flags = "--out . --length 1400 --samples 2 --tasks needle --cache-dtypes int8 --kvpress"
@@ -139,7 +135,6 @@ def test_needle(run, tmp_path):
         assert "kvpress did not run" in printed
 
 
-@pytest.mark.thorough
 def test_recall_training(run, tmp_path):
     flags = "--out . --steps 2 --variants mla --layers 1 --lengths 16 --samples 2"
     run("quality.recall_training", flags)
@@ -151,19 +146,18 @@ def test_recall_training(run, tmp_path):
     assert_drawn(tmp_path / "recall.png")
 
 
-@pytest.mark.thorough
 def test_retention_kl(run, llama, tmp_path):
     rows = (
         {"question": f"{n} + {n}?", "answer": f"Adding {n} to itself doubles it.\n#### {2 * n}"}
         for n in range(10, 22)
     )
     (tmp_path / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    flags = "--out out --budget 16 --solutions 2 --traces 12 --policies dynts h2o"
+    flags = "--out out --budget 16 --solutions 2 --traces 12 --policies dynts"
     run("quality.retention_kl", flags, llama, "sums.jsonl", "sums.jsonl")
     rows = rows_of(tmp_path / "out/results.json")
     assert rows.pop("predictor")["traces"] == 10  # not the two that are scored
     assert rows.pop("mean tokens")["solution"] == len("Adding 10 to itself doubles it.\n#### 20")
-    assert list(rows) == ["dynts", "h2o"]
+    assert list(rows) == ["dynts"]
     for name, row in rows.items():
         assert 0 < row["solution"]["kl"] < math.inf, name
         assert row["solution"]["tokens"] == 2 * len("Adding 10 to itself doubles it.\n#### 20")

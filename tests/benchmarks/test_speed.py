@@ -42,7 +42,6 @@ def test_against_transformers(run, llama, tmp_path):
     assert_drawn(tmp_path / "against_transformers.png")
 
 
-@pytest.mark.thorough
 def test_corpus_memory(run, tmp_path):
     io.write_config(trainable_config(), tmp_path / "small.yaml")
     flags = "--preset small.yaml --steps 2 --megabytes 1 2 --formats jsonl"
@@ -64,7 +63,6 @@ def test_decode_speed(run, llama):
     assert ratio == pytest.approx(kvlab_speed / peer_speed, rel=0.05, abs=0.01)
 
 
-@pytest.mark.thorough
 def test_expert_cache(run, mixtral, tmp_path):
     for name, row in {"wmt": {"translation": {"en": "N"}}, "xsum": {"document": "N"}}.items():
         lines = (json.dumps(row).replace("N", f"No. {n}") + "\n" for n in range(8))
@@ -83,7 +81,6 @@ def test_expert_cache(run, mixtral, tmp_path):
     assert_drawn(tmp_path / "out/experts.png")
 
 
-@pytest.mark.thorough
 def test_top_1_experts(run, text, tmp_path):
     sizes = "--experts 12 --layers 1 --vocabulary 300 --steps 2 --route-tokens 128 --passages 4"
     run("speed.top_1_experts", f"--out . {sizes}", text, text)
@@ -92,7 +89,6 @@ def test_top_1_experts(run, text, tmp_path):
     assert_drawn(tmp_path / "top_1_experts.png")
 
 
-@pytest.mark.thorough
 def test_sliding_window(run, tmp_path):
     run("speed.sliding_window", "--out . --contexts 64 --window 8 --width 32")
     row = rows_of(tmp_path / "sliding_window.json")["64"]
@@ -106,7 +102,6 @@ def test_load_memory(run, llama):
     assert float(ratio) > 1
 
 
-@pytest.mark.thorough
 def test_long_context(run, tmp_path):
     recall = Results(tmp_path / "recall.json", {})
     for name in (f"{variant} {task}" for variant in ("mla", "gdn-h") for task in TASKS):
@@ -124,12 +119,11 @@ def test_long_context(run, tmp_path):
     assert_drawn(tmp_path / "long_context.png")
 
 
-@pytest.mark.thorough
 def test_policy_speed(run, llama, tmp_path):
-    flags = "--out . --batch 2 --context 128 --budget 64 --methods dynts h2o:allocation=head int8"
+    flags = "--out . --batch 2 --context 128 --budget 64 --methods dynts h2o:allocation=head+int8"
     printed = run("speed.policy_speed", flags, llama)
     row = rows_of(tmp_path / "policy_speed.json")["Batch 2"]
-    assert_positive(row["seconds"], ["dynts", "h2o:allocation=head", "int8", "full"])
+    assert_positive(row["seconds"], ["dynts", "h2o:allocation=head+int8", "full"])
     assert max(row["floors"], key=lambda name: row["floors"][name]["memory_floor"]) == "full"
     assert_drawn(tmp_path / "policy_speed.png")
     assert run("speed.policy_speed", flags, llama) == printed  # it resumes, and times nothing again

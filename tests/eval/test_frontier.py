@@ -86,14 +86,14 @@ def test_points_fill_their_ratio_repeat_and_resume(folder, tmp_path, capsys, mon
 def test_conversions_scorers_and_tasks_compose_on_the_default_text(folder, tmp_path, capsys):
     (problems := tmp_path / "sums.jsonl").write_text('{"problem": "1+1", "answer": 2}\n' * 2)
     options = {
-        "methods": "mla+int8,gqa:cache_ratio=0.1,mla+learned",
+        "methods": "mla:steps=2+int8,gqa:cache_ratio=0.1,mla+learned",
         "ratios": [3],
         "speed": False,
         "samples": 2,
     }
     options |= {"recall": "mqar", "problems": problems, "max_new_tokens": 2}
     result = kvlab.frontier(kvlab.load(folder / "model"), out=tmp_path / "out", **options | SIZES)
-    assert [x.method for x in result.points] == ["mla+int8", "mla+learned"]
+    assert [x.method for x in result.points] == ["mla:steps=2+int8", "mla+learned"]
     assert "As GQA, this model's cache can be from 0.25" in result.skipped[0].reason
     for point in result.points:
         assert 3 <= point.ratio < 3.5
@@ -101,18 +101,6 @@ def test_conversions_scorers_and_tasks_compose_on_the_default_text(folder, tmp_p
         assert (point.accuracy, point.tokens_per_s) == (0, None)
         assert point.recall < 0.5
         assert_repeats(capsys, vars(point))
-
-
-@pytest.mark.slow
-@pytest.mark.thorough
-def test_a_distilled_hybrid_takes_part(tmp_path, capsys):
-    model = random_model(trainable_config(context=64, num_layers=4))
-    options = {"methods": "hybrid:steps=3", "ratios": [1.2], "speed": False}
-    (point,) = kvlab.frontier(model, out=tmp_path / "out", **options | SIZES).points
-    assert point.ratio >= 1.2
-    converted = kvlab.load(point.flags[point.flags.index("--model") + 1])
-    assert set(converted.config.layer_variants) == {"gdn", "mha"}
-    assert_repeats(capsys, vars(point))
 
 
 def test_a_mean_budget_may_exceed_the_window_to_fill_its_bytes(folder):

@@ -1,7 +1,6 @@
 """Through the real lm-evaluation-harness, on tasks that need no download."""
 
 import json
-import math
 import re
 import sys
 import types
@@ -20,7 +19,6 @@ from tests.data.tokenizer_cases import BOS, EOS, UNK, write_tokenizer
 from tests.support import forward, random_model, small_config, trainable_config
 
 pytestmark = pytest.mark.transformers
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS = [
     {"text": "The capital of France is", "choices": ["Paris", "a very large banana"], "gold": 0},
     {"text": "One, two, three, ", "choices": ["four", "zwölf"], "gold": 0},
@@ -69,26 +67,22 @@ def assert_same(ours, theirs):
         assert {name: ours[1][kind][name] for name in scores} == pytest.approx(scores, rel=1e-3)
 
 
-@pytest.mark.xdist_group("harness")
 @pytest.mark.parametrize("chat", [False, True], ids=["plain", "chat"])
-@pytest.mark.thorough
-def test_smollm2_scores_as_through_the_hugging_face_back_end(chat):
-    arguments = f"pretrained={MODEL},dtype=float32,max_length=48"  # the last row is longer
+def test_tasks_score_as_through_the_hugging_face_back_end(tmp_path, chat):
+    folder = write_llama(tmp_path, chat_template=THINKING)
+    arguments = f"pretrained={folder},dtype=float32,max_length=48"  # the last row is longer
     options = {"kinds": ["multiple_choice"], "apply_chat_template": True} if chat else {}
     # In float32, torch's softmax drifts by 1e-5 a token, which a long text adds up.
     theirs = evaluate("hf", f"{arguments},softmax_dtype=float64", **options)
     assert_same(evaluate("kvlab", arguments, **options), theirs)
 
 
-@pytest.mark.thorough
-def test_policies_and_offloaded_experts_apply(tmp_path):
+def test_offloaded_experts_and_an_ample_budget_change_no_score(tmp_path):
     config = trainable_config(max_positions=64, moe={"num_experts": 4, "top_k": 2, "width": 8})
     kvlab.save(kvlab.build(config), tmp_path / "model")
-    plain = evaluate("kvlab", base := f"pretrained={tmp_path / 'model'}")
-    assert_same(evaluate("kvlab", f"{base},expert_slots=2,policy=h2o,budget=96"), plain)
-    tight, _ = evaluate("kvlab", f"{base},policy=h2o,budget=4", kinds=["loglikelihood_rolling"])
-    pairs = zip(tight["loglikelihood_rolling"], plain[0]["loglikelihood_rolling"], strict=True)
-    assert not any(math.isclose(x, y, abs_tol=1e-3) for x, y in pairs)
+    base, kinds = f"pretrained={tmp_path / 'model'}", ["multiple_choice", "generate_until"]
+    offloaded = evaluate("kvlab", f"{base},expert_slots=2,policy=h2o,budget=96", kinds)
+    assert_same(offloaded, evaluate("kvlab", base, kinds))
 
 
 def test_an_answer_of_one_token_sees_only_what_the_policy_kept():

@@ -125,7 +125,6 @@ def test_a_share_is_of_each_windows_own_length():
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_a_share_scores_as_its_number_of_tokens_under_an_allocation():
     model = random_model(small_config(vocab_size=257, num_layers=1, attention="gqa"))
 

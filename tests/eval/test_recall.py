@@ -159,7 +159,7 @@ def test_forcing_agrees_with_the_logits(model, policy):
     assert found[0].is_greedy[-1]
 
 
-@pytest.mark.policies
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["palindrome", "needle"])
 def test_a_cache_dtype_is_used_and_reported(task):
     model = kvlab.build(kvlab.preset("tiny", num_layers=1, attention="mha", mlp_width=32))
@@ -169,7 +169,6 @@ def test_a_cache_dtype_is_used_and_reported(task):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_a_trained_model_recalls_until_a_policy_evicts_the_answer():
     settings = {"num_layers": 1, "context": 9, "width": 64, "train.val_tokens": 256}
     settings |= {"train.val_every": 1000, "train.muon_learning_rate": 0.01}

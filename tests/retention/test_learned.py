@@ -59,7 +59,7 @@ def learned(scorer, layer, group, now, run):
     ("attention", "shares", "budgets"),
     [
         ("gqa", WEIGHTS, [[6, 31], [11, 16]]),
-        pytest.param("mla", [[3]], [[16]], marks=pytest.mark.policies),
+        pytest.param("mla", [[3]], [[16]], marks=pytest.mark.slow),
     ],
 )
 def test_it_keeps_what_its_numpy_version_keeps(attention, shares, budgets, tmp_path):

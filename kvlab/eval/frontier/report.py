@@ -37,7 +37,6 @@ def write_report(result: Frontier, provenance: Provenance) -> None:
     page = plots.page(
         "frontier.html",
         result=result,
-        table=result.table(),
         figures={name: plots.svg(figure) for name, figure in figures.items()},
         command=_command,
         provenance=provenance,
