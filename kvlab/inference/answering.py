@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,16 @@ import numpy as np
 
 from kvlab.configs import io
 from kvlab.configs.config import Config
-from kvlab.configs.fields import check_counts, check_seed
 from kvlab.data import chat
 from kvlab.data.grading import is_correct
 from kvlab.data.problems import Problem
 from kvlab.data.thinking import opens_thinking
-from kvlab.inference.context import answer_room, attention_span, check_context
-from kvlab.inference.engine import Engine, Finished
+from kvlab.inference.context import answer_room, attention_span, check_context, check_text_size
+from kvlab.inference.engine import Engine
 from kvlab.inference.prompts import encode
-from kvlab.inference.sampling import sampler_for
-from kvlab.inference.scheduler import Request
-from kvlab.inference.text import Transcript, marked_text, stop_conditions
-from kvlab.inference.text_size import check_text_size
+from kvlab.inference.requests import Request, Result
+from kvlab.inference.sampling import Sampling
+from kvlab.inference.text import marked_text
 from kvlab.io import files
 from kvlab.model.decoder import Decoder
 from kvlab.model.policies import check_policy
@@ -140,8 +139,9 @@ def answer_problems(
         show(len(stored))
         requests = [(prompts[index], index * _MOST_SAMPLES + sample) for index, sample in missing]
         for finished, traffic in _generate(model, requests, policy, batch_size, **options):
-            keys = [missing[x.request.index] for x in finished]
-            for (index, sample), (request, output, usage, _) in zip(keys, finished, strict=True):
+            keys = [missing[number] for number, _ in finished]
+            for (index, sample), (_, result) in zip(keys, finished, strict=True):
+                output, usage, steps, seconds, _ = result
                 thinking = opens_thinking(tokenizer, prompts[index].tolist())
                 response = marked_text(model, output.tokens, output.text)
                 done[index, sample] = {
@@ -152,9 +152,7 @@ def answer_problems(
                     "finish_reason": output.finish_reason,
                     "answer_evicted": output.answer_evicted,
                     "batch_peak_cache_tokens": usage.tokens,
-                    "batch_tokens_per_s": request.decoded / request.seconds
-                    if request.seconds
-                    else None,
+                    "batch_tokens_per_s": steps / seconds if seconds else None,
                     "cache_bytes": usage.cache_bytes,
                     "peak_cache_bytes": usage.peak_cache_bytes,
                     "prompt_tokens": prompts[index].tolist(),
@@ -198,36 +196,32 @@ def _generate(
     expert_slots: int | None = None,
     expert_policy: Any = None,
     route_predictor: Any = None,
-    **sampling: float | None,
-) -> Iterator[tuple[list[Finished], Traffic | None]]:
+    **sampling: Any,
+) -> Iterator[tuple[list[tuple[int, Result]], Traffic | None]]:
     """Continues each (prompt, stream), and yields answers as they end, for saving."""
-    check_counts(max_new_tokens=max_new_tokens, prefill_chunk=prefill_chunk)
-    check_seed(seed)
-    if not prompts:
-        return
-    stop_strings, stop_tokens = stop_conditions(model)
-    requests = [
-        Request(
-            index,
-            x,
-            max_new_tokens,
-            stream,
-            Transcript(model.tokenizer, x.tolist(), stop_strings),
-            room=answer_room(model, policy, len(x), extrapolate),
-        )
-        for index, (x, stream) in enumerate(prompts)
-    ]
-    sampler = sampler_for(model, stop_tokens, **sampling)
-    start = model.init_cache(1, 1, policy=policy, cache_dtype=cache_dtype)
-    if expert_slots is None:
-        engine = Engine(model, start, sampler, seed, prefill_chunk)
-        yield from ((finished, None) for finished in engine.run(requests, batch_size))
+    engine = Engine.of(
+        model,
+        policy=policy,
+        cache_dtype=cache_dtype,
+        batch_size=min(batch_size, max(len(prompts), 1)),
+        prefill_chunk=prefill_chunk,
+        extrapolate=extrapolate,
+        expert_slots=expert_slots,
+        expert_policy=expert_policy,
+        route_predictor=route_predictor,
+    )
+    choices = Sampling(seed=seed, **sampling)
+    requests = {
+        Request(x, max_new_tokens, choices, stream): n for n, (x, stream) in enumerate(prompts)
+    }
+    if not engine.experts:
+        engine.submit(*requests)
+        yield from (([(requests[x.request], x.result)], None) for x in engine.run() if x.result)
         return
     # Each batch starts with no expert on the device, so that a resumed run has the same traffic.
-    while requests:
+    size, waiting = engine.experts.rows_at_once(engine.batch_size or 1), [*requests]
+    for first in range(0, len(waiting), size):
         _, experts = with_expert_cache(model, None, expert_slots, expert_policy, route_predictor)
         assert experts is not None
-        size = experts.rows_at_once(min(batch_size, len(prompts)))
-        engine = Engine(model, start, sampler, seed, prefill_chunk, experts)
-        yield [x for ended in engine.run(requests[:size], size) for x in ended], experts.traffic
-        requests = requests[size:]
+        (engine := replace(engine, experts=experts)).submit(*waiting[first : first + size])
+        yield [(requests[x.request], x.result) for x in engine.run() if x.result], experts.traffic

@@ -1,10 +1,20 @@
 """Keeps prompts and answers within the context that a model states."""
 
 import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
 
 from kvlab.errors import KvlabError, advice
+from kvlab.inference.prompts import checked_text, is_chat
+from kvlab.inference.runner import Runner
 from kvlab.model.decoder import Decoder
 from kvlab.retention import Policy
+
+MAX_TEXT_BYTES = 1 << 24
+_PIECE_CHARACTERS = 1 << 16
+_TOKENS_PER_CUT = 64  # more than a cut through a word can add
 
 
 def context_limit(model: Decoder, extrapolate: bool = False) -> float:
@@ -49,3 +59,52 @@ def answer_room(model: Decoder, policy: Policy | None, length: int, extrapolate:
     if policy is not None and policy.moves_sinks and policy.limits(length)[0] <= limit:
         return math.inf
     return max(limit - length, 1)
+
+
+def check_span(runner: Runner, length: int, added: int, subject: str) -> None:
+    """Refuses to prefill the last `added` of `length` tokens, if attention would span too many."""
+    span = attention_span(runner.spec.policy, length, min(runner.prefill_chunk or added, added))
+    check_context(runner.model, span, runner.extrapolate, subject)
+
+
+def check_text_size(
+    model: Decoder,
+    prompt: Any,
+    subject: str,
+    extrapolate: bool,
+    runner: Runner | None = None,
+) -> None:
+    """Counts a long prompt's tokens piece by piece, and stops at the first that cannot fit.
+
+    Tokenising it whole could exhaust memory. With a `runner`, its cache must fit the device too.
+    """
+    text = "".join(_texts_in(prompt)) if is_chat(prompt) or isinstance(prompt, str) else ""
+    if len(text) <= _PIECE_CHARACTERS:
+        return
+    if (size := len(checked_text(text).encode())) > MAX_TEXT_BYTES:
+        limit = context_limit(model, extrapolate)
+        fitting = f" that fits the model's context of {limit:,} tokens" if limit < math.inf else ""
+        raise KvlabError(
+            f"{subject} has {size:,} bytes, and kvlab tokenises at most {MAX_TEXT_BYTES:,} at "
+            f"once, even with --extrapolate. Use a part of it{fitting}."
+        )
+    count, tokenizer = 0, model.require_tokenizer()
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        piece = tokenizer.encode(text[start : start + _PIECE_CHARACTERS], False)
+        count = max(count + len(piece) - _TOKENS_PER_CUT, 1)
+        start_of = f"{subject} has {size:,} bytes, and its start"
+        if runner is None:
+            check_context(model, count, extrapolate, start_of)
+        else:
+            check_span(runner, count, count, start_of)
+            at_once = min(runner.prefill_chunk or count, count)
+            held = runner.spec.budgets(np.array([count]))[0].astype(int) + at_once
+            runner.require_memory(1, np.minimum(count, held), at_once)
+
+
+def _texts_in(value: Any) -> Iterable[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts_in(part)

@@ -7,15 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kvlab.configs.cache_dtypes import check_cache_dtype
-from kvlab.configs.fields import check_counts, check_seed
+from kvlab.configs.fields import check_count
 from kvlab.errors import KvlabError
-from kvlab.inference.generation import generate
+from kvlab.inference.engine import Engine
+from kvlab.inference.generation import continue_prompts
 from kvlab.inference.prompts import checked_text
-from kvlab.inference.sampling import sampler_for
+from kvlab.inference.sampling import Sampling
 from kvlab.model.cache import Cache
 from kvlab.model.decoder import Decoder
-from kvlab.offload.expert_cache import with_expert_cache
 from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Traffic
 from kvlab.offload.predictor import RoutePredictor
@@ -94,16 +93,27 @@ def chat(
         on_turn: Called with each turn when it ends.
         Others: As for `generate`.
     """
-    check_seed(seed)
-    check_cache_dtype(cache_dtype)
-    check_counts(max_new_tokens=max_new_tokens, prefill_chunk=prefill_chunk)
-    model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
-    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    sampling["repetition_penalty"] = repetition_penalty
-    # A bad setting would refuse every turn, so it is reported before the first is read.
-    sampler_for(model, (), **sampling)
-    model.init_cache(1, 1, policy=policy, cache_dtype=cache_dtype)
-    has_template = model.require_tokenizer().chat_template and not raw
+    sampling = Sampling(
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+    )
+    check_count("max_new_tokens", max_new_tokens)
+    engine = Engine.of(
+        model,
+        policy=policy,
+        cache_dtype=cache_dtype,
+        prefill_chunk=prefill_chunk,
+        extrapolate=extrapolate,
+        expert_slots=expert_slots,
+        expert_policy=expert_policy,
+        route_predictor=route_predictor,
+        mesh=mesh,
+    )
+    sampling.applied_to(engine.model)  # a bad setting would otherwise refuse every turn
+    has_template = engine.model.require_tokenizer().chat_template and not raw
     if system is not None and not has_template:
         raise KvlabError("--system needs a chat template, and none is in use. Leave it out.")
     opening = [] if system is None else [{"role": "system", "content": checked_text(system)}]
@@ -114,22 +124,16 @@ def chat(
             return Turn(prompt, finish_reason="reset"), None
         messages: Any = [*opening, {"role": "user", "content": prompt}]
         try:
-            result = generate(
-                model,
+            result = continue_prompts(
+                engine,
                 [messages if opening and cache is None else prompt],
-                policy=policy,
-                cache_dtype=cache_dtype,
+                sampling,
+                max_new_tokens,
+                streams=[next(replies)],
                 cache=cache,
                 return_cache=True,
                 raw=raw,
-                max_new_tokens=max_new_tokens,
-                extrapolate=extrapolate,
-                seed=seed,
-                streams=[next(replies)],
-                prefill_chunk=prefill_chunk,
-                expert_slots=experts,  # type: ignore[arg-type]
                 on_text=(lambda _, text: on_text(text)) if on_text else None,
-                **sampling,
             )
         except KvlabError as error:
             return Turn(prompt, error=str(error)), cache
@@ -139,8 +143,9 @@ def chat(
         return turn, result.cache
 
     turns, cache = list[Turn](), None
+    is_many = isinstance(prompts, Iterable) and not isinstance(prompts, str)
     with contextlib.suppress(KeyboardInterrupt):
-        for prompt in [prompts] if isinstance(prompts, str) else prompts:
+        for prompt in prompts if is_many else [prompts]:
             if not isinstance(prompt, str):
                 raise KvlabError(f"Each turn must be text, not {prompt!r:.60}.")
             turn, cache = reply(prompt, cache)
@@ -152,7 +157,7 @@ def chat(
         peak_cache_tokens=max((x.peak_cache_tokens for x in turns), default=0),
         cache_bytes=max((x.cache_bytes for x in turns), default=0),
         peak_cache_bytes=max((x.peak_cache_bytes for x in turns), default=0),
-        experts=experts.traffic if experts else None,
+        experts=engine.experts.traffic if engine.experts else None,
         cache=cache,
         cache_dtype=cache_dtype,
         **describe(policy),

@@ -1,251 +1,155 @@
-"""The decode engine: prefills requests, moves them into rows of one cache, and runs the loop."""
+"""`Engine`: decodes requests for one model and one kind of cache, with continuous batching."""
 
-import functools
-import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice, takewhile
+from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from kvlab.attention import SlotCache
-from kvlab.inference import loop
-from kvlab.inference.prefilling import (
-    Prefilled,
-    decoding_capacity,
-    not_finite,
-    read_prompts,
-    require_cache_memory,
-)
-from kvlab.inference.sampling import Sampler
-from kvlab.inference.scheduler import Request, Scheduler
-from kvlab.inference.text import Output
-from kvlab.inference.usage import CacheUsage
-from kvlab.model.cache import (
-    Cache,
-    filled_slots,
-    has_movable_rows,
-    put_row,
-    record_of,
-    recorded,
-    resize,
-    sequence_bytes,
-    take_rows,
-)
+from kvlab.configs.cache_dtypes import check_cache_dtype
+from kvlab.configs.fields import check_counts
+from kvlab.configs.sampling import SamplingConfig
+from kvlab.errors import KvlabError
+from kvlab.inference.batch import Batch
+from kvlab.inference.context import answer_room, check_span
+from kvlab.inference.prompts import encode
+from kvlab.inference.requests import Event, Job, Request
+from kvlab.inference.runner import Runner
+from kvlab.inference.text import Transcript
+from kvlab.inference.turns import NO_HISTORY
+from kvlab.kernels_pallas.padding import power_of_two
+from kvlab.model.cache import record_of
+from kvlab.model.cache_spec import CacheSpec, check_policy
 from kvlab.model.decoder import Decoder
-from kvlab.offload.expert_cache import ExpertCache
-from kvlab.parallel.hosts import fetch
-
-_STEPS_BETWEEN_LOOKS = 8  # for stop strings, which only the host can see
-
-
-class Finished(NamedTuple):
-    request: Request
-    output: Output
-    usage: CacheUsage
-    cache: Cache | None  # its row, if the engine keeps them
+from kvlab.offload.expert_cache import with_expert_cache
+from kvlab.offload.policies import ExpertPolicy
+from kvlab.offload.predictor import RoutePredictor
+from kvlab.parallel.mesh import MeshLike
+from kvlab.retention import Policy
 
 
-@dataclass
-class Engine:
-    """Runs one call's requests. Each continues a row of `start`, which is never changed."""
+@dataclass(eq=False)
+class Engine(Runner):
+    """Takes requests at any time, even while it runs, and gives each a row as soon as one is free.
 
-    model: Decoder
-    start: Cache
-    sampler: Sampler
-    seed: int = 0
-    prefill_chunk: int | None = None
-    experts: ExpertCache | None = None
-    keeps_caches: bool = False
-    on_tokens: Callable[[Request], None] | None = None
-    streams_text: bool = False  # whether `on_tokens` wants each token as it comes
-    prefill_bytes: int = field(default=0, init=False)
+    A request's tokens do not depend on the others. With offloaded experts, a batch starts only when
+    the one before it has ended. `dataclasses.replace` gives an idle engine with other settings.
+    """
 
-    def run(self, requests: Sequence[Request], batch_size: int) -> Iterator[list[Finished]]:
-        """Yields the requests as they end, in any order."""
-        # Offloading schedules its experts for whole batches, as a replay of their routes does.
-        self._moves_rows = self.experts is None and has_movable_rows(self.model, self.start)
-        self._scheduler = scheduler = Scheduler(requests, batch_size, self._moves_rows)
-        self._before, self._shared = record_of(self.start).fetched(), dict[Any, Prefilled]()
-        self._filled_before = filled_slots(self.start) if self.start.shares else None
-        self._sizes: Any = (
-            np.unique([*map(self._slots_for, requests)], axis=0) if self._moves_rows else []
+    batch_size: int | None = None  # the most rows that decode at once; None: all requests
+
+    def __post_init__(self) -> None:
+        self._waiting: deque[Job] = deque()
+        self._batch: Batch | None = None
+        self._row_sizes: dict[bytes, np.ndarray] = {}  # that jobs have needed since it was idle
+
+    @classmethod
+    def of(
+        cls,
+        model: Decoder | str | Path,
+        *,
+        policy: Policy | None = None,
+        cache_dtype: str | None = None,
+        batch_size: int | None = None,
+        prefill_chunk: int | None = None,
+        extrapolate: bool = False,
+        expert_slots: int | None = None,
+        expert_policy: str | ExpertPolicy | None = None,
+        route_predictor: RoutePredictor | str | Path | None = None,
+        mesh: MeshLike | None = None,
+    ) -> "Engine":
+        """Checks the arguments, which are those of `generate`, and loads the model if need be."""
+        check_cache_dtype(cache_dtype)
+        check_counts(batch_size=batch_size, prefill_chunk=prefill_chunk)
+        model, experts = with_expert_cache(
+            model, mesh, expert_slots, expert_policy, route_predictor
         )
-        while scheduler.waiting or scheduler.active:
-            if not scheduler.active:
-                self._start_batch(scheduler.start_batch())
-            while admitted := scheduler.admit():
-                self._admit(*admitted)
-            if all(request.remaining for request in scheduler.active.values()):
-                self._decode()
-            if ended := scheduler.release():
-                yield self._finish(ended)
-        del self._cache
+        spec = CacheSpec.of(model, policy, cache_dtype)
+        return cls(model, spec, experts, prefill_chunk, extrapolate, batch_size)
 
-    def _start_batch(self, requests: list[Request]) -> None:
-        vars(self).pop("_cache", None)  # before the next one is allocated
-        self._capacity = self._capacity_for(np.max([*map(self._slots_for, requests)], axis=0))
-        keys = [x.prefix if self._moves_rows else x.index for x in requests]
-        distinct = dict(zip(keys, requests, strict=True))
-        logits, cache, _ = self._prefill([*distinct.values()])
-        if len(distinct) < len(requests):
-            require_cache_memory(self.model, cache, len(requests), self._capacity)
-            order = {key: index for index, key in enumerate(distinct)}
-            rows = np.array([order[key] for key in keys])
-            logits, cache = logits[rows], take_rows(cache, rows)
-        self._cache, self._sequences = cache, self._first_tokens(requests, logits, cache)
-        self._compile()
+    def under(self, policy: Policy | None, cache_dtype: str | None) -> "Engine":
+        """Returns an idle engine with the same model and experts, for another kind of cache."""
+        if (policy, cache_dtype) == (self.spec.policy, self.spec.cache_dtype):
+            return replace(self)
+        return replace(self, spec=CacheSpec.of(self.model, policy, cache_dtype))
 
-    def _admit(self, row: int, request: Request) -> None:
-        slots = self._slots_for(request)
-        if any(self._cache.capacities) and np.any(slots > self._capacity):
-            self._capacity = np.maximum(self._capacity, self._capacity_for(slots))
-            require_cache_memory(self.model, self._cache, self._cache.batch, self._capacity)
-            self._cache = resize(self._cache, self._capacity)
-            self._compile()
-        key, waiting = (request.prefix, self._capacity.tobytes()), self._scheduler.waiting
-        prefilled = self._shared.get(key) or self._prefill([request])
-        self._shared = {key: prefilled} if waiting and waiting[0].prefix == request.prefix else {}
-        sequence = self._first_tokens([request], prefilled.logits, prefilled.cache)
-        self._cache = put_row(self._cache, row, prefilled.cache)
-        self._sequences = loop.put_sequence(self._sequences, row, sequence)
+    def submit(self, *requests: Request) -> None:
+        """Queues the requests, or none of them if one is refused."""
+        settings = {x: x.applied_to(self.model) for x in {x.sampling for x in requests}}
+        jobs = [self._job_for(x, settings[x.sampling], n) for n, x in enumerate(requests, start=1)]
+        lengths = (x.prefix_length + len(x.prompt) for x in requests)
+        check_policy(self.model, self.spec.policy, lengths)
+        if not self.experts:  # long answers go first, so that none decodes beside idle rows
+            jobs.sort(key=lambda x: -x.token_limit)
+            self._row_sizes |= {x.slots.tobytes(): x.slots for x in jobs}
+        self._waiting += jobs
 
-    def _slots_for(self, request: Request) -> np.ndarray:
-        prefix = self._before.fed[request.start_row]
-        return decoding_capacity(self.start, len(request.prompt), request.token_limit, prefix)
+    def run(self) -> Iterator[Event]:
+        """Yields each request's progress until all have ended. An error drops them all."""
+        while self._waiting or self._batch:
+            try:
+                events = self._step()
+            except BaseException:  # the failed step may have donated the cache
+                self.__post_init__()
+                raise
+            yield from events
+        self._row_sizes = {}
+
+    def _job_for(self, request: Request, settings: SamplingConfig, number: int) -> Job:
+        prompt = encode(self.model, request.prompt, raw=True)
+        prefix, before = request.prefix, request.prefix_length
+        if prefix and prefix.spec != self.spec:
+            raise KvlabError("A prefix must have the engine's policy and cache dtype.")
+        if prefix and before and settings.repetition_penalty != 1 and not record_of(prefix).tokens:
+            raise KvlabError(
+                f"{NO_HISTORY} A repetition penalty needs them: pass repetition_penalty=1."
+            )
+        length = before + len(prompt)
+        check_span(self, length, len(prompt), f"Prompt {number}")
+        room = answer_room(self.model, self.spec.policy, length, self.extrapolate)
+        limit = int(min(request.max_new_tokens, room))
+        transcript = Transcript(self.model.tokenizer, prompt.tolist(), settings.stop_strings)
+        slots = self.decoding_capacity(len(prompt), limit, before)
+        return Job(request, settings, limit, slots, transcript)
+
+    def _step(self) -> list[Event]:
+        """Prefills what fits into the batch, or else decodes. Returns the jobs' progress."""
+        batch, waiting = self._batch, self._waiting
+        max_rows = self.batch_size or len(waiting) + (len(batch.jobs) if batch else 0)
+        if batch is None:
+            batch = self._batch = self._start_batch(max_rows)
+            advanced = [*batch.jobs.values()]
+        elif waiting and not self.experts and len(batch.jobs) < max_rows:
+            advanced = [waiting.popleft()]
+            self._make_room(batch, advanced[0], max_rows)
+            batch.admit(advanced[0], waiting[0] if waiting else None)
+        else:
+            batch.decode(until_any_ends=bool(waiting) and not self.experts)
+            advanced = [*batch.jobs.values()]
+        results = batch.release()
+        self._batch = batch if batch.jobs else None
+        return [job.event(results.get(job)) for job in advanced]
+
+    def _start_batch(self, rows: int) -> Batch:
+        rows = self.experts.rows_at_once(rows) if self.experts else rows
+        prefix = self._waiting[0].request.prefix
+        jobs = [*takewhile(lambda x: x.request.prefix is prefix, islice(self._waiting, rows))]
+        for _ in jobs:
+            self._waiting.popleft()
+        return Batch(self, jobs, self._capacity_for(np.max([x.slots for x in jobs], axis=0)))
+
+    def _make_room(self, batch: Batch, job: Job, max_rows: int) -> None:
+        rows, capacity = batch.rows, batch.capacity
+        if len(batch.jobs) == rows:
+            rows = min(power_of_two(rows + 1 + len(self._waiting)), max_rows)
+        if any(x.groups for x in self.spec.layers) and np.any(job.slots > capacity):
+            capacity = np.maximum(capacity, self._capacity_for(job.slots))
+        if rows > batch.rows or capacity is not batch.capacity:
+            batch.grow(rows, capacity)
 
     def _capacity_for(self, slots: np.ndarray) -> np.ndarray:
-        """Also fits the other requests that need up to twice as much, since growing compiles."""
-        return np.max([slots, *(x for x in self._sizes if x.sum() <= 2 * slots.sum())], axis=0)
-
-    def _prefill(self, requests: list[Request]) -> Prefilled:
-        prefilled = read_prompts(
-            self.model,
-            [x.prompt for x in requests],
-            self.start,
-            self._capacity,
-            rows=[x.start_row for x in requests],
-            chunk=self.prefill_chunk,
-            forward=self.experts,
-        )
-        self.prefill_bytes = max(self.prefill_bytes, prefilled.peak_bytes)
-        return prefilled
-
-    def _first_tokens(self, requests: list[Request], logits: Any, cache: Cache) -> loop.Sequences:
-        seen = None
-        if self.sampler.repetition_penalty is not None:
-            seen = np.array([np.isin(range(logits.shape[1]), self.history(x)) for x in requests])
-        streams = np.array([x.stream for x in requests]).astype(np.uint32)
-        key = jax.random.key(self.seed)
-        sequences = loop.first_tokens(logits, cache, key, streams, seen, self.sampler)
-        first = fetch(sequences.token)[:, None], fetch(sequences.log_probability)[:, None]
-        for request, token, log_probability in zip(requests, *first, strict=True):
-            self._extend(request, token, log_probability, cache)
-        return sequences
-
-    def history(self, request: Request) -> np.ndarray:
-        """Returns the tokens before its output, as far as the host has seen them."""
-        earlier = self._before.tokens
-        return np.append(earlier[request.start_row], request.prompt) if earlier else request.prompt
-
-    def _extend(self, request: Request, tokens: Any, log_probabilities: Any, cache: Cache) -> None:
-        if not np.isfinite(log_probabilities).all():
-            raise not_finite(cache)
-        request.transcript.extend(tokens, tokens[-1] in self.sampler.stop_tokens)
-        request.log_probabilities += log_probabilities.tolist()
-        if self.on_tokens:
-            self.on_tokens(request)
-
-    def _run_loop(self, remaining: dict[int, int], steps: int) -> loop.Decoded:
-        run: Any = (
-            functools.partial(loop.decode_offloaded, self.experts) if self.experts else loop.decode
-        )
-        limits = np.array([remaining.get(row, 0) for row in range(self._cache.batch)], np.int32)
-        self._cache, self._sequences, decoded = run(
-            self.model,
-            self._cache,
-            self._sequences,
-            self.sampler,
-            limits,
-            steps,
-            self._scheduler.wants_a_row,
-        )
-        return jax.tree.map(fetch, decoded)
-
-    def _compile(self) -> None:
-        """Keeps compiling out of the timing. The loop's own outputs may be placed differently."""
-        for _ in range(2):
-            self._run_loop({}, 0)
-
-    def _decode(self) -> None:
-        active, steps = self._scheduler.active, loop.MOST_STEPS
-        if any(x.transcript.has_stop_strings for x in active.values()):
-            # Steps past a stop string would show in a returned cache, or in what a policy kept.
-            steps = 1 if self.keeps_caches or self.start.policy else _STEPS_BETWEEN_LOOKS
-        started = time.perf_counter()
-        remaining = {row: request.remaining for row, request in active.items()}
-        decoded = self._run_loop(remaining, 1 if self.streams_text else steps)
-        seconds_per_token = (time.perf_counter() - started) / decoded.counts.sum()
-        for row, request in active.items():
-            new = np.s_[row, : decoded.counts[row]]
-            request.seconds += float(seconds_per_token * decoded.counts[row])
-            self._extend(request, decoded.tokens[new], decoded.log_probabilities[new], self._cache)
-
-    def _finish(self, ended: dict[int, Request]) -> list[Finished]:
-        peaks, finished = fetch(self._sequences.peak_slots), {}
-        for row, request in ended.items():
-            output = request.output
-            if state := self._cache.policy_state:
-                lost = bool(fetch(state.lost_answer)[row])
-                output = replace(
-                    output, answer_evicted=lost, kept_share=_kept_share(self._cache, row)
-                )
-            # A row runs on for a few steps before the host sees its stop string.
-            tokens = int(min(peaks[row], self._length(request) - 1))
-            prompt_length = self._length(request) - len(request.transcript.tokens)
-            slots: Any = tokens
-            if self._filled_before is not None:  # a head regains nothing that it evicted earlier
-                added = len(request.prompt) + len(request.transcript.tokens) - 1
-                slots = np.minimum(tokens, self._filled_before[request.start_row] + added)
-            needed = sequence_bytes(self.model, self._cache, slots, prompt_length)
-            usage = CacheUsage(tokens, needed, self._cache.nbytes)
-            finished[row] = Finished(request, output, usage, None)
-        if not self.keeps_caches:
-            return [*finished.values()]
-        self._run_loop(dict.fromkeys(ended, 1), 1)  # caches the last token of each
-        return [x._replace(cache=self._copy_of(row, x.request)) for row, x in finished.items()]
-
-    def _length(self, request: Request) -> int:
-        before = self._before.fed[request.start_row]
-        return int(before + len(request.prompt) + len(request.transcript.tokens))
-
-    def _copy_of(self, row: int, request: Request) -> Cache:
-        cache, length = take_rows(self._cache, np.array([row])), self._length(request)
-        tokens = np.append(self.history(request), request.transcript.tokens)
-        record = replace(
-            self._before,
-            fed=np.array([length]),
-            filled=self._before.filled[[request.start_row]]
-            + len(request.prompt)
-            + len(request.transcript.tokens),
-            prompt_lengths=np.array([length - len(request.transcript.tokens)]),
-            capacities=cache.capacities,
-            tokens=(tokens,) if self._before.tokens else None,
-        )
-        return recorded(cache, record)
-
-
-def _kept_share(cache: Cache, row: int) -> list[float]:
-    """Returns, for each token that the row has read, the share of layers and heads that hold it."""
-    layers = [x for x in cache.layers if isinstance(x, SlotCache) and x.stats]
-    positions = [fetch(x)[row] for x in _held_positions(layers)]
-    held = np.concatenate(positions, axis=None)
-    counts = np.bincount(held[held >= 0], minlength=fetch(cache.next_position)[row])
-    return (counts / sum(map(len, positions))).tolist()
-
-
-@jax.jit
-def _held_positions(layers: list[SlotCache]) -> list[jax.Array]:
-    return [jnp.where(x.filled_by_head, x.token_positions, -1) for x in layers]
+        """Returns room for any job that needs up to twice these slots, since growing compiles."""
+        similar = (x for x in self._row_sizes.values() if x.sum() <= 2 * slots.sum())
+        return np.max([slots, *similar], axis=0)

@@ -1,27 +1,22 @@
 """`generate`: checks and tokenises its prompts, runs the engine, and reports what it measured."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kvlab.configs.cache_dtypes import check_cache_dtype
-from kvlab.configs.fields import check_count, check_counts, check_seed
 from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError
-from kvlab.inference.context import answer_room
-from kvlab.inference.engine import Engine, Finished
+from kvlab.inference.engine import Engine
 from kvlab.inference.prefixes import prefix_of
 from kvlab.inference.prompts import Prompt
-from kvlab.inference.sampling import sampler_for
-from kvlab.inference.scheduler import Request
-from kvlab.inference.text import Output, Transcript, stop_conditions
-from kvlab.inference.usage import CacheUsage
+from kvlab.inference.requests import CacheUsage, Request, Result
+from kvlab.inference.sampling import Sampling
+from kvlab.inference.text import Output
 from kvlab.model.cache import Cache, concatenate
 from kvlab.model.decoder import Decoder
-from kvlab.offload.expert_cache import with_expert_cache
 from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Traffic
 from kvlab.offload.predictor import RoutePredictor
@@ -30,9 +25,8 @@ from kvlab.report import display
 from kvlab.report.progress import progress_bar
 from kvlab.retention import Policy
 from kvlab.retention.by_name import describe
-from kvlab.retention.definition import check_number
 
-_SHOWN = 8  # outputs, in a notebook
+_OUTPUTS_SHOWN = 8  # in a notebook
 
 
 @dataclass(frozen=True)
@@ -58,14 +52,14 @@ class Generation:
         """Renders the outputs, shading each token by the share of layers and heads that kept it."""
         text_of: Any = self.tokenizer.token_text if self.tokenizer else "{} ".format
         parts = []
-        for prompt, output in zip(self.prompt_tokens[:_SHOWN], self.outputs, strict=False):
+        for prompt, output in zip(self.prompt_tokens[:_OUTPUTS_SHOWN], self.outputs, strict=False):
             if output.kept_share is None:
                 parts.append(display.paragraph(output.text or str(output.tokens)))
             else:
                 texts = map(text_of, [*prompt.tolist(), *output.tokens])
                 parts.append(display.shaded(zip(texts, [*output.kept_share, 1], strict=False)))
-        if len(self.outputs) > _SHOWN:
-            parts.append(display.paragraph(f"… and {len(self.outputs) - _SHOWN:,} more."))
+        if len(self.outputs) > _OUTPUTS_SHOWN:
+            parts.append(display.paragraph(f"… and {len(self.outputs) - _OUTPUTS_SHOWN:,} more."))
         return "".join(parts) + display.fields_table(self, without=["outputs"])
 
 
@@ -104,7 +98,7 @@ def generate(
     Args:
         prompts: Texts, lists of chat messages or lists of token ids, of any lengths.
         policy: A KV cache eviction policy, such as `kvlab.H2O(budget=256)`.
-        cache_dtype: Quantises the KV cache, to "int8", "k8v4" or "int4".
+        cache_dtype: Stores the KV cache as "int8", "k8v4", "int4" or a registered format.
         document: Is read once, and cut to the policy's budget before any prompt is seen. Each
             prompt is then a question on it.
         cache: Continues from an earlier result's cache, which is left as it is and brings its own
@@ -132,76 +126,99 @@ def generate(
         on_text: Called with a prompt's index and each new piece of its text.
         progress: Counts tokens on standard error. A row that stops early counts in full.
     """
-    check_seed(seed)
-    check_cache_dtype(cache_dtype)
-    check_counts(batch_size=batch_size, prefill_chunk=prefill_chunk)
-    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-    if not prompts:
-        raise KvlabError("There is no prompt. Give at least one.")
-    limits = _for_each("max_new_tokens", max_new_tokens, len(prompts))
-    for limit in set(limits):
-        check_count("max_new_tokens", limit)
-    streams = _for_each(
-        "streams", range(len(prompts)) if streams is None else streams, len(prompts)
-    )
-    for stream in streams:
-        check_count("Each stream", stream, least=0)
-        check_number("Each stream", stream, 0, 2**32 - 1)
-    model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
-    stop, stop_tokens = stop_conditions(model, stop, ignore_eos)
-    sampler = sampler_for(
-        model,
-        stop_tokens,
+    sampling = Sampling(
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
         repetition_penalty=repetition_penalty,
+        stop=stop,
+        ignore_eos=ignore_eos,
+        seed=seed,
     )
-    prefix = prefix_of(
-        model, prompts, policy, cache_dtype, document, cache, raw, prefill_chunk, extrapolate
+    engine = Engine.of(
+        model,
+        policy=policy,
+        cache_dtype=cache_dtype,
+        batch_size=batch_size,
+        prefill_chunk=prefill_chunk,
+        extrapolate=extrapolate,
+        expert_slots=expert_slots,
+        expert_policy=expert_policy,
+        route_predictor=route_predictor,
+        mesh=mesh,
     )
-    prefix.check_lengths(model, prefill_chunk, return_cache, extrapolate)
-    prefix.check_history(sampler)
-    start, document_bytes = prefix.read(model, prefill_chunk, experts)
+    found = continue_prompts(
+        engine,
+        prompts,
+        sampling,
+        max_new_tokens,
+        streams=streams,
+        document=document,
+        cache=cache,
+        return_cache=return_cache,
+        raw=raw,
+        on_text=on_text,
+        progress=progress,
+    )
+    return replace(
+        found, outputs=[x if logprobs else replace(x, logprobs=None) for x in found.outputs]
+    )
+
+
+def continue_prompts(
+    engine: Engine,
+    prompts: str | Sequence[Prompt] | np.ndarray,
+    sampling: Sampling,
+    max_new_tokens: int | Sequence[int],
+    *,
+    streams: Sequence[int] | None = None,
+    document: str | Sequence[int] | np.ndarray | None = None,
+    cache: Cache | None = None,
+    return_cache: bool = False,
+    raw: bool = False,
+    on_text: Callable[[int, str], None] | None = None,
+    progress: bool = False,
+) -> Generation:
+    """Does the work of `generate`, with the settings of an engine that the caller already has."""
+    if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping | bytes):
+        raise KvlabError(f"Give a text or a list of prompts, not {prompts!r:.60}.")
+    if not (prompts := [prompts] if isinstance(prompts, str) else list(prompts)):
+        raise KvlabError("There is no prompt. Give at least one.")
+    count, model = len(prompts), engine.model
+    limits = _for_each("max_new_tokens", max_new_tokens, count)
+    streams = _for_each("streams", range(count) if streams is None else streams, count)
+    sampling.applied_to(model)  # refuses a bad setting before a document is read
+    prefix = prefix_of(engine, prompts, document, cache, raw)
+    engine = replace(engine, spec=prefix.spec, batch_size=min(engine.batch_size or count, count))
+    prefix.check_lengths(engine, return_cache)
     requests = [
-        Request(
-            index,
-            x,
-            limits[index],
-            streams[index],
-            Transcript(model.tokenizer, x.tolist(), stop),
-            prefix.rows[index],
-            answer_room(model, start.policy, length, extrapolate),
+        Request(*x, prefix_row=row, return_cache=return_cache, streams_text=bool(on_text))
+        for row, *x in zip(
+            prefix.rows, prefix.prompts, limits, [sampling] * count, streams, strict=True
         )
-        for index, (x, length) in enumerate(zip(prefix.prompts, prefix.lengths, strict=True))
     ]
-    size = min(batch_size or len(requests), len(requests))
-    size = experts.rows_at_once(size) if experts else size
-    with progress_bar("Generating", sum(limits), progress) as show:
-        report = _reporter(show, on_text)
-        engine = Engine(
-            model, start, sampler, seed, prefill_chunk, experts, return_cache, report, bool(on_text)
-        )
-        finished = [x for ended in engine.run(requests, size) for x in ended]
-    finished.sort(key=lambda x: x.request.index)
-    usage = CacheUsage.peak(x.usage for x in finished)
+    start, document_bytes = prefix.read(engine)
+    requests = [replace(x, prefix=start) for x in requests]
+    results = _run(engine, requests, on_text, progress)
+    usage, outputs = CacheUsage.peak(x.usage for x in results), [x.output for x in results]
     kept = None
     if return_cache:
-        kept = concatenate([x.cache for x in finished if x.cache])
-        kept = prefix.with_replies(model, kept, start, [x.output for x in finished])
+        kept = concatenate([x.cache for x in results if x.cache])
+        kept = prefix.with_replies(model, kept, start, outputs)
+    seconds = sum(x.decode_seconds for x in results)
     return Generation(
-        [x.output if logprobs else replace(x.output, logprobs=None) for x in finished],
+        outputs,
         usage.tokens,
         usage.peak_cache_bytes,
-        max(engine.prefill_bytes, document_bytes),
-        _tokens_per_second(finished),
-        experts.traffic if experts else None,
-        [*map(engine.history, requests)],
+        max(usage.prefill_cache_bytes, document_bytes),
+        sum(x.decode_steps for x in results) / seconds if seconds else None,
+        engine.experts.traffic if engine.experts else None,
+        [x.history for x in requests],
         model.tokenizer,
         usage.cache_bytes,
         cache=kept,
-        cache_dtype=start.dtype,
-        **describe(start.policy),
+        cache_dtype=prefix.spec.cache_dtype,
+        **describe(prefix.spec.policy),
     )
 
 
@@ -213,22 +230,22 @@ def _for_each(name: str, value: Any, prompts: int) -> list[Any]:
     return list(value)
 
 
-def _reporter(
-    show: Callable[[int], None], on_text: Callable[[int, str], None] | None
-) -> Callable[[Request], None]:
-    counted, total = dict[int, int](), 0
-
-    def report(request: Request) -> None:
-        nonlocal total
-        done = request.max_new_tokens - request.remaining
-        total, counted[request.index] = total + done - counted.get(request.index, 0), done
-        show(total)
-        if on_text and (text := request.transcript.unshown(final=not request.remaining)):
-            on_text(request.index, text)
-
-    return report
-
-
-def _tokens_per_second(finished: Sequence[Finished]) -> float | None:
-    seconds = sum(x.request.seconds for x in finished)
-    return sum(x.request.decoded for x in finished) / seconds if seconds else None
+def _run(
+    engine: Engine,
+    requests: Sequence[Request],
+    on_text: Callable[[int, str], None] | None,
+    progress: bool,
+) -> list[Result]:
+    """Returns the requests' results in their order, and reports text and progress meanwhile."""
+    index_of = {request: index for index, request in enumerate(requests)}
+    counted, total, results = dict.fromkeys(requests, 0), 0, {}
+    engine.submit(*requests)
+    with progress_bar("Generating", sum(x.max_new_tokens for x in requests), progress) as show:
+        for request, generated, text, result in engine.run():
+            if result:
+                results[request], generated = result, request.max_new_tokens
+            total, counted[request] = total + generated - counted[request], generated
+            show(total)
+            if on_text and text:
+                on_text(index_of[request], text)
+    return [results[x] for x in requests]

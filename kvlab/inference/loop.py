@@ -1,4 +1,4 @@
-"""The compiled decode loop. It takes the cache through up to `MOST_STEPS` steps in one call."""
+"""The compiled decode loop. It takes the cache through up to `MAX_STEPS` steps in one call."""
 
 import functools
 from typing import Any, NamedTuple
@@ -16,7 +16,8 @@ from kvlab.model.losses import scores_of
 from kvlab.offload.expert_cache import ExpertCache
 from kvlab.parallel.sharding import constrain, follows_mesh
 
-MOST_STEPS = 64
+MAX_STEPS = 64
+MOST_STEPS = MAX_STEPS  # TEMPORARY
 
 
 class Sequences(NamedTuple):
@@ -46,11 +47,11 @@ State = tuple[Cache, Sequences, Decoded]
 @jax.jit
 @follows_mesh
 def first_tokens(
-    logits: Array, cache: Cache, key: Array, streams: Array, seen: Array | None, sampler: Sampler
+    logits: Array, cache: Cache, seeds: Array, streams: Array, seen: Array | None, sampler: Sampler
 ) -> Sequences:
     """Starts each row from its prompt's logits."""
     zeros = jnp.zeros(len(logits), jnp.int32)
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, streams)
+    keys = jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.key)(seeds), streams)
     sequences = Sequences(zeros, zeros.astype(jnp.float32), zeros, zeros, keys, seen)
     return _replicated(_sampled(sequences, logits, cache, sampler, zeros == 0))
 
@@ -59,6 +60,12 @@ def first_tokens(
 @follows_mesh
 def put_sequence(sequences: Sequences, row: Array, other: Sequences) -> Sequences:
     return _replicated(jax.tree.map(lambda x, y: x.at[row].set(y[0]), sequences, other))
+
+
+@jax.jit
+@follows_mesh
+def take_sequences(sequences: Sequences, rows: Array) -> Sequences:
+    return _replicated(jax.tree.map(lambda x: x[rows], sequences))
 
 
 @functools.partial(jax.jit, donate_argnums=(1, 2))
@@ -80,7 +87,7 @@ def decode(
     """
     goes_on = functools.partial(_goes_on, remaining, steps, until_any_ends)
     advance = functools.partial(_advance, model, sampler, remaining, Decoder.hidden_states)
-    start = (cache, sequences, _nothing(remaining))
+    start = (cache, sequences, _nothing_decoded(remaining))
     cache, sequences, decoded = jax.lax.while_loop(goes_on, advance, start)
     return cache.constrained(), _replicated(sequences), _replicated(decoded)
 
@@ -96,9 +103,9 @@ def decode_offloaded(
     until_any_ends: bool,
 ) -> State:
     """Runs `decode` from the host, which must read each router's choice. 0 steps only compile."""
-    state = (cache, sequences, _nothing(remaining))
+    state = (cache, sequences, _nothing_decoded(remaining))
     if steps == 0:
-        idle = (cache, sequences, _nothing(0 * remaining))
+        idle = (cache, sequences, _nothing_decoded(0 * remaining))
         state = (*_advance(model, sampler, remaining, experts, idle)[:2], state[2])
         experts.slots.compile_runs()
     while _goes_on(remaining, steps, until_any_ends, state):
@@ -106,8 +113,8 @@ def decode_offloaded(
     return state
 
 
-def _nothing(remaining: Array) -> Decoded:
-    tokens = jnp.zeros((len(remaining), MOST_STEPS), jnp.int32)
+def _nothing_decoded(remaining: Array) -> Decoded:
+    tokens = jnp.zeros((len(remaining), MAX_STEPS), jnp.int32)
     running = jnp.asarray(remaining) > 0
     return Decoded(tokens, tokens.astype(jnp.float32), tokens[:, 0], running, jnp.int32(0))
 
@@ -139,7 +146,7 @@ def _after_step(
 ) -> tuple[Sequences, Decoded]:
     sequences = _sampled(sequences, logits, cache, sampler, decoded.running)
     counts = decoded.counts + decoded.running
-    ends = jnp.isin(sequences.token, sampler.stop_tokens) | (counts >= remaining)
+    ends = jnp.any(sequences.token[:, None] == sampler.stop_tokens, axis=1) | (counts >= remaining)
     return sequences, Decoded(
         decoded.tokens.at[:, decoded.steps].set(sequences.token),
         decoded.log_probabilities.at[:, decoded.steps].set(sequences.log_probability),

@@ -7,34 +7,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvlab.errors import KvlabError
-from kvlab.inference.context import attention_span, check_context
-from kvlab.inference.prefilling import decoding_capacity, read_prompts
+from kvlab.inference.context import check_span, check_text_size
 from kvlab.inference.prompts import Prompt, encode
 from kvlab.inference.rewinding import lasting_length, rewound, shared_length
-from kvlab.inference.sampling import Sampler
-from kvlab.inference.step import Forward
+from kvlab.inference.runner import Runner
 from kvlab.inference.text import Output
-from kvlab.inference.text_size import check_text_size
 from kvlab.inference.turns import (
-    NO_HISTORY,
     encode_document,
     encode_turn,
     messages_of,
     reply_message,
     with_turn,
 )
-from kvlab.model.cache import (
-    FIXED_ROWS,
-    Cache,
-    concatenate,
-    has_movable_rows,
-    record_for,
-    record_of,
-    recorded,
-)
+from kvlab.model.cache import Cache, concatenate, record_for, record_of, recorded
 from kvlab.model.cache_record import Conversation
+from kvlab.model.cache_spec import CacheSpec, check_policy
 from kvlab.model.decoder import Decoder
-from kvlab.model.policies import check_policy
 from kvlab.retention import Policy
 from kvlab.retention.budgets import for_length
 
@@ -44,109 +32,80 @@ _NO_TOKENS = np.zeros(0, int)
 class Prefix(NamedTuple):
     """The prompts as token ids, and what each follows. Only `read` runs the model."""
 
-    cache: Cache  # empty unless the caller gave one
-    unread: list[np.ndarray]  # for each of its rows: a document, or turns that are read again
+    spec: CacheSpec
+    cache: Cache | None  # the caller's, as far as the chat template leaves it unchanged
+    unread: list[np.ndarray]  # for each row: a document, or turns that must be read again
     prompts: list[np.ndarray]
     rows: list[int]  # of the cache, for each prompt
     messages: list[list[Any] | None]  # each prompt's whole conversation, if that is known
-    is_turn: bool = False
+    asked_policy: Policy | None = None  # before a document fixed its share to a number
 
-    @property
-    def lengths(self) -> list[int]:
-        """Each sequence's tokens, up to the end of its prompt."""
-        return (self._row_lengths[self.rows] + [len(x) for x in self.prompts]).tolist()
+    def check_lengths(self, runner: Runner, keeps_cache: bool) -> None:
+        """Refuses what would not fit the context or the budget, before anything is read."""
+        row_ends = np.array([len(x) for x in self.unread])
+        row_ends += record_of(self.cache).fed if self.cache else 0
+        ends = row_ends[self.rows] + [len(x) for x in self.prompts]
+        pieces = [("The document", *x) for x in zip(row_ends, self.unread, strict=True)]
+        pieces += [(f"Prompt {n + 1}", x, self.prompts[n]) for n, x in enumerate(ends)]
+        pieces = [(subject, int(end), tokens) for subject, end, tokens in pieces if len(tokens)]
+        for subject, end, tokens in pieces:
+            check_span(runner, end, len(tokens), "This turn" if self.cache else subject)
+        if keeps_cache:  # which also holds the answer's last token
+            runner.model.check_length(ends.max() + 1)
+        check_policy(runner.model, self.spec.policy, (end for _, end, _ in pieces))
 
-    @property
-    def _row_lengths(self) -> np.ndarray:
-        return record_of(self.cache).fed + [len(x) for x in self.unread]
-
-    def check_lengths(
-        self, model: Decoder, chunk: int | None, keeps_cache: bool, extrapolate: bool
-    ) -> None:
-        subjects = ["The document"] * len(self.unread)
-        subjects += [f"Prompt {number + 1}" for number in range(len(self.prompts))]
-        ends, policy = [*self._row_lengths.tolist(), *self.lengths], self.cache.policy
-        for subject, end, tokens in zip(subjects, ends, self.unread + self.prompts, strict=True):
-            if len(tokens):
-                span = attention_span(policy, end, min(chunk or end, len(tokens)))
-                check_context(model, span, extrapolate, "This turn" if self.is_turn else subject)
-        if keeps_cache:
-            _require_movable_rows(model, self.cache)
-            model.check_length(max(self.lengths) + 1)  # it also holds the answer's last token
-        documents = (x for x, y in zip(ends, self.unread, strict=False) if len(y))
-        check_policy(model, policy, [*documents, *self.lengths])
-
-    def check_history(self, sampler: Sampler) -> None:
-        record = record_of(self.cache)
-        if sampler.repetition_penalty is not None and record.fed.any() and not record.tokens:
-            raise KvlabError(
-                f"{NO_HISTORY} A repetition penalty needs them: pass repetition_penalty=1."
-            )
-
-    def read(self, model: Decoder, chunk: int | None, forward: Forward | None) -> tuple[Cache, int]:
-        """Returns the cache that the prompts continue, and the bytes that reading it took."""
+    def read(self, runner: Runner) -> tuple[Cache | None, int]:
+        """Returns the cache that the prompts continue, and the bytes that prefilling it took."""
         if not any(map(len, self.unread)):
             return self.cache, 0
-        capacity = decoding_capacity(self.cache, self._row_lengths.tolist(), 0)
-        rows = range(self.cache.batch)
-        read = read_prompts(
-            model, self.unread, self.cache, capacity, rows=rows, chunk=chunk, forward=forward
-        )
-        return read.cache, read.peak_bytes
+        return runner.prefill(self.unread, prefix=self.cache)[1:]
 
     def with_replies(
-        self, model: Decoder, cache: Cache, start: Cache, outputs: Sequence[Output]
+        self, model: Decoder, cache: Cache, start: Cache | None, outputs: Sequence[Output]
     ) -> Cache:
         """Records each row's conversation, from which the template will write the next turn."""
-        start = recorded(start, replace(record_of(start), conversations=()))
+        start = start and recorded(start, replace(record_of(start), conversations=()))
         record = record_of(cache)
 
         def conversation(index: int) -> Conversation | None:
             if not (record.tokens and (asked := self.messages[index])):
                 return None
             messages, row = (*asked, reply_message(model, outputs[index])), self.rows[index]
-            history, began = record.tokens[index], record_of(start).fed[row]
+            history, began = record.tokens[index], record_of(start).fed[row] if start else 0
             if 0 < began <= lasting_length(model, history, messages) < len(history):
                 return Conversation(messages, start, row)
             return Conversation(messages)
 
         conversations = tuple(map(conversation, range(cache.batch)))
-        return recorded(cache, replace(record, conversations=conversations))
+        asked = self.asked_policy or record.asked_policy
+        return recorded(cache, replace(record, conversations=conversations, asked_policy=asked))
 
 
 def prefix_of(
-    model: Decoder,
-    prompts: Sequence[Prompt],
-    policy: Policy | None,
-    cache_dtype: str | None,
-    document: Any,
-    cache: Cache | None,
-    raw: bool,
-    chunk: int | None,
-    extrapolate: bool,
+    runner: Runner, prompts: Sequence[Prompt], document: Any, cache: Cache | None, raw: bool
 ) -> Prefix:
-    check_policy(model, policy)
-    if cache is None:
-        start = model.init_cache(1, 1, policy=policy, cache_dtype=cache_dtype)
-    elif document is None:
-        start = _checked(model, cache, policy, cache_dtype, len(prompts))
-    else:
-        raise KvlabError("Give a document or a cache, not both. A turn can hold a document's text.")
-    check_text_size(model, document, "The document", extrapolate, start, chunk)
-    for number, prompt in enumerate(prompts, start=1):
-        check_text_size(model, prompt, f"Prompt {number}", extrapolate, start, chunk)
+    """Tokenises the prompts, as questions on a document, as turns after a cache, or alone."""
+    model, spec = runner.model, runner.spec
     if cache is not None:
-        return _next_turns(model, start, prompts, raw)
+        if document is not None:
+            raise KvlabError(
+                "Give a document or a cache, not both. A turn can hold a document's text."
+            )
+        cache = _checked(model, cache, spec, len(prompts))
+        runner = replace(runner, spec=cache.spec)
+    texts = {"The document": document} | {f"Prompt {n + 1}": x for n, x in enumerate(prompts)}
+    for subject, text in texts.items():
+        check_text_size(model, text, subject, runner.extrapolate, runner)
+    if cache is not None:
+        return _next_turns(model, cache, prompts, raw)
     messages = [messages_of(model, x, raw, document) for x in prompts]
     if document is None:
         tokens, encoded = _NO_TOKENS, [encode(model, x, raw) for x in prompts]
     else:
         tokens, encoded = encode_document(model, document, prompts, raw)
-        fixed = for_length(policy, len(tokens))
-        start = model.init_cache(1, 1, policy=fixed, cache_dtype=cache_dtype)
-        _require_movable_rows(model, start)
-        start = recorded(start, replace(record_of(start), asked_policy=policy))
-    return Prefix(start, [tokens], encoded, [0] * len(prompts), messages)
+        if (fixed := for_length(spec.policy, len(tokens))) != spec.policy:
+            spec = CacheSpec.of(model, fixed, spec.cache_dtype)
+    return Prefix(spec, None, [tokens], encoded, [0] * len(prompts), messages, runner.spec.policy)
 
 
 def _next_turns(model: Decoder, cache: Cache, prompts: Sequence[Prompt], raw: bool) -> Prefix:
@@ -158,7 +117,7 @@ def _next_turns(model: Decoder, cache: Cache, prompts: Sequence[Prompt], raw: bo
             encode_turn(model, None, x, raw) if record.fed[row] else encode(model, x, raw)
             for row, x in zip(rows, prompts, strict=True)
         ]
-        return Prefix(cache, unread, encoded, rows, [None] * len(prompts), True)
+        return Prefix(cache.spec, cache, unread, encoded, rows, [None] * len(prompts))
 
     def whole_sequence(row: int, prompt: Prompt) -> tuple[np.ndarray, list[Any] | None]:
         new, earlier = messages_of(model, prompt, raw), record.conversation(row)
@@ -178,18 +137,17 @@ def _next_turns(model: Decoder, cache: Cache, prompts: Sequence[Prompt], raw: bo
         cache, unread = concatenate([x for x, _ in each]), [x for _, x in each]
         shared = [record_of(x).fed[0] + len(tokens) for x, tokens in each]
     encoded = [x[shared[row] :] for row, x in zip(rows, sequences, strict=True)]
-    return Prefix(cache, unread, encoded, rows, [*messages], True)
+    return Prefix(cache.spec, cache, unread, encoded, rows, [*messages])
 
 
-def _checked(
-    model: Decoder, cache: Cache, policy: Policy | None, cache_dtype: str | None, prompts: int
-) -> Cache:
+def _checked(model: Decoder, cache: Cache, asked: CacheSpec, prompts: int) -> Cache:
+    """Refuses a cache of another model, policy or dtype, or with the wrong number of rows."""
     if not isinstance(cache, Cache):
         raise KvlabError(
             f"Expected a cache, not {cache!r:.60}. Get one from generate(..., return_cache=True)."
         )
-    _require_movable_rows(model, cache)
     record = record_for(model, cache).fetched()
+    policy, cache_dtype = asked.policy, asked.cache_dtype
     if policy is not None and policy not in (cache.policy, record.asked_policy):
         raise KvlabError(
             f"This cache is kept by {cache.policy or 'no policy'}, not by {policy}. Leave the "
@@ -206,8 +164,3 @@ def _checked(
             "each row, or choose rows with cache.take(...)."
         )
     return recorded(cache, record)
-
-
-def _require_movable_rows(model: Decoder, cache: Cache) -> None:
-    if not has_movable_rows(model, cache):
-        raise KvlabError(FIXED_ROWS)

@@ -12,7 +12,7 @@ import numpy as np
 
 from kvlab.errors import KvlabError
 from kvlab.inference.prompts import encode
-from kvlab.model.cache import Cache, record_of, recorded
+from kvlab.model.cache import Cache, empty_cache, record_of, recorded
 from kvlab.model.decoder import Decoder
 
 
@@ -42,7 +42,7 @@ def rewound(model: Decoder, cache: Cache, row: int, length: int) -> tuple[Cache,
     if conversation and conversation.can_resume_within(length):
         base = conversation.start.take([conversation.start_row])
     else:
-        empty = model.init_cache(1, 1, policy=cache.policy, cache_dtype=cache.dtype)
+        empty = empty_cache(model, cache.spec, 1, 1)
         base = recorded(empty, replace(record_of(empty), asked_policy=record.asked_policy))
     try:
         if cache.policy:

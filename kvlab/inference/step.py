@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from kvlab.attention import Context
 from kvlab.model.cache import Cache
 from kvlab.model.decoder import Decoder, Pass
-from kvlab.model.packing import Rows, default_positions, padding_last, reorder
+from kvlab.model.packing import TokenInts, default_positions, padding_last, reorder
 from kvlab.parallel.sharding import follows_mesh
 from kvlab.retention import eviction, statistics
 from kvlab.retention.layers import evicting_layers
@@ -24,8 +24,8 @@ Step = tuple[Float[Array, "batch vocab"], Cache]
 def step(
     model: Decoder,
     cache: Cache,
-    tokens: Rows,
-    segment_ids: Rows | None = None,
+    tokens: TokenInts,
+    segment_ids: TokenInts | None = None,
     is_prompt: bool = False,
     max_filled: int | None = None,
     forward: Forward = Decoder.hidden_states,
@@ -71,7 +71,7 @@ compiled_step = jax.jit(step, static_argnums=(4, 5), donate_argnums=1)
 
 
 @jax.jit
-def _right_padded(tokens: Rows, segment_ids: Rows) -> tuple[Rows, Rows]:
+def _right_padded(tokens: TokenInts, segment_ids: TokenInts) -> tuple[TokenInts, TokenInts]:
     real = (segment_ids != 0).astype(jnp.int32)
     if tokens.shape[1] == 1:
         return tokens, real
@@ -80,7 +80,9 @@ def _right_padded(tokens: Rows, segment_ids: Rows) -> tuple[Rows, Rows]:
 
 
 @jax.jit
-def _last_logits(model: Decoder, hidden: Array, segment_ids: Rows, failed: Array | None) -> Array:
+def _last_logits(
+    model: Decoder, hidden: Array, segment_ids: TokenInts, failed: Array | None
+) -> Array:
     if hidden.shape[1] > 1:
         last = jnp.max(jnp.where(segment_ids != 0, jnp.arange(hidden.shape[1]), 0), axis=1)
         hidden = reorder(hidden, last[:, None])
@@ -92,8 +94,8 @@ def _last_logits(model: Decoder, hidden: Array, segment_ids: Rows, failed: Array
 def _record(
     model: Decoder,
     cache: Cache,
-    tokens: Rows,
-    real: Rows,
+    tokens: TokenInts,
+    real: TokenInts,
     hidden: Array,
     taps: dict[str, dict[int, Array]],
     is_prompt: bool,
@@ -117,12 +119,12 @@ def _record(
 
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=1)
-def _evict_if_full(model: Decoder, cache: Cache, real: Rows, is_decoding: bool) -> Cache:
+def _evict_if_full(model: Decoder, cache: Cache, real: TokenInts, is_decoding: bool) -> Cache:
     policy, attention = cache.policy, evicting_layers(model)
     assert policy is not None
     assert cache.policy_state is not None
     prompt_length = cache.policy_state.prompt_length
-    table = cache.budgets(prompt_length, cache.policy_state.budget)
+    table = cache.spec.budgets(prompt_length, cache.policy_state.budget)
     budgets = {
         index: table[:, index % table.shape[1], : len(cache.layers[index].head_capacities)]
         for index in attention
@@ -130,7 +132,7 @@ def _evict_if_full(model: Decoder, cache: Cache, real: Rows, is_decoding: bool) 
 
     def full(cache: Cache) -> Bool[Array, " batch"]:
         """Returns the rows in which any head has reached its budget."""
-        layers = attention if cache.shares else [min(attention)]  # else all fill alike
+        layers = attention if cache.spec.shares else [min(attention)]  # else all fill alike
         each = [cache.layers[index].head_lengths >= budgets[index] for index in layers]
         return real.any(axis=1) & jnp.concatenate(each, axis=1).any(axis=1)
 

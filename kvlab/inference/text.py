@@ -8,7 +8,6 @@ import numpy as np
 
 from kvlab.data.thinking import decode_with_marks
 from kvlab.data.tokenizers import Tokenizer
-from kvlab.errors import KvlabError
 from kvlab.inference.detokenizer import Detokenizer
 from kvlab.model.decoder import Decoder
 
@@ -19,27 +18,11 @@ class Output:
 
     text: str | None  # None without a tokenizer; it ends before a stop token or string
     tokens: list[int]  # the new ones, with the one that stopped the row
-    finish_reason: Literal["stop", "length", "context"]  # "context": it filled the model's
+    finish_reason: Literal["stop", "length", "context"]  # "context": the model's is full
     answer_evicted: bool = False  # under DynTS: the question and the answer filled the budget
     # Under a policy, the share of layers and heads in which each fed token is still cached.
     kept_share: list[float] | None = field(default=None, repr=False)
     logprobs: list[float] | None = None  # of each new token, before any sampling setting
-
-
-def stop_conditions(
-    model: Decoder, stop: str | Sequence[str] = (), ignore_eos: bool = False
-) -> tuple[list[str], tuple[int, ...]]:
-    """Returns the strings and the tokens that end a row: the caller's, and the model's own."""
-    strings = [stop] if isinstance(stop, str) else list(stop)
-    if not all(isinstance(x, str) and x for x in strings):
-        raise KvlabError("Each stop must be a string that is not empty.")
-    strings += () if ignore_eos else model.config.sampling.stop_strings
-    tokens = () if ignore_eos else model.stop_tokens
-    for text in strings:  # detokenising drops a special token, so its id must be looked for
-        tokenizer = model.require_tokenizer()
-        ids = tokenizer.encode(text, add_special_tokens=False).tolist()
-        tokens += (ids[0],) if len(ids) == 1 and not tokenizer.decode(ids) else ()
-    return strings, tokens
 
 
 def marked_text(model: Decoder, tokens: list[int], text: str | None) -> str:
@@ -62,10 +45,6 @@ class Transcript:
         self._stop, self.tokens, self._shown = stop, list[int](), 0
         self._cut: int | None = None  # where a stop string begins
         self.stopped = False
-
-    @property
-    def has_stop_strings(self) -> bool:
-        return bool(self._stop)
 
     @property
     def output(self) -> Output:

@@ -1,6 +1,7 @@
 """Prefill and the single decode step, for a decode loop of your own."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -8,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from kvlab.checkpoints.models import load
 from kvlab.errors import KvlabError
 from kvlab.inference.context import attention_span, check_context
-from kvlab.inference.prefilling import filled_bound
+from kvlab.inference.runner import filled_bound
 from kvlab.inference.step import Step, compiled_step, step
+from kvlab.kernels_pallas.padding import power_of_two
 from kvlab.model.cache import (
     Cache,
     capacity_table,
@@ -23,15 +26,15 @@ from kvlab.model.cache import (
 )
 from kvlab.model.cache_record import CacheRecord
 from kvlab.model.decoder import Decoder
-from kvlab.model.packing import Rows
+from kvlab.model.packing import TokenInts
 from kvlab.parallel.hosts import fetch
 
 
 def prefill(
-    model: Decoder,
-    tokens: Rows,
+    model: Decoder | str | Path,
+    tokens: TokenInts,
     cache: Cache,
-    segment_ids: Rows | None = None,
+    segment_ids: TokenInts | None = None,
     *,
     extrapolate: bool = False,
 ) -> Step:
@@ -41,8 +44,9 @@ def prefill(
     comes back cut to the budget, with the other slots freed. Segment 0 marks padding, on either
     side. A row may pass the context that the model states only with `extrapolate`.
     """
-    tokens = jnp.asarray(tokens)
-    segment_ids = None if segment_ids is None else jnp.asarray(segment_ids)
+    model = model if isinstance(model, Decoder) else load(model)
+    tokens = _as_array("tokens", tokens)
+    segment_ids = None if segment_ids is None else _as_array("segment_ids", segment_ids)
     model.check_inputs(tokens, segment_ids)
     _check_rows(cache, len(tokens))
     if _is_traced(model, tokens, segment_ids, cache):
@@ -55,7 +59,7 @@ def prefill(
         record_for(model, cache),
         [x[y != 0] for x, y in zip(fetch(tokens), ids, strict=True)],
     )
-    after, held = before.after_reading(prompts), held_slots(cache, before)
+    after, held = before.after_reading(prompts), held_slots(cache.spec, before)
     _check_fit(model, cache, after, max(map(len, prompts)), extrapolate or is_packed)
     if cache.policy:
         for length in set(after.prompt_lengths[ids.any(axis=1)].tolist()):
@@ -64,21 +68,25 @@ def prefill(
     bound = filled_bound(held.max(), max(cache.capacities))
     logits, cache = compiled_step(model, cache, tokens, segment_ids, True, bound)
     if cache.policy:
-        budgets = cache.budgets(after.prompt_lengths).max(axis=0)
-        cache = resize(cache, np.minimum(np.array(after.capacities)[:, None], budgets))
+        cache = resize(cache, _capacity_under_policy(cache, after))
     if is_packed:  # each row now holds only its last document
         after = replace(record_of(cache), origin=after.origin)
     return logits, recorded(cache, after)
 
 
 def decode_step(
-    model: Decoder, token: Int[Array, " batch"], cache: Cache, *, extrapolate: bool = False
+    model: Decoder | str | Path,
+    token: Int[Array, " batch"],
+    cache: Cache,
+    *,
+    extrapolate: bool = False,
 ) -> Step:
     """Feeds each row one token, and returns the next logits. The cache is donated.
 
     It reads nothing back from the device, so steps can be queued ahead. For that reason a token
     that is on the device is not checked, and gives NaN logits if it is outside the vocabulary.
     """
+    model = model if isinstance(model, Decoder) else load(model)
     token = token if isinstance(token, jax.Array) else np.array(token)
     if token.ndim != 1 or not jnp.issubdtype(token.dtype, jnp.integer):
         raise KvlabError(
@@ -91,8 +99,20 @@ def decode_step(
         model.check_inputs(token[:, None])
     after = record_for(model, cache).after_decoding(token)
     _check_fit(model, cache, after, 0, extrapolate)
+    if cache.policy and _shortfall(cache, after):
+        cache = resize(cache, _capacity_under_policy(cache, after))
     logits, cache = compiled_step(model, cache, token[:, None], None, False, None)
     return logits, recorded(cache, after)
+
+
+def _as_array(name: str, value: Any) -> Array:
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError):
+        raise KvlabError(
+            f"{name} must be integers shaped [batch, time], not {value!r:.60}. For a text, use "
+            "model.tokenizer.encode(text)[None]."
+        ) from None
 
 
 def _is_traced(*trees: Any) -> bool:
@@ -115,10 +135,24 @@ def _check_fit(
     """Refuses a step that would not fit, while the cache is still usable."""
     span = attention_span(cache.policy, int(after.fed.max()), prompt_length)
     check_context(model, span, extrapolate, "This step")
-    needed = np.broadcast_to(held_slots(cache, after).max(axis=1), len(cache.layers))
-    for room, tokens, real in zip(after.capacities, needed, cache.capacities, strict=True):
-        if real and tokens > room:
-            raise KvlabError(
-                f"The cache has room for {room} tokens, and this step needs {tokens}. "
-                "Give init_cache a larger capacity."
-            )
+    if not cache.policy and (short := _shortfall(cache, after)):
+        raise KvlabError(
+            f"The cache has room for {short[0]} tokens, and this step needs {short[1]}. "
+            "Give init_cache a larger capacity."
+        )
+
+
+def _shortfall(cache: Cache, after: CacheRecord) -> tuple[int, int] | None:
+    """Returns the capacity of the first head that is too small, and the slots that it needs."""
+    room, needed = np.broadcast_arrays(capacity_table(cache), held_slots(cache.spec, after))
+    is_short = (needed > room) & np.array([[x.groups > 0] for x in cache.spec.layers])
+    return (room[is_short][0], needed[is_short][0]) if is_short.any() else None
+
+
+def _capacity_under_policy(cache: Cache, after: CacheRecord) -> np.ndarray:
+    """Returns each head's budget, or room to grow towards it if the caller asked for less."""
+    assert cache.policy is not None
+    asked, budgets = np.array(after.capacities)[:, None], cache.spec.budgets(after.prompt_lengths)
+    holds_budget = asked >= np.max(cache.policy.limits(after.prompt_lengths)[0])
+    wanted = np.maximum(asked, power_of_two(int(after.filled.max())))
+    return np.where(holds_budget, budgets.max(axis=0), np.minimum(wanted, budgets.max(axis=0)))

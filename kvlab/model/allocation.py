@@ -12,7 +12,6 @@ from jaxtyping import Array, Float
 
 from kvlab.attention import Context
 from kvlab.errors import KvlabError
-from kvlab.model.cache import Cache
 from kvlab.parallel.hosts import fetch
 from kvlab.parallel.sharding import follows_mesh
 from kvlab.retention import Policy, eviction, statistics
@@ -74,7 +73,7 @@ def _calibrate(model: Any, policy: Policy) -> list[np.ndarray]:
 
 @jax.jit
 @follows_mesh
-def _scores(model: Any, tokens: Array, cache: Cache) -> list[Float[Array, "group slot"]]:
+def _scores(model: Any, tokens: Array, cache: Any) -> list[Float[Array, "group slot"]]:
     """Returns the policy's scores once it has read the tokens, and NaN for those it protects."""
     policy, state, real = cache.policy, cache.policy_state, jnp.ones_like(tokens)
     assert policy is not None

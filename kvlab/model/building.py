@@ -1,9 +1,12 @@
 """Builds a decoder from a config, with random weights or as shapes only."""
 
+from pathlib import Path
+
 import jax
 from flax import nnx
 from jaxtyping import Array
 
+from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.configs.fields import check_seed
 from kvlab.data.tokenizers import ByteTokenizer, Tokenizer
@@ -17,7 +20,7 @@ from kvlab.parallel.sharding import create
 
 
 def build(
-    config: Config,
+    config: Config | str | Path,
     seed: int = 0,
     *,
     tokenizer: Tokenizer | None = None,
@@ -25,9 +28,11 @@ def build(
 ) -> Decoder:
     """Builds a model with randomly initialised float32 weights. Nothing is downloaded.
 
+    `config` may be a preset's name or a YAML file.
     A byte-level config gets its tokenizer; any other works on token ids unless one is given.
     With a mesh, such as "fsdp=4,tensor=2" or "auto", the weights are created already sharded.
     """
+    config = io.resolve(config) if isinstance(config, str | Path) else config
     if not isinstance(config, Config):
         raise KvlabError(f"Expected a config such as kvlab.preset('tiny'), not {config!r}.")
     check_seed(seed)

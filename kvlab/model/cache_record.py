@@ -23,7 +23,7 @@ _SAMPLED_WEIGHTS = 64  # of each array
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelIdentity:
     """Identifies the model that filled a cache, by its settings and a sample of its weights."""
 
     model: Any  # a weak reference, which spares the comparison when it is the very same object
@@ -31,7 +31,7 @@ class Origin:
     checksum: jax.Array
 
     @classmethod
-    def of(cls, model: Any) -> "Origin":
+    def of(cls, model: Any) -> "ModelIdentity":
         layers = [(type(block.attention), block.attention.config) for block in model.blocks]
         # Experts may be on the host or the device, and it is the same model either way.
         weights = [x for name, x in named_arrays(model).items() if ".experts." not in name]
@@ -43,13 +43,13 @@ class Origin:
     def is_of(self, model: Any) -> bool:
         return self.model is not None and self.model() is model
 
-    def confirmed(self, model: Any) -> "Origin":
+    def confirmed(self, model: Any) -> "ModelIdentity":
         if self.is_of(model):
             return self
-        self.check_same(other := Origin.of(model))
+        self.check_same(other := ModelIdentity.of(model))
         return other
 
-    def check_same(self, other: "Origin") -> None:
+    def check_same(self, other: "ModelIdentity") -> None:
         if other is self:
             return
         if other.settings != self.settings or fetch(other.checksum) != fetch(self.checksum):
@@ -75,18 +75,26 @@ class Conversation:
 
 @dataclass(frozen=True)
 class CacheRecord:
-    """It is no part of the cache's pytree, so a cache that passes through `jax.jit` loses it."""
+    """The host's copy of a cache's lengths and tokens.
+
+    It is not part of the cache's pytree, so a cache that passes through `jax.jit` loses it.
+    """
 
     fed: np.ndarray  # each row's next position
-    filled: np.ndarray  # at least each row's filled slots, were nothing evicted since
+    filled: np.ndarray  # an upper bound on each row's filled slots, before eviction
     prompt_lengths: np.ndarray
     capacities: tuple[int, ...]  # as the caller asked for them, by layer
-    origin: Origin | None = None
+    origin: ModelIdentity | None = None
     tokens: tuple[np.ndarray, ...] | None = None  # what each row has read, if the host saw it
     decoded: tuple[Any, ...] = ()  # a token per row from each later step, perhaps on the device
     asked_policy: Policy | None = None  # before a document fixed its share to a number
-    counters: tuple[jax.Array, ...] = ()  # the cache's arrays that all this is true of
+    counters: tuple[jax.Array, ...] = ()  # the cache's lengths; if replaced, the record is stale
     conversations: tuple[Conversation | None, ...] = ()  # by row, until other tokens are added
+
+    @classmethod
+    def empty(cls, model: Any, batch: int, capacities: tuple[int, ...]) -> "CacheRecord":
+        zeros, no_tokens = np.zeros(batch, int), (np.zeros(0, int),) * batch
+        return cls(zeros, zeros, zeros, capacities, ModelIdentity.of(model), no_tokens)
 
     def conversation(self, row: int) -> Conversation | None:
         return self.conversations[row] if self.conversations else None

@@ -19,19 +19,16 @@ from kvlab.io.files import digest
 from kvlab.kernels_pallas.segments import renumber
 from kvlab.kernels_pallas.target import default_dtype
 from kvlab.layers.norms import NORMS
-from kvlab.model.allocation import shares_for
 from kvlab.model.block import Block
-from kvlab.model.cache import Cache, empty_cache, recorded
-from kvlab.model.cache_record import CacheRecord, Origin
+from kvlab.model.cache import Cache, empty_cache
+from kvlab.model.cache_spec import CacheSpec
 from kvlab.model.head import Head, gathered
 from kvlab.model.moe.host_experts import NOT_RESIDENT, HostExperts, Store
-from kvlab.model.packing import Rows, default_positions, padding_last, reorder
-from kvlab.model.policies import check_policy, check_quantisable
+from kvlab.model.packing import TokenInts, default_positions, padding_last, reorder
 from kvlab.model.stacking import scan_layers
 from kvlab.model.weights import checksums, named_arrays
 from kvlab.parallel.sharding import constrain, entering_layer, follows_mesh
 from kvlab.retention import Policy
-from kvlab.retention.state import RatingMemory
 
 _TOKEN_TAPS = {"inputs", "midway", "queries", "routes"}
 _TAPS = {*_TOKEN_TAPS, "mass", "balance_loss"}
@@ -64,7 +61,10 @@ class Decoder(nnx.Module):
         self.position_table = table(config.position_limit) if learned else None
 
     def __call__(
-        self, tokens: Rows, segment_ids: Rows | None = None, positions: Rows | None = None
+        self,
+        tokens: TokenInts,
+        segment_ids: TokenInts | None = None,
+        positions: TokenInts | None = None,
     ) -> Float[Array, "batch time vocab"]:
         """Returns the next-token logits at every position, in float32.
 
@@ -99,33 +99,25 @@ class Decoder(nnx.Module):
         Args:
             capacity: The most tokens in a row, or a number for each layer.
             policy: Keeps the cache within a budget in `prefill` and `decode_step`.
-            cache_dtype: "int8", "k8v4" or "int4" quantises the KV cache.
+            cache_dtype: Stores the KV cache as "int8", "k8v4", "int4" or a registered format.
         """
-        capacities = tuple(np.ravel(capacity).tolist())
-        capacities *= len(self.blocks) if np.ndim(capacity) == 0 else 1
+        capacities = np.ravel(capacity).tolist() * (1 if np.ndim(capacity) else len(self.blocks))
         if len(capacities) != len(self.blocks):
             raise KvlabError(
                 f"Give one capacity, or one for each of the {len(self.blocks)} layers."
             )
         check_count("batch", batch)
-        check_count("capacity", min(capacities), least=0)
-        check_policy(self, policy)
-        check_quantisable(self, cache_dtype)
-        memory = RatingMemory.begin(policy, self, batch) if policy else None
-        shares = shares_for(self, policy)
-        cache = empty_cache(self, batch, capacities, policy, cache_dtype, shares, memory)
-        if isinstance(cache.next_position, jax.core.Tracer):
-            return cache
-        zeros, nothing = np.zeros(batch, int), (np.zeros(0, int),) * batch
-        record = CacheRecord(zeros, zeros, zeros, capacities, Origin.of(self), nothing)
-        return recorded(cache, record)
+        for slots in set(capacities):
+            check_count("capacity", slots, least=0)
+        spec = CacheSpec.of(self, policy, cache_dtype, batch)
+        return empty_cache(self, spec, batch, np.array(capacities)[:, None])
 
     @follows_mesh
     def hidden_states(
         self,
-        tokens: Rows,
-        segment_ids: Rows | None = None,
-        positions: Rows | None = None,
+        tokens: TokenInts,
+        segment_ids: TokenInts | None = None,
+        positions: TokenInts | None = None,
         *,
         cache: Cache | None = None,
         cache_is_empty: bool = False,
@@ -270,7 +262,11 @@ class Decoder(nnx.Module):
             )
 
     def _through_blocks(
-        self, run_block: Callable[..., Any], tokens: Rows, context: Context, cache: Cache | None
+        self,
+        run_block: Callable[..., Any],
+        tokens: TokenInts,
+        context: Context,
+        cache: Cache | None,
     ) -> tuple[Array, list[Any], dict[int, dict[str, Array]]]:
         """Returns the last block's output, and each layer's updated cache and taps."""
         x, layers, found = self._embed(tokens, context), [], {}
@@ -287,7 +283,7 @@ class Decoder(nnx.Module):
         return x, layers, found
 
     @jax.named_scope("embedding")
-    def _embed(self, tokens: Rows, context: Context) -> Array:
+    def _embed(self, tokens: TokenInts, context: Context) -> Array:
         def look_up(table: nnx.Param, index: Array) -> Array:
             index = jnp.where(context.segment_ids != 0, index, 0)
             rows = gathered(table[...]).at[index].get(mode="fill", wrap_negative_indices=False)

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-Rows = Int[Array, "batch time"]
+TokenInts = Int[Array, "batch time"]
 
 
-def padding_last(segment_ids: Rows) -> tuple[Rows, Rows]:
+def padding_last(segment_ids: TokenInts) -> tuple[TokenInts, TokenInts]:
     """Returns the permutation that moves padding to the end of each row, and its inverse."""
     real = segment_ids != 0
     real_before, index = jnp.cumsum(real, axis=1) - real, jnp.arange(real.shape[1])
@@ -15,12 +15,12 @@ def padding_last(segment_ids: Rows) -> tuple[Rows, Rows]:
     return jax.vmap(lambda row: index.at[row].set(index))(destination), destination
 
 
-def reorder(x: Array, order: Rows) -> Array:
+def reorder(x: Array, order: TokenInts) -> Array:
     """Gathers each row of `x` along time by that row's indices in `order`."""
     return jax.vmap(lambda row, order: row[order])(x, order)
 
 
-def default_positions(segment_ids: Rows, start: Int[Array, " batch"]) -> Rows:
+def default_positions(segment_ids: TokenInts, start: Int[Array, " batch"]) -> TokenInts:
     """Returns positions from `start` in the first document, from 0 in others, and 0 for padding."""
     index = jnp.arange(segment_ids.shape[1])
     opens = jnp.diff(segment_ids, axis=1, prepend=1) != 0

@@ -10,6 +10,7 @@ from kvlab.attention.cache.ring import RingCache
 from kvlab.configs.config import Config
 from kvlab.model.block import count_params
 from kvlab.model.building import abstract_model
+from kvlab.model.cache_spec import CacheSpec
 from kvlab.model.decoder import Decoder
 from kvlab.model.memory import bytes_of
 from kvlab.model.mlp import MLP
@@ -34,7 +35,8 @@ def model_size(config: Config, *, cache_dtype: str | None = None) -> ModelSize:
     """
     model = abstract_model(config)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # one device's cache
-        layers = jax.eval_shape(lambda x: x.init_cache(1, 1, cache_dtype=cache_dtype), model).layers
+        spec = CacheSpec.of(model, cache_dtype=cache_dtype)
+        layers, _ = jax.eval_shape(lambda x: spec.empty_states(x, 1), model)
     slots = [layer for layer in layers if isinstance(layer, SlotCache)]
     states = [layer for layer in layers if not isinstance(layer, SlotCache)]
     fixed = bytes_of(states) + sum(x.fixed_bytes for x in slots)

@@ -1,0 +1,190 @@
+"""`Batch`: the rows that decode together on the device, in one cache."""
+
+import functools
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kvlab.attention import SlotCache
+from kvlab.inference import loop
+from kvlab.inference.requests import CacheUsage, Job, Result
+from kvlab.inference.runner import Prefilled, Runner, not_finite
+from kvlab.inference.sampling import Sampler
+from kvlab.model.cache import Cache, filled_slots, put_row, record_of, recorded, resize, take_rows
+from kvlab.model.cache_record import CacheRecord
+from kvlab.parallel.hosts import fetch
+
+_STEPS_BETWEEN_STOP_CHECKS = 8  # for stop strings, which only the host can see
+
+
+class Batch:
+    """Holds a job in each row of a cache, and decodes them all. A job that ends frees its row."""
+
+    def __init__(self, runner: Runner, jobs: Sequence[Job], capacity: np.ndarray) -> None:
+        """Prefills jobs that have the same prefix, and samples the first token of each."""
+        self.runner, self.capacity, self.rows = runner, capacity, len(jobs)
+        self.jobs = dict(enumerate(jobs))  # by row
+        self._settings = [x.settings for x in jobs]  # a free row keeps its last, to compile less
+        self._reusable: dict[Any, Prefilled] = {}  # a prefill that the next job needs too
+        self._compiled_for: Any = None
+        # Offloaded experts are scheduled for every row, as in a replay of their routes.
+        keys = [id(x) if runner.experts else x.request.prefill_key for x in jobs]
+        distinct = dict(zip(keys, jobs, strict=True))
+        prefilled = self._prefill([*distinct.values()])
+        if len(distinct) < len(jobs):
+            runner.require_memory(len(jobs), capacity)
+            order = {key: index for index, key in enumerate(distinct)}
+            rows = np.array([order[key] for key in keys])
+            logits, cache, peak_bytes = prefilled
+            prefilled = Prefilled(logits[rows], take_rows(cache, rows), peak_bytes)
+        self._cache = prefilled.cache
+        self._sequences = self._first_tokens(jobs, prefilled, False)
+
+    def grow(self, rows: int, capacity: np.ndarray) -> None:
+        """Enlarges the cache to this many rows and slots."""
+        self.runner.require_memory(rows, capacity)
+        self._cache, self.capacity = resize(self._cache, capacity), capacity
+        if rows > self.rows:
+            copied = np.arange(rows) % self.rows
+            self._cache, self.rows = take_rows(self._cache, copied), rows
+            self._sequences = loop.take_sequences(self._sequences, copied)
+            self._settings = [self._settings[row] for row in copied]
+
+    def admit(self, job: Job, following: Job | None) -> None:
+        """Prefills a job into a free row. If the `following` job is equal, it shares the work."""
+        row, key = min(set(range(self.rows)) - self.jobs.keys()), job.request.prefill_key
+        prefilled = self._reusable.get((key, self.capacity.tobytes())) or self._prefill([job])
+        is_repeated = following and following.request.prefill_key == key
+        self._reusable = {(key, self.capacity.tobytes()): prefilled} if is_repeated else {}
+        first = self._first_tokens([job], prefilled, self._sequences.seen is not None)
+        if first.seen is not None and self._sequences.seen is None:
+            seen = np.zeros((self.rows, first.seen.shape[1]), bool)
+            self._sequences = self._sequences._replace(seen=seen)  # type: ignore[arg-type]
+        self._cache = put_row(self._cache, row, prefilled.cache)
+        self._sequences = loop.put_sequence(self._sequences, row, first)
+        self.jobs[row], self._settings[row] = job, job.settings
+
+    def decode(self, until_any_ends: bool) -> None:
+        """Decodes until the host has something to do, and adds the new tokens to their jobs."""
+        steps = min(map(self._steps_between_checks, self.jobs.values()))
+        self._compile()
+        started = time.perf_counter()
+        remaining = {row: job.remaining for row, job in self.jobs.items()}
+        decoded = self._run_loop(remaining, steps, until_any_ends)
+        seconds_per_token = (time.perf_counter() - started) / decoded.counts.sum()
+        for row, job in self.jobs.items():
+            new = np.s_[row, : decoded.counts[row]]
+            job.seconds += float(seconds_per_token * decoded.counts[row])
+            _extend(job, decoded.tokens[new], decoded.log_probabilities[new], self._cache)
+
+    def release(self) -> dict[Job, Result]:
+        """Frees the rows whose jobs have ended, and returns those jobs' results."""
+        ended = {row: job for row, job in self.jobs.items() if not job.remaining}
+        results = {job: self._result(row, job) for row, job in ended.items()}
+        if kept := {row: job for row, job in ended.items() if job.request.return_cache}:
+            self._run_loop(dict.fromkeys(kept, 1), 1)  # caches the last token of each
+            results |= {x: results[x]._replace(cache=self._copy(row, x)) for row, x in kept.items()}
+        self.jobs = {row: job for row, job in self.jobs.items() if row not in ended}
+        return results
+
+    def _prefill(self, jobs: Sequence[Job]) -> Prefilled:
+        prompts, rows = zip(*((x.request.prompt, x.request.prefix_row) for x in jobs), strict=True)
+        prefix = jobs[0].request.prefix
+        return self.runner.prefill(prompts, self.capacity, prefix=prefix, rows=rows)
+
+    def _first_tokens(
+        self, jobs: Sequence[Job], prefilled: Prefilled, tracks_seen: bool
+    ) -> loop.Sequences:
+        (logits, cache, peak_bytes), seen = prefilled, None
+        if tracks_seen or any(x.settings.repetition_penalty != 1 for x in jobs):
+            seen = np.array([np.isin(range(logits.shape[1]), x.request.history) for x in jobs])
+        pairs = [(x.request.sampling.seed, x.request.stream) for x in jobs]
+        seeds, streams = np.array(pairs, np.uint32).T
+        sampler = Sampler.of(*(x.settings for x in jobs))
+        sequences = loop.first_tokens(logits, cache, seeds, streams, seen, sampler)
+        first = fetch(sequences.token)[:, None], fetch(sequences.log_probability)[:, None]
+        for job, token, log_probability in zip(jobs, *first, strict=True):
+            job.prefill_bytes = peak_bytes
+            _extend(job, token, log_probability, cache)
+        return sequences
+
+    def _steps_between_checks(self, job: Job) -> int:
+        if not (job.request.streams_text or job.settings.stop_strings):
+            return loop.MAX_STEPS
+        # Steps past a stop string would show in a returned cache, or in what a policy kept.
+        must_be_exact = job.request.streams_text or job.request.return_cache or self._cache.policy
+        return 1 if must_be_exact else _STEPS_BETWEEN_STOP_CHECKS
+
+    def _compile(self) -> None:
+        """Compiles the loop for new shapes, so that the timing leaves that out."""
+        inputs = (Sampler.of(*self._settings), self._sequences.seen)
+        shapes = jax.tree.structure(inputs), [*map(np.shape, jax.tree.leaves(inputs))]
+        if (key := (shapes, self.capacity.tobytes())) != self._compiled_for:
+            for _ in range(2):  # the loop's own outputs may be sharded differently
+                self._run_loop({}, 0)
+            self._compiled_for = key
+
+    def _run_loop(
+        self, remaining: dict[int, int], steps: int, until_any_ends: bool = False
+    ) -> loop.Decoded:
+        model, experts = self.runner.model, self.runner.experts
+        run: Any = functools.partial(loop.decode_offloaded, experts) if experts else loop.decode
+        limits = np.array([remaining.get(row, 0) for row in range(self.rows)], np.int32)
+        sampler = Sampler.of(*self._settings)
+        self._cache, self._sequences, decoded = run(
+            model, self._cache, self._sequences, sampler, limits, steps, until_any_ends
+        )
+        return jax.tree.map(fetch, decoded)
+
+    def _result(self, row: int, job: Job) -> Result:
+        request, output, spec = job.request, job.output, self.runner.spec
+        if state := self._cache.policy_state:
+            lost = bool(fetch(state.lost_answer)[row])
+            output = replace(output, answer_evicted=lost, kept_share=_kept_share(self._cache, row))
+        added = len(request.prompt) + len(output.tokens) - 1
+        # A row runs on for a few steps before the host sees its stop string.
+        tokens = int(min(fetch(self._sequences.peak_slots)[row], request.prefix_length + added))
+        slots: Any = tokens
+        if spec.shares and request.prefix:  # a head regains nothing that it evicted earlier
+            slots = np.minimum(tokens, filled_slots(request.prefix)[request.prefix_row] + added)
+        needed = spec.bytes_for(slots, request.prefix_length + len(request.prompt))
+        usage = CacheUsage(tokens, needed, self._cache.nbytes, job.prefill_bytes)
+        return Result(output, usage, len(job.log_probabilities) - 1, job.seconds)
+
+    def _copy(self, row: int, job: Job) -> Cache:
+        """Returns a row as a cache of its own, with a record of all that it has read."""
+        cache, request = take_rows(self._cache, np.array([row])), job.request
+        if request.prefix:
+            record = record_of(request.prefix).take([request.prefix_row])
+        else:
+            record = CacheRecord.empty(self.runner.model, 1, cache.capacities)
+        prompt_lengths = record.fed + len(request.prompt)
+        record = record.after_reading([np.append(request.prompt, job.transcript.tokens)])
+        record = replace(record, prompt_lengths=prompt_lengths, capacities=cache.capacities)
+        return recorded(cache, record)
+
+
+def _extend(job: Job, tokens: np.ndarray, log_probabilities: np.ndarray, cache: Cache) -> None:
+    if not np.isfinite(log_probabilities).all():
+        raise not_finite(cache)
+    job.transcript.extend(tokens, tokens[-1] in job.settings.stop_tokens)
+    job.log_probabilities += log_probabilities.tolist()
+
+
+def _kept_share(cache: Cache, row: int) -> list[float]:
+    """Returns, for each token that the row has read, the share of layers and heads that hold it."""
+    layers = [x for x in cache.layers if isinstance(x, SlotCache) and x.stats]
+    positions = [*map(fetch, _held_positions(layers, row))]
+    held = np.concatenate(positions, axis=None)
+    counts = np.bincount(held[held >= 0], minlength=fetch(cache.next_position)[row])
+    return (counts / sum(map(len, positions))).tolist()
+
+
+@jax.jit
+def _held_positions(layers: list[SlotCache], row: int) -> list[jax.Array]:
+    return [jnp.where(x.filled_by_head, x.token_positions, -1)[row] for x in layers]

@@ -1,0 +1,113 @@
+"""What the engine is asked, how far it has got with each request, and what it answers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from kvlab.configs.fields import check_count
+from kvlab.configs.sampling import SamplingConfig
+from kvlab.errors import KvlabError
+from kvlab.inference.sampling import Sampling
+from kvlab.inference.text import Output, Transcript
+from kvlab.model.cache import Cache, record_of
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """A prompt's token ids, and how to continue them. Each request equals only itself."""
+
+    prompt: np.ndarray
+    max_new_tokens: int = 128
+    sampling: Sampling = field(default_factory=Sampling)
+    stream: int = 0  # its random numbers depend on this and the seed alone
+    prefix: Cache | None = None  # what the prompt follows; it is left as it is
+    prefix_row: int = 0
+    return_cache: bool = False
+    streams_text: bool = False  # whether each token is reported as it comes, with its text
+
+    def __post_init__(self) -> None:
+        check_count("max_new_tokens", self.max_new_tokens)
+        check_count("Each stream", self.stream, least=0)
+        if self.stream >= 2**32:
+            raise KvlabError(f"Each stream must be below 2**32, not {self.stream}.")
+
+    @property
+    def prefix_length(self) -> int:
+        return int(record_of(self.prefix).fed[self.prefix_row]) if self.prefix else 0
+
+    @property
+    def history(self) -> np.ndarray:
+        """The tokens before the output, without a prefix's if the host does not know them."""
+        earlier = self.prefix and record_of(self.prefix).fetched().tokens
+        return np.append(earlier[self.prefix_row], self.prompt) if earlier else self.prompt
+
+    @property
+    def prefill_key(self) -> tuple[int, int, bytes]:
+        """A value that is equal for requests that can share one prefill."""
+        return id(self.prefix), self.prefix_row, self.prompt.astype(np.int32).tobytes()
+
+
+class CacheUsage(NamedTuple):
+    """The size that a cache reached, with positions, the policy's state and recurrent states."""
+
+    tokens: int = 0  # the most that one sequence held in a layer
+    cache_bytes: int = 0  # that the longest sequence needed at its peak, without padding
+    peak_cache_bytes: int = 0  # allocated for the whole batch while decoding
+    prefill_cache_bytes: int = 0  # allocated for the whole batch during prefill
+
+    @classmethod
+    def peak(cls, usages: Iterable["CacheUsage"]) -> "CacheUsage":
+        return cls(*(max(column) for column in zip(cls(), *usages, strict=True)))
+
+
+class Result(NamedTuple):
+    """What a request has produced once it has ended."""
+
+    output: Output
+    usage: CacheUsage
+    decode_steps: int = 0  # one fewer than its tokens, since the first comes from the prefill
+    decode_seconds: float = 0.0  # its share of the batch's time
+    cache: Cache | None = None  # its row, with `return_cache`
+
+
+class Event(NamedTuple):
+    """Reports that a request has new tokens."""
+
+    request: Request
+    generated: int  # its tokens so far
+    text: str  # that is new, with `streams_text`
+    result: Result | None  # in its last event
+
+
+@dataclass(eq=False)
+class Job:
+    """A request that the engine has accepted, with what it has generated so far."""
+
+    request: Request
+    settings: SamplingConfig  # the model's, with the request's choices
+    token_limit: int  # `max_new_tokens`, or as many as fit in the model's context
+    slots: np.ndarray  # that its row needs, as [layer or 1, group or 1]
+    transcript: Transcript
+    log_probabilities: list[float] = field(default_factory=list)
+    seconds: float = 0.0
+    prefill_bytes: int = 0
+
+    @property
+    def remaining(self) -> int:
+        return 0 if self.transcript.stopped else self.token_limit - len(self.transcript.tokens)
+
+    @property
+    def output(self) -> Output:
+        output = self.transcript.output
+        is_cut = output.finish_reason == "length" and self.token_limit < self.request.max_new_tokens
+        return replace(
+            output,
+            finish_reason="context" if is_cut else output.finish_reason,
+            logprobs=self.log_probabilities[: len(output.tokens)],
+        )
+
+    def event(self, result: Result | None) -> Event:
+        text = self.transcript.unshown(final=bool(result)) if self.request.streams_text else ""
+        return Event(self.request, len(self.transcript.tokens), text, result)
