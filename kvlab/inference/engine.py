@@ -77,8 +77,9 @@ class Engine(Runner):
 
     def submit(self, *requests: Request) -> None:
         """Queues the requests, or none of them if one is refused."""
-        settings = {x: x.applied_to(self.model) for x in {x.sampling for x in requests}}
-        jobs = [self._job_for(x, settings[x.sampling], n) for n, x in enumerate(requests, start=1)]
+        distinct = {id(x.sampling): x.sampling for x in requests}
+        settings = {key: x.applied_to(self.model) for key, x in distinct.items()}
+        jobs = [self._job_for(x, settings[id(x.sampling)], n + 1) for n, x in enumerate(requests)]
         lengths = (x.prefix_length + len(x.prompt) for x in requests)
         check_policy(self.model, self.spec.policy, lengths)
         if not self.experts:  # long answers go first, so that none decodes beside idle rows

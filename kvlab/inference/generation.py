@@ -160,9 +160,8 @@ def generate(
         on_text=on_text,
         progress=progress,
     )
-    return replace(
-        found, outputs=[x if logprobs else replace(x, logprobs=None) for x in found.outputs]
-    )
+    outputs = [x if logprobs else replace(x, logprobs=None) for x in found.outputs]
+    return replace(found, outputs=outputs)
 
 
 def continue_prompts(
@@ -191,11 +190,10 @@ def continue_prompts(
     prefix = prefix_of(engine, prompts, document, cache, raw)
     engine = replace(engine, spec=prefix.spec, batch_size=min(engine.batch_size or count, count))
     prefix.check_lengths(engine, return_cache)
+    flags: dict[str, Any] = {"return_cache": return_cache, "streams_text": bool(on_text)}
     requests = [
-        Request(*x, prefix_row=row, return_cache=return_cache, streams_text=bool(on_text))
-        for row, *x in zip(
-            prefix.rows, prefix.prompts, limits, [sampling] * count, streams, strict=True
-        )
+        Request(prompt, limits[n], sampling, streams[n], prefix_row=prefix.rows[n], **flags)
+        for n, prompt in enumerate(prefix.prompts)
     ]
     start, document_bytes = prefix.read(engine)
     requests = [replace(x, prefix=start) for x in requests]

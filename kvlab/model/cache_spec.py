@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from kvlab.attention import Attention, SlotCache, SoftmaxAttention
-from kvlab.attention.cache.headwise import HeadwiseCache
 from kvlab.configs.cache_dtypes import check_cache_dtype
 from kvlab.errors import KvlabError
 from kvlab.model.allocation import shares_for
@@ -18,8 +18,7 @@ from kvlab.parallel.sharding import follows_mesh
 from kvlab.retention import Policy
 from kvlab.retention.allocation import Shares, head_budgets
 from kvlab.retention.layers import evicting_layers
-from kvlab.retention.state import PolicyState, RatingMemory
-from kvlab.retention.statistics import with_statistics
+from kvlab.retention.state import PolicyState, RatingMemory, empty_layer
 
 Capacities = int | np.ndarray  # numbers of slots, which broadcast to [layer, group]
 HeadCapacities = tuple[tuple[int, ...], ...]  # by layer; empty for a state of a fixed size
@@ -63,7 +62,7 @@ class CacheSpec:
                 "--cache-dtype."
             )
         memory = RatingMemory.begin(policy, model, rows) if policy else None
-        states, policy_state = _empty_states.eval_shape(model, policy, cache_dtype, 1, 1)
+        states, policy_state = _empty_states.eval_shape(model, policy, cache_dtype, 1)
         for layer in {type(x.attention): x.attention for x in model.blocks}.values():
             _require_rows(layer)
         layers = tuple(map(_layer_spec, states))
@@ -108,26 +107,19 @@ class CacheSpec:
 
     def empty_states(self, model: Any, batch: int) -> tuple[tuple[Any, ...], PolicyState | None]:
         """Returns each layer's state, with one empty slot, and the policy's without its memory."""
-        return _empty_states(model, self.policy, self.cache_dtype, batch, 1)
+        return _empty_states(model, self.policy, self.cache_dtype, batch)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 @follows_mesh
 def _empty_states(
-    model: Any, policy: Policy | None, cache_dtype: str | None, batch: int, capacity: int
+    model: Any, policy: Policy | None, cache_dtype: str | None, batch: int
 ) -> tuple[tuple[Any, ...], PolicyState | None]:
-    layers = [block.attention.init_cache(batch, capacity) for block in model.blocks]
-    if cache_dtype is not None:
-        for index, layer in softmax_layers(model).items():
-            layers[index] = layer.quantized(layers[index], cache_dtype, policy is not None)
-    if policy is None:
-        return tuple(layers), None
-    observed, zeros = {}, functools.partial(jax.numpy.zeros, batch)
-    for index, layer in evicting_layers(model).items():
-        layers[index], observed[index] = with_statistics(layer, layers[index], policy)
-        if policy.allocation == "head" and layer.stores_heads_apart:
-            layers[index] = HeadwiseCache.like(layers[index], layer.independent_groups)
-    return tuple(layers), PolicyState(zeros("int32"), zeros(bool), zeros(bool), observed, None)
+    each = [empty_layer(x.attention, batch, 1, policy, cache_dtype) for x in model.blocks]
+    observed = {index: x for index, (_, x) in enumerate(each) if x is not None}
+    zeros = functools.partial(jnp.zeros, batch)
+    state = PolicyState(zeros(jnp.int32), zeros(bool), zeros(bool), observed, None)  # type: ignore[arg-type]
+    return tuple(layer for layer, _ in each), policy and state
 
 
 def _layer_spec(state: Any) -> LayerSpec:

@@ -11,8 +11,8 @@ import pytest
 
 import kvlab
 from kvlab.data.tokenizers import HuggingFaceTokenizer
-from kvlab.inference import engine, prefixes
 from kvlab.inference.prompts import encode
+from kvlab.inference.runner import Runner
 from kvlab.inference.text import Output
 from kvlab.inference.turns import reply_message
 from kvlab.model.building import abstract_model
@@ -67,11 +67,10 @@ def model_that_replies(reply, template):
 
 
 def test_earlier_thinking_leaves_the_cache_and_each_turn_is_read_at_most_twice(monkeypatch):
-    model, read, original = model_that_replies(THOUGHT, DROPS_THINKING), [], engine.read_prompts
-    for module in (engine, prefixes):
-        monkeypatch.setattr(
-            module, "read_prompts", lambda *x, **y: read.append(len(x[1][0])) or original(*x, **y)
-        )
+    model, read, original = model_that_replies(THOUGHT, DROPS_THINKING), [], Runner.prefill
+    monkeypatch.setattr(
+        Runner, "prefill", lambda *x, **y: read.append(len(x[1][0])) or original(*x, **y)
+    )
     cache = kvlab.chat(model, ["a", "b", "c"], max_new_tokens=8).cache
     earlier = "user a <|return|> assistant four <|return|> user b <|return|> assistant four"
     assert held(cache) == f"{earlier} <|return|> user c <|return|> assistant {THOUGHT}"

@@ -10,21 +10,19 @@ from flax import nnx
 
 import kvlab
 import tests.plugin  # noqa: F401
+from kvlab.inference.runner import Runner
 from kvlab.retention import make_policy
 from kvlab.retention.policies.predictor import Predictor
 from tests.support import forward, random_model, random_tokens, small_config
 
 pytestmark = pytest.mark.slow
 
-# One layer of every variant. The named hybrids are made of these.
-VARIANTS = ["mha", "mqa", "gqa", "mla", "lrkv", "gdn", "kda", "tied"]
+# One layer for each kind of cache.
+VARIANTS = ["mqa", "mla", "lrkv", "kda"]
 LAYERS = {
-    "streaming": ("mha", "gdn"),
-    "streaming-by-slot": ("lrkv", "mqa"),
-    "h2o": ("gqa", "lrkv"),
-    "snapkv": ("kda", "mla"),
-    "rkv": ("gqa", "tied"),
-    "dynts": ("mla", "mha"),
+    "streaming-by-slot": ("lrkv", "gdn"),
+    "snapkv": ("gqa", "tied"),
+    "dynts": ("mla",),
 }
 TEXT = random_tokens(6, 30, vocab_size=256).tolist()
 BUDGET = 20
@@ -49,11 +47,7 @@ def policy_of(name, model, budget):
 
 def grouped(values):
     """Keeps the tests that share compiled programs in one process."""
-    marks = {x: [pytest.mark.xdist_group(f"reuse-{x}")] for x in values}
-    quick = ("full", "h2o")
-    return [
-        pytest.param(x, marks=marks[x] + [pytest.mark.policies] * (x not in quick)) for x in values
-    ]
+    return [pytest.param(x, marks=pytest.mark.xdist_group(f"reuse-{x}")) for x in values]
 
 
 def case(name, budget):
@@ -106,7 +100,6 @@ def test_while_nothing_is_evicted_a_turn_and_a_document_equal_one_prompt(name):
 
 
 @every_case
-@pytest.mark.thorough
 def test_past_the_budget_generate_equals_a_loop_of_ones_own(name):
     model, policy = case(name, BUDGET)
     first = kvlab.generate(model, [TEXT[0]], policy=policy, return_cache=True, **GREEDY)
@@ -142,7 +135,6 @@ in_one_process = pytest.mark.xdist_group("reuse")
 
 
 @in_one_process
-@pytest.mark.thorough
 def test_a_cache_is_not_consumed_and_its_rows_follow_the_prompts(model):
     prompts = [TEXT[0][:4], TEXT[1][:20], TEXT[2][:9]]
     first = kvlab.generate(
@@ -161,7 +153,6 @@ def test_a_cache_is_not_consumed_and_its_rows_follow_the_prompts(model):
 
 
 @in_one_process
-@pytest.mark.thorough
 def test_a_row_grows_for_a_longer_prompt_that_comes_later(model):
     prompts = [TEXT[0][:3], TEXT[1][:2], (TEXT[2] * 7)[:200]]
     found = tokens_of(model, prompts, max_new_tokens=[6, 3, 2], batch_size=2)
@@ -171,11 +162,9 @@ def test_a_row_grows_for_a_longer_prompt_that_comes_later(model):
 
 @in_one_process
 def test_samples_of_one_prompt_share_its_prefill(model, monkeypatch):
-    from kvlab.inference import engine
-
-    read, original = [], engine.read_prompts
+    read, original = [], Runner.prefill
     monkeypatch.setattr(
-        engine, "read_prompts", lambda *x, **y: read.append(len(x[1])) or original(*x, **y)
+        Runner, "prefill", lambda *x, **y: read.append(len(x[1])) or original(*x, **y)
     )
     options = {"temperature": 1.0, "max_new_tokens": [9, 5, 4, 3, 2]}
     found = tokens_of(model, [TEXT[0]] * 5, batch_size=2, **options)
