@@ -16,7 +16,8 @@ from kvlab.inference import loop
 from kvlab.inference.sampling import Sampler
 from kvlab.kernels_pallas.blocks import slot_multiple
 from kvlab.kernels_pallas.padding import round_up
-from kvlab.model.cache import Cache, take_rows
+from kvlab.model.cache import Cache, empty_cache
+from kvlab.model.cache_spec import CacheSpec
 from kvlab.model.decoder import Decoder
 from kvlab.model.size import forward_flops
 from kvlab.retention import Policy
@@ -40,22 +41,14 @@ class Decoding:
         self.model, self.steps = model, steps
         self.sampler = Sampler.of(SamplingConfig(temperature=0))
         self.cached = min(context, int(policy.budget)) if policy else context
-        empty = model.init_cache(batch, 1, policy=policy, cache_dtype=cache_dtype)
-        budgets = empty.budgets(np.array([PROMPT_TOKENS]))[0]
+        spec = CacheSpec.of(model, policy, cache_dtype)
         needed = round_up(context + round_up(steps * calls + 1, 32), slot_multiple())
-        capacities = np.minimum(budgets, needed)
-
-        def start(empty: Cache) -> Cache:
-            return _filled(take_rows(empty, np.arange(batch), capacities), context)
-
-        self.cache = jax.jit(start)(empty)
-        logits, key = jnp.zeros((batch, model.config.vocab_size)), jax.random.key(0)
-        self.sequences = loop.first_tokens(
-            logits, self.cache, key, np.arange(batch), None, self.sampler
-        )
-        self.tokens = np.asarray(self.sequences.token)[
-            :, None
-        ].copy()  # all that were fed or chosen
+        capacities = np.minimum(spec.budgets(np.array([PROMPT_TOKENS]))[0], needed)
+        fill = jax.jit(_filled, static_argnums=1, donate_argnums=0, keep_unused=True)
+        self.cache = fill(empty_cache(model, spec, batch, capacities), context)
+        logits, rows = jnp.zeros((batch, model.config.vocab_size)), np.arange(batch)
+        self.sequences = loop.first_tokens(logits, self.cache, 0 * rows, rows, None, self.sampler)
+        self.tokens = np.array(self.sequences.token)[:, None]  # all that were fed or chosen
         # This runs no step. The loop may recompile for the state that it returns, and should do
         # so in the warm-up call.
         self._advance(0)
@@ -70,8 +63,8 @@ class Decoding:
         self.tokens = np.hstack([self.tokens, np.asarray(decoded.tokens)[:, :steps]])
 
     def __call__(self) -> np.ndarray:
-        for done in range(0, self.steps, loop.MOST_STEPS):
-            self._advance(min(self.steps - done, loop.MOST_STEPS))
+        for done in range(0, self.steps, loop.MAX_STEPS):
+            self._advance(min(self.steps - done, loop.MAX_STEPS))
         return self.tokens
 
     def roofline(self, peaks: dict[str, float]) -> dict[str, float]:

@@ -22,8 +22,8 @@ import kvlab
 from benchmarks.common.flags import Parser
 from benchmarks.common.ratios import draw
 from benchmarks.common.results import Results
-from kvlab.inference.prefilling import filled_bound
 from kvlab.inference.prompts import bucket
+from kvlab.inference.runner import filled_bound
 from kvlab.inference.step import compiled_step
 from kvlab.model.decoder import Decoder
 

@@ -17,7 +17,6 @@ from kvlab.offload.expert_cache import ExpertCache
 from kvlab.parallel.sharding import constrain, follows_mesh
 
 MAX_STEPS = 64
-MOST_STEPS = MAX_STEPS  # TEMPORARY
 
 
 class Sequences(NamedTuple):
