@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import yaml
 from matplotlib.figure import Figure
 
 from kvlab.configs import io
 from kvlab.configs.config import Config
+from kvlab.configs.yaml_text import to_yaml
 from kvlab.eval.diversity import analyse_heads
 from kvlab.eval.pca_report import diversity_figure
 from kvlab.io.files import write_text
@@ -95,7 +95,7 @@ def write_report(comparison: Comparison, runs: Mapping[str, list[Run]], data: st
         dtype=model.dtype,
         data=data,
         unit=unit,
-        settings=yaml.safe_dump(shareable(settings), sort_keys=False),
+        settings=to_yaml(shareable(settings)),
         provenance=provenance,
         **{name: plots.svg(figure) for name, figure in figures.items()},
     )
