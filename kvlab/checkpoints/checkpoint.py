@@ -1,19 +1,27 @@
-"""Reads and verifies one Orbax checkpoint: named arrays, and a JSON description of them."""
+"""Reads and verifies one Orbax checkpoint: named arrays, and a JSON description of them.
 
+A failure is reported either as damage or as a lack of access, and alike on all hosts.
+"""
+
+import contextlib
 import functools
 import json
-from collections.abc import Collection, Mapping
+import logging
+import re
+import sys
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from kvlab.checkpoints.failures import agreeing, damaged, diagnosed
 from kvlab.errors import KvlabError, check_version
 from kvlab.io import files
 from kvlab.model.memory import bytes_of
 from kvlab.model.weights import Tree, checksums, named_arrays, ordered_checksums, with_arrays
+from kvlab.parallel import hosts
 from kvlab.parallel.sharding import weight_shardings
 from kvlab.report.progress import SLOW_BYTES, progress_bar
 
@@ -21,6 +29,16 @@ from kvlab.report.progress import SLOW_BYTES, progress_bar
 FORMAT_VERSION = 2
 METADATA, COMMIT_MARKER = "_CHECKPOINT_METADATA", "commit_success.txt"  # Orbax's names
 _CAST_BYTES_PER_DEVICE = 512 << 20
+# TensorStore raises ValueError for everything, and starts the message with a gRPC status.
+_NO_ACCESS = re.compile(
+    "ABORTED|CANCELLED|DEADLINE_EXCEEDED|INTERNAL|PERMISSION_DENIED|RESOURCE_EXHAUSTED"
+    "|UNAUTHENTICATED|UNAVAILABLE|UNKNOWN"
+)
+_Result = TypeVar("_Result")
+
+
+class DamagedCheckpoint(KvlabError):
+    """Raised when a checkpoint is accessible, but has missing or corrupt files."""
 
 
 def with_checksums(
@@ -59,15 +77,15 @@ class Checkpoint:
     @functools.cached_property
     def description(self) -> dict[str, Any]:
         """The JSON metadata saved with the arrays, after checking its version and checksum."""
-        stored = diagnosed(self.path, lambda: dict(self._metadata()["custom_metadata"]))
-        with agreeing():
+        stored = self._diagnosed(lambda: dict(self._metadata()["custom_metadata"]))
+        with _agreeing():
             version = stored.get("format_version")
             checksum = stored.pop("description_checksum", None)
             if type(version) is not int or version < 1:
-                raise damaged(self.path, f"{METADATA} has no format version")
+                raise self.damaged(f"{METADATA} has no format version")
             check_version(version, FORMAT_VERSION, str(self.path))
             if (version > 1 or checksum) and checksum != _checksum_of(stored):
-                raise damaged(self.path, f"{METADATA} has changed")
+                raise self.damaged(f"{METADATA} has changed")
         return stored
 
     def read(self, name: str, like: Tree, mesh: Any = None, on_host: Collection[str] = ()) -> Tree:
@@ -94,6 +112,35 @@ class Checkpoint:
                 show(len(arrays))
         return with_arrays(like, arrays)
 
+    def damaged(self, cause: str) -> DamagedCheckpoint:
+        return DamagedCheckpoint(
+            f"Cannot read the checkpoint {self.path}, which is damaged ({cause}). Restore it from "
+            "a copy if you need it."
+        )
+
+    def _diagnosed(self, read: Callable[[], _Result], retry: bool = True) -> _Result:
+        """Calls `read`. A failure counts as damage only if it repeats while every file opens."""
+        _silence_abandoned_reads()
+        if retry:  # on all hosts if one fails, because Orbax numbers its barriers by counting calls
+            with contextlib.suppress(DamagedCheckpoint):
+                return self._diagnosed(read, retry=False)
+        with _agreeing():
+            try:
+                return read()
+            except (MemoryError, jax.errors.JaxRuntimeError):
+                raise
+            except Exception as error:  # Orbax and TensorStore raise many kinds
+                failure = _root_cause(error)
+            denial = failure if _is_access_error(failure) else _error_on_opening(self.path)
+            cause = denial or failure
+            summary = f"{type(cause).__name__}: {' '.join(str(cause).split()):.200}"
+            if not denial:
+                raise self.damaged(summary) from failure
+            raise KvlabError(
+                f"Cannot reach the checkpoint {self.path} ({summary}). It is unchanged. Check the "
+                "permissions and the connection, and run again."
+            ) from denial
+
     def _metadata(self) -> dict[str, Any]:
         """Reads the metadata file directly, since Orbax's reader hides any failure as None."""
         return json.loads((self.path / METADATA).read_bytes())
@@ -106,12 +153,11 @@ class Checkpoint:
         # The handler raises what went wrong, where `orbax.metadata` would return None.
         handler, folder = PyTreeCheckpointHandler(use_zarr3=True), epath.Path(self.path / name)
         recorded = self.description.get("checksums", {}).get(name, {})
-        stored = diagnosed(self.path, lambda: dict(handler.metadata(folder).tree))
-        with agreeing():
-            if stored.keys() != recorded.keys() or not all(
-                hasattr(x, "shape") for x in stored.values()
-            ):
-                raise damaged(self.path, f"{name} does not list the arrays that were saved")
+        stored = self._diagnosed(lambda: dict(handler.metadata(folder).tree))
+        are_arrays = all(hasattr(x, "shape") for x in stored.values())
+        with _agreeing():
+            if stored.keys() != recorded.keys() or not are_arrays:
+                raise self.damaged(f"{name} does not list the arrays that were saved")
         return stored
 
     def _stored_shapes(self, name: str, wanted: Mapping[str, Any]) -> dict[str, Any]:
@@ -135,15 +181,15 @@ class Checkpoint:
             context.multiprocessing.primary_host = jax.process_index()
             context.multiprocessing.active_processes = {jax.process_index()}
         with context:
-            arrays = diagnosed(
-                self.path, lambda: orbax.load(self.path, targets, checkpointable_name=name)
+            arrays = self._diagnosed(
+                lambda: orbax.load(self.path, targets, checkpointable_name=name)
             )
         # Orbax does not notice a changed byte inside an array.
         summed = checksums if self.description["format_version"] == 1 else ordered_checksums
         found, expected = summed(arrays), self.description["checksums"][name]
-        with agreeing():
+        with _agreeing():
             if changed := [key for key in found if found[key] != expected[key]]:
-                raise damaged(self.path, f"{changed[0]} has changed")
+                raise self.damaged(f"{changed[0]} has changed")
         return arrays
 
 
@@ -164,3 +210,70 @@ def _groups(stored: Mapping[str, Any], wanted: Mapping[str, Any], devices: int) 
         groups[-1].append(key)
         free -= size
     return list(filter(None, [*groups, sorted(wanted.keys() - cast)]))
+
+
+@contextlib.contextmanager
+def _agreeing() -> Iterator[None]:
+    """Raises any host's error on all hosts, as damage only if every failed host found damage."""
+    failure = None
+    try:
+        yield
+    except KvlabError as error:
+        failure = error
+    report = f"{type(failure).__name__} {failure}" if failure else ""
+    reports = [x.split(" ", 1) for x in hosts.gather(report) if x]
+    others = [message for kind, message in reports if kind != DamagedCheckpoint.__name__]
+    if others and (failure is None or isinstance(failure, DamagedCheckpoint)):
+        raise KvlabError(others[0])
+    if reports:
+        raise failure or DamagedCheckpoint(reports[0][1])
+
+
+def _error_on_opening(folder: Path) -> BaseException | None:
+    """Opens every file in the folder, and returns the first error, if any.
+
+    Orbax reports a file without read permission as missing, which would look like damage.
+    """
+    try:
+        pending = files.entries(folder)
+        while pending:
+            if (path := pending.pop()).is_dir():
+                pending += files.entries(path)
+            else:
+                with path.open("rb") as file:
+                    file.read(1)
+    except Exception as error:  # a bucket's client raises many kinds
+        return _root_cause(error)
+    return None
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return _root_cause(error.__cause__) if error.__cause__ else error
+
+
+def _is_access_error(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return not isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError)
+    from_client = type(error).__module__.startswith(("aiohttp", "gcsfs", "google", "requests"))
+    return from_client or bool(_NO_ACCESS.match(str(error)))
+
+
+@functools.cache
+def _silence_abandoned_reads() -> None:
+    """Suppresses the tracebacks of reads that Orbax abandons.
+
+    When one read fails, Orbax closes its event loop, and every pending read prints one.
+    """
+    report = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        places = [x.filename for x in traceback.extract_tb(unraisable.exc_traceback)]
+        from_orbax = any("orbax" in Path(place).parts for place in places)
+        if not (from_orbax or str(unraisable.exc_value) == "Event loop is closed"):
+            report(unraisable)
+
+    def is_another_task(record: logging.LogRecord) -> bool:
+        return not re.search("orbax|OCDBT|tensorstore", f"{record.getMessage()} {record.exc_info}")
+
+    sys.unraisablehook = hook
+    logging.getLogger("asyncio").addFilter(is_another_task)

@@ -4,18 +4,18 @@ import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from flax import nnx
 
 from kvlab.checkpoints import store
 from kvlab.checkpoints.checkpoint import METADATA, Checkpoint
-from kvlab.checkpoints.huggingface import adapters, reader, writer
+from kvlab.checkpoints.huggingface import reader, writer
 from kvlab.checkpoints.store import Checkpoints
 from kvlab.configs import io
 from kvlab.configs.config import Config
-from kvlab.data.hub import at_revision, is_hub_name
+from kvlab.data import hub
 from kvlab.data.tokenizer_files import load_tokenizer
 from kvlab.data.tokenizers import Tokenizer, tokenizer_from_dict
 from kvlab.errors import KvlabError
@@ -34,6 +34,8 @@ from kvlab.parallel import hosts
 from kvlab.parallel.mesh import MeshLike, mesh_of
 from kvlab.parallel.sharding import weight_shardings
 from kvlab.report import display
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -76,11 +78,41 @@ def load(
         plain_sampling: Drops the model's generation settings, other than its temperature, top-k,
             top-p, repetition penalty and stop tokens.
     """
+    if not isinstance(source, str | Path):
+        raise KvlabError(
+            f"Cannot load a model from a {type(source).__name__}. Give a name on the hub or a "
+            "folder. kvlab.build makes a new model from a config."
+        )
     if experts_on_host and mesh is not None:
         raise KvlabError(NO_MESH)
     check_expert_dtype(expert_dtype, experts_on_host)
-    source = at_revision(source, revision)
-    model = _read(source, dtype or "auto", tokenizer, mesh, experts_on_host, expert_dtype)
+    source, dtype = hub.at_revision(source, revision), dtype or "auto"
+    as_stored = dtype == reader.STORED_DTYPE
+    narrowest = "bfloat16" if as_stored else io.from_dict({"dtype": dtype}).dtype
+    other = None if tokenizer is None else load_tokenizer(tokenizer)
+
+    def place(config: Config, tokenizer: Tokenizer | None) -> tuple[Decoder, Any, Collection[str]]:
+        shapes = jax.eval_shape(for_inference, abstract_model(config, tokenizer))
+        made, on_host = mesh_for(config, mesh), expert_names(shapes) if experts_on_host else ()
+        require_memory_for_weights(shapes, made, on_host)
+        return shapes, made, on_host
+
+    def read(checkpoint: Checkpoint) -> Decoder:
+        stored = _stored_config(checkpoint)
+        config = io.resolve(stored, {"dtype": _stored_dtype(checkpoint) if as_stored else dtype})
+        own = (x := checkpoint.description["tokenizer"]) and tokenizer_from_dict(x)
+        model = checkpoint.read("weights", *place(config, other or own))
+        return move_experts_to_host(model, expert_dtype) if experts_on_host else model
+
+    if hub.is_hub_name(source):
+        path = reader.download(str(source), lambda x: place(replace(x, dtype=narrowest), None))
+    else:
+        path = files.as_path(source)
+    if files.is_file(path / "config.json"):
+        path = files.local_path(path, "A model in the Hugging Face format")
+        model = reader.read_model(path, str(source), dtype, other, place, expert_dtype)
+    else:
+        model = _read_checkpoint(path, read)
     if add_bos_token is not None or chat_template_args:
         model.tokenizer = model.require_tokenizer().with_options(add_bos_token, chat_template_args)
     return with_plain_sampling(model) if plain_sampling else model
@@ -94,17 +126,20 @@ def load_config(source: Config | Decoder | str | Path) -> Config:
         raise KvlabError(
             f"Expected a config, a model, or a name or path of either, not {source!r:.40}."
         )
-    if is_hub_name(source) and "/" in str(source) and not str(source).endswith((".yaml", ".yml")):
-        return reader.read_config(reader.download_settings(str(source)), str(source))
-    if not files.entries(path := files.as_path(source)):
+    if files.entries(path := files.as_path(source)):
+        if files.is_file(path / "config.json"):
+            return reader.read_config(path, str(source))[1]
+        return _read_checkpoint(path, _stored_config)
+    try:
         return io.resolve(source)
-    if files.is_file(path / "config.json"):
-        return reader.read_config(path, str(source))
-    last = Checkpoints(path).steps()
-    checkpoint = Checkpoints(path).at(last[-1]) if last else Checkpoint(path)
-    if not checkpoint.exists() or "config" not in checkpoint.description:
-        raise KvlabError(f"Found no model in {path}. {_missing_checkpoint_advice(path)}")
-    return io.from_dict(checkpoint.description["config"], str(path))
+    except KvlabError as not_a_config:
+        if not hub.is_hub_name(source) or path.suffix in (".yaml", ".yml"):
+            raise
+        try:
+            folder = hub.download(str(source), reader.CONFIG_FILES)
+        except KvlabError as error:  # a name without an owner is more likely a misspelt preset
+            raise (error if "/" in str(source) else not_a_config) from None
+    return reader.read_config(folder, str(source))[1]
 
 
 def with_plain_sampling(model: Decoder) -> Decoder:
@@ -115,53 +150,13 @@ def with_plain_sampling(model: Decoder) -> Decoder:
     return model
 
 
-def _read(
-    source: str | Path,
-    dtype: str,
-    tokenizer: str | Path | None,
-    mesh: MeshLike | None,
-    experts_on_host: bool,
-    expert_dtype: str | None,
-) -> Decoder:
-    if not (as_stored := dtype == reader.STORED_DTYPE):
-        dtype = io.from_dict({"dtype": dtype}).dtype
-    other = None if tokenizer is None else load_tokenizer(tokenizer)
-
-    def check_fits(config: Config) -> None:
-        config = io.resolve(config, {"dtype": "bfloat16" if as_stored else dtype})
-        _placed_shapes(config, None, mesh, experts_on_host)
-
-    on_hub = is_hub_name(source)
-    path = reader.download(str(source), check=check_fits) if on_hub else files.as_path(source)
-    if files.is_file(path / "config.json"):
-        path = files.local_path(path, "A model in the Hugging Face format")
-        return reader.read_model(
-            path, str(source), dtype, other, mesh, experts_on_host, expert_dtype
+def _stored_config(checkpoint: Checkpoint) -> Config:
+    if "config" not in checkpoint.description:
+        raise KvlabError(
+            f"{checkpoint.path} is a stage of a run, and no whole model. Give the folder that was "
+            "that run's --out, once it has finished."
         )
-
-    def read(checkpoint: Checkpoint) -> Decoder:
-        description = checkpoint.description
-        if "config" not in description:
-            raise KvlabError(f"{path} is a stage of a run. Finish the run, and give its folder.")
-        chosen = _stored_dtype(checkpoint) if as_stored else dtype
-        config = io.from_dict(description["config"] | {"dtype": chosen}, str(path))
-        own = description["tokenizer"] and tokenizer_from_dict(description["tokenizer"])
-        placed = _placed_shapes(config, other or own, mesh, experts_on_host)
-        return checkpoint.read("weights", *placed)
-
-    model = _read_checkpoint(path, read)
-    return move_experts_to_host(model, expert_dtype) if experts_on_host else model
-
-
-def _placed_shapes(
-    config: Config, tokenizer: Tokenizer | None, mesh: MeshLike | None, experts_on_host: bool
-) -> tuple[Decoder, Any, Collection[str]]:
-    """Returns a model's shapes, its mesh and the arrays to keep on the host, if it fits."""
-    shapes = jax.eval_shape(for_inference, abstract_model(config, tokenizer))
-    on_host = expert_names(shapes) if experts_on_host else ()
-    made = mesh_for(config, mesh)
-    require_memory_for_weights(shapes, made, on_host)
-    return shapes, made, on_host
+    return io.from_dict(checkpoint.description["config"], str(checkpoint.path))
 
 
 def _stored_dtype(checkpoint: Checkpoint) -> str:
@@ -171,25 +166,26 @@ def _stored_dtype(checkpoint: Checkpoint) -> str:
     return "bfloat16" if all(x.dtype == "bfloat16" for x in matrices) else "float32"
 
 
-def _read_checkpoint(path: Path, read: Callable[[Checkpoint], Decoder]) -> Decoder:
+def _read_checkpoint(path: Path, read: Callable[[Checkpoint], _Result]) -> _Result:
     """Reads the checkpoint at `path`, or the last one of the run there."""
     if not (checkpoints := Checkpoints(path)).steps():
         if (single := Checkpoint(path)).exists():
             return read(single)
         if not files.is_remote(path):
-            adapters.refuse_adapter(path, str(path))
+            reader.refuse_adapter(path, str(path))
         raise KvlabError(f"Found no checkpoint in {path}. {_missing_checkpoint_advice(path)}")
 
-    def read_step(step: int) -> Decoder:
-        model = read(checkpoint := checkpoints.at(step))
+    def read_step(step: int) -> _Result:
+        result = read(checkpoint := checkpoints.at(step))
+        steps = checkpoint.description["config"]["train"]["steps"]
         # Only the training loop records `val_loss`. `save` and `compress` write finished models.
-        if "val_loss" in checkpoint.description and step < (steps := model.config.train.steps):
+        if "val_loss" in checkpoint.description and step < steps and read is not _stored_config:
             logging.getLogger("kvlab").warning(
                 "The run in %s is unfinished: these are the weights of step %d of %d. To finish "
                 "it, run its training command again.",
                 *(path, step, steps),
             )
-        return model
+        return result
 
     return checkpoints.read_last(read_step)
 
@@ -225,12 +221,16 @@ def loaded(
     return jax.device_put(model, weight_shardings(model, mesh_for(model.config, mesh)))
 
 
-def save(model: Decoder, path: str | Path) -> None:
-    """Writes the weights, config and tokenizer to a new or empty folder."""
-    path, model = files.as_path(path), model.require_resident()
+def save(model: Decoder | str | Path, path: str | Path) -> None:
+    """Writes the weights, config and tokenizer to a new or empty folder, in kvlab's format.
+
+    A model that is given by name or folder keeps the precision in which it is stored.
+    """
+    path = files.as_path(path)
     checkpoints = Checkpoints(path)
     with hosts.together():
         files.check_vacant(path, [store.FOLDER] if checkpoints.holds_only_leftovers() else [])
+    model = _unrounded(model)
     with checkpoints.writer(keep=1) as write:
         write(0, describe(model), weights=model)
 
@@ -243,8 +243,11 @@ def export(model: Decoder | str | Path, out: str | Path) -> Export:
     out = files.local_path(out, "The folder to export to")
     files.check_vacant(out)
     files.check_writable(out)
-    model = loaded(model) if isinstance(model, Decoder) else load(model, reader.STORED_DTYPE)
-    return Export(writer.write_model(model, out), out)
+    return Export(writer.write_model(_unrounded(model), out), out)
+
+
+def _unrounded(model: Decoder | str | Path) -> Decoder:
+    return loaded(model) if isinstance(model, Decoder) else load(model, reader.STORED_DTYPE)
 
 
 def describe(model: Decoder) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from kvlab.checkpoints.store import Checkpoints
 from kvlab.data.encoding import TOKENIZATION_VERSION
 from kvlab.errors import KvlabError
 from kvlab.io import files
-from kvlab.io.files import check_same_run
 from kvlab.parallel import hosts
 
 FORMAT_VERSION = 1
@@ -26,6 +25,22 @@ def stored_identity(out: Path | None) -> dict[str, Any]:
     if out is None or not files.is_file(out / _RECORD):
         return {}
     return files.read_versioned(out / _RECORD, FORMAT_VERSION)
+
+
+def check_same_run(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    """Refuses to resume in a folder whose stored settings differ from the wanted ones."""
+    differences = "; ".join(
+        f"{key} is {stored.get(key)!r} there and {wanted.get(key)!r} here"
+        for key in {**stored, **wanted}
+        if stored.get(key) != wanted.get(key)
+    )
+    if not differences:
+        return
+    remedy = "To resume it, give the settings that it began with. Otherwise choose another --out."
+    is_language_model = "num_layers" in stored and "num_layers" in wanted
+    if is_language_model and Checkpoints(folder).steps():
+        remedy += " To train on from its weights, also give it as --model, in place of --config."
+    raise KvlabError(f"{folder} holds a different run: {differences}. {remedy}")
 
 
 def resumed_record(
@@ -113,9 +128,9 @@ class RunFolder:
             yield
 
     def extend(self, identity: Mapping[str, Any], step: int, name: str) -> None:
-        """Makes this the run of `identity`, which took the same course up to `step`.
+        """Turns the run into a longer one, `identity`, whose steps up to `step` are the same.
 
-        The later checkpoints and the metrics are kept under `name`.
+        The shorter run's later checkpoints and its metrics are kept under `name`.
         """
         with self.claim(), hosts.together():
             if hosts.is_first():

@@ -9,8 +9,12 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kvlab.checkpoints.checkpoint import COMMIT_MARKER, Checkpoint, with_checksums
-from kvlab.checkpoints.failures import DamagedCheckpoint, damaged
+from kvlab.checkpoints.checkpoint import (
+    COMMIT_MARKER,
+    Checkpoint,
+    DamagedCheckpoint,
+    with_checksums,
+)
 from kvlab.errors import KvlabError
 from kvlab.io import files
 from kvlab.model.weights import named_arrays
@@ -21,7 +25,7 @@ _Result = TypeVar("_Result")
 
 
 def check_location(path: Path) -> None:
-    """Refuses a path that Orbax would take for a pattern: it saves there what it cannot read."""
+    """Refuses a path with square brackets, where Orbax can save but then not read back."""
     if found := re.search(r"\[[^/]+\]", str(path if files.is_remote(path) else path.absolute())):
         raise KvlabError(
             f"Cannot keep checkpoints in {path}, because its full path has {found[0]} in square "
@@ -91,7 +95,7 @@ class Checkpoints:
             last = max(int(x.name) for x in saved if not _is_leftover(x))
         try:
             if last not in steps:
-                raise damaged(self.at(last).path, f"{COMMIT_MARKER} is missing")
+                raise self.at(last).damaged(f"{COMMIT_MARKER} is missing")
             return read(last)
         except DamagedCheckpoint as error:
             if not (older := [step for step in steps if step < last]):

@@ -4,11 +4,10 @@ It trains only the attention layers, unless some have become linear: then the re
 must adapt too (RADLADS, arXiv 2505.03005). Embeddings never change.
 """
 
-import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +18,31 @@ from jax import Array
 
 from kvlab.attention import SoftmaxAttention
 from kvlab.checkpoints.run_folder import RunFolder
-from kvlab.compression.hybrid import attention_pairs
+from kvlab.compression.hybrid import LINEAR_VARIANTS, attention_pairs
 from kvlab.compression.source import grouped_layers
-from kvlab.compression.text import Text
+from kvlab.compression.text import (
+    TOKENS_PER_BATCH,
+    TOKENS_PER_CHANNEL,
+    Text,
+    default_context,
+    with_bos,
+)
+from kvlab.configs import io
+from kvlab.configs.fields import check_count
 from kvlab.configs.training import TrainConfig
-from kvlab.data.corpus import Batch, Corpus
+from kvlab.data.corpus import Batch, Corpus, load_corpus
+from kvlab.data.sources import Locations
+from kvlab.errors import KvlabError
 from kvlab.io.files import digest
 from kvlab.model.building import abstract_model, for_inference
 from kvlab.model.decoder import Decoder
 from kvlab.model.losses import divergences
+from kvlab.model.mesh import check_batch
 from kvlab.model.ranks import truncated
 from kvlab.model.size import training_flops
 from kvlab.model.weights import named_arrays, with_arrays
 from kvlab.parallel.mesh import mesh_of
-from kvlab.parallel.sharding import weight_shardings
+from kvlab.parallel.sharding import batch_shards, weight_shardings
 from kvlab.train.loop import Task, Trainer
 from kvlab.train.tasks.language_model import fixed_train_settings
 from kvlab.train.tasks.ranks import search_ranks, search_steps
@@ -40,6 +50,9 @@ from kvlab.train.tasks.ranks import search_ranks, search_steps
 Arrays = dict[str, Array]
 _OTHER_WEIGHTS_RATE = 0.1  # of the attention layers' learning rate
 _ALIGNING_RATE, _ALIGNING_STEPS = 5.0, 1 / 3  # relative to the distillation that follows
+_SETTINGS = {"learning_rate": 1.5e-4, "weight_decay": 0, "decay": "linear", "val_tokens": 2048}
+_HYBRID_RATE = 3e-3  # new linear layers have much further to go than factorised ones
+_SAMPLED_BESIDE_DATA = 0.75
 
 
 @dataclass(frozen=True)
@@ -53,20 +66,18 @@ class Distillation:
     progress: bool
 
     def run(
-        self, student: Decoder, start_ranks: np.ndarray | None, folder: RunFolder | None
+        self, student: Decoder, start_ranks: Any = None, folder: RunFolder | None = None
     ) -> Decoder:
         """Returns the distilled student.
 
-        With `start_ranks`, the first half of the steps also searches LRKV's ranks by masking. Only
-        a resumed run whose stored conversion has spare columns gives them.
+        With `start_ranks`, the first half of the steps also searches LRKV's ranks by masking. They
+        come from an unfinished run of an early release, whose conversion has spare columns.
         """
         trainer = self._trainer(student, folder)
         if start_ranks is not None:
-            search, ranks = search_ranks(trainer, student.config, start_ranks)
+            search, ranks = search_ranks(trainer, student.config, np.array(start_ranks))
             student = truncated(_student(student, search.model, *trainer.task.fixed), ranks)
-            trainer = dataclasses.replace(
-                self._trainer(student, folder), first_step=search_steps(self.config)
-            )
+            trainer = replace(self._trainer(student, folder), first_step=search_steps(self.config))
         student = for_inference(_student(student, trainer.run().model, *trainer.task.fixed))
         return jax.device_put(student, weight_shardings(student, trainer.mesh))
 
@@ -75,7 +86,7 @@ class Distillation:
 
         Every layer reads the teacher's input, so one's errors do not reach the next.
         """
-        config = dataclasses.replace(
+        config = replace(
             self.config,
             steps=math.ceil(_ALIGNING_STEPS * self.config.steps),
             warmup_steps=int(_ALIGNING_STEPS * self.config.warmup_steps),
@@ -84,7 +95,7 @@ class Distillation:
         settings = fixed_train_settings(config)
         run = RunFolder(folder / f"aligning-{digest(settings)}", settings, {}) if folder else None
         trainer = self._trainer(student, run, aligning=True)
-        trained = dataclasses.replace(trainer, config=config).run().model
+        trained = replace(trainer, config=config).run().model
         return for_inference(_student(student, trained, *trainer.task.fixed))
 
     def divergences(self, student: Decoder) -> dict[str, float]:
@@ -94,8 +105,8 @@ class Distillation:
 
         def on(corpus: Corpus) -> float:
             rows = functools.partial(corpus.validation_batches, self.config.val_tokens)
-            task = dataclasses.replace(trainer.task, validation_batches=rows)
-            return dataclasses.replace(trainer, task=task).validate(weights)
+            task = replace(trainer.task, validation_batches=rows)
+            return replace(trainer, task=task).validate(weights)
 
         return {kind: on(corpus) for kind, corpus in self._held_out.items()}
 
@@ -105,7 +116,7 @@ class Distillation:
 
     @functools.cached_property
     def _corpus(self) -> Corpus:
-        """The rows to train on. Their samples are not calibration's, which has the seed itself."""
+        """The rows to train on. They are sampled with another seed than calibration's."""
         rows = self.config.steps * self.config.batch_size
         return self.text.corpus(rows, self.seed ^ 1, repeat_given=True)
 
@@ -156,6 +167,49 @@ class Distillation:
             fixed=(self.teacher, sizes),
         )
         return Trainer(task, config, folder, mesh, None, self.progress)
+
+
+def prepare(
+    model: Decoder,
+    data: Locations | None,
+    *,
+    sampled_share: float | None = None,
+    steps: int = 0,
+    context: int | None = None,
+    batch_size: int | None = None,
+    changes: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    progress: bool = False,
+    samples: Path | None = None,
+    method: str | None = None,
+) -> Distillation:
+    """Loads the text and sets up distillation, ignoring the model's own training settings.
+
+    Nothing is sampled until it is needed. The samples are then cached in the folder `samples`.
+    """
+    share = sampled_share
+    if share is None:
+        share = 1.0 if data is None else _SAMPLED_BESIDE_DATA
+    if not (isinstance(share, int | float) and 0 <= share <= 1):
+        raise KvlabError(f"--sampled-share must be a number from 0 to 1, not {share!r}.")
+    context = default_context(model) if context is None else context
+    check_count("context", context, least=2)
+    model.check_length(context)
+    mesh = mesh_of(model)
+    if batch_size is None:
+        batch_size = batch_shards(mesh) * max(TOKENS_PER_BATCH // context, 1)
+    train = {"steps": max(steps, 1), "batch_size": batch_size, "warmup_steps": steps // 10}
+    rate = {"learning_rate": _HYBRID_RATE} if method in LINEAR_VARIANTS else {}
+    defaults = {"context": context, "train": _SETTINGS | train | rate}
+    config = io.from_dict(io.flatten(defaults) | dict(changes or {}))
+    check_batch(config.train.batch_size, context, mesh)
+    tokenizer, given = model.require_tokenizer(), None
+    if data is not None or share < 1:
+        least = max(0 if share else TOKENS_PER_CHANNEL * model.config.width, context + 1)
+        given = with_bos(load_corpus(data, config, tokenizer, least))
+        model.check_inputs(np.array([[given.largest_id]]))
+    text = Text(model, given, float(share), context, samples, progress)
+    return Distillation(model, text, config.train, seed, progress)
 
 
 def _student(like: Decoder, trained: Arrays, teacher: Decoder, sizes: Arrays) -> Decoder:

@@ -73,13 +73,8 @@ def fit_factors(
     up, down = np.pad(up.mT, missing).mT, np.pad(down, missing)
     gains = np.pad(np.sum(values**2, axis=0), missing[1])
     # The cached factors have unit variance. Rescale them to match the original's.
-    size = (
-        1.0
-        if fixed
-        else np.sqrt(
-            np.mean(np.sum(weights**2, axis=-1)) / np.mean(np.sum(shared**2, axis=-1)) + 1e-30
-        )
-    )
+    original, fitted = (np.mean(np.sum(x**2, axis=-1)) for x in (weights, shared))
+    size = 1.0 if fixed else np.sqrt(original / fitted + 1e-30)
     return GroupFactors(basis / size, size * shared @ restore, size * up, down @ restore, gains)
 
 
@@ -170,8 +165,7 @@ def _best_rotations(
     ridge = (1e-12 * normal.max() + 1e-60) * np.eye(ties.shape[1])
     real, imaginary = np.split(np.linalg.solve(normal + ridge, known[..., None])[..., 0], 2, axis=1)
     lengths, phases = np.hypot(real, imaginary), np.arctan2(imaginary, real)
-    lengths = np.maximum(
-        lengths / (np.sqrt(np.mean(lengths**2, axis=0)) + 1e-30), _MIN_SHARED_SCALE
-    )
+    rms = np.sqrt(np.mean(lengths**2, axis=0)) + 1e-30
+    lengths = np.maximum(lengths / rms, _MIN_SHARED_SCALE)
     real, imaginary = ((lengths * f(phases))[:, number, None] for f in (np.cos, np.sin))
     return real * np.eye(size) + imaginary * turn

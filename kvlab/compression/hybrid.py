@@ -25,7 +25,7 @@ from kvlab.data.corpus import Batch
 from kvlab.errors import KvlabError
 from kvlab.kernels_pallas.products import einsum
 from kvlab.model.block import Block
-from kvlab.model.building import abstract_model, for_inference
+from kvlab.model.building import abstract_model
 from kvlab.model.decoder import Decoder
 from kvlab.model.losses import divergences
 from kvlab.model.packing import default_positions
@@ -49,9 +49,10 @@ def layers_kept(model: Decoder, ratio: float) -> int:
             "hybrid. Choose another --method."
         )
     if not (isinstance(ratio, Real) and 1 <= ratio * count + 1e-6 < count):
+        example = f"Choose another --cache-ratio, such as {0.25 if count > 3 else 0.5}."
         raise KvlabError(
             f"A hybrid keeps from 1 to {count - 1} of this model's {count} layers, which a cache "
-            f"ratio of {ratio!r} does not. Choose another --cache-ratio, such as 0.25."
+            f"ratio of {ratio!r} does not. {example if count > 1 else 'Choose another --method.'}"
         )
     return math.floor(ratio * count + 1e-6)
 
@@ -82,11 +83,9 @@ def to_hybrid(
             show(index + 1)
     softmax = sorted(layers, key=lambda i: -costs[i])[:kept]
     variants = [model.config.layer_variants[i] if i in softmax else variant for i in layers]
-    shapes = jax.eval_shape(
-        for_inference, abstract_model(_config(model, variants), model.tokenizer)
-    )
     stays = tuple(f"blocks.{i}." for i in softmax)
     arrays = {name: x for name, x in named_arrays(model).items() if name.startswith(stays)}
+    shapes = abstract_model(_config(model, variants), model.tokenizer)
     return with_arrays(shapes, named_arrays(linear) | arrays)
 
 
@@ -109,7 +108,7 @@ def _copied(model: Decoder, variant: str, batch: Batch) -> Decoder:
 
 
 def _copied_arrays(layer: Layer, fresh: Arrays, constant: np.ndarray) -> Arrays:
-    """`constant` @ input is about 1, so it stands in for the biases that linear layers lack."""
+    """Returns a linear layer's starting weights. `constant` @ input is about 1, and adds biases."""
     heads = (np.broadcast_to(x[:, None], layer.query.shape) for x in (layer.key, layer.value))
     affine = np.stack([layer.query, *heads]).reshape(-1, layer.query.shape[-1]).T
     taps = np.zeros_like(fresh["convolution.taps"])
@@ -139,9 +138,8 @@ def _constant_directions(model: Decoder, batch: Batch) -> list[Array]:
     return [_solved(*_moments(x, real))[:, 0] for x, _, _ in attention_pairs(model, batch)]
 
 
-def _moments(features: Array, targets: Array) -> tuple[Array, Array]:
-    gram, cross = (einsum("bti,btj->ij", features, y, jnp.float32) for y in (features, targets))
-    return gram, cross
+def _moments(features: Array, targets: Array) -> tuple[Array, ...]:
+    return tuple(einsum("bti,btj->ij", features, y, jnp.float32) for y in (features, targets))
 
 
 @jax.jit
@@ -166,7 +164,7 @@ def _with_fitted_outputs(
 
 @jax.jit
 @follows_mesh
-def _output_moments(linear: Any, model: Decoder, batch: Batch) -> list[tuple[Array, Array]]:
+def _output_moments(linear: Any, model: Decoder, batch: Batch) -> list[tuple[Array, ...]]:
     pairs = zip(linear.blocks, attention_pairs(model, batch), strict=True)
     return [_moments(y.attention.gated_heads(x, context)[0], out) for y, (x, out, context) in pairs]
 

@@ -1,11 +1,13 @@
-"""Converts a model to low-rank KV (LRKV) attention, and allocates ranks within a budget."""
+"""Converts a model to low-rank KV (LRKV) attention, or to grouped-query attention (GQA).
+
+GQA is LRKV's factorisation at rank 0, applied to each run of neighbouring KV heads.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from kvlab.compression.budget import cached_values, values_allowed
 from kvlab.compression.calibration import Statistics
 from kvlab.compression.factors import ROUGH_ROUNDS, GroupFactors, absorbing_arrays, fit_factors
 from kvlab.compression.source import (
@@ -13,18 +15,23 @@ from kvlab.compression.source import (
     Arrays,
     Layer,
     assemble,
+    cached_values,
     converted_config,
     grouped_layers,
+    kv_head_count,
     linear_arrays,
+    values_allowed,
 )
 from kvlab.configs.config import Config
 from kvlab.model.decoder import Decoder
 from kvlab.model.ranks import rank_settings
+from kvlab.parallel.mesh import divisors
+from kvlab.train.tasks.ranks import allocate
 
 
 def total_rank(model: Decoder, ratio: float, whole_keys: bool = False) -> int:
     """Returns the largest sum of ranks, over all layers' keys and values, that fits the budget."""
-    groups, sides = _groups(model), int(factored_sides(model, whole_keys).sum())
+    groups, sides = kv_head_count(model), int(factored_sides(model, whole_keys).sum())
     # QK-norm may cache a scale, at rank 0 or above it.
     least = max(cached_values(_config(model, r, whole_keys)) - r * groups * sides for r in (0, 1))
     most = least + model.config.head_dim * groups * sides
@@ -51,13 +58,12 @@ def greedy_ranks(
     """Allocates `total` to the residual columns, in any layer, that reduce KL divergence most."""
     uniform, factored = uniform_ranks(model, total, whole_keys), factored_sides(model, whole_keys)
     gains = np.full((*uniform.shape, model.config.head_dim), -1.0)
-    for index, source in grouped_layers(model).items():
-        layer, known = Layer.read(source), statistics[index]
+    for index, attention in grouped_layers(model).items():
+        layer, known = Layer.read(attention), statistics[index]
         for place in np.flatnonzero(factored[index]):
             fit = fit_factors(layer, known, SIDES[place], uniform.max(), rounds=ROUGH_ROUNDS)
             gains[index, place] = fit.gains
-    best = np.argsort(-gains, axis=None, stable=True)[:total]
-    return np.bincount(best // gains.shape[-1], minlength=uniform.size).reshape(uniform.shape)
+    return allocate(gains, total)
 
 
 def to_lrkv(
@@ -96,16 +102,40 @@ def _factor_arrays(side: str, factors: GroupFactors) -> Arrays:
     }
 
 
-def _groups(model: Decoder) -> int:
-    return next(iter(grouped_layers(model).values())).groups
-
-
 def _config(model: Decoder, ranks: Any, whole_keys: bool) -> Config:
     settings = {
-        "lrkv.num_kv_heads": _groups(model),
+        "lrkv.num_kv_heads": kv_head_count(model),
         "lrkv.rotary": "rebuild",
         "lrkv.residual_bias": "qkv" in model.config.biases,
         "lrkv.whole_keys": whole_keys,
     }
     ranks = np.broadcast_to(ranks, (model.config.num_layers, 2))
     return converted_config(model, "lrkv", settings | rank_settings(ranks))
+
+
+def gqa_heads(model: Decoder, ratio: float) -> int:
+    """Returns the largest number of KV heads that fits the budget and divides the original."""
+    groups, whole = kv_head_count(model), cached_values(model.config)
+    allowed = values_allowed(model, ratio, whole // groups, whole, "GQA")
+    return max(count for count in divisors(groups) if count * whole // groups <= allowed)
+
+
+def to_gqa(model: Decoder, statistics: Mapping[int, Statistics], count: int) -> Decoder:
+    """Returns the model converted to `count` KV heads per layer."""
+    layers = {
+        index: _merged_arrays(Layer.read(layer), statistics[index], count)
+        for index, layer in grouped_layers(model).items()
+    }
+    return assemble(model, converted_config(model, "gqa", {"gqa.num_kv_heads": count}), layers)
+
+
+def _merged_arrays(layer: Layer, statistics: Statistics, count: int) -> Arrays:
+    size = len(layer.key) // count
+    merged = [slice(first, first + size) for first in range(0, len(layer.key), size)]
+    fits = {s: [fit_factors(layer, statistics, s, 0, x).first(0) for x in merged] for s in SIDES}
+    key_basis, value_basis = (np.concatenate([x.basis for x in fits[side]]) for side in SIDES)
+    values = np.concatenate([x.projection for x in fits["value"]])
+    arrays = absorbing_arrays(layer, statistics, key_basis, value_basis, values)
+    for side in SIDES:
+        arrays |= linear_arrays(side, np.stack([x.shared for x in fits[side]]))
+    return arrays

@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 
-from kvlab.compression import gqa, hybrid, lrkv, mla
+from kvlab.compression import hybrid, lrkv, mla
 from kvlab.compression.calibration import Statistics
-from kvlab.compression.preparation import Calibration
-from kvlab.compression.rank_learning import learned_ranks
-from kvlab.compression.source import grouped_layers
+from kvlab.compression.sensitivity import learned_ranks
+from kvlab.compression.source import grouped_layers, kv_head_count
+from kvlab.compression.text import Calibration
 from kvlab.data.corpus import Batch
 from kvlab.errors import KvlabError, unknown
 from kvlab.model.decoder import Decoder
@@ -27,7 +27,7 @@ def default_method(model: Decoder, ratio: float) -> str:
 
     With RoPE, LRKV rebuilds every key at every step, so it is the last resort.
     """
-    groups = next(iter(grouped_layers(model).values())).groups
+    groups = kv_head_count(model)
     if model.config.position_kind != "rope":
         return "lrkv"
     last_resort = "lrkv"
@@ -40,7 +40,7 @@ def default_method(model: Decoder, ratio: float) -> str:
         if lrkv.total_rank(model, ratio, whole_keys=True):
             return "lrkv-values"
     with contextlib.suppress(KvlabError):
-        if gqa.kv_heads(model, ratio) / groups >= _LEAST_SHARE_OF_BUDGET * ratio:
+        if lrkv.gqa_heads(model, ratio) / groups >= _LEAST_SHARE_OF_BUDGET * ratio:
             return "gqa"
     return last_resort
 
@@ -51,15 +51,14 @@ def has_mixed_windows(model: Decoder) -> bool:
 
 def conversion(model: Decoder, method: str, ranks: str | None, ratio: float) -> Conversion:
     """Returns the method's conversion function, after checking that it can meet the budget."""
-    variant = hybrid.LINEAR_VARIANTS.get(method)
-    kept = hybrid.layers_kept(model, ratio) if variant else 0
-    factorise = None if variant else converter(model, method, ranks, ratio)
+    if variant := hybrid.LINEAR_VARIANTS.get(method):
+        kept = hybrid.layers_kept(model, ratio)
+        return lambda calibration, align: hybrid.to_hybrid(
+            model, variant, kept, calibration.one_pass(), align, calibration.text.progress
+        )
+    factorise = converter(model, method, ranks, ratio)
 
-    def convert(calibration: Calibration, align: Callable[[Decoder], Decoder] | None) -> Decoder:
-        if factorise is None:
-            assert variant is not None
-            shown = calibration.text.progress
-            return hybrid.to_hybrid(model, variant, kept, calibration.one_pass(), align, shown)
+    def convert(calibration: Calibration, align: object) -> Decoder:
         statistics = calibration.statistics
         with progress_bar(f"Converting to {method}", 1, calibration.text.progress) as show:
             show(0)
@@ -76,8 +75,8 @@ def converter(model: Decoder, method: str, ranks: str | None, ratio: float) -> C
         width = mla.cache_width(model, ratio)
         return lambda statistics, _: mla.to_mla(model, statistics, width)
     if method == "gqa":
-        count = gqa.kv_heads(model, ratio)
-        return lambda statistics, _: gqa.to_gqa(model, statistics, count)
+        count = lrkv.gqa_heads(model, ratio)
+        return lambda statistics, _: lrkv.to_gqa(model, statistics, count)
     if ranks != "uniform" and has_mixed_windows(model):
         raise KvlabError(
             "Only some of this model's layers have a sliding window, so moving rank between layers "

@@ -13,16 +13,17 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
-from kvlab.compression.budget import cached_values, values_allowed
 from kvlab.compression.calibration import Statistics, roots
 from kvlab.compression.source import (
     SIDES,
     Arrays,
     Layer,
     assemble,
+    cached_values,
     converted_config,
     grouped_layers,
     linear_arrays,
+    values_allowed,
 )
 from kvlab.errors import KvlabError
 from kvlab.layers.rope import amplify, frequencies
@@ -36,9 +37,8 @@ def cache_width(model: Decoder, ratio: float) -> int:
     if model.config.qk_norm or model.config.attention_gate:
         raise KvlabError("QK-norm and gated heads do not convert to MLA. Use --method lrkv or gqa.")
     layers, least = len(grouped_layers(model)), 3 if model.config.position_kind == "rope" else 1
-    return (
-        values_allowed(model, ratio, least * layers, cached_values(model.config), "MLA") // layers
-    )
+    total = values_allowed(model, ratio, least * layers, cached_values(model.config), "MLA")
+    return total // layers
 
 
 def to_mla(model: Decoder, statistics: Mapping[int, Statistics], width: int) -> Decoder:
@@ -136,23 +136,19 @@ class _Rotary:
         queries = layer.query[:, :, pairs] + 1j * layer.query[:, :, half + pairs]
         queries *= self.shares[pairs, :, components].conj().T[:, None, :, None]
         queries = np.concatenate([layer.query, queries.real, queries.imag], axis=2)
+        by_head = {side: np.repeat(x, heads, 0) for side, x in ups.items()}
         return {
             **linear_arrays("query", queries),
             **linear_arrays("down", np.vstack([down, keys.real, keys.imag])),
-            **{
-                f"{s}_up.kernel": np.repeat(x, heads, 0).reshape(-1, latent).T
-                for s, x in ups.items()
-            },
+            **{f"{side}_up.kernel": x.reshape(-1, latent).T for side, x in by_head.items()},
             "output.bias": layer.output_bias + np.einsum("gv,ghvw->w", constant, layer.output),
         }
 
     def _plain(self, kept: np.ndarray) -> Arrays:
         """Returns the key and value projections that the latent approximates, without RoPE."""
         dropped = ~np.isin(np.arange(self.costs.size), kept).reshape(self.costs.shape)
-        rest = (
-            self.mean_rotation[:, None, None] * (self.shares * dropped[:, None]) @ self.components
-        )
-        rest = rest.swapaxes(0, 1)
+        shares = self.mean_rotation[:, None, None] * (self.shares * dropped[:, None])
+        rest = (shares @ self.components).swapaxes(0, 1)
         keys = np.concatenate([rest.real, rest.imag, self.layer.key[:, 2 * len(dropped) :]], axis=1)
         return {"key": keys, "value": self.layer.value}
 

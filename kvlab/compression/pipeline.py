@@ -1,39 +1,45 @@
 """`compress`: calibrates a model, converts its attention, distils it and saves the result."""
 
+import logging
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kvlab.checkpoints.models import loaded
-from kvlab.checkpoints.run_folder import RunFolder, stored_identity
-from kvlab.checkpoints.store import check_location
-from kvlab.compression.budget import cached_values
-from kvlab.compression.cost import decode_flops
+from kvlab.attention.lrkv import LRKV, RebuiltKeys, WholeKeys
+from kvlab.attention.mla import MLA
+from kvlab.attention.softmax import SoftmaxAttention
+from kvlab.checkpoints.checkpoint import DamagedCheckpoint
+from kvlab.checkpoints.models import describe, load, loaded
+from kvlab.checkpoints.run_folder import RunFolder, check_same_run, stored_identity
+from kvlab.checkpoints.store import Checkpoints, check_location
+from kvlab.compression.distillation import Distillation, prepare
 from kvlab.compression.hybrid import LINEAR_VARIANTS
 from kvlab.compression.methods import checked_ranks, conversion, default_method, has_mixed_windows
-from kvlab.compression.preparation import (
+from kvlab.compression.source import cached_values, grouped_layers
+from kvlab.compression.text import (
     CALIBRATION_TOKENS,
     TOKENS_PER_CHANNEL,
     Calibration,
     default_context,
-    prepare,
 )
-from kvlab.compression.source import grouped_layers
-from kvlab.compression.stages import compress_in_folder
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
 from kvlab.data.sources import Locations
 from kvlab.errors import KvlabError
 from kvlab.inference.context import check_context
-from kvlab.io.files import as_path
+from kvlab.io.files import as_path, digest
 from kvlab.model.decoder import Decoder
-from kvlab.model.size import model_size, without_windows
+from kvlab.model.policies import softmax_layers
+from kvlab.model.size import forward_flops, model_size, without_windows
 from kvlab.parallel import hosts
-from kvlab.parallel.mesh import MeshLike
+from kvlab.parallel.mesh import MeshLike, mesh_of
 from kvlab.report import display, plots
-from kvlab.train.tasks.rank_report import rank_figure
+from kvlab.train.tasks.language_model import fixed_train_settings
+from kvlab.train.tasks.ranks import rank_figure, write_rank_plot
+
+Facts = dict[str, Any]  # saved in a stage's checkpoint, beside its model
 
 
 @dataclass(frozen=True)
@@ -105,9 +111,8 @@ def compress(
     changes = io.combine(settings, {"data.encoding": encoding})
     if stray := [key for key in changes if not key.startswith(("train.", "data."))]:
         raise KvlabError(f"compress cannot change {stray[0]}. Set only train.* and data.*.")
-    out = None if out is None else as_path(out)
     if out is not None:
-        check_location(out)
+        check_location(out := as_path(out))
     model = loaded(model, mesh)
     stored = stored_identity(out)
     method, ranks = _method_and_ranks(model, cache_ratio, method, ranks, stored)
@@ -161,9 +166,9 @@ def compress(
     if folder:
         with folder.claim():
             aligns = method in LINEAR_VARIANTS
-            student, kl = compress_in_folder(folder, converted, distilling, steps, aligns)
+            student, kl = _compress_in_folder(folder.path, converted, distilling, steps, aligns)
     else:
-        student = distilling.run(converted(), None, None) if steps else converted()
+        student = distilling.run(converted()) if steps else converted()
         kl = distilling.divergences(student)
     longest = model.config.position_limit
     return Compression(
@@ -193,3 +198,75 @@ def _method_and_ranks(
     if ranks is None and method == stored.get("method"):
         ranks = stored.get("ranks")
     return method, checked_ranks(method, ranks or ("uniform" if has_mixed_windows(model) else None))
+
+
+def saved_stage(
+    path: Path, step: int, source: Decoder, make: Callable[[], tuple[Decoder, Facts]]
+) -> tuple[Decoder, Facts]:
+    """Loads the model in `path` as `source` is loaded, or else makes it and saves it there."""
+    if saved := (checkpoints := Checkpoints(path)).steps():
+        try:
+            model = load(path, source.dtype, mesh=mesh_of(source))
+            return model, checkpoints.at(saved[-1]).description
+        except DamagedCheckpoint as error:
+            logging.getLogger("kvlab").warning("%s This stage runs again.", error)
+        with hosts.together():
+            if hosts.is_first():
+                checkpoints.set_aside_after(-1)
+    model, facts = make()
+    with checkpoints.writer(keep=1) as save:
+        save(step, describe(model) | facts, weights=model)
+    return model, facts
+
+
+def _compress_in_folder(
+    path: Path, converted: Callable[[], Decoder], distilling: Distillation, steps: int, aligns: bool
+) -> tuple[Decoder, dict[str, float]]:
+    """Converts and distils, reusing saved stages. Returns the model, and its KL on each text.
+
+    Until the final model is saved, a rerun may change the distillation settings and still reuse the
+    conversion, unless that `aligns` layers, which depends on those settings.
+    """
+    teacher = distilling.teacher
+    settings = fixed_train_settings(distilling.config) | {"train.steps": steps}
+
+    def result() -> tuple[Decoder, Facts]:
+        if steps:
+            stage = f"converted-{digest(settings)}" if aligns else "converted"
+            student, facts = saved_stage(path / stage, 0, teacher, lambda: (converted(), {}))
+            run = RunFolder(path / f"distilling-{digest(settings)}", settings, {})
+            student = distilling.run(student, facts.get("start_ranks"), run)
+        else:
+            student = converted()
+        kl = distilling.divergences(student)
+        return student, {"kl_by_text": kl, "kl_has_bos": True, "distilling": settings}
+
+    student, facts = saved_stage(path, steps, teacher, result)
+    check_same_run(path, settings | facts["distilling"], settings)
+    if student.config.lrkv_ranks:
+        write_rank_plot(student.config, path)
+    if teacher.require_tokenizer().added_ids[0] and not facts.get("kl_has_bos"):
+        return student, distilling.divergences(student)
+    return student, facts.get("kl_by_text") or {"data": facts["kl"]}  # older runs stored only this
+
+
+def decode_flops(model: Decoder, length: int) -> float:
+    """Returns the FLOPs of the matrix products that decode one token after `length` others."""
+    return forward_flops(model, 1) + sum(
+        2 * _products_per_slot(x) * min(x.config.window or length, length) - x.mixing_flops(1)
+        for x in softmax_layers(model).values()
+    )
+
+
+def _products_per_slot(layer: SoftmaxAttention) -> int:
+    """Returns the multiply-adds that a layer's heads spend on one cached token."""
+    config, heads, size = layer.config, layer.config.num_heads, layer.config.head_dim
+    if isinstance(layer, MLA):  # every head reads the whole latent, as key and as value
+        return heads * (2 * config.mla.latent + config.mla.rope_dim)
+    if not isinstance(layer, LRKV):
+        return heads * 2 * size
+    key_rank, value_rank = config.lrkv_ranks
+    products = heads * (2 * size + value_rank)
+    if isinstance(layer.key, RebuiltKeys):
+        return products + (config.lrkv.num_kv_heads or heads) * key_rank * size
+    return products + (0 if isinstance(layer.key, WholeKeys) else heads * key_rank)

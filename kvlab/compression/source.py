@@ -1,10 +1,13 @@
-"""Reads a model's attention layers as plain matrices, and assembles the converted model."""
+"""Reads a model's attention layers as matrices, sizes its cache, and assembles a converted one."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from kvlab.attention import AttentionConfig, SoftmaxAttention
@@ -13,8 +16,8 @@ from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
 from kvlab.model.building import abstract_model, for_inference
-from kvlab.model.decoder import Decoder
-from kvlab.model.size import pinned_mlp_widths
+from kvlab.model.decoder import Decoder, resolve_dtype
+from kvlab.model.size import model_size, pinned_mlp_widths, without_windows
 from kvlab.model.weights import named_arrays, with_arrays
 from kvlab.parallel.hosts import fetch
 from kvlab.parallel.mesh import mesh_of
@@ -42,11 +45,15 @@ def grouped_layers(model: Decoder) -> dict[int, GQA]:
     if model.config.sink_logits:
         raise KvlabError(
             "A conversion shifts all of a head's logits alike, which sink logits do not allow. "
-            "Shrink this model's cache with --cache-dtype or a --policy."
+            "To shrink this model's cache, generate with --cache-dtype or a --policy instead."
         )
     if len({layer.groups for layer in layers.values()}) > 1:
         raise KvlabError("This model's layers differ in their KV heads. Use one where they agree.")
     return layers
+
+
+def kv_head_count(model: Decoder) -> int:
+    return next(iter(grouped_layers(model).values())).groups
 
 
 @dataclass(frozen=True)
@@ -122,3 +129,26 @@ def filled(shapes: Decoder, model: Decoder, layers: Mapping[int, Arrays]) -> Dec
     }
     new = jax.device_put(new, weight_shardings(new, mesh_of(model)))
     return with_arrays(shapes, named_arrays(model) | new)
+
+
+def cached_values(config: Config) -> int:
+    """Returns the number of values that a token adds to the KV cache, over all layers."""
+    size = model_size(without_windows(config)).cache_bytes_per_token
+    return size // jnp.dtype(resolve_dtype(config.dtype)).itemsize
+
+
+def values_allowed(model: Decoder, ratio: float, least: int, most: int, method: str) -> int:
+    """Returns how many values the KV cache may store per token, at `ratio` of its present size.
+
+    `least` and `most` are the smallest and largest counts that the conversion `method` can
+    produce. A ratio outside that range is refused. All counts are summed over the layers.
+    """
+    whole = cached_values(model.config)
+    # Both bounds are rounded up, so that the ratios quoted in the message are accepted.
+    low, high = (math.ceil(1e4 * values / whole - 1e-9) / 1e4 for values in (least, most))
+    if not (isinstance(ratio, Real) and least <= ratio * whole + 1e-6 and ratio <= high):
+        raise KvlabError(
+            f"As {method}, this model's cache can be from {low:g} to {high:g} of what it is, not "
+            f"{ratio!r}. Choose a --cache-ratio in that range, or another --method."
+        )
+    return min(math.floor(ratio * whole + 1e-6), most)

@@ -1,11 +1,15 @@
-"""The text that `compress` fits to: the user's, mixed with passages that the model samples."""
+"""The text of `compress`, the user's mixed with the model's samples, and calibration on it."""
 
-from collections.abc import Iterator
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from kvlab.compression.calibration import Statistics, calibrate
+from kvlab.compression.sensitivity import scaled_by_trial
 from kvlab.data.corpus import Batch, Corpus, MixedRows, PackedRows, Rows, WeightedRows
 from kvlab.data.mixed_text import mixed_sources
 from kvlab.data.sources import Source
@@ -13,7 +17,15 @@ from kvlab.data.tokenizers import Tokenizer
 from kvlab.data.windows import cut_windows
 from kvlab.inference.self_sampling import sample_passages
 from kvlab.model.decoder import Decoder
+from kvlab.parallel.mesh import mesh_of
+from kvlab.parallel.sharding import batch_shards
+from kvlab.report.progress import progress_bar
+from kvlab.train import batches
 
+TOKENS_PER_CHANNEL = 4  # the fewest tokens per model channel that give a usable covariance
+TOKENS_PER_BATCH = 1024
+CALIBRATION_TOKENS = 16_384
+_LONGEST_DEFAULT_CONTEXT = 1024
 _PASSAGE_LENGTH = 128
 _MOST_SAMPLED_TOKENS = 1 << 20  # a longer distillation reads them again
 _LEAST_LATE_SHARE = 1 / 32  # of tokens in the last quarter of the positions; full rows have 1/4
@@ -27,7 +39,7 @@ class Text:
     given: Corpus | None
     sampled_share: float
     context: int
-    folder: Path | None  # keeps the samples
+    folder: Path | None  # caches the samples
     progress: bool
 
     @property
@@ -70,25 +82,105 @@ class Text:
             self.model, count, length, seed=seed, folder=self.folder, progress=self.progress
         )
         shuffled = np.random.default_rng(seed).permutation(passages)
-        return _opened(_full_rows(shuffled, rows, self.context), self.model.require_tokenizer())
+        return _with_bos(_full_rows(shuffled, rows, self.context), self.model.require_tokenizer())
+
+
+class Calibration:
+    """About `tokens` of text, and each layer's statistics on it. Both are made when first used.
+
+    A conversion is poor at positions that calibration does not reach. So documents or rows that are
+    shorter than the text's context, or than `length`, are joined.
+    """
+
+    def __init__(self, text: Text, tokens: int, seed: int, length: int = 0) -> None:
+        self.text, self.seed, self._mesh = text, seed, mesh_of(text.model)
+        self._length = max(length, text.context)
+        self._rows_to_join = -(-self._length // text.context)
+        groups = max(TOKENS_PER_BATCH // text.context // self._rows_to_join, 1)
+        self._size = batch_shards(self._mesh) * groups * self._rows_to_join
+        tokens = max(tokens, 2 * text.context) if text.is_mixed else tokens
+        self._count = -(-tokens // (self._size * text.context))
+        self._local = batches.local_rows(self._size, self._mesh)
+
+    @functools.cached_property
+    def statistics(self) -> dict[int, Statistics]:
+        """The Kronecker factors, scaled by each layer's measured sensitivity."""
+        model, count = self.text.model, self._batch_count
+        with progress_bar("Calibrating", count + 1, self.text.progress) as show:
+
+            def shown() -> Iterator[Batch]:
+                for done, batch in enumerate(self.one_pass(), start=1):
+                    yield batch
+                    show(done)
+
+            statistics = calibrate(model, shown(), self.seed)
+            show(count, "measuring each layer's sensitivity")
+            # Each trial needs a forward pass, so it reads one batch. Sampled rows have every kind.
+            first = next(self.batches())
+            if self.text.sampled_share:
+                first = self._placed(self._corpus.first_batch(self._size, self._local))
+            statistics = scaled_by_trial(model, statistics, first)
+            show(count + 1)
+        return statistics
+
+    def batches(self) -> Iterator[Batch]:
+        """Yields the text for ever, on the model's devices."""
+        yield from map(self._placed, self._read(self._local))
+
+    def one_pass(self) -> Iterator[Batch]:
+        return itertools.islice(self.batches(), self._batch_count)
+
+    @functools.cached_property
+    def _is_long_enough(self) -> bool:
+        """Whether enough of all hosts' tokens stand in the last quarter of the positions."""
+        text = itertools.islice(self._read(None), self._batch_count)
+        lengths = np.concatenate([np.bincount(row)[1:] for x in text for row in x.segment_ids])
+        late = np.maximum(lengths - 3 * self._length // 4, 0)
+        return late.sum() >= _LEAST_LATE_SHARE * lengths.sum()
+
+    @functools.cached_property
+    def _corpus(self) -> Corpus:
+        return self.text.corpus(self._count * self._size, self.seed, repeat_given=False)
+
+    @property
+    def _batch_count(self) -> int:
+        return min(self._count, -(-len(self._corpus.train) // self._size))
+
+    def _read(self, rows: Sequence[int] | None) -> Iterator[Batch]:
+        # A different seed from distillation's, so that distillation starts on other text.
+        return self._corpus.train_batches(self._size, self.seed ^ 1, 0, rows)
+
+    def _placed(self, batch: Batch) -> Batch:
+        if self._is_long_enough:
+            return batches.place(batch, self._size, self._mesh)
+        # Several rows become one document, with any padding last.
+        batch = Batch(*(x.reshape(len(x) // self._rows_to_join, -1) for x in batch))
+        order = np.argsort(batch.segment_ids == 0, axis=1, stable=True)[:, : self._length]
+        batch = Batch(*(np.take_along_axis(x, order, axis=1) for x in batch))
+        joined = batch._replace(segment_ids=np.minimum(batch.segment_ids, 1))
+        return batches.place(joined, self._size // self._rows_to_join, self._mesh)
+
+
+def default_context(model: Decoder) -> int:
+    return min(model.config.context, _LONGEST_DEFAULT_CONTEXT)
 
 
 def with_bos(corpus: Corpus) -> Corpus:
     """Returns the corpus with every row starting as a text does, with any BOS token."""
-    train, validation = (_opened(x, corpus.tokenizer) for x in (corpus.train, corpus.validation))
+    train, validation = (_with_bos(x, corpus.tokenizer) for x in (corpus.train, corpus.validation))
     return replace(corpus, train=train, validation=validation)
 
 
-def _opened(rows: Rows, tokenizer: Tokenizer) -> Rows:
+def _with_bos(rows: Rows, tokenizer: Tokenizer) -> Rows:
     if isinstance(rows, WeightedRows):
-        return replace(rows, parts=[(_opened(x, tokenizer), count) for x, count in rows.parts])
+        return replace(rows, parts=[(_with_bos(x, tokenizer), count) for x, count in rows.parts])
     opening = tokenizer.added_ids[0]
-    return _OpenedRows([(rows, len(rows))], opening) if opening else rows
+    return _RowsWithBos([(rows, len(rows))], opening) if opening else rows
 
 
 @dataclass(frozen=True, repr=False)
-class _OpenedRows(MixedRows):
-    """Rows that start with `opening`. One that was cut from mid-text gives up its last tokens."""
+class _RowsWithBos(MixedRows):
+    """Rows that start with `opening`. A row from mid-text loses its last tokens to make room."""
 
     opening: list[int]
 
@@ -111,17 +203,3 @@ def _full_rows(tokens: np.ndarray, rows: int, context: int) -> PackedRows:
     """Makes each row one document, since positions start again with every document."""
     tokens = tokens.ravel()[: rows * context]
     return PackedRows(tokens, context * np.arange(1, rows + 1), context)
-
-
-def reaches_late_positions(batches: Iterator[Batch], length: int) -> bool:
-    """Returns whether enough tokens stand in the last quarter of `length` positions."""
-    lengths = np.concatenate([np.bincount(row)[1:] for x in batches for row in x.segment_ids])
-    return np.maximum(lengths - 3 * length // 4, 0).sum() >= _LEAST_LATE_SHARE * lengths.sum()
-
-
-def joined_rows(batch: Batch, count: int, length: int) -> Batch:
-    """Makes every `count` rows one document of up to `length` tokens, with any padding last."""
-    batch = Batch(*(x.reshape(len(x) // count, -1) for x in batch))
-    order = np.argsort(batch.segment_ids == 0, axis=1, stable=True)[:, :length]
-    batch = Batch(*(np.take_along_axis(x, order, axis=1) for x in batch))
-    return batch._replace(segment_ids=np.minimum(batch.segment_ids, 1))

@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from kvlab.attention import AttentionConfig, SoftmaxAttention
+from kvlab.attention import SoftmaxAttention
 from kvlab.kernels_pallas.products import einsum
 from kvlab.model.decoder import Decoder
 from kvlab.model.policies import softmax_layers
@@ -23,7 +23,7 @@ HEADINGS = ("Layer", "Effective heads", "Untrained", "Heads for 90%", "Keys", "V
 _ROUNDING = 1e-6  # float32 rounding error: a smaller relative variance counts as zero
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Spectrum:
     """A summary of how variance is distributed over principal components."""
 
@@ -73,9 +73,7 @@ def spectrum(covariance: np.ndarray, scale: float | None = None) -> Spectrum:
     variances = np.linalg.eigvalsh(covariance)[::-1]
     variances[variances <= _ROUNDING * (scale or abs(variances.mean()))] = 0
     if not variances.any():
-        return Spectrum(
-            cumulative_variance=[1.0] * len(variances), effective_rank=0.0, components_90=0
-        )
+        return Spectrum([1.0] * len(variances), effective_rank=0.0, components_90=0)
     shares = variances[variances > 0] / variances.sum()
     running = np.cumsum(variances) / np.cumsum(variances)[-1]
     return Spectrum(
@@ -89,17 +87,13 @@ def analyse_heads(name: str, model: Decoder, seed: int = 0) -> ModelAnalysis:
     """Returns each softmax layer's head diversity, beside that of an untrained layer."""
     layers, baselines = [], {}
     for index, layer in softmax_layers(model).items():
-        cosines = _cosines(_gram(layer))
+        cosines = _cosines(layer)
         # Layers of the same shapes share a baseline. Initialising a large layer takes seconds.
         kind = (type(layer), *(x.shape for x in jax.tree.leaves(layer)))
         if kind not in baselines:
-            baselines[kind] = _centred(_cosines(_gram_at_init(type(layer), layer.config, seed)))
-        centred, uncentred = _centred(cosines), spectrum(cosines, 1)
-        layers.append(
-            LayerAnalysis(
-                **vars(centred), layer=index, uncentred=uncentred, at_init=baselines[kind]
-            )
-        )
+            baselines[kind] = _centred(_cosines(type(layer)(layer.config, nnx.Rngs(seed))))
+        others = {"uncentred": spectrum(cosines, 1), "at_init": baselines[kind]}
+        layers.append(LayerAnalysis(**vars(_centred(cosines)), layer=index, **others))
     variant = model.config.layer_variants[layers[0].layer] if layers else ""
     return ModelAnalysis(name, variant, layers)
 
@@ -109,15 +103,13 @@ def _centred(cosines: np.ndarray) -> Spectrum:
     return spectrum(centring @ cosines @ centring, len(cosines))
 
 
-def _cosines(gram: Array) -> np.ndarray:
-    products = fetch(gram).astype(np.float64)
+def _cosines(layer: SoftmaxAttention) -> np.ndarray:
+    """Returns the cosine similarity of each pair of heads' bilinear forms."""
+    query, key, _ = layer.projections()
+    key = jnp.repeat(key, query.shape[1] // key.shape[1], axis=1)
+    products = fetch(_inner_products(query, key)).astype(np.float64)
     lengths = np.sqrt(np.maximum(np.diag(products), 1e-100))
     return products / np.outer(lengths, lengths)
-
-
-def _gram(layer: SoftmaxAttention) -> Float[Array, "head head"]:
-    query, key, _ = layer.projections()
-    return _inner_products(query, jnp.repeat(key, query.shape[1] // key.shape[1], axis=1))
 
 
 @jax.jit
@@ -132,7 +124,3 @@ def _inner_products(query: Array, key: Array) -> Float[Array, "head head"]:
         return jnp.sum(cross(query[:, head], query) * cross(key[:, head], key), axis=(1, 2))
 
     return jax.lax.map(row, jnp.arange(query.shape[1]))
-
-
-def _gram_at_init(variant: type[SoftmaxAttention], config: AttentionConfig, seed: int) -> Array:
-    return _gram(variant(config, nnx.Rngs(seed)))

@@ -1,7 +1,7 @@
 """`pca`: principal component analysis of a model's attention heads, keys and values."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,9 +81,8 @@ def pca(
     check_count("max_tokens", max_tokens, least=0)
     if not (named := _named(model)):
         raise KvlabError("There is no model to analyse. Give at least one --model.")
-    source = find_source(
-        data, io.from_dict({"data": {"text_field": text_field, "encoding": encoding}}).data
-    )
+    reading = io.from_dict({"data": {"text_field": text_field, "encoding": encoding}})
+    source = find_source(data, reading.data)
     folder = None if out is None else files.as_path(out)
     if folder and not (files.is_vacant(folder) or files.is_file(folder / "pca.json")):
         raise KvlabError(f"{folder} exists and holds no earlier PCA. Choose another --out.")
@@ -93,9 +92,7 @@ def pca(
     for name, given in named:
         one = loaded(given, mesh) if isinstance(given, Decoder) else load(given, dtype, mesh=mesh)
         if not softmax_layers(one):
-            raise KvlabError(
-                f"{name} has no softmax layer, and so no keys to analyse. Leave it out."
-            )
+            raise KvlabError(f"{name} has no softmax layer, so no keys to analyse. Leave it out.")
         with progress_bar(f"{name}, heads", 1, progress) as show:
             show(0)
             analysis = analyse_heads(name, one, seed)
@@ -132,7 +129,7 @@ def _named(models: Any) -> list[tuple[str, Model]]:
     """Returns (display name, model) pairs for one model, a list or a dict."""
     if isinstance(models, Mapping):
         return list(models.items())
-    listed = [models] if isinstance(models, Model) else list(models)
+    listed = [models] if isinstance(models, Model) or not isinstance(models, Iterable) else models
     return [
         ("+".join(dict.fromkeys(x.config.layer_variants)) if isinstance(x, Decoder) else str(x), x)
         for x in listed
@@ -159,9 +156,8 @@ def _with_spectra(
     with progress_bar(analysis.name, tokens, progress) as show:
         for rows, lengths in window_batches(windows, context, None, batch_shards(mesh_of(model))):
             model.check_inputs(rows)
-            sums = jax.tree.map(
-                lambda x: hosts.fetch(x).astype(float), _moments(model, rows, lengths)
-            )
+            sums = _moments(model, rows, lengths)
+            sums = jax.tree.map(lambda x: hosts.fetch(x).astype(float), sums)
             total = sums if total is None else jax.tree.map(np.add, total, sums)
             show(done := done + int(lengths.sum()))
     spectra = jax.tree.map(

@@ -98,14 +98,5 @@ def _styled(models: Sequence[ModelAnalysis]) -> Iterator[tuple[ModelAnalysis, di
         marker = _MARKERS[colours.count(colour) % len(_MARKERS)]
         colours.append(colour)
         label = plots.plain(name if len(name) <= 32 else "…" + name[-31:])
-        yield (
-            model,
-            {
-                "color": colour,
-                "marker": marker,
-                "ms": 4,
-                "lw": 1.3,
-                "label": label,
-                "clip_on": False,
-            },
-        )
+        line = {"color": colour, "marker": marker, "ms": 4, "lw": 1.3, "clip_on": False}
+        yield model, line | {"label": label}

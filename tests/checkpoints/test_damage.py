@@ -13,7 +13,7 @@ from orbax.checkpoint import v1 as orbax
 
 import kvlab
 from kvlab.checkpoints import checkpoint
-from kvlab.checkpoints.failures import DamagedCheckpoint
+from kvlab.checkpoints.checkpoint import DamagedCheckpoint
 from kvlab.data.corpus import Corpus
 from kvlab.model import weights
 from kvlab.model.building import for_inference

@@ -57,7 +57,7 @@ def test_a_revision_is_for_the_hub_alone(saved, monkeypatch):
     with pytest.raises(kvlab.KvlabError, match="has no revision"):
         kvlab.load(saved[1], revision="main")
     asked = []
-    monkeypatch.setattr(reader, "download", lambda name, **_: asked.append(name) or saved[1])
+    monkeypatch.setattr(reader, "download", lambda name, _: asked.append(name) or saved[1])
     kvlab.load("owner/model", revision="v2")
     assert asked == ["owner/model@v2"]
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import kvlab
-from kvlab.compression.preparation import Calibration, prepare
-from kvlab.compression.stages import saved_stage
+from kvlab.compression.distillation import prepare
+from kvlab.compression.pipeline import saved_stage
+from kvlab.compression.text import Calibration
 from kvlab.model.weights import named_arrays
 from tests.cli.support import run, run_json
 from tests.kernels_pallas.support import assert_close
@@ -106,7 +107,7 @@ def test_distilling_lowers_the_kl_trains_only_attention_and_resumes(folder, tmp_
 def test_a_stored_conversion_with_spare_columns_still_has_its_ranks_searched(folder, tmp_path):
     options = {"cache_ratio": 0.5, "ranks": "learned", "steps": 2, "sampled_share": 0}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("kvlab.compression.stages.saved_stage", None)
+        patch.setattr("kvlab.compression.pipeline.saved_stage", None)
         with pytest.raises(TypeError):  # once it has written run.json
             compress(folder, **options, out=tmp_path)
     wide = compress(folder, cache_ratio=1.0, method="lrkv", sampled_share=0).model

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 import kvlab
-from kvlab.compression import factors, gqa, lrkv, mla
-from kvlab.compression.budget import cached_values
+from kvlab.compression import factors, lrkv, mla
 from kvlab.compression.calibration import Statistics, calibrate
 from kvlab.compression.methods import converter
-from kvlab.compression.rank_learning import learned_ranks
-from kvlab.compression.source import Layer
+from kvlab.compression.sensitivity import learned_ranks
+from kvlab.compression.source import Layer, cached_values
 from kvlab.data.corpus import Batch
 from kvlab.model.losses import divergences
 from kvlab.model.weights import named_arrays, with_arrays
@@ -60,7 +59,7 @@ def test_conversion_at_full_size_keeps_the_logits(source, method):
     if method == "lrkv":
         converted = lrkv.to_lrkv(model, statistics, lrkv.uniform_ranks(model, 32 * len(statistics)))
     elif method == "gqa":
-        converted = gqa.to_gqa(model, statistics, gqa.kv_heads(model, 1.0))
+        converted = lrkv.to_gqa(model, statistics, lrkv.gqa_heads(model, 1.0))
     else:
         converted = mla.to_mla(model, statistics, mla.cache_width(model, 1.0))
     assert converted.config.layer_variants[-1] == method
@@ -112,7 +111,7 @@ def test_heads_that_differ_only_in_their_bases_merge_without_loss(positions):
             heads = np.concatenate([turned.real, turned.imag], axis=2)
         arrays[name] = np.hstack(list(heads), dtype=np.float32)
     model, statistics = with_arrays(model, arrays), calibrated("gpt2-like")[1]
-    merged = gqa.to_gqa(model, statistics, 1)
+    merged = lrkv.to_gqa(model, statistics, 1)
     assert_close(forward(merged, TOKENS), forward(model, TOKENS), 2e-3)
 
 

@@ -2,8 +2,7 @@
 
 import pytest
 
-from kvlab.compression.cost import decode_flops
-from kvlab.compression.pipeline import _method_and_ranks
+from kvlab.compression.pipeline import _method_and_ranks, decode_flops
 from kvlab.model.building import abstract_model
 from tests.support import small_config
 

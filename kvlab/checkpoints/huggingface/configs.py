@@ -1,6 +1,9 @@
-"""Translates between a Hugging Face config.json and a kvlab config."""
+"""Translates between kvlab's config and Hugging Face's config.json and generation_config.json."""
 
+import contextlib
+import json
 import re
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,7 +31,25 @@ _WRAPPERS = {
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
 _WRAPPERS_KEYS = ("tie_word_embeddings", "eos_token_id", "quantization_config", "quantization")
+NOT_EXPORTABLE = (
+    "kvlab itself needs no export: --model and kvlab.load read a model's folder, which kvlab.save "
+    "writes for a model in memory."
+)
 _FINE_TUNING = {"learning_rate": 5e-5, "muon_learning_rate": 5e-4, "batch_size": 8, "remat": True}
+# The settings of generation_config.json that kvlab applies under the same name.
+_APPLIED = ("min_p", "suppress_tokens", "begin_suppress_tokens", "min_new_tokens", "stop_strings")
+# Settings that change the output and that kvlab lacks, each with the value that turns it off.
+_UNSUPPORTED_SAMPLING = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "token_healing"), 0),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids")),
+    **dict.fromkeys(("bad_words_ids", "sequence_bias", "exponential_decay_length_penalty")),
+    **dict.fromkeys(("top_h", "constraints", "dola_layers", "watermarking_config", "max_time")),
+    # Inference servers have these, and transformers does not.
+    **dict.fromkeys(("presence_penalty", "frequency_penalty"), 0),
+    **dict.fromkeys(("logit_bias", "stop", "stop_token_ids")),
+}
 
 
 def text_model(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,15 +86,6 @@ def read_config(stored: Mapping[str, Any]) -> Config:
     return io.from_dict(settings | {"context": context, "train": _FINE_TUNING})
 
 
-def refuse_ignored_settings(stored: Mapping[str, Any]) -> None:
-    """Refuses a config.json whose makers' own code would give other logits than kvlab."""
-    if ignored := ignored_settings(stored):
-        raise KvlabError(
-            f"kvlab does not apply {', '.join(ignored):.300}, which can change the logits. If the "
-            "model was not trained with that, delete it from the file, in a local copy."
-        )
-
-
 def ignored_settings(stored: Mapping[str, Any]) -> list[str]:
     """Returns the keys that kvlab does not read, but whose names suggest an effect on logits."""
     family = family_of(stored)
@@ -107,28 +119,45 @@ def write_config(config: Config) -> tuple[Family, Settings]:
 
     A family can if its config.json reads back as a model that computes the same logits.
     """
-    wanted, misses = _logit_settings(config), {}
-    if foreign := set(wanted["attention"]) - {"gqa", "mla", "gdn", "kda"}:
-        raise KvlabError(
-            f"No Hugging Face family has {min(foreign)} attention. Use kvlab.save for this model."
-        )
+    if foreign := set(config.layer_variants) - {"mha", "mqa", "gqa", "mla", "gdn", "kda"}:
+        raise KvlabError(f"No Hugging Face family has {min(foreign)} attention. {NOT_EXPORTABLE}")
+    for family in FAMILIES.values():
+        with contextlib.suppress(KvlabError):
+            if not _misfits(family, config):
+                return family, family.write(config)
+    raise KvlabError(f"This model fits no Hugging Face family.{_nearest(config)} {NOT_EXPORTABLE}")
+
+
+def _misfits(family: Family, config: Config) -> Settings:
+    """Returns the settings that `family` cannot represent, with values that it can."""
+    read = read_config(family.write(config))
+    wanted, found = _logit_settings(config), _logit_settings(read)
+    changes = {key: found[key] for key in wanted if found.get(key, wanted[key]) != wanted[key]}
+    if changes.keys() & {"attention", "gqa.num_kv_heads"}:  # their canonical forms cannot be set
+        changes |= {"attention": read.attention, "gqa.num_kv_heads": read.gqa.num_kv_heads}
+    return changes | family.needs(config)
+
+
+def _nearest(config: Config) -> str:
+    """Returns a sentence with the fewest settings that make a family fit, having tried them."""
+    remedies = {}
     for name, family in FAMILIES.items():
-        try:
-            found = _logit_settings(read_config(stored := family.write(config)))
-        except KvlabError:
-            continue
-        misses[name] = [
-            f"{key} = {found[key]!r} (not {wanted[key]!r})"
-            for key in wanted
-            if found.get(key, wanted[key]) != wanted[key]
-        ]
-        misses[name] += family.needs(config)
-        if not misses[name]:
-            return family, stored
-    nearest = min(misses, key=lambda n: (str(misses[n]).count("'attention = "), len(misses[n])))
-    raise KvlabError(
-        f"This model fits no Hugging Face family. The nearest, {nearest}, needs "
-        f"{'; '.join(misses[nearest])}. Train with those settings, or use kvlab.save."
+        changes: Settings = {}
+        with contextlib.suppress(KvlabError):
+            for _ in range(4):  # a change may bring others, as experts make a router's matter
+                if not (more := _misfits(family, io.resolve(config, changes))):
+                    remedies[name] = changes
+                    break
+                changes |= more
+    if not remedies:
+        return ""
+    kinds = {"attention", "moe.dense_layers", "moe.num_experts"}  # these change a model most
+    name, changes = min(remedies.items(), key=lambda x: (len(kinds & x[1].keys()), len(x[1])))
+    values = {key: x if isinstance(x, str) else json.dumps(x) for key, x in changes.items()}
+    flags = shlex.join(word for key, x in values.items() for word in ("--set", f"{key}={x}"))
+    return (
+        f" The nearest is {name}, which fits a new model that is trained with {flags} "
+        f"(settings={changes} in Python)."
     )
 
 
@@ -168,3 +197,42 @@ def _logit_settings(config: Config) -> Settings:
     idle += ["lrkv.", "train.", "data.", "sampling.", "dtype", "context", "moe.balance_weight"]
     kept = {key: x for key, x in settings.items() if not key.startswith(tuple(idle))}
     return kept | {"moe.dense_layers": dense}
+
+
+def read_sampling(hub: Mapping[str, Any], generation: Mapping[str, Any] | None) -> Settings:
+    """Returns sampling defaults from generation_config.json or, without one, from config.json."""
+    given = hub if generation is None else generation
+    stated = {key: value for key, value in given.items() if value is not None}
+    stated |= {"top_k": 0} if stated.get("top_k") == -1 else {}
+    stops = _as_list(stated.get("eos_token_id", hub.get("eos_token_id")))
+    settings = {key: stated[key] for key in ("repetition_penalty", *_APPLIED) if key in stated}
+    settings["stop_tokens"] = [token for token in stops if token not in (None, -1)]
+    settings["stop_strings"] = _as_list(stated.get("stop_strings", []))
+    settings["unsupported"] = [
+        f"{key}={json.dumps(stated[key])}"
+        for key, off in _UNSUPPORTED_SAMPLING.items()
+        if stated.get(key, off) not in (off, [], {})
+    ]
+    if stated.get("do_sample"):
+        defaults = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # those of transformers
+        settings |= {key: stated.get(key, value) for key, value in defaults.items()}
+    return settings
+
+
+def write_sampling(config: Config, stop_tokens: list[int]) -> Settings:
+    """Returns the content of generation_config.json."""
+    sampling = config.sampling
+    stored: Settings = {
+        "eos_token_id": stop_tokens or None,
+        "repetition_penalty": sampling.repetition_penalty,
+    }
+    stored |= {key: value for key in _APPLIED if (value := getattr(sampling, key))}
+    stored |= {key: json.loads(x) for key, x in (x.split("=", 1) for x in sampling.unsupported)}
+    if sampling.temperature:
+        stored |= {key: getattr(sampling, key) for key in ("temperature", "top_k", "top_p")}
+        stored["do_sample"] = True
+    return stored
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

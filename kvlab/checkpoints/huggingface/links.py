@@ -1,10 +1,25 @@
 """Converts between kvlab's arrays and a checkpoint's tensors, which may be fused or reordered."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+
+# Families, and versions of transformers, spell one tensor in several ways.
+_TO_COMMON = {
+    r"^(model\.)?language_model\.": "",
+    r"^(model|transformer)\.": "",
+    r"\.block_sparse_moe\.": ".mlp.",
+    r"\.forget_gate\.": ".",
+    r"\.w1\.": ".gate_proj.",
+    r"\.w2\.": ".down_proj.",
+    r"\.w3\.": ".up_proj.",
+    r"\.input_linear\.weight": ".experts.gate_up_proj",
+    r"\.output_linear\.weight": ".experts.down_proj",
+    r"\.router(\.layer)?\.": ".gate.",
+}
 
 
 class Layout(NamedTuple):
@@ -95,23 +110,15 @@ def neighbouring_pairs(plain: int, rotary: int, heads: int = 1) -> np.ndarray:
     return (np.arange(heads)[:, None] * len(head) + head).ravel()
 
 
-_LEAVES = {"kernel": "weight", "gain": "weight", "bias": "bias"}
-
-
-def module_links(
-    modules: list[str], checkpoint_modules: list[str], **options: Any
-) -> Iterator[Link]:
-    """Yields the `Link`s that map these modules' parameters to a checkpoint's tensors.
+def module_links(ours: list[str], theirs: list[str], order: Any = None) -> Iterator[Link]:
+    """Yields the `Link`s that map our modules' parameters to a checkpoint's modules.
 
     A linear layer's kernel and a norm's learned scale (`gain`) both map to `weight`, and `bias`
-    keeps its name. `options` are passed to each `Link`.
+    keeps its name.
     """
-    for array_leaf, tensor_leaf in _LEAVES.items():
-        yield Link(
-            [f"{x}.{array_leaf}" for x in modules],
-            [f"{x}.{tensor_leaf}" for x in checkpoint_modules],
-            **options,
-        )
+    for array_leaf, tensor_leaf in (("kernel", "weight"), ("gain", "weight"), ("bias", "bias")):
+        arrays = [f"{x}.{array_leaf}" for x in ours]
+        yield Link(arrays, [f"{x}.{tensor_leaf}" for x in theirs], order=order)
 
 
 def renamed_links(table: Mapping[str, str]) -> Iterator[Link]:
@@ -123,7 +130,7 @@ def renamed_links(table: Mapping[str, str]) -> Iterator[Link]:
         yield from module_links([module], [checkpoint_module])
 
 
-def prefixed(array_prefix: str, tensor_prefix: str, links: Any) -> Iterator[Link]:
+def prefixed(array_prefix: str, tensor_prefix: str, links: Iterable[Link]) -> Iterator[Link]:
     """Yields the links with a prefix on each array name and each tensor name."""
     for link in links:
         yield replace(
@@ -131,3 +138,13 @@ def prefixed(array_prefix: str, tensor_prefix: str, links: Any) -> Iterator[Link
             array_names=[array_prefix + x for x in link.array_names],
             tensor_names=[tensor_prefix + x for x in link.tensor_names],
         )
+
+
+def common_name(name: str) -> str:
+    """Normalises a checkpoint's tensor name, so that one mapping serves all model families.
+
+    For example, Mixtral's `block_sparse_moe` becomes `mlp`, and its `w1` becomes `gate_proj`.
+    """
+    for pattern, replacement in _TO_COMMON.items():
+        name = re.sub(pattern, replacement, name)
+    return name

@@ -92,9 +92,8 @@ class Quantised:
     def read(self, dtype: Any = np.float32) -> np.ndarray:
         packed, array = self.packed(), self.layout.to_array(out := np.empty(self.shape, dtype))
         for index in np.ndindex(self.shape[:-2]):  # an expert at a time
-            array[index] = Packed(packed.codes[index], packed.scales[index], packed.block).unpacked(
-                dtype
-            )
+            matrix = Packed(packed.codes[index], packed.scales[index], packed.block)
+            array[index] = matrix.unpacked(dtype)
         return out
 
 
@@ -119,44 +118,36 @@ def paired(tensors: Mapping[str, Stored], scheme: Scheme) -> dict[str, Tensor]:
 
 
 def _block_fp8(codes: Stored, scales: Stored, block: tuple[int, int] | None) -> Quantised:
-    """A weight is its code times its block's scale, although that is named an inverse."""
-    _check_dtypes("FP8", codes, ("F8_E4M3",), scales, (*FLOATS, *_EXPONENTS))
+    """A weight is its code times its block's scale, despite the name `scale_inv`."""
+    _check_dtype(codes, "FP8", "F8_E4M3")
+    _check_dtype(scales, "FP8", *FLOATS, *_EXPONENTS)
     if len(codes.shape) < 2:
         raise _misshapen(codes, scales)
     *experts, outputs, inputs = codes.shape
     is_scalar = set(scales.shape) <= {1}
     block = (outputs, inputs) if is_scalar or block is None else block
-    if not is_scalar and scales.shape != (
-        *experts,
-        -(-outputs // block[0]),
-        -(-inputs // block[1]),
-    ):
+    grid = (*experts, -(-outputs // block[0]), -(-inputs // block[1]))
+    if not is_scalar and scales.shape != grid:
         raise _misshapen(codes, scales)
     return Quantised(codes, scales, codes.shape, TRANSPOSED, (block[0], min(block[1], inputs)))
 
 
 def _mxfp4(codes: Stored, scales: Stored) -> Quantised:
     """The codes are [expert, output, block, byte], and stand for [expert, input, output]."""
-    _check_dtypes("MXFP4", codes, ("U8",), scales, _EXPONENTS)
+    _check_dtype(codes, "MXFP4", "U8")
+    _check_dtype(scales, "MXFP4", *_EXPONENTS)
     if len(scales.shape) != 3 or codes.shape != (*scales.shape, _MX_BLOCK // 2):
         raise _misshapen(codes, scales)
     experts, outputs, blocks = scales.shape
     return Quantised(codes, scales, (experts, _MX_BLOCK * blocks, outputs), AS_IS, (1, _MX_BLOCK))
 
 
-def _check_dtypes(
-    scheme: str,
-    codes: Stored,
-    of_codes: tuple[str, ...],
-    scales: Stored,
-    of_scales: tuple[str, ...],
-) -> None:
-    for tensor, allowed in ((codes, of_codes), (scales, of_scales)):
-        if tensor.dtype not in allowed:
-            raise KvlabError(
-                f"{tensor.name} is stored as {tensor.dtype}, where {scheme} has "
-                f"{' or '.join(allowed)}. Use a bfloat16 copy of the model."
-            )
+def _check_dtype(tensor: Stored, scheme: str, *allowed: str) -> None:
+    if tensor.dtype not in allowed:
+        raise KvlabError(
+            f"{tensor.name} is stored as {tensor.dtype}, where {scheme} has "
+            f"{' or '.join(allowed)}. Use a bfloat16 copy of the model."
+        )
 
 
 def _misshapen(codes: Stored, scales: Stored) -> KvlabError:

@@ -11,10 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from kvlab.checkpoints.huggingface import adapters, configs, names, quantised, shards
+from kvlab.checkpoints.huggingface import configs, quantised, shards
 from kvlab.checkpoints.huggingface.families.base import Family
-from kvlab.checkpoints.huggingface.generation import read_sampling
-from kvlab.checkpoints.huggingface.links import AS_IS, Link
+from kvlab.checkpoints.huggingface.links import AS_IS, Link, common_name
 from kvlab.checkpoints.huggingface.quantised import Quantised, Scheme, Tensor, paired
 from kvlab.checkpoints.huggingface.settings import HubConfig
 from kvlab.configs import io
@@ -29,34 +28,32 @@ from kvlab.data.tokenizer_files import (
 from kvlab.data.tokenizers import HuggingFaceTokenizer, Tokenizer
 from kvlab.errors import KvlabError
 from kvlab.io.files import read_json
-from kvlab.model.building import abstract_model, for_inference
 from kvlab.model.decoder import Decoder
-from kvlab.model.memory import bytes_of, require_memory_for_weights
-from kvlab.model.mesh import mesh_for
+from kvlab.model.memory import bytes_of
 from kvlab.model.moe.host_experts import Stack
-from kvlab.model.moe.offloading import expert_names, move_experts_to_host
+from kvlab.model.moe.offloading import move_experts_to_host
 from kvlab.model.moe.packed import Matrix, Packed
 from kvlab.model.weights import named_arrays, with_arrays
-from kvlab.parallel.mesh import MeshLike
 from kvlab.parallel.sharding import weight_shardings
 from kvlab.report.progress import SLOW_BYTES, progress_bar
 
 STORED_DTYPE = "stored"  # the narrowest dtype that rounds no weight
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+# All that is needed to describe a model, or to refuse it.
+CONFIG_FILES = ["config.json", _ADAPTER_FILES[0], *quantised.SIDE_FILES]
+_UNUSED_PARTS = r"mtp|visual|vision_tower|multi_modal_projector"
+_UNUSED = rf"({_UNUSED_PARTS})\..*|h\.\d+\.attn\.(masked_)?bias|.*rotary_emb\.inv_freq"
+
+# Given a config and a tokenizer, returns the model's shapes, its mesh, and the names of the arrays
+# that stay on the host. It refuses a model that does not fit in memory.
+Placer = Callable[[Config, Tokenizer | None], tuple[Decoder, Any, Collection[str]]]
 
 
-def download(
-    name: str, revision: str | None = None, check: Callable[[Config], None] | None = None
-) -> Path:
-    """Downloads a Hub model. It is refused before its weights are fetched, wherever possible.
-
-    Args:
-        check: Is called with the config, unless the weights are here already.
-    """
-    name = str(hub.at_revision(name, revision))
-    small = ["config.json", "generation_config.json", shards.INDEX, adapters.CONFIG]
-    small += [*quantised.SIDE_FILES, *TOKENIZER_FILES]
+def download(name: str, check: Callable[[Config], object] | None = None) -> Path:
+    """Downloads a Hub model. Before any weights are fetched, `check` may refuse its config."""
+    small = [*CONFIG_FILES, "generation_config.json", shards.INDEX, *TOKENIZER_FILES]
     folder = hub.download(name, small)
-    _, config, _ = _read_config(folder, name)
+    _, config, _ = read_config(folder, name)
     weights = shards.shard_names(folder)
     if not all((folder / x).exists() for x in weights):
         if check:
@@ -69,13 +66,32 @@ def download(
     return hub.download(name, small + weights)
 
 
-def download_settings(name: str) -> Path:
-    """Downloads a Hub model's config.json, and the files that could make kvlab refuse it."""
-    return hub.download(name, ["config.json", adapters.CONFIG, *quantised.SIDE_FILES])
+def read_config(folder: Path, source: str) -> tuple[dict[str, Any], Config, Scheme]:
+    """Returns the text model's config.json, kvlab's config for it, and its quantisation."""
+    refuse_adapter(folder, source)
+    quantised.refuse_side_files(folder, source)
+    stored = read_json(folder / "config.json")
+    try:
+        stored = configs.text_model(stored)
+        scheme, config = Scheme.of(stored), configs.read_config(stored)
+        if ignored := configs.ignored_settings(stored):
+            raise KvlabError(
+                f"kvlab does not apply {', '.join(ignored):.300}, which can change the logits. If "
+                "the model was not trained with that, delete it from the file, in a local copy."
+            )
+    except KvlabError as error:
+        raise KvlabError(f"{source}, config.json: {error}") from None
+    return stored, config, scheme
 
 
-def read_config(folder: Path, source: str) -> Config:
-    return _read_config(folder, source)[1]
+def refuse_adapter(folder: Path, source: str) -> None:
+    """Refuses a folder with an adapter, even beside whole weights: transformers would apply it."""
+    if found := ", ".join(name for name in _ADAPTER_FILES if (folder / name).exists()):
+        raise KvlabError(
+            f"{source} holds a PEFT adapter, such as LoRA, which kvlab does not apply. Merge it "
+            "into its base model with PEFT's merge_and_unload(), and save that to a new folder. "
+            f"To load weights that lie beside it as they are, use a copy without {found}."
+        )
 
 
 def read_model(
@@ -83,12 +99,11 @@ def read_model(
     source: str,
     dtype: str,
     tokenizer: Tokenizer | None,
-    mesh: MeshLike | None,
-    experts_on_host: bool,
-    expert_dtype: str | None = None,
+    place: Placer,
+    expert_dtype: str | None,
 ) -> Decoder:
     """Loads the model in `folder`, a tensor at a time."""
-    stored, config, scheme = _read_config(folder, source)
+    stored, config, scheme = read_config(folder, source)
     tensors = paired(_by_common_name(shards.list_tensors(folder)), scheme)
     if len(tensors) < config.num_layers:  # before the layers are built, which takes time
         raise KvlabError(
@@ -107,26 +122,22 @@ def read_model(
     elif isinstance(tokenizer, HuggingFaceTokenizer) and not tokenizer.chat_template:
         tokenizer = dataclasses.replace(tokenizer, chat_template=read_chat_template(folder))
     generation = folder / "generation_config.json"
-    sampling = read_sampling(stored, read_json(generation) if generation.exists() else None)
+    sampling = configs.read_sampling(stored, read_json(generation) if generation.exists() else None)
     if not generation.exists() and is_own and tokenizer and tokenizer.chat_template:
         # Qwen3.5's config.json lists only the token that ends a document, not a turn.
         stops = [*(sampling.get("stop_tokens") or ()), tokenizer.eos_id]
         sampling["stop_tokens"] = [x for x in dict.fromkeys(stops) if x is not None]
     config = io.resolve(config, {"dtype": dtype, "sampling": sampling, "data.tokenizer": source})
-    model = jax.eval_shape(for_inference, abstract_model(config, tokenizer))
+    model, mesh, on_host = place(config, tokenizer)
     family, shapes = configs.family_of(stored), named_arrays(model)
-    settings = family.complete(stored)
-    links = names.Table(model, family, settings, tensors.__contains__).links()
+    links = family.links(model, settings := family.complete(stored), tensors.__contains__)
     try:
         _check_needed(links, tensors, shapes, family)
         _check_spare(links, tensors, settings)
     except KvlabError as error:
         raise KvlabError(f"{source}: {error}") from None
-    on_host = expert_names(model) if experts_on_host else ()
     arrays: dict[str, Any] = {}
-    made = mesh_for(config, mesh)
-    require_memory_for_weights(model, made, on_host)
-    shardings = weight_shardings(shapes, made)
+    shardings = weight_shardings(shapes, mesh)
     # Largest first, so that the biggest temporary copies are made while memory is still free.
     links.sort(key=lambda link: -sum(shapes[name].size for name in link.array_names))
     stacks, packed = dict[str, Stack](), _packed_experts(links, tensors, on_host)
@@ -169,10 +180,8 @@ def _read(
     """Returns a link's arrays by name, in the model's dtype unless they stay packed."""
     if link.tensor_names[0] not in packed:
         return link.read(lambda name: tensors[name].read(shapes[link.array_names[0]].dtype), shapes)
-    pieces, link = (
-        {x: packed[x].packed() for x in link.tensor_names},
-        dataclasses.replace(link, layout=AS_IS),
-    )
+    pieces = {name: packed[name].packed() for name in link.tensor_names}
+    link = dataclasses.replace(link, layout=AS_IS)
     codes = link.read(lambda name: pieces[name].codes, shapes)
     scales = link.read(lambda name: pieces[name].scales, shapes)
     block = pieces[link.tensor_names[0]].block
@@ -183,19 +192,6 @@ def _place(x: np.ndarray, dtype: Any, sharding: jax.sharding.Sharding) -> jax.Ar
     return jax.make_array_from_callback(
         x.shape, sharding, lambda part: np.ascontiguousarray(x[part], dtype)
     ).block_until_ready()
-
-
-def _read_config(folder: Path, source: str) -> tuple[dict[str, Any], Config, Scheme]:
-    adapters.refuse_adapter(folder, source)
-    quantised.refuse_side_files(folder, source)
-    stored = read_json(folder / "config.json")
-    try:
-        stored = configs.text_model(stored)
-        scheme, config = Scheme.of(stored), configs.read_config(stored)
-        configs.refuse_ignored_settings(stored)
-    except KvlabError as error:
-        raise KvlabError(f"{source}, config.json: {error}") from None
-    return stored, config, scheme
 
 
 def _has_own_head(tensors: Mapping[str, Tensor]) -> bool:
@@ -211,7 +207,7 @@ def _has_own_head(tensors: Mapping[str, Tensor]) -> bool:
 def _by_common_name(tensors: Iterable[shards.Stored]) -> dict[str, shards.Stored]:
     found: dict[str, shards.Stored] = {}
     for tensor in tensors:
-        first = found.setdefault(names.common_name(tensor.name), tensor)
+        first = found.setdefault(common_name(tensor.name), tensor)
         if first is not tensor:
             raise KvlabError(
                 f"{first.name} in {first.file} is stored again as {tensor.name} in "
@@ -221,15 +217,12 @@ def _by_common_name(tensors: Iterable[shards.Stored]) -> dict[str, shards.Stored
 
 
 def _check_needed(
-    links: list[Link],
-    tensors: Mapping[str, Tensor],
-    shapes: Mapping[str, Any],
-    family: Family,
+    links: list[Link], tensors: Mapping[str, Tensor], shapes: Mapping[str, Any], family: Family
 ) -> None:
     """Refuses a needed tensor that is missing, lacks its scales or has the wrong shape."""
     if missing := [name for link in links for name in link.tensor_names if name not in tensors]:
         raise KvlabError(
-            f"Missing tensors: {_listed(names.published_name(x, family) for x in missing)}. "
+            f"Missing tensors: {_listed(map(family.published_name, missing))}. "
             "Download the model again, and check that config.json belongs to it."
         )
     for link in links:
@@ -252,18 +245,27 @@ def _check_spare(links: list[Link], tensors: Mapping[str, Tensor], hub: HubConfi
     needed = {name for link in links for name in link.tensor_names}
     spare = {name: tensor for name, tensor in tensors.items() if name not in needed}
     spare.pop("lm_head.weight", None)  # a copy of the embedding
-    if extra := [tensor.name for name, tensor in spare.items() if not names.is_unused(name, hub)]:
+    if extra := [tensor.name for name, tensor in spare.items() if not _is_unused(name, hub)]:
         raise KvlabError(
             f"Extra tensors that this architecture has no place for: {_listed(extra)}. Check that "
             "config.json belongs to these weights, and merge any adapters."
         )
     if spare:
-        parts = (re.sub(rf"({names.UNUSED_PARTS})\..*", r"\1.*", x.name) for x in spare.values())
+        parts = (re.sub(rf"({_UNUSED_PARTS})\..*", r"\1.*", x.name) for x in spare.values())
         patterns = (re.sub(r"(h|experts)\.\d+", r"\1.*", name) for name in parts)
         listed = _listed(dict.fromkeys(patterns), most=40)
         logging.getLogger("kvlab").warning(
             "Skipped %d unused tensors: %s. They do not affect text.", len(spare), listed
         )
+
+
+def _is_unused(name: str, hub: HubConfig) -> bool:
+    """Returns whether a tensor serves images or multi-token prediction, or is an old buffer."""
+    if layer := re.match(r"layers\.(\d+)\.", name):
+        predictors = hub.get("num_nextn_predict_layers", hub.get("num_mtp_layers")) or 0
+        if 0 <= int(layer[1]) - hub.get("num_hidden_layers", 0) < predictors:
+            return True
+    return re.fullmatch(_UNUSED, name) is not None
 
 
 def _listed(items: Iterable[str], most: int = 5) -> str:

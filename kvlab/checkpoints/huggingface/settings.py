@@ -1,6 +1,8 @@
-"""Reads and writes the settings of config.json that all families share, such as RoPE."""
+"""Reads and writes the settings of config.json that all families share: RoPE and windows."""
 
 import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from kvlab.configs import io
@@ -23,6 +25,7 @@ _COMMON_ROPE_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
 # The `mrope` keys divide the channels among an image's three position axes, which text has equal.
 _IDLE_ROPE_KEYS = ("finetuned", "max_position_embeddings", "mrope_section", "mrope_interleaved")
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
+SLIDING, FULL = "sliding_attention", "full_attention"
 
 
 class HubConfig(dict[str, Any]):
@@ -112,3 +115,51 @@ def write_rope(config: Config) -> Settings:
         "rope_theta": config.rope_base,
         "rope_scaling": {"rope_type": scaling.kind, **stored} if stored else None,
     }
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Which of a family's layers have a sliding window in transformers. By default, none."""
+
+    rule: Callable[[HubConfig, int], bool] | None = None  # whether a layer, by index, has one
+    listed: bool = False  # whether `layer_types` overrides the rule
+    switched: bool = False  # whether `sliding_window` counts only with `use_sliding_window`
+
+    def read(self, hub: HubConfig, num_layers: int) -> Settings:
+        if not (self.rule and self.switched):
+            hub.require("use_sliding_window", False)
+        if not (self.rule or self.switched):
+            hub.require("sliding_window")
+        is_on = not self.switched or hub.get("use_sliding_window")
+        size = hub.get("sliding_window") if is_on else None
+        rule = None if size is None else self.rule
+        layers = [i for i in range(num_layers) if rule and rule(hub, i)]
+        if kinds := hub.get("layer_types"):
+            stated = [i for i, kind in enumerate(kinds) if kind == SLIDING]
+            if (layers or stated) and len(kinds) != num_layers:
+                raise KvlabError(f"layer_types must list {num_layers} layers. Restore the file.")
+            if stated != layers and not (self.listed and size is not None):
+                raise KvlabError(
+                    f"layer_types has {SLIDING} in layers {stated}, but this architecture and "
+                    f"its sliding_window imply {layers}. Make them agree."
+                )
+            layers = stated
+        return {"window_size": size, "window_layers": layers} if layers else {}
+
+    def write(self, config: Config) -> Settings:
+        if not self.rule:
+            return {}
+        layers = config.windowed_layers
+        stored: Settings = {"sliding_window": config.window_size}
+        if not layers and (self.switched or not self.listed):
+            stored["sliding_window"] = None
+        if self.switched:
+            stored["use_sliding_window"] = bool(layers)
+        if self.listed:
+            kinds = (SLIDING if i in layers else FULL for i in range(config.num_layers))
+            stored["layer_types"] = list(kinds)
+        return stored
+
+
+def every_layer(hub: HubConfig, index: int) -> bool:
+    return True

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from kvlab.checkpoints.huggingface import configs, names, shards
+from kvlab.checkpoints.huggingface import shards
+from kvlab.checkpoints.huggingface.configs import NOT_EXPORTABLE, write_config, write_sampling
 from kvlab.checkpoints.huggingface.families.base import Family
-from kvlab.checkpoints.huggingface.families.qwen2 import splits_as_qwen
-from kvlab.checkpoints.huggingface.generation import write_sampling
+from kvlab.checkpoints.huggingface.families.qwen import splits_as_qwen
 from kvlab.checkpoints.huggingface.links import AS_IS, Link
 from kvlab.checkpoints.huggingface.settings import Settings
 from kvlab.configs import io
@@ -27,7 +27,7 @@ from kvlab.report.progress import SLOW_BYTES, progress_bar
 def write_model(model: Decoder, out: Path) -> str:
     """Writes the model to a new folder, and returns its family's `model_type`."""
     config, arrays = _with_actual_mlp_width(model), named_arrays(model)
-    family, stored = configs.write_config(config)
+    family, stored = write_config(config)
     files = model.tokenizer.hub_files() if model.tokenizer else {}
     zero_biases: list[str] = []
     if files and family.model_type == "qwen2":
@@ -37,9 +37,9 @@ def write_model(model: Decoder, out: Path) -> str:
         else:
             family, stored = _as_llama(config)
             zero_biases = [f"layers.{n}.self_attn.o_proj.bias" for n in range(config.num_layers)]
-    links = names.Table(model, family, family.complete(stored), lambda name: False).links()
+    links = family.links(model, family.complete(stored), is_stored=lambda name: False)
     if unplaced := arrays.keys() - {name for link in links for name in link.array_names}:
-        raise KvlabError(f"{family.model_type} has no place for {min(unplaced)}. Use kvlab.save.")
+        raise KvlabError(f"{family.model_type} has no place for {min(unplaced)}. {NOT_EXPORTABLE}")
     if model.config.tie_embeddings and not family.can_tie:
         links.append(Link(["embedding"], ["lm_head.weight"], AS_IS))
     stops = list(model.stop_tokens)
@@ -54,23 +54,23 @@ def write_model(model: Decoder, out: Path) -> str:
             def tensors() -> Iterator[tuple[str, Any]]:
                 for done, link in enumerate(links, start=1):
                     for name, x in link.write(arrays).items():
-                        yield names.published_name(name, family), x
+                        yield family.published_name(name), x
                     show(done)
                 for name in zero_biases:
-                    yield names.published_name(name, family), np.zeros(config.width, np.float32)
+                    yield family.published_name(name), np.zeros(config.width, np.float32)
 
             shards.write_tensors(folder, tensors())
     return family.model_type
 
 
 def _as_llama(config: Config) -> tuple[Family, Settings]:
-    """A qwen2 model is a Llama whose attention output has a bias of zero."""
+    """Returns a qwen2 model's config as a Llama's, whose attention output has a bias of zero."""
     try:
-        return configs.write_config(io.resolve(config, {"biases": [*config.biases, "output"]}))
+        return write_config(io.resolve(config, {"biases": [*config.biases, "output"]}))
     except KvlabError:
         raise KvlabError(
             "Only qwen2 fits this model, and AutoTokenizer would split its text as Qwen does, "
-            "which its own tokenizer does not. Use kvlab.save."
+            f"which its own tokenizer does not. {NOT_EXPORTABLE}"
         ) from None
 
 

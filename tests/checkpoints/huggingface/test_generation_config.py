@@ -5,7 +5,7 @@ import json
 import pytest
 
 import kvlab
-from kvlab.checkpoints.huggingface.generation import read_sampling
+from kvlab.checkpoints.huggingface.configs import read_sampling
 from kvlab.inference.sampling import sampler_for
 from tests.checkpoints.huggingface import cases
 from tests.support import write_word_tokenizer

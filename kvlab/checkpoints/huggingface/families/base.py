@@ -1,14 +1,29 @@
 """The base classes of model families, and helpers that several families share."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from kvlab.checkpoints.huggingface.links import Link, interleave, module_links, renamed_links
-from kvlab.checkpoints.huggingface.names import Table
-from kvlab.checkpoints.huggingface.settings import HubConfig, Settings, read_rope, write_rope
-from kvlab.checkpoints.huggingface.windows import Windows
+from kvlab.checkpoints.huggingface.links import (
+    AS_IS,
+    Link,
+    interleave,
+    module_links,
+    prefixed,
+    renamed_links,
+)
+from kvlab.checkpoints.huggingface.settings import (
+    HubConfig,
+    Settings,
+    Windows,
+    read_rope,
+    write_rope,
+)
 from kvlab.configs import io
 from kvlab.configs.config import Config
+from kvlab.model.decoder import Decoder
+from kvlab.model.weights import named_arrays
 
 _LAYER_TYPES = ("full_attention", "sliding_attention", "linear_attention")
 _GQA_TENSORS = {
@@ -18,6 +33,23 @@ _GQA_TENSORS = {
     "query_norm": "q_norm",
     "key_norm": "k_norm",
 }
+_MLP_TENSORS = {
+    **{f"mlp.{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    "mlp.shared_gate": "mlp.shared_expert_gate",
+}
+
+
+@dataclass(frozen=True)
+class Contents:
+    """One checkpoint's config and tensor names, which tell the storage layout that it uses."""
+
+    config: Config
+    hub: HubConfig
+    is_stored: Callable[[str], bool]
+
+    def under(self, prefix: str) -> "Contents":
+        """Returns the contents with tensor names that are relative to `prefix`."""
+        return replace(self, is_stored=lambda name: self.is_stored(prefix + name))
 
 
 class Family:
@@ -29,7 +61,7 @@ class Family:
     model_type: ClassVar[str]
     architecture: ClassVar[str]
     # kvlab's settings to the config.json keys that hold the same value.
-    keys: ClassVar[Mapping[str, str]] = {
+    keys: ClassVar[dict[str, str]] = {
         "vocab_size": "vocab_size",
         "width": "hidden_size",
         "num_layers": "num_hidden_layers",
@@ -38,7 +70,6 @@ class Family:
         "norm_epsilon": "rms_norm_eps",
         "tie_embeddings": "tie_word_embeddings",
     }
-    own_keys: ClassVar[Mapping[str, str]] = {}  # the family's additions to `keys`
     aliases: ClassVar[Mapping[str, str]] = {}  # a config.json key, to its other spelling
     defaults: ClassVar[Mapping[str, Any]] = {}  # for keys that config.json may omit
     fixed: ClassVar[Mapping[str, Any]] = {}  # kvlab settings that the architecture implies
@@ -47,6 +78,8 @@ class Family:
     renames: ClassVar[Mapping[str, str]] = {}  # patterns, from common tensor names to published
     fuses_experts: ClassVar[bool] = False  # whether it publishes all experts in one tensor
     can_tie: ClassVar[bool] = True  # whether transformers honours tie_word_embeddings
+    needs_even_heads: ClassVar[bool] = False  # whether num_heads must divide the width
+    needs_experts: ClassVar[bool] = False
     gain_offset: ClassVar[float] = 0.0  # what the family adds to the stored gain of a norm
     norms: ClassVar[Mapping[str, str]] = {  # a block's, to their names in the checkpoint
         "attention_norm": "input_layernorm",
@@ -62,15 +95,12 @@ class Family:
 
     def read(self, hub: HubConfig) -> Settings:
         """Returns kvlab's settings for a config.json, and refuses values that are unsupported."""
-        for key, supported in {
-            "hidden_act": ("silu", "swish"),
-            "is_causal": (True,),
-            **self.only,
-        }.items():
+        only = {"hidden_act": ("silu", "swish"), "is_causal": (True,), **self.only}
+        for key, supported in only.items():
             hub.require(key, *supported)
         for key, alias in self.aliases.items():
             hub.require(alias, hub.get(key))
-        mapped = {setting: hub[key] for setting, key in {**self.keys, **self.own_keys}.items()}
+        mapped = {setting: hub[key] for setting, key in self.keys.items()}
         limit = hub.get("max_position_embeddings")
         windows = self.windows.read(hub, mapped["num_layers"])
         return {"mlp": "swiglu", "max_positions": limit, **mapped, **self.fixed} | windows
@@ -78,7 +108,7 @@ class Family:
     def write(self, config: Config) -> Settings:
         """Returns the content of config.json for a kvlab config."""
         settings = io.flatten(io.to_dict(config))
-        mapped = {key: settings[setting] for setting, key in {**self.keys, **self.own_keys}.items()}
+        mapped = {key: settings[setting] for setting, key in self.keys.items()}
         return {
             "model_type": self.model_type,
             "architectures": [self.architecture],
@@ -87,25 +117,56 @@ class Family:
             **self.windows.write(config),
         }
 
-    def needs(self, config: Config) -> list[str]:
-        """Returns the requirements of this family's transformers code that `config` fails."""
-        return []
+    def needs(self, config: Config) -> Settings:
+        """Returns the changes to `config` without which transformers cannot build this family."""
+        changes = {}
+        if self.needs_even_heads and config.width % config.num_heads:
+            changes["width"] = config.width + -config.width % config.num_heads
+        if self.needs_experts and not config.moe.num_experts:
+            changes["moe.num_experts"] = 8
+        return changes
 
     def rotates_neighbours(self, hub: HubConfig) -> bool:
         """Returns whether RoPE pairs channel 2i with 2i + 1. kvlab pairs a head's two halves."""
         return False
 
-    def links(self, table: Table) -> Iterator[Link]:
-        """Yields a link for every array that a model of this family might have."""
-        return table.llama_style_links()
+    def published_name(self, name: str) -> str:
+        """Returns the name under which this family's checkpoints store a tensor."""
+        for pattern, replacement in self.renames.items():
+            name = re.sub(pattern, replacement, name)
+        return name if name.startswith("lm_head") else self.prefix + name
 
-    def expert_links(self, table: Table, prefix: str) -> Iterator[Link]:
-        """Yields the links of the routed experts in the block whose names start with `prefix`."""
-        if self.fuses_experts or table.is_stored(f"{prefix}mlp.experts.gate_up_proj"):
+    def links(self, model: Decoder, hub: HubConfig, is_stored: Callable[[str], bool]) -> list[Link]:
+        """Returns the links between the arrays that `model` has and a checkpoint's tensors."""
+        arrays, links = named_arrays(model), []
+        for link in self.possible_links(Contents(model.config, hub, is_stored), model):
+            if (first := link.array_names[0]) in arrays:
+                # Some families store gain - 1, though not in linear attention layers.
+                offset = self.gain_offset * (first.endswith("gain") and "output_norm" not in first)
+                names = [name for name in link.array_names if name in arrays]
+                links.append(replace(link, array_names=names, offset=offset))
+        return links
+
+    def possible_links(self, contents: Contents, model: Decoder) -> Iterator[Link]:
+        """Yields a link for every array that the family might have. The names are Llama's."""
+        yield from embedding_links(contents, "embed_tokens.weight")
+        yield from renamed_links({"final_norm": "norm"})
+        for index, variant in enumerate(model.config.layer_variants):
+            ours, theirs = f"blocks.{index}.", f"layers.{index}."
+            yield from prefixed(ours, theirs, renamed_links({**_MLP_TENSORS, **self.norms}))
+            mixture = *_router_links(model.config), *self.expert_links(contents.under(theirs))
+            yield from prefixed(f"{ours}mlp.", f"{theirs}mlp.", mixture)
+            theirs, layer = theirs + self.attention_prefix(variant), model.blocks[index].attention
+            attention = self.attention_links(contents.under(theirs), variant, layer)
+            yield from prefixed(f"{ours}attention.", theirs, attention)
+
+    def expert_links(self, contents: Contents) -> Iterator[Link]:
+        """Yields the links of one block's routed experts."""
+        if self.fuses_experts or contents.is_stored("mlp.experts.gate_up_proj"):
             yield Link(["experts.gate_kernel", "experts.up_kernel"], ["experts.gate_up_proj"])
             yield Link(["experts.down_kernel"], ["experts.down_proj"])
             return
-        experts = range(table.model.config.moe.num_experts)
+        experts = range(contents.config.moe.num_experts)
         for part in ("gate", "up", "down"):
             names = [f"experts.{expert}.{part}_proj.weight" for expert in experts]
             yield Link([f"experts.{part}_kernel"], names, stacked=True)
@@ -113,10 +174,8 @@ class Family:
     def attention_prefix(self, variant: str) -> str:
         return "self_attn."
 
-    def attention_links(
-        self, table: Table, variant: str, layer: Any, prefix: str
-    ) -> Iterator[Link]:
-        """Yields the links of one attention layer, whose tensors' names start with `prefix`."""
+    def attention_links(self, contents: Contents, variant: str, layer: Any) -> Iterator[Link]:
+        """Yields the links of one attention layer."""
         heads, width = layer.config.num_heads, layer.query.out_features
         order = None if layer.gate is None else interleave([width, width], heads)
         yield from module_links(["query", "gate"], ["q_proj"], order=order)
@@ -150,6 +209,23 @@ class GroupedFamily(Family):
         }
 
 
+def embedding_links(contents: Contents, embedding: str) -> Iterator[Link]:
+    """Yields the input and output embeddings' links. Tied ones may be stored as either."""
+    if contents.config.tie_embeddings and not contents.is_stored(embedding):
+        embedding = "lm_head.weight" if contents.is_stored("lm_head.weight") else embedding
+    yield Link(["embedding"], [embedding], AS_IS)
+    yield Link(["unembedding"], ["lm_head.weight"], AS_IS)
+
+
+def _router_links(config: Config) -> Iterator[Link]:
+    """Yields the links of one block's router and shared expert."""
+    yield Link(["router.projection"], ["gate.weight"])
+    yield Link(["router.bias"], ["gate.bias"])
+    yield Link(["router.correction"], ["gate.e_score_correction_bias"])
+    shared = "shared_expert" if config.moe.shared_gate else "shared_experts"
+    yield from renamed_links({f"shared.{x}": f"{shared}.{x}_proj" for x in ("gate", "up", "down")})
+
+
 def read_biases(hub: HubConfig) -> list[str]:
     attention = ["qkv", "output"] if hub.get("attention_bias") else []
     return attention + (["mlp"] if hub.get("mlp_bias") else [])
@@ -176,8 +252,3 @@ def delta_sizes(config: Config) -> Settings:
         "delta.key_dim": delta.key_dim or config.head_dim,
         "delta.value_dim": delta.value_dim or config.head_dim,
     }
-
-
-def needs_even_heads(config: Config) -> list[str]:
-    """Returns the unmet requirement, if any, that the number of heads divides the width."""
-    return ["a width that num_heads divides"] if config.width % config.num_heads else []
