@@ -20,6 +20,7 @@ from kvlab.data.tokenizer_files import load_tokenizer
 from kvlab.data.tokenizers import Tokenizer, tokenizer_from_dict
 from kvlab.errors import KvlabError
 from kvlab.io import files
+from kvlab.model import size
 from kvlab.model.building import abstract_model, for_inference
 from kvlab.model.decoder import Decoder
 from kvlab.model.memory import require_memory_for_weights
@@ -140,6 +141,18 @@ def load_config(source: Config | Decoder | str | Path) -> Config:
         except KvlabError as error:  # a name without an owner is more likely a misspelt preset
             raise (error if "/" in str(source) else not_a_config) from None
     return reader.read_config(folder, str(source))[1]
+
+
+def model_size(
+    config: Config | Decoder | str | Path, *, cache_dtype: str | None = None
+) -> size.ModelSize:
+    """Returns a model's parameter count and cache size, without reading or allocating a weight.
+
+    Args:
+        config: A config, a preset's name, a YAML file, a model, its folder or its name on the hub.
+        cache_dtype: Counts a KV cache in this format, such as "int8", "k8v4" or "int4".
+    """
+    return size.model_size(load_config(config), cache_dtype=cache_dtype)
 
 
 def with_plain_sampling(model: Decoder) -> Decoder:

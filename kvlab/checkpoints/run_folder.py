@@ -1,6 +1,7 @@
 """The folder of one training run, which holds its settings, metrics and checkpoints."""
 
 import contextlib
+import shlex
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -39,7 +40,8 @@ def check_same_run(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str,
     remedy = "To resume it, give the settings that it began with. Otherwise choose another --out."
     is_language_model = "num_layers" in stored and "num_layers" in wanted
     if is_language_model and Checkpoints(folder).steps():
-        remedy += " To train on from its weights, also give it as --model, in place of --config."
+        command = f"kvlab train --model {shlex.quote(str(folder))} --data DATA --out NEW_FOLDER"
+        remedy += f" To train on from its weights, run `{command}`, or pass those to kvlab.fit."
     raise KvlabError(f"{folder} holds a different run: {differences}. {remedy}")
 
 

@@ -5,11 +5,11 @@ import signal
 import pytest
 
 from kvlab.errors import KvlabError
-from kvlab.io import files
+from kvlab.io import files, staging  # noqa: F401
 
 
 def publish(out, text="second"):
-    with files.new_folder(out) as partial:
+    with staging.new_folder(out) as partial:
         (partial / "result").write_text(text)
 
 
@@ -18,7 +18,7 @@ def contents(folder):
 
 
 def test_a_second_run_is_refused_during_and_after_the_first(tmp_path):
-    with files.new_folder(tmp_path) as partial:
+    with staging.new_folder(tmp_path) as partial:
         (partial / "result").write_text("first")
         with pytest.raises(KvlabError, match="Another run is writing"):
             publish(tmp_path)
@@ -37,7 +37,7 @@ def test_the_next_run_deletes_what_a_killed_one_left(tmp_path):
 
 def test_a_terminated_run_leaves_nothing(tmp_path):
     def terminated():
-        with files.new_folder(tmp_path) as partial:
+        with staging.new_folder(tmp_path) as partial:
             (partial / "result").touch()
             signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
 

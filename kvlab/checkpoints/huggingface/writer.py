@@ -16,7 +16,8 @@ from kvlab.checkpoints.huggingface.settings import Settings
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
-from kvlab.io.files import new_folder, write_text
+from kvlab.io.files import write_text
+from kvlab.io.staging import new_folder
 from kvlab.model.decoder import Decoder
 from kvlab.model.memory import bytes_of
 from kvlab.model.mlp import MLP
