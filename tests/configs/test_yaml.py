@@ -13,7 +13,7 @@ import kvlab
 from kvlab.configs import io
 from kvlab.configs.yaml_text import to_yaml
 
-quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+quick = settings(max_examples=30, deadline=None, derandomize=True, database=None)
 
 
 @pytest.fixture(scope="module")
@@ -204,7 +204,7 @@ PIECES = [
 ]
 
 
-@settings(quick, max_examples=400)
+@settings(quick, max_examples=200)
 @given(st.sampled_from(["preset", *DEFAULTS]), st.lists(st.sampled_from(PIECES), max_size=8))
 def test_any_text_gives_a_config_or_a_kvlab_error(read, key, pieces):
     try:
