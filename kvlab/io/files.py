@@ -268,6 +268,3 @@ def check_same_run(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str,
     if differences:
         remedy = advice("choose another --out", "pass it as --model to train on from its weights")
         raise KvlabError(f"{folder} holds a different run: {'; '.join(differences)}. {remedy}")
-
-
-from kvlab.io.staging import new_folder as new_folder  # SHIM  # noqa: E402

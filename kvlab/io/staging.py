@@ -11,6 +11,8 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
 from kvlab.errors import KvlabError
 from kvlab.io import files
 
@@ -42,8 +44,6 @@ def new_folder(path: Path, last: str | None = None) -> Iterator[Path]:
 @contextlib.contextmanager
 def _staging(home: Path, destination: Path) -> Iterator[Path]:
     """Locks `home`, deletes what killed runs left there, and yields a temporary folder in it."""
-    import filelock
-
     home.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_exiting_on_sigterm())
