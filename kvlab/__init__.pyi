@@ -1,5 +1,6 @@
 from .checkpoints.models import export as export
 from .checkpoints.models import load as load
+from .checkpoints.models import model_size as model_size
 from .checkpoints.models import save as save
 from .compression.pipeline import compress as compress
 from .configs.config import Config as Config
@@ -21,7 +22,6 @@ from .inference.recording import record_routes as record_routes
 from .inference.user_loop import decode_step as decode_step
 from .inference.user_loop import prefill as prefill
 from .model.building import build as build
-from .model.size import model_size as model_size
 from .offload.policies import ExpertPolicy as ExpertPolicy
 from .offload.replay import replay_routes as replay_routes
 from .parallel.hosts import join_hosts as join_hosts

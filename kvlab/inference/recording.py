@@ -1,7 +1,7 @@
 """Records route traces: which experts the routers chose for every token of a generation."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from kvlab.errors import KvlabError
+from kvlab.inference.context import check_text_size
+from kvlab.inference.engine import Engine
 from kvlab.inference.generation import generate
 from kvlab.inference.prompts import Prompt, bucket, encode
-from kvlab.inference.text_size import check_text_size
 from kvlab.io import files
 from kvlab.model.decoder import Decoder
 from kvlab.model.moe.offloading import mixtures
-from kvlab.offload.expert_cache import ExpertCache, early_routes, with_expert_cache
+from kvlab.offload.expert_cache import early_routes
 from kvlab.offload.predictor import WINDOW, RoutePredictor, predict, predictor_for
 from kvlab.offload.traces import Routed, Trace, write_trace
 from kvlab.report import display
@@ -61,8 +62,10 @@ def record_routes(
             raise KvlabError(f"{path} exists. Choose another --out, or delete it.")
     if options.get("policy"):
         raise KvlabError("Routes are recorded with the full KV cache. Leave the policy out.")
-    model, experts = with_expert_cache(model, None, expert_slots, None, None)
-    mixtures(model)
+    if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping | bytes):
+        raise KvlabError(f"Give a text or a list of prompts, not {prompts!r:.60}.")
+    engine = Engine.of(model, expert_slots=expert_slots)
+    mixtures(model := engine.model)  # refuses a dense model
     predictor = None if route_predictor is None else predictor_for(model, route_predictor)
     prompts = [prompts] if isinstance(prompts, str) else list(prompts)
     for number, prompt in enumerate(prompts, start=1):
@@ -72,7 +75,7 @@ def record_routes(
         model, encoded, expert_slots=expert_slots, progress=progress, **options
     ).outputs
     texts = [np.r_[x, output.tokens[:-1]] for x, output in zip(encoded, outputs, strict=True)]
-    trace = read_all_routes(model, texts, list(map(len, encoded)), experts, progress)
+    trace = read_all_routes(engine, texts, list(map(len, encoded)), progress)
     trace = with_predictions(trace, model, predictor, progress) if predictor else trace
     if path:
         write_trace(trace, path)
@@ -80,27 +83,22 @@ def record_routes(
 
 
 def read_all_routes(
-    model: Decoder,
-    texts: Sequence[np.ndarray],
-    prompt_lengths: Sequence[int],
-    experts: ExpertCache | None,
-    progress: bool,
+    engine: Engine, texts: Sequence[np.ndarray], prompt_lengths: Sequence[int], progress: bool
 ) -> Trace:
     """Runs each text through the model, and returns the trace of its routes."""
     sequences = []
     with progress_bar("Recording routes", len(texts), progress) as show:
         for tokens, prompt_length in zip(texts, prompt_lengths, strict=True):
-            sequences.append(_read_routes(model, tokens, prompt_length, experts))
+            sequences.append(_read_routes(engine, tokens, prompt_length))
             show(len(sequences))
-    moe = model.config.moe
+    model, moe = engine.model, engine.model.config.moe
     size = 3 * model.config.width * moe.width * jnp.dtype(model.dtype).itemsize
     size = next((store.expert_bytes for store in model.host_experts.values()), size)
     return Trace(model.fingerprint(), moe.num_experts, size, sequences)
 
 
-def _read_routes(
-    model: Decoder, tokens: np.ndarray, prompt_length: int, experts: ExpertCache | None
-) -> Routed:
+def _read_routes(engine: Engine, tokens: np.ndarray, prompt_length: int) -> Routed:
+    model, experts = engine.model, engine.experts
     length, layers = len(tokens), list(mixtures(model))
     ids = (np.arange(bucket(length)) < length).astype(np.int32)[None]
     row = np.pad(tokens, (0, ids.size - length)).astype(np.int32)[None]

@@ -170,7 +170,7 @@ def test_nothing_compiles_while_decoding_is_timed(monkeypatch):
     with compiles() as compiled:
         seen = []
         clock = SimpleNamespace(perf_counter=lambda: seen.append(len(compiled)) or len(seen))
-        monkeypatch.setattr("kvlab.inference.engine.time", clock)
+        monkeypatch.setattr("kvlab.inference.batch.time", clock)
         kvlab.generate(one_layer(), PROMPTS[:5], **options)
     assert not {"jit(_expert)", "jit(attend_and_route)"} & set(compiled[seen[0] :])
 

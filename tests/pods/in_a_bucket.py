@@ -8,7 +8,7 @@ import pytest
 
 import kvlab
 from kvlab.data.corpus import load_corpus
-from kvlab.inference import answering
+from kvlab.inference.engine import Engine
 from kvlab.io import files
 from kvlab.retention.policies.predictor import load_predictor
 from tests.support import TEXT, assert_same_arrays, random_model, trainable_config
@@ -95,7 +95,7 @@ def reasoning_and_dynts():
     kvlab.reasoning(model, "sums.jsonl", **options)
     (log,) = files.as_path(f"{OUT}/answers").glob("*/*.jsonl")
     assert sorted(row["problem"] for row in files.read_log(log)) == list(range(6))
-    answering.generate = None  # a second call must find every answer
+    Engine.run = None  # a second call must find every answer
     kvlab.reasoning(model, "sums.jsonl", **options)
 
 

@@ -10,10 +10,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import kvlab
 import tests.plugin  # noqa: F401
+from benchmarks.kernels import cases as kernel_cases
 from kvlab.checkpoints.models import loaded
 from kvlab.data.corpus import Batch
 from kvlab.inference.step import compiled_step
-from kvlab.kernels_pallas import cases as kernel_cases
 from kvlab.kernels_pallas import gated_delta_rule, interpret
 from kvlab.kernels_pallas.checks import relative_error
 from kvlab.model.weights import named_arrays
@@ -216,7 +216,7 @@ def test_a_quantised_document_refilled_rows_and_a_turn_on_a_mesh_equal_one_devic
         first = kvlab.generate(model, prompts, document=document, return_cache=True, **options)
         return first.outputs, kvlab.generate(model, prompts, cache=first.cache, **options).outputs
 
-    model = random_model(small_config(attention="gqa", num_layers=1))
+    model = random_model(small_config(attention="gqa", num_layers=1, vocab_size=257))
     assert outputs(loaded(model, "data=4,tensor=2")) == outputs(model)
 
 
@@ -269,7 +269,8 @@ def test_a_mesh_that_does_not_fit_is_told_what_would(options, message):
 
 def test_each_piece_of_plans_advice_lowers_the_memory(monkeypatch, capsys, tmp_path):
     """The CPU's compiler stands in for the TPU's, and the topology is a number of devices."""
-    kvlab.save(random_model(small_config(context=128, train={"batch_size": 16})), tmp_path)
+    config = small_config(num_layers=4, context=32, train={"batch_size": 16, "scan": True})
+    kvlab.save(random_model(config), tmp_path)
     monkeypatch.setattr(planning, "_devices", lambda count: jax.devices()[: int(count)])
     monkeypatch.setitem(planning.USABLE_GIB, "cpu", 2**-10)
     first = kvlab.plan(tmp_path, "2")

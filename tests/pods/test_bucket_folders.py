@@ -11,14 +11,15 @@ PROGRAM = """
 import pytest
 from kvlab.checkpoints.store import Checkpoints
 from kvlab.errors import KvlabError
-from kvlab.io import files, staging
+from kvlab.io import files
+from kvlab.io.staging import new_folder
 
 out = files.as_path("gs://bucket/out")
 (rival := out / ".claim-other").write_bytes(b"")
-with pytest.raises(KvlabError, match="Another run.*claim-other"), staging.new_folder(out) as partial:
+with pytest.raises(KvlabError, match="Another run.*claim-other"), new_folder(out) as partial:
     (partial / "result").write_text("refused")
 rival.unlink()
-with staging.new_folder(out) as partial:
+with new_folder(out) as partial:
     (partial / "result").write_text("kept")
 assert {x.name: x.read_text() for x in files.entries(out)} == {"result": "kept"}
 

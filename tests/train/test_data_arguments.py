@@ -91,3 +91,23 @@ def test_fit_starts_each_document_with_bos_if_asked(tmp_path, monkeypatch, pretr
     run = kvlab.fit(**start, data=tmp_path / "red.jsonl", tokenizer=tmp_path, add_bos_token=True)
     assert seen == [2, 1, 1, 0, 2]
     assert run.model.tokenizer.encode("red").tolist() == [2, 1]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: kvlab.fit(5),
+        lambda: kvlab.fit("tiny", mesh=5),
+        lambda: kvlab.fit("tiny", wandb=5),
+        lambda: kvlab.fit(model=5, data="text.txt"),
+        lambda: kvlab.plan(5, "v5e:2x2"),
+        lambda: kvlab.plan("tiny", 5),
+        lambda: kvlab.train_routes(5, "text.txt", "out"),
+        lambda: kvlab.record_routes(5, "a"),
+        lambda: kvlab.record_routes("model", 5),
+        lambda: kvlab.replay_routes(5, 2),
+    ],
+)
+def test_an_argument_of_a_wrong_type_is_refused(call):
+    with pytest.raises(kvlab.KvlabError):
+        call()

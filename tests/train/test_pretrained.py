@@ -1,7 +1,10 @@
+import re
+import shlex
+
 import pytest
 
 import kvlab
-from tests.cli.support import run_json
+from tests.cli.support import run, run_json
 from tests.support import TEXT, assert_same_arrays, files_in, random_model, trainable_config
 
 CONFIG = trainable_config(mlp="swiglu")
@@ -17,11 +20,11 @@ def data(tmp_path):
 def test_training_goes_on_from_a_model_and_leaves_it_alone(data, tmp_path):
     model = kvlab.fit(CONFIG, data).model
     kvlab.save(model, tmp_path / "before")
-    run = kvlab.fit(data=data, model=model, out=tmp_path / "run")
-    assert run.metrics[0]["loss"] < kvlab.fit(CONFIG, data).metrics[0]["loss"] - 1
+    tuned = kvlab.fit(data=data, model=model, out=tmp_path / "run")
+    assert tuned.metrics[0]["loss"] < kvlab.fit(CONFIG, data).metrics[0]["loss"] - 1
     assert_same_arrays(model, kvlab.load(tmp_path / "before", "float32"))
     with pytest.raises(kvlab.KvlabError, match="initial_weights_hash"):
-        kvlab.fit(data=data, model=run.model, out=tmp_path / "run")
+        kvlab.fit(data=data, model=tuned.model, out=tmp_path / "run")
 
 
 @pytest.mark.slow
@@ -46,3 +49,18 @@ def test_settings_that_do_not_fit_the_weights_are_refused(data):
         kvlab.fit("tiny", data, model=random_model(CONFIG))
     with pytest.raises(kvlab.KvlabError, match="heads"):
         kvlab.fit(data=data, model=random_model(CONFIG), settings={"num_heads": 4, "head_dim": 4})
+
+
+@pytest.mark.slow
+def test_each_piece_of_a_refused_resumes_advice_works(data, tmp_path, capsys):
+    kvlab.write_config(CONFIG, config := tmp_path / "config.yaml")
+    train = ("train", config, "--data", data, "--out", tmp_path / "a run")
+    first = run_json(capsys, *train)
+    refusal = run(capsys, *train, "--seed", 1, status=2).err
+    assert run_json(capsys, *train) == first
+    advised = shlex.split(re.search("`kvlab (.*)`", refusal)[1])
+    filled = [{"DATA": data, "NEW_FOLDER": tmp_path / "more"}.get(x, x) for x in advised]
+    more = run_json(capsys, *filled)
+    assert more["val_loss"] < first["val_loss"]
+    in_python = kvlab.fit(model=tmp_path / "a run", data=data, out=tmp_path / "python")
+    assert in_python.val_loss == more["val_loss"]

@@ -22,12 +22,12 @@ from kvlab.data.windows import cut_windows
 from kvlab.errors import KvlabError
 from kvlab.inference import recording
 from kvlab.inference.context import context_limit
+from kvlab.inference.engine import Engine
 from kvlab.io import files
 from kvlab.io.array_files import DamagedArrays
 from kvlab.model.block import count_params
 from kvlab.model.decoder import Decoder
 from kvlab.model.moe.offloading import mixtures
-from kvlab.offload.expert_cache import ExpertCache, with_expert_cache
 from kvlab.offload.predictor import WINDOW, RoutePredictor, new_predictor, save_route_predictor
 from kvlab.offload.traces import Routed, Trace, read_trace, write_trace
 from kvlab.report import display
@@ -80,8 +80,8 @@ def train_routes(
     reading = {"text_field": text_field, "encoding": encoding}
     settings = io.from_dict({"train.learning_rate": learning_rate, "data": reading})
     out = files.as_path(out)
-    model, experts = with_expert_cache(model, None, expert_slots, None, None)
-    mixtures(model)
+    engine = Engine.of(model, expert_slots=expert_slots)
+    mixtures(model := engine.model)  # refuses a dense model
     fingerprint = model.fingerprint()
     trace = _given_trace(data, fingerprint)
     if trace:
@@ -104,7 +104,7 @@ def train_routes(
     }
     folder = RunFolder(out, identity, {}, accept_new_tokens)
     with folder.claim():
-        trace = trace or _recorded(model, texts, experts, folder.path, progress)
+        trace = trace or _recorded(engine, texts, folder.path, progress)
         train = [x for n, x in enumerate(trace.sequences) if n % _HELD_OUT_EVERY]
         held_out = replace(trace, sequences=trace.sequences[::_HELD_OUT_EVERY])
         steps = max(epochs * sum(len(x.tokens) for x in train) // (_BATCH_SIZE * WINDOW), 1)
@@ -179,13 +179,7 @@ def _frequencies(sequences: Sequence[Routed], experts: int) -> np.ndarray:
     return np.array([np.bincount(x.ravel(), minlength=experts) / len(x) for x in routes])
 
 
-def _recorded(
-    model: Decoder,
-    texts: list[np.ndarray],
-    experts: ExpertCache | None,
-    folder: Path,
-    progress: bool,
-) -> Trace:
+def _recorded(engine: Engine, texts: list[np.ndarray], folder: Path, progress: bool) -> Trace:
     """Returns the trace saved in `folder`, first recording it if it is not that of `texts`."""
     if files.is_file(path := folder / "routes.safetensors"):
         try:
@@ -194,7 +188,7 @@ def _recorded(
                 return trace
         except DamagedArrays:
             logging.getLogger("kvlab").warning("%s is damaged, and is recorded again.", path)
-    trace = recording.read_all_routes(model, texts, list(map(len, texts)), experts, progress)
+    trace = recording.read_all_routes(engine, texts, list(map(len, texts)), progress)
     write_trace(trace, path)
     return trace
 
