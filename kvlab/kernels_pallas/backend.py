@@ -25,14 +25,8 @@ from kvlab.errors import KvlabError
 from kvlab.kernels_pallas.blocks import gpu_blocks
 from kvlab.kernels_pallas.checks import Probe
 from kvlab.kernels_pallas.first_use import failure_of, is_checking
-from kvlab.kernels_pallas.target import (
-    current_mode,
-    in_mode,
-    is_ampere_or_newer,
-    is_interpreting,
-    target_kind,
-    target_platform,
-)
+from kvlab.kernels_pallas.target import current_mode, in_mode, target_platform, why_no_kernels
+from kvlab.kernels_pallas.target import is_interpreting as is_interpreting  # SHIM
 
 Implementation = Literal["reference", "xla", "tpu", "gpu"]
 
@@ -41,7 +35,8 @@ _ACCELERATORS = ("tpu", "gpu")
 _TPU_BACKENDS = ("pallas", "splash", "megablox")
 _GPU_BACKENDS = ("cudnn", "triton", "mosaic")
 _NO_TRITON = "this JAX has no Triton back end (install 'jax<0.12.2' to have it)"
-_reported: set[tuple[str, str]] = set()  # the operations and back ends whose failure was logged
+_reported: set[tuple[str, str]] = set()  # operations, with a failed back end or another cause
+_log = logging.getLogger("kvlab")
 
 
 @dataclass(frozen=True)
@@ -73,7 +68,7 @@ class Choice:
         """Returns why the back end cannot run the call on the target device, or None."""
         if not self.is_kernel:
             return None
-        if reason := _wrong_device(self.implementation):
+        if reason := why_no_kernels(self.implementation):
             return reason
         if self.backend == "triton" and not has_triton():
             return _NO_TRITON
@@ -113,7 +108,7 @@ class Operation:
             )
         mode, xla = current_mode(), functools.partial(Choice, self.package, "xla")
         if mode.probed:
-            return Choice(self.package, mode.probed, interpret=is_interpreting())
+            return Choice(self.package, mode.probed, interpret=bool(mode.interpreted))
         if implementation is None and _preference() == "xla":
             return xla(f"{FORCE_VARIABLE}=xla is set")
         wanted = implementation or mode.interpreted or target_platform()
@@ -136,17 +131,22 @@ class Operation:
             reasons[choice.backend] = reason
         reason = ", and ".join(dict.fromkeys(reasons.values()))
         if implementation is not None:
-            elsewhere = target_platform() != wanted and not is_interpreting()
+            elsewhere = target_platform() != wanted and not mode.interpreted
             interpreter = f", or interpret it under kvlab.kernels_pallas.interpret({wanted!r})"
             raise KvlabError(
                 f"The {wanted!r} implementation of {self.name} cannot run: {reason}. "
                 f"Use 'xla'{interpreter if elsewhere else ''}."
             )
-        if failures:
-            self._report(failures, "XLA")
-        else:
-            _warn_of_fallback(self.name, reason)
+        self._report(failures, "XLA")
+        if not failures and (self.name, reason) not in _reported:
+            _reported.add((self.name, reason))
+            _log.warning("%s falls back from its kernel to XLA, since %s.", self.name, reason)
         return xla(reason)
+
+    def require_arrays(self, *required: Any, optional: tuple[Any, ...] = ()) -> None:
+        for x in (*required, *(x for x in optional if x is not None)):
+            if not hasattr(x, "shape"):
+                raise KvlabError(f"{self.name} takes JAX or NumPy arrays, not {type(x).__name__}.")
 
     def _failure(self, choice: Choice, probe: Probe | None, gradient: bool) -> str | None:
         """Returns how the back end failed its check, or raises if the user asked for it by name."""
@@ -165,7 +165,7 @@ class Operation:
     def _report(self, failures: Mapping[str, str], serving: str) -> None:
         if new := [why for name, why in failures.items() if (self.name, name) not in _reported]:
             _reported.update((self.name, name) for name in failures)
-            logging.getLogger("kvlab").warning(
+            _log.warning(
                 "%s falls back to %s, since %s. Results stay right, but may come more slowly. "
                 "`kvlab devices --check` tries again; please report its output.",
                 *(self.name, serving, ", and ".join(new)),
@@ -242,24 +242,3 @@ def _preference() -> str:
     if value.lower() not in ("auto", "xla", "triton", "mosaic"):
         raise KvlabError(f"{FORCE_VARIABLE} must be auto, xla, triton or mosaic, not {value!r}.")
     return value.lower()
-
-
-def _wrong_device(accelerator: str) -> str | None:
-    if is_interpreting():
-        on = current_mode().interpreted
-        return None if on == accelerator else f"the {on} interpreter is on"
-    if target_platform() != accelerator:
-        return f"the device is a {target_platform()}"
-    mesh = jax.sharding.get_abstract_mesh()
-    if split := [x for x, size in mesh.shape.items() if size > 1 and x not in mesh.manual_axes]:
-        return f"a kernel must be called inside a jax.shard_map over the mesh axis {split[0]!r}"
-    if accelerator == "gpu" and not is_ampere_or_newer():
-        return f"the kernels need an NVIDIA Ampere card or newer, not a {target_kind()}"
-    return None
-
-
-@functools.cache
-def _warn_of_fallback(operation: str, reason: str) -> None:
-    logging.getLogger("kvlab").warning(
-        "%s falls back from its kernel to XLA, since %s.", operation, reason
-    )

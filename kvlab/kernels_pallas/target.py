@@ -97,3 +97,17 @@ def in_mode(mode: Mode | None = None, **changes: Any) -> Iterator[None]:
 
 def is_interpreting() -> bool:
     return current_mode().interpreted is not None
+
+
+def why_no_kernels(accelerator: str) -> str | None:
+    """Returns why no kernel for a "tpu" or a "gpu" can run here, or None."""
+    if on := current_mode().interpreted:
+        return None if on == accelerator else f"the {on} interpreter is on"
+    if target_platform() != accelerator:
+        return f"the device is a {target_platform()}"
+    mesh = jax.sharding.get_abstract_mesh()
+    if split := [x for x, size in mesh.shape.items() if size > 1 and x not in mesh.manual_axes]:
+        return f"a kernel must be called inside a jax.shard_map over the mesh axis {split[0]!r}"
+    if accelerator == "gpu" and not is_ampere_or_newer():
+        return f"the kernels need an NVIDIA Ampere card or newer, not a {target_kind()}"
+    return None

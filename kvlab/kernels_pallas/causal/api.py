@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from kvlab.errors import KvlabError
 from kvlab.kernels_pallas.backend import Choice, Implementation, Operation, run_differentiable
 from kvlab.kernels_pallas.blocks import TpuBlocks
 from kvlab.kernels_pallas.causal.xla import Call
@@ -51,6 +52,7 @@ def causal_attention(
             counts among them. The work outside the window is skipped.
         sink_logits: One more logit in each head's softmax, which has no value and is not scaled.
     """
+    OPERATION.require_arrays(q, k, v, optional=(segment_ids, sink_logits))
     if not (
         q.ndim == k.ndim == v.ndim == 4
         and k.shape[:3] == v.shape[:3]
@@ -58,17 +60,17 @@ def causal_attention(
         and 0 < q.shape[1] <= k.shape[1]
         and q.shape[2] % k.shape[2] == 0
     ):
-        raise ValueError(
+        raise KvlabError(
             "Expected q [batch, time, heads, key], k [batch, length, groups, key] and v [batch, "
             "length, groups, value], with time <= length and groups dividing heads; "
             f"got {q.shape}, {k.shape} and {v.shape}."
         )
     if segment_ids is not None and segment_ids.shape != k.shape[:2]:
-        raise ValueError(f"segment_ids must have shape {k.shape[:2]}, not {segment_ids.shape}.")
+        raise KvlabError(f"segment_ids must have shape {k.shape[:2]}, not {segment_ids.shape}.")
     if window is not None and window < 1:
-        raise ValueError(f"window must be at least 1, or None, not {window}.")
+        raise KvlabError(f"window must be at least 1, or None, not {window}.")
     if sink_logits is not None and sink_logits.shape not in (q.shape[2:3], q.shape[::2]):
-        raise ValueError(f"sink_logits must be [heads] or [batch, heads], not {sink_logits.shape}.")
+        raise KvlabError(f"sink_logits must be [heads] or [batch, heads], not {sink_logits.shape}.")
     window = window if window and window < k.shape[1] else None
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
     ids = jnp.ones(k.shape[:2], jnp.int32) if segment_ids is None else segment_ids

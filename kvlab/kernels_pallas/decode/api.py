@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kvlab.errors import KvlabError
 from kvlab.kernels_pallas.backend import Choice, Implementation, Operation
 from kvlab.kernels_pallas.blocks import GpuBlocks
 from kvlab.kernels_pallas.checks import Probe, largest_blocks, normal
@@ -63,7 +64,10 @@ def decode_attention(
         One [batch, head, width] output per value part, and the [batch, head, slot] attention
         weights or None. No result is differentiable.
     """
+    if not isinstance(scores, Scores) or not isinstance(values, Iterable | None):
+        raise KvlabError("Give DotScores or RebuiltScores, and a sequence of value parts or None.")
     values = None if values is None else tuple(values)
+    OPERATION.require_arrays(*scores.queries, *scores.keys, *(values or ()), lengths)
     _check_shapes(scores, values, lengths)
     scores = _in_one_dtype(scores)
 
@@ -103,7 +107,7 @@ def _run(
 def _in_one_dtype(scores: Scores) -> Scores:
     dtypes = [jnp.result_type(x) for x in scores.queries]
     if not all(jnp.issubdtype(x, jnp.floating) for x in dtypes):
-        raise ValueError(f"The queries must be floating point, not {[*map(str, dtypes)]}.")
+        raise KvlabError(f"The queries must be floating point, not {[*map(str, dtypes)]}.")
 
     def cast(x: Array) -> Array:
         is_label = jnp.issubdtype(x.dtype, jnp.integer)
@@ -114,7 +118,7 @@ def _in_one_dtype(scores: Scores) -> Scores:
 
 def _check_shapes(scores: Scores, values: Values, lengths: Array) -> None:
     if not scores.keys or not scores.queries or any(q.ndim != 3 for q in scores.queries):
-        raise ValueError("Give at least one key part, and queries shaped [batch, head, width].")
+        raise KvlabError("Give at least one key part, and queries shaped [batch, head, width].")
     batch, heads, _ = scores.queries[0].shape
     capacity = scores.keys[0].shape[-1]
     cached = list(values or ())
@@ -122,7 +126,7 @@ def _check_shapes(scores: Scores, values: Values, lengths: Array) -> None:
     for x in cached:
         shape = x.shape
         if len(shape) != 4 or 0 in shape or shape[::3] != (batch, capacity) or heads % shape[1]:
-            raise ValueError(
+            raise KvlabError(
                 f"A cached array must be [{batch}, groups, width, {capacity}], with groups "
                 f"dividing the {heads} heads, but one is {shape}."
             )
@@ -131,16 +135,16 @@ def _check_shapes(scores: Scores, values: Values, lengths: Array) -> None:
     scored = scores.keys if isinstance(scores, DotScores) else (scores.shared,) * 2
     wanted = [(batch, heads, keys.shape[2]) for keys in scored]
     if (given := [q.shape for q in scores.queries]) != wanted:
-        raise ValueError(f"These keys need queries of shapes {wanted}, not {given}.")
+        raise KvlabError(f"These keys need queries of shapes {wanted}, not {given}.")
     if lengths.shape != (batch,):
-        raise ValueError(f"lengths must have shape {(batch,)}, not {lengths.shape}.")
+        raise KvlabError(f"lengths must have shape {(batch,)}, not {lengths.shape}.")
 
 
 def _check_quantized(x: Quantized) -> None:
     per_slot = (*x.shape[:2], 1, x.shape[3])
     shapes = {y.shape for y in (x.scale, x.offset) if y is not None}
     if x.codes.dtype != jnp.int8 or x.bits not in (4, 8) or shapes != {per_slot}:
-        raise ValueError(
+        raise KvlabError(
             f"A Quantized array has 4 or 8 bits in int8 codes, and scales shaped {per_slot}, not "
             f"{x.bits} bits in {x.codes.dtype} and {shapes}. Make it with Quantized.of."
         )

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from kvlab.errors import KvlabError
+
 if TYPE_CHECKING:
     from jaxtyping import Float, Int8
 
@@ -34,7 +36,7 @@ class Quantized:
     def of(cls, x: Float[Array, "batch group width slot"], bits: int) -> Quantized:
         """Quantises to 8 bits by the largest magnitude, or to 4 between the extremes."""
         if bits not in (4, 8) or x.shape[2] * bits % 8:
-            raise ValueError(f"Give 8 bits, or 4 and an even width, not {bits} and {x.shape[2]}.")
+            raise KvlabError(f"Give 8 bits, or 4 and an even width, not {bits} and {x.shape[2]}.")
         x = jnp.asarray(x, jnp.float32)
         if bits == 8:
             scale = _as_stored(jnp.abs(x).max(axis=2, keepdims=True) / 127)

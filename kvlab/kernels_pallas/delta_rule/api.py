@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from kvlab.errors import KvlabError
 from kvlab.kernels_pallas.backend import Choice, Implementation, Operation, run_differentiable
 from kvlab.kernels_pallas.checks import Probe, largest_blocks, normal, packed_ids, ragged_length
 from kvlab.kernels_pallas.delta_rule.tile import Inputs
@@ -54,8 +55,9 @@ def gated_delta_rule(
         segment_ids: Packed documents. Segment 0 is padding: it outputs 0 and changes nothing.
         implementation: None picks the best for the device. One that cannot run raises.
     """
+    OPERATION.require_arrays(q, k, v, g, beta, optional=(initial_state, segment_ids))
     if q.ndim != 4 or 0 in q.shape:
-        raise ValueError(f"q must be [batch, time, heads, key] and not empty, but is {q.shape}.")
+        raise KvlabError(f"q must be [batch, time, heads, key] and not empty, but is {q.shape}.")
     batch, time, heads, key = q.shape
     tokens, value = (batch, time, heads), v.shape[-1]
     for name, x, shapes in (
@@ -68,7 +70,7 @@ def gated_delta_rule(
     ):
         if x is not None and x.shape not in shapes:
             wanted = " or ".join(map(str, shapes))
-            raise ValueError(f"With q of shape {q.shape}, {name} must be {wanted}, not {x.shape}.")
+            raise KvlabError(f"With q of shape {q.shape}, {name} must be {wanted}, not {x.shape}.")
     scale = key**-0.5 if scale is None else float(scale)
 
     def choose(gradient: bool, q: Array, k: Array, v: Array, g: Array, *_: Any) -> tuple[Choice]:

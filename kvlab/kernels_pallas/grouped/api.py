@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kvlab.errors import KvlabError
 from kvlab.kernels_pallas.backend import Choice, Implementation, Operation, run_differentiable
 from kvlab.kernels_pallas.checks import Probe, largest_blocks, normal
 from kvlab.kernels_pallas.padding import power_of_two
@@ -38,8 +39,9 @@ def grouped_matmul(
     the last group give 0. The cost is proportional to the rows, and an empty group's matrix is not
     read. The product is in the dtype of `x`.
     """
+    OPERATION.require_arrays(x, weights, sizes)
     if x.ndim != 2 or weights.ndim != 3 or weights.shape[:2] != (*sizes.shape, x.shape[1]):
-        raise ValueError(
+        raise KvlabError(
             "Expected x [rows, inputs], weights [groups, inputs, outputs] and sizes [groups]; "
             f"got {x.shape}, {weights.shape} and {sizes.shape}."
         )
