@@ -23,7 +23,6 @@ GPUS = {
 }
 TPU_KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}
 every_tpu = [pytest.param(name, marks=pytest.mark.tpu_compiler) for name in TPUS]
-every_gpu = [pytest.param(name, marks=pytest.mark.gpu_compiler) for name in GPUS]
 
 _TIME_LIMIT_S = 600
 _OFFLINE = {

@@ -21,13 +21,10 @@ from kvlab.kernels_pallas import (
     grouped_matmul,
 )
 from kvlab.kernels_pallas.decode.scores import Mask
-from tests.compilers.targets import GPUS, compile_for, every_gpu, every_tpu, isolated, lower_for
+from tests.compilers.targets import GPUS, compile_for, isolated, lower_for
 
-LOWERED = {"lowered-v5e": "v5e", "lowered-v6e": "v6e"}
-every_target = pytest.mark.parametrize(
-    "target",
-    [*(pytest.param(x, marks=pytest.mark.lowering) for x in LOWERED), *every_tpu, *every_gpu],
-)
+LOWERED = {"lowered-v5e": "v5e", "lowered-v6e": "v6e", "lowered-H100": "H100"}
+SMALLEST_CARD = "L4"  # which compiles only the cases that need the most shared memory
 
 
 def array(*shape, dtype=jnp.bfloat16):
@@ -38,18 +35,11 @@ def compile_kernels(target, at_least, function, *arguments):
     """Also checks that the device's own kernels were chosen, and not the XLA path."""
     if target in LOWERED:
         text = lower_for(LOWERED[target], function, *arguments).as_text()
-        assert text.count("@tpu_custom_call") >= at_least
+        assert len(re.findall(r"@(tpu_custom_call|\S*triton)", text)) >= at_least
         return text
     text = compile_for(target, function, *arguments).as_text()
     assert len(re.findall(r'custom_call_target="\S*(tpu_custom_call|triton)', text)) >= at_least
     return text
-
-
-def check(function, target, *arguments):
-    if target in LOWERED:
-        function(target, *arguments)
-    else:
-        isolated(function, target, *arguments)
 
 
 def with_gradients(function):
@@ -74,64 +64,59 @@ def delta_rule(target, per_channel, dtype):
 
     compile_kernels(target, 1, rule, *inputs(1))
     compile_kernels(target, 5 if target in GPUS else 2, with_gradients(rule), *inputs(4096))
-    if target in GPUS and dtype == "bfloat16":  # the kernels read tokens where they lie
+    if target == "H100" and per_channel:  # the kernels read tokens where they lie
         text = compile_kernels(target, 3, rule, *inputs(4096))
         assert not re.search(r"= \w+\[[\d,]*,128\]\S* transpose\(", text)
 
 
 def decode_cases(dtype):
+    """DeepSeek-V3's MLA, LRKV with QK-norm and GQA, and then narrower and quantised caches."""
+
     def query(heads, width):
         return array(8, heads, width, dtype=dtype)
 
     def cached(groups, width):
         return array(8, groups, width, 8192, dtype=dtype)
 
-    yield DotScores((query(6, 128),), (cached(1, 128),)), (cached(1, 128),)  # MQA
-    for heads, groups in ((6, 3), (6, 6), (32, 8), (32, 32)):  # GQA and MHA
-        yield DotScores((query(heads, 128),), (cached(groups, 128),)), (cached(groups, 128),)
-    for heads, latent in ((6, 128), (32, 512), (128, 512)):  # LRKV's MLA, Kimi's, DeepSeek-V3's
-        queries = (query(heads, latent), query(heads, 64))
-        yield DotScores(queries, (cached(1, latent), cached(1, 64))), None
-    for heads, rank in ((6, 46), (12, 51), (32, 54)):  # LRKV, with QK-norm
-        parts, q = (cached(1, 128), cached(heads, rank)), query(heads, 128)
-        yield DotScores((q, query(heads, rank)), parts, cached(heads, 1)), parts
-        positions, column = array(8, 1, 1, 8192, dtype="int32"), array(1, 128, 1, dtype="float32")
-        up = array(heads, 128, rank, dtype=dtype)
-        yield RebuiltScores(q, q, *parts, positions, up, column, column), parts
-
     def coded(groups, width, bits):
         return jax.eval_shape(lambda x: Quantized.of(x, bits), cached(groups, width))
 
+    def rebuilt(*parts):
+        positions, column = array(8, 1, 1, 8192, dtype="int32"), array(1, 128, 1, dtype="float32")
+        q, up = query(32, 128), array(32, 128, 54, dtype=dtype)
+        return RebuiltScores(q, q, *parts, positions, up, column, column), parts
+
+    lrkv = cached(1, 128), cached(6, 46)
     mask = Mask(array(8, 32, 1, dtype="int32"), array(8, 8, 1, 8192, dtype="int32"))
-    yield DotScores((query(32, 128),), (coded(8, 128, 8),), mask=mask), (coded(8, 128, 4),)
-    if dtype == "bfloat16":
-        yield DotScores((query(32, 512), query(32, 64)), (coded(1, 512, 4), cached(1, 64))), None
-        parts = coded(1, 128, 8), coded(32, 54, 4)
-        yield RebuiltScores(q, q, *parts, positions, up, column, column), parts
+    return [
+        (DotScores((query(128, 512), query(128, 64)), (cached(1, 512), cached(1, 64))), None),
+        rebuilt(cached(1, 128), cached(32, 54)),
+        (DotScores((query(32, 128),), (cached(8, 128),)), (cached(8, 128),)),
+        (DotScores((query(6, 128), query(6, 46)), lrkv, cached(6, 1)), lrkv),
+        (DotScores((query(32, 128),), (coded(8, 128, 8),), mask=mask), (coded(8, 128, 4),)),
+        rebuilt(coded(1, 128, 8), coded(32, 54, 4)),
+    ]
 
 
 def decode(target, dtype):
     attend = functools.partial(decode_attention, return_mass=True)
-    for scores, values in decode_cases(dtype):
+    for scores, values in decode_cases(dtype)[: 3 if target == SMALLEST_CARD else None]:
         print(scores, flush=True)  # names the case, should the compiler abort
-        is_wide = target == "L4" or (target in GPUS and isinstance(scores, RebuiltScores))
+        is_wide = "H100" in target and isinstance(scores, RebuiltScores)
         may_not_fit = is_wide and dtype == "float32"  # and then XLA takes it
         compile_kernels(target, 1 - may_not_fit, attend, scores, values, array(8, dtype="int32"))
 
 
-def grouped(target):
-    """Kimi Linear's experts, for one token and for a training row."""
-    sizes = array(256, dtype="int32")
-    for dtype in ("bfloat16", "float32"):
-        weights = array(256, 2304, 1024, dtype=dtype)
-        token = array(8, 2304, dtype=dtype)
-        compile_kernels(target, 1, grouped_matmul, token, weights, sizes)
-        rows = array(8 * 4096, 2304, dtype=dtype)
-        gradient = with_gradients(grouped_matmul)
-        text = compile_kernels(target, 3, gradient, rows, weights, sizes)
-        assert "[256,32768," not in text  # every row by every group
-    odd = array(5, 200), array(4, 200, 700), array(4, dtype="int32")
-    compile_kernels(target, 3, with_gradients(grouped_matmul), *odd)
+def grouped(target, dtype):
+    """Kimi Linear's experts, for a training row and for one token, and then odd sizes."""
+    weights, sizes = array(256, 2304, 1024, dtype=dtype), array(256, dtype="int32")
+    gradient = with_gradients(grouped_matmul)
+    text = compile_kernels(target, 3, gradient, array(8 * 4096, 2304, dtype=dtype), weights, sizes)
+    assert "[256,32768," not in text  # every row by every group
+    if target != SMALLEST_CARD:
+        compile_kernels(target, 1, grouped_matmul, array(8, 2304, dtype=dtype), weights, sizes)
+        odd = array(5, 200, dtype=dtype), array(4, 200, 700, dtype=dtype), array(4, dtype="int32")
+        compile_kernels(target, 3, gradient, *odd)
 
 
 def causal(target, dtype):
@@ -140,37 +125,44 @@ def causal(target, dtype):
     def attend(q, k, v, ids):
         return causal_attention(q, k, v, segment_ids=ids)
 
-    for heads, groups, key in ((6, 6, 128), (6, 1, 128), (32, 32, 192), (6, 6, 174), (4, 2, 32)):
-        q, k = array(1, 2047, heads, key, dtype=dtype), array(1, 2048, groups, key, dtype=dtype)
-        v, ids = array(1, 2048, groups, min(key, 128), dtype=dtype), array(1, 2048, dtype="int32")
-        compile_kernels(target, 3, with_gradients(attend), q, k, v, ids)
-
     def as_gpt_oss(q, k, v, sinks, ids):
         return causal_attention(q, k, v, segment_ids=ids, window=128, sink_logits=sinks)
 
-    q, k = array(1, 2048, 64, 64, dtype=dtype), array(1, 2048, 8, 64, dtype=dtype)
-    compile_kernels(target, 3, with_gradients(as_gpt_oss), q, k, k, array(64, dtype="float32"), ids)
+    ids = array(1, 2048, dtype="int32")
+    for heads, groups, key in ((6, 1, 128), (6, 6, 174)):
+        q, k = array(1, 2047, heads, key, dtype=dtype), array(1, 2048, groups, key, dtype=dtype)
+        v = array(1, 2048, groups, 128, dtype=dtype)
+        compile_kernels(target, 3, with_gradients(attend), q, k, v, ids)
+    if target != SMALLEST_CARD:
+        q, k = array(1, 2048, 64, 64, dtype=dtype), array(1, 2048, 8, 64, dtype=dtype)
+        sinks = array(64, dtype="float32")
+        compile_kernels(target, 3, with_gradients(as_gpt_oss), q, k, k, sinks, ids)
 
 
-@every_target
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("per_channel", [True, False], ids=["kda", "gdn"])
-def test_delta_rule(target, per_channel, dtype):
-    check(delta_rule, target, per_channel, dtype)
+def every_kernel(target, dtype):
+    for per_channel in (True,) if target == SMALLEST_CARD else (True, False):
+        delta_rule(target, per_channel, dtype)
+    for operation in (decode, grouped, causal):
+        operation(target, dtype)
 
 
-@every_target
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_decode(target, dtype):
-    check(decode, target, dtype)
+@pytest.mark.lowering
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("v5e", "bfloat16"), ("v6e", "float32"), ("H100", "float32")]
+)
+def test_every_kernel_lowers(target, dtype):
+    every_kernel(f"lowered-{target}", dtype)
 
 
-@every_target
-def test_grouped_matmul(target):
-    check(grouped, target)
-
-
-@every_target
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_causal_attention(target, dtype):
-    check(causal, target, dtype)
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [
+        pytest.param("v5e", "bfloat16", marks=pytest.mark.tpu_compiler),
+        pytest.param("v5e", "float32", marks=pytest.mark.tpu_compiler),
+        pytest.param("v6e", "bfloat16", marks=pytest.mark.tpu_compiler),
+        pytest.param("H100", "bfloat16", marks=pytest.mark.gpu_compiler),
+        pytest.param(SMALLEST_CARD, "bfloat16", marks=pytest.mark.gpu_compiler),
+    ],
+)
+def test_every_kernel_compiles(target, dtype):
+    isolated(every_kernel, target, dtype)

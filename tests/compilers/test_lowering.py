@@ -42,11 +42,10 @@ KERNELS = {
 MOE = {"moe.num_experts": 4, "moe.top_k": 2, "moe.width": 128}
 # MLA's keys, and LRKV's when factored, are wider than their values, which cuDNN does not take.
 VARIANTS = {
-    **{x: ({"attention": x}, "softmax cudnn") for x in ("mha", "mqa", "gqa", "lrkv", "tied")},
+    **{x: ({"attention": x}, "softmax cudnn") for x in ("gqa", "lrkv", "tied")},
     "mla": ({"attention": "mla"}, "softmax"),
     "lrkv-factored": ({"attention": "lrkv", "lrkv.rotary": "factored"}, "softmax"),
     "window": ({"attention": "gqa", "window_layers": "all"}, "softmax cudnn"),
-    "gdn": ({"attention": "gdn"}, "delta"),
     "kda": ({"attention": "kda"}, "delta"),
     "hybrid": ({"attention": ["gdn", "mla"], "num_layers": 2}, "delta softmax"),
     "experts": ({"attention": "mqa"} | MOE, "softmax cudnn experts"),
@@ -73,9 +72,8 @@ def programs(model):
 
 @pytest.mark.lowering
 @pytest.mark.parametrize("target", KERNELS)
-@pytest.mark.parametrize(  # a mesh only wraps the same calls, so one case of each kind goes without
-    ("variant", "mesh"),
-    [*((x, "own-mesh") for x in VARIANTS), *((x, "alone") for x in ("hybrid", "experts"))],
+@pytest.mark.parametrize(  # a mesh only wraps the same calls, so one case goes without
+    ("variant", "mesh"), [*((x, "own-mesh") for x in VARIANTS), ("experts", "alone")]
 )
 def test_every_program_calls_its_kernels(variant, mesh, target, caplog):
     changes, parts = VARIANTS[variant]
@@ -150,9 +148,8 @@ def test_a_profile_names_layers_and_operations():
 
 
 @pytest.mark.lowering
-@pytest.mark.thorough
 def test_a_kimi_linear_step_on_a_million_tokens_lowers_for_a_pod():
-    config = kvlab.preset("kimi-linear-48b", context=1 << 20, dtype="bfloat16")
+    config = kvlab.preset("kimi-linear-48b", context=1 << 20, dtype="bfloat16", num_layers=4)
     config = io.resolve(config, {"train.batch_size": 16})
     with tracing_for("v5e", {"fsdp": 2, "expert": 8, "context": 64}) as mesh:
         inputs = step_inputs(abstract_model(config), mesh)

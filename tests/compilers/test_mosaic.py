@@ -25,7 +25,6 @@ CASES = {
     "int4-by-head": cases.decode("gqa", 8, 2051, 32, 1, mass=True, bits=4, labels=8),
     "kda": cases.delta_rule(2, 4096, 32, ragged=True).with_backward(),
 }
-PAIRS = [(name, card) for name in CASES for card in GPUS if name != "kda" or card == "H100"]
 
 
 def program(name):
@@ -65,4 +64,5 @@ def compile_and_count(card, names):
 @pytest.mark.parametrize("card", GPUS)
 def test_it_fits_the_cards_shared_memory_and_registers(card, tmp_path, monkeypatch):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    isolated(compile_and_count, card, [name for name, its_card in PAIRS if its_card == card])
+    # MLA needs the most of both. The delta rule's kernels are for Hopper alone.
+    isolated(compile_and_count, card, list(CASES) if card == "H100" else ["mla"])

@@ -9,7 +9,7 @@ from kvlab.kernels_pallas import DotScores, Quantized, RebuiltScores, decode_att
 from kvlab.kernels_pallas.decode.scores import Mask, unchanged
 from tests.kernels_pallas.support import assert_close, runnable
 
-FORMS = ["mqa", "gqa", "mla", "lrkv", "lrkv-scaled", "lrkv-rebuilt", "lrkv-rebuilt-normed"]
+FORMS = ["gqa", "mla", "lrkv-scaled", "lrkv-rebuilt-normed", "mqa", "lrkv", "lrkv-rebuilt"]
 
 
 def make_case(form, lengths, capacity, *, heads=6, groups=3, key=24, value=40, rank=10, dtype=None):

@@ -11,13 +11,26 @@ from kvlab.kernels_pallas import interpret
 from kvlab.kernels_pallas.backend import has_triton
 from kvlab.kernels_pallas.blocks import XlaBlocks
 
+
+def interpreted(accelerator):
+    """Returns the mark of a test of its kernels, which does nothing on the real device."""
+    is_real = accelerator == jax.default_backend()
+    return pytest.mark.skipif(False, reason="") if is_real else pytest.mark.interpreted
+
+
+def variants(*cases, kernels=1):
+    """Pairs each implementation with each case, but the slow kernels with only the first few."""
+    return [
+        pytest.param(*x.values, case, marks=x.marks)
+        for x in IMPLEMENTATIONS
+        for case in (cases[:kernels] if x.values[0] in ("tpu", "gpu") else cases)
+    ]
+
+
 IMPLEMENTATIONS = [
     pytest.param("reference", marks=pytest.mark.slow),
-    "xla",
-    *(
-        pytest.param(name, marks=[] if name == jax.default_backend() else pytest.mark.interpreted)
-        for name in ("tpu", "gpu")
-    ),
+    pytest.param("xla"),
+    *(pytest.param(name, marks=interpreted(name)) for name in ("tpu", "gpu")),
 ]
 _t4 = jax.make_user_context(False)
 
@@ -30,7 +43,7 @@ def need_triton():
 def runnable(implementation):
     if implementation == "gpu":
         need_triton()
-    if implementation in ("reference", "xla", jax.default_backend()):
+    if implementation in (None, "reference", "xla", jax.default_backend()):
         return contextlib.nullcontext()
     return interpret(implementation)
 

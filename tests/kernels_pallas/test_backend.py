@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from kvlab.errors import KvlabError
 from kvlab.kernels_pallas import (
     DotScores,
     backend,
@@ -12,6 +13,7 @@ from kvlab.kernels_pallas import (
     causal_attention,
     decode_attention,
     gated_delta_rule,
+    grouped_matmul,
     interpret,
 )
 from kvlab.kernels_pallas.causal.api import OPERATION as CAUSAL
@@ -27,7 +29,7 @@ only_on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs
 
 @pytest.fixture(autouse=True)
 def _nothing_warned_of_yet():
-    backend._warn_of_fallback.cache_clear()
+    backend._reported.clear()
 
 
 @pytest.fixture
@@ -172,3 +174,18 @@ def test_the_interpreter_is_not_hidden_by_jits_cache():
     assert "pallas_call" not in str(run.trace(make_inputs(4)).jaxpr)
     with interpret("tpu"):
         assert "pallas_call" in str(run.trace(make_inputs(4)).jaxpr)
+
+
+@pytest.mark.parametrize(
+    ("operation", "arguments"),
+    [
+        (causal_attention, [[1.0]] * 3),
+        (gated_delta_rule, [None] * 5),
+        (grouped_matmul, [*QKV[:2], [1, 2]]),
+        (decode_attention, ["scores", None, QKV[0]]),
+        (decode_attention, [DotScores(QKV[:1], QKV[:1]), None, 3]),
+    ],
+)
+def test_an_argument_of_another_type_is_refused(operation, arguments):
+    with pytest.raises(KvlabError, match=r"takes JAX or NumPy arrays|Give DotScores"):
+        operation(*arguments)

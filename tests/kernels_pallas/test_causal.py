@@ -9,7 +9,13 @@ import pytest
 from kvlab.kernels_pallas import blocks, causal_attention
 from kvlab.kernels_pallas.target import in_mode
 from tests.kernels_pallas.delta_rule_oracle import document_starts
-from tests.kernels_pallas.support import IMPLEMENTATIONS, as_on_a_t4, assert_close, runnable
+from tests.kernels_pallas.support import (
+    IMPLEMENTATIONS,
+    as_on_a_t4,
+    assert_close,
+    interpreted,
+    runnable,
+)
 
 
 def float64_attention(ids, window, q, k, v, sinks=None):
@@ -67,6 +73,7 @@ def test_a_window_and_sink_logits(implementation):
     check(implementation, 1100, ids, window=130, sinks=(2, 4))
 
 
+@interpreted("tpu")
 def test_splash_takes_a_long_row_in_larger_blocks_and_several_calls():
     small = {"causal_tokens": 128, "causal_long_row": 512, "causal_table": 8}
     ids = np.repeat([1, 2], [100, 800])[None]
@@ -105,6 +112,7 @@ def test_blocks_outside_the_window_are_not_read(implementation):
 
 
 @pytest.mark.parametrize("ids", [[3, 3, 3, 0], [0, 1, 1, 1], [1, 1, 2, 2], [1, 0, 1, 1]])
+@interpreted("gpu")
 def test_cudnn_is_given_only_rows_that_need_no_mask(ids):
     check("gpu", 32, np.repeat(ids, 8)[None], value=16, dtype=jnp.bfloat16, tolerance=0.01)
 

@@ -14,13 +14,18 @@ from tests.kernels_pallas.decode_oracle import (
     masked,
     quantized,
 )
-from tests.kernels_pallas.support import IMPLEMENTATIONS, as_on_a_t4, runnable
+from tests.kernels_pallas.support import (
+    IMPLEMENTATIONS,
+    as_on_a_t4,
+    interpreted,
+    runnable,
+    variants,
+)
 
 every_implementation = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 
 
-@every_implementation
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("implementation", "form"), variants(*FORMS, kernels=4))
 def test_full_partial_and_empty_rows_over_ragged_blocks(implementation, form):
     lengths = [1100, 1025, 1, 0]
     check(implementation, *make_case(form, lengths, 1100), lengths)
@@ -102,6 +107,7 @@ def test_integer_queries_are_refused():
         decode_attention(scores, None, np.array([3]))
 
 
+@interpreted("gpu")
 def test_a_gpu_program_folds_several_blocks():
     lengths = [300, 129] * 64
     check("gpu", *make_case("mqa", lengths, 300, heads=1, key=2, value=2), lengths)

@@ -6,9 +6,18 @@ import pytest
 from kvlab.kernels_pallas import gated_delta_rule
 from kvlab.kernels_pallas.delta_rule import pair_scores
 from tests.kernels_pallas.delta_rule_oracle import BF16, check, make_inputs
-from tests.kernels_pallas.support import IMPLEMENTATIONS, assert_close, runnable
+from tests.kernels_pallas.support import (
+    IMPLEMENTATIONS,
+    assert_close,
+    interpreted,
+    runnable,
+    variants,
+)
 
 both_decays = pytest.mark.parametrize("per_channel", [True, False], ids=["kda", "gdn"])
+kda_in_the_kernels = pytest.mark.parametrize(
+    ("implementation", "per_channel"), variants(True, False), indirect=["implementation"]
+)
 
 
 @pytest.fixture(params=IMPLEMENTATIONS)
@@ -42,7 +51,9 @@ def test_gradients_over_one_chunk_of_strong_decay(implementation):
     check(implementation, inputs)
 
 
-@pytest.mark.parametrize("time", [1, 63, 64, 65, 500])
+@pytest.mark.parametrize(  # 550 tokens are two steps of a TPU's grid
+    ("implementation", "time"), variants(550, 1, 63, 64, 65), indirect=["implementation"]
+)
 def test_lengths_around_the_chunk_size(implementation, time):
     check(implementation, make_inputs(time, heads=1), gradients=False)
 
@@ -70,7 +81,7 @@ def test_segments_and_padding_anywhere(implementation, per_channel):
     check(implementation, inputs, ids)
 
 
-@both_decays
+@kda_in_the_kernels
 def test_no_gradient_crosses_documents(implementation, per_channel):
     time = 550 if implementation == "xla" else 128  # long enough for its spans
     inputs = make_inputs(time, per_channel=per_channel, heads=1)
@@ -112,19 +123,18 @@ def test_only_mild_decay_skips_the_levels(monkeypatch):
 
 
 @both_decays
+@interpreted("gpu")
 def test_wide_heads_are_split_among_a_gpus_programs(per_channel):
     check("gpu", make_inputs(40, per_channel=per_channel, batch=2, key=128, value=128))
 
 
-def test_pieces_equal_one_call(implementation):
+def test_pieces_equal_one_call():
     def run(inputs, cuts):
         tokens = dict(inputs)
         state, outs = tokens.pop("initial_state"), []
         for start, end in zip((0, *cuts), (*cuts, None), strict=True):
             piece = {name: x[:, start:end] for name, x in tokens.items()}
-            out, state = gated_delta_rule(
-                **piece, initial_state=state, implementation=implementation
-            )
+            out, state = gated_delta_rule(**piece, initial_state=state)
             outs.append(out)
         out = jnp.concatenate(outs, axis=1)
         return jnp.sum(jnp.sin(out)) + jnp.sum(state**2), out
@@ -137,7 +147,7 @@ def test_pieces_equal_one_call(implementation):
         assert_close(grads[name], whole_grads[name], 1e-4, name)
 
 
-@both_decays
+@kda_in_the_kernels
 def test_repeated_keys_return_the_latest_value(implementation, per_channel):
     inputs = make_inputs(129, per_channel=per_channel)
     inputs["q"] = inputs["k"] = np.broadcast_to(inputs["k"][:, :1], inputs["k"].shape)
@@ -146,7 +156,7 @@ def test_repeated_keys_return_the_latest_value(implementation, per_channel):
     assert_close(out, inputs["v"], 1e-5)
 
 
-@both_decays
+@kda_in_the_kernels
 def test_bf16(implementation, per_channel):
     inputs = make_inputs(150, per_channel=per_channel)
     inputs |= {name: inputs[name].astype(jnp.bfloat16) for name in "qkv"}

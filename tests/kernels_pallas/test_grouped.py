@@ -5,7 +5,13 @@ import pytest
 
 from kvlab.kernels_pallas import grouped_matmul
 from kvlab.kernels_pallas.grouped import xla
-from tests.kernels_pallas.support import IMPLEMENTATIONS, as_on_a_t4, assert_close, runnable
+from tests.kernels_pallas.support import (
+    IMPLEMENTATIONS,
+    as_on_a_t4,
+    assert_close,
+    interpreted,
+    runnable,
+)
 
 
 def float64_product_and_gradients(x, weights, sizes, d_out):
@@ -51,6 +57,7 @@ def test_xla_on_an_accelerator(rows):
         test_uneven_and_empty_groups_and_unused_rows("xla", rows, "float32", 1e-5)
 
 
+@interpreted("tpu")
 def test_tpu_tiles_that_overhang_the_matrices():
     rng, sizes = np.random.default_rng(0), np.array([130, 0, 9])
     x, weights = (rng.normal(size=x).astype(np.float32) for x in ((140, 520), (3, 520, 530)))

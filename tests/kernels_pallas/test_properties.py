@@ -1,15 +1,14 @@
-"""Random shapes. The other kernel tests run without Hypothesis."""
+"""Random shapes, on the device's own back ends. The other kernel tests run without Hypothesis."""
 
 import numpy as np
 import pytest
 
 from tests.kernels_pallas import decode_oracle, delta_rule_oracle
-from tests.kernels_pallas.support import IMPLEMENTATIONS
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("implementation", IMPLEMENTATIONS)]
+pytestmark = pytest.mark.slow
 quick = hypothesis.settings(max_examples=5, deadline=None, derandomize=True, database=None)
 
 
@@ -25,10 +24,10 @@ quick = hypothesis.settings(max_examples=5, deadline=None, derandomize=True, dat
         }
     ),
 )
-def test_delta_rule(implementation, runs, shape):
+def test_delta_rule(runs, shape):
     ids = np.repeat(*zip((1, 1), *runs, strict=True))[None]
     inputs = delta_rule_oracle.make_inputs(ids.shape[1], **shape)
-    delta_rule_oracle.check(implementation, inputs, ids)
+    delta_rule_oracle.check(None, inputs, ids)
 
 
 @hypothesis.settings(quick, max_examples=10)
@@ -46,8 +45,8 @@ def test_delta_rule(implementation, runs, shape):
         }
     ),
 )
-def test_decode(implementation, form, lengths, spare, groups, group_size, widths):
+def test_decode(form, lengths, spare, groups, group_size, widths):
     case = decode_oracle.make_case(
         form, lengths, max(lengths) + spare, heads=groups * group_size, groups=groups, **widths
     )
-    decode_oracle.check(implementation, *case, lengths)
+    decode_oracle.check(None, *case, lengths)
