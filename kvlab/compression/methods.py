@@ -1,8 +1,12 @@
-"""Chooses the conversion that `compress` applies, and checks that it can meet the budget."""
+"""Chooses the conversion that `compress` applies, checks its budget, and counts its FLOPs."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
+from kvlab.attention.lrkv import LRKV, RebuiltKeys, WholeKeys
+from kvlab.attention.mla import MLA
+from kvlab.attention.softmax import SoftmaxAttention
 from kvlab.compression import hybrid, lrkv, mla
 from kvlab.compression.calibration import Statistics
 from kvlab.compression.sensitivity import learned_ranks
@@ -11,6 +15,8 @@ from kvlab.compression.text import Calibration
 from kvlab.data.corpus import Batch
 from kvlab.errors import KvlabError, unknown
 from kvlab.model.decoder import Decoder
+from kvlab.model.policies import softmax_layers
+from kvlab.model.size import forward_flops
 from kvlab.report.progress import progress_bar
 
 METHODS = ("lrkv", "lrkv-values", "mla", "gqa", *hybrid.LINEAR_VARIANTS)
@@ -22,7 +28,7 @@ Converter = Callable[[Mapping[int, Statistics], Iterator[Batch]], Decoder]
 Conversion = Callable[[Calibration, Callable[[Decoder], Decoder] | None], Decoder]
 
 
-def default_method(model: Decoder, ratio: float) -> str:
+def _default_method(model: Decoder, ratio: float) -> str:
     """Returns a method that reaches `ratio` without slowing decoding, if the model suits one.
 
     With RoPE, LRKV rebuilds every key at every step, so it is the last resort.
@@ -45,7 +51,7 @@ def default_method(model: Decoder, ratio: float) -> str:
     return last_resort
 
 
-def has_mixed_windows(model: Decoder) -> bool:
+def _has_mixed_windows(model: Decoder) -> bool:
     return len({x.config.window for x in grouped_layers(model).values()}) > 1
 
 
@@ -77,7 +83,7 @@ def converter(model: Decoder, method: str, ranks: str | None, ratio: float) -> C
     if method == "gqa":
         count = lrkv.gqa_heads(model, ratio)
         return lambda statistics, _: lrkv.to_gqa(model, statistics, count)
-    if ranks != "uniform" and has_mixed_windows(model):
+    if ranks != "uniform" and _has_mixed_windows(model):
         raise KvlabError(
             "Only some of this model's layers have a sliding window, so moving rank between layers "
             "would change the cache's size. Use --ranks uniform."
@@ -109,3 +115,42 @@ def checked_ranks(method: str, ranks: str | None) -> str | None:
             raise KvlabError(f"Only LRKV has ranks by layer. Leave --ranks out for {method}.")
         return None
     return ranks or "greedy"
+
+
+def method_and_ranks(
+    model: Decoder, ratio: float, method: str | None, ranks: str | None, stored: Mapping[str, Any]
+) -> tuple[str, str | None]:
+    """Fills in what the caller left out: from the stored run if it fits, or else by default."""
+    if method is None:
+        begun = stored.get("method")
+        if ranks is None:
+            method = begun or _default_method(model, ratio)
+        else:
+            method = "lrkv-values" if begun == "lrkv-values" else "lrkv"
+    if ranks is None and method == stored.get("method"):
+        ranks = stored.get("ranks")
+    return method, checked_ranks(
+        method, ranks or ("uniform" if _has_mixed_windows(model) else None)
+    )
+
+
+def decode_flops(model: Decoder, length: int) -> float:
+    """Returns the FLOPs of the matrix products that decode one token after `length` others."""
+    return forward_flops(model, 1) + sum(
+        2 * _products_per_slot(x) * min(x.config.window or length, length) - x.mixing_flops(1)
+        for x in softmax_layers(model).values()
+    )
+
+
+def _products_per_slot(layer: SoftmaxAttention) -> int:
+    """Returns the multiply-adds that a layer's heads spend on one cached token."""
+    config, heads, size = layer.config, layer.config.num_heads, layer.config.head_dim
+    if isinstance(layer, MLA):  # every head reads the whole latent, as key and as value
+        return heads * (2 * config.mla.latent + config.mla.rope_dim)
+    if not isinstance(layer, LRKV):
+        return heads * 2 * size
+    key_rank, value_rank = config.lrkv_ranks
+    products = heads * (2 * size + value_rank)
+    if isinstance(layer.key, RebuiltKeys):
+        return products + (config.lrkv.num_kv_heads or heads) * key_rank * size
+    return products + (0 if isinstance(layer.key, WholeKeys) else heads * key_rank)

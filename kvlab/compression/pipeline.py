@@ -7,16 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kvlab.attention.lrkv import LRKV, RebuiltKeys, WholeKeys
-from kvlab.attention.mla import MLA
-from kvlab.attention.softmax import SoftmaxAttention
 from kvlab.checkpoints.checkpoint import DamagedCheckpoint
 from kvlab.checkpoints.models import describe, load, loaded
 from kvlab.checkpoints.run_folder import RunFolder, check_same_run, stored_identity
 from kvlab.checkpoints.store import Checkpoints, check_location
 from kvlab.compression.distillation import Distillation, prepare
 from kvlab.compression.hybrid import LINEAR_VARIANTS
-from kvlab.compression.methods import checked_ranks, conversion, default_method, has_mixed_windows
+from kvlab.compression.methods import checked_ranks, conversion, decode_flops, method_and_ranks
 from kvlab.compression.source import cached_values, grouped_layers
 from kvlab.compression.text import (
     CALIBRATION_TOKENS,
@@ -31,8 +28,7 @@ from kvlab.errors import KvlabError
 from kvlab.inference.context import check_context
 from kvlab.io.files import as_path, digest
 from kvlab.model.decoder import Decoder
-from kvlab.model.policies import softmax_layers
-from kvlab.model.size import forward_flops, model_size, without_windows
+from kvlab.model.size import model_size, without_windows
 from kvlab.parallel import hosts
 from kvlab.parallel.mesh import MeshLike, mesh_of
 from kvlab.report import display, plots
@@ -115,7 +111,7 @@ def compress(
         check_location(out := as_path(out))
     model = loaded(model, mesh)
     stored = stored_identity(out)
-    method, ranks = _method_and_ranks(model, cache_ratio, method, ranks, stored)
+    method, ranks = method_and_ranks(model, cache_ratio, method, ranks, stored)
     convert = conversion(model, method, ranks, cache_ratio)
     if stored and sampled_share is None:
         sampled_share = stored.get("sampled_share", 0)  # older runs sampled nothing
@@ -185,21 +181,6 @@ def compress(
     )
 
 
-def _method_and_ranks(
-    model: Decoder, ratio: float, method: str | None, ranks: str | None, stored: Mapping[str, Any]
-) -> tuple[str, str | None]:
-    """Fills in what the caller left out: from the stored run if it fits, or else by default."""
-    if method is None:
-        begun = stored.get("method")
-        if ranks is None:
-            method = begun or default_method(model, ratio)
-        else:
-            method = "lrkv-values" if begun == "lrkv-values" else "lrkv"
-    if ranks is None and method == stored.get("method"):
-        ranks = stored.get("ranks")
-    return method, checked_ranks(method, ranks or ("uniform" if has_mixed_windows(model) else None))
-
-
 def saved_stage(
     path: Path, step: int, source: Decoder, make: Callable[[], tuple[Decoder, Facts]]
 ) -> tuple[Decoder, Facts]:
@@ -248,25 +229,3 @@ def _compress_in_folder(
     if teacher.require_tokenizer().added_ids[0] and not facts.get("kl_has_bos"):
         return student, distilling.divergences(student)
     return student, facts.get("kl_by_text") or {"data": facts["kl"]}  # older runs stored only this
-
-
-def decode_flops(model: Decoder, length: int) -> float:
-    """Returns the FLOPs of the matrix products that decode one token after `length` others."""
-    return forward_flops(model, 1) + sum(
-        2 * _products_per_slot(x) * min(x.config.window or length, length) - x.mixing_flops(1)
-        for x in softmax_layers(model).values()
-    )
-
-
-def _products_per_slot(layer: SoftmaxAttention) -> int:
-    """Returns the multiply-adds that a layer's heads spend on one cached token."""
-    config, heads, size = layer.config, layer.config.num_heads, layer.config.head_dim
-    if isinstance(layer, MLA):  # every head reads the whole latent, as key and as value
-        return heads * (2 * config.mla.latent + config.mla.rope_dim)
-    if not isinstance(layer, LRKV):
-        return heads * 2 * size
-    key_rank, value_rank = config.lrkv_ranks
-    products = heads * (2 * size + value_rank)
-    if isinstance(layer.key, RebuiltKeys):
-        return products + (config.lrkv.num_kv_heads or heads) * key_rank * size
-    return products + (0 if isinstance(layer.key, WholeKeys) else heads * key_rank)

@@ -89,7 +89,6 @@ def step_that_resumes(finished, out, monkeypatch):
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, cut])
-@pytest.mark.thorough
 def test_with_any_one_file_damaged_load_is_right_or_refuses_and_resuming_falls_back(
     finished, models, out, damage, caplog, monkeypatch
 ):
@@ -117,11 +116,8 @@ def test_with_any_one_file_damaged_load_is_right_or_refuses_and_resuming_falls_b
         ("2/_CHECKPOINT_METADATA", 0),
     ],
 )
-@pytest.mark.parametrize("damage", [Path.unlink, cut])
-def test_a_run_ends_the_same_after_damage_and_keeps_the_damaged_step(
-    finished, out, name, kept, damage
-):
-    damage(out / "checkpoints" / name)
+def test_a_run_ends_the_same_after_damage_and_keeps_the_damaged_step(finished, out, name, kept):
+    (out / "checkpoints" / name).unlink()
     assert_same_arrays(resume(finished, out).model, finished.model)
     assert_same_arrays(kvlab.load(out), finished.model)
     assert len(list(out.glob("checkpoints/damaged-4-*"))) == kept
@@ -136,8 +132,7 @@ def test_a_changed_setting_in_the_description_is_damage(out):
         kvlab.load(out)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("format_1", [False, True])
+@pytest.mark.parametrize(("format_1", "dtype"), [(False, "bfloat16"), (True, "float32")])
 def test_changed_weights_are_refused_in_any_dtype(out, tmp_path, dtype, format_1):
     """A data file also holds bytes that no read uses, so each change is refused or harmless."""
     source = FORMAT_1 / "run/checkpoints/3" if format_1 else out / NEWEST

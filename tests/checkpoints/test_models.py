@@ -4,6 +4,7 @@ import pytest
 import kvlab
 from kvlab.checkpoints import checkpoint
 from kvlab.checkpoints.huggingface import reader
+from kvlab.checkpoints.models import load_config, model_size
 from kvlab.data.tokenizer_files import load_tokenizer
 from kvlab.inference.prompts import encode
 from tests.support import (
@@ -89,3 +90,38 @@ def test_a_newer_format_is_refused(tmp_path, monkeypatch):
 def test_the_folder_above_a_run_points_to_it(saved):
     with pytest.raises(kvlab.KvlabError, match=r"Did you mean .*model"):
         kvlab.load(saved[1].parent)
+
+
+def test_a_model_is_saved_again_by_its_folder(saved, tmp_path):
+    kvlab.save(str(saved[1]), tmp_path / "again")
+    assert_same_arrays(kvlab.load(tmp_path / "again", "float32"), saved[0])
+
+
+def test_a_config_comes_from_whatever_describes_a_model(saved, tmp_path):
+    model, path = saved
+    kvlab.write_config(model.config, yaml := tmp_path / "config.yaml")
+    for source in (model, model.config, yaml, path, str(path / "checkpoints" / "0")):
+        assert load_config(source) == model.config
+    assert load_config("tiny") == kvlab.preset("tiny")
+
+
+@pytest.mark.parametrize("wrong", [None, 3, {"width": 8}, [3], b"gpt2"])
+def test_a_model_of_the_wrong_type_is_refused(wrong, tmp_path):
+    for call in (
+        kvlab.load,
+        kvlab.pca,
+        model_size,
+        lambda x: kvlab.save(x, tmp_path),
+        lambda x: kvlab.export(x, tmp_path),
+        lambda x: kvlab.compress(x, cache_ratio=0.5),
+    ):
+        with pytest.raises(kvlab.KvlabError):
+            call(wrong)
+
+
+@pytest.mark.parametrize(
+    "name", ["dtype", "tokenizer", "mesh", "revision", "chat_template_args", "expert_dtype"]
+)
+def test_an_option_of_the_wrong_type_is_refused(saved, name):
+    with pytest.raises(kvlab.KvlabError):
+        kvlab.load(saved[1], **{name: 3})

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from kvlab.errors import KvlabError
-from kvlab.io import files, staging  # noqa: F401
+from kvlab.io import staging
 
 
 def publish(out, text="second"):

@@ -11,7 +11,8 @@ import kvlab
 from kvlab.retention.policies.predictor import load_predictor
 from tests.support import assert_same_arrays
 
-FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"  # as release 260ca8f wrote them
+FORMAT_2 = FORMAT_1.with_name("format-2")  # and f24c7d4
 
 
 def test_a_format_1_run_gives_the_loss_that_it_gave_when_written():
@@ -32,7 +33,7 @@ def test_a_format_1_run_resumes_from_step_3_to_where_it_once_ended(tmp_path):
 def test_a_format_2_checkpoint_holds_the_weights_that_it_was_saved_from():
     """It is format 1's mixture, loaded and saved again."""
     expected = kvlab.load(FORMAT_1 / "routes" / "mixture", "float32")
-    assert_same_arrays(kvlab.load(FORMAT_1.parent / "format-2" / "mixture", "float32"), expected)
+    assert_same_arrays(kvlab.load(FORMAT_2 / "mixture", "float32"), expected)
 
 
 def test_a_format_1_predictor_fits_its_model_and_rates_as_when_written():
@@ -55,3 +56,20 @@ def test_a_format_1_route_predictor_fits_its_model_and_predicts_as_when_written(
     options = {"route_predictor": folder, "max_new_tokens": 1}
     (row,) = kvlab.record_routes(folder / "mixture", ["Line 1"], **options).trace.sequences
     np.testing.assert_allclose(row.chances[-1, 1], [0.45589, 0.45549, 0.46981, 0.4614], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_format_2_run_resumes_from_step_2_to_where_it_once_ended(tmp_path):
+    out = shutil.copytree(FORMAT_2 / "run", tmp_path / "run")
+    run = kvlab.fit(FORMAT_2 / "run.yaml", FORMAT_1 / "text.txt", out=out)
+    assert run.val_loss == pytest.approx(5.791893, abs=1e-4)
+    assert not list(out.glob("checkpoints/damaged-*"))
+
+
+def test_a_format_2_compression_gives_its_stored_result(tmp_path, monkeypatch):
+    out = shutil.copytree(FORMAT_2 / "compressed", tmp_path / "out")
+    monkeypatch.setattr("kvlab.compression.pipeline.Calibration", None)  # nothing is made again
+    source, text = FORMAT_2 / "run/checkpoints/2", FORMAT_1 / "text.txt"
+    result = kvlab.compress(source, text, cache_ratio=0.75, calibration_tokens=64, out=out)
+    assert (result.method, result.kl) == ("lrkv", 0.00552210807800293)
+    assert result.model.fingerprint() == "07b8e828a4360ce3"

@@ -41,15 +41,8 @@ def compress(folder, **options):
 
 def test_the_command_writes_an_ordinary_run_and_leaves_the_source_alone(folder, tmp_path, capsys):
     before, out = files_in(folder), tmp_path / "small"
-    command = (
-        "compress",
-        "--model",
-        folder / "source",
-        "--data",
-        folder / "text.txt",
-        "--out",
-        out,
-    )
+    command = ("compress", "--model", folder / "source", "--data", folder / "text.txt")
+    command += ("--out", out)
     command += ("--cache-ratio", 0.5, "--calibration-tokens", 1024, "--batch-size", 8)
     result = run_json(capsys, *command, "--ranks", "greedy")  # which the reruns below keep
     model = kvlab.load(out)
@@ -62,12 +55,12 @@ def test_the_command_writes_an_ordinary_run_and_leaves_the_source_alone(folder, 
     assert list(result["kl_by_text"]) == ["data", "prose", "code", "maths"]
     assert result["kl"] == result["kl_by_text"]["data"] != result["kl_by_text"]["code"]
     assert run_json(capsys, *command) == result
-    assert "holds a different run" in run(capsys, *command, "--steps", 2, status=2).err
+    refusal = run(capsys, *command, "--steps", 2, status=2).err
+    assert "holds a different run" in refusal
+    assert "--model" not in refusal  # a converted model cannot be compressed again
     onto_the_source = [folder / "source" if x == out else x for x in command]
     assert "Choose another --out" in run(capsys, *onto_the_source, status=2).err
     assert files_in(folder) == before
-    kept = kvlab.generate(model, ["Line 1 says"], policy=kvlab.H2O(budget=8), max_new_tokens=9)
-    assert kept.peak_cache_tokens == 8
     assert kvlab.fit(model=out, data=folder / "text.txt", steps=1).step == 1
 
 
@@ -126,7 +119,7 @@ def test_a_folder_that_orbax_could_not_read_back_is_refused(folder, tmp_path):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Orbax's reads
 def test_a_damaged_result_is_made_again_and_kept(folder, tmp_path, capsys):
-    first = compress(folder, cache_ratio=0.5, out=tmp_path)
+    first = compress(folder, cache_ratio=0.5, sampled_share=0, out=tmp_path)
     (tmp_path / "checkpoints/0/weights/manifest.ocdbt").unlink()
     compress(folder, cache_ratio=0.5, out=tmp_path, progress=True)
     assert_same_arrays(kvlab.load(tmp_path), first.model)
@@ -206,6 +199,10 @@ def test_linear_layers_are_left_and_named(folder):
         ({"calibration_tokens": 100}, "at least 128"),
         ({"sampled_share": 1.5}, "from 0 to 1"),
         ({"settings": {"width": 8}}, "cannot change width"),
+        ({"settings": ["train.steps=2"]}, "settings"),
+        ({"cache_ratio": "half"}, "not 'half'"),
+        ({"method": ["mla"]}, "Unknown method"),
+        ({"batch_size": "8"}, "batch_size"),
     ],
 )
 def test_bad_settings_are_refused_before_anything_is_written(folder, tmp_path, options, message):

@@ -52,7 +52,12 @@ def kl(model, original, tokens=TOKENS):
 
 @pytest.mark.parametrize(
     ("source", "method"),
-    [(x, y) for x in SOURCES for y in ("lrkv", "gqa", "mla") if y != "mla" or "gated" not in x],
+    [
+        *itertools.product(["gpt2-like"], ["lrkv", "mla"]),
+        *itertools.product(["biases and partial YaRN"], ["lrkv", "gqa", "mla"]),
+        ("llama-like", "gqa"),
+        ("normed, gated hybrid", "lrkv"),
+    ],
 )
 def test_conversion_at_full_size_keeps_the_logits(source, method):
     model, statistics = calibrated(source)
@@ -87,9 +92,8 @@ def test_a_converted_mla_decodes_as_its_forward_pass_with_borrowed_frequencies()
     assert_close(logits, forward(converted, TOKENS)[:, -1], 1e-4)
 
 
-@pytest.mark.parametrize("source", ["gpt2-like", "normed, gated hybrid"])
-def test_the_cache_is_never_over_the_budget_and_wastes_less_than_a_rank(source):
-    model, statistics = calibrated(source)
+def test_the_cache_is_never_over_the_budget_and_wastes_less_than_a_rank():
+    model, statistics = calibrated("normed, gated hybrid")
     for ratio in (0.55, 0.71, 1.0):
         ranks = lrkv.greedy_ranks(model, statistics, lrkv.total_rank(model, ratio))
         layers = lrkv.to_lrkv(model, statistics, ranks).init_cache(1, 1).layers

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvlab.compression.pipeline import _method_and_ranks, decode_flops
+from kvlab.compression.methods import decode_flops, method_and_ranks
 from kvlab.model.building import abstract_model
 from tests.support import small_config
 
@@ -24,14 +24,14 @@ def source(groups, **changes):
     ],
 )
 def test_rebuilt_keys_are_the_last_resort(groups, changes, ratio, expected):
-    assert _method_and_ranks(source(groups, **changes), ratio, None, None, {}) == expected
+    assert method_and_ranks(source(groups, **changes), ratio, None, None, {}) == expected
 
 
 def test_ranks_imply_lrkv_and_a_stored_run_keeps_its_method():
     model, stored = source(2), {"method": "lrkv", "ranks": "learned"}
-    assert _method_and_ranks(model, 0.5, None, "uniform", {}) == ("lrkv", "uniform")
-    assert _method_and_ranks(model, 0.5, None, None, stored) == ("lrkv", "learned")
-    assert _method_and_ranks(model, 0.5, "gqa", None, stored) == ("gqa", None)
+    assert method_and_ranks(model, 0.5, None, "uniform", {}) == ("lrkv", "uniform")
+    assert method_and_ranks(model, 0.5, None, None, stored) == ("lrkv", "learned")
+    assert method_and_ranks(model, 0.5, "gqa", None, stored) == ("gqa", None)
 
 
 @pytest.mark.parametrize(

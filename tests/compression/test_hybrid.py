@@ -7,7 +7,7 @@ from kvlab.data.corpus import Batch
 from kvlab.model.weights import named_arrays, with_arrays
 from tests.support import TEXT, assert_same_arrays, random_model, random_tokens, trainable_config
 
-CONFIG = trainable_config(num_layers=3, attention="mqa", biases=["qkv"])
+CONFIG = trainable_config(num_layers=2, attention="mqa", biases=["qkv"])
 QUICK = {"context": 16, "calibration_tokens": 1024, "batch_size": 8, "progress": False}
 
 
@@ -30,10 +30,10 @@ def test_the_layer_that_matters_stays_and_the_others_start_from_their_projection
 def test_distilling_a_hybrid_lowers_its_kl_and_resumes(tmp_path):
     (text := tmp_path / "text.txt").write_text(TEXT)
     model = random_model(CONFIG)
-    options = QUICK | {"method": "hybrid", "cache_ratio": 0.34, "sampled_share": 0}
+    options = QUICK | {"method": "hybrid", "cache_ratio": 0.5, "sampled_share": 0}
     fitted = kvlab.compress(model, text, **options)
     distilled = kvlab.compress(model, text, steps=90, out=tmp_path / "run", **options)
-    assert distilled.cache_ratio == pytest.approx(1 / 3)
+    assert distilled.cache_ratio == pytest.approx(1 / 2)
     assert distilled.kl < 0.7 * fitted.kl
     before, after = (named_arrays(x) for x in (model, distilled.model))
     assert not np.array_equal(before["blocks.0.mlp.up.kernel"], after["blocks.0.mlp.up.kernel"])
@@ -45,7 +45,7 @@ def test_distilling_a_hybrid_lowers_its_kl_and_resumes(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "ratio", "message"),
     [
-        ({}, 0.25, "from 1 to 2 of this model's 3 layers"),
+        ({}, 0.25, "from 1 to 2 of this model's 3 layers.*such as 0.5"),
         ({}, 1, "from 1 to 2"),
         ({"attention": ["gdn", "gdn", "mha"]}, 0.5, "linear attention or sliding windows already"),
         ({"window_layers": [0]}, 0.5, "sliding windows already"),

@@ -8,6 +8,7 @@ import huggingface_hub
 import pytest
 
 import kvlab
+from kvlab.checkpoints.models import model_size
 from tests.checkpoints.huggingface import cases
 
 INDEX = "model.safetensors.index.json"
@@ -57,3 +58,10 @@ def test_a_model_that_cannot_fit_unless_its_experts_are_offloaded(repository, mo
     monkeypatch.setenv("KVLAB_MEMORY_GB", "0.00012")  # the experts are 95 of 180 kB
     assert_refused_early(repository, "This model needs at least", dtype="float32")
     assert kvlab.load("some/model", "float32", experts_on_host=True).host_experts
+
+
+@pytest.mark.parametrize("name", ["some/model", "model"])
+def test_a_models_size_needs_only_its_config(repository, name):
+    params = sum(x.size for x in cases.recorded_tensors("mixtral").values())
+    assert model_size(name).params == model_size(repository).params == params
+    assert [x.name for x in (repository.parent / "cache").iterdir()] == ["config.json"]

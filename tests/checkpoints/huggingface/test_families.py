@@ -1,6 +1,9 @@
 """Each family against logits that transformers recorded."""
 
+import ast
 import json
+import re
+import shlex
 
 import numpy as np
 import pytest
@@ -9,9 +12,13 @@ import safetensors.numpy
 import kvlab
 from kvlab.checkpoints.huggingface import shards
 from kvlab.checkpoints.huggingface.configs import FAMILIES, read_config
+from kvlab.configs import io
 from tests.checkpoints.huggingface import cases
 from tests.checkpoints.huggingface.cases import TOKENS
 from tests.support import assert_same_arrays, forward, random_model, small_config
+
+# One case for each kind of cache: plain, windowed with sinks, latent, and the two linear states.
+DECODED = ("llama", "gpt2", "gpt_oss", "deepseek_v3", "qwen3_5_text", "kimi_linear")
 
 
 @pytest.fixture(
@@ -37,6 +44,8 @@ def test_every_family_has_a_case():
 def test_the_full_pass_and_cached_decoding_match_transformers(case, model):
     expected = safetensors.numpy.load_file(cases.LOGITS)[case]
     np.testing.assert_allclose(forward(model, TOKENS), expected, rtol=0, atol=1e-4)
+    if case not in DECODED:
+        return
     cache = model.init_cache(2, 20)
     for end in (5, 10) if model.config.windowed_layers else (10,):  # windows are 3 or 4 tokens
         logits, cache = kvlab.prefill(model, TOKENS[:, cache.record.fed[0] : end], cache)
@@ -63,18 +72,30 @@ def test_an_export_reads_back_as_the_same_model(case, model, tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("settings", "advice"),
     [
-        ({"attention": "lrkv"}, "No Hugging Face family has lrkv"),
-        ({"attention": "gqa"}, r"llama, needs mlp = 'swiglu' \(not 'gelu'\)"),
-        ({"attention": ["mha", "mqa"], "mlp": "swiglu"}, "num_kv_heads"),
-        ({"attention": "mla", "mlp": "swiglu", "qk_norm": True}, "qk_norm = False"),
-        ({"attention": "mla", "mlp": "swiglu", "mla": {"rope_dim": 0}}, "rope_dim above 0"),
-        ({"mlp": "swiglu", "mlp_width": 128, "embedding_scale": 2}, "fits no"),
-        ({"mlp": "swiglu", "rope_share": 0.5}, "rope_share = 1"),
+        ({"attention": "gqa"}, "llama, .* with --set mlp=swiglu "),
+        ({"attention": ["mha", "mqa"], "mlp": "swiglu"}, "attention=mha"),
+        ({"attention": "mla", "mlp": "swiglu", "qk_norm": True}, "qk_norm=false"),
+        ({"attention": "mla", "mlp": "swiglu", "mla": {"rope_dim": 0}}, "mla.rope_dim=16"),
+        ({"attention": "kimi-linear", "num_layers": 4, "match_params": True}, "kimi_linear"),
+        ({"moe": {"num_experts": 4, "top_k": 2}, "norm": "layer"}, "norm=rms"),
+        ({"mlp": "swiglu", "rope_share": 0.5}, "rope_share=1"),
     ],
 )
-def test_a_model_that_fits_no_family_is_refused_with_the_reason(settings, message, tmp_path):
-    with pytest.raises(kvlab.KvlabError, match=message):
-        kvlab.export(random_model(small_config(width=36, **settings)), tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+def test_a_model_that_fits_no_family_is_refused_with_settings_that_fit(settings, advice, tmp_path):
+    config, out = small_config(width=36, **settings), tmp_path / "out"
+    with pytest.raises(kvlab.KvlabError, match=advice) as refused:
+        kvlab.export(random_model(config), out)
+    assert not out.exists()
+    flags, in_python = re.search(
+        r"with (.*) \(settings=(.*) in Python", str(refused.value)
+    ).groups()
+    changed = io.resolve(config, io.parse_overrides(shlex.split(flags)[1::2]))
+    assert changed == io.resolve(config, ast.literal_eval(in_python))
+    assert f"nearest is {kvlab.export(random_model(changed), out).family}," in str(refused.value)
+
+
+def test_no_family_has_lrkv(tmp_path):
+    with pytest.raises(kvlab.KvlabError, match=r"No Hugging Face family has lrkv.*kvlab\.save"):
+        kvlab.export(random_model(small_config(attention="lrkv")), tmp_path)

@@ -32,11 +32,11 @@ def speech(tmp_path_factory):
 
 @pytest.mark.parametrize("case", cases.CASES)
 def test_a_family_loads_from_every_saved_form_and_exports(case, tmp_path):
+    """`test_families` holds kvlab to the recorded logits, and this holds those to transformers."""
     from tests.checkpoints.huggingface.record import logits_of, open_in_transformers, record
 
     _, theirs = record(case, tmp_path)
     expected, ours = logits_of(theirs), kvlab.load(tmp_path / "published", "float32")
-    np.testing.assert_allclose(forward(ours, cases.TOKENS), expected, rtol=0, atol=1e-4)
     recorded = safetensors.numpy.load_file(cases.LOGITS)[case]
     np.testing.assert_allclose(recorded, expected, rtol=0, atol=1e-4)
     for original in (True, False):
@@ -106,12 +106,10 @@ def test_a_byte_model_of_our_own_exports_with_its_tokenizer(preset, attention, f
     np.testing.assert_allclose(forward(model, tokens), expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-@pytest.mark.thorough
-def test_a_published_model_gives_transformers_tokens_and_perplexity(name, speech):
+def test_a_published_model_gives_transformers_tokens_and_perplexity(speech):
     from benchmarks.quality.agreement import measure
 
-    result = measure(name, speech)
+    result = measure("openai-community/gpt2", speech)
     assert result.equal_greedy_tokens == 64
     assert result.perplexity == pytest.approx(result.transformers_perplexity, rel=1e-3)
 
@@ -122,7 +120,6 @@ def test_loading_peaks_near_the_size_of_the_weights():
     assert peak_over_weights("openai-community/gpt2", "bfloat16") < 1.3
 
 
-@pytest.mark.thorough
 def test_the_readmes_example_runs(capsys):
     readme = README.read_text()
     exec(readme.partition("```python\n")[2].partition("```")[0], {})

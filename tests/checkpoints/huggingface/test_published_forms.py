@@ -32,7 +32,6 @@ def test_quantised_weights_load_as_what_they_stand_for(scheme, dtype, tmp_path):
     [("fp8", 3 * 360 + 4 * (2 * 3 * 10 + 36)), ("mxfp4", 3 * 64 * 32 * 17 // 32)],
 )
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_offloaded_experts_stay_packed(scheme, expert_bytes, tmp_path):
     write_folder(tmp_path, *QUANTISED[scheme]()[:2])
     resident, packed = (kvlab.load(tmp_path, "float32", experts_on_host=x) for x in (False, True))
