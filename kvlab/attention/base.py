@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from kvlab.configs import names, variant_settings
+from kvlab.configs import variants
 from kvlab.configs.attention import AttentionConfig
 from kvlab.configs.config import Config
 from kvlab.configs.registry import Registry
@@ -83,14 +83,14 @@ def register(name: str, settings: type | None = None) -> Callable[[_Variant], _V
     """
     if settings is not None:
         taken = ["preset", "format_version", *(x.name for x in fields(Config))]
-        variant_settings.check_definition(name, settings, taken)
+        variants.check_definition(name, settings, taken)
 
     def add(variant: _Variant) -> _Variant:
-        names.declare(name)
+        variants.declare(name)
         VARIANTS.add(name, variant)
-        variant_settings.SECTIONS.pop(section := variant_settings.section_of(name), None)
+        variants.SECTIONS.pop(section := variants.section_of(name), None)
         if settings is not None:
-            variant_settings.SECTIONS[section] = settings
+            variants.SECTIONS[section] = settings
         return variant
 
     return add

@@ -226,7 +226,7 @@ class LRKV(SoftmaxAttention):
         return keys, values
 
     def decode(self, x: Inputs, positions: Positions, cache: SlotCache, attend: Attend) -> Array:
-        if isinstance(self.key, RebuiltKeys) and "bias" in cache.stats:
+        if isinstance(self.key, RebuiltKeys) and cache.bias is not None:
             return super().decode(x, positions, cache, attend)  # the rebuilding kernel adds none
         scores = self.key.scores(self.scale * self._unrotated_queries(x), positions, cache)
         return self.value.combine(*attend(scores, self.value.select(cache.parts)))

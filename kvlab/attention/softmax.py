@@ -47,7 +47,7 @@ class SoftmaxAttention(Attention):
     # wide tensor axis split the cache. It is not inherited: a subclass may have weights by group.
     reads_repeated_kv_heads: ClassVar[bool] = False
     # Whether `decode` only hands `cache.parts` to `attend`, so that they can stay quantised. It
-    # counts in the class that defines `decode`. Any other gets its layer's cache dequantised.
+    # is read from the class that defines `decode`. Otherwise the cache is dequantised first.
     decodes_stored_parts: ClassVar[bool] = False
 
     def __init__(
@@ -220,8 +220,8 @@ class SoftmaxAttention(Attention):
     def _decode(
         self, x: Inputs, positions: Positions, cache: SlotCache, return_mass: bool
     ) -> tuple[Array, Array | None]:
-        author = next(vars(kind) for kind in type(self).__mro__ if "decode" in vars(kind))
-        reads_codes = author.get("decodes_stored_parts") and cache.kernels_read_parts
+        decoding_class = next(vars(kind) for kind in type(self).__mro__ if "decode" in vars(kind))
+        reads_codes = decoding_class.get("decodes_stored_parts") and cache.kernels_read_parts
         cache, mass = cache if reads_codes else cache.dequantized(), None
 
         def attend(scores: Scores, values: Sequence[Any] | None) -> tuple[Array, ...]:

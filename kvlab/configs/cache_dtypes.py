@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from kvlab.configs.limits import shown
 from kvlab.configs.registry import Registry, users_source
-from kvlab.errors import KvlabError
+from kvlab.errors import KvlabError, shown
 from kvlab.io.files import digest
 
 CACHE_DTYPES = ("int8", "k8v4", "int4")  # the built-in quantised ones

@@ -15,9 +15,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kvlab.attention import SoftmaxAttention
 from kvlab.configs.fields import check_count
-from kvlab.configs.limits import shown
 from kvlab.configs.registry import Registry
-from kvlab.errors import KvlabError, unknown
+from kvlab.errors import KvlabError, shown, unknown
 from kvlab.retention.budgets import SHARE_STEPS, is_share, tokens_in
 
 Scores = Float[Array, "batch group slot"]
@@ -255,7 +254,7 @@ def check_switch(name: str, value: Any) -> None:
 
 
 def check_fields(kind: Any) -> None:
-    """Refuses annotated attributes without @dataclass, which the constructor would ignore."""
+    """Refuses a policy that annotates settings without @dataclass, which would ignore them."""
     class_variables = kind.__dataclass_fields__.keys() - {x.name for x in dataclasses.fields(kind)}
     for owner in (x for x in kind.__mro__ if "__dataclass_fields__" not in vars(x)):
         if not hasattr(owner, "__dataclass_fields__"):  # a mixin, which is no policy
@@ -270,7 +269,8 @@ def check_fields(kind: Any) -> None:
             )
 
 
-def check_needs(policy: Any) -> None:
+def check_needs(policy: Policy) -> None:
+    """Refuses statistics that are unknown, or that cannot be collected for this policy."""
     name = type(policy).__name__
     if not isinstance(policy.needs, set | frozenset):
         raise KvlabError(f'{name}.needs must be a set, such as frozenset({{"mass"}}).')

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from kvlab.configs import typed_settings
-from kvlab.configs.limits import shown
-from kvlab.configs.yaml_reader import parse_yaml
-from kvlab.errors import KvlabError, unknown
+from kvlab.configs.fields import annotation_of, constructed, converted, setting_names, types_in
+from kvlab.configs.yaml_text import parse_yaml
+from kvlab.errors import KvlabError, shown, unknown
 from kvlab.io.files import digest
 from kvlab.retention.base import POLICIES, Policy, check_fields
 
@@ -48,7 +47,7 @@ def make_policy(name: str, **settings: Any) -> Policy | None:
         is_required = field.init and field.default is field.default_factory is dataclasses.MISSING
         if is_required and field.name not in settings:
             raise KvlabError(f"{name} needs {field.name}. Give --policy {name}:{field.name}=VALUE.")
-    return typed_settings.constructed(POLICIES[name], settings, name)
+    return constructed(POLICIES[name], settings, name)
 
 
 def split_policies(text: str) -> list[str]:
@@ -103,19 +102,19 @@ def parse_policy(text: str) -> tuple[str, dict[str, Any]]:
             raise KvlabError(unknown(f"setting of {name}", key[:80], _settings_of(name)))
         if key in settings:
             raise KvlabError(f"{key} of {name} is set twice. Remove one.")
-        annotation = typed_settings.annotation_of(POLICIES[name], key)
+        annotation = annotation_of(POLICIES[name], key)
         settings[key] = _parse_value(value, annotation, f"{name}:{key}")
     return name, settings
 
 
 def _parse_value(text: str, annotation: Any, setting: str) -> Any:
-    types = typed_settings.types_in(annotation)
+    types = types_in(annotation)
     if type(None) in types and text.lower() in ("none", "null"):
         return None
     if str in types and not {int, float, bool} & {*types} and not text.startswith("["):
-        return typed_settings.converted(text, annotation, setting)  # YAML would drop "####"
+        return converted(text, annotation, setting)  # YAML would drop "####"
     value = parse_yaml(text, setting, lambda _: int if int in types else None, setting)
-    value = typed_settings.converted(text if value is None else value, annotation, setting)
+    value = converted(text if value is None else value, annotation, setting)
     return tuple(value) if isinstance(value, list) else value  # a policy must be hashable
 
 
@@ -129,7 +128,7 @@ def _given(name: str, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settings_of(name: str) -> set[str]:
-    return set(typed_settings.setting_names(POLICIES[name])) if name in POLICIES else set()
+    return set(setting_names(POLICIES[name])) if name in POLICIES else set()
 
 
 def label(policy: Policy | None, others: Sequence[Policy | None]) -> str:

@@ -17,16 +17,21 @@ from kvlab.retention.statistics import Observed
 _MAX_BIAS = 1e4  # enough to hide a slot, while an infinity would give NaN in a kernel's products
 
 
-class Rows(NamedTuple):
+class RowState(NamedTuple):
     """What a policy knows of each row, apart from its slots."""
 
     now: Int[Array, " batch"]  # the next position
     prompt_length: Int[Array, " batch"]
-    memory: Any  # the policy's own
+    memory: Any  # the policy's own state
     budget: Int[Array, " batch"] | None = None  # in place of the policy's
 
 
+Rows = RowState  # SHIM
+
+
 class Evicted(NamedTuple):
+    """A layer's cache after an eviction, and the rows in which something went wrong."""
+
     cache: SlotCache
     lost_answer: Bool[Array, " batch"]  # whether a token with an infinite score went
     had_nan_scores: Bool[Array, " batch"]  # or NaN from `Policy.rewrite`
@@ -37,7 +42,7 @@ def evict(
     cache: SlotCache,
     observed: Observed,
     policy: Policy,
-    rows: Rows,
+    rows: RowState,
     budget: Int[Array, "batch group"],
     evicting: Bool[Array, " batch"],
     is_decoding: bool,
@@ -131,6 +136,7 @@ def _checked(new: Any, old: Array, what: str) -> Array:
 
 
 def scores_of(policy: Policy, slots: Slots) -> Array:
+    """Calls `Policy.score`, and refuses a result of the wrong shape."""
     scores, shape = policy.score(slots), slots.positions.shape
     try:
         return jnp.broadcast_to(scores, shape)
@@ -147,7 +153,7 @@ def slots_of(
     cache: SlotCache,
     observed: Observed,
     policy: Policy,
-    rows: Rows,
+    rows: RowState,
 ) -> Slots:
     """Returns a layer's cache as the policy sees it."""
     stats = {name: cache.by_head(x)[:, :, 0] for name, x in cache.stats.items()}

@@ -1,4 +1,4 @@
-"""What an eviction policy stores beside the KV cache, apart from its statistics for each slot."""
+"""Builds a layer's empty cache, and the state that an eviction policy keeps beside it."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,8 @@ from jaxtyping import Array, Bool, Int
 from kvlab.attention import Attention, SoftmaxAttention
 from kvlab.attention.cache.headwise import HeadwiseCache
 from kvlab.errors import KvlabError
-from kvlab.retention.base import Policy
+from kvlab.retention.base import Policy, evicting_layers
+from kvlab.retention.eviction import RowState, evict
 from kvlab.retention.statistics import Observed, with_statistics
 
 
@@ -33,6 +34,20 @@ def empty_layer(
     return cache, observed
 
 
+def check_rewrite(model: Any, policy: Policy, memory: Any, batch: int) -> None:
+    """Traces an eviction in each kind of layer, to refuse a rewrite that one cannot store."""
+    capacity = min(int(policy.limits(model.config.context)[0]), 1 << 16)
+
+    def trace(layer: SoftmaxAttention, memory: Any) -> None:
+        cache, observed = empty_layer(layer, batch, capacity, policy, None)
+        ones = jnp.ones(batch, jnp.int32)
+        rows = RowState(ones, ones, memory)
+        evict(layer, cache, observed or {}, policy, rows, cache.head_lengths, ones > 0, False)
+
+    for layer in {type(x): x for x in evicting_layers(model).values()}.values():
+        jax.eval_shape(trace, layer, memory)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class RatingMemory:
@@ -45,7 +60,6 @@ class RatingMemory:
     per_row: dict[int, Array]  # by their place among the pytree's leaves
     shared: dict[int, Array]
     structure: Any = field(metadata={"static": True})
-    movable = True  # SHIM
 
     @classmethod
     def begin(cls, policy: Policy, model: Any, batch: int) -> "RatingMemory":
@@ -72,7 +86,7 @@ class RatingMemory:
         return jax.tree.unflatten(self.structure, [leaves[index] for index in sorted(leaves)])
 
     def updated(self, value: Any, rows: Bool[Array, " batch"]) -> "RatingMemory":
-        """Takes the new value only for the rows that have read tokens."""
+        """Returns the memory with the state that `rate` returned, in the given rows only."""
         leaves = jax.tree.leaves(value)
         per_row = {i: jnp.where(rows, leaves[i].T, x.T).T for i, x in self.per_row.items()}
         return replace(self, per_row=per_row)

@@ -17,13 +17,16 @@ from kvlab.retention.base import Policy
 Observed = dict[str, Array]
 
 
-class Read(NamedTuple):
+class NewTokens(NamedTuple):
     """The right-padded tokens that a step has just cached."""
 
     context: Context
     tokens: Int[Array, "batch time"]
     rating: Float[Array, "batch time"]  # from `Policy.rate`
     taps: dict[str, dict[int, Array]]  # those of `taps_for`, by layer
+
+
+Read = NewTokens  # SHIM
 
 
 def with_statistics(
@@ -66,11 +69,11 @@ def record(
     observed: Observed,
     policy: Policy,
     memory: Any,
-    read: Read,
+    new_tokens: NewTokens,
 ) -> tuple[SlotCache, Observed]:
     """Updates the statistics after the layer has cached new tokens."""
-    context, tokens, rating, _ = read
-    taps = {name: x[layer.config.index] for name, x in read.taps.items()}
+    context, tokens, rating, _ = new_tokens
+    taps = {name: x[layer.config.index] for name, x in new_tokens.taps.items()}
     if "layer_rating" in policy.needs:
         rating = _layer_rating(layer, policy, memory, taps["inputs"], context.positions)
     new = {"position": context.positions, "token": tokens, "rating": rating, "mass": 0 * tokens}

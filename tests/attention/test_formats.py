@@ -2,6 +2,9 @@
 
 # ruff: noqa: F811  (fixtures are imported)
 
+import json
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -17,8 +20,11 @@ from kvlab.errors import KvlabError
 from tests.attention import test_quantised_cache as stored
 from tests.attention import test_windows as windows
 from tests.cli.support import run_json
-from tests.manual import int2, merging  # noqa: F401
+from tests.manual import example, int2, merging  # noqa: F401
 from tests.support import TEXT, random_model, small_config, trainable_config
+
+SHAPE = {"attention": "gqa", "num_heads": 4, "gqa.num_kv_heads": 2, "context": 64}
+MODEL = random_model(trainable_config(**SHAPE))
 
 
 class ByRole(Format):
@@ -135,21 +141,20 @@ def test_saved_results_are_named_by_the_formats_source():
 @pytest.mark.slow
 @pytest.mark.usefixtures("int2")
 def test_the_manuals_examples_run_with_bytes_counted_by_hand(merging, tmp_path, capsys):
-    model = random_model(trainable_config(context=64, attention="gqa", gqa={"num_kv_heads": 2}))
     (data := tmp_path / "text.txt").write_text(TEXT)
     # In each of two heads, a key and a value of 8 channels and a scale, and then the slot's token,
     # position, mass and bias. A row has three counters and two flags.
     slot, fixed = 2 * (2 * (8 // 4 + 2) + 4 * 4) + 4, 3 * 4 + 2
     options = {"policy": merging(budget=20), "cache_dtype": "int2"}
-    result = kvlab.generate(model, TEXT[:30], max_new_tokens=4, return_cache=True, **options)
+    result = kvlab.generate(MODEL, TEXT[:30], max_new_tokens=4, return_cache=True, **options)
     assert result.cache_bytes == result.cache.nbytes == 20 * slot + fixed
     assert result.cache.layers[0].bias.max() > 0.6
 
     sizes = {"context": 64, "max_tokens": 128, "progress": False}
-    scored = kvlab.perplexity(model, data, **options, **sizes)
+    scored = kvlab.perplexity(MODEL, data, **options, **sizes)
     assert (scored.cache_bytes, scored.cache_bytes_per_token) == (20 * slot + fixed, 2 * 2 * 4)
 
-    kvlab.save(model, tmp_path / "model")
+    kvlab.save(MODEL, tmp_path / "model")
     command = ("frontier", "--model", tmp_path / "model", "--data", data, "--out", tmp_path / "out")
     command += ("--methods", "int2,merging+int2", "--ratios", 4, "--max-tokens", 128, "--no-speed")
     alone, merged = run_json(capsys, *command)["points"]
@@ -157,3 +162,20 @@ def test_the_manuals_examples_run_with_bytes_counted_by_hand(merging, tmp_path, 
     assert (merged["budget"], merged["cache_bytes"]) == (20, 20 * slot + fixed)
     assert merged["perplexity"] == pytest.approx(scored.perplexity, rel=1e-4)
     assert 0 < alone["kl"] < merged["kl"]
+
+
+@pytest.mark.pods
+@pytest.mark.usefixtures("int2")
+def test_the_manuals_examples_are_plugins_on_more_devices_than_kv_heads(merging, tmp_path):
+    plugin = example("retention.md", "merging") + example("quantisation.md", "int2")
+    (tmp_path / "mine.py").write_text(plugin)
+    kvlab.save(MODEL, tmp_path / "model")
+    command = [sys.executable, "-m", "kvlab", "generate", "--model", tmp_path / "model", "--json"]
+    command += ["--cache-dtype", "int2", "--policy", "merging", "--plugin", tmp_path / "mine.py"]
+    command += ["--budget", "20", "--prompt", TEXT[:30], "--max-new-tokens", "4", "--logprobs"]
+    devices = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
+    printed = subprocess.check_output([*command, "--mesh", "tensor=4"], env=devices)
+    (found,) = json.loads(printed)["outputs"]
+    options = {"policy": merging(budget=20), "cache_dtype": "int2", "logprobs": True}
+    (wanted,) = kvlab.generate(MODEL, TEXT[:30], max_new_tokens=4, **options).outputs
+    np.testing.assert_allclose(found["logprobs"], wanted.logprobs, atol=1e-4)

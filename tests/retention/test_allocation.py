@@ -8,7 +8,7 @@ import pytest
 
 import kvlab
 from kvlab.errors import KvlabError
-from kvlab.retention.allocation import head_budgets, normalised
+from kvlab.retention.budgets import head_budgets, normalised
 from tests.kernels_pallas.support import assert_close
 from tests.retention import oracle
 from tests.retention.test_policies import TOKENS, follow, model_of

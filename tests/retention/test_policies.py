@@ -12,8 +12,9 @@ from flax import nnx
 import kvlab
 import tests.plugin  # noqa: F401
 from kvlab.attention.grouped import GQA
-from kvlab.inference.prefilling import decoding_capacity, read_prompts
+from kvlab.inference.runner import Runner
 from kvlab.inference.step import compiled_step
+from kvlab.model.cache_spec import CacheSpec
 from kvlab.retention import Policy, Slots, make_policy
 from kvlab.retention.policies.expected_attention import QueryRotation
 from kvlab.retention.policies.predictor import Predictor
@@ -85,9 +86,8 @@ def oracle_of(name, model, prompt_length):
 def follow(model, policy, lengths, chunk=None):
     """Feeds all of TOKENS. Rows with longer prompts end sooner."""
     prompts, rows = [row[:n] for row, n in zip(TOKENS, lengths, strict=True)], np.arange(3)
-    empty = model.init_cache(1, 1, policy=policy)
-    capacity = decoding_capacity(empty, [*map(len, prompts)], 64)
-    logits, kept, _ = read_prompts(model, prompts, empty, capacity, chunk=chunk)
+    runner = Runner(model, CacheSpec.of(model, policy), None, chunk)
+    logits, kept, _ = runner.prefill(prompts, runner.decoding_capacity([*map(len, prompts)], 64))
     history = [logits]
     for index in np.array(lengths) + np.arange(50 - min(lengths))[:, None]:
         tokens, real = TOKENS[rows, np.minimum(index, 49), None], np.int32(index < 50)[:, None]

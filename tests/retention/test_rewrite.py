@@ -11,8 +11,9 @@ import pytest
 
 import kvlab
 from kvlab.errors import KvlabError
+from kvlab.model.building import abstract_model
 from kvlab.retention import Policy, Rewrite, eviction
-from kvlab.retention.state import empty_layer
+from kvlab.retention.state import check_rewrite, empty_layer
 from tests.attention import test_quantised_cache as stored
 from tests.kernels_pallas.support import assert_close
 from tests.manual import int2, merging  # noqa: F401
@@ -111,7 +112,7 @@ def double_entries(slots):
 
 def evict_first_row(layer, cache, policy):
     cache = replace(cache, stats=cache.stats | positions_of(cache))
-    rows = eviction.Rows(np.full(2, 50), np.full(2, 50), None)
+    rows = eviction.RowState(np.full(2, 50), np.full(2, 50), None)
     budget = np.full(cache.head_lengths.shape, 50)
     return eviction.evict(layer, cache, {}, policy, rows, budget, np.array([True, False]), True)
 
@@ -170,11 +171,9 @@ def test_a_quantised_cache_changes_only_where_it_is_rewritten(
     ],
 )
 def test_a_rewrite_that_cannot_be_stored_is_refused(kind, function, message):
-    layer, policy = stored.layer_of(kind), Given(budget=8, function=function)
+    model = abstract_model(small_config(**stored.KINDS[kind]))
     with pytest.raises(KvlabError, match=message):
-        jax.eval_shape(
-            lambda: evict_first_row(layer, empty_layer(layer, 2, 8, policy, None)[0], policy)
-        )
+        check_rewrite(model, Given(budget=8, function=function), None, 2)
 
 
 def test_moved_sinks_are_refused():
@@ -189,5 +188,5 @@ def test_moved_sinks_are_refused():
 @pytest.mark.slow
 def test_nan_in_a_rewritten_slot_is_an_error():
     policy = Given(budget=8, function=lambda slots: Rewrite(bias=slots.bias / 0))
-    with pytest.raises(KvlabError, match="Given.* NaN"):
+    with pytest.raises(KvlabError, match=r"Given.* NaN"):
         kvlab.generate(model_of("mla"), "ten tokens", policy=policy, max_new_tokens=1)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kvlab
-from kvlab.retention.allocation import head_budgets
+from kvlab.retention.budgets import head_budgets
 from kvlab.retention.by_name import on_equal_terms
 
 DYNTS = kvlab.DynTS(budget=64, predictor="unread")

@@ -25,7 +25,7 @@ Parts = dict[str, Float[Array, "batch group width n"]]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ExactTokens:
-    """The sinks, and then a ring of the latest tokens. Entries are rotated, and in 16 bits."""
+    """A small buffer with a place for each sink and a ring of the latest, rotated, in 16 bits."""
 
     parts: Parts
     slots: Int[Array, "batch group 1 place"]  # where each place's token is in the cache
@@ -85,7 +85,7 @@ class ExactTokens:
         return ExactTokens(parts, slots, means, total), leaving, freed
 
     def overwritten(self, tokens: Parts, changed: Mapping[str, Array]) -> "ExactTokens":
-        """Follows the cache when its first slots, or the `changed` ones, get these tokens."""
+        """Copies new entries for the cache's first slots, or for the `changed` ones among them."""
 
         def write(name: str, x: Array) -> Array:
             slots = moves.match_groups(x, self.slots)
@@ -98,14 +98,14 @@ class ExactTokens:
         return replace(self, parts=self.parts | written)
 
     def reordered(self, order: moves.Places, lengths: Int[Array, "batch group"]) -> "ExactTokens":
-        """Follows the cache when it keeps the first `lengths` slots that `order` lists."""
+        """Updates `slots` after the cache has kept the first `lengths` that `order` lists."""
         kept = jnp.where(jnp.arange(order.shape[2]) < lengths[..., None], order, -1)
         matches = kept[..., None] == self.slots
         slots = jnp.where(matches.any(axis=2), matches.argmax(axis=2), NOWHERE)
         return replace(self, slots=slots[:, :, None])
 
     def moved(self, last: moves.Places, hole: moves.Places) -> "ExactTokens":
-        """Follows the cache when it evicts `hole`, and moves its `last` slot there."""
+        """Updates `slots` after the cache has evicted `hole` and moved its `last` slot there."""
         last, hole = last[..., None], hole[..., None]
         slots = jnp.where(self.slots == last, hole, self.slots)
         return replace(self, slots=jnp.where(self.slots == hole, NOWHERE, slots))

@@ -13,7 +13,7 @@ Places = Int[Array, "batch group n"]  # slot indices; one group stands for all
 def match_groups(slots: Array, per_group: Array) -> Array:
     """Adapts per-group indices to the number of groups in `slots`.
 
-    Positions are stored once and follow the first group. They matter only when all groups agree.
+    An array with one group, such as the positions, takes the first group's indices.
     """
     if per_group.shape[1] == 1 or slots.shape[1] == 1:
         return per_group[:, :1]

@@ -30,15 +30,15 @@ class RingCache(SlotCache):
         seen = jnp.zeros_like(empty.lengths)
         return cls(**vars(empty), seen=seen, window=window).resized(empty.capacity)
 
-    def fitted(self, *capacities: int) -> tuple[int, ...]:
-        return tuple(min(x, self.window) for x in capacities)
+    def resized(self, *capacities: int) -> Self:
+        return SlotCache.resized(self, min(max(capacities), self.window))
 
     def append(self, entries: Entries, context: Context) -> Self:
         cache = SlotCache.append(replace(self, lengths=self.seen), entries, context)
         return replace(cache, seen=cache.lengths, lengths=jnp.minimum(cache.lengths, self.window))
 
     def history(self) -> tuple[Tokens, Bool[Array, "batch 1 slot"]]:
-        """Puts the tokens in order, with the latest in the last slot, where a window finds them."""
+        """Returns the tokens in order with the latest last, as a windowed prefill needs them."""
         ordinals = self.seen[:, None] - self.capacity + jnp.arange(self.capacity)
         in_order = jax.vmap(lambda row, slots: row[slots])
         slots = jnp.maximum(ordinals, 0) % self.window
@@ -59,7 +59,7 @@ class RingCache(SlotCache):
     def _append_exact(
         self, exact: ExactTokens, tokens: Parts, first_token: Array, count: Array, start: PerHead
     ) -> tuple[ExactTokens, Parts, moves.Places]:
-        """An exact token leaves when its slot is overwritten, as the sinks do too."""
+        """Also drops each exact token, sinks included, whose slot the ring overwrites."""
         size, before, added = self.window, start[..., None, None], count[:, None, None, None]
         survives = (exact.slots - before) % size >= added
         exact = replace(exact, slots=jnp.where(survives, exact.slots, NOWHERE))

@@ -113,7 +113,7 @@ class SlotCache:
         return entries, self.by_head(self.positions)[:, 0, 0]
 
     def history(self) -> tuple[Tokens, Bool[Array, "batch group slot"]]:
-        """Returns `read()` and which slots are filled, arranged to precede a piece of a prompt."""
+        """Returns the cached tokens that a further prompt attends to, and which are filled."""
         return self.read(), self.filled_by_head
 
     def dequantized(self) -> "SlotCache":
@@ -226,12 +226,8 @@ class SlotCache:
 
     def resized(self, *capacities: int) -> Self:
         """Returns the cache cut or padded to this many slots."""
-        size = max(self.fitted(*capacities))
+        size = max(capacities)
         return self._map(lambda x: pad_to(x[..., :size], 3, size), self.lengths)
-
-    def fitted(self, *capacities: int) -> tuple[int, ...]:
-        """Returns the capacities that `resized` would give it."""
-        return capacities
 
     # The layout of the slots. `HeadwiseCache` and `RingCache` override these.
 
@@ -240,7 +236,7 @@ class SlotCache:
         return x
 
     def as_stored(self, x: Array) -> Array:
-        """Undoes `by_head`."""
+        """Returns an array with each head's own slots on the last axis in the stored layout."""
         return x
 
     def addresses(self, at: moves.Places) -> moves.Places:
@@ -274,7 +270,7 @@ class SlotCache:
         return replace(self, parts=parts, positions=positions, lengths=lengths, stats=stats)
 
     def _rotated(self, entries: Entries) -> Parts:
-        """Returns entries with the token axis last, rotated and rounded as exact ones are kept."""
+        """Rotates entries and puts the token axis last. Any that may stay exact get 16 bits."""
         parts = dict(entries)
         for name, form in self.formats:
             if name not in parts:
