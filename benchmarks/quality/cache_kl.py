@@ -31,6 +31,7 @@ from kvlab.configs.cache_dtypes import CACHE_DTYPES
 from kvlab.configs.fields import check_counts
 from kvlab.eval.frontier.solving import peak_bytes, sized_as_bf16, with_largest_budget
 from kvlab.eval.windows import mean_per_token, reference_of, score_windows
+from kvlab.inference.engine import Engine
 from kvlab.inference.scoring import Reference
 from kvlab.io.files import digest
 from kvlab.retention import Policy
@@ -106,8 +107,8 @@ def main() -> None:
         policy = policy and with_largest_budget(
             model, policy, dtype, fed, 1, full["cache_bytes"] / args.ratio
         )
-        empty = model.init_cache(1, 1, policy=policy, cache_dtype=dtype)
-        found = score_windows(model, windows, lengths, empty, None, reference())
+        engine = Engine.of(model, policy=policy, cache_dtype=dtype)
+        found = score_windows(engine, windows, lengths, reference())
         return describe(policy) | {
             "cache_dtype": dtype,
             "cache_bytes": found.usage.cache_bytes,

@@ -29,6 +29,7 @@ from kvlab.compression.methods import Converter, converter
 from kvlab.compression.preparation import CALIBRATION_TOKENS, Calibration, prepare
 from kvlab.compression.source import SIDES, grouped_layers
 from kvlab.eval.windows import reference_of, score_windows
+from kvlab.inference.engine import Engine
 from kvlab.io.files import digest
 from kvlab.io.stored_arrays import read_part, store_once
 from kvlab.model.decoder import Decoder
@@ -117,7 +118,7 @@ def main() -> None:
     settings |= {"data": text.given and text.given.fingerprint[:16], "sampled": text.sampled_share}
     settings |= {"scored": digest({kind: x.tolist() for kind, x in kinds.items()})}
     results = Results(args.out / "compression.json", settings | {"seed": args.seed})
-    lengths, empty = np.full(args.windows, args.context, np.int32), model.init_cache(1, 1)
+    lengths = np.full(args.windows, args.context, np.int32)
     reference = functools.cache(lambda kind: reference_of(model, kinds[kind], lengths))
 
     @functools.cache
@@ -133,7 +134,7 @@ def main() -> None:
     def score(student: Decoder) -> Row:
         row: Row = {"cache_ratio": cached_values(student.config) / cached_values(model.config)}
         for kind, windows in kinds.items():
-            found = score_windows(student, windows, lengths, empty, None, reference(kind))
+            found = score_windows(Engine.of(student), windows, lengths, reference(kind))
             loss, kl = (sum(x) / sum(found.tokens) for x in (found.loss, found.kl))
             row[kind] = {"perplexity": math.exp(loss), "kl": kl}
         return row | {"kl": np.mean([row[x]["kl"] for x in kinds]), **student.config.lrkv_ranks}

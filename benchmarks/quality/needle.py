@@ -27,6 +27,7 @@ from kvlab.data.ruler import Haystack
 from kvlab.data.sources import find_source
 from kvlab.eval.frontier.solving import peak_bytes, with_largest_budget
 from kvlab.eval.recall_prompts import RecallPrompt, answer_prompts, make_prompt
+from kvlab.inference.engine import Engine
 from kvlab.io.files import digest
 from kvlab.model.decoder import Decoder
 from kvlab.model.policies import check_policy
@@ -53,9 +54,8 @@ def with_kvlab(
     """Answers all the prompts in one batch, since each further shape would compile again."""
     lengths = [n for x in prompts for n in (x.context_length, len(x.tokens))]
     check_policy(model := load(name), policy, lengths)
-    result = answer_prompts(
-        model, prompts, policy, cache_dtype, query_agnostic=True, batch_size=len(prompts)
-    )
+    engine = Engine.of(model, policy=policy, cache_dtype=cache_dtype)
+    result = answer_prompts(engine, prompts, agnostic=True)
     answers = [x.text for x in result.outputs]
     return {"answers": answers, "cache_bytes": result.cache_bytes, **describe(policy)}
 

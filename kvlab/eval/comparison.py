@@ -21,9 +21,11 @@ from kvlab.data.corpus import Corpus, load_corpus
 from kvlab.data.sources import Locations
 from kvlab.errors import KvlabError
 from kvlab.eval.comparison_report import Comparison, VariantResult, ranking_note, write_report
-from kvlab.inference.generation import generate
+from kvlab.inference.engine import Engine
+from kvlab.inference.generation import continue_prompts
 from kvlab.inference.prompts import padded
-from kvlab.inference.scoring import score_by_decoding
+from kvlab.inference.sampling import Sampling
+from kvlab.inference.scoring import decode_and_score
 from kvlab.io import files
 from kvlab.model.building import for_inference
 from kvlab.model.size import model_size, without_windows
@@ -104,7 +106,8 @@ def compare(
         record.speeds = {}
         with progress_bar("Timing decoding", len(names), progress) as show:
             for name in names:
-                record.speeds[keys[name]] = _decode_throughput(runs[name][0], corpus, dtypes[name])
+                engine = _engine(runs[name][0], dtypes[name])
+                record.speeds[keys[name]] = _decode_throughput(engine, corpus)
                 show(len(record.speeds))
         record.write()
     results = dict[str, VariantResult]()
@@ -165,24 +168,26 @@ def _hardware() -> str:
     return f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
 
 
-def _decode_throughput(run: Run, corpus: Corpus, cache_dtype: str | None) -> float:
-    """Returns the best of a few timings of decoding the context's second half, in tokens/s."""
+def _engine(run: Run, cache_dtype: str | None) -> Engine:
     model = jax.device_put(for_inference(run.model))
-    half = max(model.config.context // 2, 2)
+    return Engine.of(model, cache_dtype=cache_dtype, extrapolate=True)
+
+
+def _decode_throughput(engine: Engine, corpus: Corpus) -> float:
+    """Returns the best of a few timings of decoding the context's second half, in tokens/s."""
+    half = max(engine.model.config.context // 2, 2)
     text = next(corpus.validation_batches(_TIMED_ROWS * half, 1)).tokens
-    prompts = np.resize(text, (_TIMED_ROWS, half - 1))
-    options: dict[str, Any] = {"max_new_tokens": half, "ignore_eos": True, "extrapolate": True}
-    tries = (generate(model, prompts, cache_dtype=cache_dtype, **options) for _ in range(_TIMINGS))
+    prompts, sampling = np.resize(text, (_TIMED_ROWS, half - 1)), Sampling(ignore_eos=True)
+    tries = (continue_prompts(engine, prompts, sampling, half) for _ in range(_TIMINGS))
     return max(result.decode_tokens_per_s or 0.0 for result in tries)
 
 
-def _decoded_loss(run: Run, corpus: Corpus, cache_dtype: str) -> float:
-    """Returns the loss on the tokens of `run.val_loss`, when decoding from a quantised cache."""
-    model = jax.device_put(for_inference(run.model))
-    empty = model.init_cache(1, 1, cache_dtype=cache_dtype)
+def _decoded_loss(engine: Engine, corpus: Corpus) -> float:
+    """Returns the loss on the validation tokens, decoding each packed document by itself."""
+    config = engine.model.config
     documents = [
         (tokens[ids == index], targets[ids == index], scored[ids == index])
-        for batch in corpus.validation_batches(model.config.train.val_tokens, 1)
+        for batch in corpus.validation_batches(config.train.val_tokens, 1)
         for tokens, ids, targets, scored in zip(*batch, strict=True)
         for index in np.unique(ids[scored])
     ]
@@ -191,19 +196,17 @@ def _decoded_loss(run: Run, corpus: Corpus, cache_dtype: str) -> float:
     for first in range(0, len(documents), size):
         batch = documents[first : first + size]
         filled = batch + batch[:1] * (size - len(batch))  # so that one shape is compiled
-        fed, real = padded([x for _, x, _ in filled], model.config.context)
+        fed, real = padded([x for _, x, _ in filled], config.context)
         prompts, counts = [x[:1] for x, _, _ in filled], real.sum(axis=1, dtype=np.int32)
-        (scores, _, _), _ = score_by_decoding(model, prompts, fed, counts, empty, None)
+        (scores, _, _), _ = decode_and_score(engine, prompts, fed, counts)
         found = zip(fetch(scores.log_probability), batch, strict=False)
         sums += [-row[: len(scored)][scored].sum() for row, (_, _, scored) in found]
     return math.fsum(sums) / sum(int(scored.sum()) for _, _, scored in documents)
 
 
-def _summarise(
-    runs: list[Run], corpus: Corpus, speed: float, cache_dtype: str | None
-) -> VariantResult:
-    losses = [_decoded_loss(x, corpus, cache_dtype) if cache_dtype else x.val_loss for x in runs]
-    size = model_size(runs[0].model.config, cache_dtype=cache_dtype)
+def _summarise(runs: list[Run], corpus: Corpus, speed: float, dtype: str | None) -> VariantResult:
+    losses = [_decoded_loss(_engine(x, dtype), corpus) if dtype else x.val_loss for x in runs]
+    size = model_size(runs[0].model.config, cache_dtype=dtype)
     return VariantResult(
         val_loss=statistics.fmean(losses),
         val_loss_std=statistics.stdev(losses) if len(losses) > 1 else None,

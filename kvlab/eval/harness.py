@@ -3,35 +3,34 @@
 `python -m kvlab.eval.harness` runs the harness's command line with this back end registered.
 """
 
-import itertools
 import json
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kvlab.checkpoints.models import load, with_plain_sampling
-from kvlab.configs.cache_dtypes import check_cache_dtype
+from kvlab.configs.cache_dtypes import cache_dtype_identity
 from kvlab.configs.fields import check_counts
 from kvlab.configs.plugins import import_plugins
-from kvlab.data import chat, hub, thinking
-from kvlab.errors import KvlabError, import_extra, unknown
+from kvlab.data import chat, hub
+from kvlab.errors import KvlabError, import_extra
+from kvlab.eval.harness_generation import eos_texts, generate_answers, sampling_for
 from kvlab.eval.windows import budgets_by_length
 from kvlab.inference.context import context_limit
-from kvlab.inference.generation import generate
-from kvlab.inference.scoring import score_continuations
+from kvlab.inference.engine import Engine
+from kvlab.inference.scoring import score_tokens
 from kvlab.io.files import digest
 from kvlab.io.records import parse_json
+from kvlab.model.cache_spec import check_policy
 from kvlab.model.decoder import Decoder
-from kvlab.model.policies import check_policy
-from kvlab.offload.expert_cache import with_expert_cache
 from kvlab.parallel.mesh import MeshLike
 from kvlab.report.progress import progress_bar
 from kvlab.report.provenance import shareable
 from kvlab.retention import Policy, make_policy
-from kvlab.retention.by_name import describe
+from kvlab.retention.by_name import describe, former_identity
 
 import_extra("lm_eval", "lm-eval")
 from lm_eval import utils  # noqa: E402
@@ -39,7 +38,6 @@ from lm_eval.api.model import TemplateLM  # noqa: E402
 from lm_eval.api.registry import register_model  # noqa: E402
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text  # noqa: E402
 
-_SAMPLING = {"temperature", "top_k", "top_p", "repetition_penalty"}
 _AUTOMATIC_BATCH = 8
 _CONTINUE_HERE = "\ue000"  # a character that no template or text uses
 
@@ -96,10 +94,14 @@ class KvlabLM(TemplateLM):
             raise KvlabError(
                 f"Unknown argument {min(settings)!r}. If it is a policy's, name the policy."
             )
-        self.cache_dtype = check_cache_dtype(cache_dtype)
         import_plugins([plugin] if isinstance(plugin, str) else plugin)
         arguments = _template_arguments(chat_template_args, enable_thinking)
-        self.policy = _named_policy(policy, settings) if isinstance(policy, str) else policy
+        policy = _named_policy(policy, settings) if isinstance(policy, str) else policy
+        size = str(batch_size)  # the command line gives text, such as "4" or "auto:2"
+        if not (size.isdecimal() or size.startswith("auto")):
+            raise KvlabError(f"batch_size must be a whole number or auto, not {batch_size!r:.40}.")
+        self.batch_size = int(size) if size.isdecimal() else _AUTOMATIC_BATCH
+        check_counts(max_length=max_length or None)
         # The harness reads a revision such as 1000 as a number, and scripts often pass "main".
         self._revision = None if revision is None else str(revision)
         source = "A loaded model" if isinstance(pretrained, Decoder) else pretrained
@@ -116,29 +118,23 @@ class KvlabLM(TemplateLM):
             )
         elif expert_dtype not in (None, pretrained.expert_dtype):
             raise KvlabError("This model is already loaded. Give expert_dtype to kvlab.load.")
-        pretrained = with_plain_sampling(pretrained) if plain_sampling else pretrained
-        self.model, self.experts = with_expert_cache(
-            pretrained, mesh, expert_slots, expert_policy, route_predictor
+        self.engine = Engine.of(
+            with_plain_sampling(pretrained) if plain_sampling else pretrained,
+            policy=policy,
+            cache_dtype=cache_dtype,
+            batch_size=self.batch_size,
+            prefill_chunk=prefill_chunk,
+            extrapolate=extrapolate,
+            expert_slots=expert_slots,
+            expert_policy=expert_policy,
+            route_predictor=route_predictor,
+            mesh=mesh,
         )
-        self.batch_size = (
-            _AUTOMATIC_BATCH if str(batch_size).startswith("auto") else int(batch_size)
-        )
+        self.model, self.policy = self.engine.model, policy
         self.max_length = max_length or self.model.config.position_limit
         self._tokenizer = self.model.require_tokenizer().with_options(add_bos_token, arguments)
-        self._add_bos, self._think_end = add_bos_token, think_end_token
-        check_counts(
-            batch_size=self.batch_size, max_length=self.max_length, prefill_chunk=prefill_chunk
-        )
-        self._options: dict[str, Any] = {"prefill_chunk": prefill_chunk, "seed": seed}
-        self._options |= {"expert_slots": self.experts, "extrapolate": extrapolate}
+        self._add_bos, self._think_end, self._seed = add_bos_token, think_end_token, seed
         self._counts = {"truncated_requests": 0, "truncated_tokens": 0, "unfinished_thinking": 0}
-        if cache_dtype:  # refuses a model that it cannot serve, before any task is loaded
-            self.model.init_cache(1, 1, policy=self.policy, cache_dtype=cache_dtype)
-
-    @property
-    def _decodes(self) -> bool:
-        """Whether the KV cache loses anything, which only decoding shows: prefill is exact."""
-        return bool(self.policy or self.cache_dtype)
 
     @property
     def eot_token_id(self) -> int | None:
@@ -163,11 +159,11 @@ class KvlabLM(TemplateLM):
             "model_revision": self._revision,
             "model_fingerprint": self.model.fingerprint(),
             **shareable(_described(self.policy)),
-            "cache_dtype": self.cache_dtype,
+            "cache_dtype": cache_dtype_identity(self.engine.spec.cache_dtype),
             "expert_dtype": self.model.expert_dtype,
-            "prefill_chunk": self._options["prefill_chunk"],
+            "prefill_chunk": self.engine.prefill_chunk,
             "max_length": self.max_length,
-            "extrapolate": self._options["extrapolate"],
+            "extrapolate": self.engine.extrapolate,
             **self._counts,
             "add_bos_token": bool(self._tokenizer.added_ids[0]),
             "chat_template_args": settings.get("chat_template_args", {}),
@@ -209,22 +205,9 @@ class KvlabLM(TemplateLM):
                 )
             whole = np.array((context + continuation)[-self.max_length - 1 :])
             start = 1 if decode_all else len(whole) - len(continuation)
-            if self._decodes:  # prefill would predict the first token, so decode it too
+            if not self.engine.spec.is_exact:  # prefill is exact, so decode the first token too
                 start = max(start - 1, 1)
             return whole[:start], whole[start:]
-
-        def score(batch: list[int]) -> list[tuple[float, bool]]:
-            prompts, continuations = zip(*(pairs[index] for index in batch), strict=True)
-            chunk = self._options["prefill_chunk"]
-            own = None if budgets is None else budgets[[fed[index] for index in batch]]
-            found, _ = score_continuations(
-                self.model, prompts, continuations, empty, self.experts, chunk, own
-            )
-            wanted = (np.s_[-len(requests[index][2]) :] for index in batch)
-            return [
-                (float(x[part].sum(dtype=np.float64)), bool(greedy[part].all()))
-                for (x, greedy), part in zip(found, wanted, strict=True)
-            ]
 
         pairs = [cut(context, continuation) for _, context, continuation in requests]
         self._check_lengths(len(x) + len(y) - 1 for _, x, y in requests)
@@ -232,12 +215,22 @@ class KvlabLM(TemplateLM):
         # A perplexity window has no prompt, so a share is of the window.
         budgets = budgets_by_length(self.policy, fed) if decode_all and fed else None
         check_policy(self.model, self.policy, (len(x) for x, _ in pairs if budgets is None))
-        empty = self.model.init_cache(1, 1, policy=self.policy, cache_dtype=self.cache_dtype)
-        lengths = dict(enumerate(fed))
-        scores = self._in_batches("Scoring", score, lengths, not disable_tqdm)
-        for index, (key, *_) in enumerate(requests):
-            if key is not None:
-                self.cache_hook.add_partial("loglikelihood", key, scores[index])
+        # The longest go first, so that a lack of memory shows early.
+        order, scores = sorted(range(len(pairs)), key=lambda index: -fed[index]), {}
+        experts = self.engine.experts
+        size = experts.rows_at_once(self.batch_size) if experts else self.batch_size
+        with progress_bar("Scoring", len(order), not disable_tqdm) as show:
+            for batch in (order[first : first + size] for first in range(0, len(order), size)):
+                prompts, continuations = zip(*(pairs[index] for index in batch), strict=True)
+                own = None if budgets is None else budgets[[fed[index] for index in batch]]
+                found = score_tokens(self.engine, prompts, continuations, own)[0]
+                for index, token_scores in zip(batch, found, strict=True):
+                    key, *_, continuation = requests[index]
+                    logprobs, is_greedy = (x[-len(continuation) :] for x in token_scores)
+                    scores[index] = float(logprobs.sum(dtype=np.float64)), bool(is_greedy.all())
+                    if key is not None:
+                        self.cache_hook.add_partial("loglikelihood", key, scores[index])
+                show(len(scores))
         return [scores[index] for index in range(len(requests))]
 
     def loglikelihood_rolling(
@@ -251,7 +244,9 @@ class KvlabLM(TemplateLM):
             ):
                 owners.append(index)
                 windows.append((None, *utils.make_disjoint_window(window)))
-        found = self._loglikelihood_tokens(windows, disable_tqdm, decode_all=self._decodes)
+        found = self._loglikelihood_tokens(
+            windows, disable_tqdm, decode_all=not self.engine.spec.is_exact
+        )
         scores = [score for score, _ in found]
         return np.bincount(np.array(owners, int), scores, len(requests)).tolist()
 
@@ -267,19 +262,9 @@ class KvlabLM(TemplateLM):
             self.cache_hook.add_partial("generate_until", request.args, texts[index])
         return [texts[index] for index in range(len(requests))]
 
-    def _generate(
-        self, contexts: dict[int, str], given: dict[str, Any], show: bool
-    ) -> dict[int, str]:
-        settings = dict(normalize_gen_kwargs(given))
-        stop, new = [x for x in settings.pop("until") if x], settings.pop("max_gen_toks")
-        if not settings.pop("do_sample"):
-            settings["temperature"] = 0
-        elif "temperature" not in settings:
-            settings["temperature"] = self.model.config.sampling.temperature or 1.0
-        if settings.get("num_beams") == 1:
-            del settings["num_beams"]
-        if unsupported := settings.keys() - _SAMPLING:
-            raise KvlabError(unknown("generation setting", min(unsupported), _SAMPLING))
+    def _generate(self, contexts: dict[int, str], given: Any, show: bool) -> dict[int, str]:
+        settings = normalize_gen_kwargs(given)
+        sampling, new = sampling_for(self.model, settings, self._seed), settings["max_gen_toks"]
         if new >= self.max_length:
             raise KvlabError(
                 f"max_gen_toks = {new} fills max_length = {self.max_length}. Lower it."
@@ -287,63 +272,20 @@ class KvlabLM(TemplateLM):
         whole = {index: self.tok_encode(text) for index, text in contexts.items()}
         self._check_lengths(len(x) + new for x in whole.values())
         prompts = {index: tokens[new - self.max_length :] for index, tokens in whole.items()}
-        # The harness stops at the tokenizer's EOS, whichever the model's configs name.
-        eos = [] if self.eot_token_id is None else [self._tokenizer.token_text(self.eot_token_id)]
-        ends = {self.eot_token_id, *self.model.stop_tokens}
-
-        def run(indices: Iterable[int], until: list[str]) -> dict[int, list[int]]:
-            order = sorted(indices, key=lambda index: -len(prompts[index]))
-            outputs = generate(
-                self.model,
-                [prompts[index] for index in order],
-                policy=self.policy,
-                cache_dtype=self.cache_dtype,
-                max_new_tokens=new,
-                stop=[x for x in until if x],
-                streams=order,
-                batch_size=self.batch_size,
-                progress=show,
-                **self._options | settings,
-            ).outputs
-            return {index: x.tokens for index, x in zip(order, outputs, strict=True)}
-
-        def answer(index: int) -> tuple[str, bool]:
-            tokens = itertools.takewhile(lambda token: token not in ends, generated[index])
-            return self._answer(prompts[index], list(tokens))
-
-        # Stop strings apply only to the answer, so a row that one may have cut while it thought
-        # is generated again without them.
-        generated = run(prompts, eos if self._think_end else stop + eos)
-        stopped = (i for i, x in generated.items() if len(x) < new and x[-1] not in ends)
-        if not self._think_end and (again := [i for i in stopped if answer(i)[1]]):
-            generated |= run(again, eos)
-        answers = {index: answer(index) for index in generated}
-        if unfinished := sum(thought and not text for text, thought in answers.values()):
+        answers = generate_answers(self.engine, prompts, sampling, new, self._think_end, show)
+        if unfinished := sum(x.follows_thinking and not x.text for x in answers.values()):
             self._counts["unfinished_thinking"] += unfinished
             logging.getLogger("kvlab").warning(
                 "%d of %d generations gave no answer after thinking, with max_gen_toks = %d.",
                 *(unfinished, len(answers), new),
             )
-        return {i: postprocess_generated_text(x, stop + eos, None) for i, (x, _) in answers.items()}
-
-    def _answer(self, prompt: list[int], tokens: list[int]) -> tuple[str, bool]:
-        """Returns the text of the new tokens that follows any thinking, and whether there was any.
-
-        Like the Hugging Face back end, it decodes them without their prompt.
-        """
-        end, text = self._think_end, thinking.decode_with_marks(self._tokenizer, tokens)
-        if isinstance(end, int) and end in tokens:
-            after = tokens[len(tokens) - tokens[::-1].index(end) :]
-            return self._tokenizer.decode(after).lstrip(), True
-        if isinstance(end, str) and end in text:
-            return thinking.final_answer(text.rpartition(end)[2]).lstrip(), True
-        answer = thinking.final_answer(text, thinking.opens_thinking(self._tokenizer, prompt))
-        return answer if end is None else answer.lstrip(), answer != text
+        stop = [*sampling.stop, *eos_texts(self._tokenizer)]
+        return {i: postprocess_generated_text(x.text, stop, None) for i, x in answers.items()}
 
     def _check_lengths(self, needed: Iterable[int]) -> None:
         """Counts the requests that `max_length` truncates, and checks the model's own context."""
         lengths = list(needed)
-        longest, extrapolate = max(lengths, default=0), self._options["extrapolate"]
+        longest, extrapolate = max(lengths, default=0), self.engine.extrapolate
         if min(longest, self.max_length) > (limit := context_limit(self.model, extrapolate)):
             raise KvlabError(
                 f"A request has {longest:,} tokens, and max_length = {self.max_length:,} is past "
@@ -358,20 +300,6 @@ class KvlabLM(TemplateLM):
                 "end does, and lose up to %d tokens from their start. The results record this.",
                 *(len(cut), len(lengths), self.max_length, max(cut)),
             )
-
-    def _in_batches(
-        self, label: str, run: Callable[[list[int]], list[Any]], lengths: dict[int, int], show: bool
-    ) -> dict[int, Any]:
-        """Runs requests in batches, longest first so that a lack of memory shows early."""
-        order = sorted(lengths, key=lambda index: -lengths[index])
-        size = self.experts.rows_at_once(self.batch_size) if self.experts else self.batch_size
-        results: dict[int, Any] = {}
-        with progress_bar(label, len(order), show) as update:
-            for first in range(0, len(order), size):
-                batch = order[first : first + size]
-                results |= zip(batch, run(batch), strict=True)
-                update(len(results))
-        return results
 
 
 def _template_arguments(given: Any, enable_thinking: bool | None) -> Any:
@@ -397,7 +325,7 @@ def _described(policy: Policy | None) -> dict[str, Any]:
     """Adds to a policy's settings a hash that also covers any predictor's weights."""
     described = describe(policy)
     if policy is not None:
-        described["policy_settings"]["hash"] = digest(policy.identity())
+        described["policy_settings"]["hash"] = digest(former_identity(policy))
     return described
 
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from kvlab.checkpoints.models import loaded
 from kvlab.configs import io
-from kvlab.configs.cache_dtypes import check_cache_dtype
 from kvlab.configs.fields import check_counts
 from kvlab.configs.training import DataConfig
 from kvlab.data.sources import Source, find_source
@@ -29,13 +28,12 @@ from kvlab.eval.windows import (
     window_batches,
 )
 from kvlab.inference.context import attention_span, check_context
-from kvlab.inference.usage import CacheUsage
+from kvlab.inference.engine import Engine
+from kvlab.inference.requests import CacheUsage
 from kvlab.io.text_files import is_unicode
-from kvlab.model.cache import sequence_bytes
+from kvlab.model.cache_spec import check_policy
 from kvlab.model.decoder import Decoder
-from kvlab.model.policies import check_policy
 from kvlab.model.size import model_size
-from kvlab.offload.expert_cache import with_expert_cache
 from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Traffic
 from kvlab.offload.predictor import RoutePredictor
@@ -110,7 +108,8 @@ def perplexity(
             locations.
         policy: Scores by decoding, so that each token sees only what the policy kept. A window's
             first token is its prompt. A budget below 1 is that share of each window's own length.
-        cache_dtype: Scores by decoding from a KV cache quantised to "int8", "k8v4" or "int4".
+        cache_dtype: Scores by decoding from a KV cache quantised to "int8", "k8v4" or "int4", or
+            stored in a format that you have registered.
         kl: Also gives the KL divergence from the same model with a full, exact cache.
         reference: Gives the KL divergence from this model instead. It must share the tokenizer.
         context: Tokens in a window. By default 1,024, or what the model is made for if less.
@@ -125,59 +124,28 @@ def perplexity(
         mesh: Such as "fsdp=4". By default, wherever the model is.
     """
     check_counts(2, context=context, max_tokens=max_tokens)
-    check_counts(batch_size=batch_size)
-    check_cache_dtype(cache_dtype)
     choices = {"text_field": text_field, "split": split, "encoding": encoding}
     choices |= io.given({"tfds_dir": data_dir and str(data_dir)})
     source = _source_of(data, io.from_dict({"data": choices}).data)
-    model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
-    context = context or default_context(model)
+    engine = Engine.of(
+        model,
+        policy=policy,
+        cache_dtype=cache_dtype,
+        batch_size=batch_size,
+        extrapolate=extrapolate,
+        expert_slots=expert_slots,
+        expert_policy=expert_policy,
+        route_predictor=route_predictor,
+        mesh=mesh,
+    )
+    model, context = engine.model, context or default_context(engine.model)
     model.check_length(context)
-    check_policy(model, policy)
     check_policy(model, for_length(policy, context), [1])
     original = model if kl else None
     if reference is not None:
         original = _checked_reference(loaded(reference, mesh), model, context)
-    empty = model.init_cache(1, 1, policy=policy, cache_dtype=cache_dtype)
-    decodes = bool(policy or cache_dtype)
-    # The reference pass has slots of its own, so that its traffic is not counted.
-    apart = (
-        with_expert_cache(model, None, 1, "lru", None)[1] if experts and original is model else None
-    )
-    windows, read, cut = [], 0, full_windows if only_full_windows else cut_windows
-    size = sum(path.stat().st_size for path in source.files)
-    slow = min(size, max_tokens or size) > _MANY_TOKENS  # a token has at least a byte
-    with progress_bar("Tokenising", max_tokens, progress and slow) as show:
-        for x in cut(model.require_tokenizer(), source.documents(), context, max_tokens):
-            windows += [x] if len(x) > 1 else []
-            show(read := read + len(x))
-    if not windows:
-        raise KvlabError(
-            f"{source.name} fills no window of {context:,} tokens. Add text, lower --context or "
-            "raise --max-tokens."
-            if only_full_windows
-            else f"No document in {source.name} has two tokens, so none can be scored. Add text."
-        )
-    budgets = budgets_by_length(policy, [*map(len, windows)])
-    of_longest = for_length(policy, longest := max(map(len, windows)))
-    check_window(model, attention_span(of_longest, longest, 0), extrapolate)
-    if original is not None and (original is not model or decodes):
-        check_context(original, longest, extrapolate, "With a full cache, the reference's window")
-    tokens, done = sum(len(window) - 1 for window in windows), 0
-    shards = batch_shards(mesh_of(model))
-    batches: list[WindowScores] = []
-    batch_size = batch_size or (_DECODED_ROWS if decodes else None)
-    batch_size = experts.rows_at_once(batch_size) if experts and batch_size else batch_size
-    with progress_bar("Scoring", tokens, progress) as show:
-        for rows, lengths in window_batches(windows, context, batch_size, shards):
-            model.check_inputs(rows)
-            exact = None
-            if original is not None and (original is not model or decodes):
-                exact = reference_of(original, rows, lengths, apart)
-            batches.append(
-                score_windows(model, rows, lengths, empty, experts, exact, budgets=budgets)
-            )
-            show(done := done + int(np.maximum(lengths - 1, 0).sum()))
+    windows = _read_windows(model, source, context, max_tokens, only_full_windows, progress)
+    batches = _score(engine, windows, context, original, progress)
     counts = [n for x in batches for n in x.tokens]
     loss, loss_error = mean_per_token([n for x in batches for n in x.loss], counts)
     divergence, kl_error = mean_per_token([n for x in batches for n in x.kl], counts)
@@ -186,25 +154,74 @@ def perplexity(
     if not math.isfinite(divergence):
         raise KvlabError("The KL divergence is not finite. Check the reference's weights.")
     usage = CacheUsage.peak(x.usage for x in batches)
-    if budgets is not None:  # the longest window alone would not need the others' policy state
-        alone = model.init_cache(1, 1, policy=of_longest, cache_dtype=cache_dtype)
-        usage = usage._replace(cache_bytes=sequence_bytes(model, alone, usage.tokens, 1))
+    cache_bytes, of_longest = usage.cache_bytes, for_length(policy, max(map(len, windows)))
+    share = policy.budget if policy and is_share(policy.budget) else None
+    if share:  # the longest window alone would not need a budget for each row in its state
+        cache_bytes = engine.under(of_longest, cache_dtype).spec.bytes_for(usage.tokens, 1)
     return Perplexity(
         math.exp(loss),
         loss,
-        tokens,
+        sum(counts),
         context,
         model_size(model.config, cache_dtype=cache_dtype).cache_bytes_per_token,
-        experts.traffic if experts else None,
+        engine.experts.traffic if engine.experts else None,
         None if original is None else divergence,
-        usage.cache_bytes,
+        cache_bytes,
         usage.peak_cache_bytes,
         **describe(of_longest),
         cache_dtype=cache_dtype,
         loss_standard_error=loss_error,
         kl_standard_error=None if original is None else kl_error,
-        budget_share=policy.budget if policy and is_share(policy.budget) else None,
+        budget_share=share,
     )
+
+
+def _read_windows(
+    model: Decoder, source: Source, context: int, limit: int | None, only_full: bool, progress: bool
+) -> list[np.ndarray]:
+    windows, read, cut = [], 0, full_windows if only_full else cut_windows
+    size = sum(path.stat().st_size for path in source.files)
+    is_slow = min(size, limit or size) > _MANY_TOKENS  # a token has at least a byte
+    with progress_bar("Tokenising", limit, progress and is_slow) as show:
+        for x in cut(model.require_tokenizer(), source.documents(), context, limit):
+            windows += [x] if len(x) > 1 else []
+            show(read := read + len(x))
+    if not windows:
+        raise KvlabError(
+            f"{source.name} fills no window of {context:,} tokens. Add text, lower --context or "
+            "raise --max-tokens."
+            if only_full
+            else f"No document in {source.name} has two tokens, so none can be scored. Add text."
+        )
+    return windows
+
+
+def _score(
+    engine: Engine, windows: list[np.ndarray], context: int, original: Decoder | None, show: bool
+) -> list[WindowScores]:
+    """Scores the windows in batches, with the KL divergence from any `original`."""
+    model, policy, sizes = engine.model, engine.spec.policy, [*map(len, windows)]
+    budgets, longest = budgets_by_length(policy, sizes), max(sizes)
+    check_window(engine, attention_span(for_length(policy, longest), longest, 0))
+    if original is model and engine.spec.is_exact:  # the KL divergence is 0
+        original = None
+    if original is not None:
+        subject = "With a full cache, the reference's window"
+        check_context(original, longest, engine.extrapolate, subject)
+    experts = None  # the reference pass has expert slots of its own, so its traffic is not counted
+    if engine.experts and original is model:
+        experts = Engine.of(model, expert_slots=1, expert_policy="lru").experts
+    batch_size = engine.batch_size or (None if engine.spec.is_exact else _DECODED_ROWS)
+    if engine.experts and batch_size:
+        batch_size = engine.experts.rows_at_once(batch_size)
+    batches, done, shards = list[WindowScores](), 0, batch_shards(mesh_of(model))
+    with progress_bar("Scoring", sum(sizes) - len(sizes), show) as update:
+        for rows, lengths in window_batches(windows, context, batch_size, shards):
+            model.check_inputs(rows)
+            reference = None if original is None else reference_of(original, rows, lengths, experts)
+            batches.append(score_windows(engine, rows, lengths, reference, budgets=budgets))
+            update(done := done + sum(batches[-1].tokens))
+    return batches
 
 
 def _checked_reference(reference: Decoder, model: Decoder, context: int) -> Decoder:

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvlab.configs import io
-from kvlab.configs.cache_dtypes import check_cache_dtype
-from kvlab.configs.fields import check_count, check_counts, check_seed
+from kvlab.configs.fields import check_count, check_seed
 from kvlab.configs.limits import check_limit
 from kvlab.configs.training import DataConfig
 from kvlab.data import recall as token_tasks
@@ -21,11 +20,11 @@ from kvlab.data.sources import find_source
 from kvlab.errors import KvlabError, unknown
 from kvlab.eval.recall_prompts import RecallPrompt, answer_prompts, make_prompt
 from kvlab.eval.windows import check_window
-from kvlab.inference.scoring import score_continuations
-from kvlab.inference.usage import CacheUsage
+from kvlab.inference.engine import Engine
+from kvlab.inference.requests import CacheUsage
+from kvlab.inference.scoring import score_tokens
+from kvlab.model.cache_spec import check_policy
 from kvlab.model.decoder import Decoder
-from kvlab.model.policies import check_policy
-from kvlab.offload.expert_cache import with_expert_cache
 from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Traffic
 from kvlab.offload.predictor import RoutePredictor
@@ -36,9 +35,7 @@ from kvlab.retention import Policy
 from kvlab.retention.budgets import for_length
 from kvlab.retention.by_name import describe
 
-_BATCHES_IN_A_CALL = 8
-
-_Scored = tuple[list[float], CacheUsage]
+_BATCHES_AT_ONCE = 8  # of text prompts, so that the engine can refill a row that ends early
 
 
 class _TokenPrompt(NamedTuple):
@@ -69,8 +66,8 @@ class Recall(display.Shown):
 
 
 def check_task(task: str) -> None:
-    if task not in (known := token_tasks.TASKS.keys() | ruler.TASKS.keys()):
-        raise KvlabError(unknown("task", task, known))
+    if task not in (known := [*token_tasks.TASKS, *ruler.TASKS]):
+        raise KvlabError(unknown("task", str(task), known))
 
 
 def recall(
@@ -115,9 +112,9 @@ def recall(
     for length in lengths or [0]:
         check_count("Each length", length, least=token_tasks.SHORTEST)
         check_limit("lengths", length)
-    check_counts(samples=samples, batch_size=batch_size, prefill_chunk=prefill_chunk)
+    check_count("samples", samples)
+    check_count("batch_size", batch_size)
     check_seed(seed)
-    check_cache_dtype(cache_dtype)
     if query_agnostic and task in token_tasks.TASKS:
         raise KvlabError(
             f"{task} has no question apart from its context. Leave out --query-agnostic, or use a "
@@ -125,12 +122,23 @@ def recall(
         )
     config = io.from_dict({"data": {"text_field": text_field, "encoding": encoding}}).data
     text = None if haystack is None else _read_haystack(task, haystack, config, max(lengths))
-    model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
+    engine = Engine.of(
+        model,
+        policy=policy,
+        cache_dtype=cache_dtype,
+        batch_size=batch_size,
+        prefill_chunk=prefill_chunk,
+        extrapolate=extrapolate,
+        expert_slots=expert_slots,
+        expert_policy=expert_policy,
+        route_predictor=route_predictor,
+        mesh=mesh,
+    )
+    model, experts, is_text = engine.model, engine.experts, task in ruler.TASKS
     model.check_length(max(lengths))
-    check_window(model, max(lengths), extrapolate)
+    check_window(engine, max(lengths))
     size = experts.rows_at_once(batch_size) if experts else batch_size
-    is_text = task in ruler.TASKS
-    size *= _BATCHES_IN_A_CALL if is_text and not query_agnostic else 1  # `generate` refills rows
+    size *= _BATCHES_AT_ONCE if is_text and not query_agnostic else 1
 
     def make_example(length: int, index: int) -> RecallPrompt | _TokenPrompt:
         if is_text:
@@ -140,52 +148,31 @@ def recall(
         first = example.answers.argmax() - 1  # so that every answer comes from a decode step
         return _TokenPrompt(example.tokens[:first], *(x[first:] for x in example))
 
-    def score_tokens(rows: Sequence[_TokenPrompt], policy: Policy | None) -> _Scored:
-        prompts, continuations, answers = zip(*rows, strict=True)
-        empty = model.init_cache(1, 1, policy=policy, cache_dtype=cache_dtype)
-        found, usage = score_continuations(
-            model, prompts, continuations, empty, experts, prefill_chunk
-        )
-        return [float(x.is_greedy[y].mean()) for x, y in zip(found, answers, strict=True)], usage
-
-    def score_text(rows: Sequence[RecallPrompt], policy: Policy | None) -> _Scored:
-        result = answer_prompts(
-            model,
-            rows,
-            policy,
-            cache_dtype,
-            query_agnostic=query_agnostic,
-            batch_size=batch_size,
-            prefill_chunk=prefill_chunk,
-            experts=experts,
-        )
-        usage = CacheUsage(result.peak_cache_tokens, result.cache_bytes, result.peak_cache_bytes)
-        answers = (x.text or "" for x in result.outputs)
-        return [x.question.score(y) for x, y in zip(rows, answers, strict=True)], usage
-
     examples: dict[int, list[Any]] = {length: [] for length in lengths}
     # Writing a text is slow, since fitting it to its length tokenises it many times.
     with progress_bar("Writing prompts", len(lengths) * samples, progress and is_text) as show:
         for done, (length, index) in enumerate(itertools.product(lengths, range(samples)), 1):
             examples[length].append(make_example(length, index))
             show(done)
-    policies = {n: _policy_for(model, policy, x, query_agnostic) for n, x in examples.items()}
-    score, usages = score_text if is_text else score_tokens, list[CacheUsage]()
+    engines = {n: _engine_for(engine, x, query_agnostic) for n, x in examples.items()}
+    usages: list[CacheUsage] = []
     scores: dict[int, list[float]] = {length: [] for length in lengths}
     with progress_bar(task, len(lengths) * samples, progress) as show:
         for length, rows in examples.items():
             for first in range(0, samples, size):
-                found, usage = score(rows[first : first + size], policies[length])
+                found, usage = _score(engines[length], rows[first : first + size], query_agnostic)
                 scores[length] += found
                 usages.append(usage)
                 show(sum(map(len, scores.values())))
+    peak = CacheUsage.peak(usages)
     return Recall(
         task,
         {length: statistics.fmean(x) for length, x in scores.items()},
         {n: statistics.stdev(x) / samples**0.5 if samples > 1 else None for n, x in scores.items()},
         samples,
         experts.traffic if experts else None,
-        *CacheUsage.peak(usages)[1:],
+        peak.cache_bytes,
+        peak.peak_cache_bytes,
         **describe(policy),
         query_agnostic=query_agnostic,
         haystack=text.name if text else None,
@@ -202,12 +189,22 @@ def _read_haystack(task: str, location: str | Path, config: DataConfig, length: 
     return Haystack.read(find_source(location, config), length)
 
 
-def _policy_for(
-    model: Decoder, policy: Policy | None, rows: Sequence[Any], query_agnostic: bool
-) -> Policy | None:
-    """Returns the policy for one length's examples, and checks that it can hold each of them."""
-    contexts = [x.context_length for x in rows] if query_agnostic else []
+def _engine_for(engine: Engine, examples: Sequence[Any], query_agnostic: bool) -> Engine:
+    """Returns the engine for one length's examples, and checks that its budget can hold each."""
+    contexts = [x.context_length for x in examples] if query_agnostic else []
     if contexts:  # one budget for all, so that they share a batch and a compiled program
-        policy = for_length(policy, min(contexts))
-    check_policy(model, policy, [*contexts, *(len(x.tokens) for x in rows)])
-    return policy
+        policy = for_length(engine.spec.policy, min(contexts))
+        engine = engine.under(policy, engine.spec.cache_dtype)
+    check_policy(engine.model, engine.spec.policy, [*contexts, *(len(x.tokens) for x in examples)])
+    return engine
+
+
+def _score(engine: Engine, examples: list[Any], agnostic: bool) -> tuple[list[float], CacheUsage]:
+    """Returns each example's score: by teacher forcing for token ids, by generating for text."""
+    if isinstance(examples[0], _TokenPrompt):
+        prompts, continuations, answers = zip(*examples, strict=True)
+        found, usage = score_tokens(engine, prompts, continuations)
+        return [float(x.is_greedy[y].mean()) for x, y in zip(found, answers, strict=True)], usage
+    result = answer_prompts(engine, examples, agnostic)
+    scores = [x.question.score(y.text or "") for x, y in zip(examples, result.outputs, strict=True)]
+    return scores, CacheUsage(result.peak_cache_tokens, result.cache_bytes, result.peak_cache_bytes)

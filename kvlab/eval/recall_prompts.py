@@ -3,6 +3,7 @@
 import bisect
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,15 +13,14 @@ from kvlab.data import ruler, thinking
 from kvlab.data.recall import random_for
 from kvlab.data.ruler import Haystack
 from kvlab.errors import KvlabError
-from kvlab.inference.generation import Generation, generate
-from kvlab.inference.prefilling import decoding_capacity, read_prompts
+from kvlab.inference.engine import Engine
+from kvlab.inference.generation import Generation, continue_prompts
 from kvlab.inference.prompts import tokenize
+from kvlab.inference.sampling import Sampling
 from kvlab.model.decoder import Decoder
-from kvlab.offload.expert_cache import ExpertCache
-from kvlab.retention import Policy
 
 _TOKENS_PER_REFERENCE = 16
-_SPARE_TOKENS = 8  # beside a reference that is longer than that
+_SPARE_TOKENS = 8  # after a reference that needs more than that
 
 
 class RecallPrompt(NamedTuple):
@@ -81,44 +81,20 @@ def make_prompt(
     return RecallPrompt(tokens, context_length, limit, question)
 
 
-def answer_prompts(
-    model: Decoder,
-    prompts: Sequence[RecallPrompt],
-    policy: Policy | None,
-    cache_dtype: str | None,
-    *,
-    query_agnostic: bool,
-    batch_size: int,
-    prefill_chunk: int | None = None,
-    experts: ExpertCache | None = None,
-) -> Generation:
-    """Answers greedily. With `query_agnostic`, all the contexts are first read and cut at once."""
-    model = with_plain_sampling(model)
+def answer_prompts(engine: Engine, prompts: Sequence[RecallPrompt], agnostic: bool) -> Generation:
+    """Answers greedily. If query-`agnostic`, it first reads and cuts all the contexts at once."""
+    # The caller has checked the lengths.
+    engine = replace(engine, model=with_plain_sampling(engine.model), extrapolate=True)
     cache, unread = None, [x.tokens for x in prompts]
-    if query_agnostic:
+    if agnostic:
         contexts = [x.tokens[: x.context_length] for x in prompts]
         unread = [x.tokens[x.context_length :] for x in prompts]
         for context in contexts:
-            model.check_inputs(context[None])
-        empty = model.init_cache(1, 1, policy=policy, cache_dtype=cache_dtype)
-        capacity = decoding_capacity(empty, [*map(len, contexts)], 0)
-        cache = read_prompts(
-            model, contexts, empty, capacity, chunk=prefill_chunk, forward=experts
-        ).cache
-    return generate(
-        model,
-        unread,
-        policy=policy,
-        cache_dtype=cache_dtype,
-        cache=cache,
-        max_new_tokens=[x.max_new_tokens for x in prompts],
-        extrapolate=True,  # the caller has checked the length
-        temperature=0,
-        repetition_penalty=1,  # a penalty would discourage the copying that the task needs
-        batch_size=batch_size,
-        prefill_chunk=prefill_chunk,
-        expert_slots=experts,  # type: ignore[arg-type]
-    )
+            engine.model.check_inputs(context[None])
+        cache = engine.prefill(contexts).cache
+    greedy = Sampling(temperature=0, repetition_penalty=1)  # a penalty would discourage copying
+    limits = [x.max_new_tokens for x in prompts]
+    return continue_prompts(engine, unread, greedy, limits, cache=cache)
 
 
 def _common_length(first: np.ndarray, second: np.ndarray) -> int:

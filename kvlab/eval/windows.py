@@ -12,10 +12,10 @@ from jaxtyping import Array, Float
 
 from kvlab.errors import KvlabError
 from kvlab.inference.context import check_context
-from kvlab.inference.scoring import Reference, score_by_decoding, usage_of_full_cache
-from kvlab.inference.usage import CacheUsage
+from kvlab.inference.engine import Engine
+from kvlab.inference.requests import CacheUsage
+from kvlab.inference.scoring import Reference, decode_and_score, full_cache_usage
 from kvlab.kernels_pallas.padding import power_of_two, round_up
-from kvlab.model.cache import Cache
 from kvlab.model.decoder import Decoder, head_of
 from kvlab.model.losses import divergences, token_losses
 from kvlab.offload.expert_cache import ExpertCache
@@ -41,10 +41,10 @@ def default_context(model: Decoder) -> int:
     return min(model.config.position_limit, _LONGEST_DEFAULT_CONTEXT)
 
 
-def check_window(model: Decoder, length: int, extrapolate: bool) -> None:
+def check_window(engine: Engine, length: int) -> None:
     """Refuses a length past the model's stated context, and warns of one past its training."""
-    check_context(model, length, extrapolate, "The text to score")
-    if length > (trained := model.config.usable_context) and not extrapolate:
+    check_context(engine.model, length, engine.extrapolate, "The text to score")
+    if length > (trained := engine.model.config.usable_context) and not engine.extrapolate:
         logging.getLogger("kvlab").warning(
             "Scoring %s tokens at a time, past the model's context of %s in training. It states "
             "no limit, so this measures how well it extrapolates.",
@@ -110,11 +110,9 @@ def reference_of(
 
 
 def score_windows(
-    model: Decoder,
+    engine: Engine,
     rows: np.ndarray,
     lengths: np.ndarray,
-    empty: Cache,
-    experts: ExpertCache | None,
     reference: Reference | None,
     decode: bool = False,
     budgets: np.ndarray | None = None,
@@ -123,15 +121,15 @@ def score_windows(
 
     A policy whose budget is a share needs `budgets`, from `budgets_by_length`.
     """
-    if empty.policy is None and empty.dtype is None and not decode:
+    if engine.spec.is_exact and not decode:
         real = _real(rows, lengths)
-        hidden = (experts or _hidden_states)(model, rows, real).hidden
-        losses, kl = _summed(model, hidden, rows, real, reference)
-        usage = usage_of_full_cache(model, empty, int(lengths.max()) - 1, *rows.shape)
+        hidden = (engine.experts or _hidden_states)(engine.model, rows, real).hidden
+        losses, kl = _summed(engine.model, hidden, rows, real, reference)
+        usage = full_cache_usage(engine.spec, int(lengths.max()) - 1, *rows.shape)
     else:
         prompts, own = list(rows[:, :1]), None if budgets is None else budgets[lengths]
-        (scores, kl, _), usage = score_by_decoding(
-            model, prompts, rows[:, 1:], lengths - 1, empty, experts, None, reference, own
+        (scores, kl, _), usage = decode_and_score(
+            engine, prompts, rows[:, 1:], lengths - 1, reference, own
         )
         losses = -scores.log_probability.sum(axis=1)
     tokens, loss, kl = (x[lengths > 0].tolist() for x in (lengths - 1, fetch(losses), fetch(kl)))

@@ -1,3 +1,4 @@
+# ruff: noqa: F811  (fixtures are imported)
 import csv
 import errno
 import json
@@ -19,6 +20,7 @@ from kvlab.model.memory import require_memory
 from kvlab.retention import Policy, make_policy, register
 from tests.cli.support import run, run_json
 from tests.data.tokenizer_cases import write_tokenizer
+from tests.manual import int2, merging  # noqa: F401
 from tests.support import TEXT, random_model, trainable_config
 
 SIZES = {"context": 64, "max_tokens": 192, "progress": False}
@@ -48,24 +50,29 @@ def assert_repeats(capsys, point):
 
 
 @pytest.mark.slow
-def test_points_fill_their_ratio_repeat_and_resume(folder, tmp_path, capsys, monkeypatch):
+def test_a_plugins_points_fill_their_ratio_repeat_and_resume(
+    folder, tmp_path, capsys, monkeypatch, merging, int2
+):
     data = folder / "=<b>_1.txt"
     command = ("frontier", "--model", folder / "model", "--data", data, "--out", tmp_path)
-    command += ("--max-tokens", 192, "--ratios", "1,4,500", "--methods", "int8,keep-even+int8")
-    found = run_json(capsys, *command)
+    command += ("--max-tokens", 192, "--ratios", "1,4,500", "--methods", "int2,merging+int2")
+    plugins = ["--plugin", merging.__module__, "--plugin", int2.__module__]
+    found = run_json(capsys, *(command := (*command, *plugins)))
     # Four heads of 8 in two bytes, a position for each token, and two counters.
     assert found["full_cache_bytes"] == 63 * (2 * 4 * 8 * 2 + 4) + 8
-    int8, evicted = found["points"]
-    assert (int8["budget"], int8["target_ratio"], evicted["target_ratio"]) == (None, None, 4)
+    packed, evicted = found["points"]
+    assert packed["cache_bytes"] == 63 * (2 * 4 * (8 // 4 + 2) + 4) + 8  # with a scale each
+    assert " ".join(plugins) in " ".join(evicted["flags"])
+    assert (packed["budget"], packed["target_ratio"], evicted["target_ratio"]) == (None, None, 4)
     slot = evicted["cache_bytes"] / evicted["budget"]
     assert 0 <= found["full_cache_bytes"] / 4 - evicted["cache_bytes"] < slot
     assert evicted["ratio"] == found["full_cache_bytes"] / evicted["cache_bytes"]
-    assert 0 < int8["kl"] < evicted["kl_interval"][0] < evicted["kl"] < evicted["kl_interval"][1]
-    assert [(x["target_ratio"], x["reason"][:15]) for x in found["skipped"]] == [
-        (1, "The cache is th"),
-        (500, "keep-even needs"),
+    assert 0 < evicted["kl_interval"][0] < evicted["kl"] < evicted["kl_interval"][1]
+    assert [(x["target_ratio"], x["reason"][:14]) for x in found["skipped"]] == [
+        (1, "The cache is t"),
+        (500, "merging needs "),
     ]
-    assert "For 4× or more, use keep-even+int8" in found["advice"][1]
+    assert "For 4× or more, use merging+int2" in found["advice"][1]
     assert_repeats(capsys, evicted)
 
     monkeypatch.setattr("kvlab.eval.frontier.measuring.score_windows", None)
@@ -143,12 +150,13 @@ def test_short_documents_are_joined_into_full_windows(tmp_path, kinds):
 def test_a_policy_gets_the_same_budget_in_float32_as_in_bfloat16(folder):
     def solved(dtype):
         model = kvlab.load(folder / "model", dtype)
-        solver = Solver(model, 64, None, {}, None, 0, folder, False)
+        solver = Solver(model, "model", [], 64, None, {}, None, 0, folder, False)
         return solver.solve(parse_method("keep-even"), 2000)
 
     wide, narrow = solved("float32"), solved("bfloat16")
     # A slot has four heads of 8 in two bytes, a position, and for each head a token and a position.
-    assert wide.policy.budget == narrow.policy.budget == 2000 // (2 * 4 * 8 * 2 + 4 + 4 * 8)
+    assert wide.engine.spec.policy == narrow.engine.spec.policy
+    assert wide.engine.spec.policy.budget == 2000 // (2 * 4 * 8 * 2 + 4 + 4 * 8)
     assert wide.flags == [*narrow.flags, "--cache-dtype", "bfloat16"]
 
 
@@ -191,7 +199,9 @@ def too_little_memory(_):
 @pytest.mark.parametrize("fail", [full_disk, full_disk_under_a_checkpoint, too_little_memory])
 def test_a_system_failure_is_not_listed_as_a_methods(folder, tmp_path, monkeypatch, fail):
     def measure(self, setup, label):
-        return fail(tmp_path) if setup.cache_dtype else {"loss": [1], "kl": [0], "cache_bytes": 1}
+        return (
+            fail(tmp_path) if "int8" in setup.flags else {"loss": [1], "kl": [0], "cache_bytes": 1}
+        )
 
     monkeypatch.setattr(pipeline.Bench, "on_text", measure)
     options = {"out": tmp_path, "methods": "int8", "max_tokens": 64}
@@ -273,6 +283,8 @@ def test_the_frontier_the_advice_and_the_intervals():
         ({"methods": "h2o:widow=9"}, "Did you mean 'window'"),
         ({"methods": "mla:0.5"}, "mla:cache_ratio=0.5"),
         ({"methods": []}, "no method"),
+        ({"methods": 3}, "no method"),
+        ({"extra_flags": 3}, "list of words"),
         ({"context": 9000}, "fills no window of 9,000 tokens"),
         ({"ratios": [0.5]}, "how many times smaller"),
         ({"ratios": [math.nan]}, "how many times smaller"),

@@ -123,14 +123,14 @@ def test_thinking_is_neither_graded_nor_cut_by_a_stop_string(
 ):
     from kvlab.eval import harness
 
-    def say(*_, stop, **__):
+    def say(engine, prompts, sampling, *_, **__):
         text = completion
-        for x in stop:
+        for x in sampling.stop:
             text = "".join(text.partition(x)[:2])
         tokens = [*text.encode(), *[256] * (text == completion)]
         return SimpleNamespace(outputs=[SimpleNamespace(tokens=tokens)])
 
-    monkeypatch.setattr(harness, "generate", say)
+    monkeypatch.setattr("kvlab.eval.harness_generation.continue_prompts", say)
     model = harness.KvlabLM(kvlab.build(trainable_config()), max_length=200)
     asked = request(prompt, {"until": ["\n\n"], "max_gen_toks": 99})
     assert model.generate_until([asked]) == [answer]

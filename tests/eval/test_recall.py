@@ -14,7 +14,9 @@ from kvlab.data.ruler import Haystack
 from kvlab.data.sources import Source
 from kvlab.eval import recall_prompts
 from kvlab.eval.recall_prompts import make_prompt
-from kvlab.inference.scoring import score_continuations
+from kvlab.inference.engine import Engine
+from kvlab.inference.generation import continue_prompts
+from kvlab.inference.scoring import score_tokens
 from tests.data.tokenizer_cases import write_tokenizer
 from tests.support import small_config
 
@@ -119,11 +121,11 @@ def test_a_query_agnostic_batch_equals_a_document_for_each_question(model, monke
     outputs = []
 
     def recorded(*args, **options):
-        result = kvlab.generate(*args, logprobs=True, **options)
+        result = continue_prompts(*args, **options)
         outputs.extend(result.outputs)
         return result
 
-    monkeypatch.setattr(recall_prompts, "generate", recorded)
+    monkeypatch.setattr(recall_prompts, "continue_prompts", recorded)
     options = {"policy": kvlab.H2O(budget=0.25), "samples": 2, "query_agnostic": True}
     result = kvlab.recall(model, "needle", 200, **options)
     assert (result.query_agnostic, result.budget) == (True, 0.25)
@@ -147,10 +149,8 @@ def test_a_query_agnostic_batch_equals_a_document_for_each_question(model, monke
 def test_forcing_agrees_with_the_logits(model, policy):
     rows = [np.random.default_rng(n).integers(257, size=n) for n in (9, 30)]
     rows[0][-1] = model(rows[0][None, :-1])[0, -1].argmax()
-    empty = model.init_cache(1, 1, policy=policy)
-    found, _ = score_continuations(
-        model, [rows[0][:6], rows[1][:1]], [rows[0][6:], rows[1][1:]], empty, None
-    )
+    engine = Engine.of(model, policy=policy)
+    found, _ = score_tokens(engine, [rows[0][:6], rows[1][:1]], [rows[0][6:], rows[1][1:]])
     for row, start, verdicts in zip(rows, (6, 1), found, strict=True):
         scores = np.asarray(jax.nn.log_softmax(model(row[None])[0]))[start - 1 : -1]
         expected = scores[np.arange(len(scores)), row[start:]]
@@ -179,14 +179,14 @@ def test_a_trained_model_recalls_until_a_policy_evicts_the_answer():
 
 
 def test_each_generated_text_is_scored_against_its_own_question(model, monkeypatch):
-    def right_in_two_rows(model, prompts, **options):
-        result = kvlab.generate(model, prompts, **options)
+    def right_in_two_rows(engine, prompts, *args, **options):
+        result = continue_prompts(engine, prompts, *args, **options)
         for row in (0, 2):
             code = re.search(r"is (\d+)", model.tokenizer.decode(prompts[row]))[1]
             result.outputs[row] = SimpleNamespace(text=result.outputs[row].text + code)
         return result
 
-    monkeypatch.setattr(recall_prompts, "generate", right_in_two_rows)
+    monkeypatch.setattr(recall_prompts, "continue_prompts", right_in_two_rows)
     result = kvlab.recall(model, "needle", [200], samples=4, batch_size=2)
     assert result.accuracy == {200: 0.5}
     assert result.standard_error[200] == pytest.approx((1 / 12) ** 0.5)

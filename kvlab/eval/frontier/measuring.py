@@ -4,6 +4,7 @@ import functools
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -95,7 +96,6 @@ class Bench:
 
     def _score(self, setup: Setup, label: str) -> tuple[Measurement, Measurement]:
         """Returns the sums and the timing, for which the largest batch is always decoded."""
-        empty = setup.model.init_cache(1, 1, policy=setup.policy, cache_dtype=setup.cache_dtype)
         scores: list[WindowScores] = []
         timing, total = {}, sum(len(x) - 1 for x in self.text.windows)
         with progress_bar(label, total, self.progress) as show:
@@ -103,9 +103,7 @@ class Bench:
             largest = max(self._batches, key=lambda batch: batch[1].sum())
             for batch in self._batches:
                 rows, lengths, reference = batch
-                score = functools.partial(
-                    score_windows, setup.model, rows, empty=empty, experts=None, reference=reference
-                )
+                score = functools.partial(score_windows, setup.engine, rows, reference=reference)
                 if self.speed and batch is largest:
                     score(np.minimum(lengths, 2), decode=True)  # compiles it
                     start = time.perf_counter()
@@ -120,36 +118,28 @@ class Bench:
         return sums | {"cache_bytes": max(x.usage.cache_bytes for x in scores)}, timing
 
     def _recall(self, setup: Setup, task: str) -> Measurement:
-        result = recall(
-            setup.model,
-            task,
-            self.context,
-            policy=setup.policy,
-            cache_dtype=setup.cache_dtype,
-            query_agnostic=task in ruler.TASKS and setup.policy is not None,
-            samples=self.tasks.samples,
-            extrapolate=self.tasks.extrapolate,
-            seed=self.tasks.seed,
-            progress=self.progress,
-        )
+        is_agnostic = task in ruler.TASKS and setup.engine.spec.policy is not None
+        options = {"query_agnostic": is_agnostic, "samples": self.tasks.samples}
+        result = recall(setup.engine.model, task, self.context, **self._options(setup) | options)
         accuracy = result.accuracy[self.context]
         return {"recall": accuracy, "recall_interval": wilson_interval([accuracy], result.samples)}
 
     def _solve(self, setup: Setup, problems: str | Path) -> Measurement:
         """Returns the accuracy on the problems. `reasoning` stores its answers, and so resumes."""
-        tasks = self.tasks
         (score,) = reasoning(
-            setup.model,
+            setup.engine.model,
             problems,
-            policy=setup.policy,
-            cache_dtype=setup.cache_dtype,
-            limit=tasks.samples,
-            max_new_tokens=tasks.max_new_tokens,
-            encoding=tasks.encoding,
-            extrapolate=tasks.extrapolate,
-            seed=tasks.seed,
+            limit=self.tasks.samples,
+            max_new_tokens=self.tasks.max_new_tokens,
+            encoding=self.tasks.encoding,
             batch_size=self.batch_size,
-            out=self.folder.path / "answers" / f"{setup.key}-{tasks.max_new_tokens}",
-            progress=self.progress,
+            out=self.folder.path / "answers" / f"{setup.key}-{self.tasks.max_new_tokens}",
+            **self._options(setup),
         ).scores
         return {"accuracy": score.accuracy, "accuracy_interval": score.interval}
+
+    def _options(self, setup: Setup) -> dict[str, Any]:
+        """Returns the arguments that `recall` and `reasoning` share."""
+        spec, tasks = setup.engine.spec, self.tasks
+        shared = {"policy": spec.policy, "cache_dtype": spec.cache_dtype, "progress": self.progress}
+        return shared | {"extrapolate": tasks.extrapolate, "seed": tasks.seed}

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 
-from kvlab.checkpoints.models import loaded
 from kvlab.checkpoints.store import check_location
 from kvlab.compression.stages import saved_stage
 from kvlab.configs import io
@@ -27,6 +26,7 @@ from kvlab.eval.frontier.results import Frontier, Point, Skipped
 from kvlab.eval.frontier.solving import Setup, Solver, peak_bytes, sized_as_bf16
 from kvlab.eval.windows import check_window, default_context
 from kvlab.inference.answering import model_identity
+from kvlab.inference.engine import Engine
 from kvlab.io import files
 from kvlab.model.decoder import Decoder
 from kvlab.model.policies import require_softmax
@@ -103,11 +103,12 @@ def frontier(
     if jax.process_count() > 1:
         raise KvlabError("frontier runs on one host. Start it on a single one, with any --mesh.")
     name = model_name or (None if isinstance(model, Decoder) else str(model))
-    model = loaded(model, mesh)
+    engine = Engine.of(model, extrapolate=extrapolate, mesh=mesh)
+    model = engine.model
     require_softmax(model)
     context = context or default_context(model)
     model.check_length(context)
-    check_window(model, context, extrapolate)
+    check_window(engine, context)
     max_tokens = max_tokens or max(_DEFAULT_TOKENS, context)
     text = texts.read_text(sources, model.require_tokenizer(), context, max_tokens, out)
     for window in text.windows:
@@ -115,36 +116,33 @@ def frontier(
     if calibration:
         texts.check_unseen(text, model.require_tokenizer(), calibration)
     if predictor is not None:  # so that a wrong one fails before the first slow step
-        Learned(budget=context, predictor=predictor).begin(model, 1)
+        engine.under(Learned(budget=context, predictor=predictor), None)
     tasks = Tasks(recall, problems, samples, max_new_tokens, seed, extrapolate, encoding)
     tasks.check(model, context)
     identity = {"task": "frontier", **model_identity(model), "context": context, "seed": seed}
     identity["text"] = texts.hash_of_windows(text.windows)
     identity["calibration_data"] = calibration and texts.hash_of_start(calibration)
-    folder = FrontierFolder(out, model, text)
-    solver = Solver(
-        model, context, calibration_data, reading, predictor, seed, folder.fitted, progress
-    )
+    folder, original = FrontierFolder(out, model, text), name or str(out / "models" / "original")
+    flags = [*text.flags, "--dtype", model.dtype, *extra_flags, *["--extrapolate"] * extrapolate]
+    if not text.excerpts:
+        flags += ["--text-field", text_field] * (text_field != "text")
+        flags += ["--encoding", encoding] * (encoding != "utf-8")
+    fitting = calibration_data, reading, predictor, seed, folder.fitted
+    solver = Solver(model, original, flags, context, *fitting, progress)
     if calibration and any(method.conversion for method in parsed):
         _ = solver.calibration  # loads the text, and refuses too little
+    settings: dict[str, Any] = {"dtype": model.dtype, "context": context, "seed": seed}
+    settings["calibration"] = "sampled" + (f" and {calibration.name}" if calibration else "")
+    settings |= {"batch_size": batch_size, "predictor": predictor}
+    settings |= vars(tasks) if recall or problems else {}
+    scored = ", ".join(source.name for source in text.sources)
+    provenance = Provenance(name_of_model(original, model.fingerprint()), scored, settings)
     with folder.claim(identity):
         text.write_excerpts()
-        original = name or str(out / "models" / "original")
         if name is None:
             saved_stage(Path(original), 0, model, lambda: (model, {}))
         bench = Bench(model, text, context, batch_size, speed, tasks, folder, progress)
-        settings: dict[str, Any] = {"dtype": model.dtype, "context": context, "seed": seed}
-        settings["calibration"] = "sampled" + (f" and {calibration.name}" if calibration else "")
-        settings |= {"batch_size": batch_size, "predictor": predictor}
-        settings |= vars(tasks) if recall or problems else {}
-        scored = ", ".join(source.name for source in text.sources)
-        provenance = Provenance(name_of_model(original, model.fingerprint()), scored, settings)
-        flags = [*text.flags, "--dtype", model.dtype, *extra_flags]
-        flags += ["--extrapolate"] * extrapolate
-        if not text.excerpts:
-            flags += ["--text-field", text_field] * (text_field != "text")
-            flags += ["--encoding", encoding] * (encoding != "utf-8")
-        return _sweep(parsed, ratios, solver, bench, original, flags, provenance)
+        return _sweep(parsed, ratios, solver, bench, provenance)
 
 
 def _checked_ratios(ratios: Sequence[float]) -> list[float]:
@@ -157,15 +155,9 @@ def _checked_ratios(ratios: Sequence[float]) -> list[float]:
 
 
 def _sweep(
-    methods: list[Method],
-    ratios: list[float],
-    solver: Solver,
-    bench: Bench,
-    original: str,
-    flags: list[str],
-    provenance: Provenance,
+    methods: list[Method], ratios: list[float], solver: Solver, bench: Bench, provenance: Provenance
 ) -> Frontier:
-    """Scores every point. `original` names the unconverted model, and all points share `flags`."""
+    """Scores the full cache and then every point, and writes the report as it goes."""
     plan = [(x, ratio) for x in methods for ratio in ([None] if x.has_one_size else ratios)]
     full_bytes = peak_bytes(sized_as_bf16(solver.model), None, None, solver.tokens)
     tokens = [len(x) - 1 for x in bench.text.windows]
@@ -177,13 +169,12 @@ def _sweep(
         found = bench.on_text(setup, label)
         if is_new:
             durations.append(time.monotonic() - start)
-        model = [str(setup.folder), "--reference", original] if setup.folder else [original, "--kl"]
         return setup, Point(
             method=method.name,
             ratio=full_bytes / found["cache_bytes"],
             target_ratio=ratio,
-            budget=setup.policy.budget if setup.policy else None,
-            flags=["--model", *model, *flags, *setup.flags],
+            budget=policy.budget if (policy := setup.engine.spec.policy) else None,
+            flags=setup.flags,
             **results.quality(found.pop("loss"), found.pop("kl"), tokens, bench.text.kinds),
             **found,
         )

@@ -22,11 +22,11 @@ from kvlab.data.sources import Locations
 from kvlab.errors import KvlabError
 from kvlab.eval.frontier.methods import Method
 from kvlab.inference.context import context_limit
+from kvlab.inference.engine import Engine
 from kvlab.io import files
 from kvlab.model.building import abstract_model
-from kvlab.model.cache import sequence_bytes
+from kvlab.model.cache_spec import CacheSpec, check_policy
 from kvlab.model.decoder import Decoder
-from kvlab.model.policies import check_policy
 from kvlab.model.weights import named_arrays, with_arrays
 from kvlab.retention import Policy, make_policy
 from kvlab.retention.by_name import former_identity, parse_policy
@@ -40,18 +40,15 @@ _MAX_FITTING_WINDOWS = 64  # limits the text for conversions and scorers at shor
 class Setup:
     """The model and KV cache that a method comes to at one size."""
 
-    model: Decoder
-    folder: Path | None  # of a converted model
-    policy: Policy | None
-    cache_dtype: str | None
-    flags: list[str]  # of the policy and the cache dtype
+    engine: Engine
+    flags: list[str]  # that give `eval perplexity` the same
 
     @functools.cached_property
     def key(self) -> str:
         """Names its stored measurements, in the form that older folders use too."""
-        policy = self.policy and [*former_identity(self.policy), *users_source(type(self.policy))]
-        dtype = cache_dtype_identity(self.cache_dtype)
-        return files.digest([self.model.fingerprint(), policy, dtype], 16)
+        policy, dtype = self.engine.spec.policy, cache_dtype_identity(self.engine.spec.cache_dtype)
+        identity = policy and [*former_identity(policy), *users_source(type(policy))]
+        return files.digest([self.engine.model.fingerprint(), identity, dtype], 16)
 
 
 @dataclass(frozen=True)
@@ -59,6 +56,8 @@ class Solver:
     """Finds each method's setup, and saves converted models and scorers in `out`."""
 
     model: Decoder
+    name: str  # that loads the model
+    flags: list[str]  # that all setups share
     context: int
     data: Locations | None  # to calibrate and train on
     reading: dict[str, Any]  # the data's text field and encoding
@@ -78,26 +77,30 @@ class Solver:
         if self.model.dtype == "float32" and (method.policy or method.conversion):
             method = replace(method, cache_dtype=method.cache_dtype or UNQUANTISED)
         model, folder = self._converted(method, max_bytes)
-        dtype = method.cache_dtype
-        flags = ["--cache-dtype", dtype] if dtype else []
-        unevicted = peak_bytes(model, None, dtype, self.tokens)
-        if method.policy is None:
-            return Setup(model, folder, None, dtype, flags)
-        assert max_bytes is not None
-        if unevicted <= max_bytes:
+        flags = [str(folder), "--reference", self.name] if folder else [self.name, "--kl"]
+        flags, policy = ["--model", *flags, *self.flags], None
+        if method.policy and max_bytes:
+            policy, own_flags = self._policy(model, folder, method, max_bytes)
+            flags += own_flags
+        flags += ["--cache-dtype", method.cache_dtype] if method.cache_dtype else []
+        return Setup(Engine.of(model, policy=policy, cache_dtype=method.cache_dtype), flags)
+
+    def _policy(
+        self, model: Decoder, folder: Path | None, method: Method, max_bytes: float
+    ) -> tuple[Policy, list[str]]:
+        """Returns the method's policy with the largest budget that fits, and its flags."""
+        if peak_bytes(model, None, method.cache_dtype, self.tokens) <= max_bytes:
             raise KvlabError("The cache is this small without evicting anything.")
-        name, settings = parse_policy(method.policy)
+        name, settings = parse_policy(text := str(method.policy))
         if name == "dynts" and "predictor" not in settings:
             raise KvlabError("Give dynts:predictor=FOLDER, with a folder from kvlab train-dynts.")
-        predictor = None
-        if name == "learned" and "predictor" not in settings:
-            predictor = str(self._scorer(model, folder))
-            flags += ["--predictor", predictor]
-        policy = make_policy(method.policy, budget=self.tokens, predictor=predictor)
+        needs_scorer = name == "learned" and "predictor" not in settings
+        predictor = str(self._scorer(model, folder)) if needs_scorer else None
+        policy = make_policy(text, budget=self.tokens, predictor=predictor)
         assert policy is not None
-        policy = with_largest_budget(model, policy, dtype, self.tokens, 1, max_bytes)
-        flags = ["--policy", method.policy, "--budget", str(policy.budget), *flags]
-        return Setup(model, folder, policy, dtype, flags)
+        policy = with_largest_budget(model, policy, method.cache_dtype, self.tokens, 1, max_bytes)
+        flags = ["--policy", text, "--budget", str(policy.budget)]
+        return policy, flags + (["--predictor", predictor] if predictor else [])
 
     def _converted(self, method: Method, max_bytes: float | None) -> tuple[Decoder, Path | None]:
         if method.conversion is None:
@@ -179,13 +182,12 @@ class Solver:
 def peak_bytes(
     model: Decoder, policy: Policy | None, dtype: str | None, tokens: int, prompt_length: int = 1
 ) -> int:
-    """Returns the `cache_bytes` of a sequence, from the shapes of an empty cache."""
-    empty = model.init_cache(1, 1, policy=policy, cache_dtype=dtype)
-    return sequence_bytes(model, empty, tokens, prompt_length)
+    """Returns the `cache_bytes` of a sequence of this many tokens."""
+    return CacheSpec.of(model, policy, dtype).bytes_for(tokens, prompt_length)
 
 
 def sized_as_bf16(model: Decoder) -> Decoder:
-    """Returns a model that shares these weights, and serves only to make empty bf16 caches."""
+    """Returns a model that shares these weights, and serves only to size bfloat16 caches."""
     shapes = abstract_model(replace(model.config, dtype="bfloat16"), model.tokenizer)
     return with_arrays(shapes, named_arrays(model))
 
