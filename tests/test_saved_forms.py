@@ -8,7 +8,7 @@ import json
 import pytest
 
 import kvlab
-from kvlab.cli.groups import Prompts
+from kvlab.cli.inputs import read_prompts
 from kvlab.configs.training import DataConfig
 from kvlab.data.sources import find_source
 from kvlab.io import text_files
@@ -20,7 +20,7 @@ READERS = {
     "text": lambda path, encoding="utf-8": [
         "".join(x) for x in find_source(path, DataConfig(encoding=encoding)).documents()
     ],
-    "prompt": lambda path, encoding="utf-8": Prompts(prompts=path, encoding=encoding).read(),
+    "prompt": lambda path, encoding="utf-8": read_prompts(prompts=path, encoding=encoding),
     "response": lambda path, encoding="utf-8": read_responses(
         path, [ProblemSet("", TEXTS, 2, "")], None, encoding
     )[0],

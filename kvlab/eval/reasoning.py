@@ -8,24 +8,17 @@ from typing import Any
 
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs import io
-from kvlab.configs.cache_dtypes import check_cache_dtype
+from kvlab.configs.cache_dtypes import cache_dtype_identity
 from kvlab.configs.fields import check_counts
 from kvlab.errors import KvlabError
 from kvlab.eval.reasoning_report import write_report
 from kvlab.eval.reasoning_results import Reasoning, Score, wilson_interval
-from kvlab.inference.answering import (
-    Answer,
-    answer_problems,
-    encode_problems,
-    first_day,
-    model_identity,
-)
-from kvlab.inference.context import attention_span, check_context
+from kvlab.inference.answering import Answer, Answerer, first_day, model_identity
+from kvlab.inference.engine import Engine
+from kvlab.inference.sampling import Sampling
 from kvlab.io import files
 from kvlab.model.decoder import Decoder
-from kvlab.model.policies import check_policy
 from kvlab.model.weights import checksums, named_arrays
-from kvlab.offload.expert_cache import with_expert_cache
 from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Traffic
 from kvlab.offload.predictor import RoutePredictor
@@ -37,7 +30,7 @@ from kvlab.problems.layouts import BY_NAMES, Layout
 from kvlab.problems.reading import read_responses, read_sets, sources_in
 from kvlab.report.provenance import Provenance, name_of_model
 from kvlab.retention import Policy
-from kvlab.retention.by_name import describe, label
+from kvlab.retention.by_name import describe, former_identity, label
 from kvlab.retention.terms import on_equal_terms
 
 _POLICY_FORMAT_VERSION = 1
@@ -95,12 +88,12 @@ def reasoning(
         model_name: What the report calls a model that is already loaded.
         Others: As for `generate`.
     """
-    check_counts(limit=limit, samples=samples, batch_size=batch_size)
-    check_cache_dtype(cache_dtype)
+    check_counts(limit=limit, samples=samples, batch_size=batch_size, max_new_tokens=max_new_tokens)
+    sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     layout = Layout(prompt_template, answer_field, options_field, index_base, encoding)
     sources = sources_in(data)
     policies = on_equal_terms(policy if isinstance(policy, Sequence) else [policy])
-    if (model is None) == (responses is None) or not (sources and policies):
+    if (model is None) == (responses is None) or not policies:
         raise KvlabError("Give --data, and either a --model or --responses to grade.")
     names = _distinct_names(sources)
     if responses is not None:
@@ -115,84 +108,85 @@ def reasoning(
         scores = [_grade(name, x.problems, texts, progress) for name, x, texts in given]
         return Reasoning(scores[0].accuracy, scores[0].problems, scores, None)
     assert model is not None
-    sets, out = (
-        read_sets(sources, "test", limit, seed, instruction, layout),
-        out and files.as_path(out),
+    out = out and files.as_path(out)
+    sets = read_sets(sources, "test", limit, seed, instruction, layout)
+    engine = Engine.of(
+        model,
+        cache_dtype=cache_dtype,
+        batch_size=batch_size,
+        prefill_chunk=prefill_chunk,
+        extrapolate=extrapolate,
+        expert_slots=expert_slots,
+        expert_policy=expert_policy,
+        route_predictor=route_predictor,
+        mesh=mesh,
     )
-    named = model_name or model
-    model, experts = with_expert_cache(model, mesh, expert_slots, expert_policy, route_predictor)
-    every = [problem for x in sets for problem in x.problems]
-    checked = encode_problems(model, every, raw, progress, "Checking prompts", extrapolate)
-    lengths = [*map(len, checked)]
-    for chosen in policies:  # validate every policy before the first slow run
-        check_policy(model, chosen, lengths)
-        span = attention_span(chosen, max(lengths), prefill_chunk or max(lengths))
-        check_context(model, span, extrapolate, "The longest problem")
-        model.init_cache(1, 1, policy=chosen, cache_dtype=cache_dtype)
-    options: dict[str, Any] = {
-        "max_new_tokens": max_new_tokens,
-        "seed": seed,
-        "prefill_chunk": prefill_chunk,
-    }
-    options |= io.given({"temperature": temperature, "top_k": top_k, "top_p": top_p})
-    identity = {"task": "reasoning", "raw": raw, **model_identity(model)}
-    identity |= options
-    # These name the file of answers, so that runs which differ in them share a folder.
-    options |= {"cache_dtype": cache_dtype} | ({"extrapolate": True} if extrapolate else {})
-    ending = (f"-{cache_dtype}" if cache_dtype else "") + ("-extrapolated" if extrapolate else "")
-    if experts:  # offloading changes no answer, but the stored speed and traffic depend on it
-        experts.rows_at_once(batch_size)  # which settles the default policy
-        weights = experts.predictor and checksums(named_arrays(experts.predictor))
-        ending += f"-experts-{files.digest([expert_slots, repr(experts.pool.policy), weights])}"
-        options |= {"expert_slots": expert_slots, "expert_policy": experts.pool.policy}
-        options |= {"route_predictor": experts.predictor}
+    answerer = Answerer(engine, sampling, max_new_tokens, samples, raw, progress)
+    answerers = [replace(answerer, engine=engine.under(x, cache_dtype)) for x in policies]
+    for problem_set in sets:  # all are checked before the first slow run
+        prompts = answerer.prompts(problem_set.problems, "Checking prompts")
+        for each in answerers:
+            each.check(problem_set.problems, prompts)
+    decoding = {"max_new_tokens": max_new_tokens, "seed": seed, "prefill_chunk": prefill_chunk}
+    decoding |= answerer.sampling_choices()
+    identity = {"task": "reasoning", "raw": raw, **model_identity(engine.model), **decoding}
     folder = RunFolder(out or f"runs/reasoning-{files.digest(identity)}", identity, {})
-    scores, traffic = [], list[Traffic]()
+    scores, traffic, ending = [], list[Traffic](), _file_ending(engine, cache_dtype, expert_slots)
     with folder.claim(), first_day(folder.path):
         for name, (source, problems, _, digest) in zip(names, sets, strict=True):
-            # Again, since templates now see the folder's date.
-            prompts = encode_problems(model, problems, raw, progress, extrapolate=extrapolate)
+            prompts = answerer.prompts(problems)  # again, since templates now see the folder's date
             place = folder.path / f"{Path(source).name.replace(':', '-')}-{digest}"
-            for chosen in policies:
-                stem = (
-                    f"{chosen.name}-{chosen.budget}-{files.digest(chosen.identity())}"
-                    if chosen
-                    else "full"
-                )
-                if chosen and hosts.is_first():
-                    record = folder.path / "policies" / f"{stem}.json"
-                    files.write_versioned(record, describe(chosen), _POLICY_FORMAT_VERSION)
-                answers = answer_problems(
-                    model,
-                    problems,
-                    prompts,
-                    place / f"{stem}{ending}.jsonl",
-                    samples=samples,
-                    batch_size=batch_size,
-                    policy=chosen,
-                    options=options,
-                    progress=progress,
-                )
+            for chosen, each in zip(policies, answerers, strict=True):
+                answers = each.answer(problems, prompts, _answers_file(place, chosen, ending))
                 traffic += [Traffic(**x["batch_experts"]) for x in answers if "batch_experts" in x]
-                score = _summarise(name, problems, chosen, label(chosen, policies), answers)
-                scores.append(replace(score, cache_dtype=cache_dtype))
-        result = Reasoning(
-            scores[0].accuracy,
-            scores[0].problems,
-            scores,
-            folder.path / "report.html",
-            Traffic.total(traffic) if experts else None,
-        )
+                score = _summarise(name, problems, chosen, answers)
+                scores.append(
+                    replace(score, label=label(chosen, policies), cache_dtype=cache_dtype)
+                )
+        report, experts = folder.path / "report.html", engine.experts and Traffic.total(traffic)
+        result = Reasoning(scores[0].accuracy, scores[0].problems, scores, report, experts)
         if hosts.is_first():
-            settings: dict[str, Any] = {"dtype": model.dtype, "limit": limit, "samples": samples}
-            settings |= {"expert_dtype": model.expert_dtype} if model.expert_dtype else {}
-            settings |= {key: x for key, x in options.items() if isinstance(x, str | int | float)}
-            origin = name_of_model(named, model.fingerprint()), ", ".join(map(str, sources))
+            settings: dict[str, Any] = {
+                "dtype": engine.model.dtype,
+                "limit": limit,
+                "samples": samples,
+            }
+            settings |= io.given({"expert_dtype": engine.model.expert_dtype, **decoding})
+            settings |= io.given({"cache_dtype": cache_dtype, "extrapolate": extrapolate or None})
+            settings |= io.given({"expert_slots": expert_slots})
             settings |= {"raw": raw, "instruction": instruction}
             settings |= {key: x for key, x in vars(layout).items() if x != getattr(BY_NAMES, key)}
-            provenance = Provenance(*origin, settings)
-            write_report(result, model.require_tokenizer(), provenance)
+            named = name_of_model(model_name or model, identity["model"])
+            provenance = Provenance(named, ", ".join(map(str, sources)), settings)
+            write_report(result, engine.model.require_tokenizer(), provenance)
     return result
+
+
+def _file_ending(engine: Engine, cache_dtype: str | None, expert_slots: int | None) -> str:
+    """Names the settings by which files of answers may differ within one run folder."""
+    ending = f"-{cache_dtype_identity(cache_dtype)}" if cache_dtype else ""
+    ending += "-extrapolated" if engine.extrapolate else ""
+    if experts := engine.experts:  # they change no answer, but the stored speed and traffic
+        experts.rows_at_once(engine.batch_size or 1)  # which settles the default expert policy
+        weights = experts.predictor and checksums(named_arrays(experts.predictor))
+        ending += f"-experts-{files.digest([expert_slots, repr(experts.pool.policy), weights])}"
+    return f"{ending}.jsonl"
+
+
+def _answers_file(folder: Path, policy: Policy | None, ending: str) -> Path:
+    """Returns the file for a policy's answers, and records what the hash in its name stands for.
+
+    A file that an earlier release began keeps the name that it was given then.
+    """
+    if policy is None:
+        return folder / f"full{ending}"
+    identities = former_identity(policy), policy.identity()
+    former, current = (f"{policy.name}-{policy.budget}-{files.digest(x)}" for x in identities)
+    stem = former if files.is_file(folder / f"{former}{ending}") else current
+    if hosts.is_first():
+        record = folder.parent / "policies" / f"{stem}.json"
+        files.write_versioned(record, describe(policy), _POLICY_FORMAT_VERSION)
+    return folder / f"{stem}{ending}"
 
 
 def _distinct_names(sources: Sequence[str | Path]) -> list[str]:
@@ -229,11 +223,7 @@ def _largest(answers: list[Answer], key: str) -> int | None:
 
 
 def _summarise(
-    name: str,
-    problems: list[Problem],
-    policy: Policy | None,
-    policy_label: str,
-    answers: list[Answer],
+    name: str, problems: list[Problem], policy: Policy | None, answers: list[Answer]
 ) -> Score:
     """Returns the accuracy, peak cache length and throughput of one policy's answers."""
     timed = [answer for answer in answers if answer["batch_tokens_per_s"]]
@@ -244,7 +234,6 @@ def _summarise(
         problems,
         [answer["correct"] for answer in answers],
         **describe(policy),
-        label=policy_label,
         unfinished=sum(answer["finish_reason"] != "stop" for answer in answers),
         out_of_context=sum(answer["finish_reason"] == "context" for answer in answers),
         answers_evicted=sum(answer["answer_evicted"] for answer in answers),

@@ -18,14 +18,13 @@ from kvlab.report.provenance import Provenance
 from kvlab.report.sharing import shareable
 from kvlab.retention.budgets import is_share
 
+_LEGEND: dict[str, Any] = {"frameon": False, "loc": "center left", "bbox_to_anchor": (1, 0.5)}
+
 
 def write_report(result: Reasoning, tokenizer: Tokenizer, provenance: Provenance) -> None:
     """Writes accuracy by budget, peak KV cache lengths and kept tokens to `result.report`."""
     assert result.report is not None
-    sets = {
-        name: [x for x in result.scores if x.data == name]
-        for name in (x.data for x in result.scores)
-    }
+    sets = {x.data: [y for y in result.scores if y.data == x.data] for x in result.scores}
     parts = [(name, part) for name, scores in sets.items() for part in _by_budget_unit(scores)]
     accuracy = {f"accuracy-{n}": _accuracy_figure(*x) for n, x in enumerate(parts, start=1)}
     peaks = _peak_cache_figure(sets)
@@ -75,50 +74,35 @@ def _colours(scores: list[Score]) -> dict[str, Any]:
 
 def _accuracy_figure(name: str, scores: list[Score]) -> Figure:
     figure, (ax,) = plots.panels(1, width=8)
-    for policy in dict.fromkeys(score.label for score in scores):
-        points = sorted((x for x in scores if x.label == policy), key=lambda x: x.budget or 0)
-        values, colour = (
-            100 * np.array([(x.accuracy, *x.interval) for x in points]),
-            _colours(scores)[policy],
-        )
-        if policy == "full":
-            ax.axhline(values[0, 0], color=colour, ls="--", label=shareable(policy))
-            ax.axhspan(*values[0, 1:], color=colour, alpha=0.1, lw=0)
+    for label, colour in _colours(scores).items():
+        points = sorted((x for x in scores if x.label == label), key=lambda x: x.budget or 0)
+        accuracy, low, high = 100 * np.array([(x.accuracy, *x.interval) for x in points]).T
+        style = {"color": colour, "label": shareable(label)}
+        if label == "full":
+            ax.axhline(accuracy[0], ls="--", **style)
+            ax.axhspan(low[0], high[0], color=colour, alpha=0.1, lw=0)
         else:
-            errors = np.abs(values[:, 1:] - values[:, :1]).T
-            ax.errorbar(
-                [x.budget for x in points],
-                values[:, 0],
-                errors,
-                color=colour,
-                marker="o",
-                capsize=3,
-                clip_on=False,
-                label=shareable(policy),
-            )
+            budgets, errors = [x.budget for x in points], np.abs([low, high] - accuracy)
+            ax.errorbar(budgets, accuracy, errors, marker="o", capsize=3, clip_on=False, **style)
     unit = "share of the prompt" if any(is_share(x.budget) for x in scores) else "tokens"
     ax.set(xlabel=f"Budget ({unit})", ylabel="Accuracy (%)", ylim=(-3, 103))
     ax.set_title(shareable(name), parse_math=False)
-    ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    ax.legend(**_LEGEND)
     return figure
 
 
 def _peak_cache_figure(sets: dict[str, list[Score]]) -> Figure:
     figure, (ax,) = plots.panels(1, width=8)
     for index, scores in enumerate(sets.values()):
-        offsets = (np.arange(len(scores)) + 0.5) * (width := 0.8 / len(scores)) - 0.4
-        heights, colours = (
-            [x.peak_cache_tokens for x in scores],
-            [_colours(scores)[x.label] for x in scores],
-        )
-        bars = ax.bar(index + offsets, heights, 0.9 * width, color=colours)
+        width, colours = 0.8 / len(scores), _colours(scores)
+        centres = index - 0.4 + (np.arange(len(scores)) + 0.5) * width
+        heights = [x.peak_cache_tokens for x in scores]
+        bars = ax.bar(centres, heights, 0.9 * width, color=[colours[x.label] for x in scores])
         budgets = [f"{x.budget:,}" if x.budget else "full" for x in scores]
         ax.bar_label(bars, budgets, padding=2, fontsize=8, rotation=90 * (len(scores) > 12))
         if index == 0:
             handles = {shareable(score.label): bar for score, bar in zip(scores, bars, strict=True)}
-            ax.legend(
-                handles.values(), handles, frameon=False, loc="center left", bbox_to_anchor=(1, 0.5)
-            )
+            ax.legend(handles.values(), handles, **_LEGEND)
     ax.set_xticks(range(len(sets)), shareable(list(sets)), parse_math=False)
     ax.set(ylabel="Peak cache length (tokens)", xlabel="Data set, with the budget above each bar")
     ax.margins(y=0.12)
@@ -134,9 +118,8 @@ def token_retention(score: Score, tokenizer: Tokenizer) -> Iterator[tuple[str, s
     policy, answer = score.example
     prompt, fed = answer["prompt_tokens"], answer["prompt_tokens"] + answer["tokens"][:-1]
     _, first, window = policy.limits(len(prompt)) if policy else (0, 0, len(fed))
-    for index, (token, share) in enumerate(
-        zip(fed, answer["kept_share"] or [1] * len(fed), strict=False)
-    ):
+    shares = answer["kept_share"] or [1] * len(fed)
+    for index, (token, share) in enumerate(zip(fed, shares, strict=False)):
         reason = "chosen"
         if not share:
             reason = "evicted"

@@ -8,16 +8,7 @@ from typing import Any
 
 from kvlab.report import display
 
-HEADINGS = (
-    "Data",
-    "Policy",
-    "Budget",
-    "Pass@1",
-    "95% interval",
-    "Rows",
-    "Peak cache",
-    "Tok/s",
-)
+HEADINGS = ("Data", "Policy", "Budget", "Pass@1", "95% interval", "Rows", "Peak cache", "Tok/s")
 BYTE_HEADINGS = ("Data", "Policy", "Budget", "cache_bytes", "peak_cache_bytes")
 
 

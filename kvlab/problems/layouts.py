@@ -33,6 +33,12 @@ _HEADER_FIELDS = (*QUESTIONS, *OTHER_QUESTIONS, "answer", "correct_answer", "opt
 _SELDOM_OPTIONS = re.compile(r"candidates|(op|sol|answer)_?\w")
 
 
+def check_text(name: str, value: object) -> None:
+    """Refuses an argument that is neither a string nor None."""
+    if not isinstance(value, str | None):
+        raise KvlabError(f"{name} must be a string, not {value!r:.60}.")
+
+
 @dataclass(frozen=True)
 class Layout:
     """The user's description of a problems file. A None is inferred from the fields' names."""
@@ -44,6 +50,8 @@ class Layout:
     encoding: str = "utf-8"
 
     def __post_init__(self) -> None:
+        for name in ("prompt_template", "answer_field", "options_field"):
+            check_text(name, getattr(self, name))
         if self.index_base not in (None, 0, 1):
             raise KvlabError(f"--index-base must be 0 or 1, not {self.index_base!r:.60}.")
         if self.prompt_template is not None and not template_fields(self.prompt_template):

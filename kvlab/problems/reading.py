@@ -12,7 +12,7 @@ from kvlab.errors import KvlabError
 from kvlab.io import files
 from kvlab.io.records import field_name, has_semicolons, is_delimited, read_field, read_rows
 from kvlab.problems import Problem
-from kvlab.problems.layouts import BY_NAMES, Layout, ProblemRow
+from kvlab.problems.layouts import BY_NAMES, Layout, ProblemRow, check_text
 from kvlab.problems.options import LABEL, TEXT, resolve_keys
 
 
@@ -43,6 +43,7 @@ def read_sets(
     whole: bool = True,
 ) -> list[ProblemSet]:
     """Reads each file up to `limit`. With `whole`, the later rows are checked and counted too."""
+    check_text("instruction", instruction)
     sets = []
     for source in sources_in(data):
         every = read_problems(source, split, None if whole else limit, seed, instruction, layout)

@@ -1,5 +1,6 @@
 """The terms on which `reasoning` and `train_dynts` run, with decoding itself replaced."""
 
+import importlib
 import json
 from pathlib import Path
 
@@ -7,16 +8,12 @@ import pytest
 from flax import nnx
 
 import kvlab
+from kvlab.configs.cache_dtypes import FORMATS
 from kvlab.eval.reasoning_results import wilson_interval
-from kvlab.inference import answering
-from kvlab.inference.engine import Finished
-from kvlab.inference.scheduler import Request
-from kvlab.inference.text import Output
-from kvlab.inference.usage import CacheUsage
 from kvlab.retention.policies.predictor import Predictor
-from kvlab.train.tasks.dynts import pipeline
+from kvlab.train.tasks.dynts import labels
 from tests.cli.support import run, run_json
-from tests.retention.test_pipeline import WORDS, workplace, write_lines  # noqa: F401
+from tests.problems.runs import WORDS, replace_decoding, workplace, write_lines  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("workplace")
 OPTIONS = {"limit": 3, "instruction": "", "out": "out"}
@@ -24,17 +21,8 @@ OPTIONS = {"limit": 3, "instruction": "", "out": "out"}
 
 @pytest.fixture
 def asked(monkeypatch):
-    """The policy of each answer that was generated. Each stops at the context's end."""
-    policies = []
-
-    def generate(model, prompts, policy, *_, **__):
-        for index, (prompt, _) in enumerate(prompts):
-            policies.append(policy)
-            output = Output("2", [WORDS.index("2")], "context")
-            yield [Finished(Request(index, prompt, 1, 0, None), output, CacheUsage(), None)], None
-
-    monkeypatch.setattr(answering, "_generate", generate)
-    return policies
+    """The policy and prompt of each answer that was generated. Each stops at the context's end."""
+    return replace_decoding(monkeypatch, lambda _: [WORDS.index("2")], "context")
 
 
 def test_compared_policies_keep_the_prompt_and_reuse_no_answer_on_other_terms(asked, monkeypatch):
@@ -43,7 +31,7 @@ def test_compared_policies_keep_the_prompt_and_reuse_no_answer_on_other_terms(as
     predictor = Predictor(model.config.width, model.fingerprint(), "</think>", nnx.Rngs(0))
     for policies in (h2o, [h2o, kvlab.DynTS(budget=12, predictor=predictor)], h2o):
         kvlab.reasoning(model, "problems.jsonl", policy=policies, **OPTIONS)
-    terms = [(x.name, bool(x.protects_prompt)) for x in asked[::2]]
+    terms = [(x.name, bool(x.protects_prompt)) for x, _ in asked[::2]]
     assert terms == [("h2o", False), ("h2o", True), ("dynts", True)]
 
 
@@ -92,7 +80,7 @@ def test_a_predictor_of_other_traces_is_not_replaced(monkeypatch):
     def train(**options):
         kvlab.train_dynts("model", "problems.jsonl", "out", instruction="", **options)
 
-    monkeypatch.setattr(pipeline, "_label_all", label_and_stop)
+    monkeypatch.setattr(labels, "label_all", label_and_stop)
     for limit in (5, 9):
         with pytest.raises(StopIteration):
             train(responses="given.jsonl", limit=limit)
@@ -116,3 +104,47 @@ def test_the_interval_by_hand():
     assert wilson_interval([True] * 81 + [False] * 182, 263) == pytest.approx(
         (0.2553, 0.3662), abs=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        *({"data": x} for x in (None, [], [3])),
+        *({name: 3} for name in ("model", "policy", "instruction", "prompt_template", "out")),
+        *({name: 3} for name in ("answer_field", "encoding", "cache_dtype")),
+        {"model": None, "responses": 3},
+        {"samples": "2"},
+    ],
+    ids=str,
+)
+@pytest.mark.usefixtures("asked")
+def test_an_argument_of_a_wrong_type_is_refused(wrong):
+    with pytest.raises(kvlab.KvlabError):
+        kvlab.reasoning(**{"model": "model", "data": "problems.jsonl"} | OPTIONS | wrong)
+
+
+FORMAT = """
+from kvlab.attention import Format, register_format
+
+@register_format("short")
+class Short(Format):
+    def encode(self, x):
+        return x.astype("{}")
+
+    def decode(self, stored):
+        return stored.astype("float32")
+"""
+
+
+def test_answers_under_a_users_format_are_reused_until_it_is_edited(asked, monkeypatch, tmp_path):
+    monkeypatch.setattr("kvlab.eval.reasoning.write_report", lambda *_: None)
+    monkeypatch.syspath_prepend(tmp_path)
+    counts = []
+    for number, dtype in enumerate(["float16", "float16", "bfloat16"]):
+        Path(f"short_{number}.py").write_text(FORMAT.format(dtype))
+        importlib.invalidate_caches()
+        importlib.import_module(f"short_{number}")
+        kvlab.reasoning("model", "problems.jsonl", cache_dtype="short", **OPTIONS)
+        del FORMATS["short"]
+        counts.append(len(asked))
+    assert counts == [2, 2, 4]

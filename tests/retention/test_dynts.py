@@ -12,11 +12,11 @@ from safetensors.numpy import load_file
 import kvlab
 from kvlab.problems.reading import read_problems
 from kvlab.retention.policies.predictor import Predictor, load_predictor
-from kvlab.train.tasks.dynts.solutions import marker_in
+from kvlab.train.tasks.dynts.traces import marker_in
 from tests.cli.support import run, run_json
 from tests.kernels_pallas.support import assert_close
+from tests.problems.runs import TRAIN, workplace, write_lines  # noqa: F401
 from tests.retention import oracle
-from tests.retention.test_pipeline import TRAIN, workplace, write_lines  # noqa: F401
 from tests.retention.test_policies import BUDGET, MARKER, TOKENS, follow, model_of, predictor_of
 
 pytestmark = pytest.mark.slow

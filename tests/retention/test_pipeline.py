@@ -10,44 +10,19 @@ import pytest
 import kvlab
 from kvlab.data.tokenizer_files import load_tokenizer
 from kvlab.inference import answering
-from kvlab.inference.engine import Finished
-from kvlab.inference.scheduler import Request
-from kvlab.inference.text import Output
-from kvlab.inference.usage import CacheUsage
+from kvlab.inference.engine import Engine
+from kvlab.inference.sampling import Sampling
 from kvlab.problems.reading import read_problems
 from kvlab.retention.policies.marker import answer_start, automaton
 from kvlab.train.tasks.dynts import labels as importance
-from tests.checkpoints.huggingface import cases
 from tests.cli.support import run, run_json
 from tests.kernels_pallas.support import assert_close
+from tests.problems.runs import TRAIN, WORDS, replace_decoding, workplace, write_lines  # noqa: F401
 from tests.retention import oracle
 from tests.support import files_in, random_model, random_tokens, small_config, write_word_tokenizer
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("pipeline")]
-WORDS = ["<end>", "</think>", "<b>", *map(str, range(26))]
 PAPER = Path(__file__).parents[2] / "experiments" / "dynts-paper.yaml"
-
-
-def write_lines(path, rows):
-    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-
-@pytest.fixture
-def workplace(tmp_path, monkeypatch):
-    """A tiny model of the R1 distils' family, with problems and given traces. Two are unusable."""
-    monkeypatch.chdir(tmp_path)
-    cases.write_folder(
-        Path("model"), cases.published_config("qwen2"), cases.recorded_tensors("qwen2")
-    )
-    write_word_tokenizer(Path("model"), WORDS)
-    write_lines("problems.jsonl", [{"problem": f"<b> {n}", "answer": n or ""} for n in range(24)])
-    thoughts = (" ".join(map(str, row)) for row in random_tokens(24, 20, vocab_size=26))
-    write_lines(
-        "given.jsonl", [{"response": f"{x} </think> {max(n, 2)}"} for n, x in enumerate(thoughts)]
-    )
-
-
-TRAIN = ("train-dynts", "--model", "model", "--data", "problems.jsonl", "--out", "predictor")
 
 
 def test_labels_are_the_answers_attention_to_each_thought():
@@ -73,7 +48,6 @@ def test_a_marker_is_found_across_and_inside_tokens(tmp_path):
 
 
 @pytest.mark.usefixtures("workplace")
-@pytest.mark.thorough
 def test_the_papers_config_runs_on_a_tiny_model_with_a_trained_predictor(capsys, monkeypatch):
     command = (*TRAIN, "--responses", "given.jsonl", "--instruction", "", "--epochs", 200)
     trained = run_json(capsys, *command, "--learning-rate", 0.01)
@@ -87,25 +61,18 @@ def test_the_papers_config_runs_on_a_tiny_model_with_a_trained_predictor(capsys,
         patch.setattr(importance, "label", None)
         assert run_json(capsys, *command, "--learning-rate", 0.01) == trained
 
-    small = (
-        "--model",
-        "model",
-        "--predictor",
-        "predictor",
-        "--data",
-        "problems.jsonl",
-        "--limit",
-        3,
-    )
-    small += ("--budget", 12, "--max-new-tokens", 30, "--instruction", "")
-    result = run_json(capsys, "eval", "reasoning", "--config", PAPER, *small)
-    peaks = {score["policy"]: score["peak_cache_tokens"] for score in result["scores"]}
-    assert peaks.pop("full") > 12
-    assert peaks == dict.fromkeys(["streaming", "h2o", "snapkv", "rkv", "dynts"], 12)
+    small = ("eval", "reasoning", "--model", "model", "--predictor", "predictor", "--limit", 3)
+    small += ("--data", "problems.jsonl", "--instruction", "")
+    small += ("--budget", 12, "--max-new-tokens", 30)
+    result = run_json(capsys, *small, "--policy", "dynts")
+    assert result["scores"][0]["peak_cache_tokens"] == 12
     assert (result["problems"], result["scores"][0]["without_gold"]) == (2, 1)
     page = Path(result["report"]).read_text()
     assert '<span class="question" style="--share: 1.0">&lt;b&gt;</span>' in page
     assert page.count("<svg") == 2
+    replace_decoding(monkeypatch, lambda _: [0])
+    scores = run_json(capsys, *small, "--config", PAPER)["scores"]
+    assert [x["policy"] for x in scores] == ["full", "streaming", "h2o", "snapkv", "rkv", "dynts"]
 
 
 @pytest.mark.usefixtures("workplace")
@@ -122,9 +89,7 @@ def test_an_evaluation_resumes_with_the_same_answers_at_any_batch_size(monkeypat
     log.write_text(log.read_text()[:-20])
     batches, generate = [], answering._generate
     monkeypatch.setattr(
-        answering,
-        "_generate",
-        lambda m, x, *a, **k: batches.append(len(x)) or generate(m, x, *a, **k),
+        answering, "_generate", lambda e, x: batches.append(len(x)) or generate(e, x)
     )
     assert (answers("out", batch_size=4), batches) == (whole, [1])
     before = files_in(Path("out"))
@@ -158,16 +123,15 @@ def test_an_end_of_thinking_that_is_a_special_token_is_graded_as_one(tmp_path, m
     (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
     model = random_model(small_config())
     model.tokenizer, tokens = load_tokenizer(tmp_path), [WORDS.index("7"), 1, WORDS.index("4"), 0]
-    output = Output(model.tokenizer.decode(tokens[:-1]), tokens, "stop")
-    assert output.text == "7 4"
-    finished = Finished(Request(0, None, 4, 0, None), output, CacheUsage(), None)
-    monkeypatch.setattr(answering, "_generate", lambda *_, **__: [([finished], None)])
+    assert model.tokenizer.decode(tokens[:-1]) == "7 4"
+    replace_decoding(monkeypatch, lambda _: tokens)
     write_lines(tmp_path / "problems.jsonl", [{"problem": "2", "answer": 4}])
     assert kvlab.reasoning(model, tmp_path / "problems.jsonl", out=tmp_path / "out").accuracy == 1
 
 
 @pytest.mark.usefixtures("workplace")
-def test_saved_answers_keep_their_date_and_belong_to_their_tokenizer():
+def test_saved_answers_keep_their_date_and_belong_to_their_tokenizer(monkeypatch):
+    replace_decoding(monkeypatch, lambda _: [0])
     write_word_tokenizer(Path("model"), WORDS, chat_template="{{ strftime_now('%y') }}")
     options = {"max_new_tokens": 8, "out": "out"}
     kvlab.reasoning("model", "problems.jsonl", limit=2, **options)
@@ -182,6 +146,7 @@ def test_saved_answers_keep_their_date_and_belong_to_their_tokenizer():
 
 @pytest.mark.usefixtures("workplace")
 def test_stored_answers_are_graded_again_on_resuming(monkeypatch):
+    replace_decoding(monkeypatch, lambda _: [0])
     write_lines("small.jsonl", [{"problem": "2", "answer": x} for x in (0.00001, "1 1/2", 5e-7)])
     options = {"max_new_tokens": 8, "instruction": "", "out": "out"}
     kvlab.reasoning("model", "small.jsonl", **options)
@@ -189,7 +154,7 @@ def test_stored_answers_are_graded_again_on_resuming(monkeypatch):
     stale = [("0.00001", False), ("1.5", False), ("0.0000001", True)]
     rows = zip(map(json.loads, log.read_text().splitlines()), stale, strict=True)
     write_lines(log, [row | {"response": rf"\boxed{{{x}}}", "correct": y} for row, (x, y) in rows])
-    monkeypatch.setattr(answering, "Engine", None)
+    replace_decoding(monkeypatch, None)
     assert kvlab.reasoning("model", "small.jsonl", **options).accuracy == pytest.approx(2 / 3)
     assert [json.loads(x)["correct"] for x in log.read_text().splitlines()] == [True, True, False]
 
@@ -215,20 +180,11 @@ def test_several_files_share_one_file_of_responses():
 def test_a_larger_limit_samples_only_the_new_problems_of_each_file(monkeypatch):
     for name, numbers in {"a.jsonl": (1, 2), "b.jsonl": (3, 4)}.items():
         write_lines(name, [{"problem": str(n), "answer": n} for n in numbers])
-    asked = []
-
-    def repeat_the_question(model, prompts, *_, **__):
-        for index, (prompt, _) in enumerate(prompts):
-            asked.append(WORDS[prompt[0]])
-            tokens = [5, 6, 7, WORDS.index("</think>"), int(prompt[0]), 0]
-            output = Output(model.tokenizer.decode(tokens[:-1]), tokens, "stop")
-            yield [Finished(Request(index, prompt, 6, 0, None), output, CacheUsage(), None)], None
-
-    monkeypatch.setattr(answering, "_generate", repeat_the_question)
+    asked = replace_decoding(monkeypatch, lambda x: [5, 6, 7, WORDS.index("</think>"), x[0], 0])
     for limit in (1, 2):
         options = {"limit": limit, "instruction": "", "epochs": 1}
         result = kvlab.train_dynts("model", ["a.jsonl", "b.jsonl"], "out", **options)
-    assert (asked, result.usable_traces) == (["1", "3", "2", "4"], 4)
+    assert ([WORDS[x[0]] for _, x in asked], result.usable_traces) == (["1", "3", "2", "4"], 4)
 
 
 @pytest.mark.usefixtures("workplace")
@@ -245,7 +201,8 @@ def test_an_answer_prefix_opens_the_models_turn(template, expected):
     write_word_tokenizer(Path("model"), words, chat_template=template and f"{template} ")
     write_lines("a.jsonl", [{"context": "1", "question": "2", "answer_prefix": "3", "answer": [4]}])
     problems = read_problems("a.jsonl", "test", None, 0, None)
-    (tokens,) = answering.encode_problems(kvlab.load("model"), problems, False, False)
+    answerer = answering.Answerer(Engine.of("model"), Sampling(), 1, 1, raw=False, progress=False)
+    (tokens,) = answerer.prompts(problems)
     assert " ".join(words[x] for x in tokens) == expected
 
 

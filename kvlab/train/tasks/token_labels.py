@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-Row = TypeVar("Row")
+Source = TypeVar("Source")  # where one row of a batch is on disk
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class Quality:
 
 
 @dataclass(frozen=True)
-class Batches(Generic[Row]):
-    """A `Task`'s two streams, over rows that `stack` reads from disk. It gets None for padding."""
+class Batches(Generic[Source]):
+    """A `Task`'s batches for training and validation. `stack` reads rows, and pads for None."""
 
-    train_rows: Sequence[Row]
-    held_out_rows: Sequence[Row]
-    stack: Callable[[Sequence[Row | None]], Any]
+    train_rows: Sequence[Source]
+    held_out_rows: Sequence[Source]
+    stack: Callable[[Sequence[Source | None]], Any]
     batch_size: int
     seed: int
 

@@ -8,19 +8,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kvlab.parallel.sharding import create
+from kvlab.configs.training import TrainConfig
+from kvlab.kernels_pallas.padding import round_up
+from kvlab.parallel.sharding import batch_shards, create
 from kvlab.retention.policies.predictor import Predictor
 from kvlab.train.loop import Task
 from kvlab.train.tasks.dynts.labels import Labelled
 from kvlab.train.tasks.token_labels import Batches, Quality
 
-ROW_TOKENS = 32
+ROW_TOKENS, _BATCH_ROWS = 32, 16
 _POSITION_BINS = 256
 
 
-def rows_of(traces: Sequence[Labelled]) -> list[tuple[Labelled, int]]:
+def _rows_of(traces: Sequence[Labelled]) -> list[tuple[Labelled, int]]:
     """Splits traces into batch rows of `ROW_TOKENS` tokens, each as (trace, first token)."""
     return [(trace, start) for trace in traces for start in range(0, trace.length, ROW_TOKENS)]
+
+
+def training_config(train: Sequence[Labelled], epochs: int, rate: float, mesh: Any) -> TrainConfig:
+    """Returns the trainer's settings for `epochs` passes over the traces."""
+    rows = round_up(_BATCH_ROWS, batch_shards(mesh))
+    steps = max(epochs * len(_rows_of(train)) // rows, 1)
+    every: Any = {"val_every": max(steps // 5, 1), "checkpoint_every": max(steps // 5, 500)}
+    return TrainConfig(steps=steps, batch_size=rows, learning_rate=rate, **every)
 
 
 def predictor_task(
@@ -51,7 +61,7 @@ def predictor_task(
         predictor.input_scale[...] = 1 / (np.sqrt(np.mean(sample**2, axis=0)) + 1e-6)
         return predictor
 
-    batches = Batches(rows_of(train), rows_of(held_out), stack, batch_size, seed)
+    batches = Batches(_rows_of(train), _rows_of(held_out), stack, batch_size, seed)
     return Task(
         label="predictor",
         shapes=shapes,
@@ -72,6 +82,7 @@ def squared_error(predictor: Predictor, batch: Any, remat: bool) -> tuple[Array,
 
 
 def predictor_quality(predictor: Predictor, traces: Sequence[Labelled]) -> Quality:
+    """Compares the predictor's ratings of held-out traces with their labels."""
     predict = jax.jit(Predictor.__call__)
 
     def guess(trace: Labelled) -> np.ndarray:
@@ -79,7 +90,7 @@ def predictor_quality(predictor: Predictor, traces: Sequence[Labelled]) -> Quali
         rows = hidden.reshape(-1, ROW_TOKENS, hidden.shape[1])
         return np.concatenate([predict(predictor, row) for row in rows])[: trace.length]
 
-    return _quality(guess, traces)
+    return Quality.of((trace.read()[1], guess(trace)) for trace in traces)
 
 
 def position_quality(train: Sequence[Labelled], traces: Sequence[Labelled]) -> Quality:
@@ -90,11 +101,5 @@ def position_quality(train: Sequence[Labelled], traces: Sequence[Labelled]) -> Q
         np.add.at(sums, bins := np.arange(trace.length) // step, trace.read()[1])
         np.add.at(counts, bins, 1)
     seen = np.flatnonzero(counts)
-    means = sums[seen] / counts[seen]
-    return _quality(
-        lambda x: np.interp(np.arange(x.length), (seen + 0.5) * step - 0.5, means), traces
-    )
-
-
-def _quality(guess: Callable[[Labelled], np.ndarray], traces: Sequence[Labelled]) -> Quality:
-    return Quality.of((trace.read()[1], guess(trace)) for trace in traces)
+    centres, means = (seen + 0.5) * step - 0.5, sums[seen] / counts[seen]
+    return Quality.of((x.read()[1], np.interp(np.arange(x.length), centres, means)) for x in traces)

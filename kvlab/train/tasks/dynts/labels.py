@@ -1,5 +1,6 @@
 """DynTS's labels: how much attention a trace's answer pays to each of its thinking tokens."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,11 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from kvlab.errors import KvlabError
 from kvlab.inference.prompts import bucket
 from kvlab.io import files
 from kvlab.io.stored_arrays import read_part, store_once
 from kvlab.model.decoder import Decoder
 from kvlab.parallel import hosts
+from kvlab.report.progress import progress_bar
+
+_HELD_OUT_EVERY = 10  # problems
 
 
 class LabelledTrace(NamedTuple):
@@ -79,3 +84,29 @@ class Labelled(NamedTuple):
         part = slice(start, min(start + (count or self.length), self.length))
         arrays = read_part(self.path, part)
         return arrays["hidden"].astype(np.float32), arrays["importance"]
+
+
+def label_all(
+    model: Decoder, traces: list[list[LabelledTrace]], folder: Path, progress: bool
+) -> tuple[list[Labelled], list[Labelled]]:
+    """Labels every trace, and returns the training set and the held-out set."""
+    train: list[Labelled] = []
+    held_out: list[Labelled] = []
+    with progress_bar("Labelling", len(traces), progress) as show:
+        for number, of_one_problem in enumerate(traces):
+            for trace in of_one_problem:
+                labelled = Labelled.make(model, trace, folder / trace.file_name())
+                (train if number % _HELD_OUT_EVERY else held_out).append(labelled)
+            show(number + 1)
+    return train, held_out
+
+
+def refuse_other_traces(labels: Path, traces: Sequence[LabelledTrace]) -> None:
+    """Refuses to replace a predictor that learnt from any trace that is not among these."""
+    stored = {x.name for x in files.entries(labels) if x.suffix == ".safetensors"}
+    either_way = (x._replace(with_prompt=y) for x in traces for y in (False, True))
+    if stored - {trace.file_name() for trace in either_way}:
+        raise KvlabError(
+            f"{labels.parent} holds a run on other traces. Choose another --out, or repeat its "
+            "--responses or --solutions and its --answer-marker, with no lower --limit."
+        )
