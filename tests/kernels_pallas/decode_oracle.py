@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from kvlab.kernels_pallas import DotScores, Quantized, RebuiltScores, decode_attention
-from kvlab.kernels_pallas.decode.scores import Mask, unchanged
+from kvlab.kernels_pallas.decode.scores import Mask, Spans, unchanged
 from tests.kernels_pallas.support import assert_close, runnable
 
 FORMS = ["gqa", "mla", "lrkv-scaled", "lrkv-rebuilt-normed", "mqa", "lrkv", "lrkv-rebuilt"]
@@ -74,6 +75,23 @@ def masked(scores, values, groups):
     return replace(scores, mask=Mask(labels, slots)), values
 
 
+def pooled(scores, values, offsets, shards, slots, alignment):
+    """Lays each group's slots at its offset in a pool, which is otherwise NaN."""
+    longest = scores.keys[0].shape[-1]
+
+    def pool(x):
+        filler = 99 if x.dtype == np.int8 else np.nan
+        whole = np.full((len(x), shards, x.shape[2], slots), filler, x.dtype)
+        for group in np.argsort(offsets):  # so that a head's unfilled slots may be the next one's
+            at = slice(offsets[group], offsets[group] + longest)
+            whole[:, group * shards // len(offsets), :, at] = x[:, group]
+        return whole
+
+    keys, key_scale, values = jax.tree.map(pool, (scores.keys, scores.key_scale, values))
+    spans = Spans(np.array(offsets, np.int32), longest, alignment)
+    return replace(scores, keys=keys, key_scale=key_scale), values, spans
+
+
 def as_float64(x):
     if not isinstance(x, Quantized):
         return np.asarray(x).astype(np.float64)
@@ -109,12 +127,15 @@ def _one_head(scores, values, row, head, length):
     return [mine(v) @ mass for v in values], mass, log_sum_exp
 
 
-def check(implementation, scores, values, lengths, tolerance=1e-5, return_mass=True):
+def check(implementation, scores, values, lengths, tolerance=1e-5, return_mass=True, pool=None):
+    """`pool` is the same cache from `pooled`, and then `lengths` are by group."""
+    *cache, spans = pool or (scores, values, None)
+    lengths = np.array(lengths)
     with runnable(implementation):
         outputs, mass, log_sum_exp = decode_attention(
-            scores,
-            values,
+            *cache,
             jnp.array(lengths),
+            spans=spans,
             return_mass=return_mass,
             return_log_sum_exp=True,
             implementation=implementation,
@@ -127,7 +148,7 @@ def check(implementation, scores, values, lengths, tolerance=1e-5, return_mass=T
     wanted_mass = np.zeros((*rows, values[0].shape[-1]))
     wanted_log = np.full(rows, -np.inf)
     for row, head in np.ndindex(rows):
-        if length := lengths[row]:
+        if length := lengths[row].flat[head * lengths[row].size // rows[1]]:
             found = _one_head(scores, values, row, head, length)
             parts, wanted_mass[row, head, :length], wanted_log[row, head] = found
             for array, part in zip(wanted, parts, strict=True):

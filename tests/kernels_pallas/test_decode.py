@@ -1,5 +1,6 @@
 import contextlib
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from tests.kernels_pallas.decode_oracle import (
     check,
     make_case,
     masked,
+    pooled,
     quantized,
 )
 from tests.kernels_pallas.support import (
@@ -99,6 +101,43 @@ def test_quantising_is_off_by_half_a_step_at_most(bits, steps):
     largest = np.abs(x).max(axis=2, keepdims=True)
     span = 2 * largest if bits == 8 else np.ptp(x, axis=2, keepdims=True) + largest / 256
     assert np.all(np.abs(as_float64(stored) - x) <= span / steps / 2 + largest / 256)
+
+
+def pool_case(bits, labels, dtype=np.float32):
+    """Four KV heads of two query heads each, with two parts of keys and of values."""
+    rng = np.random.default_rng(0)
+
+    def random(*shape):
+        return rng.normal(size=(2, *shape)).astype(dtype)
+
+    keys, values = ([random(4, x, 150) for x in widths] for widths in ((24, 1), (40, 6)))
+    case = DotScores((random(8, 24) / 5, random(8, 1)), tuple(keys)), tuple(values)
+    case = quantized(*case, *bits) if bits else case
+    return masked(*case, 4) if labels else case
+
+
+@every_implementation
+@pytest.mark.parametrize(
+    ("bits", "labels", "offsets", "shards", "alignment"),
+    [
+        (None, False, [300, 131, 457, 3], 1, 1),
+        ((8, 8), False, [448, 16, 112, 272], 2, 16),
+        ((4, 8), True, [256, 0, 384, 128], 4, 128),
+    ],
+)
+def test_each_kv_head_reads_its_own_span(implementation, bits, labels, offsets, shards, alignment):
+    case, lengths = pool_case(bits, labels), [[150, 129, 1, 70], [17, 0, 150, 128]]
+    check(implementation, *case, lengths, pool=pooled(*case, offsets, shards, 607, alignment))
+
+
+def test_a_cpu_reads_a_pool_of_bf16_bits():
+    case = pool_case((8, 4), False, jnp.bfloat16)
+    scores, values, spans = pooled(*case, [0, 160, 320, 480], 1, 630, 16)
+    keys, values = jax.tree.map(
+        lambda x: x.view(np.uint16) if x.dtype == jnp.bfloat16 else x, (scores.keys, values)
+    )
+    pool = DotScores(scores.queries, keys), values, spans
+    check("xla", *case, [[150, 9, 1, 70]] * 2, tolerance=0.01, pool=pool)
 
 
 def test_integer_queries_are_refused():

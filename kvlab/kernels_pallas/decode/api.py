@@ -22,6 +22,7 @@ from kvlab.kernels_pallas.decode.scores import (
     Mask,
     RebuiltScores,
     Scores,
+    Spans,
     Values,
     unchanged,
 )
@@ -40,8 +41,9 @@ Attended = tuple[tuple[Array, ...], Array | None, Array]
 def decode_attention(
     scores: Scores,
     values: Sequence[Cached] | None,
-    lengths: Int[Array, " batch"],
+    lengths: Int[Array, "batch *group"],
     *,
+    spans: Spans | None = None,
     return_mass: bool = False,
     return_log_sum_exp: bool = False,
     implementation: Implementation | None = None,
@@ -55,6 +57,8 @@ def decode_attention(
         values: The cached parts to average. None takes the first key part, which is then read
             only once, as MLA needs.
         lengths: Filled slots per row. The others may hold anything. An empty row gives zeros.
+        spans: For a pool, in which each KV head has slots of its own. `lengths` are then by head
+            too, and a mask's slots and the attention weights cover each head's `longest`.
         return_mass: Whether to return each slot's float32 attention weight.
         return_log_sum_exp: Whether to return, as a third result, the float32 log-sum-exp of each
             head's logits, by which two attentions can be merged. It is -inf for an empty row.
@@ -68,10 +72,13 @@ def decode_attention(
         raise KvlabError("Give DotScores or RebuiltScores, and a sequence of value parts or None.")
     values = None if values is None else tuple(values)
     OPERATION.require_arrays(*scores.queries, *scores.keys, *(values or ()), lengths)
-    _check_shapes(scores, values, lengths)
+    _check_shapes(scores, values, lengths, spans)
     scores = _in_one_dtype(scores)
 
-    def run(scores: Scores, values: Values, lengths: Array) -> Attended:
+    def run(scores: Scores, values: Values, lengths: Array, spans: Spans | None) -> Attended:
+        if spans is not None:
+            found = run(*_unpooled(scores, values, lengths, spans), None)
+            return jax.tree.map(lambda x: x.reshape(len(lengths), -1, *x.shape[2:]), found)
         probe = DecodeProbe.like(scores, values, return_mass)
         choice = OPERATION.choose(implementation, scores, values, probe=probe)
         return _run(scores, values, lengths, return_mass, choice)
@@ -79,8 +86,10 @@ def decode_attention(
     def by_head(x: Any) -> Any:
         return jax.tree.map(lambda _: "batch heads", x)
 
-    axes = (scores.map(by_head, by_head, lambda _: "heads"), by_head(values), "batch")
-    attended = on_shards(run, (scores, values, lengths), axes, "batch heads")
+    row = "batch" if spans is None else "batch heads"
+    axes = scores.map(by_head, by_head, lambda _: "heads"), by_head(values), row
+    span_axes = jax.tree.map(lambda _: "heads", spans)
+    attended = on_shards(run, (scores, values, lengths, spans), (*axes, span_axes), "batch heads")
     return attended if return_log_sum_exp else attended[:2]
 
 
@@ -104,6 +113,24 @@ def _run(
     return tuple(x.astype(dtype) for x in outputs), mass if return_mass else None, log_sum_exp
 
 
+def _unpooled(scores: Any, values: Values, lengths: Array, spans: Spans) -> tuple[Any, ...]:
+    """Copies each KV head's slots out of the pool, as a row of its own."""
+    groups = len(spans.offsets)
+
+    def sliced(x: Array) -> Array:
+        size = (len(x), 1, x.shape[2], spans.longest)
+        corners = [(0, g * x.shape[1] // groups, 0, spans.offsets[g]) for g in range(groups)]
+        own = jnp.stack([jax.lax.dynamic_slice(x, corner, size) for corner in corners], axis=1)
+        return (own.view(jnp.bfloat16) if x.dtype == jnp.uint16 else own).reshape(-1, *size[1:])
+
+    def by_group(x: Array) -> Array:
+        return x.reshape(lengths.size, -1, *x.shape[2:])
+
+    keys, key_scale, values = jax.tree.map(sliced, (scores.keys, scores.key_scale, values))
+    queries, mask = jax.tree.map(by_group, (scores.queries, scores.mask))
+    return DotScores(queries, keys, key_scale, mask), values, lengths.ravel()
+
+
 def _in_one_dtype(scores: Scores) -> Scores:
     dtypes = [jnp.result_type(x) for x in scores.queries]
     if not all(jnp.issubdtype(x, jnp.floating) for x in dtypes):
@@ -116,13 +143,13 @@ def _in_one_dtype(scores: Scores) -> Scores:
     return scores.map(cast, unchanged, unchanged)
 
 
-def _check_shapes(scores: Scores, values: Values, lengths: Array) -> None:
+def _check_shapes(scores: Scores, values: Values, lengths: Array, spans: Spans | None) -> None:
     if not scores.keys or not scores.queries or any(q.ndim != 3 for q in scores.queries):
         raise KvlabError("Give at least one key part, and queries shaped [batch, head, width].")
     batch, heads, _ = scores.queries[0].shape
     capacity = scores.keys[0].shape[-1]
     cached = list(values or ())
-    scores.map(unchanged, cached.append, unchanged)
+    (replace(scores, mask=None) if spans else scores).map(unchanged, cached.append, unchanged)
     for x in cached:
         shape = x.shape
         if len(shape) != 4 or 0 in shape or shape[::3] != (batch, capacity) or heads % shape[1]:
@@ -136,8 +163,20 @@ def _check_shapes(scores: Scores, values: Values, lengths: Array) -> None:
     wanted = [(batch, heads, keys.shape[2]) for keys in scored]
     if (given := [q.shape for q in scores.queries]) != wanted:
         raise KvlabError(f"These keys need queries of shapes {wanted}, not {given}.")
-    if lengths.shape != (batch,):
-        raise KvlabError(f"lengths must have shape {(batch,)}, not {lengths.shape}.")
+    rows = (batch, *spans.offsets.shape) if spans else (batch,)
+    if lengths.shape != rows:
+        raise KvlabError(f"lengths must have shape {rows}, not {lengths.shape}.")
+    if spans and not (
+        isinstance(scores, DotScores)
+        and heads % rows[1] == 0
+        and all(rows[1] % x.shape[1] == 0 for x in cached)
+        and 0 < spans.longest <= capacity
+        and (scores.mask is None or scores.mask.slots.shape == (*rows, 1, spans.longest))
+    ):
+        raise KvlabError(
+            "A pool needs DotScores, shards that divide its KV heads, KV heads that divide the "
+            "query heads, `longest` slots or more, and any mask as [batch, group, 1, longest]."
+        )
 
 
 def _check_quantized(x: Quantized) -> None:

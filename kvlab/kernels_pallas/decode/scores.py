@@ -35,6 +35,19 @@ class Mask(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
+class Spans:
+    """Where each KV head's slots lie in a pool, whose arrays are [batch, shard, width, slot].
+
+    Consecutive KV heads (groups) share a shard. On a CPU, bfloat16 may be pooled as uint16 bits.
+    """
+
+    offsets: Int[Array, " group"]  # of each head's first slot. `longest` more must be in the pool.
+    longest: int = field(metadata={"static": True})  # no head has more slots
+    alignment: int = field(default=1, metadata={"static": True})  # divides every offset
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class DotScores:
     """Queries and cached key parts whose logits are a sum of dot products.
 
