@@ -29,5 +29,5 @@ def check_cache_dtype(cache_dtype: str | None) -> str | None:
 
 def cache_dtype_identity(cache_dtype: str | None) -> str | None:
     """Returns a name for saved results, which changes when a user's format is edited."""
-    source = users_source(FORMATS[cache_dtype]) if cache_dtype in FORMATS else []
+    source = users_source(FORMATS[cache_dtype]) if cache_dtype and cache_dtype in FORMATS else []
     return f"{cache_dtype}-{digest(source)}" if source else cache_dtype

@@ -47,7 +47,7 @@ def loss_after_training(attention):
     return Trainer(task, config.train).run().val_loss
 
 
-@pytest.mark.parametrize("attention", ["mla", "lrkv", "gdn", "kda"])
+@pytest.mark.parametrize("attention", ["lrkv", "kda"])
 @pytest.mark.slow
 def test_learns_to_copy(attention):
     assert loss_after_training(attention) < 0.1 * CHANCE

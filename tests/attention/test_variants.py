@@ -155,6 +155,17 @@ def test_the_cache_is_the_size_of_its_formula(case, model):
     assert cache.nbytes == 3 * 4 * (50 * per_token + state + positions_and_lengths)
 
 
+DIFFERENTIATED = (
+    "gqa",
+    "mla-normed",
+    "lrkv-with-every-option",
+    "lrkv-factored-normed",
+    "gdn",
+    "kda",
+)
+
+
+@pytest.mark.parametrize("case", [pytest.param(x, marks=marks_of(x)) for x in DIFFERENTIATED])
 def test_gradients_match_finite_differences(model):
     ids = np.tile(np.repeat([1, 2, 0], [8, 11, 2]).astype(np.int32), (3, 1))
     rng = np.random.default_rng(0)

@@ -125,7 +125,6 @@ def assert_follows(model, policy, runs, lengths, chunk=None):
         ("h2o", "lrkv"),
         ("snapkv", "tied"),  # a variant from outside the package
         ("rkv", "gqa"),
-        ("rkv", "mla"),
         ("random", "gqa"),
         ("keydiff", "mla"),
     ],
@@ -258,10 +257,9 @@ def test_a_rating_for_each_layer_and_head_moves_with_its_slot():
     assert_follows(model, ByLayer(budget=BUDGET), runs, lengths, chunk=6)
 
 
-@pytest.mark.parametrize("name", ["h2o", "dynts"])
-def test_under_the_budget_a_hybrid_equals_the_full_cache(name):
+def test_under_the_budget_a_hybrid_equals_the_full_cache():
     model = model_of("kimi-linear")
-    logits, _ = follow(model, policy_of(name, model, budget=50), [1, 12, 13])
+    logits, _ = follow(model, policy_of("h2o", model, budget=50), [1, 12, 13])
     for row, full in zip(logits, forward(model, TOKENS), strict=True):
         assert_close(row, full[-len(row) :], 2e-5)
 

@@ -189,9 +189,8 @@ def formats_for(
             raise KvlabError(f"In {variant}.role_of: {unknown('role', str(role), get_args(Role))}")
         width, dtype = x.shape[-1], jnp.dtype(x.dtype).name
         is_exact = role == "exact" or width < _MIN_WIDTH or not jnp.issubdtype(dtype, jnp.floating)
-        formats[name] = _checked(
-            Unquantised if is_exact else FORMATS[cache_dtype], role, width, dtype
-        )
+        kind: Any = Unquantised if is_exact else FORMATS[cache_dtype]
+        formats[name] = _checked(kind, role, width, dtype)
     quantised = [x for x in formats.values() if not isinstance(x, Unquantised)]
     if cache_dtype != UNQUANTISED and not quantised:
         raise KvlabError(
