@@ -30,6 +30,8 @@ def stored_identity(out: Path | None) -> dict[str, Any]:
 
 def check_same_run(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     """Refuses to resume in a folder whose stored settings differ from the wanted ones."""
+    if stored.get("task") != wanted.get("task"):
+        raise KvlabError(f"{folder} holds a different run, of another kind. Choose another --out.")
     differences = "; ".join(
         f"{key} is {stored.get(key)!r} there and {wanted.get(key)!r} here"
         for key in {**stored, **wanted}
@@ -37,7 +39,7 @@ def check_same_run(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str,
     )
     if not differences:
         return
-    remedy = "To resume it, give the settings that it began with. Otherwise choose another --out."
+    remedy = "Choose another --out, or resume it with the inputs and settings that it began with."
     is_language_model = "num_layers" in stored and "num_layers" in wanted
     if is_language_model and Checkpoints(folder).steps():
         command = f"kvlab train --model {shlex.quote(str(folder))} --data DATA --out NEW_FOLDER"

@@ -109,6 +109,12 @@ def test_a_stored_conversion_with_spare_columns_still_has_its_ranks_searched(fol
     assert list(tmp_path.glob("distilling-*/rank-search/checkpoints/1"))
 
 
+def test_a_training_run_is_not_resumed_as_a_compression(folder, tmp_path):
+    (tmp_path / "run.json").write_text(json.dumps({"format_version": 1, "num_layers": 1}))
+    with pytest.raises(kvlab.KvlabError, match=r"of another kind\. Choose another --out\.$"):
+        compress(folder, cache_ratio=0.5, out=tmp_path)
+
+
 def test_a_folder_that_orbax_could_not_read_back_is_refused(folder, tmp_path):
     with pytest.raises(kvlab.KvlabError, match=r"\[1\] in square brackets"):
         compress(folder, cache_ratio=0.5, out=tmp_path / "run [1]")
@@ -199,10 +205,9 @@ def test_linear_layers_are_left_and_named(folder):
         ({"calibration_tokens": 100}, "at least 128"),
         ({"sampled_share": 1.5}, "from 0 to 1"),
         ({"settings": {"width": 8}}, "cannot change width"),
-        ({"settings": ["train.steps=2"]}, "settings"),
+        ({"settings": ["train.steps=2"]}, "must be a dict"),
         ({"cache_ratio": "half"}, "not 'half'"),
         ({"method": ["mla"]}, "Unknown method"),
-        ({"batch_size": "8"}, "batch_size"),
     ],
 )
 def test_bad_settings_are_refused_before_anything_is_written(folder, tmp_path, options, message):

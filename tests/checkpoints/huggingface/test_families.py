@@ -47,8 +47,8 @@ def test_the_full_pass_and_cached_decoding_match_transformers(case, model):
     if case not in DECODED:
         return
     cache = model.init_cache(2, 20)
-    for end in (5, 10) if model.config.windowed_layers else (10,):  # windows are 3 or 4 tokens
-        logits, cache = kvlab.prefill(model, TOKENS[:, cache.record.fed[0] : end], cache)
+    for start, end in ((0, 5), (5, 10)) if model.config.windowed_layers else ((0, 10),):
+        logits, cache = kvlab.prefill(model, TOKENS[:, start:end], cache)
         np.testing.assert_allclose(logits, expected[:, end - 1], rtol=0, atol=1e-4)
     for t in range(10, 20):
         logits, cache = kvlab.decode_step(model, TOKENS[:, t], cache)

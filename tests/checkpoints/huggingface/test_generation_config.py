@@ -6,7 +6,7 @@ import pytest
 
 import kvlab
 from kvlab.checkpoints.huggingface.configs import read_sampling
-from kvlab.inference.sampling import sampler_for
+from kvlab.inference.sampling import Sampling
 from tests.checkpoints.huggingface import cases
 from tests.support import write_word_tokenizer
 
@@ -52,14 +52,14 @@ def test_another_setting_stops_only_generation_and_survives_an_export(tmp_path, 
     out = kvlab.export(model, tmp_path / "out").out
     exported = json.loads((out / "generation_config.json").read_text())
     assert exported.items() >= (settings | {"min_p": 0.1}).items()
-    assert sampler_for(kvlab.load(out, plain_sampling=True), ()).min_p == 0
+    assert Sampling().applied_to(kvlab.load(out, plain_sampling=True)).min_p == 0
 
 
 def test_a_setting_for_sampling_does_not_stop_greedy_decoding(tmp_path):
     model = kvlab.load(write(tmp_path, {"do_sample": True, "typical_p": 0.9}))
     with pytest.raises(kvlab.KvlabError, match="typical_p"):
-        sampler_for(model, ())
-    assert sampler_for(model, (), temperature=0).temperature == 0
+        Sampling().applied_to(model)
+    assert Sampling(temperature=0).applied_to(model).temperature == 0
 
 
 @pytest.mark.transformers
