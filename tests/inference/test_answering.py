@@ -1,6 +1,7 @@
 """Stored answers, and the command that makes them."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -38,3 +39,18 @@ def test_a_file_of_flags_takes_counts_as_a_config_does(tmp_path, capsys, monkeyp
     (tmp_path / "a.yaml").write_text(f"data: a.csv\nresponses: a.csv\nseed: 0x10\nlimit: {limit}")
     printed = run(capsys, "eval", "reasoning", "--config", "a.yaml", "--json")
     assert json.loads(printed.out)["problems"] == 2
+
+
+@pytest.mark.slow
+def test_a_resumed_run_with_offloaded_experts_has_the_same_traffic(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvlab.eval.reasoning.write_report", lambda *_: None)
+    saved = Path(__file__).parents[1] / "fixtures" / "format-2"
+    options = {"instruction": "", "max_new_tokens": 3, "batch_size": 1, "expert_slots": 2}
+
+    def traffic(out, limit):
+        model, data = saved / "mixture", saved / "problems.jsonl"
+        return kvlab.reasoning(model, data, limit=limit, out=tmp_path / out, **options).experts
+
+    first, resumed = traffic("resumed", 1), traffic("resumed", 2)
+    assert resumed == traffic("whole", 2)
+    assert 0 < first.misses < resumed.misses

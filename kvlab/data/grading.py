@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from kvlab.problems.grading import is_correct  # noqa: F401
