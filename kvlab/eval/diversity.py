@@ -92,8 +92,8 @@ def analyse_heads(name: str, model: Decoder, seed: int = 0) -> ModelAnalysis:
         kind = (type(layer), *(x.shape for x in jax.tree.leaves(layer)))
         if kind not in baselines:
             baselines[kind] = _centred(_cosines(type(layer)(layer.config, nnx.Rngs(seed))))
-        others = {"uncentred": spectrum(cosines, 1), "at_init": baselines[kind]}
-        layers.append(LayerAnalysis(**vars(_centred(cosines)), layer=index, **others))
+        centred, uncentred, at_init = vars(_centred(cosines)), spectrum(cosines, 1), baselines[kind]
+        layers.append(LayerAnalysis(**centred, layer=index, uncentred=uncentred, at_init=at_init))
     variant = model.config.layer_variants[layers[0].layer] if layers else ""
     return ModelAnalysis(name, variant, layers)
 

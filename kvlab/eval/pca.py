@@ -128,7 +128,7 @@ def _refuse_to_replace(path: Path, inputs: list[str]) -> None:
 def _named(models: Any) -> list[tuple[str, Model]]:
     """Returns (display name, model) pairs for one model, a list or a dict."""
     if isinstance(models, Mapping):
-        return list(models.items())
+        return [(str(name), model) for name, model in models.items()]
     listed = [models] if isinstance(models, Model) or not isinstance(models, Iterable) else models
     return [
         ("+".join(dict.fromkeys(x.config.layer_variants)) if isinstance(x, Decoder) else str(x), x)
