@@ -13,7 +13,7 @@ from jax import Array
 
 from kvlab import kernels_pallas as kernels
 from kvlab.kernels_pallas.checks import relative_error, widened, with_gradients
-from kvlab.kernels_pallas.decode.scores import Mask
+from kvlab.kernels_pallas.decode.scores import Mask, Spans
 
 
 @dataclass(frozen=True)
@@ -145,6 +145,31 @@ def decode(
 
     per_head = 2 * sum(width for _, width in parts) + (128 * size if form == "rebuilt" else 0)
     return Case("decode", inputs, run, 2 * batch * slots * heads * per_head)
+
+
+def pooled(
+    batch: int, longest: int, heads: int, groups: int, bits: int | None, dtype: str = "bfloat16"
+) -> Case:
+    """Returns a decode attention case on one of 32 layers' budgets by head, in a pool of slots.
+
+    The heads' capacities fall evenly from `longest`, and are multiples of 16.
+    """
+    capacities = np.linspace(longest // 16, 1, groups).astype(np.int32) * 16
+    used, others = int(capacities.sum()), 31 * int(capacities.sum())
+
+    def inputs() -> tuple:
+        parts = (_normal(seed, (batch, 1, 128, others + used + longest), dtype) for seed in (0, 1))
+        keys, values = (kernels.Quantized.of(x, bits) if bits else x for x in parts)
+        scores = kernels.DotScores((_normal(2, (batch, heads, 128), dtype, 128**-0.5),), (keys,))
+        offsets = jnp.asarray(others + np.cumsum(capacities) - capacities, jnp.int32)
+        return scores, (values,), jnp.tile(capacities - 3, (batch, 1)), Spans(offsets, longest, 16)
+
+    def run(implementation: Any, *inputs: Any) -> Any:
+        return kernels.decode_attention(*inputs[:3], spans=inputs[3], implementation=implementation)
+
+    slot_bytes = 2 * ({8: 130, 4: 68}[bits] if bits else 128 * jnp.dtype(dtype).itemsize)
+    flops = 4 * 128 * batch * used * heads // groups
+    return Case("decode", inputs, run, flops, batch * (others + longest) * slot_bytes)
 
 
 def causal(

@@ -8,7 +8,15 @@ import jax
 from benchmarks.common.jobs import Job, Measure
 from benchmarks.common.timing import device_profile, time_interleaved
 from benchmarks.kernels import peers
-from benchmarks.kernels.cases import Case, causal, decode, delta_rule, grouped, prepare_check
+from benchmarks.kernels.cases import (
+    Case,
+    causal,
+    decode,
+    delta_rule,
+    grouped,
+    pooled,
+    prepare_check,
+)
 from kvlab.kernels_pallas.checks import TOLERANCES, relative_error
 from kvlab.kernels_pallas.target import in_mode
 
@@ -32,8 +40,8 @@ def checks(dtype: str, shrink: int = 1) -> dict[str, Case]:
         "KDA step": delta_rule(2, 1, 3, True, dtype),
         "GDN step": delta_rule(2, 1, 3, False, dtype),
         "decode whole blocks": decode("gqa", 4, whole, 6, 3, True, dtype, ragged=True),
-        "decode by head": decode("gqa", 4, slots + 1, 6, 1, True, dtype, labels=3),
-        "decode int8 by head": decode("gqa", 4, slots + 1, 6, 1, False, dtype, bits=8, labels=3),
+        "decode by head": pooled(4, whole, 6, 3, None, dtype),
+        "decode int8 by head": pooled(4, whole, 6, 3, 8, dtype),
         "decode long mla": decode("mla", fewer(2, shrink), long, 6, 128, True, dtype),
         "decode int8 gqa": decode("gqa", 4, slots, 6, 3, True, dtype, ragged=True, bits=8),
         "decode int4 mla": decode("mla", 4, slots, 6, 512, True, dtype, ragged=True, bits=4),
@@ -69,6 +77,7 @@ def timings(shrink: int) -> dict[str, Case]:
         "Decode MHA": decode("gqa", few(8), slots, 32, 32),
         "Decode GQA 32/8": decode("gqa", few(16), slots, 32, 8),
         "Decode GQA 32/8, int8": decode("gqa", few(16), slots, 32, 8, bits=8),
+        "Decode GQA 32/8, int8 by head": pooled(few(16), max(slots // 8, 64), 32, 8, 8),
         "Decode GQA 32/8, int4": decode("gqa", few(16), slots, 32, 8, bits=4),
         "Decode GQA 32/8, with mass": decode("gqa", few(16), slots, 32, 8, mass=True),
         "Decode GQA 32/8, 512 slots": decode("gqa", 1, 512, 32, 8),

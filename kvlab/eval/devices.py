@@ -142,8 +142,8 @@ def _cases(dtype: str) -> dict[str, dict[str, Probe]]:
             "LRKV with rebuilt keys": step((1, 128), (6, 46), rebuilds_keys=True),
             "int8 slots": step((3, 128), bits=8),
             "int4 slots": step((1, 128), (1, 64), bits=4, values=None, mask_groups=1),
-            "budgets by head": step((1, 128), mask_groups=1),
-            "int8 slots with budgets by head": step((1, 128), bits=8, mask_groups=1),
+            "budgets by head": step((1, 128), pool_alignment=16),
+            "int8 slots with budgets by head": step((1, 128), bits=8, pool_alignment=16),
         },
         "gated_delta_rule": {
             "KDA": linear(150, decays_by_channel=True),

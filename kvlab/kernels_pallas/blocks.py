@@ -71,6 +71,7 @@ class XlaBlocks:
     delta_span: int | None = None  # tokens whose chunks are prepared together; None: all
     decode_slots: int = 4096
     decode_long_slots: int | None = None  # block size for an MLA latent beyond the CPU's cache
+    decode_pool_slots: int = 64  # of one KV head in a pool, if `loops`
     decode_codes: int = 1 << 18  # of a quantised array that a CPU converts at a time
     causal_tokens: tuple[int, int] = (512, 512)  # queries, keys
     few_rows: int = 0  # a projection of up to this many rows uses a split-K product

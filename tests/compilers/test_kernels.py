@@ -20,7 +20,7 @@ from kvlab.kernels_pallas import (
     gated_delta_rule,
     grouped_matmul,
 )
-from kvlab.kernels_pallas.decode.scores import Mask
+from kvlab.kernels_pallas.decode.scores import Mask, Spans
 from tests.compilers.targets import GPUS, compile_for, isolated, lower_for
 
 LOWERED = {"lowered-v5e": "v5e", "lowered-v6e": "v6e", "lowered-H100": "H100"}
@@ -107,6 +107,24 @@ def decode(target, dtype):
         compile_kernels(target, 1 - may_not_fit, attend, scores, values, array(8, dtype="int32"))
 
 
+def pooled_decode(target, dtype):
+    """Llama 3's heads, in a pool for all its layers. No part of the program may copy that."""
+
+    def attend(scores, values, lengths, spans):
+        return decode_attention(scores, values, lengths, spans=spans, return_mass=True)
+
+    def coded(bits):
+        return jax.eval_shape(lambda x: Quantized.of(x, bits), array(8, 1, 128, 1 << 19))
+
+    mask = Mask(array(8, 32, 1, dtype="int32"), array(8, 8, 1, 4096, dtype="int32"))
+    scores = DotScores((array(8, 32, 128, dtype=dtype),), (coded(8),), mask=mask)
+    spans = Spans(array(8, dtype="int32"), 4096, 16)
+    text = compile_kernels(
+        target, 1, attend, scores, (coded(4),), array(8, 8, dtype="int32"), spans
+    )
+    assert not re.search(r"= \w+\[[\d,]*524288\]\S* (?!parameter|bitcast)", text)
+
+
 def grouped(target, dtype):
     """Kimi Linear's experts, for a training row and for one token, and then odd sizes."""
     weights, sizes = array(256, 2304, 1024, dtype=dtype), array(256, dtype="int32")
@@ -142,7 +160,7 @@ def causal(target, dtype):
 def every_kernel(target, dtype):
     for per_channel in (True,) if target == SMALLEST_CARD else (True, False):
         delta_rule(target, per_channel, dtype)
-    for operation in (decode, grouped, causal):
+    for operation in (decode, pooled_decode, grouped, causal):
         operation(target, dtype)
 
 

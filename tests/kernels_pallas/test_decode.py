@@ -176,3 +176,10 @@ def test_xla_holds_no_copy_of_the_cache(form, size, dtype, device):
     with device():
         memory = cases.decode(form, 4, 8192, 8, size, dtype=dtype).compiled("xla").memory_analysis()
     assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 4  # the values are half
+
+
+@pytest.mark.parametrize("device", [contextlib.nullcontext, as_on_a_t4], ids=["here", "t4"])
+def test_xla_holds_no_copy_of_a_pool(device):
+    with device():
+        memory = cases.pooled(4, 512, 8, 4, 8, "float32").compiled("xla").memory_analysis()
+    assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 8

@@ -218,7 +218,9 @@ def test_a_window_that_is_one_token_too_long_fails_in_bf16(monkeypatch):
 
 def test_a_decode_probe_has_nan_wherever_a_kernel_must_not_read():
     scores, values, _ = jax.eval_shape(cases.decode("gqa", 1, 4096, 2, 1, bits=8).inputs)
-    _, (part,), lengths = DecodeProbe.like(scores, values, False).inputs(np.random.default_rng(0))
+    _, (part,), lengths, _ = DecodeProbe.like(scores, values, False).inputs(
+        np.random.default_rng(0)
+    )
     assert np.isfinite(part.scale).sum(axis=(1, 2, 3)).tolist() == lengths.tolist()
 
 
@@ -271,6 +273,7 @@ REAL = {
     "attention": lambda: attention().with_backward(),
     "delta rule": lambda: cases.delta_rule(1, 9, 1, False).with_backward(),
     "decode": lambda: cases.decode("rebuilt", 1, 50, 2, 8, True, bits=4, labels=2),
+    "decode from a pool": lambda: cases.pooled(1, 48, 4, 2, bits=8),
 }
 
 
@@ -285,7 +288,7 @@ def test_the_real_kernels_pass(name, target, caplog):
         program = jax.make_jaxpr(functools.partial(case.run, None))(*jax.eval_shape(case.inputs))
     assert "pallas_call" in str(program)
     assert all(0 < x.error < TOLERANCES["bfloat16"] for x in verdicts.stored())
-    assert (len(failures()), caplog.messages) == (1 if name == "decode" else 2, [])
+    assert (len(failures()), caplog.messages) == (1 if "decode" in name else 2, [])
 
 
 def test_errors_are_relative_and_only_equal_infinities_agree():

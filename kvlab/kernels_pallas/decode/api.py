@@ -16,6 +16,7 @@ from kvlab.errors import KvlabError
 from kvlab.kernels_pallas.backend import Choice, Implementation, Operation
 from kvlab.kernels_pallas.blocks import GpuBlocks
 from kvlab.kernels_pallas.checks import Probe, largest_blocks, normal
+from kvlab.kernels_pallas.decode import pool
 from kvlab.kernels_pallas.decode.quantized import Cached, Quantized
 from kvlab.kernels_pallas.decode.scores import (
     DotScores,
@@ -26,6 +27,7 @@ from kvlab.kernels_pallas.decode.scores import (
     Values,
     unchanged,
 )
+from kvlab.kernels_pallas.padding import round_up
 from kvlab.parallel.sharding import on_shards
 
 if TYPE_CHECKING:
@@ -77,11 +79,12 @@ def decode_attention(
 
     def run(scores: Scores, values: Values, lengths: Array, spans: Spans | None) -> Attended:
         if spans is not None:
-            found = run(*_unpooled(scores, values, lengths, spans), None)
-            return jax.tree.map(lambda x: x.reshape(len(lengths), -1, *x.shape[2:]), found)
-        probe = DecodeProbe.like(scores, values, return_mass)
-        choice = OPERATION.choose(implementation, scores, values, probe=probe)
-        return _run(scores, values, lengths, return_mass, choice)
+            scores = pool.with_row_per_group(scores, len(spans.offsets))
+        shapes = pool.unpooled_shapes(scores, values, spans)
+        probe = DecodeProbe.like(*shapes, return_mass, spans)
+        choice = OPERATION.choose(implementation, *shapes, spans is not None, probe=probe)
+        found = _run(scores, values, lengths.ravel(), spans, return_mass, choice)
+        return jax.tree.map(lambda x: x.reshape(len(lengths), -1, *x.shape[2:]), found)
 
     def by_head(x: Any) -> Any:
         return jax.tree.map(lambda _: "batch heads", x)
@@ -95,15 +98,20 @@ def decode_attention(
 
 @functools.partial(jax.jit, static_argnames=("return_mass", "choice"))
 def _run(
-    scores: Scores, values: Values, lengths: Array, return_mass: bool, choice: Choice
+    scores: Scores,
+    values: Values,
+    lengths: Array,
+    spans: Spans | None,
+    return_mass: bool,
+    choice: Choice,
 ) -> Attended:
-    capacity, dtype = scores.keys[0].shape[-1], scores.queries[0].dtype
+    capacity, dtype = spans.longest if spans else scores.keys[0].shape[-1], scores.queries[0].dtype
     lengths = jnp.clip(lengths, 0, capacity).astype(jnp.int32)
     mass = None
     if choice.backend == "reference":
-        outputs, mass, log_sum_exp = choice.function("attend")(scores, values, lengths)
+        outputs, mass, log_sum_exp = choice.function("attend")(scores, values, lengths, spans)
     else:
-        running, logits = choice.function("attend")(scores, values, lengths, return_mass)
+        running, logits = choice.function("attend")(scores, values, lengths, spans, return_mass)
         total = running.denominator
         outputs = tuple(x / total for x in running.sums)
         log_sum_exp = (running.row_max + jnp.log(running.total))[..., 0]
@@ -111,24 +119,6 @@ def _run(
             filled = jnp.arange(capacity) < lengths[:, None, None]
             mass = jnp.where(filled, jnp.exp(logits - running.row_max) / total, 0.0)
     return tuple(x.astype(dtype) for x in outputs), mass if return_mass else None, log_sum_exp
-
-
-def _unpooled(scores: Any, values: Values, lengths: Array, spans: Spans) -> tuple[Any, ...]:
-    """Copies each KV head's slots out of the pool, as a row of its own."""
-    groups = len(spans.offsets)
-
-    def sliced(x: Array) -> Array:
-        size = (len(x), 1, x.shape[2], spans.longest)
-        corners = [(0, g * x.shape[1] // groups, 0, spans.offsets[g]) for g in range(groups)]
-        own = jnp.stack([jax.lax.dynamic_slice(x, corner, size) for corner in corners], axis=1)
-        return (own.view(jnp.bfloat16) if x.dtype == jnp.uint16 else own).reshape(-1, *size[1:])
-
-    def by_group(x: Array) -> Array:
-        return x.reshape(lengths.size, -1, *x.shape[2:])
-
-    keys, key_scale, values = jax.tree.map(sliced, (scores.keys, scores.key_scale, values))
-    queries, mask = jax.tree.map(by_group, (scores.queries, scores.mask))
-    return DotScores(queries, keys, key_scale, mask), values, lengths.ravel()
 
 
 def _in_one_dtype(scores: Scores) -> Scores:
@@ -232,9 +222,12 @@ class DecodeProbe(Probe):
     has_gain: bool = False
     mask_groups: int | None = None
     returns_mass: bool = True
+    pool_alignment: int | None = None  # if it reads a pool, of two KV heads
 
     @classmethod
-    def like(cls, scores: Scores, values: Values, returns_mass: bool) -> "DecodeProbe":
+    def like(
+        cls, scores: Scores, values: Values, returns_mass: bool, spans: Spans | None = None
+    ) -> "DecodeProbe":
         capacity, block = scores.keys[0].shape[-1], largest_blocks().decode_slots
         # A GPU loads an aligned cache in other ways than a ragged one.
         slots = (2 * block if capacity > block else 128) + (37 if capacity % 64 else 64)
@@ -250,6 +243,7 @@ class DecodeProbe(Probe):
             has_gain=getattr(scores, "gain", None) is not None,
             mask_groups=None if scores.mask is None else scores.mask.slots.shape[1],
             returns_mass=returns_mass,
+            pool_alignment=spans.alignment if spans else None,
         )
 
     def inputs(self, random: np.random.Generator) -> tuple:
@@ -285,7 +279,30 @@ class DecodeProbe(Probe):
         else:
             scale: Any = self.key_scale and PartType(*self.key_scale).positive(random, self.slots)
             scores = DotScores(tuple(map(query, keys)), keys, scale, mask)
-        return scores, cached(self.values), lengths
+        inputs = scores, cached(self.values), lengths
+        return (
+            self._pooled(*inputs, self.pool_alignment) if self.pool_alignment else (*inputs, None)
+        )
+
+    def _pooled(self, scores: Any, values: Values, lengths: np.ndarray, alignment: int) -> tuple:
+        """Adds a second KV head, with the rows in reverse, and lays it before the first."""
+        stride = round_up(self.slots, alignment) + alignment
+
+        def in_pool(x: np.ndarray) -> np.ndarray:
+            gaps = [(0, 0)] * 3 + [(alignment, stride - self.slots - alignment)]
+            filler = 0 if x.dtype == np.int8 else np.nan
+            return np.concatenate(
+                [np.pad(y, gaps, constant_values=filler) for y in (x[::-1], x)], 3
+            )
+
+        def doubled(x: np.ndarray) -> np.ndarray:
+            return np.concatenate([x, x[::-1]], axis=1)
+
+        scores, values = pool.map_pooled(in_pool, scores, values)
+        queries, mask = jax.tree.map(doubled, (scores.queries, scores.mask))
+        offsets: Any = np.array([stride + alignment, alignment], np.int32)
+        spans = Spans(offsets, self.slots, alignment)
+        return replace(scores, queries=queries, mask=mask), values, doubled(lengths[:, None]), spans
 
     def _mask(self, random: np.random.Generator) -> Mask | None:
         if self.mask_groups is None:
@@ -295,12 +312,14 @@ class DecodeProbe(Probe):
         return Mask(heads, slots)
 
     def call(self, backend: str | None, *inputs: Any) -> Any:
-        return decode_attention(*inputs, return_mass=self.returns_mass, return_log_sum_exp=True)
+        attend = functools.partial(decode_attention, return_log_sum_exp=True)
+        return attend(*inputs[:3], spans=inputs[3], return_mass=self.returns_mass)
 
     def blocks(self, table: Any) -> Any:
         if not isinstance(table, GpuBlocks):
             return table
         # As in a large cache, a row is split between programs, and each loops over several blocks.
-        programs = 2 * _ROWS * max(self.heads // 16, *(PartType(*x).groups for x in self.keys))
+        rows = _ROWS * (2 if self.pool_alignment else 1)
+        programs = 2 * rows * max(self.heads // 16, *(PartType(*x).groups for x in self.keys))
         grids = {name: x for name, x in vars(table).items() if hasattr(x, "programs")}
         return replace(table, **{n: x._replace(programs=programs) for n, x in grids.items()})

@@ -17,7 +17,13 @@ from kvlab.kernels_pallas import mosaic
 from kvlab.kernels_pallas.blocks import gpu_blocks
 from kvlab.kernels_pallas.decode import mosaic_tiles, tile
 from kvlab.kernels_pallas.decode.mosaic_tiles import STRIP, Block, in_blocks, stored, tile_count
-from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged, value_parts
+from kvlab.kernels_pallas.decode.scores import (
+    DotScores,
+    Scores,
+    Values,
+    unchanged,
+    value_parts,
+)
 from kvlab.kernels_pallas.mosaic import TILE, by_row, plgpu
 from kvlab.kernels_pallas.online_softmax import LOG2_E, MASKED, OnlineSoftmax
 from kvlab.kernels_pallas.padding import pad_to
@@ -39,7 +45,9 @@ class Plan(NamedTuple):
     interpret: bool
 
 
-def unsupported(scores: Scores, values: Values) -> str | None:
+def unsupported(scores: Scores, values: Values, is_pooled: bool = False) -> str | None:
+    if is_pooled:
+        return "Mosaic GPU does not read a pool of slots"
     if not isinstance(scores, DotScores):
         return "Mosaic GPU does not rebuild keys"
     dtypes = {stored(x).dtype.name for x in (*scores.keys, *(values or ()))}
@@ -83,7 +91,12 @@ def _needs_staging(parts: list[Any], streamed: Collection[int]) -> bool:
 
 
 def attend(
-    scores: DotScores, values: Values, lengths: Array, keep_logits: bool, interpret: bool
+    scores: DotScores,
+    values: Values,
+    lengths: Array,
+    spans: None,
+    keep_logits: bool,
+    interpret: bool,
 ) -> tuple[OnlineSoftmax, Array | None]:
     plan, (batch, heads, _) = _plan(scores, values, interpret), scores.queries[0].shape
     capacity, summed = scores.keys[0].shape[-1], value_parts(scores, values)

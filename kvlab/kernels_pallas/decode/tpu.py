@@ -1,44 +1,66 @@
 """Decode attention as a Pallas TPU kernel: an online softmax with a grid step per KV block."""
 
 import functools
+import math
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from kvlab.kernels_pallas.blocks import LANES, TOO_WIDE, first_fitting, tiled_bytes, tpu_blocks
-from kvlab.kernels_pallas.decode import tile
+from kvlab.kernels_pallas.decode import pool, tile
 from kvlab.kernels_pallas.decode.quantized import Quantized
-from kvlab.kernels_pallas.decode.scores import Scores, Values, unchanged, value_parts
+from kvlab.kernels_pallas.decode.scores import Scores, Spans, Values, unchanged, value_parts
 from kvlab.kernels_pallas.online_softmax import OnlineSoftmax
+from kvlab.kernels_pallas.padding import round_up
 from kvlab.kernels_pallas.products import iota, load, store
 
 
-def unsupported(scores: Scores, values: Values) -> str | None:
+def unsupported(scores: Scores, values: Values, is_pooled: bool = False) -> str | None:
     return None if _block_size(scores, values) else TOO_WIDE
 
 
 def attend(
-    scores: Scores, values: Values, lengths: Array, keep_logits: bool, interpret: bool
+    scores: Scores,
+    values: Values,
+    lengths: Array,
+    spans: Spans | None,
+    keep_logits: bool,
+    interpret: bool,
 ) -> tuple[OnlineSoftmax, Array | None]:
     batch, heads, _ = scores.queries[0].shape
     capacity = scores.keys[0].shape[-1]
     widths = [part.shape[2] for part in value_parts(scores, values)]
-    block = _block_size(scores, values)
+    block = _block_size(*pool.unpooled_shapes(scores, values, spans))
     assert block is not None
+    prefetched: tuple[Array, ...] = (lengths,)
+    if spans is not None:
+        # Blocks are aligned in the pool, so a row starts within its first block. Small ones read
+        # less of its neighbours. Its mask and logits are shifted to count from that block's start.
+        block = max(min(block, spans.longest // 4) // LANES, 1) * LANES
+        offsets = jnp.tile(spans.offsets, batch // len(spans.offsets))
+        prefetched = (lengths + offsets % block, offsets % block, offsets // block)
+        capacity = round_up(spans.longest + block - math.gcd(spans.alignment, block), block)
+        if mask := scores.mask:
+            slots = _shifted(mask.slots, -(spans.offsets % block), capacity)
+            scores = replace(scores, mask=mask._replace(slots=slots))
 
-    def kernel(lengths: Any, scores: Any, values: Any, running: Any, logits: Any) -> None:
-        length, start = lengths[pl.program_id(0)], pl.program_id(1) * block
+    def kernel(ends: Any, *refs: Any) -> None:
+        *in_pool, scores, values, running, logits = refs
+        end, start = ends[pl.program_id(0)], pl.program_id(1) * block
+        begin = in_pool[0][pl.program_id(0)] if in_pool else 0
 
         @pl.when(start == 0)
         def _() -> None:
             store(running, OnlineSoftmax.empty((heads,), widths))
 
         def fold(ragged: bool) -> None:
-            filled = start + iota((1, block), 1) < length
+            slot = start + iota((1, block), 1)
+            filled = (slot >= begin) & (slot < end)
 
             def cleaned(x: Array) -> Array:
                 # Unfilled slots may hold anything, and 0 * NaN is NaN. Mosaic cannot mask a
@@ -68,13 +90,14 @@ def attend(
             if keep_logits:
                 logits[...] = block_logits
 
-        # Only a row's last block is converted and masked. The rest go straight to the matrix unit.
-        pl.when(start + block <= length)(functools.partial(fold, False))
-        pl.when((start < length) & (length < start + block))(functools.partial(fold, True))
+        # Only blocks at a row's ends are converted and masked before the matrix unit.
+        is_whole = (begin <= start) & (start + block <= end)
+        pl.when(is_whole)(functools.partial(fold, False))
+        pl.when((start < end) & ~is_whole)(functools.partial(fold, True))
 
-    def filled_block(row: Array, step: Array, lengths: Any) -> Array:
+    def filled_block(row: Array, step: Array, ends: Any, *_: Any) -> Array:
         # Past a row's end the index stands still, and the pipeline then fetches nothing.
-        return jnp.minimum(step, jnp.maximum(lengths[row] - 1, 0) // block)
+        return jnp.minimum(step, jnp.maximum(ends[row] - 1, 0) // block)
 
     def per_row(x: Array) -> pl.BlockSpec:
         return pl.BlockSpec((None, *x.shape[1:]), lambda row, *_: (row, 0, 0))
@@ -89,24 +112,46 @@ def attend(
 
         return jax.tree.map(spec, arrays)
 
+    def pooled(x: Array) -> pl.BlockSpec:
+        def index(row: Array, step: Array, ends: Any, _: Any, first_blocks: Any) -> tuple:
+            assert spans is not None
+            return *pool.place(row, x, spans), 0, first_blocks[row] + filled_block(row, step, ends)
+
+        return pl.BlockSpec((None, 1, x.shape[2], block), index)
+
     def whole(x: Array) -> pl.BlockSpec:
         return pl.BlockSpec(x.shape, lambda *_: (0, 0, 0))
 
     running = jax.eval_shape(lambda: OnlineSoftmax.empty((batch, heads), widths))
     logits = jax.ShapeDtypeStruct((batch, heads, capacity), jnp.float32) if keep_logits else None
-    return pl.pallas_call(
+    specs: Any = scores.map(per_row, per_slot, whole), per_slot(values)
+    if spans is not None:
+        key_specs, value_specs = pool.map_pooled(pooled, scores, values)
+        specs = replace(key_specs, queries=specs[0].queries, mask=specs[0].mask), value_specs
+    running, logits = pl.pallas_call(
         kernel,
         out_shape=(running, logits),
         grid_spec=pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=1,
+            num_scalar_prefetch=len(prefetched),
             grid=(batch, pl.cdiv(capacity, block)),
-            in_specs=[scores.map(per_row, per_slot, whole), per_slot(values)],
+            in_specs=specs,
             out_specs=(jax.tree.map(per_row, running), per_slot(logits)),
         ),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
         interpret=interpret and pltpu.InterpretParams(detect_races=True),
         name="decode_attention",
-    )(lengths, scores, values)
+    )(*prefetched, scores, values)
+    if spans is not None and logits is not None:
+        return running, _shifted(logits, spans.offsets % block, spans.longest)
+    return running, logits
+
+
+def _shifted(x: Any, shifts: Array, size: int) -> Array:
+    """Returns `size` slots of each row from its KV head's shift on, with 0 beyond the array."""
+    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(size, size)])
+    by_group = (padded[group :: len(shifts)] for group in range(len(shifts)))
+    own = [lax.dynamic_slice_in_dim(y, size + shifts[g], size, -1) for g, y in enumerate(by_group)]
+    return jnp.stack(own, axis=1).reshape(*x.shape[:-1], size)
 
 
 def _block_size(scores: Scores, values: Values) -> int | None:

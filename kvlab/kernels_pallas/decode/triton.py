@@ -16,9 +16,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 from kvlab.kernels_pallas.blocks import Launch, gpu_blocks
-from kvlab.kernels_pallas.decode import tile
+from kvlab.kernels_pallas.decode import pool, tile
 from kvlab.kernels_pallas.decode.quantized import Quantized
-from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged, value_parts
+from kvlab.kernels_pallas.decode.scores import (
+    DotScores,
+    Scores,
+    Spans,
+    Values,
+    unchanged,
+    value_parts,
+)
 from kvlab.kernels_pallas.online_softmax import OnlineSoftmax
 from kvlab.kernels_pallas.padding import pad_to, power_of_two
 from kvlab.kernels_pallas.products import iota, store
@@ -33,6 +40,7 @@ class LaunchPlan(NamedTuple):
     slots: int  # in a block
     splits: int
     launch: Launch
+    capacity: int  # the most slots that a row has
 
 
 def _plan(scores: Scores, values: Values) -> LaunchPlan | None:
@@ -74,27 +82,34 @@ def _plan(scores: Scores, values: Values) -> LaunchPlan | None:
         return None
     splits = max(table.programs // (batch * heads // count), 1)
     launch = Launch(table.warps, table.stages)
-    return LaunchPlan(count, slots, min(splits, pl.cdiv(cached[0].shape[-1], slots)), launch)
+    capacity = cached[0].shape[-1]
+    return LaunchPlan(count, slots, min(splits, pl.cdiv(capacity, slots)), launch, capacity)
 
 
-def unsupported(scores: Scores, values: Values) -> str | None:
+def unsupported(scores: Scores, values: Values, is_pooled: bool = False) -> str | None:
     if _plan(scores, values) is None:
         return "one head's part of the cache is too wide for this card's shared memory"
     return None
 
 
 def attend(
-    scores: Scores, values: Values, lengths: Array, keep_logits: bool, interpret: bool
+    scores: Scores,
+    values: Values,
+    lengths: Array,
+    spans: Spans | None,
+    keep_logits: bool,
+    interpret: bool,
 ) -> tuple[OnlineSoftmax, Array | None]:
     batch, heads, _ = scores.queries[0].shape
-    capacity, plan = scores.keys[0].shape[-1], _plan(scores, values)
+    plan = _plan(*pool.unpooled_shapes(scores, values, spans))
     assert plan is not None
     widths = [part.shape[2] for part in value_parts(scores, values)]
     rows, head_blocks = power_of_two(plan.heads), heads // plan.heads
     key_scale = None
     if isinstance(scores, DotScores) and scores.key_scale is not None:
-        key_scale = jnp.repeat(scores.key_scale, heads // scores.key_scale.shape[1], axis=1)
-        key_scale = key_scale.reshape(batch, head_blocks, plan.heads, capacity)
+        key_scale = pool.unpooled(scores.key_scale, spans) if spans else scores.key_scale
+        key_scale = jnp.repeat(key_scale, heads // key_scale.shape[1], axis=1)
+        key_scale = key_scale.reshape(batch, head_blocks, plan.heads, plan.capacity)
         scores = replace(scores, key_scale=None)
 
     def place(program: Array) -> tuple[Array, Array, Array]:
@@ -120,6 +135,10 @@ def attend(
             (None, share, *rest), lambda row, head_block, _: (row, head_block // repeats, 0, 0)
         )
 
+    def in_pool(x: Array) -> pl.BlockSpec:
+        assert spans is not None
+        return spec((None, 1, *x.shape[2:]), lambda row, *_: (*pool.place(row, x, spans), 0, 0))
+
     def per_split(x: Array) -> pl.BlockSpec:
         return spec((None, None, None, *x.shape[3:]), lambda *program: (*program, 0, 0))
 
@@ -137,8 +156,12 @@ def attend(
             (batch, head_blocks, plan.splits, rows), [*map(power_of_two, widths)]
         )
     )
-    logits: Any = jax.ShapeDtypeStruct((batch, head_blocks, plan.heads, capacity), jnp.float32)
+    logits: Any = jax.ShapeDtypeStruct((batch, head_blocks, plan.heads, plan.capacity), jnp.float32)
     logits = logits if keep_logits else None
+    specs = scores.map(per_head_block, per_group, per_group), jax.tree.map(per_group, values)
+    if spans is not None:
+        key_specs, value_specs = pool.map_pooled(in_pool, scores, values)
+        specs = replace(specs[0], keys=key_specs.keys), value_specs
     running, logits = plan.launch.of(
         kernel,
         "decode_attention",
@@ -147,20 +170,22 @@ def attend(
         grid=(batch * head_blocks * plan.splits,),
         in_specs=[
             spec((None,), lambda row, *_: (row,)),
-            scores.map(per_head_block, per_group, per_group),
-            jax.tree.map(per_group, values),
+            jax.tree.map(lambda x: spec((None,), lambda row, *_: (row % len(x),)), spans),
+            *specs,
             jax.tree.map(per_head_block, key_scale),
         ],
         out_specs=(jax.tree.map(per_split, running), jax.tree.map(per_head_block, logits)),
-    )(lengths, scores, values, key_scale)
-    logits = None if logits is None else logits.reshape(batch, heads, capacity)
+    )(lengths, spans, scores, values, key_scale)
+    logits = None if logits is None else logits.reshape(batch, heads, plan.capacity)
     return tile.merged(running, plan.heads, widths), logits
 
 
 def _fold_slots(plan: LaunchPlan, split: Array, *refs: Any) -> None:
     """Runs the online softmax over one split's blocks of slots: the body of the kernel."""
-    length, scores, values, key_scale, running, logits = refs
-    length, capacity, block = length[...], scores.keys[0].shape[-1], plan.slots
+    length, spans, scores, values, key_scale, running, logits = refs
+    length, capacity, block = length[...], plan.capacity, plan.slots
+    # The hint lets Triton load whole vectors from a pool.
+    offset = pl.multiple_of(spans.offsets[...], spans.alignment) if spans else None
     rows = power_of_two(plan.heads)
     scores = scores.map(lambda ref: ref[...], unchanged, unchanged)
     if scores.mask is not None:  # its labels were padded with zeros, like queries
@@ -183,16 +208,18 @@ def _fold_slots(plan: LaunchPlan, split: Array, *refs: Any) -> None:
             mask = inside(count, size)
             return pltriton.load(view, mask=mask, other=None if mask is None else 0)
 
-        def load(ref: Any, size: int, *group: Array) -> Array:
-            x = load_rows(ref.at[*group, pl.ds(zero, size), slots], ref.shape[-2], size)
+        def load(ref: Any, size: int, *group: Array, first: Array | None = None) -> Array:
+            at = slots if first is None else pl.ds(first + index * block, block)
+            x = load_rows(ref.at[*group, pl.ds(zero, size), at], ref.shape[-2], size)
             return jnp.where(slot < length, x, 0) if ragged else x
 
         def load_codes(ref: Quantized, size: int, group: Array) -> Array:
             if ref.bits == 8:
-                return load(ref.codes, size, group)
+                return load(ref.codes, size, group, first=offset)
             # Triton cannot concatenate, so each byte is loaded for both of its channels.
             half, channel = ref.codes.shape[1], iota((size, 1), 0)
-            x = load_rows(ref.codes.at[group, channel % half, slot], 2 * half, size)
+            at = slot if offset is None else offset + slot
+            x = load_rows(ref.codes.at[group, channel % half, at], 2 * half, size)
             return (x.astype(jnp.int32) >> jnp.where(channel < half, 0, 4)) & 15
 
         def part(ref: Any) -> tile.Loader:
@@ -202,9 +229,10 @@ def _fold_slots(plan: LaunchPlan, split: Array, *refs: Any) -> None:
             def load_group(group: Array | int) -> Array | Quantized:
                 group += zero
                 if not isinstance(ref, Quantized):
-                    return load(ref, size, group)
+                    return load(ref, size, group, first=None if is_labels else offset)
                 per_slot = jax.tree.map(
-                    lambda x: load(x, 1, group).astype(jnp.float32), (ref.scale, ref.offset)
+                    lambda x: load(x, 1, group, first=offset).astype(jnp.float32),
+                    (ref.scale, ref.offset),
                 )
                 return Quantized(load_codes(ref, size, group), *per_slot)
 

@@ -12,7 +12,8 @@ It multiplies an int8 cache whole, in integers.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -20,9 +21,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kvlab.kernels_pallas.blocks import xla_blocks
+from kvlab.kernels_pallas.decode import pool
 from kvlab.kernels_pallas.decode.integer_products import LONGEST_SUM, times_keys, times_values
 from kvlab.kernels_pallas.decode.quantized import Cached, Quantized, dequantized
-from kvlab.kernels_pallas.decode.scores import DotScores, Scores, Values, unchanged, value_parts
+from kvlab.kernels_pallas.decode.scores import (
+    DotScores,
+    Scores,
+    Spans,
+    Values,
+    unchanged,
+    value_parts,
+)
 from kvlab.kernels_pallas.online_softmax import MASKED, OnlineSoftmax
 from kvlab.kernels_pallas.products import cos_sin, einsum, operand_dtype, row_sum
 from kvlab.kernels_pallas.target import target_platform
@@ -33,8 +42,12 @@ _MIN_BLOCKS = 8  # so that a block in float32 is no larger than a whole cache in
 Carry = tuple[OnlineSoftmax, Array | None]
 
 
-def reference(scores: Scores, values: Values, lengths: Array) -> tuple[tuple, Array, Array]:
+def reference(
+    scores: Scores, values: Values, lengths: Array, spans: Spans | None
+) -> tuple[tuple, Array, Array]:
     """Returns the outputs, attention weights and log-sum-exp, with KV heads repeated per head."""
+    if spans is not None:
+        scores, values = pool.map_pooled(lambda x: pool.unpooled(x, spans), scores, values)
     heads = scores.queries[0].shape[1]
     filled = jnp.arange(scores.keys[0].shape[-1]) < lengths[:, None, None]
 
@@ -67,7 +80,13 @@ def reference(scores: Scores, values: Values, lengths: Array) -> tuple[tuple, Ar
     return outputs, mass, jax.nn.logsumexp(jnp.where(filled, logits, -jnp.inf), axis=-1)
 
 
-def attend(scores: Scores, values: Values, lengths: Array, keep_logits: bool) -> Carry:
+def attend(
+    scores: Scores, values: Values, lengths: Array, spans: Spans | None, keep_logits: bool
+) -> Carry:
+    if spans is not None and xla_blocks().loops:
+        return _by_groups(scores, value_parts(scores, values), lengths, spans, keep_logits)
+    if spans is not None:
+        scores, values = pool.map_pooled(lambda x: pool.unpooled(x, spans), scores, values)
     batch, heads, _ = scores.queries[0].shape
     capacity, parts = scores.keys[0].shape[-1], value_parts(scores, values)
     table, dtype, cached = xla_blocks(), scores.queries[0].dtype, (*scores.keys, *parts)
@@ -83,7 +102,8 @@ def attend(scores: Scores, values: Values, lengths: Array, keep_logits: bool) ->
         return _update(initial()[0], logits, filled, tiles, dtype), logits if keep_logits else None
 
     def in_blocks(block: int, clean: bool, slots: Array | int, start: Carry) -> Carry:
-        fold = functools.partial(_fold, scores, parts, lengths, block, clean, 0)
+        read = functools.partial(_block_of, scores, parts, 0, block)
+        fold = functools.partial(_fold, read, lengths, capacity, block, clean)
         return lax.fori_loop(0, -(-slots // block), fold, start)
 
     longest, long_block = lengths.max(), table.decode_long_slots
@@ -123,48 +143,79 @@ def _by_rows(scores: Scores, parts: Sequence[Cached], lengths: Array, start: Car
             return lax.dynamic_update_slice_in_dim(x, update, index * rows, 0)
 
         asking, filled = scores.map(own, unchanged, unchanged), own(lengths)
-        fold = functools.partial(_fold, asking, parts, filled, block, True, index * rows)
+        read = functools.partial(_block_of, asking, parts, index * rows, block)
+        fold = functools.partial(_fold, read, filled, capacity, block, True)
         found = lax.fori_loop(0, -(-filled.max() // block), fold, jax.tree.map(own, carry))
         return jax.tree.map(put, carry, found)
 
     return lax.fori_loop(0, batch // rows, some_rows, start)
 
 
+def _by_groups(
+    scores: Any, parts: tuple[Cached, ...], lengths: Array, spans: Spans, keep_logits: bool
+) -> Carry:
+    """Attends from one KV head of a pool at a time, to only the blocks that it has filled."""
+    (rows, heads, _), groups = scores.queries[0].shape, len(spans.offsets)
+    block = min(spans.longest, xla_blocks().decode_pool_slots)
+
+    def one_group(group: Array) -> Carry:
+        def own(x: Array) -> Array:
+            return x.reshape(-1, groups, *x.shape[1:])[:, group]
+
+        queries, mask, filled = jax.tree.map(own, (scores.queries, scores.mask, lengths))
+
+        def read(start: Array) -> tuple[Scores, Any]:
+            def block_of(x: Array) -> Array:
+                return pool.slots_of(x, spans, group, start, block)
+
+            labels = mask and lax.dynamic_slice_in_dim(mask.slots, start, block, axis=3)
+            asking = replace(scores, queries=queries, mask=mask and mask._replace(slots=labels))
+            found = pool.map_pooled(block_of, asking, parts)
+            return jax.tree.map(
+                _with_float_codes, found, is_leaf=lambda x: isinstance(x, Quantized)
+            )
+
+        logits = jnp.zeros((len(filled), heads, spans.longest), "float32") if keep_logits else None
+        start = OnlineSoftmax.empty((len(filled), heads), [x.shape[2] for x in parts]), logits
+        fold = functools.partial(_fold, read, filled, spans.longest, block, True)
+        return lax.fori_loop(0, -(-filled.max() // block), fold, start)
+
+    found = lax.map(one_group, jnp.arange(groups))
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, *x.shape[2:]), found)
+
+
+def _block_of(scores: Scores, parts: Any, first_row: Any, block: int, start: Array) -> tuple:
+    """Returns a block of slots, for as many rows as `scores` has queries."""
+
+    def read(x: Array) -> Array:
+        shape = (len(scores.queries[0]), *x.shape[1:3], block)
+        return pool.slice_of(x, (first_row, 0, 0, start), shape)
+
+    keys = scores.map(unchanged, lambda x: jax.tree.map(read, x), unchanged)
+    return keys, jax.tree.map(read, parts)
+
+
 def _fold(
-    scores: Scores,
-    parts: Sequence[Cached],
+    read: Callable,
     lengths: Array,
+    capacity: int,
     block: int,
     clean: bool,
-    first_row: Array | int,
     index: Array,
     carry: Carry,
 ) -> Carry:
-    """Adds one block of slots to the online softmax of the rows from `first_row` on."""
+    """Adds a block to the online softmax. `read(first slot)` gives its scores and values."""
     running, all_logits = carry
     # A ragged last block is moved back to fit, and its slots already seen are masked.
-    start = jnp.minimum(index * block, scores.keys[0].shape[-1] - block)
+    start = jnp.minimum(index * block, capacity - block)
     slot = start + jnp.arange(block)
     filled = (slot >= index * block) & (slot < lengths[:, None, None])
-
-    def read(x: Any) -> Any:
-        corner = (first_row, 0, 0, start)
-        return jax.tree.map(lambda y: _slice(y, corner, (len(lengths), *y.shape[1:3], block)), x)
-
-    logits = _logits(scores.map(unchanged, read, unchanged))
+    scores, parts = read(start)
+    logits = _logits(scores)
     if all_logits is not None:
         all_logits = lax.dynamic_update_slice_in_dim(all_logits, logits, start, axis=2)
-    tiles = _cleaned(read(parts), filled) if clean else read(parts)
+    tiles = _cleaned(parts, filled) if clean else parts
     return _update(running, logits, filled, tiles, scores.queries[0].dtype), all_logits
-
-
-def _slice(x: Array, corner: tuple, shape: tuple[int, ...]) -> Array:
-    if x.dtype != jnp.bfloat16 or target_platform() != "cpu":
-        return lax.dynamic_slice(x, corner, shape)
-    # To slice bf16, a CPU would convert the whole array to float32. The barrier keeps the
-    # reinterpretation inside the loop, where it is fused with the slice.
-    x, corner = lax.optimization_barrier((x, corner))
-    return lax.dynamic_slice(x.view(jnp.uint16), corner, shape).view(x.dtype)
 
 
 def _cleaned(parts: Sequence[Cached], filled: Array) -> Sequence[Cached]:
@@ -176,8 +227,13 @@ def _cleaned(parts: Sequence[Cached], filled: Array) -> Sequence[Cached]:
     return jax.tree.map(cleaned, parts)
 
 
+def _with_float_codes(x: Any) -> Cached:
+    """Converts 8-bit codes, since a pool's small blocks are multiplied faster as floats."""
+    return replace(x, codes=x.codes.astype(jnp.float32)) if _in_integers(x) else x
+
+
 def _in_integers(x: Cached) -> bool:
-    is_int8 = isinstance(x, Quantized) and x.bits == 8
+    is_int8 = isinstance(x, Quantized) and x.bits == 8 and x.codes.dtype == jnp.int8
     return is_int8 and target_platform() == "cpu" and x.shape[3] <= LONGEST_SUM
 
 
