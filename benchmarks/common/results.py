@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 
+from kvlab.checkpoints.run_folder import check_same_run
 from kvlab.errors import KvlabError
-from kvlab.io.files import check_same_run, read_versioned, write_versioned
+from kvlab.io.files import read_versioned, write_versioned
 
 FORMAT_VERSION = 1
 

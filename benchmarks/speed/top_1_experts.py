@@ -19,6 +19,7 @@ from benchmarks.common.flags import Parser
 from benchmarks.common.results import Results
 from kvlab.configs.training import DataConfig
 from kvlab.data.sources import find_source
+from kvlab.inference.engine import Engine
 from kvlab.inference.recording import read_all_routes, with_predictions
 from kvlab.offload.predictor import predictor_for
 from kvlab.offload.traces import Trace
@@ -78,7 +79,7 @@ def held_out_routes(experts: int, args: Any) -> tuple[Trace, dict[str, float]]:
     tokens = model.require_tokenizer().encode("".join(documents(args.held_out)))
     starts = np.random.default_rng(0).integers(len(tokens) - length, size=args.passages)
     passages = [tokens[start : start + length] for start in starts]
-    trace = read_all_routes(model, passages, [PROMPT] * len(passages), None, False)
+    trace = read_all_routes(Engine.of(model), passages, [PROMPT] * len(passages), False)
     trace = with_predictions(trace, model, predictor_for(model, routes.out))
     chosen = np.concatenate([x.routes[..., 0] for x in trace.sequences])
     guessed = np.concatenate([np.argmax(x.chances, axis=2) for x in trace.sequences])  # type: ignore[arg-type]

@@ -5,12 +5,16 @@ import re
 
 import pytest
 
+import kvlab
 from benchmarks.common.results import Results
+from benchmarks.speed import end_to_end
 from kvlab.configs import io
 from kvlab.data.recall import TASKS
 from kvlab.errors import KvlabError
 from kvlab.offload.policies import POLICIES
+from kvlab.retention.policies.scorer import save_scorer
 from tests.benchmarks.support import MARKS, assert_drawn, assert_positive, rows_of
+from tests.retention.test_learned import random_scorer
 from tests.support import trainable_config
 
 pytestmark = MARKS
@@ -27,6 +31,22 @@ def test_engine(run, llama, tmp_path):
     assert [rows[x]["equal"] for x in ("Skewed answers", "Questions", "Prefill")] == [1, 1, 1]
     assert len(set(rows["Ten times the prompts"]["peak_cache_bytes"].values())) == 1
     assert_drawn(tmp_path / "engine.png")
+
+
+def test_end_to_end(run, llama, tmp_path, monkeypatch):
+    save_scorer(random_scorer(kvlab.load(llama), [[1, 2]], features=36), tmp_path / "scorer")
+    monkeypatch.setattr(end_to_end, "in_new_process", lambda work, *arguments: work(*arguments))
+    monkeypatch.setattr(kvlab, "fit", lambda *_, **__: None)  # which the tests of training run
+    sizes = "--share 0.5 --document 64 --prompt 64 --asked 2 --shared 2 --rows 2 --answer 2"
+    run("speed.end_to_end", f"--out . --predictor scorer {sizes} --layers 1 1 --turns 1", llama)
+    rows = rows_of(tmp_path / "end_to_end.json")
+    assert list(rows) == list(end_to_end.PARTS)
+    ours, theirs = rows["answers"]["seconds"].values()
+    assert rows["answers"]["warm"] == ours["warm"] / theirs["warm"]
+    assert rows["prefill"]["bytes"]["full"] == 2 * 64 * 4 * 16 * 2
+    assert rows["chat"] == {"learned": 1, "full": 1, "turns": 1}
+    assert rows["step"]["budgets"][0] == 32 <= rows["step"]["budgets"][1]
+    assert 1 <= rows["questions"]["memory"] <= 2
 
 
 def test_against_transformers(run, llama, tmp_path):

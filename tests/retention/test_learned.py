@@ -31,9 +31,9 @@ from tests.support import files_in, random_model, small_config
 pytestmark = pytest.mark.xdist_group("learned")
 
 
-def random_scorer(model, shares):
+def random_scorer(model, shares, features=44):
     rng, (layers, groups) = np.random.default_rng(0), np.shape(shares)
-    shapes = [(44, 8), (8,), (8, groups, 2), (groups, 2), (groups,)]
+    shapes = [(features, 8), (8,), (8, groups, 2), (groups, 2), (groups,)]
     arrays = [np.float32(0.4 * rng.normal(size=(layers, *x))) for x in shapes]
     return Scorer(*arrays, np.float32(shares), tuple(range(layers)), model.fingerprint())
 
