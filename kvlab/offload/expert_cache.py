@@ -27,18 +27,15 @@ from kvlab.parallel.mesh import MeshLike
 def with_expert_cache(
     model: Decoder | str | Path,
     mesh: MeshLike | None,
-    slots: "int | ExpertCache | None",
+    slots: int | None,
     policy: str | ExpertPolicy | None,
     predictor: RoutePredictor | str | Path | None,
 ) -> tuple[Decoder, "ExpertCache | None"]:
     """Returns the loaded model, and an expert cache for it if `slots` is given."""
-    if isinstance(slots, ExpertCache) and isinstance(model, Decoder):  # keeps its loaded experts
-        return model, slots
     if slots is None:
         if policy is not None or predictor is not None:
             raise KvlabError("Expert policies and route predictors need --expert-slots. Add it.")
         return loaded(model, mesh), None
-    assert not isinstance(slots, ExpertCache)
     check_count("expert_slots", slots)
     policy = policy or ("expertflow" if predictor else None)
     chosen = policies.expert_policy(policy) if policy else None

@@ -71,9 +71,10 @@ def test_the_scheduler_works_with_eviction_chunks_and_sampling():
     policy = kvlab.H2O(budget=8)
     options = RUN | {"policy": policy, "prefill_chunk": 4, "temperature": 1.0, "batch_size": 6}
     options |= {"repetition_penalty": 5.0}
-    expected = kvlab.generate(model(), PROMPTS, **options)
-    options |= {"batch_size": 3, "expert_slots": 2, "route_predictor": wrong_predictor()}
-    assert kvlab.generate(model(), PROMPTS, **options).outputs == expected.outputs
+    expected = kvlab.generate(one_layer(), PROMPTS, **options)
+    predictor = new_predictor(one_layer(), one_layer().fingerprint(), seed=0)
+    options |= {"batch_size": 3, "expert_slots": 2, "route_predictor": predictor}
+    assert kvlab.generate(one_layer(), PROMPTS, **options).outputs == expected.outputs
 
 
 @pytest.mark.parametrize("policy", [None, kvlab.StreamingLLM(budget=8)])
