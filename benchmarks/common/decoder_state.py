@@ -1,5 +1,6 @@
 """Runs decode steps from a KV cache of random numbers, so that no long prefill is needed."""
 
+import functools
 import math
 from dataclasses import replace
 from typing import Any
@@ -14,12 +15,14 @@ from kvlab.attention.cache.ring import RingCache
 from kvlab.configs.sampling import SamplingConfig
 from kvlab.inference import loop
 from kvlab.inference.sampling import Sampler
+from kvlab.inference.step import decodes_from_host
 from kvlab.kernels_pallas.blocks import slot_multiple
 from kvlab.kernels_pallas.padding import round_up
 from kvlab.model.cache import Cache, empty_cache
 from kvlab.model.cache_spec import CacheSpec
 from kvlab.model.decoder import Decoder
 from kvlab.model.size import forward_flops
+from kvlab.model.split import split
 from kvlab.retention import Policy
 
 PROMPT_TOKENS = 32  # DynTS never evicts these
@@ -38,7 +41,7 @@ class Decoding:
         policy: Policy | None = None,
         cache_dtype: str | None = None,
     ) -> None:
-        self.model, self.steps = model, steps
+        self.model, self.parts, self.steps = model, split(model), steps
         self.sampler = Sampler.of(SamplingConfig(temperature=0))
         self.cached = min(context, int(policy.budget)) if policy else context
         spec = CacheSpec.of(model, policy, cache_dtype)
@@ -47,7 +50,7 @@ class Decoding:
         fill = jax.jit(_filled, static_argnums=1, donate_argnums=0, keep_unused=True)
         self.cache = fill(empty_cache(model, spec, batch, capacities), context)
         logits, rows = jnp.zeros((batch, model.config.vocab_size)), np.arange(batch)
-        self.sequences = loop.first_tokens(logits, self.cache, 0 * rows, rows, None, self.sampler)
+        self.sequences = loop.first_tokens(logits, 0 * rows, 0 * rows, rows, None, self.sampler)
         self.tokens = np.array(self.sequences.token)[:, None]  # all that were fed or chosen
         # This runs no step. The loop may recompile for the state that it returns, and should do
         # so in the warm-up call.
@@ -55,9 +58,11 @@ class Decoding:
 
     def _advance(self, steps: int) -> None:
         remaining = np.full(self.cache.batch, steps, np.int32)
-        self.cache, self.sequences, decoded = loop.decode(
-            self.model, self.cache, self.sequences, self.sampler, remaining, steps, False
-        )
+        run: Any = functools.partial(loop.decode, self.model)
+        if decodes_from_host(self.parts):
+            run = functools.partial(loop.decode_from_host, None, self.parts)
+        state = self.cache, self.sequences, self.sampler
+        self.cache, self.sequences, decoded = run(*state, remaining, steps, False)
         if not (np.isfinite(decoded.log_probabilities).all() and decoded.steps == steps):
             raise RuntimeError("The decode loop stopped early, so its timing is invalid.")
         self.tokens = np.hstack([self.tokens, np.asarray(decoded.tokens)[:, :steps]])
@@ -97,24 +102,30 @@ def _filled(cache: Cache, context: int) -> Cache:
         return jnp.asarray(pattern)[(index + jnp.arange(x.shape[-1])) % 8191].astype(x.dtype)
 
     def fill(x: Any) -> Any:
-        if not isinstance(x, SlotCache):
-            is_data = jnp.issubdtype(x.dtype, jnp.floating) or x.dtype == jnp.int8
-            return noise(x) if is_data else x
+        if x.dtype == jnp.uint16:  # the bits of bfloat16, in a pool
+            return noise(x.view(jnp.bfloat16)).view(x.dtype)
+        return noise(x) if jnp.issubdtype(x.dtype, jnp.floating) or x.dtype == jnp.int8 else x
+
+    def with_tokens(x: SlotCache) -> SlotCache:
         lengths = np.minimum(x.head_capacities, context)
         positions = context - lengths[:, None, None] + jnp.arange(x.capacity, dtype=jnp.int32)
-        positions = jnp.broadcast_to(x.as_stored(positions[None]), x.positions.shape)
-        stats = {
-            name: jnp.broadcast_to(positions, y.shape) if name == "position" else fill(y)
-            for name, y in x.stats.items()
-        }
-        parts, lengths = jax.tree.map(fill, x.parts), x.lengths + lengths.squeeze()
-        x = replace(x, seen=x.seen + context) if isinstance(x, RingCache) else x
-        return replace(x, parts=parts, positions=positions, lengths=lengths, stats=stats)
 
-    layers = jax.tree.map(fill, cache.layers, is_leaf=lambda x: isinstance(x, SlotCache))
+        def placed(y: jax.Array) -> jax.Array:
+            return x.overwritten(y, jnp.broadcast_to(positions[None], x.by_head(y).shape))
+
+        stats = {name: placed(y) if name == "position" else y for name, y in x.stats.items()}
+        x = replace(x, seen=x.seen + context) if isinstance(x, RingCache) else x
+        lengths = x.lengths + lengths.squeeze()
+        return replace(x, positions=placed(x.positions), lengths=lengths, stats=stats)
+
+    noisy, layers = jax.tree.map(fill, replace(cache, policy_state=None)), list[Any]()
+    for clean in cache.layers:
+        layer = noisy.layer_after(layers)
+        layer = replace(layer, exact=clean.exact) if isinstance(layer, SlotCache) else layer
+        layers.append(with_tokens(layer) if isinstance(layer, SlotCache) else layer)
     if state := cache.policy_state:
         prompts, observed = state.prompt_length + PROMPT_TOKENS, jax.tree.map(fill, state.observed)
         cache = replace(
             cache, policy_state=replace(state, prompt_length=prompts, observed=observed)
         )
-    return replace(cache, layers=layers, next_position=cache.next_position + context)
+    return replace(cache.with_layers(layers), next_position=cache.next_position + context)

@@ -32,6 +32,7 @@ class Context:
     taps: frozenset[str] = field(default=frozenset(), metadata={"static": True})
     mass_weights: Float[Array, "batch time"] | None = None  # of each query, in the "mass" tap
     max_filled: int | None = field(default=None, metadata={"static": True})  # slots in any row
+    shared_prefix: Any = None  # a `SlotCache` of one row, which precedes every row of the cache
 
     @property
     def lengths(self) -> Int[Array, " batch"]:

@@ -6,15 +6,15 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from kvlab.attention.base import Attention, Context
 from kvlab.attention.cache import Entries, SlotCache
-from kvlab.attention.cache.attending import attend_to, attention_mass
+from kvlab.attention.cache.attending import attend_to, attend_to_shared, attention_mass
 from kvlab.attention.cache.exact import ExactTokens
 from kvlab.attention.cache.formats import Role, formats_for
+from kvlab.attention.cache.headwise import PooledCache
 from kvlab.attention.cache.moves import repeated
 from kvlab.attention.cache.ring import RingCache
 from kvlab.configs.attention import AttentionConfig
@@ -103,6 +103,11 @@ class SoftmaxAttention(Attention):
         return False
 
     @property
+    def can_share_prefix(self) -> bool:
+        """Whether rows can attend to one copy of a prefix. A user's `decode` might not allow it."""
+        return not self.config.window and self._decode_author.__module__.startswith("kvlab.")
+
+    @property
     def independent_groups(self) -> int:
         """The number of head groups that share no cached entry, and so can evict separately."""
         return 1
@@ -163,6 +168,10 @@ class SoftmaxAttention(Attention):
                 f"Layer {self.config.index}'s cache does not have its sliding window. Make the "
                 "cache with this model, and with SoftmaxAttention's own init_cache."
             )
+        if isinstance(cache, PooledCache) and x.shape[1] > 1:
+            out, opened, taps = self.tapped(x, context, cache.opened(cache.capacity))
+            cache = cache.holding(opened)
+            return jnp.where(cache.has_overflowed[:, None, None], jnp.nan, out), cache, taps
         entries, taps = self.compress(x, context.positions), {}
         updated = None if cache is None else cache.append(entries, context)
         real, wants_mass = (
@@ -173,7 +182,7 @@ class SoftmaxAttention(Attention):
         if "queries" in context.taps:
             taps["queries"] = self.queries(x, context.positions)
         if updated is not None and x.shape[1] == 1:
-            heads, mass = self._decode(x, context.positions, updated, wants_mass)
+            heads, mass = self._decode(x, context, updated, wants_mass)
             if mass is not None:
                 taps["mass"] = mass * weights[..., None]
         else:
@@ -218,20 +227,37 @@ class SoftmaxAttention(Attention):
         return jax.eval_shape(method, self, x, jax.ShapeDtypeStruct((1, 1), jnp.int32))
 
     def _decode(
-        self, x: Inputs, positions: Positions, cache: SlotCache, return_mass: bool
+        self, x: Inputs, context: Context, cache: SlotCache, return_mass: bool
     ) -> tuple[Array, Array | None]:
-        decoding_class = next(vars(kind) for kind in type(self).__mro__ if "decode" in vars(kind))
-        reads_codes = decoding_class.get("decodes_stored_parts") and cache.kernels_read_parts
-        cache, mass = cache if reads_codes else cache.dequantized(), None
+        dtype, earlier, mass = self.config.dtype, [], None  # the kernel computes in that dtype
+
+        def readable(cache: SlotCache) -> SlotCache:
+            reads_codes = vars(self._decode_author).get("decodes_stored_parts")
+            return cache if reads_codes and cache.kernels_read_parts else cache.dequantized()
+
+        def cast(scores: Scores) -> Scores:
+            return scores.map(lambda query: query.astype(dtype), unchanged, unchanged)
+
+        def attend_to_prefix(scores: Scores, values: Sequence[Any] | None) -> tuple[Array, ...]:
+            earlier.append(attend_to_shared(prefix, cast(scores), values))
+            return earlier[-1].sums
 
         def attend(scores: Scores, values: Sequence[Any] | None) -> tuple[Array, ...]:
             nonlocal mass
-            dtype = self.config.dtype  # the kernel computes in the queries' dtype
-            scores = scores.map(lambda query: query.astype(dtype), unchanged, unchanged)
-            sums, mass = attend_to(cache, scores, values, return_mass, self.learned_sinks)
-            return sums
+            found = attend_to(cache, cast(scores), values, return_mass)
+            found = found.joined(earlier.pop(0)) if earlier else found
+            sums, mass, _ = found if self.sink_logits is None else found.beside(self.learned_sinks)
+            return tuple(y.astype(dtype) for y in sums)
 
-        return self.decode(x, positions, cache, attend), mass
+        if context.shared_prefix is not None:  # only what this run passes to `attend` is used
+            prefix = readable(context.shared_prefix)
+            self.decode(x, context.positions, prefix, attend_to_prefix)
+        cache = readable(cache)
+        return self.decode(x, context.positions, cache, attend), mass
+
+    @property
+    def _decode_author(self) -> type:
+        return next(kind for kind in type(self).__mro__ if "decode" in vars(kind))
 
     def _attend(
         self, x: Inputs, entries: Entries, context: Context, past: SlotCache | None
@@ -245,6 +271,10 @@ class SoftmaxAttention(Attention):
             groups = len(past.head_capacities)
             filled = filled.reshape(len(x) * groups, past.capacity).astype(jnp.int32)
             segment_ids = jnp.concatenate([filled, jnp.repeat(segment_ids, groups, 0)], axis=1)
+        if (prefix := context.shared_prefix) is not None:
+            shared = prefix.read(), prefix.filled.astype(jnp.int32)
+            own = (prefix.matching(tokens[0]), tokens[1]), segment_ids
+            tokens, segment_ids = jax.tree.map(_after_shared, shared, own)
         queries, (keys, values) = self.queries(x, context.positions), self.expand(*tokens)
         if past is not None and (bias := past.bias) is not None:
             queries, keys = _with_bias(queries, keys, bias / self.scale)
@@ -276,12 +306,7 @@ class SoftmaxAttention(Attention):
             jnp.repeat(weights, groups, 0),
             self._sinks_by_row(batch, groups),
         )
-        mass = pad_to(mass, 2, cache.capacity).reshape(batch, -1, 1, cache.capacity)
-        if groups == 1:
-            return mass[:, :, 0]
-        stored = cache.as_stored(mass.reshape(batch, groups, -1, cache.capacity))
-        own = np.repeat(np.eye(groups, dtype=bool), cache.head_capacities, axis=1)
-        return jnp.where(own[:, None], stored, 0).reshape(batch, -1, stored.shape[3])
+        return pad_to(mass, 2, cache.capacity).reshape(batch, -1, cache.capacity)
 
     def _sinks_by_row(self, batch: int, groups: int) -> Float[Array, "row head"] | None:
         """Returns the sink logits for the rows of `_groups_as_rows`."""
@@ -290,6 +315,10 @@ class SoftmaxAttention(Attention):
             if self.learned_sinks is None
             else jnp.tile(self.learned_sinks.reshape(groups, -1), (batch, 1))
         )
+
+
+def _after_shared(shared: Array, own: Array) -> Array:
+    return jnp.concatenate([jnp.repeat(shared, len(own), axis=0), own], axis=1)
 
 
 def _with_bias(

@@ -11,13 +11,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from kvlab.attention import SlotCache
+from kvlab.attention.cache.headwise import PooledCache
 from kvlab.inference import loop
 from kvlab.inference.requests import CacheUsage, Job, Result
 from kvlab.inference.runner import Prefilled, Runner, not_finite
 from kvlab.inference.sampling import Sampler
-from kvlab.model.cache import Cache, filled_slots, put_row, record_of, recorded, resize, take_rows
+from kvlab.inference.shared_prefix import SharedPrefix
+from kvlab.inference.step import decodes_from_host
+from kvlab.model.cache import (
+    Cache,
+    filled_slots,
+    most_filled,
+    put_rows,
+    record_of,
+    recorded,
+    resize,
+    take_rows,
+)
 from kvlab.model.cache_record import CacheRecord
 from kvlab.parallel.hosts import fetch
+from kvlab.parallel.sharding import follows_mesh
 
 _STEPS_BETWEEN_STOP_CHECKS = 8  # for stop strings, which only the host can see
 
@@ -25,10 +38,12 @@ _STEPS_BETWEEN_STOP_CHECKS = 8  # for stop strings, which only the host can see
 class Batch:
     """Holds a job in each row of a cache, and decodes them all. A job that ends frees its row."""
 
-    def __init__(self, runner: Runner, jobs: Sequence[Job], capacity: np.ndarray) -> None:
+    def __init__(
+        self, runner: Runner, jobs: Sequence[Job], capacity: np.ndarray, shared: SharedPrefix | None
+    ) -> None:
         """Prefills jobs that have the same prefix, and samples the first token of each."""
         self.runner, self.capacity, self.rows = runner, capacity, len(jobs)
-        self.jobs = dict(enumerate(jobs))  # by row
+        self.jobs, self.shared = dict(enumerate(jobs)), shared  # by row
         self._settings = [x.settings for x in jobs]  # a free row keeps its last, to compile less
         self._reusable: dict[Any, Prefilled] = {}  # a prefill that the next job needs too
         self._compiled_for: Any = None
@@ -65,7 +80,7 @@ class Batch:
         if first.seen is not None and self._sequences.seen is None:
             seen = np.zeros((self.rows, first.seen.shape[1]), bool)
             self._sequences = self._sequences._replace(seen=seen)  # type: ignore[arg-type]
-        self._cache = put_row(self._cache, row, prefilled.cache)
+        self._cache = put_rows(self._cache, row, prefilled.cache)
         self._sequences = loop.put_sequence(self._sequences, row, first)
         self.jobs[row], self._settings[row] = job, job.settings
 
@@ -93,6 +108,8 @@ class Batch:
         return results
 
     def _prefill(self, jobs: Sequence[Job]) -> Prefilled:
+        if self.shared:
+            return self.shared.prefill(self.runner, jobs, self.capacity)
         prompts, rows = zip(*((x.request.prompt, x.request.prefix_row) for x in jobs), strict=True)
         prefix = jobs[0].request.prefix
         return self.runner.prefill(prompts, self.capacity, prefix=prefix, rows=rows)
@@ -106,7 +123,7 @@ class Batch:
         pairs = [(x.request.sampling.seed, x.request.stream) for x in jobs]
         seeds, streams = np.array(pairs, np.uint32).T
         sampler = Sampler.of(*(x.settings for x in jobs))
-        sequences = loop.first_tokens(logits, cache, seeds, streams, seen, sampler)
+        sequences = loop.first_tokens(logits, most_filled(cache), seeds, streams, seen, sampler)
         first = fetch(sequences.token)[:, None], fetch(sequences.log_probability)[:, None]
         for job, token, log_probability in zip(jobs, *first, strict=True):
             job.prefill_bytes = peak_bytes
@@ -132,12 +149,14 @@ class Batch:
     def _run_loop(
         self, remaining: dict[int, int], steps: int, until_any_ends: bool = False
     ) -> loop.Decoded:
-        model, experts = self.runner.model, self.runner.experts
-        run: Any = functools.partial(loop.decode_offloaded, experts) if experts else loop.decode
+        runner = self.runner
+        run: Any = functools.partial(loop.decode, runner.model)
+        if decodes_from_host(runner.parts, runner.experts):
+            run = functools.partial(loop.decode_from_host, runner.experts, runner.parts)
         limits = np.array([remaining.get(row, 0) for row in range(self.rows)], np.int32)
-        sampler = Sampler.of(*self._settings)
+        sampler, shared = Sampler.of(*self._settings), self.shared and self.shared.layers
         self._cache, self._sequences, decoded = run(
-            model, self._cache, self._sequences, sampler, limits, steps, until_any_ends
+            self._cache, self._sequences, sampler, limits, steps, until_any_ends, shared
         )
         return jax.tree.map(fetch, decoded)
 
@@ -148,12 +167,15 @@ class Batch:
             output = replace(output, answer_evicted=lost, kept_share=_kept_share(self._cache, row))
         added = len(request.prompt) + len(output.tokens) - 1
         # A row runs on for a few steps before the host sees its stop string.
-        tokens = int(min(fetch(self._sequences.peak_slots)[row], request.prefix_length + added))
+        tokens = request.prefix_length + added
+        if not self.shared:
+            tokens = min(int(fetch(self._sequences.peak_slots)[row]), tokens)
         slots: Any = tokens
         if spec.shares and request.prefix:  # a head regains nothing that it evicted earlier
             slots = np.minimum(tokens, filled_slots(request.prefix)[request.prefix_row] + added)
         needed = spec.bytes_for(slots, request.prefix_length + len(request.prompt))
-        usage = CacheUsage(tokens, needed, self._cache.nbytes, job.prefill_bytes)
+        allocated = self._cache.nbytes + (self.shared.nbytes if self.shared else 0)
+        usage = CacheUsage(tokens, needed, allocated, job.prefill_bytes)
         return Result(output, usage, len(job.log_probabilities) - 1, job.seconds)
 
     def _copy(self, row: int, job: Job) -> Cache:
@@ -162,7 +184,7 @@ class Batch:
         if request.prefix:
             record = record_of(request.prefix).take([request.prefix_row])
         else:
-            record = CacheRecord.empty(self.runner.model, 1, cache.capacities)
+            record = CacheRecord.empty(self.runner.identity, 1, cache.capacities)
         prompt_lengths = record.fed + len(request.prompt)
         record = record.after_reading([np.append(request.prompt, job.transcript.tokens)])
         record = replace(record, prompt_lengths=prompt_lengths, capacities=cache.capacities)
@@ -178,13 +200,16 @@ def _extend(job: Job, tokens: np.ndarray, log_probabilities: np.ndarray, cache: 
 
 def _kept_share(cache: Cache, row: int) -> list[float]:
     """Returns, for each token that the row has read, the share of layers and heads that hold it."""
-    layers = [x for x in cache.layers if isinstance(x, SlotCache) and x.stats]
-    positions = [*map(fetch, _held_positions(layers, row))]
+    layers = (x for x in cache.layers if isinstance(x, SlotCache) and x.stats)
+    layers = (x.for_any_layer() if isinstance(x, PooledCache) else x for x in layers)
+    positions = [fetch(_held_positions(x, row)) for x in layers]
     held = np.concatenate(positions, axis=None)
     counts = np.bincount(held[held >= 0], minlength=fetch(cache.next_position)[row])
     return (counts / sum(map(len, positions))).tolist()
 
 
 @jax.jit
-def _held_positions(layers: list[SlotCache], row: int) -> list[jax.Array]:
-    return [jnp.where(x.filled_by_head, x.token_positions, -1)[row] for x in layers]
+@follows_mesh
+def _held_positions(layer: SlotCache, row: int) -> jax.Array:
+    """Returns one row's [group, slot] positions, and -1 for a slot that is not filled."""
+    return jnp.where(layer.filled_by_head, layer.token_positions, -1)[row]

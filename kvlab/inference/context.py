@@ -98,7 +98,7 @@ def check_text_size(
         else:
             check_span(runner, count, count, start_of)
             at_once = min(runner.prefill_chunk or count, count)
-            held = runner.spec.budgets(np.array([count]))[0].astype(int) + at_once
+            held = runner.spec.budgets(np.array([count]))[0]
             runner.require_memory(1, np.minimum(count, held), at_once)
 
 

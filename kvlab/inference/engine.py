@@ -17,6 +17,7 @@ from kvlab.inference.context import answer_room, check_span
 from kvlab.inference.prompts import encode
 from kvlab.inference.requests import Event, Job, Request
 from kvlab.inference.runner import Runner
+from kvlab.inference.shared_prefix import SharedPrefix
 from kvlab.inference.text import Transcript
 from kvlab.inference.turns import NO_HISTORY
 from kvlab.kernels_pallas.padding import power_of_two
@@ -34,8 +35,9 @@ from kvlab.retention import Policy
 class Engine(Runner):
     """Takes requests at any time, even while it runs, and gives each a row as soon as one is free.
 
-    A request's tokens do not depend on the others. With offloaded experts, a batch starts only when
-    the one before it has ended. `dataclasses.replace` gives an idle engine with other settings.
+    A request's tokens do not depend on the others. With offloaded experts, or for another prefix
+    than the one that its rows share, a batch starts only when the one before it has ended.
+    `dataclasses.replace` gives an idle engine with other settings.
     """
 
     batch_size: int | None = None  # the most rows that decode at once; None: all requests
@@ -112,7 +114,7 @@ class Engine(Runner):
         room = answer_room(self.model, self.spec.policy, length, self.extrapolate)
         limit = int(min(request.max_new_tokens, room))
         transcript = Transcript(self.model.tokenizer, prompt.tolist(), settings.stop_strings)
-        slots = self.decoding_capacity(len(prompt), limit, before)
+        slots = self.decoding_capacity(length, limit, grows=bool(prefix and request.return_cache))
         return Job(request, settings, limit, slots, transcript)
 
     def _step(self) -> list[Event]:
@@ -122,12 +124,12 @@ class Engine(Runner):
         if batch is None:
             batch = self._batch = self._start_batch(max_rows)
             advanced = [*batch.jobs.values()]
-        elif waiting and not self.experts and len(batch.jobs) < max_rows:
+        elif self._next_can_join(batch) and len(batch.jobs) < max_rows:
             advanced = [waiting.popleft()]
             self._make_room(batch, advanced[0], max_rows)
             batch.admit(advanced[0], waiting[0] if waiting else None)
         else:
-            batch.decode(until_any_ends=bool(waiting) and not self.experts)
+            batch.decode(until_any_ends=self._next_can_join(batch))
             advanced = [*batch.jobs.values()]
         results = batch.release()
         self._batch = batch if batch.jobs else None
@@ -137,16 +139,25 @@ class Engine(Runner):
         rows = self.experts.rows_at_once(rows) if self.experts else rows
         prefix = self._waiting[0].request.prefix
         jobs = [*takewhile(lambda x: x.request.prefix is prefix, islice(self._waiting, rows))]
-        for _ in jobs:
-            self._waiting.popleft()
-        return Batch(self, jobs, self._capacity_for(np.max([x.slots for x in jobs], axis=0)))
+        shared = SharedPrefix.of(self, self._waiting) if len(jobs) > 1 else None
+        if shared:
+            capacity = np.max([*map(shared.slots_for, self._waiting)], axis=0)
+        else:
+            capacity = self._capacity_for(np.max([x.slots for x in jobs], axis=0))
+        return Batch(self, [self._waiting.popleft() for _ in jobs], capacity, shared)
+
+    def _next_can_join(self, batch: Batch) -> bool:
+        if self.experts or not self._waiting:
+            return False
+        return batch.shared is None or batch.shared.serves(self._waiting[0])
 
     def _make_room(self, batch: Batch, job: Job, max_rows: int) -> None:
         rows, capacity = batch.rows, batch.capacity
         if len(batch.jobs) == rows:
             rows = min(power_of_two(rows + 1 + len(self._waiting)), max_rows)
-        if any(x.groups for x in self.spec.layers) and np.any(job.slots > capacity):
-            capacity = np.maximum(capacity, self._capacity_for(job.slots))
+        slots = batch.shared.slots_for(job) if batch.shared else job.slots
+        if any(x.groups for x in self.spec.layers) and np.any(slots > capacity):
+            capacity = np.maximum(capacity, slots if batch.shared else self._capacity_for(slots))
         if rows > batch.rows or capacity is not batch.capacity:
             batch.grow(rows, capacity)
 

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from kvlab.attention import SlotCache
 from kvlab.inference.sampling import Sampler, sample
-from kvlab.inference.step import Forward, step
-from kvlab.model.cache import Cache
+from kvlab.inference.step import SharedLayers, step
+from kvlab.model.cache import Cache, constrained, most_filled
 from kvlab.model.decoder import Decoder
 from kvlab.model.losses import scores_of
+from kvlab.model.split import SplitModel
 from kvlab.offload.expert_cache import ExpertCache
+from kvlab.parallel.hosts import fetch
 from kvlab.parallel.sharding import constrain, follows_mesh
 
 MAX_STEPS = 64
@@ -38,6 +39,15 @@ class Decoded(NamedTuple):
     counts: Int[Array, " batch"]
     running: Bool[Array, " batch"]
     steps: Int[Array, ""]
+    goes_on: Bool[Array, ""]
+
+
+class Limits(NamedTuple):
+    """When a call of the loop ends. See `decode`."""
+
+    remaining: Int[Array, " batch"]
+    steps: int
+    until_any_ends: bool
 
 
 State = tuple[Cache, Sequences, Decoded]
@@ -46,13 +56,13 @@ State = tuple[Cache, Sequences, Decoded]
 @jax.jit
 @follows_mesh
 def first_tokens(
-    logits: Array, cache: Cache, seeds: Array, streams: Array, seen: Array | None, sampler: Sampler
+    logits: Array, slots: Array, seeds: Array, streams: Array, seen: Array | None, sampler: Sampler
 ) -> Sequences:
-    """Starts each row from its prompt's logits."""
+    """Starts each row from its prompt's logits. `slots` is from `most_filled`."""
     zeros = jnp.zeros(len(logits), jnp.int32)
     keys = jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.key)(seeds), streams)
     sequences = Sequences(zeros, zeros.astype(jnp.float32), zeros, zeros, keys, seen)
-    return _replicated(_sampled(sequences, logits, cache, sampler, zeros == 0))
+    return _replicated(_sampled(sequences, logits, slots, sampler, zeros == 0))
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -77,6 +87,7 @@ def decode(
     remaining: Int[Array, " batch"],
     steps: int,
     until_any_ends: bool,
+    shared: SharedLayers | None = None,
 ) -> State:
     """Decodes for `steps` steps, or until every row has ended. No argument's value is compiled in.
 
@@ -84,92 +95,106 @@ def decode(
         remaining: The most tokens that each row may add. A row with 0 is left as it is.
         until_any_ends: Returns as soon as one row ends, so that a waiting prompt can take it.
     """
-    goes_on = functools.partial(_goes_on, remaining, steps, until_any_ends)
-    advance = functools.partial(_advance, model, sampler, remaining, Decoder.hidden_states)
-    start = (cache, sequences, _nothing_decoded(remaining))
-    cache, sequences, decoded = jax.lax.while_loop(goes_on, advance, start)
-    return cache.constrained(), _replicated(sequences), _replicated(decoded)
+    limits = Limits(remaining, steps, until_any_ends)
+    advance = functools.partial(_advance, model, sampler, limits, None, shared)
+    start = (cache, sequences, _nothing_decoded(limits))
+    cache, sequences, decoded = jax.lax.while_loop(lambda x: x[2].goes_on, advance, start)
+    return constrained(cache), _replicated(sequences), _replicated(decoded)
 
 
-def decode_offloaded(
-    experts: ExpertCache,
-    model: Decoder,
+def decode_from_host(
+    experts: ExpertCache | None,
+    model: SplitModel,
     cache: Cache,
     sequences: Sequences,
     sampler: Sampler,
     remaining: Int[Array, " batch"],
     steps: int,
     until_any_ends: bool,
+    shared: SharedLayers | None = None,
 ) -> State:
-    """Runs `decode` from the host, which must read each router's choice. 0 steps only compile."""
-    state = (cache, sequences, _nothing_decoded(remaining))
+    """Runs `decode` from the host, a layer at a time. With 0 steps it only compiles."""
+    limits = Limits(remaining, steps, until_any_ends)
+    advance = functools.partial(_advance, model, sampler, limits, experts, shared)
+    state = (cache, sequences, _started(limits, sequences))
     if steps == 0:
-        idle = (cache, sequences, _nothing_decoded(0 * remaining))
-        state = (*_advance(model, sampler, remaining, experts, idle)[:2], state[2])
-        experts.slots.compile_runs()
-    while _goes_on(remaining, steps, until_any_ends, state):
-        state = _advance(model, sampler, remaining, experts, state)
+        idle = _started(limits._replace(remaining=0 * remaining), sequences)
+        state = (*advance((cache, sequences, idle))[:2], state[2])
+        if experts:
+            experts.slots.compile_runs()
+    while fetch(state[2].goes_on):
+        state = advance(state)
     return state
 
 
-def _nothing_decoded(remaining: Array) -> Decoded:
-    tokens = jnp.zeros((len(remaining), MAX_STEPS), jnp.int32)
-    running = jnp.asarray(remaining) > 0
-    return Decoded(tokens, tokens.astype(jnp.float32), tokens[:, 0], running, jnp.int32(0))
+@functools.partial(jax.jit, keep_unused=True)
+@follows_mesh
+def _started(limits: Limits, placed_like: Sequences) -> Decoded:
+    return _replicated(_nothing_decoded(limits))
 
 
-def _goes_on(remaining: Array, steps: int, until_any_ends: bool, state: State) -> Array:
-    decoded = state[2]
-    one_ended = jnp.any((remaining > 0) & ~decoded.running)
-    return (decoded.steps < steps) & decoded.running.any() & ~(one_ended & until_any_ends)
+def _nothing_decoded(limits: Limits) -> Decoded:
+    running = jnp.asarray(limits.remaining) > 0
+    tokens = jnp.zeros((len(running), MAX_STEPS), jnp.int32)
+    goes_on = running.any() & (limits.steps > 0)
+    return Decoded(tokens, tokens.astype(jnp.float32), tokens[:, 0], running, jnp.int32(0), goes_on)
 
 
 def _advance(
-    model: Decoder, sampler: Sampler, remaining: Array, forward: Forward, state: State
+    model: Decoder | SplitModel,
+    sampler: Sampler,
+    limits: Limits,
+    experts: ExpertCache | None,
+    shared: SharedLayers | None,
+    state: State,
 ) -> State:
     cache, sequences, decoded = state
-    tokens, real = sequences.token[:, None], decoded.running[:, None].astype(jnp.int32)
-    logits, cache = step(model, cache, tokens, real, forward=forward)
-    sequences, decoded = _after_step(logits, cache, sequences, decoded, sampler, remaining)
-    return cache, sequences, decoded
+    tokens, real = sequences.token[:, None], decoded.running[:, None]
+    logits, cache = step(model, cache, tokens, real, experts=experts, shared=shared)
+    return cache, *_after_step(logits, most_filled(cache), sequences, decoded, sampler, limits)
 
 
 @jax.jit
+@follows_mesh
 def _after_step(
     logits: Array,
-    cache: Cache,
+    slots: Array,
     sequences: Sequences,
     decoded: Decoded,
     sampler: Sampler,
-    remaining: Array,
+    limits: Limits,
 ) -> tuple[Sequences, Decoded]:
-    sequences = _sampled(sequences, logits, cache, sampler, decoded.running)
-    counts = decoded.counts + decoded.running
-    ends = jnp.any(sequences.token[:, None] == sampler.stop_tokens, axis=1) | (counts >= remaining)
-    return sequences, Decoded(
+    sequences = _sampled(sequences, logits, slots, sampler, decoded.running)
+    counts, steps = decoded.counts + decoded.running, decoded.steps + 1
+    stops = jnp.any(sequences.token[:, None] == sampler.stop_tokens, axis=1)
+    running = decoded.running & ~stops & (counts < limits.remaining)
+    running &= jnp.isfinite(sequences.log_probability)
+    frees_a_row = jnp.any((limits.remaining > 0) & ~running) & limits.until_any_ends
+    decoded = Decoded(
         decoded.tokens.at[:, decoded.steps].set(sequences.token),
         decoded.log_probabilities.at[:, decoded.steps].set(sequences.log_probability),
         counts,
-        decoded.running & ~ends & jnp.isfinite(sequences.log_probability),
-        decoded.steps + 1,
+        running,
+        steps,
+        (steps < limits.steps) & running.any() & ~frees_a_row,
     )
+    return _replicated((sequences, decoded))
 
 
 def _sampled(
-    sequences: Sequences, logits: Array, cache: Cache, sampler: Sampler, running: Array
+    sequences: Sequences, logits: Array, slots: Array, sampler: Sampler, running: Array
 ) -> Sequences:
     # A row's random numbers depend on nothing but its key and its own count.
     keys = jax.vmap(jax.random.fold_in)(sequences.key, sequences.generated)
     drawn = sample(logits, keys, sequences.seen, sampler, sequences.generated)
     token = jnp.where(running, drawn, sequences.token)
     log_probability = scores_of(logits, token).log_probability
-    lengths = (x.head_lengths.max(axis=1) for x in cache.layers if isinstance(x, SlotCache))
     seen = sequences.seen
     return Sequences(
         token,
         jnp.where(running, log_probability, sequences.log_probability),
         sequences.generated + running,
-        functools.reduce(jnp.maximum, lengths, sequences.peak_slots),
+        jnp.maximum(slots, sequences.peak_slots),
         sequences.key,
         None if seen is None else seen.at[jnp.arange(len(token)), token].set(True),
     )

@@ -12,24 +12,39 @@ from jaxtyping import Array, Float
 
 from kvlab.errors import KvlabError, advice
 from kvlab.inference.prompts import bucket, padded
-from kvlab.inference.step import compiled_step, step
+from kvlab.inference.step import SharedLayers, prompt_bytes, step
 from kvlab.kernels_pallas.blocks import slot_multiple
 from kvlab.kernels_pallas.padding import power_of_two, round_up
-from kvlab.model.cache import Cache, empty_cache, held_slots, record_of, recorded, resize, take_rows
+from kvlab.model.cache import (
+    Cache,
+    constrained,
+    empty_cache,
+    held_slots,
+    put_rows,
+    record_of,
+    recorded,
+    resize,
+    take_rows,
+)
+from kvlab.model.cache_record import CacheRecord, ModelIdentity
 from kvlab.model.cache_spec import CacheSpec, Capacities
 from kvlab.model.decoder import Decoder
 from kvlab.model.memory import bytes_of, require_memory
+from kvlab.model.split import SplitModel, split
 from kvlab.offload.expert_cache import ExpertCache
 from kvlab.parallel.hosts import fetch
 from kvlab.parallel.mesh import mesh_of
+from kvlab.parallel.sharding import batch_shards, follows_mesh
 
 _MIN_READ_SLOTS = 256  # a finer bound would save less than it costs to compile
+_DOUBLING_LIMIT = 512  # slots; larger capacities grow by a quarter at most
+_PREFILL_TOKENS = 8192  # over all the rows that are read together
 
 
 class Prefilled(NamedTuple):
     logits: Float[Array, "batch vocab"]
     cache: Cache
-    peak_bytes: int  # of the cache while it read the prompts
+    peak_bytes: int  # of all caches while it read the prompts, the prefix included
 
 
 @dataclass(eq=False)
@@ -42,6 +57,14 @@ class Runner:
     prefill_chunk: int | None = None
     extrapolate: bool = False  # whether sequences may pass the context that the model states
 
+    @functools.cached_property
+    def parts(self) -> SplitModel:
+        return split(self.model)
+
+    @functools.cached_property
+    def identity(self) -> ModelIdentity:
+        return ModelIdentity.of(self.model)
+
     def prefill(
         self,
         prompts: Sequence[np.ndarray],
@@ -49,64 +72,122 @@ class Runner:
         *,
         prefix: Cache | None = None,
         rows: Sequence[int] | None = None,
+        shared: SharedLayers | None = None,
         budgets: np.ndarray | None = None,
     ) -> Prefilled:
-        """Reads each prompt into a row of a new cache, whole or in chunks.
+        """Reads each prompt into a row of a new cache. Long prompts go a few rows at a time.
 
         Args:
             capacity: The slots of the returned cache. By default, what the prompts need.
             prefix: What comes before the prompts. It is copied, and left as it is.
             rows: Each prompt's row of `prefix`. By default the row with the prompt's index.
+            shared: The layers of `prefix` that are not copied, and that it holds empty.
             budgets: Each row's budget, in place of a share of its prompt. Only for scoring.
         """
-        chosen = np.arange(len(prompts)) if rows is None else np.array(rows)
-        lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-        fed, held = lengths, np.zeros((1, 1), int)
-        if prefix is not None:
-            before = record_of(prefix).take(chosen)
-            fed, held = before.fed + lengths, held_slots(self.spec, before)
-        capacity = self.decoding_capacity(fed, 0) if capacity is None else capacity
+        count, lengths = len(prompts), np.array([len(prompt) for prompt in prompts], np.int32)
+        chosen, held = np.arange(count) if rows is None else np.array(rows), np.zeros((1, 1), int)
+        if prefix is None:
+            before = CacheRecord.empty(self.identity, count, ())
+        else:
+            held = held_slots(self.spec, before := record_of(prefix).take(chosen))
+        ends = (before.fed + lengths).astype(np.int32)
+        capacity = self.decoding_capacity(ends, 0) if capacity is None else capacity
+        slots = capacity if shared else np.maximum(capacity, held)
         longest = bucket(int(lengths.max()))
         chunk = min(self.prefill_chunk or longest, longest)
-        max_kept = np.maximum(self._max_budgets(fed, bucket(int(fed.max()))), held)
-        before_last_chunk = (bucket(int(held.max())) if held.any() else 0) + longest - chunk
-        slots = np.maximum(np.minimum(before_last_chunk, max_kept) + chunk, self._moved_sinks)
-        if held.any():  # a long prefix is then copied only once
-            slots = np.maximum(slots, capacity)
-        self.require_memory(len(prompts), np.maximum(slots, capacity), chunk)
-        if prefix is None:
-            cache = empty_cache(self.model, self.spec, len(prompts), slots)
-            before = record_of(cache)
-        else:
-            cache = take_rows(prefix, chosen, slots)
-        if cache.policy_state:  # a budget may depend on the whole prompt, from its first chunk on
-            cache = _with_prompt_length(cache, fed.astype(np.int32), budgets)
-        run: Any = functools.partial(step, forward=self.experts) if self.experts else compiled_step
         tokens, real = padded(prompts, round_up(int(lengths.max()), chunk))
-        peak_bytes, logits = cache.nbytes, None
+        at_once = self._rows_at_once(
+            count, chunk + max(x.capacity if x else 0 for x in shared or [None])
+        )
+        self.require_memory(count, slots, at_once * chunk)
+
+        def start(some: slice) -> Cache:
+            if prefix is None:
+                cache = empty_cache(self.parts, self.spec, len(ends[some]), slots, self.identity)
+            else:
+                cache = take_rows(prefix, chosen[some], slots)
+            if cache.policy_state is None:
+                return cache
+            # A budget may depend on the whole prompt, from its first chunk on.
+            own = None if budgets is None else budgets[some]
+            length, own = _placed(cache.policy_state.prompt_length, ends[some], own)
+            state = replace(cache.policy_state, prompt_length=length, budget=own)
+            return replace(cache, policy_state=state)
+
+        read = functools.partial(self._read, chunk=chunk, held=int(held.max()), shared=shared)
+        if at_once == count:
+            logits, cache, peak_bytes = read(start(np.s_[:]), tokens, real)
+        else:
+            cache, peak_bytes, each = start(np.s_[:]), 0, []
+            for done in range(0, count, at_once):
+                first = min(done, count - at_once)  # so that the last rows have the same shape
+                some = np.s_[first : first + at_once]
+                part = read(start(some), tokens[some], real[some])
+                cache, peak_bytes = (
+                    put_rows(cache, first, part.cache),
+                    cache.nbytes + part.peak_bytes,
+                )
+                each.append(part.logits[done - first :])
+                del part
+            logits = jnp.concatenate(each)
+        cache = resize(cache, capacity)
+        record = replace(before.after_reading(prompts), capacities=cache.capacities)
+        return Prefilled(logits, recorded(cache, record), peak_bytes + bytes_of([prefix, shared]))
+
+    def _read(
+        self,
+        cache: Cache,
+        tokens: np.ndarray,
+        real: np.ndarray,
+        chunk: int,
+        held: int,
+        shared: SharedLayers | None,
+    ) -> Prefilled:
+        """Reads padded prompts a chunk at a time, after at most `held` filled slots."""
+        logits, opened_bytes = None, 0
         for first in range(0, tokens.shape[1], chunk):
             piece = np.s_[:, first : first + chunk]
-            bound = filled_bound(np.minimum(held + first, max_kept).max(), slots.max())
-            ids = real[piece].astype(np.int32)
-            latest, cache = run(self.model, cache, tokens[piece], ids, True, bound)
+            bound = filled_bound(held + first, max(cache.capacities))
+            opened_bytes = max(opened_bytes, prompt_bytes(cache, bound, chunk))
+            inputs = tokens[piece], real[piece], True, bound, self.experts, shared
+            latest, cache = step(self.parts, cache, *inputs)
             logits = latest if logits is None else jnp.where(real[:, first, None], latest, logits)
         assert logits is not None
-        cache = recorded(resize(cache, capacity), before.after_reading(prompts))
-        return Prefilled(logits, cache, peak_bytes)
+        return Prefilled(logits, cache, cache.nbytes + opened_bytes)
+
+    def _rows_at_once(self, rows: int, tokens: int) -> int:
+        """Returns how many rows to prefill together, which bounds the activations."""
+        fitting = max(_PREFILL_TOKENS // tokens, batch_shards(mesh_of(self.model)))
+        # Offloaded experts are loaded once for all rows.
+        return rows if self.experts or rows <= fitting else 1 << fitting.bit_length() - 1
 
     def decoding_capacity(
-        self, prompt_lengths: Any, new_tokens: int, prefix_length: int = 0, evicts: bool = True
+        self,
+        lengths: Any,
+        new_tokens: int,
+        grows: bool = False,
+        evicts: bool = True,
     ) -> np.ndarray:
-        """Returns the slots that such sequences need, rounded up so that few shapes compile."""
-        lengths = np.atleast_1d(prompt_lengths)
-        longest, prefix_length = int(lengths.max()), int(prefix_length)
-        # After a long document, rounding the two parts separately gives the smaller number.
-        length = min(bucket(prefix_length + longest), bucket(prefix_length) + bucket(longest))
-        needed = round_up(length + round_up(int(new_tokens), 32), slot_multiple())
+        """Returns the slots for sequences that have these lengths before their new tokens.
+
+        Capacities grow by constant factors, so that few shapes compile. A conversation, which
+        `grows` with every turn, gets coarser ones.
+        """
+        lengths = np.atleast_1d(lengths)
+        total = int(lengths.max()) + round_up(int(new_tokens), 32)
+        doubled = power_of_two(total, _MIN_READ_SLOTS if grows else 32)
+        limit = _DOUBLING_LIMIT * (8 if grows else 1)
+        needed = round_up(doubled if doubled <= limit else bucket(total), slot_multiple())
         if not evicts:
             return np.array([[needed]])
-        budgets = self._max_budgets(prefix_length + lengths, length)
-        return np.minimum(needed, np.maximum(budgets, self._moved_sinks))
+        # A budget may depend on the prompt's length, and a head's can even fall as that grows.
+        longest = needed if grows else bucket(int(lengths.max()))
+        shortest = longest // 2 if grows or longest <= 128 else longest * 3 // 4
+        budgets = self.spec.budgets(np.r_[lengths, shortest, longest]).max(axis=0)
+        policy = self.spec.policy  # one that moves its sinks overwrites their slots, filled or not
+        return np.minimum(
+            needed, np.maximum(budgets, policy.sinks * policy.moves_sinks if policy else 0)
+        )
 
     def require_memory(self, rows: int, capacity: Capacities, tokens_at_once: int = 0) -> None:
         """Refuses a batch whose weights, cache and activations cannot fit on the device."""
@@ -119,27 +200,14 @@ class Runner:
         parts = {"weights": bytes_of(self.model), "cache": rows * self.spec.row_bytes(capacity)}
         if tokens_at_once:  # a block holds at least its input, that input's norm, and its output
             each = 3 * self.model.config.width * jnp.dtype(self.model.dtype).itemsize
-            parts["activations"] = rows * tokens_at_once * each
+            parts["activations"] = tokens_at_once * each
         require_memory("Decoding", parts, mesh_of(self.model), remedy)
-
-    def _max_budgets(self, prompt_lengths: np.ndarray, rounded: int) -> np.ndarray:
-        """Returns budgets that cover these prompts, and most others that round to the same length.
-
-        A kept prompt leaves less of a fixed budget to divide, so a head's can fall as prompts grow.
-        """
-        shortest = rounded // 2 if rounded <= 128 else rounded * 3 // 4
-        return self.spec.budgets(np.r_[prompt_lengths, shortest, rounded]).max(axis=0)
-
-    @property
-    def _moved_sinks(self) -> int:
-        """The slots that a policy overwrites when it moves its sinks, filled or not."""
-        policy = self.spec.policy
-        return policy.sinks if policy and policy.moves_sinks else 0
 
 
 def filled_bound(filled: int, capacity: int) -> int:
     """Rounds up how much of the cache a chunk must read. Each result is compiled once."""
-    return int(filled and min(power_of_two(int(filled), _MIN_READ_SLOTS), max(capacity, 1)))
+    bound = power_of_two(int(filled), _MIN_READ_SLOTS)
+    return int(filled and (bound if 4 * bound < capacity else max(capacity, 1)))
 
 
 def not_finite(cache: Cache | None) -> KvlabError:
@@ -154,9 +222,8 @@ def not_finite(cache: Cache | None) -> KvlabError:
     )
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _with_prompt_length(cache: Cache, length: Array, budgets: Array | None) -> Cache:
-    assert cache.policy_state is not None
-    length = jnp.maximum(cache.policy_state.prompt_length, length)
-    state = replace(cache.policy_state, prompt_length=length, budget=budgets)
-    return replace(cache, policy_state=state)
+@jax.jit
+@follows_mesh
+def _placed(known: Array, prompt_lengths: Array, budgets: Array | None) -> tuple[Array, Any]:
+    """Returns the prompts' lengths and budgets, sharded like the cache's own."""
+    return constrained((jnp.maximum(known, prompt_lengths), budgets))

@@ -172,7 +172,3 @@ def nucleus(probabilities: Logits, top_p: Any) -> Bool[Array, "batch vocab"]:
         return jnp.where(mass >= top_p, raised, threshold)
 
     return bits >= lax.fori_loop(0, 30, try_bit, jnp.zeros_like(bits[:, :1]))
-
-
-def sampler_for(model: Decoder, stop_tokens: Any, **choices: Any) -> Sampler:  # TEMPORARY
-    return Sampler.of(replace(Sampling(**choices).applied_to(model), stop_tokens=stop_tokens))

@@ -9,17 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from kvlab.attention import SlotCache
 from kvlab.inference.prompts import bucket, padded
 from kvlab.inference.requests import CacheUsage
 from kvlab.inference.runner import Runner, not_finite
-from kvlab.inference.step import Forward, step
-from kvlab.model.cache import Cache
+from kvlab.inference.step import decodes_from_host, step
+from kvlab.model.cache import Cache, most_filled
 from kvlab.model.cache_spec import CacheSpec
 from kvlab.model.decoder import Decoder
 from kvlab.model.head import Head
 from kvlab.model.losses import TokenScores, kl_divergence, scores_of, token_scores
 from kvlab.model.packing import reorder
+from kvlab.model.split import SplitModel
+from kvlab.offload.expert_cache import ExpertCache
 from kvlab.parallel.hosts import fetch
 from kvlab.parallel.sharding import follows_mesh
 from kvlab.retention.budgets import tokens_in
@@ -92,13 +93,14 @@ def decode_and_score(
         widest = np.r_[budgets, tokens_in(spec.policy.budget, targets.shape[1] + 1)]
         capacity = np.minimum(capacity, spec.budgets(np.r_[lengths, lengths.max()], widest).max(0))
     logits, cache, prefill_bytes = runner.prefill(prompts, capacity, budgets=budgets)
-    if runner.experts is None:
-        scored, _, cache = _compiled(model, targets, counts, reference, logits, cache)
-    else:
+    if decodes_from_host(runner.parts, runner.experts):
         carry = (_nothing_scored(targets), logits, cache)
+        inputs = runner.parts, targets, counts, reference, runner.experts
         for index in range(counts.max()):
-            carry = _score_and_feed(model, targets, counts, reference, runner.experts, index, carry)
+            carry = _score_and_feed(*inputs, index, carry)
         scored, _, cache = carry
+    else:
+        scored, _, cache = _compiled(model, targets, counts, reference, logits, cache)
     if not np.isfinite(fetch(scored.scores.log_probability)).all():
         raise not_finite(cache)
     tokens = int(fetch(scored.peak_slots))
@@ -129,9 +131,7 @@ def _scores_after(
 def _compiled(
     model: Decoder, targets: Array, counts: Array, reference: Reference | None, *start: Any
 ) -> Carry:
-    feed = functools.partial(
-        _score_and_feed, model, targets, counts, reference, Decoder.hidden_states
-    )
+    feed = functools.partial(_score_and_feed, model, targets, counts, reference, None)
     return jax.lax.fori_loop(0, counts.max(), feed, (_nothing_scored(targets), *start))
 
 
@@ -141,16 +141,33 @@ def _nothing_scored(targets: Any) -> Scored:
 
 
 def _score_and_feed(
-    model: Decoder,
+    model: Decoder | SplitModel,
     targets: Any,
     counts: Any,
     reference: Reference | None,
-    forward: Forward,
+    experts: ExpertCache | None,
     index: Any,
     carry: Carry,
 ) -> Carry:
-    (scores, kl, peak), logits, cache = carry
-    token, is_target = targets[:, index], index < counts
+    scored, logits, cache = carry
+    token = targets[:, index]
+    scored = _with_scores(scored, logits, token, index, counts, reference, most_filled(cache))
+    real = (index + 1 < counts)[:, None]
+    return scored, *step(model, cache, token[:, None], real, experts=experts)
+
+
+@jax.jit
+@follows_mesh
+def _with_scores(
+    scored: Scored,
+    logits: Array,
+    token: Array,
+    index: Array,
+    counts: Array,
+    reference: Reference | None,
+    slots: Array,
+) -> Scored:
+    (scores, kl, peak), is_target = scored, index < counts
 
     def with_column(column: Array, so_far: Array) -> Array:
         return so_far.at[:, index].set(jnp.where(is_target, column, so_far[:, index]))
@@ -159,43 +176,4 @@ def _score_and_feed(
     if reference is not None:
         original = reference.head(reference.hidden[:, index])
         kl += jnp.where(is_target, kl_divergence(original, logits), 0)
-    real = (index + 1 < counts)[:, None].astype(np.int32)
-    logits, cache = step(model, cache, token[:, None], real, forward=forward)
-    lengths = (x.lengths.max() for x in cache.layers if isinstance(x, SlotCache))
-    return Scored(scores, kl, functools.reduce(jnp.maximum, lengths, peak)), logits, cache
-
-
-# TEMPORARY from here on
-
-
-def score_continuations(
-    model: Any,
-    prompts: Any,
-    continuations: Any,
-    empty: Any,
-    experts: Any,
-    prefill_chunk: Any = None,
-    budgets: Any = None,
-) -> Any:
-    return score_tokens(
-        Runner(model, empty.spec, experts, prefill_chunk), prompts, continuations, budgets
-    )
-
-
-def score_by_decoding(
-    model: Any,
-    prompts: Any,
-    targets: Any,
-    counts: Any,
-    empty: Any,
-    experts: Any,
-    chunk: Any = None,
-    *rest: Any,
-) -> Any:
-    return decode_and_score(
-        Runner(model, empty.spec, experts, chunk), prompts, targets, counts, *rest
-    )
-
-
-def usage_of_full_cache(model: Any, empty: Any, *rest: Any) -> Any:
-    return full_cache_usage(empty.spec, *rest)
+    return Scored(scores, kl, jnp.maximum(peak, slots.max()))

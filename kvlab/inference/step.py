@@ -1,157 +1,277 @@
-"""The one step behind prefill, decoding, scoring and expert offloading."""
+"""The one step behind prefill, decoding, scoring and expert offloading.
+
+Called from the host, it runs one compiled program for each layer, and equal layers share theirs.
+Under `jit` the same programs become one, in which equal layers are still traced only once.
+"""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+import numpy as np
+from jaxtyping import Array, Float
 
-from kvlab.attention import Context
-from kvlab.model.cache import Cache
-from kvlab.model.decoder import Decoder, Pass
-from kvlab.model.packing import TokenInts, default_positions, padding_last, reorder
+from kvlab.attention import Context, SlotCache
+from kvlab.attention.cache.headwise import PooledCache
+from kvlab.inference import layer_step
+from kvlab.inference.layer_step import Hidden, LayerState, Mode, Plan
+from kvlab.kernels_pallas.padding import renumber
+from kvlab.kernels_pallas.target import target_platform
+from kvlab.model.cache import Cache, constrained
+from kvlab.model.cache_spec import CacheSpec
+from kvlab.model.decoder import Decoder
+from kvlab.model.packing import TokenInts, default_positions, padding_last, position_after, reorder
+from kvlab.model.split import Part, SplitModel, split
+from kvlab.offload.expert_cache import ExpertCache
 from kvlab.parallel.sharding import follows_mesh
-from kvlab.retention import eviction, statistics
-from kvlab.retention.layers import evicting_layers
+from kvlab.retention import Policy, statistics
+from kvlab.retention.eviction import RowState
+from kvlab.retention.state import RatingMemory
 
-Forward = Callable[..., Pass]  # `Decoder.hidden_states`, or an `ExpertCache` in its place
 Step = tuple[Float[Array, "batch vocab"], Cache]
+SharedLayers = Sequence[SlotCache | None]  # by layer, a cache of one row that precedes every row
+_MAX_REPEATS_IN_ONE_PROGRAM = 3  # on a CPU, where more would compile for longer than they save
 
 
-@follows_mesh
+def decodes_from_host(model: SplitModel, experts: ExpertCache | None = None) -> bool:
+    """Whether to call each layer from the host, and not to compile whole decode steps.
+
+    That costs a CPU nothing. An accelerator would wait for the host between layers.
+    """
+    is_deep = model.repeated_layers > _MAX_REPEATS_IN_ONE_PROGRAM
+    return experts is not None or (is_deep and target_platform() == "cpu")
+
+
 def step(
-    model: Decoder,
+    model: Decoder | SplitModel,
     cache: Cache,
     tokens: TokenInts,
     segment_ids: TokenInts | None = None,
     is_prompt: bool = False,
     max_filled: int | None = None,
-    forward: Forward = Decoder.hidden_states,
+    experts: ExpertCache | None = None,
+    shared: SharedLayers | None = None,
 ) -> Step:
-    """Adds tokens to the cache, and returns the logits after each row's last one.
+    """Adds tokens to the cache, which it donates. Returns the logits after each row's last one.
 
-    Under a policy, a prompt is read whole and then cut to the budget, and a decode step first
-    frees a slot for its token. A row with only padding is left as it is. A row that outgrows the
-    cache, or whose policy gave NaN scores, gets NaN logits.
+    Under a policy, each layer reads a prompt whole and is then cut to its budget, and a decode step
+    first frees a slot for its token. A row with only padding is left as it is. A row that outgrows
+    the cache, or whose policy gave NaN scores, gets NaN logits.
 
     Args:
         max_filled: A bound on the filled slots, past which a prompt does not read the cache.
     """
-    ids = jnp.ones(tokens.shape, jnp.int32) if segment_ids is None else segment_ids
-    policy, taps = cache.policy, set[str]()
-    if policy is not None:
-        tokens, ids = _right_padded(tokens, ids)
-        taps = statistics.taps_for(policy)
-        if not is_prompt:
-            cache = _evict_if_full(model, cache, ids, True)
-    hidden, updated, found = forward(
-        model,
-        tokens,
-        ids,
-        cache=cache,
-        cache_is_empty=max_filled == 0,
-        max_filled=max_filled,
-        taps=taps,
-    )
-    assert updated is not None
-    if policy is not None:
-        updated = _record(model, updated, tokens, ids, hidden, found, is_prompt)
-        if is_prompt:
-            updated = _evict_if_full(model, updated, ids, False)
-    failed = updated.policy_state.had_nan_scores if updated.policy_state else None
-    return _last_logits(model, hidden, ids, failed), updated
+    parts, logits = split(model), None
+    ids = np.ones(tokens.shape, np.int32) if segment_ids is None else segment_ids
+    passes: Any = [ids]
+    if experts is not None:  # which may take the rows in two turns, as if the others were padding
+        real = np.asarray(ids) != 0
+        passes = experts.passes(parts.model, np.asarray(tokens), real, max_filled == 0)
+    for ids in passes:
+        layers = _Layers(parts, cache, is_prompt)
+        x = layers.begin(tokens, ids.astype(np.int32), max_filled)
+        latest, cache = layers.end(layers.through(x, experts, shared))
+        logits = latest if logits is None else jnp.where(ids.any(axis=1)[:, None], latest, logits)
+    assert logits is not None
+    return logits, cache
 
 
 compiled_step = jax.jit(step, static_argnums=(4, 5), donate_argnums=1)
 
 
-# Expert offloading runs `step` on the host, so each of its parts is compiled by itself.
+def prompt_bytes(cache: Cache, max_filled: int | None, time: int) -> int:
+    """Returns the most bytes that a prompt takes beside the cache, in layers not yet cut."""
+    if not (cache.policy and cache.policy_state):
+        return 0
+    each = []
+    for index in cache.policy_state.observed:
+        layer, spec = cache.layers[index], cache.spec.layers[index]
+        held = getattr(layer, "longest", layer.capacity)
+        slots = layer_step.prompt_slots(cache.policy, held, max_filled, time)
+        each.append(cache.batch * spec.groups * spec.slot_bytes * slots)
+    return sum(each) if cache.policy.rates_hidden_states else max(each)
 
 
-@jax.jit
-def _right_padded(tokens: TokenInts, segment_ids: TokenInts) -> tuple[TokenInts, TokenInts]:
-    real = (segment_ids != 0).astype(jnp.int32)
-    if tokens.shape[1] == 1:
-        return tokens, real
-    order, _ = padding_last(real)
-    return reorder(tokens, order), reorder(real, order)
+class _Layers:
+    """Takes a cache through one step, and hands its pools and flags on from layer to layer."""
 
+    def __init__(self, model: SplitModel, cache: Cache, is_prompt: bool) -> None:
+        self.model, self.cache, self.is_prompt = model, cache, is_prompt
+        self.opened: dict[int, SlotCache | None] = {}
+        self._load(cache)
 
-@jax.jit
-def _last_logits(
-    model: Decoder, hidden: Array, segment_ids: TokenInts, failed: Array | None
-) -> Array:
-    if hidden.shape[1] > 1:
-        last = jnp.max(jnp.where(segment_ids != 0, jnp.arange(hidden.shape[1]), 0), axis=1)
-        hidden = reorder(hidden, last[:, None])
-    hidden = hidden[:, 0]
-    return model.logits(hidden if failed is None else jnp.where(failed[:, None], jnp.nan, hidden))
-
-
-@functools.partial(jax.jit, static_argnums=6, donate_argnums=1)
-def _record(
-    model: Decoder,
-    cache: Cache,
-    tokens: TokenInts,
-    real: TokenInts,
-    hidden: Array,
-    taps: dict[str, dict[int, Array]],
-    is_prompt: bool,
-) -> Cache:
-    """Updates the policy's statistics for the tokens that the layers have just cached."""
-    policy, state, fed = cache.policy, cache.policy_state, real.any(axis=1)
-    assert policy is not None
-    assert state is not None
-    context = Context(default_positions(real, cache.next_position - real.sum(axis=1)), real)
-    rating, memory = policy.rate(state.memory.value, hidden, tokens, is_prompt)
-    layers, observed, read = list(cache.layers), {}, statistics.Read(context, tokens, rating, taps)
-    for index, layer in evicting_layers(model).items():
-        layers[index], observed[index] = statistics.record(
-            layer, layers[index], state.observed[index], policy, state.memory.value, read
+    def begin(self, tokens: TokenInts, ids: TokenInts, max_filled: int | None) -> Hidden:
+        """Embeds the tokens, and decides which rows evict."""
+        state, spec = self.cache.policy_state, self.cache.spec
+        counts = None
+        if state is not None:
+            lengths = [self.layers[index].lengths for index in self.observed]
+            counts = lengths, state.prompt_length, state.budget, state.lost_answer
+        static = spec, tuple(self.observed), self.is_prompt, max_filled
+        x, self.plan, position, lost = _begin(
+            self.model.ends, static, self.cache.next_position, tokens, ids, counts
         )
-    state = replace(state, observed=observed, memory=state.memory.updated(memory, fed))
+        if state is not None:
+            assert self.plan.rows is not None
+            self.memory = state.memory.value
+            state = replace(state, prompt_length=self.plan.rows.prompt_length, lost_answer=lost)
+        self._load(replace(self.cache, next_position=position, policy_state=state))
+        return x
+
+    def through(
+        self, x: Hidden, experts: ExpertCache | None, shared: SharedLayers | None
+    ) -> Hidden:
+        # In one program, a single test serves all layers: a GPU waits for the host at each test.
+        evicts_first = bool(self.observed) and not self.is_prompt and isinstance(x, jax.core.Tracer)
+        if evicts_first:
+            self._evict_everywhere()
+        for index, layer in enumerate(self.model.layers):
+            run: Any = functools.partial(layer.run, layer_step.whole_layer)
+            if experts is not None:
+                run_block = functools.partial(experts.run_block, self.model.model.blocks[index])
+                run = functools.partial(layer_step.through_layer, layer.run, run_block)
+            plan = self._plan_for(index, shared and shared[index])
+            with jax.named_scope(f"layer_{index}"):
+                mode = self._mode(index, checks_rows=not evicts_first)
+                x, state, self.opened[index] = run(mode, self._state(index), plan, x)
+            self._store(index, state)
+        return x
+
+    def end(self, x: Hidden) -> Step:
+        policy, state = self.cache.policy, self.cache.policy_state
+        if policy and state and policy.rates_hidden_states:
+            rating, per_row = _rate(
+                self.model.ends, (policy, self.is_prompt), state.memory, self.plan, x
+            )
+            state = replace(state, memory=replace(state.memory, per_row=per_row))
+            self.cache, self.memory = replace(self.cache, policy_state=state), state.memory.value
+            for index in self.observed:
+                self._run(index, layer_step.finish, True, self.opened.pop(index), rating)
+        for index in self.observed:
+            self.layers[index] = replace(self.layers[index], vacancy=None)
+        return _last_logits(self.model.ends, x, self.plan.context, self.flags[1]), self._saved()
+
+    def _evict_everywhere(self) -> None:
+        assert self.cache.policy is not None
+        assert self.plan.evicting is not None
+        for index in self.observed if self.cache.policy.evicts_in_place else ():
+            groups = self.model.model.blocks[index].attention.independent_groups
+            self.layers[index] = self.layers[index].awaiting_token(groups)
+
+        def evict(cache: Cache) -> Cache:
+            self._load(cache)
+            for index in self.observed:
+                self._run(index, layer_step.evict, False)
+            return self._saved()
+
+        self._load(layer_step.once_if(self.plan.evicting.any(), evict, self._saved()))
+
+    def _run(self, index: int, program: Callable[..., Any], checks_rows: bool, *rest: Any) -> None:
+        arguments = self._mode(index, checks_rows), self._state(index), self._plan_for(index)
+        self._store(index, self.model.layers[index].run(program, *arguments, *rest))
+
+    def _mode(self, index: int, checks_rows: bool) -> Mode:
+        policy = self.cache.policy if index in self.observed else None
+        return Mode(policy, self.is_prompt and bool(policy), checks_rows and bool(policy))
+
+    def _plan_for(self, index: int, prefix: Any = None) -> Plan:
+        if index not in self.observed:
+            return Plan(replace(self.plan.context, shared_prefix=prefix), self.plan.tokens)
+        memory = self.cache.policy.layer_memory(self.memory, index)  # type: ignore[union-attr]
+        rows = self.plan.rows._replace(memory=memory)  # type: ignore[union-attr]
+        return self.plan._replace(rows=rows, index=np.int32(index))
+
+    def _state(self, index: int) -> LayerState:
+        layer = self.layers[index]
+        if index not in self.observed:
+            return LayerState(layer)
+        if isinstance(layer, PooledCache):
+            layer = layer.sharing(self.pools[self.cache.spec.layers[index].pool]).for_any_layer()
+        return LayerState(layer, self.observed[index], *self.flags)
+
+    def _store(self, index: int, state: LayerState) -> None:
+        layer = state.cache
+        if isinstance(layer, PooledCache):
+            layer = replace(layer, placement=self.layers[index].placement, traced_placement=None)
+            self.pools[self.cache.spec.layers[index].pool] = layer
+        self.layers[index] = layer
+        if index in self.observed:
+            self.observed[index], self.flags = state.observed, state[2:]  # type: ignore[assignment]
+
+    def _load(self, cache: Cache) -> None:
+        state = cache.policy_state
+        self.cache, self.layers = cache, list(cache.layers)
+        self.pools = {x.pool: y for x, y in zip(cache.spec.layers, cache.layers, strict=True)}
+        self.observed = dict(state.observed) if state else {}
+        self.flags = (state.lost_answer, state.had_nan_scores) if state else (None, None)
+
+    def _saved(self) -> Cache:
+        state: Any = self.cache.policy_state
+        flags = dict(zip(("lost_answer", "had_nan_scores"), self.flags, strict=True))
+        state = state and replace(state, observed=dict(self.observed), **flags)
+        return replace(self.cache.with_layers(self.layers), policy_state=state)
+
+
+@functools.partial(jax.jit, static_argnums=1, donate_argnums=2)
+@follows_mesh
+def _begin(
+    ends: Part,
+    static: tuple[CacheSpec, tuple[int, ...], bool, int | None],
+    start: Array,
+    tokens: TokenInts,
+    ids: TokenInts,
+    counts: Any,
+) -> tuple[Hidden, Plan, Array, Array | None]:
+    """Returns the embedded tokens, the plan, each row's next position and its `lost_answer`."""
+    spec, evicting_layers, is_prompt, max_filled = static
+    ids = (ids != 0).astype(jnp.int32) if spec.policy else ids
+    if tokens.shape[1] > 1:
+        order, _ = padding_last(ids)
+        tokens, ids = reorder(tokens, order), reorder(ids, order)
+    ids, taps = renumber(ids), statistics.taps_for(spec.policy) if spec.policy else ()
+    positions = default_positions(ids, start).astype(jnp.int32)
+    context = Context(positions, ids, max_filled == 0, frozenset(taps), None, max_filled)
+    x, end = ends.module.embed(tokens, context), position_after(context, start)
+    if spec.policy is None:
+        return x, *constrained((Plan(context, tokens), end, None))
+    lengths, prompt_length, row_budgets, lost_answer = counts
+    added = context.lengths
     if is_prompt:  # a caller that reads it in pieces may have set the whole length already
-        length = jnp.maximum(state.prompt_length, jnp.where(fed, cache.next_position, 0))
-        state = replace(state, prompt_length=length, lost_answer=state.lost_answer & ~fed)
-    return replace(cache, layers=tuple(layers), policy_state=state)
+        prompt_length = jnp.maximum(prompt_length, jnp.where(added, end, 0))
+        lost_answer &= added == 0
+    budgets = jnp.asarray(spec.budgets(prompt_length, row_budgets))
+    # A row evicts in all layers once any head has reached its budget.
+    lengths = [y.reshape(len(y), -1) for y in (lengths if spec.shares else lengths[:1])]
+    heads = np.array(
+        [(i, g) for i, y in zip(evicting_layers, lengths, strict=False) for g in range(y.shape[1])]
+    )
+    limits = budgets[:, heads[:, 0] % budgets.shape[1], heads[:, 1] % budgets.shape[2]]
+    is_full = jnp.concatenate(lengths, axis=1) + is_prompt * added[:, None] >= limits
+    rows = RowState(jnp.copy(end if is_prompt else start), prompt_length, None, row_budgets)
+    plan = Plan(context, tokens, rows, budgets, (added > 0) & is_full.any(axis=1))
+    return x, *constrained((plan, end, jnp.copy(lost_answer)))
 
 
-@functools.partial(jax.jit, static_argnums=3, donate_argnums=1)
-def _evict_if_full(model: Decoder, cache: Cache, real: TokenInts, is_decoding: bool) -> Cache:
-    policy, attention = cache.policy, evicting_layers(model)
-    assert policy is not None
-    assert cache.policy_state is not None
-    prompt_length = cache.policy_state.prompt_length
-    table = cache.spec.budgets(prompt_length, cache.policy_state.budget)
-    budgets = {
-        index: table[:, index % table.shape[1], : len(cache.layers[index].head_capacities)]
-        for index in attention
-    }
+@functools.partial(jax.jit, static_argnums=1)
+@follows_mesh
+def _rate(
+    ends: Part, static: tuple[Policy, bool], memory: RatingMemory, plan: Plan, x: Hidden
+) -> tuple[Float[Array, "batch time"], dict[int, Array]]:
+    """Returns the policy's rating of the final hidden states, and its new state for each row."""
+    (policy, is_prompt), real = static, plan.context.segment_ids != 0
+    hidden = jnp.where(real[..., None], ends.module.final_norm(x), 0)
+    rating, value = policy.rate(memory.value, hidden, plan.tokens, is_prompt)
+    rating = rating if "rating" in policy.needs else None
+    return rating, constrained(memory.updated(value, real.any(axis=1)).per_row)
 
-    def full(cache: Cache) -> Bool[Array, " batch"]:
-        """Returns the rows in which any head has reached its budget."""
-        layers = attention if cache.spec.shares else [min(attention)]  # else all fill alike
-        each = [cache.layers[index].head_lengths >= budgets[index] for index in layers]
-        return real.any(axis=1) & jnp.concatenate(each, axis=1).any(axis=1)
 
-    @jax.named_scope("eviction")
-    def evict(cache: Cache) -> Cache:
-        layers, state, evicting = list(cache.layers), cache.policy_state, full(cache)
-        assert state is not None
-        rows = eviction.Rows(cache.next_position, prompt_length, state.memory.value, state.budget)
-        for index, layer in attention.items():
-            own = layers[index], state.observed[index]
-            layers[index], lost, had_nan = eviction.evict(
-                layer, *own, policy, rows, budgets[index], evicting, is_decoding
-            )
-            state = replace(
-                state,
-                lost_answer=state.lost_answer | lost,
-                had_nan_scores=state.had_nan_scores | had_nan,
-            )
-        return replace(cache, layers=tuple(layers), policy_state=state)
-
-    # The loop runs at most once: unlike a conditional, it never copies the cache to skip its body.
-    return jax.lax.while_loop(lambda x: full(x).any(), evict, cache)
+@jax.jit
+@follows_mesh
+def _last_logits(ends: Part, x: Hidden, context: Context, failed: Array | None) -> Array:
+    model, lengths = ends.module, context.lengths[:, None]
+    x = reorder(x, jnp.maximum(lengths - 1, 0)) if x.shape[1] > 1 else x
+    hidden = jnp.where(lengths, model.final_norm(x)[:, 0], 0)
+    return model.logits(hidden if failed is None else jnp.where(failed[:, None], jnp.nan, hidden))

@@ -13,7 +13,7 @@ from kvlab.checkpoints.models import load
 from kvlab.errors import KvlabError
 from kvlab.inference.context import attention_span, check_context
 from kvlab.inference.runner import filled_bound
-from kvlab.inference.step import Step, compiled_step, step
+from kvlab.inference.step import Step, compiled_step, decodes_from_host, step
 from kvlab.kernels_pallas.padding import power_of_two
 from kvlab.model.cache import (
     Cache,
@@ -27,6 +27,7 @@ from kvlab.model.cache import (
 from kvlab.model.cache_record import CacheRecord
 from kvlab.model.decoder import Decoder
 from kvlab.model.packing import TokenInts
+from kvlab.model.split import split
 from kvlab.parallel.hosts import fetch
 
 
@@ -64,11 +65,11 @@ def prefill(
     if cache.policy:
         for length in set(after.prompt_lengths[ids.any(axis=1)].tolist()):
             cache.policy.check_prompt(length)
-        cache = resize(cache, np.maximum(capacity_table(cache), held + tokens.shape[1]))
+        capacity = _capacity_under_policy(cache, after)
+        cache = resize(cache, np.maximum(capacity, held))
     bound = filled_bound(held.max(), max(cache.capacities))
-    logits, cache = compiled_step(model, cache, tokens, segment_ids, True, bound)
-    if cache.policy:
-        cache = resize(cache, _capacity_under_policy(cache, after))
+    logits, cache = step(model, cache, tokens, segment_ids, True, bound)
+    cache = resize(cache, capacity) if cache.policy else cache
     if is_packed:  # each row now holds only its last document
         after = replace(record_of(cache), origin=after.origin)
     return logits, recorded(cache, after)
@@ -101,7 +102,10 @@ def decode_step(
     _check_fit(model, cache, after, 0, extrapolate)
     if cache.policy and _shortfall(cache, after):
         cache = resize(cache, _capacity_under_policy(cache, after))
-    logits, cache = compiled_step(model, cache, token[:, None], None, False, None)
+    if decodes_from_host(parts := split(model)):
+        logits, cache = step(parts, cache, token[:, None])
+    else:
+        logits, cache = compiled_step(model, cache, token[:, None], None, False, None)
     return logits, recorded(cache, after)
 
 

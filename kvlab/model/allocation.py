@@ -15,7 +15,7 @@ from kvlab.errors import KvlabError
 from kvlab.parallel.hosts import fetch
 from kvlab.parallel.sharding import follows_mesh
 from kvlab.retention import Policy, eviction, statistics
-from kvlab.retention.allocation import KEPT, Shares, normalised, shares_by_threshold
+from kvlab.retention.budgets import CALIBRATION_SHARE, Shares, normalised, shares_by_threshold
 from kvlab.retention.layers import evicting_layers
 
 _calibrated: weakref.WeakKeyDictionary[Any, dict[Policy, list]] = weakref.WeakKeyDictionary()
@@ -63,7 +63,7 @@ def _calibrate(model: Any, policy: Policy) -> list[np.ndarray]:
         "window": None,
     }
     plain["sinks"] = min(policy.sinks, tokens.size // 2)  # so that some tokens are scored
-    policy = replace(policy, budget=max(int(KEPT * tokens.size), 2), **plain)
+    policy = replace(policy, budget=max(int(CALIBRATION_SHARE * tokens.size), 2), **plain)
     known = _calibrated.setdefault(model, {})
     if policy not in known:
         cache = model.init_cache(1, tokens.size, policy=policy)
@@ -82,12 +82,14 @@ def _scores(model: Any, tokens: Array, cache: Any) -> list[Float[Array, "group s
         tokens, cache=cache, cache_is_empty=True, taps=statistics.taps_for(policy)
     )
     rating, memory = policy.rate(state.memory.value, hidden, tokens, True)
-    read = statistics.Read(Context(real.cumsum(axis=1) - 1, real), tokens, rating, taps)
-    rows, scores = eviction.Rows(cache.next_position, cache.next_position, memory), []
+    context, now, scores = Context(real.cumsum(axis=1) - 1, real), cache.next_position, []
     for index, layer in evicting_layers(model).items():
-        seen = statistics.record(
-            layer, cache.layers[index], state.observed[index], policy, memory, read
-        )
-        slots = eviction.slots_of(layer, *seen, policy, rows)
+        rows = eviction.RowState(now, now, policy.layer_memory(memory, index))
+        new = statistics.NewTokens(context, tokens, {name: x[index] for name, x in taps.items()})
+        own = cache.layers[index], state.observed[index]
+        seen, observed = statistics.record(layer, *own, policy, rows.memory, new)
+        if "rating" in policy.needs:
+            seen = seen.with_latest_stats({"rating": rating}, context.lengths)
+        slots = eviction.slots_of(layer, seen, observed, policy, rows)
         scores.append(jnp.where(slots.protected, jnp.nan, eviction.scores_of(policy, slots))[0])
     return scores

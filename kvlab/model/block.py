@@ -1,11 +1,13 @@
 """One pre-norm layer of the decoder."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from kvlab.attention import AttentionConfig, Context, SoftmaxAttention
 from kvlab.attention.base import VARIANTS
@@ -15,7 +17,9 @@ from kvlab.layers.norms import NORMS, optional
 from kvlab.model.mlp import MATRICES, MLP
 from kvlab.model.moe.experts import MixtureOfExperts
 from kvlab.model.moe.router import Routes
-from kvlab.parallel.sharding import constrain
+from kvlab.parallel.sharding import constrain, time_shards
+
+_TOKENS_AT_ONCE = 1024  # of each row, in the feed-forward layer of a long prompt
 
 
 class Midway(NamedTuple):
@@ -66,6 +70,27 @@ class Block(nnx.Module):
         """Returns the outputs, the updated cache, and the requested intermediate values."""
         midway, cache, taps = self.attend_and_route(x, context, cache)
         return self.feed_forward(midway), cache, taps
+
+    def in_pieces(
+        self, x: Array, context: Context, cache: Any
+    ) -> tuple[Array, Any, dict[str, Array]]:
+        """Equals calling the block, but feeds a long prompt forward a few tokens at a time.
+
+        The feed-forward layer's activations are several times wider than the residual stream.
+        """
+        midway, cache, taps = self.attend_and_route(x, context, cache)
+        time, size = x.shape[1], math.gcd(x.shape[1], _TOKENS_AT_ONCE)
+        if time <= 2 * _TOKENS_AT_ONCE or 4 * size < _TOKENS_AT_ONCE or time_shards(time) > 1:
+            return self.feed_forward(midway), cache, taps
+
+        def feed(piece: Array, out: Array) -> Array:
+            def cut(y: Array) -> Array:
+                return lax.dynamic_slice_in_dim(y, piece * size, size, 1) if y.ndim > 1 else y
+
+            new = self.feed_forward(jax.tree.map(cut, midway))
+            return lax.dynamic_update_slice_in_dim(out, new, piece * size, 1)
+
+        return lax.fori_loop(0, time // size, feed, jnp.zeros_like(midway.residual)), cache, taps
 
     def attend_and_route(
         self, x: Array, context: Context, cache: Any

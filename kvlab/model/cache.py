@@ -11,10 +11,13 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from kvlab.attention import SlotCache
+from kvlab.attention.cache.headwise import PooledCache
+from kvlab.attention.cache.pool import resize_pool
 from kvlab.errors import KvlabError
 from kvlab.model.cache_record import OTHER_MODEL, CacheRecord, ModelIdentity
-from kvlab.model.cache_spec import CacheSpec, Capacities, HeadCapacities
+from kvlab.model.cache_spec import CacheSpec, Capacities
 from kvlab.model.memory import bytes_of
+from kvlab.model.split import Part, split
 from kvlab.parallel.hosts import fetch
 from kvlab.parallel.sharding import constrain, follows_mesh, per_row_axes
 from kvlab.retention import Policy
@@ -23,12 +26,7 @@ from kvlab.retention.state import PolicyState, RatingMemory
 RowIndices = Sequence[int] | np.ndarray
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["layers", "next_position", "policy_state"],
-    meta_fields=["spec"],
-    drop_fields=["record"],
-)
+@jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True)
 class Cache:
     """All that a model needs to continue some sequences, one to a row. It is a pytree.
@@ -41,6 +39,32 @@ class Cache:
     spec: CacheSpec
     policy_state: PolicyState | None = None
     record: CacheRecord | None = None
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], CacheSpec]:
+        """Lists each pool's arrays once, with the last of its layers."""
+        layers = tuple(
+            x if spec.pool in (None, index) else replace(x, parts={}, positions=None, stats={})
+            for index, (spec, x) in enumerate(zip(self.spec.layers, self.layers, strict=True))
+        )
+        return (layers, self.next_position, self.policy_state), self.spec
+
+    @classmethod
+    def tree_unflatten(cls, spec: CacheSpec, children: tuple[Any, ...]) -> "Cache":
+        layers, position, state = children
+        cache = cls(layers, position, spec, state)
+        return cache.with_layers(layers) if isinstance(layers, tuple) else cache
+
+    def with_layers(self, layers: Sequence[Any]) -> "Cache":
+        """Replaces the layers' states. Each pool is taken from the last of its layers."""
+        each = zip(self.spec.layers, layers, strict=True)
+        shared = (x.sharing(layers[y.pool]) if isinstance(x, PooledCache) else x for y, x in each)
+        return replace(self, layers=tuple(shared), record=None)
+
+    def layer_after(self, earlier: Sequence[Any]) -> Any:
+        """Returns the state of the layer that follows these, with its pool as they have left it."""
+        pool, layer = self.spec.layers[len(earlier)].pool, self.layers[len(earlier)]
+        peers = [y for x, y in zip(self.spec.layers, earlier, strict=False) if x.pool == pool]
+        return layer.sharing(peers[-1]) if pool is not None and peers else layer
 
     @property
     def policy(self) -> Policy | None:
@@ -76,9 +100,6 @@ class Cache:
         each = zip(self.spec.layers, self.spec.head_capacities(capacity_table(self)), strict=True)
         return tuple(tuple(size * x.slot_bytes for size in sizes) for x, sizes in each)
 
-    def budgets(self, *arguments: Any) -> Any:  # TEMPORARY
-        return self.spec.budgets(*arguments)
-
     def take(self, rows: RowIndices) -> "Cache":
         """Returns a copy of these rows. Repeating a row forks its sequence."""
         rows = self._checked(rows)
@@ -96,10 +117,6 @@ class Cache:
         order[rows] = self.batch + np.arange(len(rows))
         return concatenate([self, other]).take(order)
 
-    def constrained(self) -> "Cache":
-        """Shards the cache as the kernels read it, so that no step moves it between devices."""
-        return map_rows(lambda x: constrain(x, per_row_axes(x)), self)
-
     def _checked(self, rows: RowIndices) -> np.ndarray:
         rows = np.asarray(rows)
         if rows.ndim != 1 or rows.dtype.kind != "i" or not np.isin(rows, range(self.batch)).all():
@@ -107,25 +124,46 @@ class Cache:
         return rows
 
 
-def empty_cache(model: Any, spec: CacheSpec, batch: int, capacities: Capacities) -> Cache:
-    """Allocates a cache of `batch` empty rows."""
-    memory = spec.initial_memory or (spec.policy and RatingMemory.begin(spec.policy, model, 1))
-    static = replace(spec, initial_memory=None)  # or JAX's caches would keep its arrays alive
-    cache = _allocate(model, static, batch, spec.head_capacities(capacities), memory)
+def empty_cache(
+    model: Any,
+    spec: CacheSpec,
+    batch: int,
+    capacities: Capacities,
+    origin: ModelIdentity | None = None,
+) -> Cache:
+    """Allocates a cache of `batch` empty rows. Giving the model's identity saves computing it."""
+    parts = split(model)
+    layers, observed = zip(*spec.empty_layers(parts, batch), strict=True)
+    memory = spec.initial_memory or (
+        spec.policy and RatingMemory.begin(spec.policy, parts.model, 1)
+    )
+    position, state = _empty_rows(parts.ends, batch, memory)
+    if state is not None:
+        state = replace(state, observed={i: x for i, x in enumerate(observed) if x is not None})
+    # JAX's caches keep static values alive, and must not hold the policy's arrays.
+    cache = resize(Cache(layers, position, replace(spec, initial_memory=None), state), capacities)
     if isinstance(cache.next_position, jax.core.Tracer):
         return cache
-    return recorded(cache, CacheRecord.empty(model, batch, cache.capacities))
+    origin = origin or ModelIdentity.of(parts.model)
+    return recorded(cache, CacheRecord.empty(origin, batch, cache.capacities))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3), keep_unused=True)
+@functools.partial(jax.jit, static_argnums=1, keep_unused=True)
 @follows_mesh
-def _allocate(model: Any, spec: CacheSpec, batch: int, sizes: HeadCapacities, memory: Any) -> Cache:
-    layers, state = spec.empty_states(model, batch)
-    if state is not None:
-        per_row = {i: jnp.broadcast_to(x, (batch, *x.shape[1:])) for i, x in memory.per_row.items()}
-        # A step donates the cache, so it needs its own copy of what the spec holds.
-        state = replace(state, memory=jax.tree.map(jnp.copy, replace(memory, per_row=per_row)))
-    return _with_sizes(Cache(layers, jnp.zeros(batch, jnp.int32), spec, state), sizes).constrained()
+def _empty_rows(ends: Part, batch: int, memory: Any) -> tuple[Array, PolicyState | None]:
+    """Returns each row's position and policy state. `ends` only says where they are placed."""
+    position, flag = constrained((jnp.zeros(batch, jnp.int32), jnp.zeros(batch, bool)))
+    if memory is None:
+        return position, None
+    per_row = {i: jnp.broadcast_to(x, (batch, *x.shape[1:])) for i, x in memory.per_row.items()}
+    # A step donates the cache, so it needs its own copy of what the spec holds.
+    memory = jax.tree.map(jnp.copy, replace(memory, per_row=constrained(per_row)))
+    return position, PolicyState(jnp.copy(position), flag, jnp.copy(flag), {}, memory)
+
+
+def constrained(tree: Any) -> Any:
+    """Shards a cache's arrays as the kernels read them, so that no step moves them."""
+    return _map_rows(lambda x: constrain(x, per_row_axes(x)), tree)
 
 
 def capacity_table(cache: Cache) -> np.ndarray:
@@ -146,8 +184,15 @@ def filled_slots(cache: Cache) -> np.ndarray:
     return np.stack([x[:, np.arange(groups) % x.shape[1]] for x in each], axis=1)
 
 
-def sequence_bytes(model: Any, cache: Cache, *arguments: Any) -> int:  # TEMPORARY
-    return cache.spec.bytes_for(*arguments)
+def most_filled(cache: Cache) -> Any:
+    """Returns, on the device, the most slots that each row has filled in any head."""
+    lengths = _counters(cache)[1:]
+    return _row_maximum(lengths) if lengths else np.zeros(cache.batch, np.int32)
+
+
+@jax.jit
+def _row_maximum(lengths: Sequence[Array]) -> Array:
+    return jnp.concatenate([x.reshape(len(x), -1) for x in lengths], axis=1).max(axis=1)
 
 
 def recorded(cache: Cache, record: CacheRecord) -> Cache:
@@ -176,10 +221,12 @@ def record_for(model: Any, cache: Cache) -> CacheRecord:
 
     def widths(layers: Any) -> list[Any]:
         parts = [(x.parts, x.formats) if isinstance(x, SlotCache) else (None, ()) for x in layers]
-        return [(jax.tree.map(lambda y: (y.shape[2], y.dtype), x), form) for x, form in parts]
+        return [
+            (jax.tree.map(lambda y: (y.shape[2], y.dtype.itemsize), x), form) for x, form in parts
+        ]
 
-    own, _ = jax.eval_shape(lambda x: replace(cache.spec, policy=None).empty_states(x, 1), model)
-    if widths(own) != widths(cache.layers):
+    own = jax.eval_shape(lambda x: empty_cache(x, CacheSpec.of(x, None, cache.dtype), 1, 1), model)
+    if widths(own.layers) != widths(cache.layers):
         raise KvlabError(OTHER_MODEL)
     return replace(record, origin=ModelIdentity.of(model))
 
@@ -188,48 +235,31 @@ def _counters(cache: Cache) -> tuple[Array, ...]:
     return cache.next_position, *(x.lengths for x in cache.layers if isinstance(x, SlotCache))
 
 
-def map_rows(function: Callable[..., Array], cache: Cache, *others: Cache) -> Cache:
-    """Applies a function to each array that has a row axis, and not to a policy's predictor."""
+def _map_rows(function: Callable[..., Array], *trees: Any, shared: Any = lambda x: x) -> Any:
+    """Applies a function to each array that has a row axis, and `shared` to a policy's others."""
 
     def apply(x: Any, *rest: Any) -> Any:
         if isinstance(x, RatingMemory):
             per_row = jax.tree.map(function, x.per_row, *(y.per_row for y in rest))
-            return replace(x, per_row=per_row)
+            return replace(x, per_row=per_row, shared=jax.tree.map(shared, x.shared))
         return function(x, *rest)
 
-    return jax.tree.map(apply, cache, *others, is_leaf=lambda x: isinstance(x, RatingMemory))
+    return jax.tree.map(apply, *trees, is_leaf=lambda x: isinstance(x, RatingMemory))
+
+
+# The operations below are compiled for one array or layer, since a model has many of each shape.
 
 
 def take_rows(cache: Cache, rows: Any, capacities: Capacities | None = None) -> Cache:
     """Copies these rows, with other capacities if they are given."""
-    table = capacity_table(cache) if capacities is None else capacities
-    return _taken(cache, rows, cache.spec.head_capacities(table))
+    # A step donates the shared arrays too, so each cache needs its own.
+    cache = _map_rows(lambda x: _taken(x, rows), cache, shared=_copied)
+    return cache if capacities is None else resize(cache, capacities)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-@follows_mesh
-def _taken(cache: Cache, rows: Array, sizes: HeadCapacities) -> Cache:
-    cache = _with_sizes(cache, sizes)
-    # The copy is of the shared arrays, which a step would otherwise donate for both caches.
-    return jax.tree.map(jnp.copy, map_rows(lambda x: x[rows], cache)).constrained()
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-@follows_mesh
-def put_row(cache: Cache, row: Array, other: Cache) -> Cache:
-    """Overwrites a row in place with the only row of another cache of the same capacities."""
-    write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=row, axis=0)
-    return map_rows(write, cache, other).constrained()
-
-
-def resize(cache: Cache, capacities: Capacities) -> Cache:
-    """Changes the number of slots, and consumes the cache, so that two are never held at once."""
-    layers, wanted = list(cache.layers), cache.spec.head_capacities(capacities)
-    for index, (old, sizes) in enumerate(zip(cache.layers, wanted, strict=True)):
-        if sizes and sizes != old.head_capacities:
-            layers[index] = _resized_layer(old, sizes)
-            jax.tree.map(lambda x: x.delete(), (old.parts, old.positions, old.stats))
-    return replace(cache, layers=tuple(layers))
+def put_rows(cache: Cache, first: int, other: Cache) -> Cache:
+    """Overwrites rows in place, from `first` on, with another cache of the same capacities."""
+    return _map_rows(lambda x, y: _overwritten(x, first, y), cache, other)
 
 
 def concatenate(caches: Sequence[Cache]) -> Cache:
@@ -238,23 +268,57 @@ def concatenate(caches: Sequence[Cache]) -> Cache:
     origins = [x.origin for x in records if x.origin]
     for origin in origins[1:]:
         origins[0].check_same(origin)
-    return recorded(_concatenated(caches), functools.reduce(CacheRecord.joined, records))
+    capacities = np.max([*map(capacity_table, caches)], axis=0)
+    grown = [resize(x, capacities, consumes=False) for x in caches]
+    joined = _map_rows(_joined, *grown, shared=_copied) if grown[1:] else grown[0]
+    return recorded(joined, functools.reduce(CacheRecord.joined, records))
+
+
+def resize(cache: Cache, capacities: Capacities, consumes: bool = True) -> Cache:
+    """Changes the number of slots. It frees the old ones as it goes, unless told not to."""
+    layers, wanted = list(cache.layers), cache.spec.head_capacities(capacities)
+    for index, (old, spec) in enumerate(zip(cache.layers, cache.spec.layers, strict=True)):
+        if spec.pool == index:
+            pooled = [i for i, x in enumerate(cache.spec.layers) if x.pool == index]
+            shares = [cache.spec.shares[i][: spec.groups] for i in pooled]  # type: ignore[index]
+            found = resize_pool([layers[i] for i in pooled], [wanted[i] for i in pooled], shares)
+            for i, layer in zip(pooled, found, strict=True):
+                layers[i] = layer
+        elif spec.pool is None and spec.groups and wanted[index] != old.head_capacities:
+            layers[index] = _resized(old, *wanted[index])
+        if consumes and spec.pool in (None, index) and layers[index] is not old:
+            _free((old.parts, old.positions, old.stats))
+    return replace(cache, layers=tuple(layers))
+
+
+def _free(arrays: Any) -> None:
+    for x in jax.tree.leaves(arrays):
+        if not isinstance(x, jax.core.Tracer):
+            x.delete()
 
 
 @jax.jit
 @follows_mesh
-def _concatenated(caches: Sequence[Cache]) -> Cache:
-    sizes = caches[0].spec.head_capacities(np.max([*map(capacity_table, caches)], axis=0))
-    grown = (_with_sizes(x, sizes) for x in caches)
-    return map_rows(lambda *rows: jnp.concatenate(rows), *grown).constrained()
+def _taken(x: Array, rows: Array) -> Array:
+    return constrained(x[rows])
 
 
-def _with_sizes(cache: Cache, sizes: HeadCapacities) -> Cache:
-    layers = (x.resized(*y) if y else x for x, y in zip(cache.layers, sizes, strict=True))
-    return replace(cache, layers=tuple(layers))
+@functools.partial(jax.jit, donate_argnums=0)
+@follows_mesh
+def _overwritten(x: Array, first: Array, rows: Array) -> Array:
+    return constrained(jax.lax.dynamic_update_slice_in_dim(x, rows, first, 0))
+
+
+@jax.jit
+@follows_mesh
+def _joined(*rows: Array) -> Array:
+    return constrained(jnp.concatenate(rows))
 
 
 @functools.partial(jax.jit, static_argnums=1)
 @follows_mesh
-def _resized_layer(layer: SlotCache, sizes: tuple[int, ...]) -> SlotCache:
-    return jax.tree.map(lambda x: constrain(x, per_row_axes(x)), layer.resized(*sizes))
+def _resized(layer: SlotCache, capacity: int) -> SlotCache:
+    return constrained(layer.resized(capacity))
+
+
+_copied = jax.jit(jnp.copy)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kvlab.errors import KvlabError
+from kvlab.model.split import split
 from kvlab.model.weights import named_arrays
 from kvlab.parallel.hosts import fetch
 from kvlab.retention import Policy
@@ -28,14 +29,15 @@ class ModelIdentity:
 
     model: Any  # a weak reference, which spares the comparison when it is the very same object
     settings: Any
-    checksum: jax.Array
+    checksums: list[jax.Array]  # by layer, so that equal layers share one program
 
     @classmethod
     def of(cls, model: Any) -> "ModelIdentity":
         layers = [(type(block.attention), block.attention.config) for block in model.blocks]
+        parts = map(named_arrays, [split(model).ends.arrays, *model.blocks])
         # Experts may be on the host or the device, and it is the same model either way.
-        weights = [x for name, x in named_arrays(model).items() if ".experts." not in name]
-        return cls(weakref.ref(model), layers, _checksum(weights))
+        weights = ([x for name, x in part.items() if ".experts." not in name] for part in parts)
+        return cls(weakref.ref(model), layers, [*map(_checksum, weights)])
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"model": None}  # a weak reference cannot be copied to another process
@@ -52,7 +54,9 @@ class ModelIdentity:
     def check_same(self, other: "ModelIdentity") -> None:
         if other is self:
             return
-        if other.settings != self.settings or fetch(other.checksum) != fetch(self.checksum):
+        if other.settings != self.settings or [*map(fetch, other.checksums)] != [
+            *map(fetch, self.checksums)
+        ]:
             raise KvlabError(OTHER_MODEL)
 
 
@@ -92,9 +96,9 @@ class CacheRecord:
     conversations: tuple[Conversation | None, ...] = ()  # by row, until other tokens are added
 
     @classmethod
-    def empty(cls, model: Any, batch: int, capacities: tuple[int, ...]) -> "CacheRecord":
+    def empty(cls, origin: ModelIdentity, batch: int, capacities: tuple[int, ...]) -> "CacheRecord":
         zeros, no_tokens = np.zeros(batch, int), (np.zeros(0, int),) * batch
-        return cls(zeros, zeros, zeros, capacities, ModelIdentity.of(model), no_tokens)
+        return cls(zeros, zeros, zeros, capacities, origin, no_tokens)
 
     def conversation(self, row: int) -> Conversation | None:
         return self.conversations[row] if self.conversations else None

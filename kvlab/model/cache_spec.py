@@ -6,22 +6,26 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from kvlab.attention import Attention, SlotCache, SoftmaxAttention
+from kvlab.attention.cache.headwise import HeadwiseCache
 from kvlab.configs.cache_dtypes import check_cache_dtype
 from kvlab.errors import KvlabError
 from kvlab.model.allocation import shares_for
 from kvlab.model.memory import bytes_of
-from kvlab.parallel.sharding import follows_mesh
+from kvlab.model.split import Part, split
+from kvlab.parallel.sharding import constrain, follows_mesh, per_row_axes
 from kvlab.retention import Policy
-from kvlab.retention.allocation import Shares, head_budgets
+from kvlab.retention.budgets import Shares, head_budgets
 from kvlab.retention.layers import evicting_layers
-from kvlab.retention.state import PolicyState, RatingMemory, empty_layer
+from kvlab.retention.state import RatingMemory, check_rewrite, empty_layer
+from kvlab.retention.statistics import Observed
 
 Capacities = int | np.ndarray  # numbers of slots, which broadcast to [layer, group]
 HeadCapacities = tuple[tuple[int, ...], ...]  # by layer; empty for a state of a fixed size
+_POSITION_BYTES = 4  # of each row's next position
+_POLICY_FLAG_BYTES = 6  # of a `PolicyState`'s prompt length and two flags
 
 
 class LayerSpec(NamedTuple):
@@ -30,6 +34,7 @@ class LayerSpec(NamedTuple):
     slot_bytes: int = 0
     groups: int = 0  # of heads that have their own capacity; 1 if all share their slots
     window: int = 0  # the sliding window, if it has one
+    pool: int | None = None  # with budgets by head: the last layer whose slots are in its pool
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class CacheSpec:
     policy: Policy | None
     cache_dtype: str | None
     shares: Shares | None  # of the budget, unless all layers and heads have the same
-    layers: tuple[LayerSpec, ...] = field(compare=False)
+    layers: tuple[LayerSpec, ...] = field(hash=False)
     fixed_bytes: int = field(compare=False)  # of a row, apart from its slots
     # What `Policy.begin` returned, kept because it may have read and verified a predictor.
     initial_memory: RatingMemory | None = field(default=None, compare=False, repr=False)
@@ -62,12 +67,15 @@ class CacheSpec:
                 "--cache-dtype."
             )
         memory = RatingMemory.begin(policy, model, rows) if policy else None
-        states, policy_state = _empty_states.eval_shape(model, policy, cache_dtype, 1)
         for layer in {type(x.attention): x.attention for x in model.blocks}.values():
             _require_rows(layer)
-        layers = tuple(map(_layer_spec, states))
-        fixed = bytes_of([states, policy_state]) - sum(x.slot_bytes * x.groups for x in layers)
-        fixed += 4 + (bytes_of(memory.per_row) // rows if memory else 0)  # 4: the next position
+        if policy and memory and policy.rewrites:
+            check_rewrite(model, policy, memory.value, rows)
+        each = [x.run(_empty_shapes, (policy, cache_dtype, 1)) for x in split(model).layers]
+        layers = _layer_specs([state for state, _ in each])
+        fixed = bytes_of(each) - sum(x.slot_bytes * x.groups for x in layers) + _POSITION_BYTES
+        if memory:
+            fixed += _POLICY_FLAG_BYTES + bytes_of(memory.per_row) // rows
         return cls(policy, cache_dtype, shares_for(model, policy), layers, fixed, memory)
 
     @property
@@ -105,27 +113,36 @@ class CacheSpec:
         each = zip(self.layers, np.broadcast_to(capacities, shape).tolist(), strict=True)
         return tuple(tuple(min(n, x.window or n) for n in row[: x.groups]) for x, row in each)
 
-    def empty_states(self, model: Any, batch: int) -> tuple[tuple[Any, ...], PolicyState | None]:
-        """Returns each layer's state, with one empty slot, and the policy's without its memory."""
-        return _empty_states(model, self.policy, self.cache_dtype, batch)
+    def empty_layers(self, model: Any, batch: int) -> list[tuple[Any, Observed | None]]:
+        """Returns each layer's state with one empty slot, and what the policy observes there."""
+        static = self.policy, self.cache_dtype, batch
+        return [x.run(_empty_layer, static) for x in split(model).layers]
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@functools.partial(jax.jit, static_argnums=1, keep_unused=True)
 @follows_mesh
-def _empty_states(
-    model: Any, policy: Policy | None, cache_dtype: str | None, batch: int
-) -> tuple[tuple[Any, ...], PolicyState | None]:
-    each = [empty_layer(x.attention, batch, 1, policy, cache_dtype) for x in model.blocks]
-    observed = {index: x for index, (_, x) in enumerate(each) if x is not None}
-    zeros = functools.partial(jnp.zeros, batch)
-    state = PolicyState(zeros(jnp.int32), zeros(bool), zeros(bool), observed, None)  # type: ignore[arg-type]
-    return tuple(layer for layer, _ in each), policy and state
+def _empty_layer(part: Part, static: tuple[Policy | None, str | None, int]) -> tuple[Any, Any]:
+    policy, cache_dtype, batch = static
+    state = empty_layer(part.module.attention, batch, 1, policy, cache_dtype)
+    return jax.tree.map(lambda x: constrain(x, per_row_axes(x)), state)
 
 
-def _layer_spec(state: Any) -> LayerSpec:
-    if not isinstance(state, SlotCache):
-        return LayerSpec()
-    return LayerSpec(state.slot_bytes, len(state.head_capacities), getattr(state, "window", 0))
+_empty_shapes = _empty_layer.eval_shape
+
+
+def _layer_specs(states: list[Any]) -> tuple[LayerSpec, ...]:
+    """Layers with budgets by head share a pool if their slots have the same types."""
+    each = enumerate(states)
+    types = {i: str((x.parts, x.stats, x.formats)) for i, x in each if isinstance(x, HeadwiseCache)}
+    pools = {kind: index for index, kind in types.items()}
+
+    def spec(index: int, state: Any) -> LayerSpec:
+        if not isinstance(state, SlotCache):
+            return LayerSpec()
+        window, pool = getattr(state, "window", 0), pools.get(types.get(index, ""))
+        return LayerSpec(state.slot_bytes, len(state.head_capacities), window, pool)
+
+    return tuple(spec(*x) for x in enumerate(states))
 
 
 def _require_rows(layer: Attention) -> None:

@@ -20,11 +20,11 @@ from kvlab.kernels_pallas.segments import renumber
 from kvlab.kernels_pallas.target import default_dtype
 from kvlab.layers.norms import NORMS
 from kvlab.model.block import Block
-from kvlab.model.cache import Cache, empty_cache
+from kvlab.model.cache import Cache, constrained, empty_cache
 from kvlab.model.cache_spec import CacheSpec
 from kvlab.model.head import Head, gathered
 from kvlab.model.moe.host_experts import NOT_RESIDENT, HostExperts, Store
-from kvlab.model.packing import TokenInts, default_positions, padding_last, reorder
+from kvlab.model.packing import TokenInts, default_positions, padding_last, position_after, reorder
 from kvlab.model.stacking import scan_layers
 from kvlab.model.weights import checksums, named_arrays
 from kvlab.parallel.sharding import constrain, entering_layer, follows_mesh
@@ -181,9 +181,8 @@ class Decoder(nnx.Module):
         tapped = {name: {i: y[name] for i, y in found.items() if name in y} for name in taps}
         x = jnp.where(segment_ids[..., None] != 0, self.final_norm(x), 0)
         if cache is not None:
-            last = reorder(context.positions, context.lengths[:, None] - 1)[:, 0]
-            position = jnp.where(context.lengths, last + 1, cache.next_position)
-            cache = replace(cache, layers=tuple(layers), next_position=position).constrained()
+            position = position_after(context, cache.next_position)
+            cache = constrained(replace(cache.with_layers(layers), next_position=position))
         if restore is not None:
             by_token = {name: tapped[name] for name in _TOKEN_TAPS & tapped.keys()}
             x, by_token = jax.tree.map(lambda y: reorder(y, restore), (x, by_token))
@@ -269,21 +268,21 @@ class Decoder(nnx.Module):
         cache: Cache | None,
     ) -> tuple[Array, list[Any], dict[int, dict[str, Array]]]:
         """Returns the last block's output, and each layer's updated cache and taps."""
-        x, layers, found = self._embed(tokens, context), [], {}
+        x, layers, found = self.embed(tokens, context), [], {}
         if isinstance(self.blocks, dict):  # stacked for training, which has no cache
             x, found = scan_layers(
                 self.blocks, lambda *y: run_block(*entering_layer(*y), context, None)[::2], x
             )
             return x, [], found
         for index, block in enumerate(self.blocks):
-            layer = None if cache is None else cache.layers[index]
+            layer = None if cache is None else cache.layer_after(layers)
             with jax.named_scope(f"layer_{index}"):
                 x, layer, found[index] = run_block(*entering_layer(block, x), context, layer)
             layers.append(layer)
         return x, layers, found
 
     @jax.named_scope("embedding")
-    def _embed(self, tokens: TokenInts, context: Context) -> Array:
+    def embed(self, tokens: TokenInts, context: Context) -> Array:
         def look_up(table: nnx.Param, index: Array) -> Array:
             index = jnp.where(context.segment_ids != 0, index, 0)
             rows = gathered(table[...]).at[index].get(mode="fill", wrap_negative_indices=False)

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from kvlab.attention import Context
+
 TokenInts = Int[Array, "batch time"]
 
 
@@ -26,3 +28,9 @@ def default_positions(segment_ids: TokenInts, start: Int[Array, " batch"]) -> To
     opens = jnp.diff(segment_ids, axis=1, prepend=1) != 0
     within = index - jax.lax.cummax(jnp.where(opens, index, 0), axis=1)
     return jnp.where(segment_ids == 0, 0, within + jnp.where(segment_ids == 1, start[:, None], 0))
+
+
+def position_after(context: Context, start: Int[Array, " batch"]) -> Int[Array, " batch"]:
+    """Returns the position that follows each row's last token, or `start` if it has none."""
+    last = reorder(context.positions, context.lengths[:, None] - 1)[:, 0]
+    return jnp.where(context.lengths, last + 1, start)

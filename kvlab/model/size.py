@@ -36,7 +36,7 @@ def model_size(config: Config, *, cache_dtype: str | None = None) -> ModelSize:
     model = abstract_model(config)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # one device's cache
         spec = CacheSpec.of(model, cache_dtype=cache_dtype)
-        layers, _ = jax.eval_shape(lambda x: spec.empty_states(x, 1), model)
+        layers = [x for x, _ in jax.eval_shape(lambda x: spec.empty_layers(x, 1), model)]
     slots = [layer for layer in layers if isinstance(layer, SlotCache)]
     states = [layer for layer in layers if not isinstance(layer, SlotCache)]
     fixed = bytes_of(states) + sum(x.fixed_bytes for x in slots)

@@ -1,5 +1,6 @@
 """Runs a model layer by layer from the host, loading the experts that each router chooses."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ from kvlab.checkpoints.models import loaded
 from kvlab.configs.fields import check_count
 from kvlab.errors import KvlabError
 from kvlab.model.block import Block, Midway
-from kvlab.model.cache import Cache
 from kvlab.model.decoder import Decoder, Pass
 from kvlab.model.moe.experts import MixtureOfExperts, weighted_sum
 from kvlab.offload import policies
@@ -49,7 +49,7 @@ def with_expert_cache(
 
 
 class ExpertCache:
-    """A replacement for `Decoder.hidden_states` with offloaded experts, for right-padded rows."""
+    """Holds some experts on the device, and runs blocks that load the others as they are needed."""
 
     def __init__(
         self,
@@ -87,34 +87,28 @@ class ExpertCache:
         if self._follows_batch:
             self.pool.policy = policies.default_policy(batch_size)
 
-    def __call__(
-        self,
-        model: Decoder,
-        tokens: Any,
-        segment_ids: Any,
-        cache: Cache | None = None,
-        **options: Any,
-    ) -> Pass:
-        real, probabilities = np.asarray(segment_ids) != 0, None
+    def __call__(self, model: Decoder, tokens: Any, segment_ids: Any, **options: Any) -> Pass:
+        """Returns `model.hidden_states` of whole right-padded rows, without a KV cache."""
+        found, real = [], np.asarray(segment_ids) != 0
+        for part in self.passes(model, np.asarray(tokens), real, True):
+            ids = jnp.asarray(part, jnp.int32)
+            found.append(model.hidden_states(tokens, ids, run_block=self.run_block, **options))
+        return found[0] if len(found) == 1 else _merged(part.any(axis=1), *found)
+
+    def passes(
+        self, model: Decoder, tokens: np.ndarray, real: np.ndarray, fresh: bool
+    ) -> Iterator[np.ndarray]:
+        """Yields the mask of the tokens in each pass through the layers, and prepares its experts.
+
+        Other rows are masked as padding, so that no KV cache has to move. `fresh` rows begin here.
+        """
         self._choose_policy(self._batch_size or len(real))
-        if self.pool.policy.forecast == "predictor":
-            fresh = cache is None or options.get("cache_is_empty", False)
-            probabilities = self._predict(model, np.asarray(tokens), real, fresh)
-        passes = []
-        # Rows outside `part` are masked as padding, so that no KV cache has to move.
+        predicts = self.pool.policy.forecast == "predictor"
+        probabilities = self._predict(model, tokens, real, fresh) if predicts else None
         for part in policies.schedule(probabilities, real, self._batch_size):
             if part.any():
                 self.pool.begin(None if probabilities is None else probabilities[part])
-            hidden, cache, taps = model.hidden_states(
-                tokens,
-                jnp.asarray(part, jnp.int32),
-                cache=cache,
-                run_block=self._run_block,
-                **options,
-            )
-            passes.append((hidden, taps))
-        hidden, taps = passes[0] if len(passes) == 1 else _merged(part.any(axis=1), *passes)
-        return Pass(hidden, cache, taps)
+            yield part
 
     def _predict(
         self, model: Decoder, tokens: np.ndarray, real: np.ndarray, fresh: bool
@@ -127,7 +121,7 @@ class ExpertCache:
         self._recent = np.take_along_axis(text, latest, axis=1)
         return np.asarray(predict(self.predictor, model.embedding[...], text))
 
-    def _run_block(
+    def run_block(
         self, block: Block, x: Array, context: Context, cache: Any
     ) -> tuple[Array, Any, Any]:
         midway, cache, taps = _attend_and_route(block, x, context, cache)

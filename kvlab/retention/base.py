@@ -44,8 +44,8 @@ class Slots:
     keys: Any  # "keys": [batch, group, key head, slot, key]
     logits: Any  # "queries": of the last `queries_kept` tokens, [batch, group, head, query, slot]
     values: Any = None  # "values": [batch, group, key head, slot, value]
-    layer: int = 0  # its index in the model
-    memory: Any = None  # what `Policy.begin` returned, as `rate` has left it
+    config: Any = None  # the layer's `AttentionConfig`
+    memory: Any = None  # what `Policy.begin` returned, as `rate` and `layer_memory` left it
     prompt_length: Any = 0  # [batch, 1, 1]
     # "query_moments": the mean [batch, group, key head, head, key] and covariance [..., key, key]
     # of all queries since the sinks, scaled and before RoPE
@@ -55,6 +55,11 @@ class Slots:
     # the floats that the layer caches, by name, each [batch, group, stored head, slot, width]
     bias: Any = None
     entries: Any = None
+
+    @property
+    def layer(self) -> int:
+        """The layer's index. A policy that reads it is compiled for each layer."""
+        return self.config.index
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,6 +175,24 @@ class Policy(abc.ABC):
     ) -> tuple[Float[Array, "batch time"], Any]:
         """Rates new tokens from their final hidden states, and returns the updated state too."""
         return jnp.zeros(tokens.shape), memory
+
+    @property
+    def rates_hidden_states(self) -> bool:
+        """Whether it overrides `rate`, so that no layer can be cut before the last has run."""
+        return type(self).rate is not Policy.rate
+
+    @property
+    def evicts_in_place(self) -> bool:
+        """Whether a decode step frees exactly one slot, and the slots may be in any order."""
+        frees_one = self.at_once == 1 and type(self).keep is Policy.keep
+        return frees_one and "queries" not in self.needs
+
+    def layer_memory(self, memory: Any, layer: int) -> Any:
+        """Returns the arrays that `rate_layer` and `score` get as their memory in this layer.
+
+        They are data, so unlike `slots.layer` they let equal layers share one compiled program.
+        """
+        return memory
 
     def rate_layer(
         self,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from kvlab.attention import SlotCache, SoftmaxAttention
+from kvlab.attention.cache.headwise import PooledCache
 from kvlab.errors import KvlabError, unknown
 from kvlab.kernels_pallas.products import einsum
 from kvlab.retention.base import Policy, Rewrite, Slots
@@ -24,9 +25,6 @@ class RowState(NamedTuple):
     prompt_length: Int[Array, " batch"]
     memory: Any  # the policy's own state
     budget: Int[Array, " batch"] | None = None  # in place of the policy's
-
-
-Rows = RowState  # SHIM
 
 
 class Evicted(NamedTuple):
@@ -48,11 +46,16 @@ def evict(
     is_decoding: bool,
 ) -> Evicted:
     """Frees slots in the `evicting` rows, so that each head is under its `budget`."""
+    in_place = is_decoding and policy.evicts_in_place
+    if isinstance(cache, PooledCache) and (policy.rewrites or not in_place):
+        opened = cache.opened(cache.capacity)
+        found = evict(layer, opened, observed, policy, rows, budget, evicting, is_decoding)
+        return found._replace(cache=cache.holding(found.cache))
     slots = slots_of(layer, cache, observed, policy, rows)
     scores, free = scores_of(policy, slots), slots.filled & ~slots.protected
     had_nan = evicting & jnp.any(free & jnp.isnan(scores), axis=(1, 2))
     scores, lengths = jnp.where(jnp.isnan(scores), -jnp.inf, scores), cache.head_lengths
-    if in_place := is_decoding and _evicts_in_place(policy):  # the last slot fills the hole
+    if in_place:
         worst = free & (scores == jnp.where(free, scores, jnp.inf).min(axis=2, keepdims=True))
         hole = jnp.argmin(jnp.where(worst, slots.positions, slots.now), axis=2)
         full = evicting[:, None] & (lengths >= budget)
@@ -82,12 +85,6 @@ def evict(
     return Evicted(cache, lost, had_nan)
 
 
-def _evicts_in_place(policy: Policy) -> bool:
-    """Whether each eviction frees exactly one slot, and the slots may be in any order."""
-    frees_one = policy.at_once == 1 and type(policy).keep is Policy.keep
-    return frees_one and "queries" not in policy.needs
-
-
 def _rewritten(
     layer: SoftmaxAttention, cache: SlotCache, policy: Policy, slots: Slots, evicted: Array
 ) -> tuple[SlotCache, Bool[Array, " batch"]]:
@@ -100,7 +97,7 @@ def _rewritten(
     stays = slots.filled & ~evicted & evicted.any(axis=2, keepdims=True)
     bias = _checked(slots.bias if new.bias is None else new.bias, slots.bias, f"{method}'s bias")
     bias = jnp.where(stays, bias.clip(-_MAX_BIAS, _MAX_BIAS), slots.bias)
-    cache = replace(cache, stats=cache.stats | {"bias": cache.as_stored(bias[:, :, None])})
+    cache = replace(cache, stats=cache.stats | {"bias": bias[:, :, None]})
 
     def as_read(x: Array) -> Array:
         return jnp.moveaxis(x.reshape(len(x), -1, *x.shape[3:]), 1, 2)
@@ -206,7 +203,7 @@ def slots_of(
         mass=stats.get("mass"),
         rating=stats.get("rating"),
         bias=stats.get("bias"),
-        layer=layer.config.index,
+        config=layer.config,
         memory=rows.memory,
         prompt_length=prompt_length,
         **found,

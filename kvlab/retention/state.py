@@ -41,7 +41,7 @@ def check_rewrite(model: Any, policy: Policy, memory: Any, batch: int) -> None:
     def trace(layer: SoftmaxAttention, memory: Any) -> None:
         cache, observed = empty_layer(layer, batch, capacity, policy, None)
         ones = jnp.ones(batch, jnp.int32)
-        rows = RowState(ones, ones, memory)
+        rows = RowState(ones, ones, policy.layer_memory(memory, layer.config.index))
         evict(layer, cache, observed or {}, policy, rows, cache.head_lengths, ones > 0, False)
 
     for layer in {type(x): x for x in evicting_layers(model).values()}.values():
@@ -96,7 +96,7 @@ def _rating_keeps(
     shared: Collection[int], value: Any, policy: Policy, model: Any, batch: int
 ) -> bool:
     """Returns whether `rate` passes on the pytree's structure and these leaves unchanged."""
-    if type(policy).rate is Policy.rate:
+    if not policy.rates_hidden_states:
         return True
     unchanged = []
 

@@ -22,11 +22,7 @@ class NewTokens(NamedTuple):
 
     context: Context
     tokens: Int[Array, "batch time"]
-    rating: Float[Array, "batch time"]  # from `Policy.rate`
-    taps: dict[str, dict[int, Array]]  # those of `taps_for`, by layer
-
-
-Read = NewTokens  # SHIM
+    taps: dict[str, Array]  # the layer's, as `taps_for` names them
 
 
 def with_statistics(
@@ -72,14 +68,15 @@ def record(
     new_tokens: NewTokens,
 ) -> tuple[SlotCache, Observed]:
     """Updates the statistics after the layer has cached new tokens."""
-    context, tokens, rating, _ = new_tokens
-    taps = {name: x[layer.config.index] for name, x in new_tokens.taps.items()}
+    context, tokens, taps = new_tokens
+    new = {"position": context.positions, "token": tokens, "rating": 0 * tokens, "mass": 0 * tokens}
     if "layer_rating" in policy.needs:
-        rating = _layer_rating(layer, policy, memory, taps["inputs"], context.positions)
-    new = {"position": context.positions, "token": tokens, "rating": rating, "mass": 0 * tokens}
+        new["rating"] = _layer_rating(layer, policy, memory, taps["inputs"], context.positions)
     cache, observed = cache.with_latest_stats(new, context.lengths), dict(observed)
     if (mass := cache.stats.get("mass")) is not None:
-        mass += taps["mass"].reshape(*mass.shape[:2], -1, mass.shape[3]).sum(2, keepdims=True)
+        total = cache.by_head(mass)
+        total += taps["mass"].reshape(*total.shape[:2], -1, total.shape[3]).sum(2, keepdims=True)
+        mass = cache.overwritten(mass, total)
         cache = replace(cache, stats=cache.stats | {"mass": mass})
     if (queries := observed.get("queries")) is not None:
         count = queries.shape[1]

@@ -1,6 +1,7 @@
 """A quantised cache, against NumPy attention over what the cache says that it holds."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import kvlab
 from kvlab.attention import Context, SoftmaxAttention
 from kvlab.attention.cache.exact import NOWHERE
 from kvlab.attention.cache.headwise import HeadwiseCache
+from kvlab.attention.cache.pool import resize_pool
 from kvlab.errors import KvlabError
 from kvlab.inference.step import compiled_step
 from kvlab.model.building import abstract_model
@@ -39,6 +41,10 @@ def empty(layer, cache_dtype, capacity=64):
     return layer.quantized(layer.init_cache(2, capacity), cache_dtype, True)
 
 
+def pooled(cache):
+    return resize_pool([HeadwiseCache.like(cache, 2)], [(60, 64)], [(1, 1)])[0]
+
+
 @jax.jit
 def feed(layer, cache, x, start, real):
     """Returns the outputs, the cache, the attention mass, and what the cache says it holds."""
@@ -46,7 +52,7 @@ def feed(layer, cache, x, start, real):
     context = Context(positions, real, taps=frozenset({"mass"}))
     out, cache, taps = layer.tapped(x, context, cache)
     held = layer.queries(x, positions), *layer.expand(*cache.read())
-    return out, cache, taps["mass"], held
+    return out, replace(cache, vacancy=None), taps["mass"], held
 
 
 def inputs(time):
@@ -77,8 +83,7 @@ def assert_attends_to_what_it_holds(layer, found):
             logits += bias[row, head * bias.shape[1] // heads, : len(logits)]
         weights = np.exp(logits - np.logaddexp.reduce(logits))
         outputs[row, head] = weights @ values[mine]
-        first = sum(cache.head_capacities[:own])
-        np.testing.assert_allclose(mass[row, head, first:][: len(weights)], weights, atol=2e-5)
+        np.testing.assert_allclose(mass[row, head, : len(weights)], weights, atol=2e-5)
         assert mass[row, head].sum() == pytest.approx(1, abs=1e-4)
     wanted = outputs.reshape(2, -1) @ np.asarray(layer.output.kernel[...])
     np.testing.assert_allclose(out[:, 0], wanted, atol=1e-4)
@@ -108,7 +113,7 @@ def test_pieces_and_padding_leave_the_same_tokens_exact(by_head):
     layer, x, lengths = layer_of("gqa"), inputs(60), (59, 33)
     cache = empty(layer, "int4")
     alone = run(layer, cache, x, [1] * 59, lengths)[1]
-    cache = HeadwiseCache.like(cache, 2).resized(60, 64) if by_head else cache
+    cache = pooled(cache) if by_head else cache
     pieces = run(layer, cache, x, [1, 1, 19, 19, 19], lengths)[1]
     np.testing.assert_array_equal(pieces.exact.slots, alone.exact.slots)
     for row, length in enumerate(lengths):
@@ -122,7 +127,7 @@ def test_pieces_and_padding_leave_the_same_tokens_exact(by_head):
 def test_evictions_change_no_byte_of_a_slot(by_head):
     layer, x, rng = layer_of("gqa"), inputs(64), np.random.default_rng(0)
     cache = empty(layer, "int4")
-    cache = HeadwiseCache.like(cache, 2).resized(60, 64) if by_head else cache
+    cache = pooled(cache) if by_head else cache
     cache = run(layer, cache, x, [19] * 3)[1]
     order = np.argsort(rng.random((2, 2, 64)) + (np.arange(64) >= 57), axis=2)
     keep = np.array([[40, 45], [50, 30]] if by_head else [40, 50])
@@ -130,7 +135,7 @@ def test_evictions_change_no_byte_of_a_slot(by_head):
 
     @jax.jit
     def evicted(cache):
-        after = cache.reordered(order, keep).without(holes, rows)
+        after = cache.holding(cache.opened(64).reordered(order, keep)).without(holes, rows)
         stored = (jax.tree.map(y.by_head, y.parts) for y in (cache, after))
         return after, *zip(stored, (cache.read()[0], after.read()[0]), strict=True)
 
@@ -138,8 +143,8 @@ def test_evictions_change_no_byte_of_a_slot(by_head):
     assert (cache.exact.slots == NOWHERE).any()
     for row, group in np.ndindex(2, 2):
         kept = order[row, group, : np.broadcast_to(keep.reshape(2, -1), (2, 2))[row, group]].copy()
-        kept[holes[row, group]] = kept[-1]
-        kept, front = kept[:-1], np.arange(len(kept) - 1)
+        front = np.delete(np.arange(len(kept)), holes[row, group])
+        kept = kept[front]
         for old, new in zip(*map(jax.tree.leaves, (before[0], after[0])), strict=True):
             assert old[row, group][:, kept].tobytes() == new[row, group][:, front].tobytes()
         for name, new in after[1].items():
@@ -155,8 +160,9 @@ def test_zeros_outliers_and_nan_in_unfilled_slots(cache_dtype, by_head):
     layer, x = layer_of("gqa"), inputs(50)
     x[0, 5:9], x[1, 6] = 0, 1e4
     clean = empty(layer, cache_dtype)
-    clean = HeadwiseCache.like(clean, 2) if by_head else clean
-    nans = jax.tree.map(lambda y: y + jnp.nan if y.dtype == jnp.bfloat16 else y, clean)
+    clean = pooled(clean) if by_head else clean
+    nan = {"bfloat16": jnp.nan, "uint16": 0x7FC0}  # a pool may hold bfloat16 as bits
+    nans = jax.tree.map(lambda y: y + nan.get(y.dtype.name, 0), clean)
     for steps in (5, 50):  # int4's ring is at first mostly empty
         out, cache, *_ = run(layer, nans, x, [1] * steps)
         np.testing.assert_array_equal(out, run(layer, clean, x, [1] * steps)[0])

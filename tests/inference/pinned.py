@@ -53,7 +53,7 @@ def results(settings, policy, cache_dtype, options):
         "tokens": [x.tokens for x in found.outputs],
         "logprobs": [x for output in found.outputs for x in output.logprobs],
         "kept_share": [" ".join(f"{y:.3g}" for y in x.kept_share or ()) for x in found.outputs],
-        "bytes": [found.cache_bytes, found.peak_cache_bytes, found.prefill_cache_bytes],
+        "cache_bytes": found.cache_bytes,
     }
 
 

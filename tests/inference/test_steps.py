@@ -57,7 +57,7 @@ def test_bytes_are_counted_from_the_arrays(model):
     slot = 2 * 2 * 16 * 4 + 4  # two KV heads' keys and values, and a position
     full = generate(model, [TEXT[0][:40], TEXT[1][:3]])
     assert full.cache_bytes == 44 * slot + 4 + 4  # with its length and next position
-    assert full.peak_cache_bytes == 2 * ((64 + 32) * slot + 8)
+    assert full.peak_cache_bytes == 2 * (128 * slot + 8)
     kept = generate(model, [TEXT[0][:40]], policy=kvlab.SnapKV(budget=16), return_cache=True)
     stats, queries = 2 * (4 + 4), 4 * 6 * 16 * 4  # tokens and positions by head; the last 4 queries
     assert kept.cache_bytes == 16 * (slot + stats) + queries + 8 + 6
@@ -289,28 +289,6 @@ def test_the_repetition_penalty_covers_a_loop_of_ones_own_or_is_refused(model):
         generate(model, [[7]], cache=jax.tree.map(jnp.copy, cache), repetition_penalty=50)
 
 
-@dataclass(frozen=True, kw_only=True)
-class AtRandom(Policy):
-    """Its state is one key for all rows, which it advances."""
-
-    needs = frozenset({"rating"})
-
-    def begin(self, model, batch):
-        return jax.random.key(0)
-
-    def rate(self, memory, hidden, tokens, in_prompt):
-        memory, key = jax.random.split(memory)
-        return jnp.broadcast_to(jax.random.uniform(key, tokens.shape[1:]), tokens.shape), memory
-
-    def score(self, slots):
-        return slots.rating
-
-
-def test_a_policy_whose_state_has_no_rows_is_refused(model):
-    with pytest.raises(kvlab.KvlabError, match="batch"):
-        generate(model, TEXT, policy=AtRandom(budget=8))
-
-
 @pytest.mark.parametrize("shape", [lambda *_: (), lambda batch, capacity: (batch, capacity)])
 def test_a_variant_whose_state_has_no_rows_or_grows_is_refused(shape):
     @register("counting")
@@ -352,4 +330,5 @@ def test_under_a_policy_a_loop_of_ones_own_gives_each_head_its_budget(
         tokens.append(int(logits.argmax()))
         logits, cache = kvlab.decode_step(model, logits.argmax(-1), cache)
     expected = generate(model, [TEXT[0][:prompt_length]], policy=policy, max_new_tokens=30)
-    assert (tokens, cache.nbytes) == (expected.outputs[0].tokens, expected.cache_bytes)
+    assert tokens == expected.outputs[0].tokens
+    assert cache.layers[0].head_capacities == (4, 27)

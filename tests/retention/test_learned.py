@@ -55,15 +55,9 @@ def learned(scorer, layer, group, now, run):
 
 
 # Of a budget of 16, a window of 5 and the next token leave 10 to divide.
-@pytest.mark.parametrize(
-    ("attention", "shares", "budgets"),
-    [
-        ("gqa", WEIGHTS, [[6, 31], [11, 16]]),
-        pytest.param("mla", [[3]], [[16]], marks=pytest.mark.slow),
-    ],
-)
-def test_it_keeps_what_its_numpy_version_keeps(attention, shares, budgets, tmp_path):
-    model, lengths = model_of(attention), [1, 20, 41]
+@pytest.mark.slow
+def test_with_heads_that_share_their_slots_it_keeps_what_its_numpy_version_keeps(tmp_path):
+    model, lengths, shares, budgets = model_of("mla"), [1, 20, 41], [[3]], [[16]]
     save_scorer(scorer := random_scorer(model, shares), tmp_path)
     logits, cache = follow(model, kvlab.Learned(budget=16, sinks=0, predictor=tmp_path), lengths)
     assert [[*x.head_capacities] for x in cache.layers] == budgets

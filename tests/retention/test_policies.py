@@ -198,7 +198,7 @@ def test_expected_attention_refuses_a_rotation_that_it_does_not_know():
 def test_heads_of_different_lengths_are_scored_as_if_alone(name):
     model, normal = model_of("gqa"), np.random.default_rng(0).normal
     policy, lengths = policy_of(name, model), np.array([16, 9])[None, :, None]
-    memory = jax.tree.map(jnp.asarray, policy.begin(model, 1))
+    memory = jax.tree.map(jnp.asarray, policy.layer_memory(policy.begin(model, 1), 0))
     shape = (1, 2, 1, 16, model.config.head_dim)
     by_head = {
         "positions": np.arange(16) + 20 - lengths,
@@ -292,9 +292,8 @@ def test_generation_frees_memory_and_carries_nothing_between_calls():
         model.init_cache(2, 16, policy=options["policy"]).nbytes,
     )
     chunked = kvlab.generate(model, "long " * 100, prefill_chunk=8, **options)
-    assert (
-        chunked.prefill_cache_bytes == model.init_cache(1, 16 + 8, policy=options["policy"]).nbytes
-    )
+    slot = model.init_cache(1, 1, policy=options["policy"]).head_bytes[0][0]
+    assert chunked.prefill_cache_bytes == chunked.peak_cache_bytes + (16 + 8) * slot
 
 
 def test_a_budget_beyond_the_prompt_is_each_rows_own():

@@ -143,7 +143,7 @@ def test_a_quantised_cache_changes_only_where_it_is_rewritten(
     after = jax.jit(evict_first_row, static_argnums=2)(layer, before, policy).cache
     held = jax.jit(lambda y: (jax.tree.map(y.by_head, y.parts), y.read()[0], y.bias))
     (old_bytes, old, _), (new_bytes, new, bias) = jax.device_get((held(before), held(after)))
-    slots = np.arange(1, 49)  # the first token is evicted, and the last takes its slot
+    slots = np.arange(1, 50)  # the first token is evicted
     changed, same = slots[slots % 3 == 0], slots[slots % 3 != 0]
     for a, b in zip(*map(jax.tree.leaves, (old_bytes, new_bytes)), strict=True):
         assert a[0][..., same].tobytes() == b[0][..., same].tobytes()
@@ -156,7 +156,7 @@ def test_a_quantised_cache_changes_only_where_it_is_rewritten(
     assert not bias[1].any()
     found = stored.feed(layer, after, x[:, 50:], np.full(2, 50), np.ones((2, 1), np.int32))
     stored.assert_attends_to_what_it_holds(layer, found)
-    assert not found[1].bias[0, :, 49].any()  # the new token, in a slot that had a bias
+    assert not found[1].bias[0, :, 0].any()  # the new token, in a slot that had a bias
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
 """Decode attention over a cache as it is stored, and the attention mass that its slots receive."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +12,35 @@ from jaxtyping import Array, Float, Int
 from kvlab.attention.cache import moves
 from kvlab.attention.cache.exact import NOWHERE, PLACES
 from kvlab.attention.cache.formats import Format
-from kvlab.attention.cache.headwise import HeadwiseCache
+from kvlab.attention.cache.headwise import HeadwiseCache, PooledCache
 from kvlab.attention.cache.slots import SlotCache
 from kvlab.errors import KvlabError
 from kvlab.kernels_pallas import DotScores, Quantized, decode_attention
-from kvlab.kernels_pallas.decode.scores import Mask, Scores, Values, unchanged, value_parts
+from kvlab.kernels_pallas.backend import Implementation
+from kvlab.kernels_pallas.decode.scores import Mask, Scores, Spans, Values, unchanged, value_parts
 from kvlab.kernels_pallas.online_softmax import softmax_with_sinks
 from kvlab.kernels_pallas.padding import pad_to, round_up
 from kvlab.kernels_pallas.products import einsum
 
-Attended = tuple[tuple[Array, ...], Float[Array, "batch head slot"] | None]
+
+class Attended(NamedTuple):
+    """One token's attention over some slots."""
+
+    sums: tuple[Float[Array, "batch head width"], ...]  # of each value part, weighted
+    mass: Float[Array, "batch head slot"] | None
+    log_sum_exp: Float[Array, "batch head"]
+
+    def beside(self, other: Float[Array, "*batch head"]) -> "Attended":
+        """Scales it to its share of a softmax with other logits, of which this is the log-sum-exp."""
+        both = jnp.logaddexp(self.log_sum_exp, other)
+        share = jnp.exp(self.log_sum_exp - jnp.where(both == -jnp.inf, 0, both))[..., None]
+        sums, mass = jax.tree.map(lambda x: share * x, (self.sums, self.mass))
+        return Attended(sums, mass, both)
+
+    def joined(self, other: "Attended") -> "Attended":
+        """Returns the attention over its slots and the other's, with the mass of its own."""
+        mine, theirs = self.beside(other.log_sum_exp), other.beside(self.log_sum_exp)
+        return mine._replace(sums=jax.tree.map(jnp.add, mine.sums, theirs.sums))
 
 
 def attend_to(
@@ -28,7 +48,7 @@ def attend_to(
     scores: Scores,
     values: Sequence[Any] | None,
     return_mass: bool,
-    sink_logits: Float[Array, " head"] | None = None,
+    implementation: Implementation | None = None,
 ) -> Attended:
     """Runs `decode_attention` over the filled slots, for scores and values made of `cache.parts`.
 
@@ -44,34 +64,56 @@ def attend_to(
     scores = _with_rotated_queries(scores, format_of)
     if "bias" in cache.stats:
         scores = _with_bias(scores, cache.stats["bias"])
-    lengths, mask = cache.lengths, _mask(cache, scores.queries[0].shape[1])
-    if isinstance(cache, HeadwiseCache):
-        lengths = jnp.full(len(lengths), sum(cache.sizes))
+    options = {"return_mass": return_mass, "implementation": implementation}
+    attend = _over_own_slots if isinstance(cache, HeadwiseCache) else _over_slots
+    found = attend(cache, replace(scores, mask=_mask(cache, scores)), values, **options)
+    if cache.exact is not None:
+        found = _with_exact_tokens(cache, names, scores, values, found)
+    each = zip(map(format_of, value_parts(scores, values)), found.sums, strict=True)
+    return found._replace(sums=tuple(form.unrotate(x) if form else x for form, x in each))
 
+
+def attend_to_shared(prefix: SlotCache, scores: Scores, values: Sequence[Any] | None) -> Attended:
+    """Attends from every row to a cache of one row, which is read once for them all.
+
+    The rows' queries become further heads (Hydragen, Juravsky et al., arXiv 2402.05099). With so
+    many queries to a key it is a matrix product, which needs no kernel.
+    """
+    batch, heads, _ = scores.queries[0].shape
+    as_heads = scores.map(
+        lambda x: x.swapaxes(0, 1).reshape(1, heads * batch, -1), *[unchanged] * 2
+    )
+    found = attend_to(prefix, as_heads, values, False, "xla")
+    return jax.tree.map(lambda x: x.reshape(heads, batch, *x.shape[2:]).swapaxes(0, 1), found)
+
+
+def _over_slots(cache: SlotCache, scores: Scores, values: Values, **options: Any) -> Attended:
     def visible(x: Any) -> Any:
         """A hidden slot's weight is 0, which would not cancel a NaN left in its scale or offset."""
-        if mask is None or not isinstance(x, Quantized):
+        if scores.mask is None or not isinstance(x, Quantized):
             return x
-        is_hidden = moves.match_groups(x.scale, mask.slots) < 0
+        is_hidden = moves.match_groups(x.scale, scores.mask.slots) < 0
         return jax.tree.map(lambda y: y if y is x.codes else jnp.where(is_hidden, 0, y), x)
 
-    sums, mass, log_sum_exp = decode_attention(
-        replace(scores.map(unchanged, visible, unchanged), mask=mask) if mask else scores,
-        values and tuple(map(visible, values)),
-        lengths,
-        return_mass=return_mass,
-        return_log_sum_exp=True,
+    arguments = scores.map(unchanged, visible, unchanged), values and tuple(map(visible, values))
+    return Attended(
+        *decode_attention(*arguments, cache.lengths, return_log_sum_exp=True, **options)
     )
-    if cache.exact is not None:
-        sums, mass, log_sum_exp = _with_exact_tokens(
-            cache, names, scores, values, sums, mass, log_sum_exp
-        )
-    if sink_logits is not None:
-        share = jax.nn.sigmoid(log_sum_exp - sink_logits)[..., None]
-        sums, mass = jax.tree.map(lambda x: share * x, (sums, mass))
-    formats, dtype = map(format_of, value_parts(scores, values)), scores.queries[0].dtype
-    each = zip(formats, sums, strict=True)
-    return tuple((form.unrotate(x) if form else x).astype(dtype) for form, x in each), mass
+
+
+def _over_own_slots(cache: Any, scores: Scores, values: Values, **options: Any) -> Attended:
+    """Attends from each query head to the slots of its own KV head alone."""
+    attend = functools.partial(decode_attention, return_log_sum_exp=True, **options)
+    if not isinstance(cache, PooledCache):
+        spans = Spans(jnp.zeros(cache.lengths.shape[1], jnp.int32), cache.capacity, 1)
+        return Attended(*attend(scores, values, cache.lengths, spans=spans))
+    assert isinstance(scores, DotScores)
+    ordered = cache.in_shard_order
+    queries, mask = jax.tree.map(ordered, (scores.queries, scores.mask))
+    spans = Spans(ordered(cache.place.offsets, 0), cache.capacity, cache.block)
+    scores = replace(scores, queries=queries, mask=mask)
+    found = attend(scores, values, ordered(cache.lengths), spans=spans)
+    return Attended(*jax.tree.map(functools.partial(ordered, inverse=True), found))
 
 
 def _check_roles(scores: Scores, format_of: Callable[[Any], Format | None]) -> None:
@@ -109,19 +151,14 @@ def _with_bias(scores: Scores, bias: Float[Array, "batch group 1 slot"]) -> Scor
     return replace(scores, queries=(*scores.queries, ones), keys=(*scores.keys, bias))
 
 
-def _mask(cache: SlotCache, heads: int) -> Mask | None:
-    """Hides other heads' slots from each head, and the slots of exact tokens from all."""
-    batch, groups = cache.head_lengths.shape
-    if isinstance(cache, HeadwiseCache):
-        slots = cache.owners
-    elif cache.exact is not None:
-        slots = jnp.zeros((*cache.exact.slots.shape[:3], cache.capacity), jnp.int32)
-    else:
-        return None
-    if cache.exact is not None:
-        slots = cache.put(slots, jnp.full_like(cache.exact.slots, -1), cache.exact.slots[:, :, 0])
-    labels = jnp.arange(heads)[:, None] // (heads // groups)
-    return Mask(jnp.broadcast_to(labels, (batch, heads, 1)), slots)
+def _mask(cache: SlotCache, scores: Scores) -> Mask | None:
+    """Hides the slots of the tokens that are kept exact, from the kernel."""
+    if cache.exact is None:
+        return scores.mask
+    exact = cache.exact.slots
+    labels = jnp.zeros((*exact.shape[:3], cache.capacity), jnp.int32)
+    labels = moves.put(labels, exact[:, :, 0], jnp.full_like(exact, -1))
+    return Mask(jnp.zeros((*scores.queries[0].shape[:2], 1), jnp.int32), labels)
 
 
 def _with_exact_tokens(
@@ -129,11 +166,10 @@ def _with_exact_tokens(
     names: dict[int, str],
     scores: Scores,
     values: Values,
-    sums: tuple[Array, ...],
-    mass: Array | None,
-    log_sum_exp: Float[Array, "batch head"],
-) -> tuple[tuple[Array, ...], Array | None, Float[Array, "batch head"]]:
+    found: Attended,
+) -> Attended:
     """Merges the attention over the quantised slots with that over the exact tokens."""
+    sums, mass, log_sum_exp = found
     exact, (batch, heads) = cache.exact, log_sum_exp.shape
     assert exact is not None
     slots = exact.slots[:, :, 0]
@@ -159,19 +195,15 @@ def _with_exact_tokens(
     for query, keys in zip(scores.queries, scores.keys, strict=True):
         if (mean := mean_of(keys)) is not None:
             log_sum_exp += jnp.sum(query * mean, axis=2)
-    both = jnp.logaddexp(log_sum_exp, exact_log_sum_exp)
-    both = jnp.where(both == -jnp.inf, 0, both)  # an empty row
-    share, exact_share = (jnp.exp(x - both)[..., None] for x in (log_sum_exp, exact_log_sum_exp))
     means = map(mean_of, value_parts(scores, values))
-    sums = tuple(
-        share * (x if mean is None else x + mean) + exact_share * y
-        for x, y, mean in zip(sums, exact_sums, means, strict=True)
-    )
-    if mass is not None:
-        addresses = moves.repeated(cache.addresses(slots), heads, 1)
-        exact_mass = (exact_share * exact_mass)[:, :, None]
-        mass = moves.put((share * mass)[:, :, None], addresses, exact_mass)[:, :, 0]
-    return sums, mass, both
+    sums = tuple(x if mean is None else x + mean for x, mean in zip(sums, means, strict=True))
+    recent = Attended(exact_sums, exact_mass, exact_log_sum_exp)
+    found = Attended(sums, mass, log_sum_exp).joined(recent)
+    if found.mass is None:
+        return found
+    exact_mass = recent.beside(log_sum_exp).mass[:, :, None]  # type: ignore[index]
+    mass = moves.put(found.mass[:, :, None], moves.repeated(slots, heads, 1), exact_mass)
+    return found._replace(mass=mass[:, :, 0])
 
 
 _BLOCK = 128

@@ -104,11 +104,11 @@ class ExactTokens:
         slots = jnp.where(matches.any(axis=2), matches.argmax(axis=2), NOWHERE)
         return replace(self, slots=slots[:, :, None])
 
-    def moved(self, last: moves.Places, hole: moves.Places) -> "ExactTokens":
-        """Updates `slots` after the cache has evicted `hole` and moved its `last` slot there."""
-        last, hole = last[..., None], hole[..., None]
-        slots = jnp.where(self.slots == last, hole, self.slots)
-        return replace(self, slots=jnp.where(self.slots == hole, NOWHERE, slots))
+    def without(self, slot: Int[Array, "batch group"]) -> "ExactTokens":
+        """Forgets the token in a slot that the cache has evicted."""
+        return replace(
+            self, slots=jnp.where(self.slots == slot[..., None, None], NOWHERE, self.slots)
+        )
 
     def _means_with(self, tokens: Parts, first_token: Array, count: Array) -> Parts:
         """Extends the running means over all but the sinks, whose keys are unlike the rest."""

@@ -78,6 +78,20 @@ def write(slots: Array, tokens: Array, index: Array, first_token: Array) -> Arra
     return on_shards(_write_tokens, (slots, tokens, index, first_token), axes, "batch heads")
 
 
+def write_by_group(slots: Array, tokens: Array, index: Array, first_token: Array) -> Array:
+    """Writes [batch, group, width, time] tokens, from a slot `index` of each group's own on."""
+
+    def groups_as_rows(slots: Array, tokens: Array, index: Array, first_token: Array) -> Array:
+        rows, new = (x.reshape(-1, 1, *x.shape[2:]) for x in (slots, tokens))
+        first_token = jnp.repeat(first_token, slots.shape[1])
+        written = _write_tokens(rows, jnp.moveaxis(new, -1, 1), index.ravel(), first_token)
+        return written.reshape(slots.shape)
+
+    axes = (*["batch heads"] * 3, "batch")
+    found = on_shards(groups_as_rows, (slots, tokens, index, first_token), axes, "batch heads")
+    return found[:, :: found.shape[1] // slots.shape[1]]  # a wide tensor axis repeats the groups
+
+
 def _write_tokens(slots: Array, tokens: Array, index: Array, first_token: Array) -> Array:
     """Fills each row from slot `index` on. What lands past the row's length is never read."""
     if tokens.shape[1] == 1:

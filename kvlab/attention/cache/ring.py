@@ -30,8 +30,8 @@ class RingCache(SlotCache):
         seen = jnp.zeros_like(empty.lengths)
         return cls(**vars(empty), seen=seen, window=window).resized(empty.capacity)
 
-    def resized(self, *capacities: int) -> Self:
-        return SlotCache.resized(self, min(max(capacities), self.window))
+    def resized(self, capacity: int) -> Self:
+        return SlotCache.resized(self, min(capacity, self.window))
 
     def append(self, entries: Entries, context: Context) -> Self:
         cache = SlotCache.append(replace(self, lengths=self.seen), entries, context)

@@ -33,6 +33,8 @@ class SlotCache:
     exact: ExactTokens | None = None  # if the format keeps some tokens unquantised
     # How each part is stored, if the cache is quantised.
     formats: tuple[tuple[str, Format], ...] = field(default=(), metadata={"static": True})
+    # Within a decode step that may evict: the slot of each head that the step's token takes.
+    vacancy: PerHead | None = None
 
     @classmethod
     def empty(cls, entries: Mapping[str, Any], batch: int, capacity: int) -> "SlotCache":
@@ -78,13 +80,15 @@ class SlotCache:
 
     @property
     def slot_bytes(self) -> int:
-        """The bytes of one slot in one row, with its position and statistics."""
-        return _bytes_per_slot((self.parts, self.positions, self.stats))
+        """The bytes of one slot with its position and statistics, in one head if heads differ."""
+        return _bytes_per_slot((self.parts, self.positions, self.stats)) // len(
+            self.head_capacities
+        )
 
     @property
     def token_bytes(self) -> int:
         """The bytes of one token's entries and their scales."""
-        return _bytes_per_slot(self.parts) * len(self.head_capacities)
+        return _bytes_per_slot(self.parts)
 
     @property
     def fixed_bytes(self) -> int:
@@ -120,7 +124,7 @@ class SlotCache:
         """Returns the cache with plain arrays as its parts, which copies any that is quantised."""
         if not self.formats:
             return self
-        parts = {name: self.as_stored(jnp.moveaxis(x, 1, -1)) for name, x in self.read()[0].items()}
+        parts = {name: jnp.moveaxis(x, 1, -1) for name, x in self.read()[0].items()}
         return replace(self, parts=parts, exact=None, formats=())
 
     def matching(self, entries: Entries) -> Entries:
@@ -132,7 +136,8 @@ class SlotCache:
     def append(self, entries: Entries, context: Context) -> Self:
         """Adds the tokens of each row's last segment. A new segment first empties the row."""
         is_new = context.last_segment != 1
-        start = jnp.where(is_new[:, None], 0, self.head_lengths)
+        before = jnp.where(is_new[:, None], 0, self.head_lengths)
+        start = before if self.vacancy is None else self.vacancy
         count = jnp.sum(context.segment_ids == context.last_segment[:, None], axis=1)
         first_token, tokens = context.lengths - count, self._rotated(self.matching(entries))
         cache, parts = self, dict(self.parts)
@@ -143,7 +148,9 @@ class SlotCache:
             cache = replace(self, exact=exact)
             for name, x in cache._encoded(leaving).items():
                 parts[name] = jax.tree.map(functools.partial(self.put, at=freed), parts[name], x)
-            if context.positions.shape[1] == 1:  # the token gets its codes when it leaves
+            # The token gets its codes when it leaves. Until then the scales of its slot are
+            # masked, which in a pool would touch every layer's.
+            if context.positions.shape[1] == 1 and self.lengths.ndim == 1:
                 tokens = {name: x for name, x in tokens.items() if name not in leaving}
         write = functools.partial(self._append, start=start, first_token=first_token, count=count)
         for name, x in cache._encoded(tokens).items():
@@ -152,7 +159,7 @@ class SlotCache:
             cache,
             parts=parts,
             positions=write(self.positions, context.positions[:, None, None]),
-            lengths=(start + count[:, None]).reshape(self.lengths.shape),
+            lengths=(before + count[:, None]).reshape(self.lengths.shape),
         )
         if "bias" in self.stats:  # a freed slot still has its last token's
             return cache.with_latest_stats({"bias": 0 * context.positions}, count)
@@ -169,8 +176,9 @@ class SlotCache:
                 return slots
             tokens = jnp.atleast_3d(values[name]).mT[:, :, None].astype(slots.dtype)
             tokens = moves.repeated(tokens, max(slots.shape[1], tokens.shape[1]), 1)
-            return self._write(slots, tokens, self.head_lengths - count[:, None], 0 * count)
+            return self._write(slots, tokens, start, 0 * count)
 
+        start = self.head_lengths - count[:, None] if self.vacancy is None else self.vacancy
         return replace(self, stats={name: write(name, x) for name, x in self.stats.items()})
 
     def reordered(self, order: Int[Array, "batch group slot"], lengths: Array) -> Self:
@@ -182,18 +190,23 @@ class SlotCache:
         lengths = lengths.reshape(self.head_lengths.shape)
         rows = jnp.any(lengths != self.head_lengths, axis=1)
         order = jnp.where(rows[:, None, None], order, jnp.arange(order.shape[2]))
-        stored = self.as_stored(self.addresses(order)[:, :, None])[:, :, 0]
-        cache = self._map(lambda x: moves.reorder(x, stored, rows), lengths)
+        cache = self._map(lambda x: moves.reorder(x, order, rows), lengths)
         return replace(cache, exact=self.exact and self.exact.reordered(order, lengths))
 
-    def without(self, slot: Int[Array, "batch group"], rows: Array) -> Self:
-        """Evicts `slot` from the given rows, by moving the last filled slot into its place."""
-        rows = rows.reshape(self.head_lengths.shape)
-        last = jnp.maximum(self.head_lengths - 1, 0)[..., None]
-        hole = jnp.where(rows, slot, NOWHERE)[..., None]
-        cache = self._map(lambda x: self.put(x, self.take(x, last), hole), self.head_lengths - rows)
-        last = jnp.where(rows[..., None], last, NOWHERE)
-        return replace(cache, exact=self.exact and self.exact.moved(last, hole))
+    def awaiting_token(self, groups: int) -> Self:
+        """Gives each group of heads its next free slot as its `vacancy`, until `without` frees one."""
+        return replace(
+            self, vacancy=jnp.broadcast_to(self.head_lengths, (len(self.lengths), groups))
+        )
+
+    def without(self, slot: Int[Array, "batch group"], heads: Bool[Array, "batch #group"]) -> Self:
+        """Evicts `slot` from the given heads. Nothing moves: the next token is written into it."""
+        return replace(
+            self,
+            lengths=(self.head_lengths - heads).reshape(self.lengths.shape),
+            vacancy=jnp.where(heads, slot, self.head_lengths),
+            exact=self.exact and self.exact.without(jnp.where(heads, slot, NOWHERE)),
+        )
 
     def with_first(self, entries: Entries, positions: Int[Array, "batch time"]) -> Self:
         """Overwrites the first slots of each row with these entries and positions."""
@@ -214,34 +227,37 @@ class SlotCache:
         tokens, parts = self._rotated(self.matching(entries)), dict(self.parts)
         masks = {name: jnp.moveaxis(x, 1, -1) for name, x in self.matching(changed).items()}
         for name, x in self._encoded(tokens).items():
-            choose = functools.partial(jnp.where, self.as_stored(masks[name]))
-            parts[name] = jax.tree.map(choose, jax.tree.map(self.as_stored, x), parts[name])
+            choose = functools.partial(jnp.where, masks[name])
+            parts[name] = jax.tree.map(choose, x, parts[name])
         return replace(
             self, parts=parts, exact=self.exact and self.exact.overwritten(tokens, masks)
         )
 
     def first(self, capacity: int) -> Self:
         """Returns the cache cut to its first `capacity` slots."""
-        return self.resized(*(min(x, capacity) for x in self.head_capacities))
+        return self.resized(min(capacity, self.capacity))
 
-    def resized(self, *capacities: int) -> Self:
+    def resized(self, capacity: int) -> Self:
         """Returns the cache cut or padded to this many slots."""
-        size = max(capacities)
-        return self._map(lambda x: pad_to(x[..., :size], 3, size), self.lengths)
+        return self._map(lambda x: pad_to(x[..., :capacity], 3, capacity), self.lengths)
 
-    # The layout of the slots. `HeadwiseCache` and `RingCache` override these.
+    # The layout of the slots. `HeadwiseCache`, `PooledCache` and `RingCache` override these.
+
+    def opened(self, capacity: int) -> "SlotCache":
+        """Returns a copy with this many slots in every head, to read a prompt or to reorder."""
+        return self.resized(capacity)
+
+    def holding(self, opened: Any) -> Self:
+        """Returns the cache with the contents of an `opened` one, which must fit."""
+        return opened.resized(self.capacity)
 
     def by_head(self, x: Array) -> Array:
         """Returns a stored array with each head's own slots on the last axis."""
         return x
 
-    def as_stored(self, x: Array) -> Array:
-        """Returns an array with each head's own slots on the last axis in the stored layout."""
-        return x
-
-    def addresses(self, at: moves.Places) -> moves.Places:
-        """Returns where each head's own slots are in the stored arrays."""
-        return at
+    def overwritten(self, x: Array, by_head: Array) -> Array:
+        """Returns a stored array with new contents, which are laid out as `by_head` gives them."""
+        return by_head
 
     def take(self, x: Array, at: moves.Places) -> Array:
         """Returns some of each head's slots of a stored array."""
@@ -252,6 +268,8 @@ class SlotCache:
         return moves.put(x, moves.match_groups(x, at), values)
 
     def _write(self, x: Array, tokens: Array, start: PerHead, first_token: Array) -> Array:
+        if start.shape[1] > 1:  # each group of heads has a vacancy of its own
+            return self.put(x, tokens, start[..., None])
         return moves.write(x, jnp.moveaxis(tokens, -1, 1), start[:, 0], first_token)
 
     def _append(

@@ -108,11 +108,14 @@ class ExpectedAttention(PeriodicPolicy):
     def begin(self, model: Any, batch: int) -> dict[int, QueryRotation]:
         return {index: QueryRotation.of(layer) for index, layer in evicting_layers(model).items()}
 
+    def layer_memory(self, memory: dict[int, QueryRotation], layer: int) -> QueryRotation:
+        return memory[layer]
+
     def score(self, slots: Slots) -> Scores:
         mean, covariance = slots.query_moments
         # (R q) . k = q . (R^T k), so turning the keys back leaves the moments as they are.
         now = slots.now[..., None, None]
-        keys = slots.memory[slots.layer].mean_over(slots.keys, 1 - now - self.horizon, self.horizon)
+        keys = slots.memory.mean_over(slots.keys, 1 - now - self.horizon, self.horizon)
         spread = einsum("bgksi,bgkhij->bgkhsj", keys, covariance, jnp.float32)
         logits = jnp.sum((mean[..., None, :] + spread / 2) * keys[:, :, :, None], axis=-1)
         candidates = slots.filled & (slots.positions >= self.sinks)

@@ -61,14 +61,17 @@ class Learned(Policy):
         each = zip(load_scorer(str(self.predictor)).shares, _groups(model).values(), strict=True)
         return [np.asarray(shares[:groups]) for shares, groups in each]
 
+    def layer_memory(self, memory: Scorer, layer: int) -> tuple[Scorer, np.int32]:
+        return memory, np.int32(memory.layers.index(layer))
+
     def rate_layer(
-        self, memory: Scorer, layer: SoftmaxAttention, inputs: Array, positions: Array
+        self, memory: Any, layer: SoftmaxAttention, inputs: Array, positions: Array
     ) -> Array:
-        rating = memory.of_layer(layer.config.index).rate(features(layer, inputs, positions))
+        rating = Scorer.of_layer(*memory).rate(features(layer, inputs, positions))
         return rating[..., : layer.independent_groups]
 
     def score(self, slots: Slots) -> Scores:
-        decay = slots.memory.of_layer(slots.layer).decay[: slots.rating.shape[1], None]
+        decay = Scorer.of_layer(*slots.memory).decay[: slots.rating.shape[1], None]
         return aged(slots.rating, decay, slots.now - slots.positions)
 
     def default_window(self, room: Any) -> Any:

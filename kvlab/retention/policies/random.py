@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kvlab.configs.fields import check_seed
@@ -30,8 +31,11 @@ class RandomEviction(PeriodicPolicy):
         super().__post_init__()
         check_seed(self.seed)
 
+    def layer_memory(self, memory: None, layer: int) -> np.int32:
+        return np.int32(layer)
+
     def score(self, slots: Slots) -> Scores:
-        key = jax.random.fold_in(jax.random.key(self.seed), slots.layer)
+        key = jax.random.fold_in(jax.random.key(self.seed), slots.memory)
 
         def draw(*counters: Array) -> Array:
             return jax.random.uniform(functools.reduce(jax.random.fold_in, counters, key))

@@ -47,9 +47,9 @@ class Scorer:
     layers: tuple[int, ...] = field(metadata={"static": True})  # their indices in the model
     model: str = field(metadata={"static": True})  # its fingerprint
 
-    def of_layer(self, index: int) -> "Scorer":
-        """Returns one layer's part, whose arrays have no layer axis."""
-        return jax.tree.map(lambda x: x[self.layers.index(index)], self)
+    def of_layer(self, place: Any) -> "Scorer":
+        """Returns the part for the layer at this place in `layers`, without a layer axis."""
+        return jax.tree.map(lambda x: x[place], self)
 
     def predict(self, x: Float[Array, "*rows feature"]) -> Float[Array, "*rows group 2"]:
         """Runs one layer's part."""

@@ -1,0 +1,173 @@
+"""One layer's part of a step: evict, attend, update the policy's statistics, and cut a prompt.
+
+Each stage is a program of a `Part`, and is compiled once for all equal layers.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from kvlab.attention import Context, SlotCache
+from kvlab.model.block import Block
+from kvlab.model.cache import constrained
+from kvlab.model.packing import TokenInts
+from kvlab.model.split import Part
+from kvlab.parallel.sharding import entering_layer, follows_mesh
+from kvlab.retention import Policy, eviction, statistics
+
+Hidden = Float[Array, "batch time width"]
+
+
+class Mode(NamedTuple):
+    """What a layer's programs are compiled for."""
+
+    policy: Policy | None  # None if it does not evict in this layer
+    is_prompt: bool
+    checks_rows: bool  # whether an eviction is skipped here if no row needs it; else by the caller
+
+
+class Plan(NamedTuple):
+    """What every layer is told about a step."""
+
+    context: Context
+    tokens: TokenInts
+    rows: eviction.RowState | None = None  # at the moment of the eviction
+    budgets: Int[Array, "batch #layer #group"] | None = None
+    evicting: Bool[Array, " batch"] | None = None
+    index: Any = None  # of the layer, as data
+
+
+class LayerState(NamedTuple):
+    """What a layer's programs update in place."""
+
+    cache: Any
+    observed: statistics.Observed | None = None
+    lost_answer: Bool[Array, " batch"] | None = None  # like the next, over all layers so far
+    had_nan_scores: Bool[Array, " batch"] | None = None
+
+
+def prompt_slots(policy: Policy, capacity: int, max_filled: int | None, time: int) -> int:
+    """Returns the slots that each head of a layer has while it reads a prompt under a policy."""
+    held = capacity if max_filled is None else min(capacity, max_filled)
+    return max(held + time, policy.sinks * policy.moves_sinks)
+
+
+def _program(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(follows_mesh(function), static_argnums=1, donate_argnums=2)
+
+
+def through_layer(
+    run: Callable[..., Any],
+    run_block: Callable[..., Any],
+    mode: Mode,
+    state: LayerState,
+    plan: Plan,
+    x: Hidden,
+) -> tuple[Hidden, LayerState, SlotCache | None]:
+    """Passes `x` through a layer, by calls of `run(program, mode, ...)` and `run_block`.
+
+    Under a policy, a prompt is read into a larger copy of the layer's cache, which is then cut. If
+    the policy must first rate the final hidden states, that copy is returned for `finish`.
+    """
+    if mode.policy is None:
+        x, cache, _ = run_block(x, replace(plan.context, taps=frozenset()), state.cache)
+        return x, LayerState(cache), None
+    if not mode.is_prompt:
+        state = run(evict, mode, state, plan) if mode.checks_rows else state
+        x, cache, taps = run_block(x, plan.context, state.cache)
+        return x, run(_record, mode, state._replace(cache=cache), plan, taps), None
+    x, opened, taps = run_block(x, plan.context, run(_opened, mode, state.cache, plan))
+    read = run(_record, mode, state._replace(cache=opened), plan, taps)
+    state = read._replace(cache=state.cache)
+    if mode.policy.rates_hidden_states:
+        return x, state, read.cache
+    return x, run(finish, mode, state, plan, read.cache, None), None
+
+
+@_program
+def whole_layer(part: Part, mode: Mode, state: LayerState, plan: Plan, x: Hidden) -> Any:
+    """Runs `through_layer` as one program."""
+
+    def run(program: Any, *arguments: Any) -> Any:
+        return program.__wrapped__(part, *arguments)
+
+    block, x = entering_layer(part.module, x)
+    run_block = functools.partial(Block.in_pieces, block)
+    x, state, opened = through_layer(run, run_block, mode, state, plan, x)
+    return x, *constrained((state, opened))
+
+
+@_program
+@jax.named_scope("eviction")
+def evict(part: Part, mode: Mode, state: LayerState, plan: Plan) -> LayerState:
+    """Frees slots in the rows that have reached their budget."""
+    layer, policy = part.module.attention, mode.policy
+    assert policy is not None
+    assert plan.budgets is not None
+    groups = state.cache.head_lengths.shape[1]
+    budgets = plan.budgets[:, plan.index % plan.budgets.shape[1], :groups]
+
+    def evicted(state: LayerState) -> LayerState:
+        cache, lost, had_nan = eviction.evict(
+            layer,
+            *state[:2],
+            policy,
+            plan.rows,
+            budgets,
+            plan.evicting,
+            not mode.is_prompt,  # type: ignore[arg-type]
+        )
+        flags = state.lost_answer | lost, state.had_nan_scores | had_nan  # type: ignore[operator]
+        return LayerState(cache, state.observed, *flags)
+
+    if not mode.is_prompt and policy.evicts_in_place and state.cache.vacancy is None:
+        state = state._replace(cache=state.cache.awaiting_token(layer.independent_groups))
+    return once_if(plan.evicting.any(), evicted, state) if mode.checks_rows else evicted(state)  # type: ignore[union-attr]
+
+
+@_program
+def finish(
+    part: Part, mode: Mode, state: LayerState, plan: Plan, opened: Any, rating: Array | None
+) -> LayerState:
+    """Stores the new tokens' rating, if any. Cuts an `opened` cache, and moves it into place."""
+    cache = state.cache if opened is None else opened
+    if rating is not None:
+        cache = cache.with_latest_stats({"rating": rating}, plan.context.lengths)
+    if opened is None:
+        return constrained(state._replace(cache=cache))
+    cut = evict.__wrapped__(part, mode, state._replace(cache=cache), plan)  # type: ignore[attr-defined]
+    return constrained(cut._replace(cache=state.cache.holding(cut.cache)))
+
+
+def once_if(condition: Array, function: Callable[[Any], Any], state: Any) -> Any:
+    """Applies the function if the condition holds. Unlike `lax.cond`, it never copies the state."""
+    return jax.lax.while_loop(
+        lambda x: x[0], lambda x: (False, function(x[1])), (condition, state)
+    )[1]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+@follows_mesh
+def _opened(part: Part, mode: Mode, cache: SlotCache, plan: Plan) -> SlotCache:
+    assert mode.policy is not None
+    slots = prompt_slots(mode.policy, cache.capacity, plan.context.max_filled, plan.tokens.shape[1])
+    return jax.tree.map(jnp.copy, cache.opened(slots))  # it may be donated apart from the cache
+
+
+@_program
+def _record(part: Part, mode: Mode, state: LayerState, plan: Plan, taps: Any) -> LayerState:
+    assert plan.rows is not None
+    new = statistics.NewTokens(plan.context, plan.tokens, taps)
+    cache, observed = statistics.record(
+        part.module.attention,
+        *state[:2],
+        mode.policy,
+        plan.rows.memory,
+        new,  # type: ignore[arg-type]
+    )
+    return state._replace(cache=cache, observed=observed)
