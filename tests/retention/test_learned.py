@@ -18,6 +18,7 @@ from kvlab.inference.self_sampling import sample_passages
 from kvlab.io.array_files import read_arrays, write_arrays
 from kvlab.io.stored_arrays import read_part
 from kvlab.model.building import abstract_model
+from kvlab.model.cache_spec import CacheSpec
 from kvlab.retention.policies.scorer import Scorer, load_scorer, save_scorer
 from kvlab.train.tasks.policy import fitting, labels, pipeline
 from kvlab.train.tasks.policy.rows import RowShape
@@ -221,7 +222,7 @@ def test_another_model_and_damaged_files_are_refused(tmp_path):
 
     def refused(message):
         with pytest.raises(KvlabError, match=message):
-            model.init_cache(1, 1, policy=kvlab.Learned(budget=16, predictor=folder))
+            CacheSpec.of(model, kvlab.Learned(budget=16, predictor=folder))
         shutil.rmtree(folder, ignore_errors=True)
 
     refused("Make one with kvlab train-policy")
