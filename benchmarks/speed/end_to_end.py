@@ -61,7 +61,7 @@ def learned(args: Any, tokens: int) -> dict[str, Any]:
 
 
 def generator(model: Any, args: Any, **options: Any) -> Callable[..., Any]:
-    greedy = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True}
+    greedy: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True}
     return functools.partial(kvlab.generate, model, max_new_tokens=args.answer, **greedy | options)
 
 

@@ -108,10 +108,11 @@ def recall(
         Others: As for `generate`. Decoding is greedy.
     """
     check_task(task)
-    lengths = list(dict.fromkeys(np.atleast_1d(lengths).tolist()))
-    for length in lengths or [0]:
+    given: list[Any] = np.atleast_1d(np.array(lengths, object)).tolist()
+    for length in given or [0]:
         check_count("Each length", length, least=token_tasks.SHORTEST)
         check_limit("lengths", length)
+    lengths = list(dict.fromkeys(map(int, given)))
     check_count("samples", samples)
     check_count("batch_size", batch_size)
     check_seed(seed)

@@ -199,6 +199,7 @@ def test_each_generated_text_is_scored_against_its_own_question(model, monkeypat
         ("needle", 64, {}, "needs about"),
         ("mqar", 600, {}, "vocab_size of at least 300"),
         ("stack", 2, {}, "at least 8"),
+        ("stack", [[16], 8], {}, "Each length"),
         ("mqar", 64, {"query_agnostic": True}, "no question apart"),
         ("needle", 200, {"cache_dtype": "int3"}, "int8"),
         ("needles-only", 200, {"haystack": __file__}, "no filler"),

@@ -245,6 +245,7 @@ def test_another_model_and_damaged_files_are_refused(tmp_path):
         ({"max_tokens": 50, "context": 64}, "--max-tokens is 50 tokens.* need 96"),
         ({"data": "short.txt", "context": 64}, "--data gives 6 tokens"),
         ({"context": 8}, "context"),
+        ({"epochs": None}, "epochs"),
         ({"recall_weight": float("nan")}, "--recall-weight"),
     ],
 )

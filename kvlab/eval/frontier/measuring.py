@@ -118,9 +118,9 @@ class Bench:
         return sums | {"cache_bytes": max(x.usage.cache_bytes for x in scores)}, timing
 
     def _recall(self, setup: Setup, task: str) -> Measurement:
-        is_agnostic = task in ruler.TASKS and setup.engine.spec.policy is not None
-        options = {"query_agnostic": is_agnostic, "samples": self.tasks.samples}
-        result = recall(setup.engine.model, task, self.context, **self._options(setup) | options)
+        agnostic = task in ruler.TASKS and setup.engine.spec.policy is not None
+        options = self._options(setup) | {"samples": self.tasks.samples}
+        result = recall(setup.engine.model, task, self.context, query_agnostic=agnostic, **options)
         accuracy = result.accuracy[self.context]
         return {"recall": accuracy, "recall_interval": wilson_interval([accuracy], result.samples)}
 

@@ -14,7 +14,7 @@ import jax
 from kvlab.checkpoints.store import check_location
 from kvlab.compression.stages import saved_stage
 from kvlab.configs import io
-from kvlab.configs.fields import check_counts, check_seed
+from kvlab.configs.fields import check_count, check_counts, check_seed
 from kvlab.data.sources import Locations, find_source
 from kvlab.errors import KvlabError
 from kvlab.eval.frontier import results, texts
@@ -89,7 +89,9 @@ def frontier(
     """
     check_seed(seed)
     check_counts(2, context=context, max_tokens=max_tokens)
-    check_counts(samples=samples, max_new_tokens=max_new_tokens, batch_size=batch_size)
+    check_count("samples", samples)
+    check_count("max_new_tokens", max_new_tokens)
+    check_count("batch_size", batch_size)
     ratios, parsed = _checked_ratios(ratios), parse_methods(methods)
     reading = {"text_field": text_field, "encoding": encoding}
     config = io.from_dict({"data": reading | {"split": "test"}}).data

@@ -78,17 +78,18 @@ class Solver:
             method = replace(method, cache_dtype=method.cache_dtype or UNQUANTISED)
         model, folder = self._converted(method, max_bytes)
         flags = [str(folder), "--reference", self.name] if folder else [self.name, "--kl"]
-        flags, policy = ["--model", *flags, *self.flags], None
+        flags, policy, scorer = ["--model", *flags, *self.flags], None, None
         if method.policy and max_bytes:
-            policy, own_flags = self._policy(model, folder, method, max_bytes)
-            flags += own_flags
+            policy, scorer = self._policy(model, folder, method, max_bytes)
+            flags += ["--policy", method.policy, "--budget", str(policy.budget)]
         flags += ["--cache-dtype", method.cache_dtype] if method.cache_dtype else []
+        flags += ["--predictor", scorer] if scorer else []
         return Setup(Engine.of(model, policy=policy, cache_dtype=method.cache_dtype), flags)
 
     def _policy(
         self, model: Decoder, folder: Path | None, method: Method, max_bytes: float
-    ) -> tuple[Policy, list[str]]:
-        """Returns the method's policy with the largest budget that fits, and its flags."""
+    ) -> tuple[Policy, str | None]:
+        """Returns the method's policy with the largest budget that fits, and any scorer's folder."""
         if peak_bytes(model, None, method.cache_dtype, self.tokens) <= max_bytes:
             raise KvlabError("The cache is this small without evicting anything.")
         name, settings = parse_policy(text := str(method.policy))
@@ -99,8 +100,7 @@ class Solver:
         policy = make_policy(text, budget=self.tokens, predictor=predictor)
         assert policy is not None
         policy = with_largest_budget(model, policy, method.cache_dtype, self.tokens, 1, max_bytes)
-        flags = ["--policy", text, "--budget", str(policy.budget)]
-        return policy, flags + (["--predictor", predictor] if predictor else [])
+        return policy, predictor
 
     def _converted(self, method: Method, max_bytes: float | None) -> tuple[Decoder, Path | None]:
         if method.conversion is None:

@@ -76,7 +76,8 @@ def train_policy(
             More helps to find facts, and costs some perplexity.
     """
     check_seed(seed)
-    check_counts(max_tokens=max_tokens, epochs=epochs)
+    check_count("max_tokens", max_tokens)
+    check_count("epochs", epochs)
     check_counts(SHORTEST_ROW, context=context)
     if not (isinstance(recall_weight, int | float) and 0 <= recall_weight < math.inf):
         raise KvlabError(f"--recall-weight must be a number of 0 or more, not {recall_weight!r}.")
