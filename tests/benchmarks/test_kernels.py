@@ -7,12 +7,14 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 from benchmarks import accelerator
 from benchmarks.common import jobs
 from benchmarks.common.results import Results
-from benchmarks.kernels import operations, peers, saving, summary, tuning
+from benchmarks.kernels import launches, operations, peers, saving, summary, tuning
 from kvlab.kernels_pallas import blocks
 from tests.benchmarks.support import MARKS, assert_drawn, assert_positive, rows_of
 
@@ -193,3 +195,9 @@ def test_tpu_counts(run):
     kda = run("kernels.tpu_counts", "--tokens 1024").splitlines()[2].split(" | ")
     assert kda[1:3] == ["1", str(24 * 2)]
     assert 1 <= float(kda[3]) < 1.05
+
+
+def test_a_fusion_is_one_launch_of_several_operations():
+    program = jax.jit(lambda x: jnp.tanh(x) * x + x).lower(jnp.ones(64)).compile().as_text()
+    launched, fused = launches.opcodes(program)
+    assert (launched, fused) == ({"fusion": 1}, {"tanh": 1, "multiply": 1, "add": 1})

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from benchmarks.kernels.compiling import GPUS, compile_for
 from kvlab.kernels_pallas import (
     DotScores,
     Quantized,
@@ -21,7 +22,7 @@ from kvlab.kernels_pallas import (
     grouped_matmul,
 )
 from kvlab.kernels_pallas.decode.scores import Mask, Spans
-from tests.compilers.targets import GPUS, compile_for, isolated, lower_for
+from tests.compilers.targets import isolated, lower_for
 
 LOWERED = {"lowered-v5e": "v5e", "lowered-v6e": "v6e", "lowered-H100": "H100"}
 SMALLEST_CARD = "L4"  # which compiles only the cases that need the most shared memory

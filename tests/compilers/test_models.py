@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import pytest
 
 import kvlab
+from benchmarks.kernels.compiling import compile_for
 from kvlab.data.corpus import Batch
 from kvlab.inference.step import step
 from kvlab.model.building import abstract_model
 from kvlab.train.tasks.language_model import next_token_loss
-from tests.compilers.targets import compile_for, every_tpu, isolated
+from tests.compilers.targets import every_tpu, isolated
 
 BATCH, CAPACITY = 8, 2048
 MLA, STATE = 128 + 64, 6 * 128 * 128 * 4 + 3 * 3 * 768 * 2

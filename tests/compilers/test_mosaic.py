@@ -12,9 +12,10 @@ import jax
 import pytest
 
 from benchmarks.kernels import cases
+from benchmarks.kernels.compiling import GPUS, compile_for
 from kvlab.kernels_pallas import backend
 from kvlab.kernels_pallas.target import in_mode
-from tests.compilers.targets import GPUS, compile_for, isolated, lower_for
+from tests.compilers.targets import isolated, lower_for
 
 pytestmark = pytest.mark.skipif(not backend.has_mosaic(), reason="needs JAX 0.11")
 CASES = {
