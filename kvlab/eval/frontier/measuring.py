@@ -119,7 +119,7 @@ class Bench:
 
     def _recall(self, setup: Setup, task: str) -> Measurement:
         agnostic = task in ruler.TASKS and setup.engine.spec.policy is not None
-        options = self._options(setup) | {"samples": self.tasks.samples}
+        options: dict[str, Any] = self._options(setup) | {"samples": self.tasks.samples}
         result = recall(setup.engine.model, task, self.context, query_agnostic=agnostic, **options)
         accuracy = result.accuracy[self.context]
         return {"recall": accuracy, "recall_interval": wilson_interval([accuracy], result.samples)}

@@ -89,7 +89,7 @@ class Solver:
     def _policy(
         self, model: Decoder, folder: Path | None, method: Method, max_bytes: float
     ) -> tuple[Policy, str | None]:
-        """Returns the method's policy with the largest budget that fits, and any scorer's folder."""
+        """Returns the policy with the largest budget that fits, and any scorer's folder."""
         if peak_bytes(model, None, method.cache_dtype, self.tokens) <= max_bytes:
             raise KvlabError("The cache is this small without evicting anything.")
         name, settings = parse_policy(text := str(method.policy))
