@@ -13,7 +13,7 @@ from jax import Array
 
 from kvlab import kernels_pallas as kernels
 from kvlab.kernels_pallas.checks import relative_error, widened, with_gradients
-from kvlab.kernels_pallas.decode.scores import Mask, Spans
+from kvlab.kernels_pallas.decode.scores import Spans
 
 
 @dataclass(frozen=True)
@@ -103,12 +103,11 @@ def decode(
     dtype: str = "bfloat16",
     ragged: bool = False,
     bits: int | None = None,
-    labels: int = 0,
+    masked: bool = False,
 ) -> Case:
     """Returns a decode attention case. `size` is GQA's KV heads, MLA's latent or LRKV's rank.
 
-    With `bits`, the cached arrays are quantised. With `labels`, that many groups of heads each see
-    a share of the slots, as under budgets by head.
+    With `bits`, the cached arrays are quantised. With `masked`, a sixth of the slots are hidden.
     """
     parts = {"gqa": [(size, 128)], "mla": [(1, size), (1, 64)]}.get(form, [(1, 128), (heads, size)])
 
@@ -131,12 +130,8 @@ def decode(
                 up=_normal(5, (heads, 128, size), dtype, size**-0.5),
                 frequencies=jnp.tile(1e4 ** -jnp.linspace(0, 1, 64), 2)[None, :, None],
             )
-        if labels:
-            of_heads = jnp.broadcast_to(
-                jnp.arange(heads)[:, None] * labels // heads, (batch, heads, 1)
-            )
-            of_slots = jnp.broadcast_to(jnp.arange(slots) * labels // slots, (batch, 1, 1, slots))
-            scores = replace(scores, mask=Mask(of_heads, of_slots))
+        if masked:
+            scores = replace(scores, mask=_normal(6, (batch, 1, 1, slots), dtype) > -1)
         lengths = jnp.linspace(0 if ragged else slots - 3, slots - 3, batch).round().astype(int)
         return scores, None if form == "mla" else values, lengths
 

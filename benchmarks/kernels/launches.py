@@ -27,6 +27,9 @@ from kvlab.model.cache_spec import CacheSpec
 from kvlab.retention.policies.scorer import save_scorer
 
 BATCH, CONTEXT, BUDGET = 8, 32768, 4096
+_ON_A_GPU = jax.sharding.AbstractMesh(
+    (), (), abstract_device=jax.sharding.AbstractDevice("NVIDIA H100", 1, "cuda")
+)
 # These opcodes only name or arrange values, or call a computation that is counted itself.
 _FREE = {
     "parameter",
@@ -63,7 +66,10 @@ def compiled_step(layers: int, is_learned: bool) -> str:
             save_scorer(saving.random_scorer(model), Path(folder))
             spec = CacheSpec.of(model, kvlab.Learned(budget=BUDGET, predictor=folder), "int8")
         capacities = np.minimum(spec.budgets(np.array([CONTEXT]))[0], CONTEXT)
-        cache = jax.eval_shape(lambda x: empty_cache(x, spec, BATCH, capacities), model)
+        with jax.sharding.use_abstract_mesh(
+            _ON_A_GPU
+        ):  # a CPU would store the cache in another dtype
+            cache = jax.eval_shape(lambda x: empty_cache(x, spec, BATCH, capacities), model)
         token = jax.ShapeDtypeStruct((BATCH, 1), np.int32)
         return compile_for("H100", step, model, cache, token, donate=1).as_text()
 

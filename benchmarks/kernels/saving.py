@@ -121,7 +121,7 @@ def measure(name: str, shrink: int, results: Results) -> dict[str, Any]:
             policy = within(model, policy, dtype, context, PROMPT_TOKENS, full_bytes / RATIO)
         row_bytes = peak_bytes(model, policy, dtype, context, PROMPT_TOKENS)
         # A step also holds a few float32 arrays of attention logits and of the vocabulary's.
-        slots = _KV_HEADS * policy.budget if policy else context
+        slots = 2 * policy.budget if policy else context  # of the longest head, roughly
         scratch = 16 * (model.config.num_heads * slots + model.config.vocab_size) // shrink
         too_large = results.rows.get("too large", {})
         batch = int(0.85 * too_large[name] if name in too_large else free / (row_bytes + scratch))

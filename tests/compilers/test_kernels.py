@@ -21,7 +21,7 @@ from kvlab.kernels_pallas import (
     gated_delta_rule,
     grouped_matmul,
 )
-from kvlab.kernels_pallas.decode.scores import Mask, Spans
+from kvlab.kernels_pallas.decode.scores import Spans
 from tests.compilers.targets import isolated, lower_for
 
 LOWERED = {"lowered-v5e": "v5e", "lowered-v6e": "v6e", "lowered-H100": "H100"}
@@ -88,7 +88,7 @@ def decode_cases(dtype):
         return RebuiltScores(q, q, *parts, positions, up, column, column), parts
 
     lrkv = cached(1, 128), cached(6, 46)
-    mask = Mask(array(8, 32, 1, dtype="int32"), array(8, 8, 1, 8192, dtype="int32"))
+    mask = array(8, 8, 1, 8192, dtype="bool")
     return [
         (DotScores((query(128, 512), query(128, 64)), (cached(1, 512), cached(1, 64))), None),
         rebuilt(cached(1, 128), cached(32, 54)),
@@ -117,7 +117,7 @@ def pooled_decode(target, dtype):
     def coded(bits):
         return jax.eval_shape(lambda x: Quantized.of(x, bits), array(8, 1, 128, 1 << 19))
 
-    mask = Mask(array(8, 32, 1, dtype="int32"), array(8, 8, 1, 4096, dtype="int32"))
+    mask = array(8, 8, 1, 4096, dtype="bool")
     scores = DotScores((array(8, 32, 128, dtype=dtype),), (coded(8),), mask=mask)
     spans = Spans(array(8, dtype="int32"), 4096, 16)
     text = compile_kernels(

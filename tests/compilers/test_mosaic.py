@@ -23,7 +23,7 @@ CASES = {
     "mla": cases.decode("mla", 8, 8192, 32, 512),
     "lrkv": cases.decode("factored", 8, 8192, 6, 46),
     "int8": cases.decode("gqa", 8, 8192, 32, 8, bits=8),
-    "int4-by-head": cases.decode("gqa", 8, 2051, 32, 1, mass=True, bits=4, labels=8),
+    "int4-masked": cases.decode("gqa", 8, 2051, 32, 1, mass=True, bits=4, masked=True),
     "kda": cases.delta_rule(2, 4096, 32, ragged=True).with_backward(),
 }
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kvlab.kernels_pallas import DotScores, Quantized, RebuiltScores, decode_attention
-from kvlab.kernels_pallas.decode.scores import Mask, Spans, unchanged
+from kvlab.kernels_pallas.decode.scores import Spans, unchanged
 from tests.kernels_pallas.support import assert_close, runnable
 
 FORMS = ["gqa", "mla", "lrkv-scaled", "lrkv-rebuilt-normed", "mqa", "lrkv", "lrkv-rebuilt"]
@@ -67,12 +67,9 @@ def quantized(scores, values, key_bits, value_bits):
 
 
 def masked(scores, values, groups):
-    """Each slot is for one of three pairs of heads, or for none. `groups` is the labels' own."""
-    batch, heads, _ = scores.queries[0].shape
-    shape = (batch, groups, 1, scores.keys[0].shape[-1])
-    slots = np.random.default_rng(2).integers(-1, 3, shape, np.int32)
-    labels = np.tile(np.arange(heads, dtype=np.int32)[:, None] // 2, (batch, 1, 1))
-    return replace(scores, mask=Mask(labels, slots)), values
+    """Hides most slots, in this many groups of heads."""
+    shape = (len(scores.queries[0]), groups, 1, scores.keys[0].shape[-1])
+    return replace(scores, mask=np.random.default_rng(2).random(shape) < 0.25), values
 
 
 def pooled(scores, values, offsets, shards, slots, alignment):
@@ -121,7 +118,7 @@ def _one_head(scores, values, row, head, length):
         rotated = (k[:half] + 1j * k[half:]) * turn
         logits = queries[0] @ np.concatenate([rotated.real, rotated.imag])
     if scores.mask is not None:
-        logits[mine(scores.mask.slots)[0] != scores.mask.heads[row, head]] = -np.inf
+        logits[mine(scores.mask)[0] == 0] = -np.inf
     log_sum_exp = np.logaddexp.reduce(logits)
     mass = np.exp(logits - max(log_sum_exp, -1e30))
     return [mine(v) @ mass for v in values], mass, log_sum_exp

@@ -61,7 +61,7 @@ def test_xla_on_an_accelerator(form, capacity):
 
 @every_implementation
 @pytest.mark.parametrize(
-    ("form", "key_bits", "value_bits", "label_groups"),
+    ("form", "key_bits", "value_bits", "mask_groups"),
     [
         ("gqa", 8, 4, 3),
         ("mla", 4, 4, 1),
@@ -69,10 +69,10 @@ def test_xla_on_an_accelerator(form, capacity):
         ("lrkv-rebuilt-normed", 4, 8, 1),
     ],
 )
-def test_quantised_and_masked_slots(implementation, form, key_bits, value_bits, label_groups):
+def test_quantised_and_masked_slots(implementation, form, key_bits, value_bits, mask_groups):
     lengths = [150, 129, 1, 0]
     case = quantized(*make_case(form, lengths, 150), key_bits, value_bits)
-    check(implementation, *(masked(*case, label_groups) if label_groups else case), lengths)
+    check(implementation, *(masked(*case, mask_groups) if mask_groups else case), lengths)
 
 
 @pytest.mark.parametrize("value_bits", [8, 4], ids=["whole, in integers", "in blocks"])
@@ -103,7 +103,7 @@ def test_quantising_is_off_by_half_a_step_at_most(bits, steps):
     assert np.all(np.abs(as_float64(stored) - x) <= span / steps / 2 + largest / 256)
 
 
-def pool_case(bits, labels, dtype=np.float32):
+def pool_case(bits, masks, dtype=np.float32):
     """Four KV heads of two query heads each, with two parts of keys and of values."""
     rng = np.random.default_rng(0)
 
@@ -113,31 +113,32 @@ def pool_case(bits, labels, dtype=np.float32):
     keys, values = ([random(4, x, 150) for x in widths] for widths in ((24, 1), (40, 6)))
     case = DotScores((random(8, 24) / 5, random(8, 1)), tuple(keys)), tuple(values)
     case = quantized(*case, *bits) if bits else case
-    return masked(*case, 4) if labels else case
+    return masked(*case, 4) if masks else case
 
 
 @every_implementation
 @pytest.mark.parametrize(
-    ("bits", "labels", "offsets", "shards", "alignment"),
+    ("bits", "masks", "offsets", "shards", "alignment"),
     [
         (None, False, [300, 131, 457, 3], 1, 1),
         ((8, 8), False, [448, 16, 112, 272], 2, 16),
         ((4, 8), True, [256, 0, 384, 128], 4, 128),
     ],
 )
-def test_each_kv_head_reads_its_own_span(implementation, bits, labels, offsets, shards, alignment):
-    case, lengths = pool_case(bits, labels), [[150, 129, 1, 70], [17, 0, 150, 128]]
+def test_each_kv_head_reads_its_own_span(implementation, bits, masks, offsets, shards, alignment):
+    case, lengths = pool_case(bits, masks), [[150, 129, 1, 70], [17, 0, 150, 128]]
     check(implementation, *case, lengths, pool=pooled(*case, offsets, shards, 607, alignment))
 
 
-def test_a_cpu_reads_a_pool_of_bf16_bits():
+@every_implementation
+def test_a_pool_may_hold_bf16_as_bits(implementation):
     case = pool_case((8, 4), False, jnp.bfloat16)
     scores, values, spans = pooled(*case, [0, 160, 320, 480], 1, 630, 16)
     keys, values = jax.tree.map(
         lambda x: x.view(np.uint16) if x.dtype == jnp.bfloat16 else x, (scores.keys, values)
     )
     pool = DotScores(scores.queries, keys), values, spans
-    check("xla", *case, [[150, 9, 1, 70]] * 2, tolerance=0.01, pool=pool)
+    check(implementation, *case, [[150, 9, 1, 70]] * 2, tolerance=0.01, pool=pool)
 
 
 def test_integer_queries_are_refused():

@@ -272,7 +272,7 @@ def attention():
 REAL = {
     "attention": lambda: attention().with_backward(),
     "delta rule": lambda: cases.delta_rule(1, 9, 1, False).with_backward(),
-    "decode": lambda: cases.decode("rebuilt", 1, 50, 2, 8, True, bits=4, labels=2),
+    "decode": lambda: cases.decode("rebuilt", 1, 50, 2, 8, True, bits=4, masked=True),
     "decode from a pool": lambda: cases.pooled(1, 48, 4, 2, bits=8),
 }
 

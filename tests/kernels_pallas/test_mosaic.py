@@ -30,7 +30,7 @@ def _mosaic_without_races(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("form", "capacity", "sizes", "bits", "labels"),
+    ("form", "capacity", "sizes", "bits", "masks"),
     [
         ("gqa", 384, {"groups": 2, "key": 64, "value": 128}, None, 0),
         ("gqa", 256, {"groups": 2, "key": 64, "value": 128}, (8, 4), 2),
@@ -39,13 +39,13 @@ def _mosaic_without_races(monkeypatch):
         ("mqa", 203, {"key": 24, "value": 140}, (4, 4), 1),
         ("mla", 40, {}, (8, 8), 0),
     ],
-    ids=["streamed", "quantised", "mla", "shared-and-own-parts", "capacities-by-head", "tiny"],
+    ids=["streamed", "quantised", "mla", "shared-and-own-parts", "ragged-int4", "tiny"],
 )
-def test_decoding(form, capacity, sizes, bits, labels):
+def test_decoding(form, capacity, sizes, bits, masks):
     lengths = [capacity, capacity // 2 + 1, 0]
     case = make_case(form, lengths, capacity, dtype=jnp.bfloat16, **sizes)
     case = quantized(*case, *bits) if bits else case
-    decode_oracle.check("gpu", *(masked(*case, labels) if labels else case), lengths, 0.01)
+    decode_oracle.check("gpu", *(masked(*case, masks) if masks else case), lengths, 0.01)
 
 
 def check_delta_rule(inputs, ids=None):

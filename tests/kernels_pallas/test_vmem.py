@@ -78,7 +78,7 @@ CALLS = {
     "attention at 32k": lambda: attention(32768, 128, 128, "bfloat16"),
     "attention, wide": lambda: attention(2048, 576, 512, "float32"),
     "decode mla": lambda: of_case(cases.decode("mla", 1, LONG, 128, 512, True, bits=4)),
-    "decode mqa": lambda: of_case(cases.decode("gqa", 1, LONG, 512, 1, True, labels=4)),
+    "decode mqa": lambda: of_case(cases.decode("gqa", 1, LONG, 512, 1, True, masked=True)),
     "decode mha": lambda: of_case(cases.decode("gqa", 1, LONG, 40, 40, True, "float32")),
     "decode rebuilt": lambda: of_case(cases.decode("rebuilt", 1, LONG, 64, 54, True, bits=8)),
     "delta rule, wide": lambda: delta_rule(LONG, 512),

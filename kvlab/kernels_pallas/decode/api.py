@@ -60,7 +60,7 @@ def decode_attention(
             only once, as MLA needs.
         lengths: Filled slots per row. The others may hold anything. An empty row gives zeros.
         spans: For a pool, in which each KV head has slots of its own. `lengths` are then by head
-            too, and a mask's slots and the attention weights cover each head's `longest`.
+            too, and a mask and the attention weights cover each head's `longest`.
         return_mass: Whether to return each slot's float32 attention weight.
         return_log_sum_exp: Whether to return, as a third result, the float32 log-sum-exp of each
             head's logits, by which two attentions can be merged. It is -inf for an empty row.
@@ -72,10 +72,12 @@ def decode_attention(
     """
     if not isinstance(scores, Scores) or not isinstance(values, Iterable | None):
         raise KvlabError("Give DotScores or RebuiltScores, and a sequence of value parts or None.")
+    if isinstance(scores.mask, Mask):  # SHIM
+        scores = replace(scores, mask=scores.mask.slots >= 0)  # SHIM
     values = None if values is None else tuple(values)
     OPERATION.require_arrays(*scores.queries, *scores.keys, *(values or ()), lengths)
     _check_shapes(scores, values, lengths, spans)
-    scores = _in_one_dtype(scores)
+    scores = _with_regular_dtypes(scores)
 
     def run(scores: Scores, values: Values, lengths: Array, spans: Spans | None) -> Attended:
         if spans is not None:
@@ -107,6 +109,8 @@ def _run(
 ) -> Attended:
     capacity, dtype = spans.longest if spans else scores.keys[0].shape[-1], scores.queries[0].dtype
     lengths = jnp.clip(lengths, 0, capacity).astype(jnp.int32)
+    if spans and choice.is_kernel:
+        scores, values = pool.map_pooled(pool.as_floats, scores, values)
     mass = None
     if choice.backend == "reference":
         outputs, mass, log_sum_exp = choice.function("attend")(scores, values, lengths, spans)
@@ -121,16 +125,13 @@ def _run(
     return tuple(x.astype(dtype) for x in outputs), mass if return_mass else None, log_sum_exp
 
 
-def _in_one_dtype(scores: Scores) -> Scores:
+def _with_regular_dtypes(scores: Scores) -> Scores:
+    """Gives the queries one dtype, and the mask int32, which every kernel can load."""
     dtypes = [jnp.result_type(x) for x in scores.queries]
     if not all(jnp.issubdtype(x, jnp.floating) for x in dtypes):
         raise KvlabError(f"The queries must be floating point, not {[*map(str, dtypes)]}.")
-
-    def cast(x: Array) -> Array:
-        is_label = jnp.issubdtype(x.dtype, jnp.integer)
-        return x if is_label else x.astype(jnp.result_type(*dtypes))
-
-    return scores.map(cast, unchanged, unchanged)
+    scores = scores.map(lambda x: x.astype(jnp.result_type(*dtypes)), unchanged, unchanged)
+    return scores if scores.mask is None else replace(scores, mask=scores.mask.astype(jnp.int32))
 
 
 def _check_shapes(scores: Scores, values: Values, lengths: Array, spans: Spans | None) -> None:
@@ -161,7 +162,7 @@ def _check_shapes(scores: Scores, values: Values, lengths: Array, spans: Spans |
         and heads % rows[1] == 0
         and all(rows[1] % x.shape[1] == 0 for x in cached)
         and 0 < spans.longest <= capacity
-        and (scores.mask is None or scores.mask.slots.shape == (*rows, 1, spans.longest))
+        and (scores.mask is None or scores.mask.shape == (*rows, 1, spans.longest))
     ):
         raise KvlabError(
             "A pool needs DotScores, shards that divide its KV heads, KV heads that divide the "
@@ -241,7 +242,7 @@ class DecodeProbe(Probe):
             key_scale=None if key_scale is None else PartType.like(key_scale),
             rebuilds_keys=isinstance(scores, RebuiltScores),
             has_gain=getattr(scores, "gain", None) is not None,
-            mask_groups=None if scores.mask is None else scores.mask.slots.shape[1],
+            mask_groups=None if scores.mask is None else scores.mask.shape[1],
             returns_mass=returns_mass,
             pool_alignment=spans.alignment if spans else None,
         )
@@ -261,7 +262,9 @@ class DecodeProbe(Probe):
             width = part.shape[2]
             return normal(random, (_ROWS, self.heads, width), self.dtype, width**-0.5)
 
-        keys, mask = cached(self.keys), self._mask(random)
+        keys, mask = cached(self.keys), None
+        if self.mask_groups is not None:
+            mask = jnp.asarray(random.random((_ROWS, self.mask_groups, 1, self.slots)) < 0.5)
         if self.rebuilds_keys:
             (shared, residual), width = keys, keys[0].shape[2]
             _, groups, rank, _ = residual.shape
@@ -303,13 +306,6 @@ class DecodeProbe(Probe):
         offsets: Any = np.array([stride + alignment, alignment], np.int32)
         spans = Spans(offsets, self.slots, alignment)
         return replace(scores, queries=queries, mask=mask), values, doubled(lengths[:, None]), spans
-
-    def _mask(self, random: np.random.Generator) -> Mask | None:
-        if self.mask_groups is None:
-            return None
-        heads: Any = random.integers(2, size=(_ROWS, self.heads, 1), dtype=np.int32)
-        slots: Any = random.integers(-1, 2, (_ROWS, self.mask_groups, 1, self.slots), np.int32)
-        return Mask(heads, slots)
 
     def call(self, backend: str | None, *inputs: Any) -> Any:
         attend = functools.partial(decode_attention, return_log_sum_exp=True)

@@ -109,7 +109,6 @@ def attend(
         return jax.ShapeDtypeStruct((*programs, *shape), jnp.float32)
 
     queries = jnp.concatenate([*map(mosaic_tiles.in_tile_order, scores.queries, scores.keys)], 2)
-    mask = scores.mask and (by_program(scores.mask.heads)[..., 0], in_blocks(scores.mask.slots))
     sums = tuple(result(plan.splits, ROWS, TILE * tile_count(x)) for x in summed)
     running = OnlineSoftmax(result(plan.splits, ROWS), result(plan.splits, ROWS), sums)
     logits: Any = result(ROWS, pl.cdiv(capacity, TILE) * TILE) if keep_logits else ()
@@ -130,8 +129,7 @@ def attend(
         lengths,
         by_program(queries),
         [*map(mosaic_tiles.prepared, parts)],
-        () if scores.key_scale is None else (in_blocks(scores.key_scale),),
-        mask or (),
+        *(() if x is None else (in_blocks(x),) for x in (scores.key_scale, scores.mask)),
     )
     sums = tuple(map(mosaic_tiles.in_channel_order, running.sums, summed))
     running = OnlineSoftmax(running.row_max[..., None], running.total[..., None], sums)
@@ -190,10 +188,7 @@ def _fold_slots(plan: Plan, key_count: int, place: tuple[Array, ...], *refs: Any
             return [_mma(x, weights, values.transpose((1, 0)), plan) for x, values in each]
 
         def hide(group: Array, logits: Array) -> Array:
-            labels = plgpu.load(
-                mask[0].at[row, head_block], layout=layout.reduce(1), optimized=False
-            )
-            return jnp.where(per_slot(mask[1], group) == by_row(labels), logits, -jnp.inf)
+            return jnp.where(per_slot(mask[0], group) != 0, logits, -jnp.inf)
 
         logits = mosaic.full((ROWS, TILE), 0, layout)
         for index in range(key_count):
@@ -201,7 +196,7 @@ def _fold_slots(plan: Plan, key_count: int, place: tuple[Array, ...], *refs: Any
         if key_scale:
             logits = over_groups(key_scale[0], lambda g, x: x * per_slot(key_scale[0], g), logits)
         if mask:
-            logits = over_groups(mask[1], hide, logits)
+            logits = over_groups(mask[0], hide, logits)
         logits = jnp.where(block.is_new(mosaic.indices((ROWS, TILE), layout)[1]), logits, -jnp.inf)
         if not isinstance(logits_out, tuple):
             mosaic.write(block.of(logits_out, row, head_block, slice(None)), logits)

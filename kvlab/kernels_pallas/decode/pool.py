@@ -38,8 +38,12 @@ def place(row: Any, x: Any, spans: Spans) -> tuple[Any, Any]:
 def slots_of(x: Array, spans: Spans, group: Any, start: Any, count: int) -> Array:
     """Returns some of one KV head's slots, in every sequence."""
     corner = (0, place(group, x, spans)[1], 0, spans.offsets[group] + start)
-    own = slice_of(x, corner, (len(x), 1, x.shape[2], count))
-    return own.view(jnp.bfloat16) if x.dtype == jnp.uint16 else own
+    return as_floats(slice_of(x, corner, (len(x), 1, x.shape[2], count)))
+
+
+def as_floats(x: Array) -> Array:
+    """Reads uint16 as the bits of bfloat16, which is how a CPU pools it."""
+    return x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x
 
 
 def unpooled(x: Array, spans: Spans) -> Array:

@@ -3,6 +3,8 @@
 A cached array is [batch, group, width, slot]. Consecutive heads share a group, and an array
 with one group is shared by all heads. The slot axis is last because a TPU pads the last axis
 to 128 lanes, which would make a rank of 46 cost as much as a whole head.
+
+A `mask` hides the slots at which it is False. Those must still hold finite numbers.
 """
 
 from __future__ import annotations
@@ -17,20 +19,14 @@ from jax import Array
 from kvlab.kernels_pallas.decode.quantized import Cached
 
 if TYPE_CHECKING:
-    from jaxtyping import Float, Int
+    from jaxtyping import Bool, Float, Int
 
 Leaf = Callable[[Any], Any]
 
 
-class Mask(NamedTuple):
-    """Lets a head attend only to the slots that have its label, as segment ids do.
-
-    Heads' labels are 0 or more, so no head attends to a slot labelled -1. Such a slot must still
-    hold finite numbers.
-    """
-
-    heads: Int[Array, "batch head 1"]
-    slots: Int[Array, "batch group 1 slot"]
+class Mask(NamedTuple):  # SHIM
+    heads: Any
+    slots: Any
 
 
 @jax.tree_util.register_dataclass
@@ -59,7 +55,7 @@ class DotScores:
     queries: tuple[Float[Array, "batch head width"], ...]
     keys: tuple[Cached, ...]
     key_scale: Float[Array, "batch group 1 slot"] | None = None
-    mask: Mask | None = None
+    mask: Bool[Array, "batch group 1 slot"] | None = None
 
     def map(self, query: Leaf, cached: Leaf, weight: Leaf) -> DotScores:
         """Maps `query` over the queries and `cached` over the KV cache arrays."""
@@ -67,7 +63,7 @@ class DotScores:
             tuple(map(query, self.queries)),
             tuple(map(cached, self.keys)),
             None if self.key_scale is None else cached(self.key_scale),
-            self.mask and Mask(query(self.mask.heads), cached(self.mask.slots)),
+            None if self.mask is None else cached(self.mask),
         )
 
 
@@ -94,7 +90,7 @@ class RebuiltScores:
     frequencies: Float[Array, "1 key 1"]
     gain: Float[Array, "1 key 1"] | None = None
     epsilon: float = field(default=1e-6, metadata={"static": True})
-    mask: Mask | None = None
+    mask: Bool[Array, "batch group 1 slot"] | None = None
 
     @property
     def queries(self) -> tuple[Array, ...]:
@@ -116,7 +112,7 @@ class RebuiltScores:
             up=weight(self.up),
             frequencies=weight(self.frequencies),
             gain=None if self.gain is None else weight(self.gain),
-            mask=self.mask and Mask(query(self.mask.heads), cached(self.mask.slots)),
+            mask=None if self.mask is None else cached(self.mask),
         )
 
 

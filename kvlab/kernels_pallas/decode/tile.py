@@ -103,8 +103,8 @@ def update(
     score = _dot_logits if isinstance(scores, DotScores) else _rebuilt_logits
     logits, dtype = score(scores, heads, zeros), scores.queries[0].dtype
     if scores.mask is not None:
-        labels = heads.of_own_group(scores.mask.slots, zeros.astype(jnp.int32))
-        logits = jnp.where(labels == scores.mask.heads, logits, -jnp.inf)
+        is_visible = heads.of_own_group(scores.mask, zeros.astype(jnp.int32)) != 0
+        logits = jnp.where(is_visible, logits, -jnp.inf)
     running, weights = running.with_logits(logits, filled)
 
     def add_values(part: Loader, start: Array) -> Array:

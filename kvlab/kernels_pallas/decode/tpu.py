@@ -45,9 +45,8 @@ def attend(
         offsets = jnp.tile(spans.offsets, batch // len(spans.offsets))
         prefetched = (lengths + offsets % block, offsets % block, offsets // block)
         capacity = round_up(spans.longest + block - math.gcd(spans.alignment, block), block)
-        if mask := scores.mask:
-            slots = _shifted(mask.slots, -(spans.offsets % block), capacity)
-            scores = replace(scores, mask=mask._replace(slots=slots))
+        if scores.mask is not None:
+            scores = replace(scores, mask=_shifted(scores.mask, -(spans.offsets % block), capacity))
 
     def kernel(ends: Any, *refs: Any) -> None:
         *in_pool, scores, values, running, logits = refs

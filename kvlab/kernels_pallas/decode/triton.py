@@ -188,9 +188,6 @@ def _fold_slots(plan: LaunchPlan, split: Array, *refs: Any) -> None:
     offset = pl.multiple_of(spans.offsets[...], spans.alignment) if spans else None
     rows = power_of_two(plan.heads)
     scores = scores.map(lambda ref: ref[...], unchanged, unchanged)
-    if scores.mask is not None:  # its labels were padded with zeros, like queries
-        labels = scores.mask.heads.max(axis=1, keepdims=True)
-        scores = replace(scores, mask=scores.mask._replace(heads=labels))
     # Not a constant: JAX 0.10's interpreter fails on a constant index, and 0.12 refuses a
     # constant slice that overhangs.
     zero = 0 * split
@@ -223,13 +220,15 @@ def _fold_slots(plan: LaunchPlan, split: Array, *refs: Any) -> None:
             return (x.astype(jnp.int32) >> jnp.where(channel < half, 0, 4)) & 15
 
         def part(ref: Any) -> tile.Loader:
-            is_labels = not isinstance(ref, Quantized) and ref.dtype == jnp.int32  # or positions
-            size = 1 if is_labels else power_of_two(ref.shape[1])
+            is_per_slot = (
+                not isinstance(ref, Quantized) and ref.dtype == jnp.int32
+            )  # mask, positions
+            size = 1 if is_per_slot else power_of_two(ref.shape[1])
 
             def load_group(group: Array | int) -> Array | Quantized:
                 group += zero
                 if not isinstance(ref, Quantized):
-                    return load(ref, size, group, first=None if is_labels else offset)
+                    return load(ref, size, group, first=None if is_per_slot else offset)
                 per_slot = jax.tree.map(
                     lambda x: load(x, 1, group, first=offset).astype(jnp.float32),
                     (ref.scale, ref.offset),

@@ -55,7 +55,7 @@ def reference(
         return jnp.repeat(dequantized(x).astype(jnp.float32), heads // x.shape[1], axis=1)
 
     if scores.mask is not None:
-        filled &= scores.mask.heads == per_head(scores.mask.slots)[:, :, 0]
+        filled &= per_head(scores.mask)[:, :, 0] != 0
 
     if isinstance(scores, DotScores):
         keys, key_scale = scores.keys, scores.key_scale
@@ -168,8 +168,8 @@ def _by_groups(
             def block_of(x: Array) -> Array:
                 return pool.slots_of(x, spans, group, start, block)
 
-            labels = mask and lax.dynamic_slice_in_dim(mask.slots, start, block, axis=3)
-            asking = replace(scores, queries=queries, mask=mask and mask._replace(slots=labels))
+            visible = None if mask is None else lax.dynamic_slice_in_dim(mask, start, block, axis=3)
+            asking = replace(scores, queries=queries, mask=visible)
             found = pool.map_pooled(block_of, asking, parts)
             return jax.tree.map(
                 _with_float_codes, found, is_leaf=lambda x: isinstance(x, Quantized)
@@ -305,5 +305,5 @@ def _logits(scores: Scores) -> Array:
     if key_scale is not None:
         logits *= per_head(key_scale)
     if scores.mask is not None:
-        logits = jnp.where(per_head(scores.mask.slots) == scores.mask.heads, logits, -jnp.inf)
+        logits = jnp.where(per_head(scores.mask) != 0, logits, -jnp.inf)
     return logits
