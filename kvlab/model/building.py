@@ -1,22 +1,31 @@
 """Builds a decoder from a config, with random weights or as shapes only."""
 
+import functools
 from pathlib import Path
+from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+from kvlab.attention.base import VARIANTS
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.configs.fields import check_seed
 from kvlab.data.tokenizers import ByteTokenizer, Tokenizer
 from kvlab.errors import KvlabError
-from kvlab.model.decoder import Decoder
+from kvlab.io.files import cache_folder
+from kvlab.model.block import Block
+from kvlab.model.decoder import Decoder, resolve_dtype
 from kvlab.model.memory import bytes_of, require_memory
 from kvlab.model.mesh import mesh_for
-from kvlab.model.weights import name_of
+from kvlab.model.stacking import kind_of
+from kvlab.model.weights import name_of, named_arrays, with_arrays
 from kvlab.parallel.mesh import MeshLike
-from kvlab.parallel.sharding import create
+from kvlab.parallel.sharding import weight_shardings
 
 
 def build(
@@ -36,17 +45,79 @@ def build(
     if not isinstance(config, Config):
         raise KvlabError(f"Expected a config such as kvlab.preset('tiny'), not {config!r}.")
     check_seed(seed)
+    enable_compilation_cache()
     is_bytes = config.data.tokenizer == "bytes" and config.vocab_size >= ByteTokenizer.vocab_size
     tokenizer = tokenizer or (ByteTokenizer() if is_bytes else None)
-    made = mesh_for(config, mesh)
-    weights = {"float32 weights": bytes_of(abstract_model(config, tokenizer))}
+    made, shapes = mesh_for(config, mesh), abstract_model(config, tokenizer)
+    weights = {"float32 weights": bytes_of(shapes)}
     require_memory("This model", weights, made, "Give a larger mesh, or make it smaller.")
-    return create(lambda: Decoder(config, tokenizer, nnx.Rngs(seed)), made)
+    return initialised(shapes, seed, made)
+
+
+def initialised(shapes: Decoder, seed: int, mesh: Mesh | None) -> Decoder:
+    """Returns an abstract model with random weights, of which each device makes only its shard.
+
+    On a mesh, equal layers share one compiled program. They draw the random keys that they would
+    in `Decoder`, so the weights do not depend on the mesh.
+    """
+    config = shapes.config
+    if mesh is None:
+        return Decoder(config, shapes.tokenizer, nnx.Rngs(seed))
+
+    def outside_blocks(arrays: dict[str, Any]) -> dict[str, Any]:
+        return {name: x for name, x in arrays.items() if not name.startswith("blocks.")}
+
+    def new_tables() -> dict[str, Array]:  # the blocks are unused, so they are not compiled
+        return outside_blocks(named_arrays(_traced_model(config, seed)))
+
+    def new_block(index: int, keys_drawn: Array) -> tuple[dict[str, Array], Array]:
+        rngs = nnx.Rngs(seed)
+        rngs.default.count[...] = keys_drawn
+        return named_arrays(Block(config, index, shapes.dtype, rngs)), rngs.default.count[...]
+
+    placed = weight_shardings(outside_blocks(named_arrays(shapes)), mesh)
+    arrays = jax.jit(new_tables, out_shardings=placed)()
+    kinds, programs = [kind_of(block) for block in shapes.blocks], {}
+    keys_drawn, replicated = 1, NamedSharding(mesh, PartitionSpec())  # the embedding drew one
+    for index, block in enumerate(shapes.blocks):
+        if (first := kinds.index(kinds[index])) == index:
+            placed = weight_shardings(named_arrays(block), mesh), replicated
+            programs[first] = jax.jit(new_block, static_argnums=0, out_shardings=placed)
+        new, count = programs[first](first, np.uint32(keys_drawn))
+        arrays |= {f"blocks.{index}.{name}": x for name, x in new.items()}
+        keys_drawn = int(count)
+    return with_arrays(shapes, arrays)
+
+
+def enable_compilation_cache() -> None:
+    """Keeps up to 2 GiB of compiled programs on disk, unless the user has chosen a folder.
+
+    JAX ignores the folder if the user has turned `jax_enable_compilation_cache` off.
+    """
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        if jax.config.values["jax_compilation_cache_max_size"] == -1:  # JAX's default: no limit
+            jax.config.update("jax_compilation_cache_max_size", 2 << 30)
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
+        compilation_cache.reset_cache()  # JAX decides at its first compilation whether it has one
 
 
 def abstract_model(config: Config, tokenizer: Tokenizer | None = None) -> Decoder:
     """Returns a model whose arrays are `ShapeDtypeStruct`s, so that it takes no memory."""
-    return jax.eval_shape(lambda: Decoder(config, tokenizer, nnx.Rngs(0)))
+    model = jax.eval_shape(lambda: _traced_model(config, 0))
+    model.tokenizer = tokenizer
+    return model
+
+
+def _traced_model(config: Config, seed: int) -> Decoder:
+    """Builds a model under `jit`, which traces a config's layers only once."""
+    variants = tuple(VARIANTS.get(name) for name in config.layer_variants)
+    return _new_model(config, (variants, resolve_dtype(config.dtype)), jax.random.key(seed))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _new_model(config: Config, meanings: Any, key: Array) -> Decoder:
+    """`meanings` holds what the config's names now stand for, so that a change traces again."""
+    return Decoder(config, None, nnx.Rngs(key))
 
 
 def for_inference(model: Decoder) -> Decoder:

@@ -6,6 +6,7 @@ and `relaid` converts any tree of them. Only a training step sees this layout: c
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -37,7 +38,7 @@ class Run(NamedTuple):
 
 def runs_of(blocks: Sequence[Block]) -> Iterator[Run]:
     """Divides the layers into runs, each time with the period that saves most compiling."""
-    kinds, first = [_kind_of(block) for block in blocks], 0
+    kinds, first = [kind_of(block) for block in blocks], 0
 
     def longest(period: int) -> Run:
         run = Run(first, period, 1)
@@ -51,7 +52,7 @@ def runs_of(blocks: Sequence[Block]) -> Iterator[Run]:
         first = run.stop
 
 
-def _kind_of(block: Block) -> Any:
+def kind_of(block: Block) -> Any:
     """Returns a value that is equal for layers that differ only in their weights."""
     layer = block.attention
     if not type(layer).__module__.startswith("kvlab."):
@@ -94,11 +95,18 @@ def relaid(tree: Any, like: Tree, mesh: Any) -> Tree:
             arrays.pop(name).delete()
 
     for name in [x for x in arrays if x not in wanted and STACKED.search(x)]:
-        replace([name], dict(zip(_layer_names(name), jnp.unstack(arrays[name]), strict=True)))
+        parts = enumerate(_layer_names(name))
+        replace([name], {x: _layer_of(arrays[name], n, shardings[x]) for n, x in parts})
     for name in [x for x in wanted if x not in arrays]:
-        parts = _layer_names(name)
-        replace(parts, {name: jnp.stack([arrays[x] for x in parts])})
+        names = _layer_names(name)
+        replace(names, {name: jnp.stack([arrays[x] for x in names])})
     return with_arrays(like, arrays)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _layer_of(stacked: Array, index: Array, sharding: Any) -> Array:
+    """Takes the index as data, so that one small program serves all layers."""
+    return jax.lax.with_sharding_constraint(stacked[index], sharding)
 
 
 def _layer_names(name: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Dotted names (`blocks.0.attention.query.kernel`) and checksums for a pytree's arrays."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -27,19 +27,30 @@ def with_arrays(tree: Tree, arrays: Mapping[str, Any]) -> Tree:
 
 def checksums(arrays: Mapping[str, Any], dtype: str | None = None) -> dict[str, int]:
     """Returns a checksum of each array's bits after rounding to `dtype`, the same on any mesh."""
-    on_host = {name: x for name, x in arrays.items() if isinstance(x, np.ndarray)}
-    on_device = {name: x for name, x in arrays.items() if name not in on_host}
-    sums = jax.device_get(_sums_of_bits(on_device, dtype))
-    sums |= {name: _sum_of_bits(x, dtype) for name, x in on_host.items()}
-    return {name: int(x) for name, x in sums.items()}
+    return _each(
+        arrays,
+        functools.partial(_sum_of_bits, dtype=dtype),
+        functools.partial(_compiled_sum_of_bits, dtype=dtype),
+    )
 
 
 def ordered_checksums(arrays: Mapping[str, Any]) -> dict[str, int]:
     """Returns checksums that, unlike `checksums`, detect swapped values and cancelling changes."""
-    on_host = {name: x for name, x in arrays.items() if isinstance(x, np.ndarray)}
-    sums = jax.device_get(_ordered_sums({n: x for n, x in arrays.items() if n not in on_host}))
-    sums |= {name: _ordered_sum_on_host(x.reshape(-1)) for name, x in on_host.items()}
-    return {name: int(x) for name, x in sums.items()}
+    return _each(arrays, _ordered_sum_on_host, _ordered_sum)
+
+
+def _each(
+    arrays: Mapping[str, Any], on_host: Callable[..., Any], on_device: Callable[..., Any]
+) -> dict[str, int]:
+    """Sums one array at a time, so that compiling costs the same for any number of layers.
+
+    Every host must start the same collectives in the same order. Each sum is read before the next
+    starts, because XLA on a CPU can deadlock with hundreds of collectives queued.
+    """
+    return {
+        name: int(on_host(x) if isinstance(x, np.ndarray) else on_device(x))
+        for name, x in sorted(arrays.items())
+    }
 
 
 def _bits(x: Any) -> Any:
@@ -50,9 +61,7 @@ def _sum_of_bits(x: Any, dtype: str | None) -> Any:
     return _bits(x.astype(dtype or x.dtype)).sum(dtype="uint32")
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _sums_of_bits(arrays: Mapping[str, jax.Array], dtype: str | None) -> dict[str, jax.Array]:
-    return {name: _sum_of_bits(x, dtype) for name, x in arrays.items()}
+_compiled_sum_of_bits = jax.jit(_sum_of_bits, static_argnames="dtype")
 
 
 def _mixed_sum(x: Any, index: Any) -> Any:
@@ -64,21 +73,16 @@ def _mixed_sum(x: Any, index: Any) -> Any:
 
 
 @jax.jit
-def _ordered_sums(arrays: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-    def flat_index(shape: tuple[int, ...]) -> jax.Array:
-        """Returns each element's row-major index, in an array of this shape.
-
-        It is built axis by axis, because flattening a sharded array would all-gather it.
-        """
-        index = jnp.uint32(0)
-        for size, along in zip(shape, jnp.indices(shape, jnp.uint32, sparse=True), strict=True):
-            index = index * size + along
-        return index
-
-    return {name: _mixed_sum(x, flat_index(x.shape)) for name, x in arrays.items()}
+def _ordered_sum(x: jax.Array) -> jax.Array:
+    # The row-major index is built axis by axis, since flattening a sharded array all-gathers it.
+    index = jnp.uint32(0)
+    for size, along in zip(x.shape, jnp.indices(x.shape, jnp.uint32, sparse=True), strict=True):
+        index = index * size + along
+    return _mixed_sum(x, index)
 
 
-def _ordered_sum_on_host(flat: np.ndarray) -> int:
+def _ordered_sum_on_host(x: np.ndarray) -> int:
+    flat = x.reshape(-1)
     total = 0
     for start in range(0, flat.size, _HOST_CHUNK):
         chunk = flat[start : start + _HOST_CHUNK]

@@ -235,6 +235,15 @@ def test_weights_are_created_and_loaded_already_sharded(tmp_path):
             assert x[...].addressable_shards[0].data.size == x.size // 8
 
 
+def test_equal_layers_are_initialised_by_one_program_with_one_devices_weights():
+    config = small_config(attention=["mqa", "mha"], num_layers=6, tie_embeddings=False)
+    with compiles() as compiled:
+        built = kvlab.build(config, seed=5, mesh="fsdp=8")
+    assert compiled.count("jit(new_block)") == 2
+    for name, x in named_arrays(kvlab.build(config, seed=5)).items():
+        assert_close(named_arrays(built)[name], x, 1e-6, name)
+
+
 def test_training_and_scoring_on_a_mesh_equal_one_device_and_compile_once(tmp_path):
     (tmp_path / "text.txt").write_text(TEXT)
     train = {"batch_size": 8, "microbatch_size": 1, "optimizer": "muon", "scan": True}

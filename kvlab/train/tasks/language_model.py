@@ -26,7 +26,7 @@ from kvlab.data.tokenizer_files import load_tokenizer
 from kvlab.errors import KvlabError, advice
 from kvlab.io.files import as_path, digest
 from kvlab.model.block import count_params
-from kvlab.model.building import abstract_model, build
+from kvlab.model.building import abstract_model, enable_compilation_cache, initialised
 from kvlab.model.decoder import Decoder
 from kvlab.model.losses import total_loss
 from kvlab.model.memory import bytes_of, require_memory
@@ -208,6 +208,7 @@ class Job:
         accept_new_tokens: bool = False,
     ) -> None:
         check_seed(seed)
+        enable_compilation_cache()
         vocab_size = max(config.vocab_size, 0 if start else corpus.tokenizer.vocab_size)
         self.config = dataclasses.replace(config, vocab_size=vocab_size)
         self.corpus, self.seed, self.mesh, self.start = corpus, seed, mesh, start
@@ -232,7 +233,7 @@ class Job:
         if self.folder and (shorter := self._extends):
             name = f"ended-at-{shorter.steps}"
             self.folder.extend(self._identity, shorter.last_stable_step or 0, name)
-        task = self._task(self.shapes, functools.partial(self._init, self.config))
+        task = self._task(self.shapes, functools.partial(self._init, self.shapes))
         trainer = Trainer(task, self.config.train, self.folder, self.mesh, None, progress)
         earlier: list[Metrics] = []
         if self.config.train.learn_ranks and self.config.lrkv_ranks:
@@ -256,7 +257,7 @@ class Job:
             pinned_mlp_widths(self.config) | rank_settings(max_ranks) | {"train.learn_ranks": False}
         )
         wide = abstract_model(io.resolve(self.config, changes), self.corpus.tokenizer)
-        task = self._task(wide, functools.partial(self._init, wide.config))
+        task = self._task(wide, functools.partial(self._init, wide))
         search, ranks = search_ranks(dataclasses.replace(trainer, task=task), wide.config, start)
         model = truncated(search.model, ranks)
         model = jax.device_put(model, weight_shardings(model, self.mesh))
@@ -279,10 +280,10 @@ class Job:
             stacked=None if settings.learn_ranks else scanned(shapes),
         )
 
-    def _init(self, config: Config) -> Decoder:
+    def _init(self, shapes: Decoder) -> Decoder:
         if self.start:
-            return self.start.build(config, self.corpus.tokenizer, self.mesh)
-        return build(config, self.seed, tokenizer=self.corpus.tokenizer, mesh=self.mesh)
+            return self.start.build(shapes.config, self.corpus.tokenizer, self.mesh)
+        return initialised(shapes, self.seed, self.mesh)
 
     def _tracker(self, project: str, config: Config) -> Tracker:
         facts = {"seed": self.seed, "corpus": self.corpus.name}
