@@ -20,7 +20,6 @@ from tests.test_public_surface import commands
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-LONG_PAGES = {"attention", "compression", "evaluation", "experts", "retention"}
 SMALL = {"num_heads": 4, "mlp": "swiglu", "max_positions": 4096, "context": 64}
 
 
@@ -113,12 +112,7 @@ def shortened(words):
 @pytest.mark.examples
 @pytest.mark.usefixtures("workplace")
 @pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(x, marks=[pytest.mark.thorough] * (x.stem in LONG_PAGES), id=x.stem)
-        for x in PAGES
-        if any(runs for *_, runs in blocks(x))
-    ],
+    "page", [x for x in PAGES if any(runs for *_, runs in blocks(x))], ids=lambda x: x.stem
 )
 def test_a_page_runs(page, stand_ins, monkeypatch, capsys):
     stand_in = stand_ins / ("mixture" if page.stem == "experts" else "dense")
