@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
 from kvlab.attention import Context, SlotCache
 from kvlab.model.block import Block
@@ -28,27 +28,27 @@ class Mode(NamedTuple):
 
     policy: Policy | None  # None if it does not evict in this layer
     is_prompt: bool
-    checks_rows: bool  # whether an eviction is skipped here if no row needs it; else by the caller
+    checks_rows: bool  # whether the layer tests if any row must evict, or its caller does
 
 
 class Plan(NamedTuple):
-    """What every layer is told about a step."""
+    """What every layer is told about a step. Without a policy, only the first two are set."""
 
     context: Context
     tokens: TokenInts
-    rows: eviction.RowState | None = None  # at the moment of the eviction
-    budgets: Int[Array, "batch #layer #group"] | None = None
-    evicting: Bool[Array, " batch"] | None = None
+    rows: Any = None  # the `RowState` at the moment of the eviction
+    budgets: Any = None  # [batch, layer or 1, group or 1]
+    evicting: Any = None  # [batch]: whether any of the row's heads has reached its budget
     index: Any = None  # of the layer, as data
 
 
 class LayerState(NamedTuple):
-    """What a layer's programs update in place."""
+    """What a layer's programs update in place. Without a policy, only the cache is set."""
 
     cache: Any
-    observed: statistics.Observed | None = None
-    lost_answer: Bool[Array, " batch"] | None = None  # like the next, over all layers so far
-    had_nan_scores: Bool[Array, " batch"] | None = None
+    observed: Any = None
+    lost_answer: Any = None  # [batch], like the next: over all layers so far
+    had_nan_scores: Any = None
 
 
 def prompt_slots(policy: Policy, capacity: int, max_filled: int | None, time: int) -> int:
@@ -57,7 +57,7 @@ def prompt_slots(policy: Policy, capacity: int, max_filled: int | None, time: in
     return max(held + time, policy.sinks * policy.moves_sinks)
 
 
-def _program(function: Callable[..., Any]) -> Callable[..., Any]:
+def _program(function: Callable[..., Any]) -> Any:
     return jax.jit(follows_mesh(function), static_argnums=1, donate_argnums=2)
 
 
@@ -108,26 +108,18 @@ def evict(part: Part, mode: Mode, state: LayerState, plan: Plan) -> LayerState:
     """Frees slots in the rows that have reached their budget."""
     layer, policy = part.module.attention, mode.policy
     assert policy is not None
-    assert plan.budgets is not None
     groups = state.cache.head_lengths.shape[1]
     budgets = plan.budgets[:, plan.index % plan.budgets.shape[1], :groups]
 
     def evicted(state: LayerState) -> LayerState:
-        cache, lost, had_nan = eviction.evict(
-            layer,
-            *state[:2],
-            policy,
-            plan.rows,
-            budgets,
-            plan.evicting,
-            not mode.is_prompt,  # type: ignore[arg-type]
-        )
-        flags = state.lost_answer | lost, state.had_nan_scores | had_nan  # type: ignore[operator]
-        return LayerState(cache, state.observed, *flags)
+        own, is_decoding = (state.cache, state.observed), not mode.is_prompt
+        found = eviction.evict(layer, *own, policy, plan.rows, budgets, plan.evicting, is_decoding)
+        flags = state.lost_answer | found.lost_answer, state.had_nan_scores | found.had_nan_scores
+        return LayerState(found.cache, state.observed, *flags)
 
     if not mode.is_prompt and policy.evicts_in_place and state.cache.vacancy is None:
         state = state._replace(cache=state.cache.awaiting_token(layer.independent_groups))
-    return once_if(plan.evicting.any(), evicted, state) if mode.checks_rows else evicted(state)  # type: ignore[union-attr]
+    return once_if(plan.evicting.any(), evicted, state) if mode.checks_rows else evicted(state)
 
 
 @_program
@@ -140,7 +132,7 @@ def finish(
         cache = cache.with_latest_stats({"rating": rating}, plan.context.lengths)
     if opened is None:
         return constrained(state._replace(cache=cache))
-    cut = evict.__wrapped__(part, mode, state._replace(cache=cache), plan)  # type: ignore[attr-defined]
+    cut = evict.__wrapped__(part, mode, state._replace(cache=cache), plan)
     return constrained(cut._replace(cache=state.cache.holding(cut.cache)))
 
 
@@ -161,13 +153,8 @@ def _opened(part: Part, mode: Mode, cache: SlotCache, plan: Plan) -> SlotCache:
 
 @_program
 def _record(part: Part, mode: Mode, state: LayerState, plan: Plan, taps: Any) -> LayerState:
-    assert plan.rows is not None
+    assert mode.policy is not None
     new = statistics.NewTokens(plan.context, plan.tokens, taps)
-    cache, observed = statistics.record(
-        part.module.attention,
-        *state[:2],
-        mode.policy,
-        plan.rows.memory,
-        new,  # type: ignore[arg-type]
-    )
+    own = part.module.attention, state.cache, state.observed
+    cache, observed = statistics.record(*own, mode.policy, plan.rows.memory, new)
     return state._replace(cache=cache, observed=observed)

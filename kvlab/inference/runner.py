@@ -96,9 +96,9 @@ class Runner:
         longest = bucket(int(lengths.max()))
         chunk = min(self.prefill_chunk or longest, longest)
         tokens, real = padded(prompts, round_up(int(lengths.max()), chunk))
-        at_once = self._rows_at_once(
-            count, chunk + max(x.capacity if x else 0 for x in shared or [None])
-        )
+        # Attention from a prompt repeats a shared prefix for each row, one layer at a time.
+        repeated = max(x.capacity if x else 0 for x in shared or [None])
+        at_once = self._rows_at_once(count, chunk + repeated)
         self.require_memory(count, slots, at_once * chunk)
 
         def start(some: slice) -> Cache:
@@ -123,12 +123,10 @@ class Runner:
                 first = min(done, count - at_once)  # so that the last rows have the same shape
                 some = np.s_[first : first + at_once]
                 part = read(start(some), tokens[some], real[some])
-                cache, peak_bytes = (
-                    put_rows(cache, first, part.cache),
-                    cache.nbytes + part.peak_bytes,
-                )
+                cache = put_rows(cache, first, part.cache)
+                peak_bytes = cache.nbytes + part.peak_bytes
                 each.append(part.logits[done - first :])
-                del part
+                del part  # before the next rows are allocated
             logits = jnp.concatenate(each)
         cache = resize(cache, capacity)
         record = replace(before.after_reading(prompts), capacities=cache.capacities)
@@ -159,7 +157,7 @@ class Runner:
         """Returns how many rows to prefill together, which bounds the activations."""
         fitting = max(_PREFILL_TOKENS // tokens, batch_shards(mesh_of(self.model)))
         # Offloaded experts are loaded once for all rows.
-        return rows if self.experts or rows <= fitting else 1 << fitting.bit_length() - 1
+        return rows if self.experts or rows <= fitting else power_of_two(fitting // 2 + 1, 1)
 
     def decoding_capacity(
         self,
@@ -185,9 +183,8 @@ class Runner:
         shortest = longest // 2 if grows or longest <= 128 else longest * 3 // 4
         budgets = self.spec.budgets(np.r_[lengths, shortest, longest]).max(axis=0)
         policy = self.spec.policy  # one that moves its sinks overwrites their slots, filled or not
-        return np.minimum(
-            needed, np.maximum(budgets, policy.sinks * policy.moves_sinks if policy else 0)
-        )
+        sinks = policy.sinks if policy and policy.moves_sinks else 0
+        return np.minimum(needed, np.maximum(budgets, sinks))
 
     def require_memory(self, rows: int, capacity: Capacities, tokens_at_once: int = 0) -> None:
         """Refuses a batch whose weights, cache and activations cannot fit on the device."""

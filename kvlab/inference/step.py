@@ -71,7 +71,7 @@ def step(
         real = np.asarray(ids) != 0
         passes = experts.passes(parts.model, np.asarray(tokens), real, max_filled == 0)
     for ids in passes:
-        layers = _Layers(parts, cache, is_prompt)
+        layers = _StepThroughLayers(parts, cache, is_prompt)
         x = layers.begin(tokens, ids.astype(np.int32), max_filled)
         latest, cache = layers.end(layers.through(x, experts, shared))
         logits = latest if logits is None else jnp.where(ids.any(axis=1)[:, None], latest, logits)
@@ -95,7 +95,7 @@ def prompt_bytes(cache: Cache, max_filled: int | None, time: int) -> int:
     return sum(each) if cache.policy.rates_hidden_states else max(each)
 
 
-class _Layers:
+class _StepThroughLayers:
     """Takes a cache through one step, and hands its pools and flags on from layer to layer."""
 
     def __init__(self, model: SplitModel, cache: Cache, is_prompt: bool) -> None:
@@ -115,7 +115,6 @@ class _Layers:
             self.model.ends, static, self.cache.next_position, tokens, ids, counts
         )
         if state is not None:
-            assert self.plan.rows is not None
             self.memory = state.memory.value
             state = replace(state, prompt_length=self.plan.rows.prompt_length, lost_answer=lost)
         self._load(replace(self.cache, next_position=position, policy_state=state))
@@ -143,9 +142,8 @@ class _Layers:
     def end(self, x: Hidden) -> Step:
         policy, state = self.cache.policy, self.cache.policy_state
         if policy and state and policy.rates_hidden_states:
-            rating, per_row = _rate(
-                self.model.ends, (policy, self.is_prompt), state.memory, self.plan, x
-            )
+            static = policy, self.is_prompt
+            rating, per_row = _rate(self.model.ends, static, state.memory, self.plan, x)
             state = replace(state, memory=replace(state.memory, per_row=per_row))
             self.cache, self.memory = replace(self.cache, policy_state=state), state.memory.value
             for index in self.observed:
@@ -156,7 +154,6 @@ class _Layers:
 
     def _evict_everywhere(self) -> None:
         assert self.cache.policy is not None
-        assert self.plan.evicting is not None
         for index in self.observed if self.cache.policy.evicts_in_place else ():
             groups = self.model.model.blocks[index].attention.independent_groups
             self.layers[index] = self.layers[index].awaiting_token(groups)
@@ -178,10 +175,10 @@ class _Layers:
         return Mode(policy, self.is_prompt and bool(policy), checks_rows and bool(policy))
 
     def _plan_for(self, index: int, prefix: Any = None) -> Plan:
-        if index not in self.observed:
+        if not self.cache.policy or index not in self.observed:
             return Plan(replace(self.plan.context, shared_prefix=prefix), self.plan.tokens)
-        memory = self.cache.policy.layer_memory(self.memory, index)  # type: ignore[union-attr]
-        rows = self.plan.rows._replace(memory=memory)  # type: ignore[union-attr]
+        memory = self.cache.policy.layer_memory(self.memory, index)
+        rows = self.plan.rows._replace(memory=memory)
         return self.plan._replace(rows=rows, index=np.int32(index))
 
     def _state(self, index: int) -> LayerState:
@@ -199,7 +196,7 @@ class _Layers:
             self.pools[self.cache.spec.layers[index].pool] = layer
         self.layers[index] = layer
         if index in self.observed:
-            self.observed[index], self.flags = state.observed, state[2:]  # type: ignore[assignment]
+            self.observed[index], self.flags = state.observed, state[2:]
 
     def _load(self, cache: Cache) -> None:
         state = cache.policy_state
@@ -243,16 +240,20 @@ def _begin(
         prompt_length = jnp.maximum(prompt_length, jnp.where(added, end, 0))
         lost_answer &= added == 0
     budgets = jnp.asarray(spec.budgets(prompt_length, row_budgets))
-    # A row evicts in all layers once any head has reached its budget.
-    lengths = [y.reshape(len(y), -1) for y in (lengths if spec.shares else lengths[:1])]
-    heads = np.array(
-        [(i, g) for i, y in zip(evicting_layers, lengths, strict=False) for g in range(y.shape[1])]
-    )
-    limits = budgets[:, heads[:, 0] % budgets.shape[1], heads[:, 1] % budgets.shape[2]]
-    is_full = jnp.concatenate(lengths, axis=1) + is_prompt * added[:, None] >= limits
+    cached = dict(zip(evicting_layers, lengths if spec.shares else lengths[:1], strict=False))
+    evicting = (added > 0) & _reaches_a_budget(cached, is_prompt * added, budgets)
     rows = RowState(jnp.copy(end if is_prompt else start), prompt_length, None, row_budgets)
-    plan = Plan(context, tokens, rows, budgets, (added > 0) & is_full.any(axis=1))
+    plan = Plan(context, tokens, rows, budgets, evicting)
     return x, *constrained((plan, end, jnp.copy(lost_answer)))
+
+
+def _reaches_a_budget(lengths: dict[int, Array], added: Array, budgets: Array) -> Array:
+    """Returns the rows in which any head of these layers is full. Such a row evicts in all."""
+    by_head = [x.reshape(len(x), -1) for x in lengths.values()]
+    layers = np.repeat([*lengths], [x.shape[1] for x in by_head])
+    groups = np.concatenate([np.arange(x.shape[1]) for x in by_head])
+    limits = budgets[:, layers % budgets.shape[1], groups % budgets.shape[2]]
+    return jnp.any(jnp.concatenate(by_head, axis=1) + added[:, None] >= limits, axis=1)
 
 
 @functools.partial(jax.jit, static_argnums=1)

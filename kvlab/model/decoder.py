@@ -1,5 +1,6 @@
 """The decoder: embeddings, blocks with a per-layer attention variant, and the output head."""
 
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ from kvlab.retention import Policy
 
 _TOKEN_TAPS = {"inputs", "midway", "queries", "routes"}
 _TAPS = {*_TOKEN_TAPS, "mass", "balance_loss"}
+_checksums: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by model
 
 
 class Pass(NamedTuple):
@@ -196,9 +198,15 @@ class Decoder(nnx.Module):
 
     def fingerprint(self) -> str:
         """Returns a hash of the weights that is independent of their dtype and placement."""
-        sums = checksums(named_arrays(self), "bfloat16")
+        arrays = named_arrays(self)
+        sources, sums = _checksums.get(self, ((), {}))
+        if [id(x()) for x in sources] != [*map(id, arrays.values())]:  # a weight was replaced
+            sums = checksums(arrays, "bfloat16")
+            if all(isinstance(x, jax.Array) for x in arrays.values()):  # which cannot change
+                _checksums[self] = [*map(weakref.ref, arrays.values())], sums
         for index, store in self.host_experts.items():
-            sums |= {f"blocks.{index}.mlp.experts.{n}": x.checksum for n, x in store.stacks.items()}
+            stacks = store.stacks.items()
+            sums = sums | {f"blocks.{index}.mlp.experts.{n}": x.checksum for n, x in stacks}
         return digest(sorted(sums.items()), 16)
 
     @property
