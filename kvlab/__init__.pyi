@@ -2,11 +2,11 @@ from .checkpoints.models import export as export
 from .checkpoints.models import load as load
 from .checkpoints.models import model_size as model_size
 from .checkpoints.models import save as save
+from .checkpoints.models import write_config as write_config
 from .compression.pipeline import compress as compress
 from .configs.config import Config as Config
 from .configs.io import preset as preset
 from .configs.io import read_config as read_config
-from .configs.io import write_config as write_config
 from .data.prepared import tokenize as tokenize
 from .errors import KvlabError as KvlabError
 from .eval.comparison import compare as compare

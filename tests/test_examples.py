@@ -14,9 +14,8 @@ import pytest
 import kvlab
 from kvlab.attention.base import VARIANTS
 from kvlab.data import hub
-from tests.cli.support import run
+from tests.cli.support import commands, run
 from tests.support import TEXT, trainable_config
-from tests.test_public_surface import commands
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

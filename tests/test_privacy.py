@@ -6,12 +6,11 @@ import pytest
 
 import kvlab
 from kvlab.cli.table import table_lines
+from kvlab.errors import printable
 from kvlab.report import plots
 from kvlab.report.exports import write_exports
 from kvlab.report.progress import progress_bar
-from kvlab.report.provenance import Provenance
-from kvlab.report.sharing import shareable
-from kvlab.terminal import printable
+from kvlab.report.provenance import Provenance, shareable
 from tests.cli.support import run
 
 NAME, SHOWN = "a\x1b[2J\x9b\x07\r\u202eb", r"a\x1b[2J\x9b\x07\r\u202eb"

@@ -9,7 +9,7 @@ import pytest
 
 import kvlab
 from kvlab.cli.inputs import read_prompts
-from kvlab.configs.training import DataConfig
+from kvlab.configs.sections import DataConfig
 from kvlab.data.sources import find_source
 from kvlab.io import text_files
 from kvlab.problems.layouts import Layout

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.common.timing import time_interleaved
 from kvlab.attention import SlotCache
 from kvlab.attention.cache.ring import RingCache
-from kvlab.configs.sampling import SamplingConfig
+from kvlab.configs.sections import SamplingConfig
 from kvlab.inference import loop
 from kvlab.inference.sampling import Sampler
 from kvlab.inference.step import decodes_from_host

@@ -1,7 +1,7 @@
 """Reads methods such as `learned+int8`."""
 
 from kvlab.configs.cache_dtypes import cache_dtype_names, check_cache_dtype
-from kvlab.configs.typed_settings import setting_names
+from kvlab.configs.fields import setting_names
 from kvlab.retention import Policy, make_policy
 from kvlab.retention.base import POLICIES
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kvlab.configs.training import DataConfig
+from kvlab.configs.sections import DataConfig
 from kvlab.data.sources import find_source
 from kvlab.data.tokenizers import Tokenizer
 from kvlab.data.windows import cut_windows

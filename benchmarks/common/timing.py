@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from kvlab.kernels_pallas.backend import is_interpreting
 from kvlab.kernels_pallas.checks import relative_error
+from kvlab.kernels_pallas.target import is_interpreting
 
 Work = Callable[[], Any]
 PROBE_VALUES = 1 << 28  # a gibibyte of float32, far more than any processor's cache holds

@@ -22,7 +22,7 @@ from benchmarks.common.results import Results
 from benchmarks.common.timing import time_interleaved
 from benchmarks.kernels.summary import FULL_CACHE
 from kvlab.configs.config import Config
-from kvlab.eval.frontier.sizes import peak_bytes, within
+from kvlab.eval.frontier.solving import peak_bytes, with_largest_budget
 from kvlab.kernels_pallas import verdicts
 from kvlab.kernels_pallas.blocks import on_chip_advice
 from kvlab.kernels_pallas.target import is_interpreting
@@ -118,7 +118,9 @@ def measure(name: str, shrink: int, results: Results) -> dict[str, Any]:
         if name != FULL_CACHE:
             save_scorer(random_scorer(model), Path(folder))
             policy, dtype = kvlab.Learned(budget=context, predictor=folder), "int8"
-            policy = within(model, policy, dtype, context, PROMPT_TOKENS, full_bytes / RATIO)
+            policy = with_largest_budget(
+                model, policy, dtype, context, PROMPT_TOKENS, full_bytes / RATIO
+            )
         row_bytes = peak_bytes(model, policy, dtype, context, PROMPT_TOKENS)
         # A step also holds a few float32 arrays of attention logits and of the vocabulary's.
         slots = 2 * policy.budget if policy else context  # of the longest head, roughly

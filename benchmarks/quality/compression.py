@@ -23,15 +23,15 @@ from benchmarks.common.flags import Parser
 from benchmarks.common.results import Results
 from benchmarks.common.texts import first_windows
 from kvlab.cli.output import print_table
-from kvlab.compression.budget import cached_values
 from kvlab.compression.calibration import Statistics
+from kvlab.compression.distillation import prepare
 from kvlab.compression.methods import Converter, converter
-from kvlab.compression.preparation import CALIBRATION_TOKENS, Calibration, prepare
-from kvlab.compression.source import SIDES, grouped_layers
+from kvlab.compression.source import SIDES, cached_values, grouped_layers
+from kvlab.compression.text import CALIBRATION_TOKENS, Calibration
 from kvlab.eval.windows import reference_of, score_windows
 from kvlab.inference.engine import Engine
+from kvlab.io.array_files import read_part, store_once
 from kvlab.io.files import digest
-from kvlab.io.stored_arrays import read_part, store_once
 from kvlab.model.decoder import Decoder
 
 RANKS = ["uniform", "greedy", "learned"]  # the ways to choose LRKV's

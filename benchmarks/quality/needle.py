@@ -21,7 +21,7 @@ from benchmarks.common.methods import parse_method
 from benchmarks.common.side_by_side import run_all
 from benchmarks.kernels.peers import installed
 from kvlab.configs.cache_dtypes import CACHE_DTYPES
-from kvlab.configs.training import DataConfig
+from kvlab.configs.sections import DataConfig
 from kvlab.data import ruler
 from kvlab.data.ruler import Haystack
 from kvlab.data.sources import find_source
@@ -29,8 +29,8 @@ from kvlab.eval.frontier.solving import peak_bytes, with_largest_budget
 from kvlab.eval.recall_prompts import RecallPrompt, answer_prompts, make_prompt
 from kvlab.inference.engine import Engine
 from kvlab.io.files import digest
+from kvlab.model.cache_spec import check_policy
 from kvlab.model.decoder import Decoder
-from kvlab.model.policies import check_policy
 from kvlab.retention import Policy
 from kvlab.retention.by_name import describe, former_identity
 

@@ -21,13 +21,14 @@ from jax import Array
 import kvlab
 from benchmarks.common.flags import Parser
 from benchmarks.common.results import Results
-from kvlab.data.problems import Problem, read_problems
 from kvlab.inference.prompts import encode, padded
 from kvlab.io import files
 from kvlab.model.decoder import Decoder
+from kvlab.problems import Problem
+from kvlab.problems.reading import read_problems
 from kvlab.retention import Policy
 from kvlab.retention.by_name import make_policy
-from kvlab.retention.policies.marker import answer_start, automaton
+from kvlab.retention.policies.dynts import answer_start, automaton
 from kvlab.retention.policies.predictor import load_predictor
 
 POLICIES = ["dynts", "h2o", "random", "streaming"]

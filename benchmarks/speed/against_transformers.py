@@ -23,7 +23,7 @@ from benchmarks.common.flags import Parser
 from benchmarks.common.ratios import draw
 from benchmarks.common.results import Results
 from benchmarks.common.timing import peak_rates, require_agreement, time_interleaved
-from kvlab.configs.training import TrainConfig
+from kvlab.configs.sections import TrainConfig
 from kvlab.data.corpus import Batch
 from kvlab.model.decoder import Decoder
 from kvlab.train.optimizer import init_optimizer

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common.flags import Parser
-from kvlab.configs.training import DataConfig
+from kvlab.configs.sections import DataConfig
 from kvlab.data.sources import find_source
 
 RECORD_CHARACTERS = 1000

@@ -5,7 +5,7 @@ import random
 import re
 from pathlib import Path
 
-from kvlab.configs.training import DataConfig
+from kvlab.configs.sections import DataConfig
 from kvlab.data.sources import find_source
 from kvlab.errors import KvlabError
 from kvlab.io.records import holds_records, read_rows

@@ -17,7 +17,7 @@ import tokenizers
 import kvlab
 from benchmarks.common.flags import Parser
 from benchmarks.common.results import Results
-from kvlab.configs.training import DataConfig
+from kvlab.configs.sections import DataConfig
 from kvlab.data.sources import find_source
 from kvlab.inference.engine import Engine
 from kvlab.inference.recording import read_all_routes, with_predictions

@@ -10,8 +10,7 @@ from kvlab.attention.base import register
 from kvlab.attention.cache import Entries, SlotCache
 from kvlab.attention.cache.formats import Role
 from kvlab.attention.softmax import Attend, Inputs, Positions, SoftmaxAttention
-from kvlab.configs.attention import AttentionConfig
-from kvlab.configs.rope import Rope
+from kvlab.configs.attention import AttentionConfig, Rope
 from kvlab.kernels_pallas import DotScores
 from kvlab.kernels_pallas.products import einsum
 from kvlab.layers.linear import linear, split_heads

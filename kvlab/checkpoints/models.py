@@ -21,7 +21,7 @@ from kvlab.data.tokenizers import Tokenizer, tokenizer_from_dict
 from kvlab.errors import KvlabError
 from kvlab.io import files
 from kvlab.model import size
-from kvlab.model.building import abstract_model, for_inference
+from kvlab.model.building import abstract_model, enable_compilation_cache, for_inference
 from kvlab.model.decoder import Decoder
 from kvlab.model.memory import require_memory_for_weights
 from kvlab.model.mesh import mesh_for
@@ -79,6 +79,7 @@ def load(
         plain_sampling: Drops the model's generation settings, other than its temperature, top-k,
             top-p, repetition penalty and stop tokens.
     """
+    enable_compilation_cache()
     if not isinstance(source, str | Path):
         raise KvlabError(
             f"Cannot load a model from a {type(source).__name__}. Give a name on the hub or a "
@@ -153,6 +154,11 @@ def model_size(
         cache_dtype: Counts a KV cache in this format, such as "int8", "k8v4" or "int4".
     """
     return size.model_size(load_config(config), cache_dtype=cache_dtype)
+
+
+def write_config(config: Config | Decoder | str | Path, path: str | Path) -> None:
+    """Writes a config as YAML. It may be that of a model, a preset, a folder or a hub name."""
+    io.write_config(load_config(config), path)
 
 
 def with_plain_sampling(model: Decoder) -> Decoder:

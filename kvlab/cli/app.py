@@ -12,9 +12,8 @@ import typer
 import kvlab
 from kvlab.cli import compression, decoding, devices, evaluation, retention, routes, training
 from kvlab.cli.command import Command
-from kvlab.errors import KvlabError
+from kvlab.errors import KvlabError, PrintableStream, escape_record, printable
 from kvlab.io.files import cache_folder
-from kvlab.terminal import PrintableStream, escape_record, printable
 
 
 def _group(summary: str, *commands: Callable[..., None]) -> typer.Typer:

@@ -158,7 +158,7 @@ class Command(TyperCommand):
         try:
             return super().invoke(ctx)
         except RuntimeError as error:
-            from kvlab.kernels_pallas.vmem import on_chip_advice
+            from kvlab.kernels_pallas.blocks import on_chip_advice
 
             on_chip, signs = on_chip_advice(error), ("RESOURCE_EXHAUSTED", "Out of memory")
             if not (on_chip or any(sign in str(error) for sign in signs)):

@@ -10,11 +10,10 @@ from typing import Any
 import kvlab
 from kvlab.cli import flags
 from kvlab.cli.command import Values
-from kvlab.errors import KvlabError
+from kvlab.errors import KvlabError, PrintableStream
 from kvlab.io.files import local_path
 from kvlab.io.records import holds_records, read_field
 from kvlab.io.text_files import read_lines, read_text
-from kvlab.terminal import PrintableStream
 
 
 def join_hosts(values: Values) -> None:
@@ -81,7 +80,7 @@ def _prompts_in(path: Path, encoding: str) -> list[str]:
 
 def read_document(location: str, encoding: str) -> str:
     """Returns the text of --document, and refuses a file that is too large unread."""
-    from kvlab.inference.text_size import MAX_TEXT_BYTES
+    from kvlab.inference.context import MAX_TEXT_BYTES
 
     path = local_path(location, "--document")
     # No encoding takes more than four times the bytes of UTF-8.

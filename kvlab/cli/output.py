@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
-from kvlab.terminal import printable
+from kvlab.errors import printable
 
 
 def print_json(result: Any) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from typer import Context
 
-from kvlab.configs.limits import check_limit, has_limit, shown
-from kvlab.errors import KvlabError, unknown
+from kvlab.configs.limits import check_limit, has_limit
+from kvlab.errors import KvlabError, shown, unknown
 from kvlab.io.files import as_path
 from kvlab.io.records import field_name, parse_json
 

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
-from kvlab.terminal import printable
+from kvlab.errors import printable
 
 _LONGEST_LABEL = 16  # a first column up to this wide stays in the table
 _RULE_UNDER_HEADER = Box("    \n    \n -- \n" + "    \n" * 5, ascii=True)

@@ -29,7 +29,7 @@ from kvlab.compression.text import (
 )
 from kvlab.configs import io
 from kvlab.configs.fields import check_count
-from kvlab.configs.training import TrainConfig
+from kvlab.configs.sections import TrainConfig
 from kvlab.data.corpus import Batch, Corpus, load_corpus
 from kvlab.data.sources import Locations
 from kvlab.errors import KvlabError

@@ -14,8 +14,8 @@ from kvlab.compression.source import grouped_layers, kv_head_count
 from kvlab.compression.text import Calibration
 from kvlab.data.corpus import Batch
 from kvlab.errors import KvlabError, unknown
+from kvlab.model.cache_spec import softmax_layers
 from kvlab.model.decoder import Decoder
-from kvlab.model.policies import softmax_layers
 from kvlab.model.size import forward_flops
 from kvlab.report.progress import progress_bar
 

@@ -5,8 +5,7 @@ The command line imports this at start-up, so it must not import JAX or pydantic
 
 import re
 
-from kvlab.errors import KvlabError
-from kvlab.errors import shown as shown  # SHIM
+from kvlab.errors import KvlabError, shown
 
 _NAMES_BY_LIMIT = {
     2**10: ("num_layers", "seeds", "conv_width"),

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator
 from pydoc_data import topics
 
-from kvlab.configs.training import DataConfig
+from kvlab.configs.sections import DataConfig
 from kvlab.data.sources import Document, Source, find_source
 
 _DOCUMENT_CHARACTERS = 16_000  # enough to fill a long window

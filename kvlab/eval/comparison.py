@@ -30,9 +30,8 @@ from kvlab.io import files
 from kvlab.model.building import for_inference
 from kvlab.model.size import model_size, without_windows
 from kvlab.parallel.hosts import fetch
-from kvlab.parallel.mesh import MeshLike
+from kvlab.parallel.mesh import MeshLike, defaults_to_ambient_mesh
 from kvlab.report.progress import progress_bar
-from kvlab.train.ambient_mesh import defaults_to_ambient_mesh
 from kvlab.train.tasks.language_model import DEFAULT_SETTINGS, Job, Run, identity, training_mesh
 
 FORMAT_VERSION = 1

@@ -15,8 +15,8 @@ from jaxtyping import Array, Float
 
 from kvlab.attention import SoftmaxAttention
 from kvlab.kernels_pallas.products import einsum
+from kvlab.model.cache_spec import softmax_layers
 from kvlab.model.decoder import Decoder
-from kvlab.model.policies import softmax_layers
 from kvlab.parallel.hosts import fetch
 
 HEADINGS = ("Layer", "Effective heads", "Untrained", "Heads for 90%", "Keys", "Values")

@@ -23,8 +23,8 @@ from kvlab.eval.pca_report import diversity_figure, spectra_figure, write_report
 from kvlab.eval.windows import default_context, window_batches
 from kvlab.io import files
 from kvlab.kernels_pallas.products import einsum
+from kvlab.model.cache_spec import softmax_layers
 from kvlab.model.decoder import Decoder
-from kvlab.model.policies import softmax_layers
 from kvlab.parallel import hosts
 from kvlab.parallel.mesh import MeshLike, mesh_of
 from kvlab.parallel.sharding import batch_shards, follows_mesh

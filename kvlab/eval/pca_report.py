@@ -6,12 +6,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from kvlab.configs.names import HYBRIDS
+from kvlab.configs.variants import HYBRIDS
 from kvlab.eval.diversity import HEADINGS, LayerAnalysis, ModelAnalysis
 from kvlab.report import plots
 from kvlab.report.exports import write_exports
-from kvlab.report.provenance import Provenance
-from kvlab.report.sharing import shareable
+from kvlab.report.provenance import Provenance, shareable
 
 _MARKERS = "os^Dv<>"
 

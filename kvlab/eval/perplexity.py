@@ -13,7 +13,7 @@ import numpy as np
 from kvlab.checkpoints.models import loaded
 from kvlab.configs import io
 from kvlab.configs.fields import check_counts
-from kvlab.configs.training import DataConfig
+from kvlab.configs.sections import DataConfig
 from kvlab.data.sources import Source, find_source
 from kvlab.data.windows import cut_windows, full_windows
 from kvlab.errors import KvlabError

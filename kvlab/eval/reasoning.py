@@ -30,8 +30,7 @@ from kvlab.problems.layouts import BY_NAMES, Layout
 from kvlab.problems.reading import read_responses, read_sets, sources_in
 from kvlab.report.provenance import Provenance, name_of_model
 from kvlab.retention import Policy
-from kvlab.retention.by_name import describe, former_identity, label
-from kvlab.retention.terms import on_equal_terms
+from kvlab.retention.by_name import describe, former_identity, label, on_equal_terms
 
 _POLICY_FORMAT_VERSION = 1
 

@@ -14,8 +14,7 @@ from kvlab.eval.reasoning_results import HEADINGS, Reasoning, Score
 from kvlab.io import files
 from kvlab.report import plots
 from kvlab.report.exports import write_exports
-from kvlab.report.provenance import Provenance
-from kvlab.report.sharing import shareable
+from kvlab.report.provenance import Provenance, shareable
 from kvlab.retention.budgets import is_share
 
 _LEGEND: dict[str, Any] = {"frameon": False, "loc": "center left", "bbox_to_anchor": (1, 0.5)}

@@ -12,7 +12,7 @@ import numpy as np
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
 from kvlab.configs.limits import check_limit
-from kvlab.configs.training import DataConfig
+from kvlab.configs.sections import DataConfig
 from kvlab.data import recall as token_tasks
 from kvlab.data import ruler
 from kvlab.data.ruler import Haystack

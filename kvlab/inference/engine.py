@@ -10,7 +10,7 @@ import numpy as np
 
 from kvlab.configs.cache_dtypes import check_cache_dtype
 from kvlab.configs.fields import check_counts
-from kvlab.configs.sampling import SamplingConfig
+from kvlab.configs.sections import SamplingConfig
 from kvlab.errors import KvlabError
 from kvlab.inference.batch import Batch
 from kvlab.inference.context import answer_room, check_span

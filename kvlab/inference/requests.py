@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvlab.configs.fields import check_count
-from kvlab.configs.sampling import SamplingConfig
+from kvlab.configs.sections import SamplingConfig
 from kvlab.errors import KvlabError
 from kvlab.inference.sampling import Sampling
 from kvlab.inference.text import Output, Transcript

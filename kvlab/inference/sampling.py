@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from kvlab.configs import io
 from kvlab.configs.fields import check_seed
-from kvlab.configs.sampling import SamplingConfig
+from kvlab.configs.sections import SamplingConfig
 from kvlab.errors import KvlabError
 from kvlab.kernels_pallas.padding import round_up
 from kvlab.model.decoder import Decoder

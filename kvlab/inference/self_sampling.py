@@ -9,7 +9,7 @@ import numpy as np
 from kvlab.checkpoints.models import with_plain_sampling
 from kvlab.inference.generation import generate
 from kvlab.inference.prompts import encode
-from kvlab.io.stored_arrays import read_part, store_once
+from kvlab.io.array_files import read_part, store_once
 from kvlab.model.decoder import Decoder
 from kvlab.report.progress import progress_bar
 

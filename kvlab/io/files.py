@@ -10,11 +10,11 @@ import os
 import re
 import tempfile
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
-from kvlab.errors import KvlabError, advice, check_version, shown
+from kvlab.errors import KvlabError, check_version, shown
 from kvlab.io.records import parse_json
 from kvlab.io.text_files import read_text
 
@@ -256,15 +256,3 @@ def check_vacant(path: Path, ignoring: Collection[str] = ()) -> None:
     """Refuses an output path that already holds files."""
     if not is_vacant(path, ignoring):
         raise KvlabError(f"{path} exists and is not empty. Choose another folder, or delete it.")
-
-
-def check_same_run(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    """Refuses to resume in a folder whose stored settings differ from the wanted ones."""
-    differences = [
-        f"{key} is {stored.get(key)!r} there and {wanted.get(key)!r} here"
-        for key in {**stored, **wanted}
-        if stored.get(key) != wanted.get(key)
-    ]
-    if differences:
-        remedy = advice("choose another --out", "pass it as --model to train on from its weights")
-        raise KvlabError(f"{folder} holds a different run: {'; '.join(differences)}. {remedy}")

@@ -26,7 +26,6 @@ from kvlab.kernels_pallas.blocks import gpu_blocks
 from kvlab.kernels_pallas.checks import Probe
 from kvlab.kernels_pallas.first_use import failure_of, is_checking
 from kvlab.kernels_pallas.target import current_mode, in_mode, target_platform, why_no_kernels
-from kvlab.kernels_pallas.target import is_interpreting as is_interpreting  # SHIM
 
 Implementation = Literal["reference", "xla", "tpu", "gpu"]
 

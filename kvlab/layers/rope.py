@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from kvlab.configs.rope import Rope
-from kvlab.kernels_pallas.trigonometry import cos_sin
+from kvlab.configs.attention import Rope
+from kvlab.kernels_pallas.products import cos_sin
 
 
 @functools.partial(jax.jit, static_argnames="rope")  # traced once for all layers

@@ -15,8 +15,8 @@ from kvlab.errors import KvlabError
 from kvlab.parallel.hosts import fetch
 from kvlab.parallel.sharding import follows_mesh
 from kvlab.retention import Policy, eviction, statistics
+from kvlab.retention.base import evicting_layers
 from kvlab.retention.budgets import CALIBRATION_SHARE, Shares, normalised, shares_by_threshold
-from kvlab.retention.layers import evicting_layers
 
 _calibrated: weakref.WeakKeyDictionary[Any, dict[Policy, list]] = weakref.WeakKeyDictionary()
 

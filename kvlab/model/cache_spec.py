@@ -17,8 +17,8 @@ from kvlab.model.memory import bytes_of
 from kvlab.model.split import Part, split
 from kvlab.parallel.sharding import constrain, follows_mesh, per_row_axes
 from kvlab.retention import Policy
+from kvlab.retention.base import evicting_layers
 from kvlab.retention.budgets import Shares, head_budgets
-from kvlab.retention.layers import evicting_layers
 from kvlab.retention.state import RatingMemory, check_rewrite, empty_layer
 from kvlab.retention.statistics import Observed
 
@@ -68,7 +68,8 @@ class CacheSpec:
             )
         memory = RatingMemory.begin(policy, model, rows) if policy else None
         for layer in {type(x.attention): x.attention for x in model.blocks}.values():
-            _require_rows(layer)
+            if not type(layer).__module__.startswith("kvlab."):
+                _require_rows(layer)
         if policy and memory and policy.rewrites:
             check_rewrite(model, policy, memory.value, rows)
         each = [x.run(_empty_shapes, (policy, cache_dtype, 1)) for x in split(model).layers]

@@ -17,7 +17,7 @@ from kvlab.configs.fields import check_count
 from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError, advice, unknown
 from kvlab.io.files import digest
-from kvlab.kernels_pallas.segments import renumber
+from kvlab.kernels_pallas.padding import renumber
 from kvlab.kernels_pallas.target import default_dtype
 from kvlab.layers.norms import NORMS
 from kvlab.model.block import Block

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from kvlab.configs.experts import MoEConfig
+from kvlab.configs.sections import MoEConfig
 from kvlab.kernels_pallas.padding import power_of_two
 from kvlab.kernels_pallas.products import dot
 from kvlab.model.moe.experts import Biases, expert_mlp

@@ -7,8 +7,8 @@ from time import monotonic
 from rich import progress
 from rich.console import Console
 
+from kvlab.errors import printable
 from kvlab.parallel.hosts import is_first
-from kvlab.terminal import printable
 
 SLOW_BYTES = 1 << 30  # more weights than this are read and written with a progress bar
 _SECONDS_BETWEEN_LINES = 10

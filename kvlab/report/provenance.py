@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from kvlab.terminal import printable
+from kvlab.errors import printable
 
 _PATH_START = re.compile(r"(?<![^\s=,:+'\"`(\[])(\w+://|[A-Za-z]:\\|(~[\w.-]*|\.\.|\./\.\.)?/)")
 _FOLDER_END = re.compile(r"[/\\](?=[^\s,/\\])")

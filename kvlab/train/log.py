@@ -14,7 +14,7 @@ import jax
 
 from kvlab.errors import KvlabError, import_extra
 from kvlab.parallel import hosts
-from kvlab.report.sharing import shareable
+from kvlab.report.provenance import shareable
 
 Metrics = dict[str, float]
 _WANDB_SETTINGS = {

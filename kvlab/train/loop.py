@@ -13,7 +13,7 @@ import jax
 from jax.sharding import Mesh
 
 from kvlab.checkpoints.run_folder import RunFolder
-from kvlab.configs.training import TrainConfig
+from kvlab.configs.sections import TrainConfig
 from kvlab.errors import KvlabError
 from kvlab.model.stacking import relaid
 from kvlab.parallel import hosts, sharding

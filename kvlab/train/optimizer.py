@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from kvlab.configs.training import TrainConfig
+from kvlab.configs.sections import TrainConfig
 from kvlab.model.weights import name_of, named_arrays
 from kvlab.parallel.sharding import STACKED
 

@@ -18,7 +18,7 @@ from kvlab.configs.config import Config
 from kvlab.data.corpus import Batch
 from kvlab.errors import KvlabError, advice, require_extra
 from kvlab.kernels_pallas.backend import for_installed_libtpu
-from kvlab.kernels_pallas.vmem import on_chip_advice
+from kvlab.kernels_pallas.blocks import on_chip_advice
 from kvlab.model.building import abstract_model
 from kvlab.model.decoder import Decoder
 from kvlab.model.mesh import check_batch, mesh_for

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from kvlab.configs.training import TrainConfig
+from kvlab.configs.sections import TrainConfig
 from kvlab.model.weights import named_arrays, with_arrays
 from kvlab.parallel import sharding
 from kvlab.parallel.mesh import current_mesh

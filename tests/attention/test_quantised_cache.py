@@ -131,7 +131,7 @@ def test_evictions_change_no_byte_of_a_slot(by_head):
     cache = run(layer, cache, x, [19] * 3)[1]
     order = np.argsort(rng.random((2, 2, 64)) + (np.arange(64) >= 57), axis=2)
     keep = np.array([[40, 45], [50, 30]] if by_head else [40, 50])
-    holes, rows = np.array([[3, 20], [29, 0]]), np.ones(keep.shape, bool)
+    holes, rows = np.array([[3, 20], [29, 0]]), np.ones((2, 2 if by_head else 1), bool)
 
     @jax.jit
     def evicted(cache):

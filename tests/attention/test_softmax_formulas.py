@@ -7,7 +7,7 @@ import pytest
 
 import kvlab
 from kvlab.attention import Context, rotate
-from kvlab.configs.rope import Rope
+from kvlab.configs.attention import Rope
 from kvlab.model.weights import named_arrays, with_arrays
 from tests.kernels_pallas.support import assert_close
 from tests.support import forward, random_model, random_tokens, small_config

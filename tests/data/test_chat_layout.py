@@ -7,7 +7,7 @@ import json
 import pytest
 
 import kvlab
-from kvlab.configs.training import DataConfig
+from kvlab.configs.sections import DataConfig
 from kvlab.data import chat
 from kvlab.data.dialogues import encode_record, read_examples
 from kvlab.data.sources import find_source

@@ -3,7 +3,7 @@
 import itertools
 import re
 
-from kvlab.configs.training import DataConfig
+from kvlab.configs.sections import DataConfig
 from kvlab.data import sums
 from kvlab.data.sources import find_source
 from kvlab.io import files

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from kvlab.configs.sampling import SamplingConfig
+from kvlab.configs.sections import SamplingConfig
 from kvlab.data.tokenizers import ByteTokenizer
 from kvlab.inference.sampling import Sampler, nucleus, sample
 from kvlab.inference.text import Transcript

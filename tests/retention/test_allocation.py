@@ -38,7 +38,7 @@ class UnevenRun(oracle.Run):
                     scores = dict(zip(kept, self.score(layer, group, now, self), strict=True))
                     safe = {t for t in kept if t < self.first or t >= now - self.window}
                     best = sorted(kept, key=lambda t: (t in safe, scores[t], t))
-                    layer.kept[group] = sorted(best[self.keep - sizes[group] :])
+                    layer.kept[group] = sorted(best[len(best) + self.keep - sizes[group] :])
 
 
 # H2O protects 8 tokens and frees 1, which leaves 7 to divide.

@@ -11,12 +11,11 @@ import pytest
 
 import kvlab
 from kvlab.cli.app import main
-from kvlab.configs.training import DataConfig
+from kvlab.configs.sections import DataConfig
 from kvlab.data.sources import find_source
 from kvlab.errors import KvlabError
 from kvlab.inference.self_sampling import sample_passages
-from kvlab.io.array_files import read_arrays, write_arrays
-from kvlab.io.stored_arrays import read_part
+from kvlab.io.array_files import read_arrays, read_part, write_arrays
 from kvlab.model.building import abstract_model
 from kvlab.model.cache_spec import CacheSpec
 from kvlab.retention.policies.scorer import Scorer, load_scorer, save_scorer

@@ -13,7 +13,7 @@ from kvlab.inference import answering
 from kvlab.inference.engine import Engine
 from kvlab.inference.sampling import Sampling
 from kvlab.problems.reading import read_problems
-from kvlab.retention.policies.marker import answer_start, automaton
+from kvlab.retention.policies.dynts import answer_start, automaton
 from kvlab.train.tasks.dynts import labels as importance
 from tests.cli.support import run, run_json
 from tests.kernels_pallas.support import assert_close

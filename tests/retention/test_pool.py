@@ -23,14 +23,19 @@ POLICIES = [*LIMITS, "learned"]
 DOCUMENT, QUESTIONS = 20, np.array([1, 7, 19])  # tokens
 
 
+def shares_of(name):
+    """Their mean is 2. TOVA averages over heads, which must therefore hold the same tokens."""
+    return [[1, 1], [3, 3]] if name == "tova" else WEIGHTS
+
+
 def uneven(name, model, folder):
-    """Returns the policy with shares of `WEIGHTS`, its NumPy scores and its limits."""
+    """Returns the policy with budgets by head, its NumPy scores and its limits."""
     if name == "learned":
         save_scorer(scorer := random_scorer(model, WEIGHTS), folder)
         policy = kvlab.Learned(budget=BUDGET, predictor=folder)
         return policy, functools.partial(learned, scorer), (4, 5, 15)
     plain = policy_of(name, model)
-    kind = type("Uneven", (type(plain),), {"budget_shares": lambda *_: WEIGHTS})
+    kind = type("Uneven", (type(plain),), {"budget_shares": lambda *_: shares_of(name)})
     settings = {x.name: getattr(plain, x.name) for x in fields(plain)} | {"allocation": "head"}
     policy = dataclass(frozen=True, kw_only=True)(kind)(**settings)
     return policy, getattr(oracle, name.replace("-", "_")), LIMITS[name]
@@ -41,7 +46,7 @@ def assert_follows_numpy(name, folder, mesh=None):
     model = model_of("gqa")
     policy, score, (sinks, window, kept) = uneven(name, model, folder)
     fixed = sinks + window + BUDGET - kept
-    budgets = fixed + (BUDGET - fixed) * np.array(WEIGHTS) // 2
+    budgets = fixed + (BUDGET - fixed) * np.array(shares_of(name)) // 2
     texts = np.hstack([np.tile(TOKENS[2, :DOCUMENT], (3, 1)), TOKENS[:, DOCUMENT:]])
     ends, rows = DOCUMENT + QUESTIONS, np.arange(3)
 

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from kvlab.configs.training import TrainConfig
+from kvlab.configs.sections import TrainConfig
 from kvlab.train.optimizer import make_optimizer, rate_share
 
 SHAPES = {"mlp.kernel": (8, 16), "embedding": (8, 16), "norm.gain": (8,)}

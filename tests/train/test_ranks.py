@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kvlab
-from kvlab.configs.training import TrainConfig
+from kvlab.configs.sections import TrainConfig
 from kvlab.data.corpus import Batch
 from kvlab.model.ranks import gated, ranks_of, truncated
 from kvlab.model.weights import named_arrays

@@ -17,7 +17,7 @@ from kvlab.attention.cache.slots import SlotCache
 from kvlab.errors import KvlabError
 from kvlab.kernels_pallas import DotScores, Quantized, decode_attention
 from kvlab.kernels_pallas.backend import Implementation
-from kvlab.kernels_pallas.decode.scores import Mask, Scores, Spans, Values, unchanged, value_parts
+from kvlab.kernels_pallas.decode.scores import Scores, Spans, Values, unchanged, value_parts
 from kvlab.kernels_pallas.online_softmax import softmax_with_sinks
 from kvlab.kernels_pallas.padding import pad_to, round_up
 from kvlab.kernels_pallas.products import einsum
@@ -92,7 +92,7 @@ def _over_slots(cache: SlotCache, scores: Scores, values: Values, **options: Any
         """A hidden slot's weight is 0, which would not cancel a NaN left in its scale or offset."""
         if scores.mask is None or not isinstance(x, Quantized):
             return x
-        is_hidden = moves.match_groups(x.scale, scores.mask.slots) < 0
+        is_hidden = ~moves.match_groups(x.scale, scores.mask)
         return jax.tree.map(lambda y: y if y is x.codes else jnp.where(is_hidden, 0, y), x)
 
     arguments = scores.map(unchanged, visible, unchanged), values and tuple(map(visible, values))
@@ -151,14 +151,13 @@ def _with_bias(scores: Scores, bias: Float[Array, "batch group 1 slot"]) -> Scor
     return replace(scores, queries=(*scores.queries, ones), keys=(*scores.keys, bias))
 
 
-def _mask(cache: SlotCache, scores: Scores) -> Mask | None:
+def _mask(cache: SlotCache, scores: Scores) -> Array | None:
     """Hides the slots of the tokens that are kept exact, from the kernel."""
     if cache.exact is None:
         return scores.mask
     exact = cache.exact.slots
-    labels = jnp.zeros((*exact.shape[:3], cache.capacity), jnp.int32)
-    labels = moves.put(labels, exact[:, :, 0], jnp.full_like(exact, -1))
-    return Mask(jnp.zeros((*scores.queries[0].shape[:2], 1), jnp.int32), labels)
+    visible = jnp.ones((*exact.shape[:3], cache.capacity), bool)
+    return moves.put(visible, exact[:, :, 0], jnp.zeros_like(exact, bool))
 
 
 def _with_exact_tokens(
@@ -182,9 +181,8 @@ def _with_exact_tokens(
         mean = exact.means.get(names.get(id(part), ""))
         return None if mean is None else moves.repeated(mean[..., 0], heads, 1)
 
-    mask = Mask(jnp.zeros((batch, heads, 1), jnp.int32), jnp.where(exact.slots == NOWHERE, -1, 0))
     exact_sums, exact_mass, exact_log_sum_exp = decode_attention(
-        replace(scores.map(unchanged, exact_part, unchanged), mask=mask),
+        replace(scores.map(unchanged, exact_part, unchanged), mask=exact.slots != NOWHERE),
         values and tuple(map(exact_part, values)),
         jnp.full(batch, PLACES),
         return_mass=mass is not None,

@@ -11,8 +11,6 @@ import numpy as np
 
 from kvlab.data import ruler
 from kvlab.data.encoding import TOKENIZATION_VERSION
-from kvlab.data.layouts import Layout
-from kvlab.data.problems import read_sets
 from kvlab.errors import KvlabError
 from kvlab.eval.frontier.folder import FrontierFolder, Measurement
 from kvlab.eval.frontier.solving import Setup
@@ -27,6 +25,8 @@ from kvlab.io import files
 from kvlab.model.decoder import Decoder
 from kvlab.parallel.mesh import mesh_of
 from kvlab.parallel.sharding import batch_shards
+from kvlab.problems.layouts import Layout
+from kvlab.problems.reading import read_sets
 from kvlab.report.progress import progress_bar
 
 

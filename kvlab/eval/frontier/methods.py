@@ -6,11 +6,9 @@ from dataclasses import dataclass, replace
 
 from kvlab.compression.methods import METHODS as CONVERSIONS
 from kvlab.configs.cache_dtypes import cache_dtype_names
-from kvlab.configs.limits import shown
-from kvlab.errors import KvlabError, unknown
+from kvlab.errors import KvlabError, shown, unknown
 from kvlab.retention.base import POLICIES
-from kvlab.retention.by_name import parse_policy, split_policies
-from kvlab.retention.terms import must_keep_prompt
+from kvlab.retention.by_name import must_keep_prompt, parse_policy, split_policies
 
 _PLUS_BEFORE_A_NAME = re.compile(r"\+(?!\d)")  # not that of 1e+3
 _CONVERSION_SETTING = r"cache[-_]ratio=(?P<ratio>0?\.\d*[1-9]\d*)|steps=(?P<steps>\d{1,9})"

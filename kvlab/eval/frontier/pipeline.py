@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from kvlab.checkpoints.store import check_location
-from kvlab.compression.stages import saved_stage
+from kvlab.compression.pipeline import saved_stage
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_counts, check_seed
 from kvlab.data.sources import Locations, find_source
@@ -28,8 +28,8 @@ from kvlab.eval.windows import check_window, default_context
 from kvlab.inference.answering import model_identity
 from kvlab.inference.engine import Engine
 from kvlab.io import files
+from kvlab.model.cache_spec import require_softmax
 from kvlab.model.decoder import Decoder
-from kvlab.model.policies import require_softmax
 from kvlab.parallel.mesh import MeshLike
 from kvlab.report.provenance import Provenance, name_of_model
 from kvlab.retention import Learned

@@ -7,15 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kvlab.compression.distillation import Distillation
+from kvlab.compression.distillation import Distillation, prepare
 from kvlab.compression.methods import checked_ranks, conversion
-from kvlab.compression.preparation import (
-    CALIBRATION_TOKENS,
-    TOKENS_PER_CHANNEL,
-    Calibration,
-    prepare,
-)
-from kvlab.compression.stages import saved_stage
+from kvlab.compression.pipeline import saved_stage
+from kvlab.compression.text import CALIBRATION_TOKENS, TOKENS_PER_CHANNEL, Calibration
 from kvlab.configs.cache_dtypes import UNQUANTISED, cache_dtype_identity
 from kvlab.configs.registry import users_source
 from kvlab.data.sources import Locations

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kvlab.configs.training import DataConfig
+from kvlab.configs.sections import DataConfig
 from kvlab.data.mixed_text import mixed_sources
 from kvlab.data.sources import Locations, Source, as_locations, find_source
 from kvlab.data.tokenizers import Tokenizer

@@ -20,7 +20,6 @@ from kvlab.kernels_pallas.decode import pool
 from kvlab.kernels_pallas.decode.quantized import Cached, Quantized
 from kvlab.kernels_pallas.decode.scores import (
     DotScores,
-    Mask,
     RebuiltScores,
     Scores,
     Spans,
@@ -72,8 +71,6 @@ def decode_attention(
     """
     if not isinstance(scores, Scores) or not isinstance(values, Iterable | None):
         raise KvlabError("Give DotScores or RebuiltScores, and a sequence of value parts or None.")
-    if isinstance(scores.mask, Mask):  # SHIM
-        scores = replace(scores, mask=scores.mask.slots >= 0)  # SHIM
     values = None if values is None else tuple(values)
     OPERATION.require_arrays(*scores.queries, *scores.keys, *(values or ()), lengths)
     _check_shapes(scores, values, lengths, spans)

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 from jax import Array
@@ -22,11 +22,6 @@ if TYPE_CHECKING:
     from jaxtyping import Bool, Float, Int
 
 Leaf = Callable[[Any], Any]
-
-
-class Mask(NamedTuple):  # SHIM
-    heads: Any
-    slots: Any
 
 
 @jax.tree_util.register_dataclass

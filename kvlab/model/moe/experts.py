@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from kvlab.attention import AttentionConfig, linear
-from kvlab.configs.experts import MoEConfig
+from kvlab.configs.sections import MoEConfig
 from kvlab.kernels_pallas import grouped_matmul
 from kvlab.model.mlp import MLP
 from kvlab.model.moe.exchange import exchanged

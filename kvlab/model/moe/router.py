@@ -8,7 +8,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from kvlab.configs.experts import MoEConfig
+from kvlab.configs.sections import MoEConfig
 from kvlab.kernels_pallas.products import einsum
 
 

@@ -12,12 +12,11 @@ from kvlab.attention import SoftmaxAttention
 from kvlab.attention.grouped import GQA
 from kvlab.attention.lrkv import LRKV
 from kvlab.attention.mla import MLA
+from kvlab.configs.attention import Rope
 from kvlab.configs.fields import check_count
 from kvlab.configs.limits import LIMITS
-from kvlab.configs.rope import Rope
 from kvlab.errors import KvlabError
-from kvlab.kernels_pallas.products import einsum
-from kvlab.kernels_pallas.trigonometry import cos_sin
+from kvlab.kernels_pallas.products import cos_sin, einsum
 from kvlab.layers.rope import frequencies
 from kvlab.retention.base import Scores, Slots, check_number, evicting_layers, register
 from kvlab.retention.policies.periodic import PeriodicPolicy

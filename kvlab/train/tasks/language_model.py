@@ -18,7 +18,7 @@ from kvlab.checkpoints.run_folder import RunFolder, stored_identity
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.configs.fields import check_seed
-from kvlab.configs.training import TrainConfig
+from kvlab.configs.sections import TrainConfig
 from kvlab.data import recall
 from kvlab.data.corpus import Batch, Corpus, load_corpus
 from kvlab.data.sources import Locations
@@ -41,8 +41,7 @@ from kvlab.report import display, plots
 from kvlab.train.log import Metrics, Tracker
 from kvlab.train.loop import Task, Trainer
 from kvlab.train.tasks.pretrained import Pretrained
-from kvlab.train.tasks.rank_report import write_rank_plot
-from kvlab.train.tasks.ranks import check_searchable, search_ranks, search_steps
+from kvlab.train.tasks.ranks import check_searchable, search_ranks, search_steps, write_rank_plot
 
 # These settings affect a run's result only by rounding, so they may change when it resumes.
 FREE_SETTINGS = {

@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 
 from kvlab.checkpoints.run_folder import RunFolder
 from kvlab.configs.config import Config
-from kvlab.configs.training import TrainConfig
+from kvlab.configs.sections import TrainConfig
 from kvlab.data.corpus import Batch
 from kvlab.errors import KvlabError
 from kvlab.io import files

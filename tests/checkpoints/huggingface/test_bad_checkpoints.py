@@ -13,7 +13,7 @@ import pytest
 
 import kvlab
 from kvlab.checkpoints.huggingface import configs
-from kvlab.configs.rope import Rope
+from kvlab.configs.attention import Rope
 from kvlab.layers.rope import amplify
 from tests.checkpoints.huggingface import cases
 from tests.support import assert_same_arrays, write_word_tokenizer

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kvlab.configs.training import TrainConfig
+from kvlab.configs.sections import TrainConfig
 from kvlab.kernels_pallas.padding import round_up
 from kvlab.parallel.sharding import batch_shards, create
 from kvlab.retention.policies.predictor import Predictor

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from kvlab.errors import KvlabError
 from kvlab.inference.prompts import bucket
 from kvlab.io import files
-from kvlab.io.stored_arrays import read_part, store_once
+from kvlab.io.array_files import read_part, store_once
 from kvlab.model.decoder import Decoder
 from kvlab.parallel import hosts
 from kvlab.report.progress import progress_bar

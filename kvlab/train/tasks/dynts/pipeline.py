@@ -26,7 +26,7 @@ from kvlab.problems.grading import grade_responses
 from kvlab.problems.layouts import Layout, check_text
 from kvlab.problems.reading import ProblemSet, read_responses, read_sets
 from kvlab.report import display
-from kvlab.retention.policies.marker import automaton
+from kvlab.retention.policies.dynts import automaton
 from kvlab.retention.policies.predictor import Predictor, save_predictor
 from kvlab.train.loop import Trainer
 from kvlab.train.tasks.dynts import fitting, labels, traces

@@ -11,7 +11,7 @@ from kvlab.errors import KvlabError
 from kvlab.inference.answering import Answer
 from kvlab.io.text_files import is_unicode
 from kvlab.problems.reading import ProblemSet
-from kvlab.retention.policies.marker import answer_start
+from kvlab.retention.policies.dynts import answer_start
 from kvlab.train.tasks.dynts.labels import LabelledTrace
 
 _USUAL_MARKERS = (END_OF_THINKING, "####", "\\boxed")

@@ -11,16 +11,16 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from kvlab.checkpoints.run_folder import RunFolder
-from kvlab.configs.training import TrainConfig
-from kvlab.io.stored_arrays import Arrays, read_part
+from kvlab.configs.sections import TrainConfig
+from kvlab.io.array_files import Arrays, read_part
 from kvlab.kernels_pallas.padding import round_up
 from kvlab.kernels_pallas.products import einsum
 from kvlab.model.decoder import Decoder
 from kvlab.parallel import hosts
 from kvlab.parallel.mesh import mesh_of
 from kvlab.parallel.sharding import batch_shards, create
-from kvlab.retention.allocation import shares_by_threshold
-from kvlab.retention.layers import evicting_layers
+from kvlab.retention.base import evicting_layers
+from kvlab.retention.budgets import shares_by_threshold
 from kvlab.retention.policies.learned import SINKS, WINDOW
 from kvlab.retention.policies.scorer import Scorer, aged
 from kvlab.train.loop import Task, Trainer

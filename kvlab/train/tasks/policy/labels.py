@@ -29,7 +29,7 @@ from kvlab.model.block import Block
 from kvlab.model.decoder import Decoder
 from kvlab.parallel import hosts
 from kvlab.parallel.sharding import follows_mesh
-from kvlab.retention.layers import evicting_layers
+from kvlab.retention.base import evicting_layers
 from kvlab.retention.policies.scorer import features
 from kvlab.train.tasks.policy.rows import NEAREST_PIECE, QuotingRow, RowShape
 

@@ -18,9 +18,9 @@ from kvlab.inference.answering import model_identity
 from kvlab.inference.context import check_context
 from kvlab.inference.self_sampling import sample_passages
 from kvlab.io import files
-from kvlab.io.stored_arrays import store_once
+from kvlab.io.array_files import store_once
+from kvlab.model.cache_spec import require_evicting_layers
 from kvlab.model.decoder import Decoder
-from kvlab.model.policies import require_evicting_layers
 from kvlab.parallel import hosts
 from kvlab.parallel.mesh import MeshLike
 from kvlab.report import display

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from kvlab.compression.source import cached_values  # noqa: F401

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from kvlab.compression.pipeline import saved_stage  # noqa: F401

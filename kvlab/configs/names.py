@@ -1,6 +1,0 @@
-"""SHIM"""
-
-from kvlab.configs.variants import (
-    HYBRIDS,  # noqa: F401
-    declare,  # noqa: F401
-)

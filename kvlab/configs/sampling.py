@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from kvlab.configs.sections import SamplingConfig  # noqa: F401

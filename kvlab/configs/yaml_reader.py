@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from kvlab.configs.yaml_text import parse_yaml  # noqa: F401

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from kvlab.problems.layouts import Layout  # noqa: F401

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from kvlab.inference.requests import CacheUsage as CacheUsage

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from benchmarks.kernels.cases import causal, decode, delta_rule, grouped  # noqa: F401

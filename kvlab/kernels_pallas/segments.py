@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from kvlab.kernels_pallas.padding import renumber  # noqa: F401

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from kvlab.kernels_pallas.products import cos_sin  # noqa: F401

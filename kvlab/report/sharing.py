@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from kvlab.report.provenance import shareable  # noqa: F401

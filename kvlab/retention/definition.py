@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from kvlab.retention.base import check_number  # noqa: F401

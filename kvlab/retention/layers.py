@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from kvlab.retention.base import evicting_layers  # noqa: F401

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from kvlab.retention.policies.dynts import answer_start, automaton  # noqa: F401

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from kvlab.train.tasks.ranks import write_rank_plot  # noqa: F401

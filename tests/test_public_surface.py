@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from tests.cli.support import commands  # noqa: F401
