@@ -246,7 +246,7 @@ class SoftmaxAttention(Attention):
             nonlocal mass
             found = attend_to(cache, cast(scores), values, return_mass)
             found = found.joined(earlier.pop(0)) if earlier else found
-            sums, mass, _ = found if self.sink_logits is None else found.beside(self.learned_sinks)
+            sums, mass, _ = found if (sinks := self.learned_sinks) is None else found.beside(sinks)
             return tuple(y.astype(dtype) for y in sums)
 
         if context.shared_prefix is not None:  # only what this run passes to `attend` is used

@@ -191,7 +191,7 @@ class Batch:
         return recorded(cache, record)
 
 
-def _extend(job: Job, tokens: np.ndarray, log_probabilities: np.ndarray, cache: Cache) -> None:
+def _extend(job: Job, tokens: Any, log_probabilities: Any, cache: Cache) -> None:
     if not np.isfinite(log_probabilities).all():
         raise not_finite(cache)
     job.transcript.extend(tokens, tokens[-1] in job.settings.stop_tokens)

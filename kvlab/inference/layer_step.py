@@ -136,7 +136,7 @@ def finish(
     return constrained(cut._replace(cache=state.cache.holding(cut.cache)))
 
 
-def once_if(condition: Array, function: Callable[[Any], Any], state: Any) -> Any:
+def once_if(condition: Any, function: Callable[[Any], Any], state: Any) -> Any:
     """Applies the function if the condition holds. Unlike `lax.cond`, it never copies the state."""
     return jax.lax.while_loop(
         lambda x: x[0], lambda x: (False, function(x[1])), (condition, state)

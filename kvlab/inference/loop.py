@@ -151,7 +151,8 @@ def _advance(
     cache, sequences, decoded = state
     tokens, real = sequences.token[:, None], decoded.running[:, None]
     logits, cache = step(model, cache, tokens, real, experts=experts, shared=shared)
-    return cache, *_after_step(logits, most_filled(cache), sequences, decoded, sampler, limits)
+    sequences, decoded = _after_step(logits, most_filled(cache), *state[1:], sampler, limits)
+    return cache, sequences, decoded
 
 
 @jax.jit

@@ -71,7 +71,7 @@ class Runner:
         capacity: Capacities | None = None,
         *,
         prefix: Cache | None = None,
-        rows: Sequence[int] | None = None,
+        rows: Sequence[int] | np.ndarray | None = None,
         shared: SharedLayers | None = None,
         budgets: np.ndarray | None = None,
     ) -> Prefilled:
@@ -147,7 +147,7 @@ class Runner:
             piece = np.s_[:, first : first + chunk]
             bound = filled_bound(held + first, max(cache.capacities))
             opened_bytes = max(opened_bytes, prompt_bytes(cache, bound, chunk))
-            inputs = tokens[piece], real[piece], True, bound, self.experts, shared
+            inputs: Any = tokens[piece], real[piece], True, bound, self.experts, shared
             latest, cache = step(self.parts, cache, *inputs)
             logits = latest if logits is None else jnp.where(real[:, first, None], latest, logits)
         assert logits is not None

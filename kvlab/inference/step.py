@@ -260,13 +260,13 @@ def _reaches_a_budget(lengths: dict[int, Array], added: Array, budgets: Array) -
 @follows_mesh
 def _rate(
     ends: Part, static: tuple[Policy, bool], memory: RatingMemory, plan: Plan, x: Hidden
-) -> tuple[Float[Array, "batch time"], dict[int, Array]]:
+) -> tuple[Float[Array, "batch time"] | None, dict[int, Array]]:
     """Returns the policy's rating of the final hidden states, and its new state for each row."""
     (policy, is_prompt), real = static, plan.context.segment_ids != 0
     hidden = jnp.where(real[..., None], ends.module.final_norm(x), 0)
     rating, value = policy.rate(memory.value, hidden, plan.tokens, is_prompt)
-    rating = rating if "rating" in policy.needs else None
-    return rating, constrained(memory.updated(value, real.any(axis=1)).per_row)
+    per_row = constrained(memory.updated(value, real.any(axis=1)).per_row)
+    return rating if "rating" in policy.needs else None, per_row
 
 
 @jax.jit

@@ -56,8 +56,9 @@ class Cache:
 
     def with_layers(self, layers: Sequence[Any]) -> "Cache":
         """Replaces the layers' states. Each pool is taken from the last of its layers."""
-        each = zip(self.spec.layers, layers, strict=True)
-        shared = (x.sharing(layers[y.pool]) if isinstance(x, PooledCache) else x for y, x in each)
+        pools: Any = [x.pool for x in self.spec.layers]
+        each = zip(layers, pools, strict=True)
+        shared = (x.sharing(layers[last]) if isinstance(x, PooledCache) else x for x, last in each)
         return replace(self, layers=tuple(shared), record=None)
 
     def layer_after(self, earlier: Sequence[Any]) -> Any:

@@ -276,7 +276,7 @@ class Decoder(nnx.Module):
         cache: Cache | None,
     ) -> tuple[Array, list[Any], dict[int, dict[str, Array]]]:
         """Returns the last block's output, and each layer's updated cache and taps."""
-        x, layers, found = self.embed(tokens, context), [], {}
+        x, layers, found = self.embed(tokens, context), list[Any](), {}
         if isinstance(self.blocks, dict):  # stacked for training, which has no cache
             x, found = scan_layers(
                 self.blocks, lambda *y: run_block(*entering_layer(*y), context, None)[::2], x

@@ -23,7 +23,9 @@ class Uneven(kvlab.H2O):
     allocation: str = "head"
 
     def budget_shares(self, model):
-        return np.random.default_rng(0).uniform(0.1, 1, (len(model.blocks), 2))
+        return np.random.default_rng(0).uniform(
+            0.1, 1, (len(model.blocks), model.config.gqa.num_kv_heads)
+        )
 
 
 def deep(layers, **settings):
@@ -31,10 +33,10 @@ def deep(layers, **settings):
     return random_model(small_config(**{"attention": "gqa"} | settings))
 
 
-def assert_same_outputs(found, expected):
+def assert_same_outputs(found, expected, atol=1e-4):
     for mine, theirs in zip(found.outputs, expected.outputs, strict=True):
         assert (mine.tokens, mine.kept_share) == (theirs.tokens, theirs.kept_share)
-        np.testing.assert_allclose(mine.logprobs, theirs.logprobs, atol=1e-4)
+        np.testing.assert_allclose(mine.logprobs, theirs.logprobs, atol=atol)
 
 
 def test_layers_with_their_own_budgets_share_a_program_and_prefill_holds_one_whole(monkeypatch):

@@ -31,7 +31,7 @@ class Attended(NamedTuple):
     log_sum_exp: Float[Array, "batch head"]
 
     def beside(self, other: Float[Array, "*batch head"]) -> "Attended":
-        """Scales it to its share of a softmax with other logits, of which this is the log-sum-exp."""
+        """Scales it to its share of a softmax beside other logits, given their log-sum-exp."""
         both = jnp.logaddexp(self.log_sum_exp, other)
         share = jnp.exp(self.log_sum_exp - jnp.where(both == -jnp.inf, 0, both))[..., None]
         sums, mass = jax.tree.map(lambda x: share * x, (self.sums, self.mass))
@@ -95,15 +95,17 @@ def _over_slots(cache: SlotCache, scores: Scores, values: Values, **options: Any
         is_hidden = ~moves.match_groups(x.scale, scores.mask)
         return jax.tree.map(lambda y: y if y is x.codes else jnp.where(is_hidden, 0, y), x)
 
-    arguments = scores.map(unchanged, visible, unchanged), values and tuple(map(visible, values))
-    return Attended(
-        *decode_attention(*arguments, cache.lengths, return_log_sum_exp=True, **options)
+    scores, values = (
+        scores.map(unchanged, visible, unchanged),
+        values and tuple(map(visible, values)),
     )
+    found = decode_attention(scores, values, cache.lengths, return_log_sum_exp=True, **options)
+    return Attended(*found)
 
 
 def _over_own_slots(cache: Any, scores: Scores, values: Values, **options: Any) -> Attended:
     """Attends from each query head to the slots of its own KV head alone."""
-    attend = functools.partial(decode_attention, return_log_sum_exp=True, **options)
+    attend: Any = functools.partial(decode_attention, return_log_sum_exp=True, **options)
     if not isinstance(cache, PooledCache):
         spans = Spans(jnp.zeros(cache.lengths.shape[1], jnp.int32), cache.capacity, 1)
         return Attended(*attend(scores, values, cache.lengths, spans=spans))

@@ -115,7 +115,7 @@ class PooledCache(HeadwiseCache):
         fields = (self.lengths, stats, self.exact, self.formats, self.vacancy)
         return HeadwiseCache(parts, positions, *fields)
 
-    def holding(self, opened: SlotCache) -> Self:
+    def holding(self, opened: Any) -> Self:
         parts, positions, stats = jax.tree.map(
             self.overwritten,
             (self.parts, self.positions, self.stats),

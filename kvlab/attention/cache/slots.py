@@ -194,7 +194,7 @@ class SlotCache:
         return replace(cache, exact=self.exact and self.exact.reordered(order, lengths))
 
     def awaiting_token(self, groups: int) -> Self:
-        """Gives each group of heads its next free slot as its `vacancy`, until `without` frees one."""
+        """Makes each group's next free slot its `vacancy`, unless `without` then frees one."""
         return replace(
             self, vacancy=jnp.broadcast_to(self.head_lengths, (len(self.lengths), groups))
         )
