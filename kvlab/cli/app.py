@@ -13,7 +13,6 @@ import kvlab
 from kvlab.cli import compression, decoding, devices, evaluation, retention, routes, training
 from kvlab.cli.command import Command
 from kvlab.errors import KvlabError, PrintableStream, escape_record, printable
-from kvlab.io.files import cache_folder
 
 
 def _group(summary: str, *commands: Callable[..., None]) -> typer.Typer:
@@ -68,7 +67,6 @@ def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # XLA's own limit on pinned host memory, 64 GiB, is less than a large model's experts.
     os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "4096")
-    _enable_compilation_cache()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what a terminal cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
     if logging.lastResort:  # which prints the warnings of other libraries too
@@ -79,10 +77,3 @@ def main(arguments: list[str] | None = None) -> None:
     except KvlabError as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(2)
-
-
-def _enable_compilation_cache() -> None:
-    """Turns on JAX's persistent compilation cache, through variables that JAX reads on import."""
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache_folder() / "jax")
-        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2 << 30))

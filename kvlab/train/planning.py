@@ -19,7 +19,7 @@ from kvlab.data.corpus import Batch
 from kvlab.errors import KvlabError, advice, require_extra
 from kvlab.kernels_pallas.backend import for_installed_libtpu
 from kvlab.kernels_pallas.blocks import on_chip_advice
-from kvlab.model.building import abstract_model
+from kvlab.model.building import abstract_model, enable_compilation_cache
 from kvlab.model.decoder import Decoder
 from kvlab.model.mesh import check_batch, mesh_for
 from kvlab.model.size import model_size, training_flops
@@ -90,6 +90,7 @@ def plan(
     pod = mesh_for(config, mesh or "auto", devices) or make_mesh({}, devices)
     check_batch(config.train.batch_size, config.context, pod)
     model = abstract_model(config)
+    enable_compilation_cache()
     with jax.sharding.use_abstract_mesh(pod.abstract_mesh):
         inputs = step_inputs(model, pod)
         with for_installed_libtpu():
