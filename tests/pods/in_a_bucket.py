@@ -95,8 +95,10 @@ def reasoning_and_dynts():
     kvlab.reasoning(model, "sums.jsonl", **options)
     (log,) = files.as_path(f"{OUT}/answers").glob("*/*.jsonl")
     assert sorted(row["problem"] for row in files.read_log(log)) == list(range(6))
-    Engine.run = None  # a second call must find every answer
+    submitted = []
+    Engine.submit = lambda _, *requests: submitted.extend(requests)
     kvlab.reasoning(model, "sums.jsonl", **options)
+    assert not submitted  # a second call finds every answer
 
 
 if __name__ == "__main__":
