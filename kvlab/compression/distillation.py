@@ -24,7 +24,7 @@ from kvlab.compression.text import (
     TOKENS_PER_BATCH,
     TOKENS_PER_CHANNEL,
     Text,
-    default_context,
+    calibration_context,
     with_bos,
 )
 from kvlab.configs import io
@@ -47,7 +47,7 @@ from kvlab.train.loop import Task, Trainer
 from kvlab.train.tasks.language_model import fixed_train_settings
 from kvlab.train.tasks.ranks import search_ranks, search_steps
 
-Arrays = dict[str, Array]
+Weights = dict[str, Array]
 _OTHER_WEIGHTS_RATE = 0.1  # of the attention layers' learning rate
 _ALIGNING_RATE, _ALIGNING_STEPS = 5.0, 1 / 3  # relative to the distillation that follows
 _SETTINGS = {"learning_rate": 1.5e-4, "weight_decay": 0, "decay": "linear", "val_tokens": 2048}
@@ -150,7 +150,7 @@ class Distillation:
         held_out = next(iter(self._held_out.values()))
         shapes = abstract_model(student.config, student.tokenizer)
 
-        def init() -> Arrays:
+        def init() -> Weights:
             scaled = {name: x / sizes[name] for name, x in arrays.items()}
             return jax.device_put(scaled, weight_shardings(scaled, mesh))
 
@@ -192,7 +192,7 @@ def prepare(
         share = 1.0 if data is None else _SAMPLED_BESIDE_DATA
     if not (isinstance(share, int | float) and 0 <= share <= 1):
         raise KvlabError(f"--sampled-share must be a number from 0 to 1, not {share!r}.")
-    context = default_context(model) if context is None else context
+    context = calibration_context(model) if context is None else context
     check_count("context", context, least=2)
     model.check_length(context)
     mesh = mesh_of(model)
@@ -212,14 +212,14 @@ def prepare(
     return Distillation(model, text, config.train, seed, progress)
 
 
-def _student(like: Decoder, trained: Arrays, teacher: Decoder, sizes: Arrays) -> Decoder:
+def _student(like: Decoder, trained: Weights, teacher: Decoder, sizes: Weights) -> Decoder:
     """Rebuilds the student from its trained attention arrays and the teacher's other weights."""
     own = {name: x * sizes[name] for name, x in trained.items()}
     return with_arrays(like, named_arrays(teacher) | own)
 
 
 def _loss(
-    like: Decoder, trained: Arrays, batch: Batch, remat: bool, teacher: Decoder, sizes: Arrays
+    like: Decoder, trained: Weights, batch: Batch, remat: bool, teacher: Decoder, sizes: Weights
 ) -> tuple[Array, dict[str, Any]]:
     student, real = _student(like, trained, teacher, sizes), batch.segment_ids != 0
     hidden, original = (
@@ -231,7 +231,7 @@ def _loss(
 
 
 def _alignment_loss(
-    like: Decoder, trained: Arrays, batch: Batch, remat: bool, teacher: Decoder, sizes: Arrays
+    like: Decoder, trained: Weights, batch: Batch, remat: bool, teacher: Decoder, sizes: Weights
 ) -> tuple[Array, dict[str, Any]]:
     """Sums over tokens the layers' mean squared error, each relative to the teacher's output."""
     student, count = _student(like, trained, teacher, sizes), jnp.sum(batch.segment_ids != 0)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kvlab.compression.calibration import Statistics, roots
-from kvlab.compression.source import Arrays, Layer, linear_arrays
+from kvlab.compression.source import Arrays, LayerWeights, linear_arrays
 
 _ROUNDS = 60
 ROUGH_ROUNDS = 10  # for a fit that only estimates what a rank is worth
@@ -44,7 +44,7 @@ class GroupFactors:
 
 
 def fit_factors(
-    layer: Layer,
+    layer: LayerWeights,
     statistics: Statistics,
     side: str,
     rank: int,
@@ -79,7 +79,7 @@ def fit_factors(
 
 
 def absorbing_arrays(
-    layer: Layer,
+    layer: LayerWeights,
     statistics: Statistics,
     key_basis: np.ndarray,
     value_basis: np.ndarray,

@@ -18,7 +18,7 @@ from jax import Array
 
 from kvlab.attention import Context
 from kvlab.attention.base import VARIANTS
-from kvlab.compression.source import Arrays, Layer, assemble, filled, grouped_layers
+from kvlab.compression.source import Arrays, LayerWeights, assemble, filled, grouped_layers
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.data.corpus import Batch
@@ -103,11 +103,13 @@ def _copied(model: Decoder, variant: str, batch: Batch) -> Decoder:
     for index, softmax in grouped_layers(model).items():
         fresh = VARIANTS[variant](config.layer(index, "float32"), nnx.Rngs(index))
         arrays = {name: np.array(x) for name, x in named_arrays(fresh).items()}
-        layers[index] = arrays | _copied_arrays(Layer.read(softmax), arrays, constants[index])
+        layers[index] = arrays | _copied_arrays(
+            LayerWeights.read(softmax), arrays, constants[index]
+        )
     return assemble(model, config, layers)
 
 
-def _copied_arrays(layer: Layer, fresh: Arrays, constant: np.ndarray) -> Arrays:
+def _copied_arrays(layer: LayerWeights, fresh: Arrays, constant: np.ndarray) -> Arrays:
     """Returns a linear layer's starting weights. `constant` @ input is about 1, and adds biases."""
     heads = (np.broadcast_to(x[:, None], layer.query.shape) for x in (layer.key, layer.value))
     affine = np.stack([layer.query, *heads]).reshape(-1, layer.query.shape[-1]).T

@@ -13,7 +13,7 @@ from kvlab.compression.factors import ROUGH_ROUNDS, GroupFactors, absorbing_arra
 from kvlab.compression.source import (
     SIDES,
     Arrays,
-    Layer,
+    LayerWeights,
     assemble,
     cached_values,
     converted_config,
@@ -59,7 +59,7 @@ def greedy_ranks(
     uniform, factored = uniform_ranks(model, total, whole_keys), factored_sides(model, whole_keys)
     gains = np.full((*uniform.shape, model.config.head_dim), -1.0)
     for index, attention in grouped_layers(model).items():
-        layer, known = Layer.read(attention), statistics[index]
+        layer, known = LayerWeights.read(attention), statistics[index]
         for place in np.flatnonzero(factored[index]):
             fit = fit_factors(layer, known, SIDES[place], uniform.max(), rounds=ROUGH_ROUNDS)
             gains[index, place] = fit.gains
@@ -74,13 +74,15 @@ def to_lrkv(
 ) -> Decoder:
     """Returns the model converted to LRKV, with factors optimised for `ranks`."""
     layers = {
-        index: _arrays(Layer.read(layer), statistics[index], ranks[index], whole_keys)
+        index: _arrays(LayerWeights.read(layer), statistics[index], ranks[index], whole_keys)
         for index, layer in grouped_layers(model).items()
     }
     return assemble(model, _config(model, ranks, whole_keys), layers)
 
 
-def _arrays(layer: Layer, statistics: Statistics, ranks: np.ndarray, whole_keys: bool) -> Arrays:
+def _arrays(
+    layer: LayerWeights, statistics: Statistics, ranks: np.ndarray, whole_keys: bool
+) -> Arrays:
     values = fit_factors(layer, statistics, "value", ranks[1]).first(ranks[1])
     arrays = _factor_arrays("value", values)
     if whole_keys:
@@ -123,13 +125,13 @@ def gqa_heads(model: Decoder, ratio: float) -> int:
 def to_gqa(model: Decoder, statistics: Mapping[int, Statistics], count: int) -> Decoder:
     """Returns the model converted to `count` KV heads per layer."""
     layers = {
-        index: _merged_arrays(Layer.read(layer), statistics[index], count)
+        index: _merged_arrays(LayerWeights.read(layer), statistics[index], count)
         for index, layer in grouped_layers(model).items()
     }
     return assemble(model, converted_config(model, "gqa", {"gqa.num_kv_heads": count}), layers)
 
 
-def _merged_arrays(layer: Layer, statistics: Statistics, count: int) -> Arrays:
+def _merged_arrays(layer: LayerWeights, statistics: Statistics, count: int) -> Arrays:
     size = len(layer.key) // count
     merged = [slice(first, first + size) for first in range(0, len(layer.key), size)]
     fits = {s: [fit_factors(layer, statistics, s, 0, x).first(0) for x in merged] for s in SIDES}

@@ -17,7 +17,7 @@ from kvlab.compression.calibration import Statistics, roots
 from kvlab.compression.source import (
     SIDES,
     Arrays,
-    Layer,
+    LayerWeights,
     assemble,
     cached_values,
     converted_config,
@@ -47,7 +47,7 @@ def to_mla(model: Decoder, statistics: Mapping[int, Statistics], width: int) -> 
 
     def each() -> Iterator[_Rotary]:  # one at a time, since a large model's would not fit
         for index, layer in sources.items():
-            yield _Rotary.of(Layer.read(layer), statistics[index], config.context)
+            yield _Rotary.of(LayerWeights.read(layer), statistics[index], config.context)
 
     # Layers share one config, so they rotate the same components.
     costs = np.sum([rotary.costs for rotary in each()], axis=0)
@@ -79,7 +79,7 @@ def to_mla(model: Decoder, statistics: Mapping[int, Statistics], width: int) -> 
 class _Rotary:
     """A layer whose keys are split, for each frequency, into principal components over heads."""
 
-    layer: Layer
+    layer: LayerWeights
     statistics: Statistics
     components: np.ndarray  # complex [pair, component, width + 1]
     shares: np.ndarray  # complex [pair, group, component]: maps components back to heads
@@ -87,7 +87,7 @@ class _Rotary:
     costs: np.ndarray  # [pair, component]: the cost of dropping its RoPE
 
     @classmethod
-    def of(cls, layer: Layer, statistics: Statistics, context: int) -> "_Rotary":
+    def of(cls, layer: LayerWeights, statistics: Statistics, context: int) -> "_Rotary":
         rope, size = layer.config.rope, layer.config.head_dim
         half = rope.rotated(size) // 2 if rope else 0
         speeds, gain = np.zeros(0), 1.0

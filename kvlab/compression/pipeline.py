@@ -19,7 +19,7 @@ from kvlab.compression.text import (
     CALIBRATION_TOKENS,
     TOKENS_PER_CHANNEL,
     Calibration,
-    default_context,
+    calibration_context,
 )
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_seed
@@ -154,7 +154,7 @@ def compress(
         )
 
     def converted() -> Decoder:
-        calibration = Calibration(text, calibration_tokens, seed, default_context(model))
+        calibration = Calibration(text, calibration_tokens, seed, calibration_context(model))
         return convert(calibration, (lambda x: distilling.aligned(x, out)) if steps else None)
 
     with hosts.together():

@@ -16,7 +16,14 @@ from scipy.interpolate import PchipInterpolator
 
 from kvlab.compression.calibration import Statistics
 from kvlab.compression.factors import ROUGH_ROUNDS, fit_factors
-from kvlab.compression.source import SIDES, Layer, assemble, filled, grouped_layers, linear_arrays
+from kvlab.compression.source import (
+    SIDES,
+    LayerWeights,
+    assemble,
+    filled,
+    grouped_layers,
+    linear_arrays,
+)
 from kvlab.configs import io
 from kvlab.data.corpus import Batch
 from kvlab.model.decoder import Decoder
@@ -46,7 +53,7 @@ def scaled_by_trial(
     shapes = jax.eval_shape(lambda same: same, model)
     original, real, scaled = _hidden(model, batch), batch.segment_ids != 0, {}
     for index, source in grouped_layers(model).items():
-        layer, known, metrics = Layer.read(source), statistics[index], {}
+        layer, known, metrics = LayerWeights.read(source), statistics[index], {}
         for side in SIDES:
             error, estimated = _conversion_error(layer, known, side, rank)
             changed = {index: linear_arrays(side, getattr(layer, side) + error)}
@@ -59,7 +66,7 @@ def scaled_by_trial(
 
 
 def _conversion_error(
-    layer: Layer, statistics: Statistics, side: str, rank: int
+    layer: LayerWeights, statistics: Statistics, side: str, rank: int
 ) -> tuple[np.ndarray, float]:
     """Returns what a rough fit at `rank` adds to a projection, and the KL estimated for that."""
     fit = fit_factors(layer, statistics, side, rank, rounds=ROUGH_ROUNDS)
@@ -112,7 +119,9 @@ def learned_ranks(
 
     def fit(side: Side, rank: int) -> tuple[np.ndarray, float]:
         index, place = side
-        return _conversion_error(Layer.read(layers[index]), statistics[index], SIDES[place], rank)
+        return _conversion_error(
+            LayerWeights.read(layers[index]), statistics[index], SIDES[place], rank
+        )
 
     costs = np.stack([_cost_curve(fit, side, model.config.head_dim) for side in sides])
     corrections = []

@@ -57,7 +57,7 @@ def kv_head_count(model: Decoder) -> int:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerWeights:
     """One attention layer's weights as float64 NumPy arrays, split by head.
 
     The query, key and value projections have their bias as an extra last column.
@@ -72,7 +72,7 @@ class Layer:
     key_gain: np.ndarray | None  # of QK-norm
 
     @classmethod
-    def read(cls, layer: GQA) -> "Layer":
+    def read(cls, layer: GQA) -> "LayerWeights":
         config = layer.config
         arrays = {name: fetch(x).astype(np.float64) for name, x in named_arrays(layer).items()}
 

@@ -161,7 +161,7 @@ class Calibration:
         return batches.place(joined, self._size // self._rows_to_join, self._mesh)
 
 
-def default_context(model: Decoder) -> int:
+def calibration_context(model: Decoder) -> int:
     return min(model.config.context, _LONGEST_DEFAULT_CONTEXT)
 
 

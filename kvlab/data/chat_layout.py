@@ -31,7 +31,7 @@ _PROMPTS_THINKING = re.compile(r"(<think>\s*)?(</think>\s*)?\Z")
 _TAG_OR_CHARACTER = re.compile(r"<[^<>\s]+>|.", re.DOTALL)
 
 
-class Transcript(NamedTuple):
+class ChatText(NamedTuple):
     """The text of one training sequence."""
 
     text: str
@@ -49,7 +49,7 @@ class _Parts(NamedTuple):
 
 def transcripts(
     messages: list[Message], turns: list[int], variables: Mapping[str, Any], tokenizer: Tokenizer
-) -> list[Transcript]:
+) -> list[ChatText]:
     """Returns the fewest sequences that hold each of the assistant's `turns` after its prompt."""
     errors = []
     # Templates differ in the form of tool call that they take: DeepSeek's need JSON text, and null.
@@ -99,8 +99,8 @@ class _Layout:
         # The template would drop these turns' thinking, so we insert it before the answer.
         self.inserted = set(self.turns) - by_field if self.has_think_tags else set()
 
-    def transcripts(self) -> list[Transcript]:
-        found, trailer = [Transcript(self._render(self.messages), [])], self._trailer()
+    def transcripts(self) -> list[ChatText]:
+        found, trailer = [ChatText(self._render(self.messages), [])], self._trailer()
         self._check_nothing_is_omitted()
         for turn in reversed(self.turns):
             prompt, written = self._prompt_and_answer(turn)
@@ -112,7 +112,7 @@ class _Layout:
                     transcript.answers.append((len(prompt), len(prompt + form)))
                     break
             else:
-                found.append(Transcript(prompt + written, [(len(prompt), len(prompt + answer))]))
+                found.append(ChatText(prompt + written, [(len(prompt), len(prompt + answer))]))
         return [x for x in reversed(found) if x.answers]
 
     def _render(self, messages: list[Message], opens_turn: bool = False) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvlab.data import chat
-from kvlab.data.chat_layout import Transcript, is_special, transcripts
+from kvlab.data.chat_layout import ChatText, is_special, transcripts
 from kvlab.data.messages import Message, checked_messages, checked_tools, from_json, without_nulls
 from kvlab.data.sources import Source
 from kvlab.data.tokenizers import Tokenizer, common_prefix, ends_with
@@ -103,7 +103,7 @@ def _is_answer(message: Message) -> bool:
     return message["role"] == "assistant" and bool(says and message.get("weight", 1))
 
 
-def _masked_tokens(transcript: Transcript, tokenizer: Tokenizer) -> MaskedTokens:
+def _masked_tokens(transcript: ChatText, tokenizer: Tokenizer) -> MaskedTokens:
     text, answers = transcript
     tokens = tokenizer.encode(text, add_special_tokens=False)
     trained = np.zeros(len(tokens), bool)

@@ -90,7 +90,7 @@ def compare(
     common = io.resolve(configs[names[0]], {"attention": "mha"})
     shared = identity(common, corpus, seed=0) | {"attention": None}
     out = out or _default_folder(shared)
-    record = _Record(out, shared, accept_new_tokens)
+    record = _ComparisonFile(out, shared, accept_new_tokens)
     job = functools.partial(Job, corpus=corpus, mesh=mesh, accept_new_tokens=accept_new_tokens)
     jobs = {  # each checks its folder, before any trains
         name: [job(x, seed=n, out=out / name / f"seed-{n}") for n in range(seed, seed + seeds)]
@@ -128,11 +128,11 @@ def _default_folder(shared: dict[str, Any]) -> Path:
     """Finds a comparison by its settings, since their hash changes whenever kvlab gains one."""
     for path in sorted(Path("runs").glob(f"compare-{'[0-9a-f]' * 8}/{_RECORD}")):
         with contextlib.suppress(KvlabError):  # it has other settings, or cannot be read
-            return _Record(path.parent, shared).path.parent
+            return _ComparisonFile(path.parent, shared).path.parent
     return Path("runs", f"compare-{files.digest(shared)}")
 
 
-class _Record:
+class _ComparisonFile:
     """The file comparison.json, with the settings that all runs share and their decode speeds."""
 
     def __init__(self, out: Path, shared: dict[str, Any], accept_new_tokens: bool = False) -> None:

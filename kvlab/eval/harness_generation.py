@@ -16,7 +16,7 @@ from kvlab.model.decoder import Decoder
 _SAMPLING_SETTINGS = {"temperature", "top_k", "top_p", "repetition_penalty"}
 
 
-class Answer(NamedTuple):
+class Completion(NamedTuple):
     text: str  # that follows any thinking
     follows_thinking: bool
 
@@ -42,7 +42,7 @@ def generate_answers(
     limit: int,
     think_end: str | int | None,
     progress: bool,
-) -> dict[int, Answer]:
+) -> dict[int, Completion]:
     """Answers each prompt in up to `limit` tokens. A prompt's key is its random stream."""
     tokenizer = engine.model.require_tokenizer()
     # The harness stops at the tokenizer's EOS, whichever the model's configs name.
@@ -54,7 +54,7 @@ def generate_answers(
         found = continue_prompts(engine, chosen, own, limit, streams=order, progress=progress)
         return {key: x.tokens for key, x in zip(order, found.outputs, strict=True)}
 
-    def answer(key: int) -> Answer:
+    def answer(key: int) -> Completion:
         tokens = itertools.takewhile(lambda token: token not in ends, generated[key])
         return _after_thinking(tokenizer, prompts[key], list(tokens), think_end)
 
@@ -74,13 +74,13 @@ def eos_texts(tokenizer: Tokenizer) -> list[str]:
 
 def _after_thinking(
     tokenizer: Tokenizer, prompt: list[int], tokens: list[int], end: str | int | None
-) -> Answer:
+) -> Completion:
     """Decodes the new tokens without their prompt, as the Hugging Face back end does."""
     text = thinking.decode_with_marks(tokenizer, tokens)
     if isinstance(end, int) and end in tokens:
         after = tokens[len(tokens) - tokens[::-1].index(end) :]
-        return Answer(tokenizer.decode(after).lstrip(), True)
+        return Completion(tokenizer.decode(after).lstrip(), True)
     if isinstance(end, str) and end in text:
-        return Answer(thinking.final_answer(text.rpartition(end)[2]).lstrip(), True)
+        return Completion(thinking.final_answer(text.rpartition(end)[2]).lstrip(), True)
     answer = thinking.final_answer(text, thinking.opens_thinking(tokenizer, prompt))
-    return Answer(answer if end is None else answer.lstrip(), answer != text)
+    return Completion(answer if end is None else answer.lstrip(), answer != text)

@@ -16,11 +16,11 @@ from kvlab.io import files
 from kvlab.kernels_pallas import verdicts
 from kvlab.kernels_pallas.blocks import gpu_blocks, on_chip_advice, tpu_blocks
 from kvlab.kernels_pallas.checks import TOLERANCES, Probe, relative_error
-from kvlab.kernels_pallas.target import Mode, current_mode, in_mode, target_device
+from kvlab.kernels_pallas.target import KernelMode, current_mode, in_mode, target_device
 from kvlab.kernels_pallas.verdicts import Verdict
 from kvlab.parallel.votes import first_objection
 
-Result = TypeVar("Result")
+_Result = TypeVar("_Result")
 _one_at_a_time = threading.RLock()  # or a kernel that ends the process would get others blamed
 _failures: dict[tuple[str, str], str | None] = {}  # on this host, by cache folder and check
 _TIMEOUT_S = 600  # after which a kernel, or its compiler, has hung
@@ -89,7 +89,7 @@ def _blocks(implementation: str) -> Any:
 def _run(check: Verdict, probe: Probe) -> Verdict:
     """Runs the check, and stores its verdict. A failure of XLA's half is raised."""
     started, blocks = time.monotonic(), probe.blocks(_blocks(check.implementation))
-    mode = Mode(current_mode().interpreted, checked=False, blocks=blocks)
+    mode = KernelMode(current_mode().interpreted, checked=False, blocks=blocks)
     expected = _untraced(mode, lambda: probe.lowered(check.backend, check.gradient, "xla")())
 
     def measure() -> float:
@@ -116,9 +116,11 @@ def _run(check: Verdict, probe: Probe) -> Verdict:
     return verdict
 
 
-def _untraced(mode: Mode, function: Callable[[], Result], timeout: float | None = None) -> Result:
+def _untraced(
+    mode: KernelMode, function: Callable[[], _Result], timeout: float | None = None
+) -> _Result:
     """Calls the function in a new thread, where the caller's traces and mesh do not apply."""
-    outcome, device = Future[Result](), target_device()
+    outcome, device = Future[_Result](), target_device()
 
     def work() -> None:
         try:

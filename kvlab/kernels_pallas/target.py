@@ -71,7 +71,7 @@ def _named_device() -> Any:
 
 
 @dataclass(frozen=True)
-class Mode:
+class KernelMode:
     """How this thread chooses and runs kernels."""
 
     interpreted: str | None = None  # the accelerator whose kernels run in Pallas's interpreter
@@ -81,15 +81,15 @@ class Mode:
     blocks: Any = None  # overrides the device's block sizes
 
 
-_mode = jax.make_user_context(Mode())  # unlike a global, it is part of jit's cache key
+_mode = jax.make_user_context(KernelMode())  # unlike a global, it is part of jit's cache key
 
 
-def current_mode() -> Mode:
+def current_mode() -> KernelMode:
     return _mode.value
 
 
 @contextlib.contextmanager
-def in_mode(mode: Mode | None = None, **changes: Any) -> Iterator[None]:
+def in_mode(mode: KernelMode | None = None, **changes: Any) -> Iterator[None]:
     """Applies the changes to `mode`, or to the current mode, within a context."""
     with _mode(replace(mode or current_mode(), **changes)):
         yield

@@ -10,7 +10,7 @@ from kvlab.compression import factors, lrkv, mla
 from kvlab.compression.calibration import Statistics, calibrate
 from kvlab.compression.methods import converter
 from kvlab.compression.sensitivity import learned_ranks
-from kvlab.compression.source import Layer, cached_values
+from kvlab.compression.source import LayerWeights, cached_values
 from kvlab.data.corpus import Batch
 from kvlab.model.losses import divergences
 from kvlab.model.weights import named_arrays, with_arrays
@@ -121,7 +121,7 @@ def test_heads_that_differ_only_in_their_bases_merge_without_loss(positions):
 
 def test_a_planted_residual_of_low_rank_is_found():
     rng, model = np.random.default_rng(0), calibrated("gpt2-like")[0]
-    layer = Layer.read(model.blocks[0].attention)
+    layer = LayerWeights.read(model.blocks[0].attention)
     planted = rng.normal(size=(16, 41)) + rng.normal(size=(6, 16, 2)) @ rng.normal(size=(6, 2, 41))
     layer.value[...] = rng.normal(size=(6, 16, 16)) @ planted
     plain = Statistics(np.eye(41), {"value": np.tile(np.eye(16), (6, 1, 1))})

@@ -22,7 +22,7 @@ _TO_COMMON = {
 }
 
 
-class Layout(NamedTuple):
+class AxisOrder(NamedTuple):
     """A pair of inverse views between a checkpoint's axis order and kvlab's (outputs last)."""
 
     to_tensor: Callable[[np.ndarray], np.ndarray]
@@ -33,10 +33,10 @@ def _transpose(x: np.ndarray) -> np.ndarray:
     return x.mT if x.ndim > 1 else x
 
 
-AS_IS = Layout(lambda x: x, lambda x: x)
-TRANSPOSED = Layout(_transpose, _transpose)
-CONVOLUTION = Layout(lambda x: x.T[:, None], lambda x: x[:, 0].T)
-PER_HEAD = Layout(lambda x: x[None, None, :, None], np.ravel)
+AS_IS = AxisOrder(lambda x: x, lambda x: x)
+TRANSPOSED = AxisOrder(_transpose, _transpose)
+CONVOLUTION = AxisOrder(lambda x: x.T[:, None], lambda x: x[:, 0].T)
+PER_HEAD = AxisOrder(lambda x: x[None, None, :, None], np.ravel)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Link:
 
     array_names: Sequence[str]
     tensor_names: Sequence[str]
-    layout: Layout = TRANSPOSED
+    layout: AxisOrder = TRANSPOSED
     order: np.ndarray | None = None
     stacked: bool = False  # the tensors, one per expert, stack along the array's first axis
     offset: float = 0.0  # array = tensor + offset

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kvlab.checkpoints.huggingface.links import AS_IS, TRANSPOSED, Layout
+from kvlab.checkpoints.huggingface.links import AS_IS, TRANSPOSED, AxisOrder
 from kvlab.checkpoints.huggingface.settings import HubConfig
 from kvlab.checkpoints.huggingface.shards import FLOATS, Stored
 from kvlab.errors import KvlabError
@@ -71,7 +71,7 @@ class Quantised:
     codes: Stored
     scales: Stored
     shape: tuple[int, ...]
-    layout: Layout  # between that tensor and `packed()`
+    layout: AxisOrder  # between that tensor and `packed()`
     block: tuple[int, int]  # the outputs and inputs that share a scale
 
     @property

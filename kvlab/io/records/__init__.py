@@ -6,7 +6,7 @@ from typing import Any
 
 from kvlab.errors import KvlabError, import_extra
 from kvlab.io.records.csv_rows import csv_rows, open_table
-from kvlab.io.records.fields import Rows, as_record
+from kvlab.io.records.fields import PlacedRecords, as_record
 from kvlab.io.records.fields import field_name as field_name
 from kvlab.io.records.fields import is_repeated as is_repeated
 from kvlab.io.records.json_rows import DEEPEST as DEEPEST
@@ -65,7 +65,7 @@ def _kind(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _rows(path: Path, wanted: Collection[str], encoding: str) -> Rows:
+def _rows(path: Path, wanted: Collection[str], encoding: str) -> PlacedRecords:
     if is_delimited(path):
         rows = csv_rows(path, wanted, _DELIMITERS[_kind(path)], encoding)
     elif _kind(path) == ".parquet":
@@ -79,7 +79,7 @@ def _rows(path: Path, wanted: Collection[str], encoding: str) -> Rows:
         yield place, row
 
 
-def _parquet_rows(path: Path) -> Rows:
+def _parquet_rows(path: Path) -> PlacedRecords:
     import_extra("pyarrow", "parquet")
     from pyarrow import parquet
 

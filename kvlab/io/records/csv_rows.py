@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvlab.errors import KvlabError
-from kvlab.io.records.fields import Rows, as_record, field_name
+from kvlab.io.records.fields import PlacedRecords, as_record, field_name
 from kvlab.io.text_files import LONGEST_LINE, read_lines, too_long
 
 _MAX_TITLE_LINES = 20  # above a header
@@ -31,7 +31,7 @@ class _Record(NamedTuple):
     lines: list[str]  # as they stand in the file
 
 
-def csv_rows(path: Path, wanted: Collection[str], usual: str, encoding: str) -> Rows:
+def csv_rows(path: Path, wanted: Collection[str], usual: str, encoding: str) -> PlacedRecords:
     """Yields each row as a dict by the header's names.
 
     Args:

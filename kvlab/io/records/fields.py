@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-Rows = Iterator[tuple[str, Any]]  # each record follows its place in the file, such as "line 3"
+PlacedRecords = Iterator[
+    tuple[str, Any]
+]  # each record follows its place in the file, such as "line 3"
 _REPEATED = "#2"
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 

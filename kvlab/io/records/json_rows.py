@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from kvlab.errors import KvlabError
-from kvlab.io.records.fields import Rows, as_record, field_name
+from kvlab.io.records.fields import PlacedRecords, as_record, field_name
 from kvlab.io.text_files import LONGEST_LINE, read_blocks, too_long
 
 DEEPEST = 100  # levels of lists and mappings, in JSON and in YAML
@@ -32,7 +32,7 @@ def parse_json(text: str, path: Path) -> Any:
         raise KvlabError(f"{path}, line {line}: {_problem(error)}. Correct it.") from None
 
 
-def json_rows(path: Path, wanted: Collection[str], encoding: str) -> Rows:
+def json_rows(path: Path, wanted: Collection[str], encoding: str) -> PlacedRecords:
     """Yields each record. A file such as {"data": [...]} gives the records of its one list."""
     rows = _values(_Stream(path, encoding))
     first = list(itertools.islice(rows, 1))
@@ -42,7 +42,7 @@ def json_rows(path: Path, wanted: Collection[str], encoding: str) -> Rows:
     yield from itertools.chain(first, rows)
 
 
-def _values(stream: "_Stream") -> Rows:
+def _values(stream: "_Stream") -> PlacedRecords:
     """Yields the values at the top level, or the items of the arrays there."""
     while stream.peek():
         if not stream.accept("["):

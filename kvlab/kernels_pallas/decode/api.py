@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 OPERATION = Operation("decode_attention", __package__, ("pallas", "triton", "mosaic"))
 _ROWS = 3  # of a probe: one nearly full, one that ends early, and one empty
-Attended = tuple[tuple[Array, ...], Array | None, Array]
+BackendResult = tuple[tuple[Array, ...], Array | None, Array]
 
 
 @jax.named_scope("decode_attention")
@@ -76,7 +76,7 @@ def decode_attention(
     _check_shapes(scores, values, lengths, spans)
     scores = _with_regular_dtypes(scores)
 
-    def run(scores: Scores, values: Values, lengths: Array, spans: Spans | None) -> Attended:
+    def run(scores: Scores, values: Values, lengths: Array, spans: Spans | None) -> BackendResult:
         if spans is not None:
             scores = pool.with_row_per_group(scores, len(spans.offsets))
         shapes = pool.unpooled_shapes(scores, values, spans)
@@ -103,7 +103,7 @@ def _run(
     spans: Spans | None,
     return_mass: bool,
     choice: Choice,
-) -> Attended:
+) -> BackendResult:
     capacity, dtype = spans.longest if spans else scores.keys[0].shape[-1], scores.queries[0].dtype
     lengths = jnp.clip(lengths, 0, capacity).astype(jnp.int32)
     if spans and choice.is_kernel:

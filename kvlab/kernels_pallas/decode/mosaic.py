@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from kvlab.kernels_pallas import mosaic
 from kvlab.kernels_pallas.blocks import gpu_blocks
 from kvlab.kernels_pallas.decode import mosaic_tiles, tile
-from kvlab.kernels_pallas.decode.mosaic_tiles import STRIP, Block, in_blocks, stored, tile_count
+from kvlab.kernels_pallas.decode.mosaic_tiles import STRIP, SlotBlock, in_blocks, stored, tile_count
 from kvlab.kernels_pallas.decode.scores import (
     DotScores,
     Scores,
@@ -34,7 +34,7 @@ _MAX_TILES = 10  # of keys or of values, whose sums take 8 registers each
 _FIXED_BYTES, _STAGING_BYTES = 4 << 10, 23 << 10  # for weights and reductions, and for a `Scratch`
 
 
-class Plan(NamedTuple):
+class GridPlan(NamedTuple):
     """How the kernel divides heads and slots between programs."""
 
     total_heads: int
@@ -58,7 +58,7 @@ def unsupported(scores: Scores, values: Values, is_pooled: bool = False) -> str 
     return None
 
 
-def _plan(scores: DotScores, values: Values, interpret: bool) -> Plan:
+def _plan(scores: DotScores, values: Values, interpret: bool) -> GridPlan:
     (batch, heads, _), table = scores.queries[0].shape, gpu_blocks().mosaic_decode
     parts, cached = [*map(stored, (*scores.keys, *(values or ())))], [*(values or ())]
     scores.map(unchanged, cached.append, unchanged)
@@ -82,7 +82,7 @@ def _plan(scores: DotScores, values: Values, interpret: bool) -> Plan:
     stages = max(min(table.stages, room // max(stage_bytes, 1)), 1)
     splits = max(table.programs // (batch * heads // count), 1)
     splits = min(splits, pl.cdiv(parts[0].shape[3], TILE))
-    return Plan(heads, count, splits, tuple(streamed), stages, interpret)
+    return GridPlan(heads, count, splits, tuple(streamed), stages, interpret)
 
 
 def _needs_staging(parts: list[Any], streamed: Collection[int]) -> bool:
@@ -140,7 +140,7 @@ def attend(
     return merged, mosaic_tiles.out_of_blocks(logits, capacity)
 
 
-def _fold_slots(plan: Plan, key_count: int, place: tuple[Array, ...], *refs: Any) -> None:
+def _fold_slots(plan: GridPlan, key_count: int, place: tuple[Array, ...], *refs: Any) -> None:
     """Runs the online softmax over one split's blocks of slots: the body of the kernel."""
     lengths, queries_in, parts, key_scale, mask, (out, logits_out), scratch = refs
     (row, split, head_block), (queries, weights, scratch) = place, scratch
@@ -169,7 +169,7 @@ def _fold_slots(plan: Plan, key_count: int, place: tuple[Array, ...], *refs: Any
     def fold(step: tuple[Array], *rest: Any) -> OnlineSoftmax:
         *buffers, running = rest
         number = split + step[0] * plan.splits
-        block = Block(number, jnp.minimum(number * TILE, capacity - TILE), length)
+        block = SlotBlock(number, jnp.minimum(number * TILE, capacity - TILE), length)
         streamed = dict(zip(plan.streamed, buffers, strict=True))
 
         def tiles(index: int, group: Array) -> Any:
@@ -245,7 +245,7 @@ def _fold_slots(plan: Plan, key_count: int, place: tuple[Array, ...], *refs: Any
             mosaic.write(ref.at[row, head_block, split, :, pl.ds(at * TILE, TILE)], x)
 
 
-def _mma(total: Array, a: Any, b: Any, plan: Plan) -> Array:
+def _mma(total: Array, a: Any, b: Any, plan: GridPlan) -> Array:
     """Returns total + a @ b, for tiles in shared memory."""
     a = plgpu.load(a, layout=plgpu.Layout.MMA_LHS(jnp.bfloat16, m_warps=1))
     b = plgpu.load(b, layout=plgpu.Layout.MMA_RHS(jnp.bfloat16, m_warps=1))

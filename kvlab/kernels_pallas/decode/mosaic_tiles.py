@@ -21,7 +21,7 @@ from kvlab.kernels_pallas.padding import pad_to, round_up
 STRIP = 16  # rows that 128 threads load at once, with 8 slots each
 
 
-class Block(NamedTuple):
+class SlotBlock(NamedTuple):
     """A block of 64 slots. The last one starts early, if it would end past the capacity."""
 
     number: Array
@@ -70,7 +70,7 @@ def in_channel_order(x: Array, part: Any) -> Array:
 
 
 def in_blocks(x: Array) -> Array:
-    """Lays [batch, group, 1, slot] numbers out by `Block`, so that each block's are aligned."""
+    """Lays [batch, group, 1, slot] numbers out by `SlotBlock`, so that each block's are aligned."""
     x = pad_to(x[:, :, 0], 2, max(x.shape[3], TILE))
     whole = x.shape[2] // TILE * TILE
     return x if whole == x.shape[2] else jnp.concatenate([x[..., :whole], x[..., -TILE:]], axis=2)
@@ -95,7 +95,7 @@ def prepared(part: Any) -> Any:
 
 
 def tiles(
-    part: Any, row: Array, group: Array, block: Block, streamed: Any, scratch: Scratch
+    part: Any, row: Array, group: Array, block: SlotBlock, streamed: Any, scratch: Scratch
 ) -> Iterator[Any]:
     """Yields a group's tiles of [channel, slot], each valid until the next is asked for.
 
@@ -133,7 +133,9 @@ def tiles(
             yield mosaic.put(scratch.tile, cleaned(x))
 
 
-def _through_registers(source: Any, first: int, rows: int, block: Block, scratch: Scratch) -> Any:
+def _through_registers(
+    source: Any, first: int, rows: int, block: SlotBlock, scratch: Scratch
+) -> Any:
     """Copies rows in strips, of which the last overlaps its neighbour. Loads cannot be masked."""
     raw = scratch.raw[source.dtype.name]
     layout = plgpu.Layout.WG_STRIDED((STRIP, TILE), vec_size=math.gcd(source.shape[1], 8))

@@ -15,7 +15,7 @@ from jax import Array, lax
 from kvlab.errors import KvlabError
 from kvlab.kernels_pallas.backend import Choice, Implementation, Operation, run_differentiable
 from kvlab.kernels_pallas.checks import Probe, largest_blocks, normal, packed_ids, ragged_length
-from kvlab.kernels_pallas.delta_rule.tile import Inputs
+from kvlab.kernels_pallas.delta_rule.tile import Operands
 from kvlab.kernels_pallas.padding import document_index
 from kvlab.kernels_pallas.products import einsum
 from kvlab.parallel.mesh import CONTEXT_AXIS
@@ -100,7 +100,7 @@ def _run(scale: float, choice: Choice, *inputs: Any) -> tuple[Array, Array]:
         document, real = document_index(segment_ids), segment_ids[..., None] != 0
         q, k, v, g = (jnp.where(real[..., None], x, 0) for x in (q, k, v, g))
         beta = jnp.where(real, beta, 0)
-    regular = Inputs(q, k, v, g, beta, state.astype(jnp.float32), document)
+    regular = Operands(q, k, v, g, beta, state.astype(jnp.float32), document)
     out, state = choice.function("run")(regular, scale)
     return out.astype(dtype), state
 

@@ -60,7 +60,7 @@ class Driver:
         return jax.vmap(sequence)(state, tiles, values)
 
 
-def run(driver: Driver, inputs: tile.Inputs) -> tuple[Array, Array]:
+def run(driver: Driver, inputs: tile.Operands) -> tuple[Array, Array]:
     """Runs the delta rule in chunkwise form, or as one recurrent step for a single token."""
     q, k, v, g, beta, state, document = inputs
     batch, time, heads, key = k.shape

@@ -15,7 +15,7 @@ from jax import Array
 from kvlab.kernels_pallas.delta_rule import mosaic_backward as backward
 from kvlab.kernels_pallas.delta_rule import mosaic_forward as forward
 from kvlab.kernels_pallas.delta_rule import xla
-from kvlab.kernels_pallas.delta_rule.tile import LOWEST_LOG_DECAY, Inputs
+from kvlab.kernels_pallas.delta_rule.tile import LOWEST_LOG_DECAY, Operands
 from kvlab.kernels_pallas.mosaic import TILE
 from kvlab.kernels_pallas.padding import pad_to, round_up
 from kvlab.kernels_pallas.target import compute_capability
@@ -31,7 +31,7 @@ def unsupported(q: Array, k: Array, v: Array) -> str | None:
     return None
 
 
-def run(inputs: Inputs, scale: float, interpret: bool) -> tuple[Array, Array]:
+def run(inputs: Operands, scale: float, interpret: bool) -> tuple[Array, Array]:
     q, k, v, g, beta, state, document = inputs
     (batch, time, heads, key), value = k.shape, v.shape[3]
     if time == 1:  # a step has no matrix product, and XLA fuses it

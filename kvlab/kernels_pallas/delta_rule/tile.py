@@ -38,7 +38,7 @@ from kvlab.kernels_pallas.products import dot, dot_nt, dot_tn, row_sum
 LOWEST_LOG_DECAY = -1e4
 
 
-class Inputs(NamedTuple):
+class Operands(NamedTuple):
     """What every back end's `run` takes: the arrays of `gated_delta_rule`, 0 at padding."""
 
     q: Array

@@ -28,10 +28,10 @@ from kvlab.kernels_pallas.blocks import (
 from kvlab.kernels_pallas.delta_rule import tile, xla
 from kvlab.kernels_pallas.padding import pad_to, power_of_two, round_up
 
-Tiles = Any  # a pytree of arrays by token, and by chunk: [batch, head, chunk, rows, columns]
+HeadTiles = Any  # a pytree of arrays by token, and by chunk: [batch, head, chunk, rows, columns]
 
 
-class Plan(NamedTuple):
+class ScanPlan(NamedTuple):
     """The static parameters of a call's kernels."""
 
     size: int  # tokens in a chunk
@@ -66,15 +66,15 @@ def _vmem_bytes(size: int, chunks: int, heads: int, key: int, value: int) -> int
     return 2 * heads * (chunks * chunk + 2 * state) + live  # the pipeline holds two of each block
 
 
-def run(inputs: tile.Inputs, scale: float, interpret: bool) -> tuple[Array, Array]:
+def run(inputs: tile.Operands, scale: float, interpret: bool) -> tuple[Array, Array]:
     q, k, v, g, beta, state, document = inputs
     (batch, time, heads, key), value, sizes = k.shape, v.shape[3], _step_sizes(k, v)
     assert sizes is not None
     size, max_chunks, together = sizes
     if time == 1:
-        return _step(Plan(1, 1, together, scale, interpret), inputs)
+        return _step(ScanPlan(1, 1, together, scale, interpret), inputs)
     steps = pl.cdiv(pl.cdiv(time, size), max_chunks)
-    plan = Plan(size, pl.cdiv(time, size * steps), 1, scale, interpret)
+    plan = ScanPlan(size, pl.cdiv(time, size * steps), 1, scale, interpret)
     length = steps * plan.chunks * size
 
     def by_token(x: Array) -> Array:
@@ -108,14 +108,14 @@ def _prepared(chunk: tile.Chunk, scale: float) -> tuple[tile.Transition, tile.So
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _chunks(plan: Plan, state: Array, chunks: tile.Chunk, v: Array) -> tuple[Array, Array]:
+def _chunks(plan: ScanPlan, state: Array, chunks: tile.Chunk, v: Array) -> tuple[Array, Array]:
     return _forward(plan, state, chunks, v, for_backward=False)[0]
 
 
 def _forward(
-    plan: Plan, state: Array, chunks: tile.Chunk, v: Array, for_backward: bool = True
-) -> tuple[tuple[Array, Array], Tiles]:
-    def advance(state: Array, chunk: tile.Chunk, v: Array) -> tuple[Array, Tiles]:
+    plan: ScanPlan, state: Array, chunks: tile.Chunk, v: Array, for_backward: bool = True
+) -> tuple[tuple[Array, Array], HeadTiles]:
+    def advance(state: Array, chunk: tile.Chunk, v: Array) -> tuple[Array, HeadTiles]:
         state, (out, _, entered) = tile.advance(state, _prepared(chunk, plan.scale)[0], v)
         return state, (out, entered if for_backward else None)
 
@@ -125,8 +125,8 @@ def _forward(
     return (state, out), (chunks, v, states)
 
 
-def _backward(plan: Plan, saved: Tiles, cotangents: tuple[Array, Array]) -> Tiles:
-    def retreat(d_state: Array, chunk: tile.Chunk, *rest: Array) -> tuple[Array, Tiles]:
+def _backward(plan: ScanPlan, saved: HeadTiles, cotangents: tuple[Array, Array]) -> HeadTiles:
+    def retreat(d_state: Array, chunk: tile.Chunk, *rest: Array) -> tuple[Array, HeadTiles]:
         (q, k, g, beta, document), (v, state, d_out) = chunk, rest
         transition, solved = _prepared(chunk, plan.scale)
         error = tile.error_of(state, transition.edges, v).astype(v.dtype)
@@ -147,7 +147,7 @@ _chunks.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _step(plan: Plan, inputs: tile.Inputs) -> tuple[Array, Array]:
+def _step(plan: ScanPlan, inputs: tile.Operands) -> tuple[Array, Array]:
     q, k, v, g, beta, state, _ = inputs
     (batch, _, heads, key), value = k.shape, v.shape[3]
     q, k = plan.scale * q.astype(g.dtype), k.astype(g.dtype)
@@ -158,7 +158,7 @@ def _step(plan: Plan, inputs: tile.Inputs) -> tuple[Array, Array]:
     return out.reshape(batch, 1, heads, -1)[..., :value].astype(v.dtype), state[..., :key, :value]
 
 
-def _step_backward(plan: Plan, inputs: Tiles, cotangents: tuple[Array, Array]) -> Tiles:
+def _step_backward(plan: ScanPlan, inputs: HeadTiles, cotangents: tuple[Array, Array]) -> HeadTiles:
     return jax.vjp(functools.partial(xla.reference, scale=plan.scale), inputs)[1](cotangents)
 
 
@@ -166,14 +166,14 @@ _step.defvjp(lambda plan, inputs: (_step(plan, inputs), inputs), _step_backward)
 
 
 def _scan(
-    plan: Plan,
+    plan: ScanPlan,
     name: str,
-    function: Callable[..., tuple[Array, Tiles]],
+    function: Callable[..., tuple[Array, HeadTiles]],
     state: Array,
-    inputs: Tiles,
-    outputs: Tiles,
+    inputs: HeadTiles,
+    outputs: HeadTiles,
     reverse: bool = False,
-) -> tuple[Array, Tiles]:
+) -> tuple[Array, HeadTiles]:
     """Carries each head's state through function(state, *a chunk of each input).
 
     Its other results have the shapes and dtypes of `outputs`.
@@ -188,7 +188,7 @@ def _scan(
         first = pl.multiple_of(chunk * plan.size, plan.size) if plan.chunks > 1 else 0
         return pl.ds(first, plan.size), pl.ds(head * width, width)
 
-    def kernel(initial: Any, inputs: Tiles, carried: Any, outputs: Tiles) -> None:
+    def kernel(initial: Any, inputs: HeadTiles, carried: Any, outputs: HeadTiles) -> None:
         # An output block stays in VMEM while its index is unchanged.
         @pl.when(pl.program_id(2) == 0)
         def _() -> None:

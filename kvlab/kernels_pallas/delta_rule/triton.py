@@ -15,14 +15,14 @@ from jax.experimental import pallas as pl
 from kvlab.kernels_pallas.blocks import gpu_blocks, shrunk
 from kvlab.kernels_pallas.delta_rule import chunked
 from kvlab.kernels_pallas.delta_rule.chunked import Driver, Tiles
-from kvlab.kernels_pallas.delta_rule.tile import Inputs
+from kvlab.kernels_pallas.delta_rule.tile import Operands
 from kvlab.kernels_pallas.padding import power_of_two
 from kvlab.kernels_pallas.products import load, store
 
 _MAX_STATE_BYTES = 32 << 10  # in a block of the state; a program holds two such blocks
 
 
-def run(inputs: Inputs, scale: float, interpret: bool) -> tuple[Array, Array]:
+def run(inputs: Operands, scale: float, interpret: bool) -> tuple[Array, Array]:
     return chunked.run(TritonDriver(scale, heads=inputs.q.shape[2], interpret=interpret), inputs)
 
 

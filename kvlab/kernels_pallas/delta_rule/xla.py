@@ -10,11 +10,11 @@ from kvlab.kernels_pallas.blocks import xla_blocks
 from kvlab.kernels_pallas.delta_rule import chunked
 from kvlab.kernels_pallas.delta_rule.chunked import Driver
 from kvlab.kernels_pallas.delta_rule.pair_scores import MAX_MILD_LOG_DECAY
-from kvlab.kernels_pallas.delta_rule.tile import Inputs
+from kvlab.kernels_pallas.delta_rule.tile import Operands
 from kvlab.kernels_pallas.padding import pad_to
 
 
-def reference(inputs: Inputs, scale: float) -> tuple[Array, Array]:
+def reference(inputs: Operands, scale: float) -> tuple[Array, Array]:
     """Returns the outputs and the final state by the recurrence, one token at a time."""
     q, k, v, g, beta, state, document = inputs
 
@@ -32,7 +32,7 @@ def reference(inputs: Inputs, scale: float) -> tuple[Array, Array]:
     return out.swapaxes(0, 1).astype(v.dtype), state
 
 
-def run(inputs: Inputs, scale: float) -> tuple[Array, Array]:
+def run(inputs: Operands, scale: float) -> tuple[Array, Array]:
     """Runs the chunkwise delta rule in spans whose intermediates fit a CPU's cache."""
     q, k, v, g, beta, state, document = inputs
     (batch, time), span = document.shape, xla_blocks().delta_span
@@ -47,7 +47,7 @@ def run(inputs: Inputs, scale: float) -> tuple[Array, Array]:
 
     def run_span(mild: bool, state: Array, tokens: tuple) -> tuple[Array, Array]:
         q, k, v, g, beta = (x.reshape(batch, span, heads, -1) for x in tokens[0])
-        own = Inputs(q, k, v, g, beta[..., 0], state, tokens[1])
+        own = Operands(q, k, v, g, beta[..., 0], state, tokens[1])
         out, state = chunked.run(Driver(scale, mild), own)
         return state, out.ravel()
 

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-Source = TypeVar("Source")  # where one row of a batch is on disk
+StoredRow = TypeVar("StoredRow")  # where one row of a batch is on disk
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class Quality:
 
 
 @dataclass(frozen=True)
-class Batches(Generic[Source]):
+class Batches(Generic[StoredRow]):
     """A `Task`'s batches for training and validation. `stack` reads rows, and pads for None."""
 
-    train_rows: Sequence[Source]
-    held_out_rows: Sequence[Source]
-    stack: Callable[[Sequence[Source | None]], Any]
+    train_rows: Sequence[StoredRow]
+    held_out_rows: Sequence[StoredRow]
+    stack: Callable[[Sequence[StoredRow | None]], Any]
     batch_size: int
     seed: int
 
