@@ -16,7 +16,7 @@ from kvlab.checkpoints.run_folder import resumed_record
 from kvlab.configs import io
 from kvlab.configs.cache_dtypes import check_cache_dtype
 from kvlab.configs.config import Config
-from kvlab.configs.fields import check_count
+from kvlab.configs.fields import check_count, check_seed
 from kvlab.data.corpus import Corpus, load_corpus
 from kvlab.data.sources import Locations
 from kvlab.errors import KvlabError
@@ -72,6 +72,7 @@ def compare(
         out: The output folder. By default, one under runs/ named by a hash of settings and data.
     """
     check_count("seeds", seeds)
+    check_seed(seed)
     check_cache_dtype(cache_dtype)
     given = variants.split(",") if isinstance(variants, str) else variants
     stripped = (str(x).strip() for x in given) if isinstance(given, Iterable) else ()

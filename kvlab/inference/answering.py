@@ -72,6 +72,10 @@ class Answerer:
     raw: bool  # whether prompts bypass the chat template
     progress: bool
 
+    def __post_init__(self) -> None:
+        # A run's folder stores these, and would then refuse a rerun with a corrected value.
+        io.from_dict({"sampling": self.sampling_choices()})
+
     def sampling_choices(self) -> dict[str, Any]:
         """Returns the sampling settings that the user chose, for a run's identity."""
         return io.given({x: getattr(self.sampling, x) for x in ("temperature", "top_k", "top_p")})

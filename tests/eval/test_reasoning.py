@@ -114,6 +114,8 @@ def test_the_interval_by_hand():
         *({name: 3} for name in ("answer_field", "encoding", "cache_dtype")),
         {"model": None, "responses": 3},
         {"samples": "2"},
+        {"temperature": -1},
+        {"top_p": object},
     ],
     ids=str,
 )
@@ -121,6 +123,7 @@ def test_the_interval_by_hand():
 def test_an_argument_of_a_wrong_type_is_refused(wrong):
     with pytest.raises(kvlab.KvlabError):
         kvlab.reasoning(**{"model": "model", "data": "problems.jsonl"} | OPTIONS | wrong)
+    assert not Path("out").exists()  # which would refuse the corrected call
 
 
 FORMAT = """
