@@ -202,3 +202,8 @@ class RunFolder:
                 raise KvlabError(
                     f"Another run is writing to {self.path}. Stop it, or choose another --out."
                 ) from None
+
+
+def stage_folder(parent: Path, name: str, settings: Mapping[str, Any]) -> RunFolder:
+    """Returns the folder of one training stage within a run. Other settings get another folder."""
+    return RunFolder(parent / f"{name}-{files.digest(settings)}", settings, {})

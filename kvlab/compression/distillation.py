@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from kvlab.attention import SoftmaxAttention
-from kvlab.checkpoints.run_folder import RunFolder
+from kvlab.checkpoints.run_folder import RunFolder, stage_folder
 from kvlab.compression.hybrid import LINEAR_VARIANTS, attention_pairs
 from kvlab.compression.source import grouped_layers
 from kvlab.compression.text import (
@@ -33,7 +33,6 @@ from kvlab.configs.sections import TrainConfig
 from kvlab.data.corpus import Batch, Corpus, load_corpus
 from kvlab.data.sources import Locations
 from kvlab.errors import KvlabError
-from kvlab.io.files import digest
 from kvlab.model.building import abstract_model, for_inference
 from kvlab.model.decoder import Decoder
 from kvlab.model.losses import divergences
@@ -92,8 +91,7 @@ class Distillation:
             warmup_steps=int(_ALIGNING_STEPS * self.config.warmup_steps),
             learning_rate=_ALIGNING_RATE * self.config.learning_rate,
         )
-        settings = fixed_train_settings(config)
-        run = RunFolder(folder / f"aligning-{digest(settings)}", settings, {}) if folder else None
+        run = stage_folder(folder, "aligning", fixed_train_settings(config)) if folder else None
         trainer = self._trainer(student, run, aligning=True)
         trained = replace(trainer, config=config).run().model
         return for_inference(_student(student, trained, *trainer.task.fixed))

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kvlab.compression.calibration import Statistics, roots
-from kvlab.compression.source import Arrays, LayerWeights, linear_arrays
+from kvlab.compression.source import LayerWeights, linear_arrays
+from kvlab.io.array_files import Arrays
 
 _ROUNDS = 60
 ROUGH_ROUNDS = 10  # for a fit that only estimates what a rank is worth

@@ -18,11 +18,12 @@ from jax import Array
 
 from kvlab.attention import Context
 from kvlab.attention.base import VARIANTS
-from kvlab.compression.source import Arrays, LayerWeights, assemble, filled, grouped_layers
+from kvlab.compression.source import LayerWeights, assemble, filled, grouped_layers
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.data.corpus import Batch
 from kvlab.errors import KvlabError
+from kvlab.io.array_files import Arrays
 from kvlab.kernels_pallas.products import einsum
 from kvlab.model.block import Block
 from kvlab.model.building import abstract_model

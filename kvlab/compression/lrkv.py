@@ -12,7 +12,6 @@ from kvlab.compression.calibration import Statistics
 from kvlab.compression.factors import ROUGH_ROUNDS, GroupFactors, absorbing_arrays, fit_factors
 from kvlab.compression.source import (
     SIDES,
-    Arrays,
     LayerWeights,
     assemble,
     cached_values,
@@ -23,6 +22,7 @@ from kvlab.compression.source import (
     values_allowed,
 )
 from kvlab.configs.config import Config
+from kvlab.io.array_files import Arrays
 from kvlab.model.decoder import Decoder
 from kvlab.model.ranks import rank_settings
 from kvlab.parallel.mesh import divisors

@@ -16,7 +16,6 @@ import numpy as np
 from kvlab.compression.calibration import Statistics, roots
 from kvlab.compression.source import (
     SIDES,
-    Arrays,
     LayerWeights,
     assemble,
     cached_values,
@@ -26,6 +25,7 @@ from kvlab.compression.source import (
     values_allowed,
 )
 from kvlab.errors import KvlabError
+from kvlab.io.array_files import Arrays
 from kvlab.layers.rope import amplify, frequencies
 from kvlab.model.decoder import Decoder
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from kvlab.checkpoints.checkpoint import DamagedCheckpoint
 from kvlab.checkpoints.models import describe, load, loaded
-from kvlab.checkpoints.run_folder import RunFolder, check_same_run, stored_identity
+from kvlab.checkpoints.run_folder import RunFolder, check_same_run, stage_folder, stored_identity
 from kvlab.checkpoints.store import Checkpoints, check_location
 from kvlab.compression.distillation import Distillation, prepare
 from kvlab.compression.hybrid import LINEAR_VARIANTS
@@ -215,7 +215,7 @@ def _compress_in_folder(
         if steps:
             stage = f"converted-{digest(settings)}" if aligns else "converted"
             student, facts = saved_stage(path / stage, 0, teacher, lambda: (converted(), {}))
-            run = RunFolder(path / f"distilling-{digest(settings)}", settings, {})
+            run = stage_folder(path, "distilling", settings)
             student = distilling.run(student, facts.get("start_ranks"), run)
         else:
             student = converted()

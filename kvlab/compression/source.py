@@ -15,6 +15,7 @@ from kvlab.attention.grouped import GQA
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.errors import KvlabError
+from kvlab.io.array_files import Arrays
 from kvlab.model.building import abstract_model, for_inference
 from kvlab.model.decoder import Decoder, resolve_dtype
 from kvlab.model.size import model_size, pinned_mlp_widths, without_windows
@@ -24,7 +25,6 @@ from kvlab.parallel.mesh import mesh_of
 from kvlab.parallel.sharding import weight_shardings
 
 SIDES = ("key", "value")
-Arrays = dict[str, np.ndarray]
 
 
 def grouped_layers(model: Decoder) -> dict[int, GQA]:

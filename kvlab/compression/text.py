@@ -1,4 +1,4 @@
-"""The text of `compress`, the user's mixed with the model's samples, and calibration on it."""
+"""Mixes the user's text with the model's own samples for `compress`, and calibrates on it."""
 
 import functools
 import itertools
@@ -162,6 +162,7 @@ class Calibration:
 
 
 def calibration_context(model: Decoder) -> int:
+    """Returns the default length of the rows that a conversion is calibrated and distilled on."""
     return min(model.config.context, _LONGEST_DEFAULT_CONTEXT)
 
 

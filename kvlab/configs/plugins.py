@@ -1,4 +1,4 @@
-"""Imports the user's own modules, which register attention variants and policies."""
+"""Imports the user's own modules, which register attention variants, policies and formats."""
 
 import importlib
 import os

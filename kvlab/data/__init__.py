@@ -1,1 +1,1 @@
-"""Corpora, tokenizers, reasoning problems and their grading."""
+"""Corpora, tokenizers, chat templates, packing and generated tasks."""

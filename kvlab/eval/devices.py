@@ -48,6 +48,8 @@ class OperationStatus:
 
 @dataclass(frozen=True)
 class Devices(display.Shown):
+    """The result of `devices`: the hardware, the versions and each operation's back end."""
+
     platform: str
     device_kind: str
     device_count: int

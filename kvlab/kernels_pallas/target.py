@@ -1,4 +1,4 @@
-"""Where kernels run: the device that is being compiled for, and what a `with` block overrides.
+"""Finds the device that kernels are compiled for, and holds the overrides of how they run.
 
 The device need not be present, since an abstract mesh can name one.
 """

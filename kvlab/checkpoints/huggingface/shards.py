@@ -30,7 +30,7 @@ class Stored(NamedTuple):
     offset: int  # of its first byte in the file
 
     def read(self, dtype: Any = None) -> np.ndarray:
-        """Reads it in pieces, so that it is never held whole in any dtype but the one asked for."""
+        """Reads the tensor in pieces, so that it is held whole only in the dtype asked for."""
         out = np.empty(math.prod(self.shape), dtype or _DTYPES[self.dtype])
         with self.file.open("rb") as file:
             file.seek(self.offset)

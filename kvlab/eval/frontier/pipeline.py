@@ -83,8 +83,8 @@ def frontier(
         problems: A file of problems, as for `kvlab.reasoning`, to test each point on.
         samples: How many examples of `recall`, and how many of the `problems`.
         speed: Whether to time decoding. For the full cache and conversions, that takes longer.
-        model_name: What loads a model that is already loaded, for the points' flags. Without it,
-            a copy is saved in `out`.
+        model_name: The hub name or folder of a model that is already loaded, for the points'
+            flags. Without it, a copy is saved in `out`.
         extra_flags: Added to each point's flags, such as `["--plugin", "my_policy.py"]`.
     """
     check_seed(seed)
@@ -104,7 +104,7 @@ def frontier(
         raise KvlabError(f"`extra_flags` is a list of words, such as {str(extra_flags).split()}.")
     if jax.process_count() > 1:
         raise KvlabError("frontier runs on one host. Start it on a single one, with any --mesh.")
-    name = model_name or (None if isinstance(model, Decoder) else str(model))
+    name = None if isinstance(model, Decoder) and not model_name else str(model_name or model)
     engine = Engine.of(model, extrapolate=extrapolate, mesh=mesh)
     model = engine.model
     require_softmax(model)

@@ -33,14 +33,14 @@ _MAX_FITTING_WINDOWS = 64  # limits the text for conversions and scorers at shor
 
 @dataclass(frozen=True)
 class Setup:
-    """The model and KV cache that a method comes to at one size."""
+    """The model and KV cache with which a method meets one size limit."""
 
     engine: Engine
-    flags: list[str]  # that give `eval perplexity` the same
+    flags: list[str]  # with which `kvlab eval perplexity` reproduces this setup
 
     @functools.cached_property
     def key(self) -> str:
-        """Names its stored measurements, in the form that older folders use too."""
+        """A hash that names this setup's stored measurements. Older folders use the same one."""
         policy, dtype = self.engine.spec.policy, cache_dtype_identity(self.engine.spec.cache_dtype)
         identity = policy and [*former_identity(policy), *users_source(type(policy))]
         return files.digest([self.engine.model.fingerprint(), identity, dtype], 16)
@@ -51,7 +51,7 @@ class Solver:
     """Finds each method's setup, and saves converted models and scorers in `out`."""
 
     model: Decoder
-    name: str  # that loads the model
+    name: str  # the hub name or folder from which the model loads
     flags: list[str]  # that all setups share
     context: int
     data: Locations | None  # to calibrate and train on
@@ -133,7 +133,7 @@ class Solver:
         if not method.steps:
             return convert(self.calibration, None)
         distilling = self._prepare(steps=method.steps, method=name)
-        return distilling.run(convert(self.calibration, distilling.aligned), None, None)
+        return distilling.run(convert(self.calibration, distilling.aligned))
 
     def _prepare(self, **options: Any) -> Distillation:
         return prepare(

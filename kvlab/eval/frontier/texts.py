@@ -1,4 +1,4 @@
-"""Chooses the windows that all points are scored on, and the flags that give them again."""
+"""Chooses the windows that all points are scored on, and the flags that reproduce them."""
 
 import bisect
 import collections

@@ -34,7 +34,7 @@ class SlotBlock(NamedTuple):
         return (slot >= self.number * TILE) & (slot < self.length)
 
     def of(self, per_slot: Any, *index: Any) -> Any:
-        """Returns its part of an array from `in_blocks`."""
+        """Returns this block's part of an array that `in_blocks` laid out."""
         return per_slot.at[*index, pl.ds(self.number * TILE, TILE)]
 
 

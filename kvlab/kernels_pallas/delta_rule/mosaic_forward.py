@@ -39,7 +39,7 @@ def dot(*pairs: tuple[Any, Any]) -> Array:
 
 
 def transposed(ref: Any) -> Any:
-    """Costs nothing for bf16. A float32 tile can only be the transposed right operand."""
+    """Returns a transposed view. A float32 tile can be transposed only as a right operand."""
     return ref.transpose((1, 0))
 
 
@@ -78,7 +78,7 @@ class Summands(NamedTuple):
         self.hold(LOG2_E * jnp.maximum(mosaic.read(g), LOWEST_LOG_DECAY))
 
     def sum_over(self, mask: Array) -> Array:
-        """Row i adds the rows j where mask[i, j]."""
+        """Returns masked sums: row i adds the rows j where mask[i, j]."""
         put(self.mask, jnp.where(mask, 1.0, 0.0))
         return dot((self.mask, self.low), (self.mask, self.high))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 from flax import nnx
 
-from kvlab.checkpoints.run_folder import RunFolder
+from kvlab.checkpoints.run_folder import RunFolder, stage_folder
 from kvlab.configs import io
 from kvlab.configs.fields import check_counts
 from kvlab.data import sums
@@ -137,7 +137,7 @@ def train_dynts(
         task = fitting.predictor_task(new, train, held_out, config.batch_size, seed, on)
         learnt = files.digest([x.path.name for x in train])
         stage = {"labels": learnt, "steps": config.steps, "rate": learning_rate, "marker": marker}
-        run = RunFolder(folder.path / f"training-{files.digest(stage)}", stage, {})
+        run = stage_folder(folder.path, "training", stage)
         trained = Trainer(task, config, run, on, progress=progress).run().model
         predictor = jax.tree.map(hosts.fetch, trained)
         if hosts.is_first():

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from kvlab.checkpoints.models import loaded
-from kvlab.checkpoints.run_folder import RunFolder
+from kvlab.checkpoints.run_folder import RunFolder, stage_folder
 from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_counts, check_seed
 from kvlab.data.sources import Locations, Source, as_locations, find_source
@@ -107,7 +107,7 @@ def train_policy(
         config = fitting.schedule(model, len(train) * shape.length, epochs, learning_rate)
         stage = {"labels": files.digest([x.name for x in train]), "steps": config.steps}
         stage |= {"rate": learning_rate, "seed": seed}
-        training = RunFolder(folder.path / f"training-{files.digest(stage)}", stage, {})
+        training = stage_folder(folder.path, "training", stage)
         with hosts.together():
             _check_same_scorer(folder.path, training.path)
         with progress_bar("Labelling", len(rows), progress) as show:
