@@ -19,7 +19,7 @@ from kvlab.model.cache_spec import CacheSpec, Capacities
 from kvlab.model.memory import bytes_of
 from kvlab.model.split import Part, split
 from kvlab.parallel.hosts import fetch
-from kvlab.parallel.sharding import constrain, follows_mesh, per_row_axes
+from kvlab.parallel.sharding import constrain, follows_mesh, paced, per_row_axes
 from kvlab.retention import Policy
 from kvlab.retention.state import PolicyState, RatingMemory
 
@@ -242,8 +242,8 @@ def _map_rows(function: Callable[..., Array], *trees: Any, shared: Any = lambda 
     def apply(x: Any, *rest: Any) -> Any:
         if isinstance(x, RatingMemory):
             per_row = jax.tree.map(function, x.per_row, *(y.per_row for y in rest))
-            return replace(x, per_row=per_row, shared=jax.tree.map(shared, x.shared))
-        return function(x, *rest)
+            return replace(x, per_row=per_row, shared=jax.tree.map(lambda y: paced(shared(y)), x.shared))
+        return paced(function(x, *rest))
 
     return jax.tree.map(apply, *trees, is_leaf=lambda x: isinstance(x, RatingMemory))
 
@@ -286,7 +286,7 @@ def resize(cache: Cache, capacities: Capacities, consumes: bool = True) -> Cache
             for i, layer in zip(pooled, found, strict=True):
                 layers[i] = layer
         elif spec.pool is None and spec.groups and wanted[index] != old.head_capacities:
-            layers[index] = _resized(old, *wanted[index])
+            layers[index] = paced(_resized(old, *wanted[index]))
         if consumes and spec.pool in (None, index) and layers[index] is not old:
             _free((old.parts, old.positions, old.stats))
     return replace(cache, layers=tuple(layers))

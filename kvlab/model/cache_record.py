@@ -13,6 +13,7 @@ from kvlab.errors import KvlabError
 from kvlab.model.split import split
 from kvlab.model.weights import named_arrays
 from kvlab.parallel.hosts import fetch
+from kvlab.parallel.sharding import paced
 from kvlab.retention import Policy
 
 OTHER_MODEL = (
@@ -37,7 +38,7 @@ class ModelIdentity:
         parts = map(named_arrays, [split(model).ends.arrays, *model.blocks])
         # Experts may be on the host or the device, and it is the same model either way.
         weights = ([x for name, x in part.items() if ".experts." not in name] for part in parts)
-        return cls(weakref.ref(model), layers, [*map(_checksum, weights)])
+        return cls(weakref.ref(model), layers, [paced(_checksum(x)) for x in weights])
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"model": None}  # a weak reference cannot be copied to another process

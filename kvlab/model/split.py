@@ -10,6 +10,7 @@ import jax
 from flax import nnx
 
 from kvlab.configs.attention import AttentionConfig
+from kvlab.parallel.sharding import paced
 
 
 @dataclass(frozen=True)
@@ -60,14 +61,14 @@ class Layer(NamedTuple):
         needs_index = self.anonymous.structure.needs_index
         if (program, static) not in needs_index:
             try:
-                return program(self.anonymous, static, *arguments)
+                return paced(program(self.anonymous, static, *arguments))
             except jax.errors.JaxRuntimeError:
                 raise
             except Exception:  # any other cause is raised again below
                 pass
         result = program(self.own, static, *arguments)
         needs_index.add((program, static))
-        return result
+        return paced(result)
 
 
 class SplitModel(NamedTuple):

@@ -114,6 +114,15 @@ def _with_automatic_sharding(function: Callable[..., Any], *inputs: Any) -> Any:
     return jax.tree.map(typed, outputs)
 
 
+def paced(result: Tree) -> Tree:
+    """Waits for a result that is on several CPU devices, which deadlock if many programs queue."""
+    arrays = (x for x in jax.tree.leaves(result) if isinstance(x, jax.Array))
+    if (x := next(arrays, None)) is None or isinstance(x, jax.core.Tracer):
+        return result
+    is_simulated = x.sharding.num_devices > 1 and next(iter(x.devices())).platform == "cpu"
+    return jax.block_until_ready(result) if is_simulated else result
+
+
 def per_row_axes(x: jax.Array) -> str:
     """Returns the logical axes of a cached array, or of any other that leads with the batch."""
     return "batch heads" if x.ndim == 4 else "batch"

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from kvlab.attention import SlotCache, SoftmaxAttention
@@ -53,14 +54,16 @@ def evict(
         return found._replace(cache=cache.holding(found.cache))
     slots = slots_of(layer, cache, observed, policy, rows)
     scores, free = scores_of(policy, slots), slots.filled & ~slots.protected
-    had_nan = evicting & jnp.any(free & jnp.isnan(scores), axis=(1, 2))
-    scores, lengths = jnp.where(jnp.isnan(scores), -jnp.inf, scores), cache.head_lengths
+    lengths = cache.head_lengths
     if in_place:
-        worst = free & (scores == jnp.where(free, scores, jnp.inf).min(axis=2, keepdims=True))
-        hole = jnp.argmin(jnp.where(worst, slots.positions, slots.now), axis=2)
+        lowest, hole = _lowest(scores, slots.positions, free)
         full = evicting[:, None] & (lengths >= budget)
         goes = full[..., None] & (jnp.arange(cache.capacity) == hole[..., None])
+        had_nan = evicting & jnp.isnan(lowest).any(axis=1)
+        lost = jnp.any(full & (lowest == jnp.inf), axis=1)
     else:
+        had_nan = evicting & jnp.any(free & jnp.isnan(scores), axis=(1, 2))
+        scores = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
         protected = jnp.sum(slots.protected & slots.filled, axis=2)[:, : lengths.shape[1]]
         freed = (slots.budget - policy.keep(slots) + 0 * slots.now)[:, :1, 0]  # in every head
         keep = jnp.clip(budget - freed, protected, jnp.minimum(budget - 1, lengths))
@@ -68,6 +71,7 @@ def evict(
         tier = slots.filled * (1 + slots.protected)
         rank = jnp.argsort(jnp.lexsort((slots.positions, scores, tier))[..., ::-1])
         goes = rank >= keep[..., None]
+        lost = jnp.any(slots.filled & goes & (scores == jnp.inf), axis=(1, 2))
     if policy.rewrites:
         cache, wrote_nan = _rewritten(layer, cache, policy, slots, goes & slots.filled)
         had_nan |= wrote_nan
@@ -81,8 +85,25 @@ def evict(
         positions = (rows.now - cache.lengths)[:, None] + jnp.arange(policy.sinks)
         entries = layer.compress(sinks.astype(layer.config.dtype), positions)
         cache = cache.with_first(entries, positions)
-    lost = jnp.any(slots.filled & goes & (scores == jnp.inf), axis=(1, 2))
     return Evicted(cache, lost, had_nan)
+
+
+def _lowest(scores: Array, positions: Array, free: Array) -> tuple[Array, Array]:
+    """Returns the score and the slot of each head's lowest free token, in a single reduction.
+
+    A NaN is lowest of all, and of equal scores the oldest token's.
+    """
+
+    def lower(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
+        is_lower = jnp.isnan(a[0]) | (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return tuple(jnp.where(is_lower, x, y) for x, y in zip(a, b, strict=True))
+
+    never = np.float32(np.inf), np.int32(np.iinfo(np.int32).max), np.int32(0)
+    slots = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 2)
+    keys = [scores.astype(jnp.float32), positions, slots]
+    candidates = tuple(jnp.where(free, x, y) for x, y in zip(keys, never, strict=True))
+    score, _, slot = jax.lax.reduce(candidates, never, lower, (2,))
+    return score, slot
 
 
 def _rewritten(

@@ -43,8 +43,8 @@ def test_a_step_moves_no_pool_between_devices():
     assert not [line for line in moves if f",{cache.layers[0].positions.shape[3]}]" in line]
 
 
-def test_rows_on_a_mesh_share_a_document():
-    model, options = deep(1), GREEDY | {"document": TEXT[0, :300]}
+def test_rows_of_a_deep_model_on_a_mesh_share_a_document():
+    model, options = deep(40), GREEDY | {"document": TEXT[0, :300]}
     found, expected = (
         kvlab.generate(x, TEXT[:, :5], **options) for x in (loaded(model, "data=4,tensor=2"), model)
     )
