@@ -24,7 +24,8 @@ def _group(summary: str, *commands: Callable[..., None]) -> typer.Typer:
         rich_markup_mode=None,
     )
     for command in commands:
-        group.command(cls=Command)(command)
+        first_line = str(command.__doc__).partition("\n")[0]  # which would otherwise be cut short
+        group.command(cls=Command, short_help=first_line)(command)
     return group
 
 

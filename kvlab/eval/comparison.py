@@ -32,7 +32,13 @@ from kvlab.model.size import model_size, without_windows
 from kvlab.parallel.hosts import fetch
 from kvlab.parallel.mesh import MeshLike, defaults_to_ambient_mesh
 from kvlab.report.progress import progress_bar
-from kvlab.train.tasks.language_model import DEFAULT_SETTINGS, Job, Run, identity, training_mesh
+from kvlab.train.tasks.language_model import (
+    DEFAULT_SETTINGS,
+    Run,
+    TrainingJob,
+    identity,
+    training_mesh,
+)
 
 FORMAT_VERSION = 1
 _RECORD = "comparison.json"
@@ -92,7 +98,9 @@ def compare(
     shared = identity(common, corpus, seed=0) | {"attention": None}
     out = out or _default_folder(shared)
     record = _ComparisonFile(out, shared, accept_new_tokens)
-    job = functools.partial(Job, corpus=corpus, mesh=mesh, accept_new_tokens=accept_new_tokens)
+    job = functools.partial(
+        TrainingJob, corpus=corpus, mesh=mesh, accept_new_tokens=accept_new_tokens
+    )
     jobs = {  # each checks its folder, before any trains
         name: [job(x, seed=n, out=out / name / f"seed-{n}") for n in range(seed, seed + seeds)]
         for name, x in configs.items()

@@ -1,4 +1,4 @@
-"""`Batch`: the rows that decode together on the device, in one cache."""
+"""`DecodeBatch`: the rows that decode together on the device, in one cache."""
 
 import functools
 import time
@@ -35,7 +35,7 @@ from kvlab.parallel.sharding import follows_mesh
 _STEPS_BETWEEN_STOP_CHECKS = 8  # for stop strings, which only the host can see
 
 
-class Batch:
+class DecodeBatch:
     """Holds a job in each row of a cache, and decodes them all. A job that ends frees its row."""
 
     def __init__(
@@ -47,6 +47,9 @@ class Batch:
         self._settings = [x.settings for x in jobs]  # a free row keeps its last, to compile less
         self._reusable: dict[Any, Prefilled] = {}  # a prefill that the next job needs too
         self._compiled_for: Any = None
+        self._loop: Any = functools.partial(loop.decode, runner.model)
+        if decodes_from_host(parts := runner.parts, runner.experts):
+            self._loop = functools.partial(loop.decode_from_host, runner.experts, parts)
         # Offloaded experts are scheduled for every row, as in a replay of their routes.
         keys = [id(x) if runner.experts else x.request.prefill_key for x in jobs]
         distinct = dict(zip(keys, jobs, strict=True))
@@ -149,13 +152,9 @@ class Batch:
     def _run_loop(
         self, remaining: dict[int, int], steps: int, until_any_ends: bool = False
     ) -> loop.Decoded:
-        runner = self.runner
-        run: Any = functools.partial(loop.decode, runner.model)
-        if decodes_from_host(runner.parts, runner.experts):
-            run = functools.partial(loop.decode_from_host, runner.experts, runner.parts)
         limits = np.array([remaining.get(row, 0) for row in range(self.rows)], np.int32)
         sampler, shared = Sampler.of(*self._settings), self.shared and self.shared.layers
-        self._cache, self._sequences, decoded = run(
+        self._cache, self._sequences, decoded = self._loop(
             self._cache, self._sequences, sampler, limits, steps, until_any_ends, shared
         )
         return jax.tree.map(fetch, decoded)

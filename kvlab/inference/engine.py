@@ -12,7 +12,7 @@ from kvlab.configs.cache_dtypes import check_cache_dtype
 from kvlab.configs.fields import check_counts
 from kvlab.configs.sections import SamplingConfig
 from kvlab.errors import KvlabError
-from kvlab.inference.batch import Batch
+from kvlab.inference.batch import DecodeBatch
 from kvlab.inference.context import answer_room, check_span
 from kvlab.inference.prompts import encode
 from kvlab.inference.requests import Event, Job, Request
@@ -21,7 +21,7 @@ from kvlab.inference.shared_prefix import SharedPrefix
 from kvlab.inference.text import Transcript
 from kvlab.inference.turns import NO_HISTORY
 from kvlab.kernels_pallas.padding import power_of_two
-from kvlab.model.cache import record_of
+from kvlab.model.cache import record_for, record_of
 from kvlab.model.cache_spec import CacheSpec, check_policy
 from kvlab.model.decoder import Decoder
 from kvlab.offload.expert_cache import with_expert_cache
@@ -44,7 +44,7 @@ class Engine(Runner):
 
     def __post_init__(self) -> None:
         self._waiting: deque[Job] = deque()
-        self._batch: Batch | None = None
+        self._batch: DecodeBatch | None = None
         self._row_sizes: dict[bytes, np.ndarray] = {}  # that jobs have needed since it was idle
 
     @classmethod
@@ -105,6 +105,8 @@ class Engine(Runner):
         prefix, before = request.prefix, request.prefix_length
         if prefix and prefix.spec != self.spec:
             raise KvlabError("A prefix must have the engine's policy and cache dtype.")
+        if prefix:
+            record_for(self.model, prefix)  # refuses another model's
         if prefix and before and settings.repetition_penalty != 1 and not record_of(prefix).tokens:
             raise KvlabError(
                 f"{NO_HISTORY} A repetition penalty needs them: pass repetition_penalty=1."
@@ -135,7 +137,7 @@ class Engine(Runner):
         self._batch = batch if batch.jobs else None
         return [job.event(results.get(job)) for job in advanced]
 
-    def _start_batch(self, rows: int) -> Batch:
+    def _start_batch(self, rows: int) -> DecodeBatch:
         rows = self.experts.rows_at_once(rows) if self.experts else rows
         prefix = self._waiting[0].request.prefix
         jobs = [*takewhile(lambda x: x.request.prefix is prefix, islice(self._waiting, rows))]
@@ -144,14 +146,14 @@ class Engine(Runner):
             capacity = np.max([*map(shared.slots_for, self._waiting)], axis=0)
         else:
             capacity = self._capacity_for(np.max([x.slots for x in jobs], axis=0))
-        return Batch(self, [self._waiting.popleft() for _ in jobs], capacity, shared)
+        return DecodeBatch(self, [self._waiting.popleft() for _ in jobs], capacity, shared)
 
-    def _next_can_join(self, batch: Batch) -> bool:
+    def _next_can_join(self, batch: DecodeBatch) -> bool:
         if self.experts or not self._waiting:
             return False
         return batch.shared is None or batch.shared.serves(self._waiting[0])
 
-    def _make_room(self, batch: Batch, job: Job, max_rows: int) -> None:
+    def _make_room(self, batch: DecodeBatch, job: Job, max_rows: int) -> None:
         rows, capacity = batch.rows, batch.capacity
         if len(batch.jobs) == rows:
             rows = min(power_of_two(rows + 1 + len(self._waiting)), max_rows)

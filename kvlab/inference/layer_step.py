@@ -1,6 +1,6 @@
 """One layer's part of a step: evict, attend, update the policy's statistics, and cut a prompt.
 
-Each stage is a program of a `Part`, and is compiled once for all equal layers.
+Each stage is a program of a `FlatModule`, and is compiled once for all equal layers.
 """
 
 import functools
@@ -16,7 +16,7 @@ from kvlab.attention import Context, SlotCache
 from kvlab.model.block import Block
 from kvlab.model.cache import constrained
 from kvlab.model.packing import TokenInts
-from kvlab.model.split import Part
+from kvlab.model.split import FlatModule
 from kvlab.parallel.sharding import entering_layer, follows_mesh
 from kvlab.retention import Policy, eviction, statistics
 
@@ -31,7 +31,7 @@ class Mode(NamedTuple):
     checks_rows: bool  # whether the layer tests if any row must evict, or its caller does
 
 
-class Plan(NamedTuple):
+class StepPlan(NamedTuple):
     """What every layer is told about a step. Without a policy, only the first two are set."""
 
     context: Context
@@ -66,7 +66,7 @@ def through_layer(
     run_block: Callable[..., Any],
     mode: Mode,
     state: LayerState,
-    plan: Plan,
+    plan: StepPlan,
     x: Hidden,
 ) -> tuple[Hidden, LayerState, SlotCache | None]:
     """Passes `x` through a layer, by calls of `run(program, mode, ...)` and `run_block`.
@@ -90,7 +90,7 @@ def through_layer(
 
 
 @_program
-def whole_layer(part: Part, mode: Mode, state: LayerState, plan: Plan, x: Hidden) -> Any:
+def whole_layer(part: FlatModule, mode: Mode, state: LayerState, plan: StepPlan, x: Hidden) -> Any:
     """Runs `through_layer` as one program."""
 
     def run(program: Any, *arguments: Any) -> Any:
@@ -104,7 +104,7 @@ def whole_layer(part: Part, mode: Mode, state: LayerState, plan: Plan, x: Hidden
 
 @_program
 @jax.named_scope("eviction")
-def evict(part: Part, mode: Mode, state: LayerState, plan: Plan) -> LayerState:
+def evict(part: FlatModule, mode: Mode, state: LayerState, plan: StepPlan) -> LayerState:
     """Frees slots in the rows that have reached their budget."""
     layer, policy = part.module.attention, mode.policy
     assert policy is not None
@@ -124,7 +124,12 @@ def evict(part: Part, mode: Mode, state: LayerState, plan: Plan) -> LayerState:
 
 @_program
 def finish(
-    part: Part, mode: Mode, state: LayerState, plan: Plan, opened: Any, rating: Array | None
+    part: FlatModule,
+    mode: Mode,
+    state: LayerState,
+    plan: StepPlan,
+    opened: Any,
+    rating: Array | None,
 ) -> LayerState:
     """Stores the new tokens' rating, if any. Cuts an `opened` cache, and moves it into place."""
     cache = state.cache if opened is None else opened
@@ -133,7 +138,9 @@ def finish(
     if opened is None:
         return constrained(state._replace(cache=cache))
     cut = evict.__wrapped__(part, mode, state._replace(cache=cache), plan)
-    return constrained(cut._replace(cache=state.cache.holding(cut.cache)))
+    held = state.cache.holding(cut.cache)
+    failed = cut.had_nan_scores | held.has_overflowed  # under `jit`, where a cache cannot grow
+    return constrained(cut._replace(cache=held, had_nan_scores=failed))
 
 
 def once_if(condition: Any, function: Callable[[Any], Any], state: Any) -> Any:
@@ -145,14 +152,16 @@ def once_if(condition: Any, function: Callable[[Any], Any], state: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=1)
 @follows_mesh
-def _opened(part: Part, mode: Mode, cache: SlotCache, plan: Plan) -> SlotCache:
+def _opened(part: FlatModule, mode: Mode, cache: SlotCache, plan: StepPlan) -> SlotCache:
     assert mode.policy is not None
     slots = prompt_slots(mode.policy, cache.capacity, plan.context.max_filled, plan.tokens.shape[1])
     return jax.tree.map(jnp.copy, cache.opened(slots))  # it may be donated apart from the cache
 
 
 @_program
-def _record(part: Part, mode: Mode, state: LayerState, plan: Plan, taps: Any) -> LayerState:
+def _record(
+    part: FlatModule, mode: Mode, state: LayerState, plan: StepPlan, taps: Any
+) -> LayerState:
     assert mode.policy is not None
     new = statistics.NewTokens(plan.context, plan.tokens, taps)
     own = part.module.attention, state.cache, state.observed

@@ -28,6 +28,7 @@ class Request:
     streams_text: bool = False  # whether each token is reported as it comes, with its text
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "prompt", np.asarray(self.prompt))
         check_count("max_new_tokens", self.max_new_tokens)
         check_count("Each stream", self.stream, least=0)
         if self.stream >= 2**32:

@@ -57,8 +57,9 @@ class Runner:
     prefill_chunk: int | None = None
     extrapolate: bool = False  # whether sequences may pass the context that the model states
 
-    @functools.cached_property
+    @property
     def parts(self) -> SplitModel:
+        """The model as it is now, since the caller may change its weights between requests."""
         return split(self.model)
 
     @functools.cached_property
@@ -142,13 +143,13 @@ class Runner:
         shared: SharedLayers | None,
     ) -> Prefilled:
         """Reads padded prompts a chunk at a time, after at most `held` filled slots."""
-        logits, opened_bytes = None, 0
+        parts, logits, opened_bytes = self.parts, None, 0
         for first in range(0, tokens.shape[1], chunk):
             piece = np.s_[:, first : first + chunk]
             bound = filled_bound(held + first, max(cache.capacities))
             opened_bytes = max(opened_bytes, prompt_bytes(cache, bound, chunk))
             inputs: Any = tokens[piece], real[piece], True, bound, self.experts, shared
-            latest, cache = step(self.parts, cache, *inputs)
+            latest, cache = step(parts, cache, *inputs)
             logits = latest if logits is None else jnp.where(real[:, first, None], latest, logits)
         assert logits is not None
         return Prefilled(logits, cache, cache.nbytes + opened_bytes)

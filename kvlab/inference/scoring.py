@@ -41,7 +41,7 @@ class Scored(NamedTuple):
     peak_slots: Int[Array, ""]
 
 
-Carry = tuple[Scored, Array, Cache]
+ScoringState = tuple[Scored, Array, Cache]
 
 
 def score_tokens(
@@ -93,9 +93,9 @@ def decode_and_score(
         widest = np.r_[budgets, tokens_in(spec.policy.budget, targets.shape[1] + 1)]
         capacity = np.minimum(capacity, spec.budgets(np.r_[lengths, lengths.max()], widest).max(0))
     logits, cache, prefill_bytes = runner.prefill(prompts, capacity, budgets=budgets)
-    if decodes_from_host(runner.parts, runner.experts):
+    if decodes_from_host(parts := runner.parts, runner.experts):
         carry = (_nothing_scored(targets), logits, cache)
-        inputs = runner.parts, targets, counts, reference, runner.experts
+        inputs = parts, targets, counts, reference, runner.experts
         for index in range(counts.max()):
             carry = _score_and_feed(*inputs, index, carry)
         scored, _, cache = carry
@@ -130,7 +130,7 @@ def _scores_after(
 @follows_mesh
 def _compiled(
     model: Decoder, targets: Array, counts: Array, reference: Reference | None, *start: Any
-) -> Carry:
+) -> ScoringState:
     feed = functools.partial(_score_and_feed, model, targets, counts, reference, None)
     return jax.lax.fori_loop(0, counts.max(), feed, (_nothing_scored(targets), *start))
 
@@ -147,8 +147,8 @@ def _score_and_feed(
     reference: Reference | None,
     experts: ExpertCache | None,
     index: Any,
-    carry: Carry,
-) -> Carry:
+    carry: ScoringState,
+) -> ScoringState:
     scored, logits, cache = carry
     token = targets[:, index]
     scored = _with_scores(scored, logits, token, index, counts, reference, most_filled(cache))

@@ -17,14 +17,14 @@ from jaxtyping import Array, Float
 from kvlab.attention import Context, SlotCache
 from kvlab.attention.cache.headwise import PooledCache
 from kvlab.inference import layer_step
-from kvlab.inference.layer_step import Hidden, LayerState, Mode, Plan
+from kvlab.inference.layer_step import Hidden, LayerState, Mode, StepPlan
 from kvlab.kernels_pallas.padding import renumber
 from kvlab.kernels_pallas.target import target_platform
 from kvlab.model.cache import Cache, constrained
 from kvlab.model.cache_spec import CacheSpec
 from kvlab.model.decoder import Decoder
 from kvlab.model.packing import TokenInts, default_positions, padding_last, position_after, reorder
-from kvlab.model.split import Part, SplitModel, split
+from kvlab.model.split import FlatModule, SplitModel, split
 from kvlab.offload.expert_cache import ExpertCache
 from kvlab.parallel.sharding import follows_mesh
 from kvlab.retention import Policy, statistics
@@ -174,9 +174,9 @@ class _StepThroughLayers:
         policy = self.cache.policy if index in self.observed else None
         return Mode(policy, self.is_prompt and bool(policy), checks_rows and bool(policy))
 
-    def _plan_for(self, index: int, prefix: Any = None) -> Plan:
+    def _plan_for(self, index: int, prefix: Any = None) -> StepPlan:
         if not self.cache.policy or index not in self.observed:
-            return Plan(replace(self.plan.context, shared_prefix=prefix), self.plan.tokens)
+            return StepPlan(replace(self.plan.context, shared_prefix=prefix), self.plan.tokens)
         memory = self.cache.policy.layer_memory(self.memory, index)
         rows = self.plan.rows._replace(memory=memory)
         return self.plan._replace(rows=rows, index=np.int32(index))
@@ -215,13 +215,13 @@ class _StepThroughLayers:
 @functools.partial(jax.jit, static_argnums=1, donate_argnums=2)
 @follows_mesh
 def _begin(
-    ends: Part,
+    ends: FlatModule,
     static: tuple[CacheSpec, tuple[int, ...], bool, int | None],
     start: Array,
     tokens: TokenInts,
     ids: TokenInts,
     counts: Any,
-) -> tuple[Hidden, Plan, Array, Array | None]:
+) -> tuple[Hidden, StepPlan, Array, Array | None]:
     """Returns the embedded tokens, the plan, each row's next position and its `lost_answer`."""
     spec, evicting_layers, is_prompt, max_filled = static
     ids = (ids != 0).astype(jnp.int32) if spec.policy else ids
@@ -233,7 +233,7 @@ def _begin(
     context = Context(positions, ids, max_filled == 0, frozenset(taps), None, max_filled)
     x, end = ends.module.embed(tokens, context), position_after(context, start)
     if spec.policy is None:
-        return x, *constrained((Plan(context, tokens), end, None))
+        return x, *constrained((StepPlan(context, tokens), end, None))
     lengths, prompt_length, row_budgets, lost_answer = counts
     added = context.lengths
     if is_prompt:  # a caller that reads it in pieces may have set the whole length already
@@ -243,7 +243,7 @@ def _begin(
     cached = dict(zip(evicting_layers, lengths if spec.shares else lengths[:1], strict=False))
     evicting = (added > 0) & _reaches_a_budget(cached, is_prompt * added, budgets)
     rows = RowState(jnp.copy(end if is_prompt else start), prompt_length, None, row_budgets)
-    plan = Plan(context, tokens, rows, budgets, evicting)
+    plan = StepPlan(context, tokens, rows, budgets, evicting)
     return x, *constrained((plan, end, jnp.copy(lost_answer)))
 
 
@@ -259,7 +259,7 @@ def _reaches_a_budget(lengths: dict[int, Array], added: Array, budgets: Array) -
 @functools.partial(jax.jit, static_argnums=1)
 @follows_mesh
 def _rate(
-    ends: Part, static: tuple[Policy, bool], memory: RatingMemory, plan: Plan, x: Hidden
+    ends: FlatModule, static: tuple[Policy, bool], memory: RatingMemory, plan: StepPlan, x: Hidden
 ) -> tuple[Float[Array, "batch time"] | None, dict[int, Array]]:
     """Returns the policy's rating of the final hidden states, and its new state for each row."""
     (policy, is_prompt), real = static, plan.context.segment_ids != 0
@@ -271,7 +271,7 @@ def _rate(
 
 @jax.jit
 @follows_mesh
-def _last_logits(ends: Part, x: Hidden, context: Context, failed: Array | None) -> Array:
+def _last_logits(ends: FlatModule, x: Hidden, context: Context, failed: Array | None) -> Array:
     model, lengths = ends.module, context.lengths[:, None]
     x = reorder(x, jnp.maximum(lengths - 1, 0)) if x.shape[1] > 1 else x
     hidden = jnp.where(lengths, model.final_norm(x)[:, 0], 0)

@@ -18,6 +18,7 @@ from kvlab.kernels_pallas.padding import power_of_two
 from kvlab.model.cache import (
     Cache,
     capacity_table,
+    filled_slots,
     held_slots,
     record_for,
     record_of,
@@ -65,7 +66,7 @@ def prefill(
     if cache.policy:
         for length in set(after.prompt_lengths[ids.any(axis=1)].tolist()):
             cache.policy.check_prompt(length)
-        capacity = _capacity_under_policy(cache, after)
+        capacity, held = _capacity_under_policy(cache, after), _filled_slots(cache)
         cache = resize(cache, np.maximum(capacity, held))
     bound = filled_bound(held.max(), max(cache.capacities))
     logits, cache = step(model, cache, tokens, segment_ids, True, bound)
@@ -101,7 +102,9 @@ def decode_step(
     after = record_for(model, cache).after_decoding(token)
     _check_fit(model, cache, after, 0, extrapolate)
     if cache.policy and _shortfall(cache, after):
-        cache = resize(cache, _capacity_under_policy(cache, after))
+        cache = resize(
+            cache, np.maximum(_capacity_under_policy(cache, after), _filled_slots(cache))
+        )
     if decodes_from_host(parts := split(model)):
         logits, cache = step(parts, cache, token[:, None])
     else:
@@ -144,6 +147,16 @@ def _check_fit(
             f"The cache has room for {short[0]} tokens, and this step needs {short[1]}. "
             "Give init_cache a larger capacity."
         )
+
+
+def _filled_slots(cache: Cache) -> np.ndarray:
+    """Reads each head's filled slots, and refuses a cache that a compiled step has overfilled."""
+    if np.any((filled := filled_slots(cache).max(axis=0)) > capacity_table(cache)):
+        raise KvlabError(
+            "This cache overflowed under jax.jit, where it cannot grow, and has lost tokens. Start "
+            "again with a larger capacity, or call prefill outside jax.jit."
+        )
+    return filled
 
 
 def _shortfall(cache: Cache, after: CacheRecord) -> tuple[int, int] | None:

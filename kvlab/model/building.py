@@ -15,6 +15,7 @@ from kvlab.attention.base import VARIANTS
 from kvlab.configs import io
 from kvlab.configs.config import Config
 from kvlab.configs.fields import check_seed
+from kvlab.data.tokenizer_files import load_tokenizer
 from kvlab.data.tokenizers import ByteTokenizer, Tokenizer
 from kvlab.errors import KvlabError
 from kvlab.io.files import cache_folder
@@ -32,7 +33,7 @@ def build(
     config: Config | str | Path,
     seed: int = 0,
     *,
-    tokenizer: Tokenizer | None = None,
+    tokenizer: Tokenizer | str | Path | None = None,
     mesh: MeshLike | None = None,
 ) -> Decoder:
     """Builds a model with randomly initialised float32 weights. Nothing is downloaded.
@@ -45,6 +46,10 @@ def build(
     if not isinstance(config, Config):
         raise KvlabError(f"Expected a config such as kvlab.preset('tiny'), not {config!r}.")
     check_seed(seed)
+    if isinstance(tokenizer, str | Path):
+        tokenizer = load_tokenizer(tokenizer)
+    elif tokenizer is not None and not hasattr(tokenizer, "eos_id"):
+        raise KvlabError(f"Expected a model's tokenizer, or its name, not {tokenizer!r:.60}.")
     enable_compilation_cache()
     is_bytes = config.data.tokenizer == "bytes" and config.vocab_size >= ByteTokenizer.vocab_size
     tokenizer = tokenizer or (ByteTokenizer() if is_bytes else None)

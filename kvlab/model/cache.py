@@ -17,7 +17,7 @@ from kvlab.errors import KvlabError
 from kvlab.model.cache_record import OTHER_MODEL, CacheRecord, ModelIdentity
 from kvlab.model.cache_spec import CacheSpec, Capacities
 from kvlab.model.memory import bytes_of
-from kvlab.model.split import Part, split
+from kvlab.model.split import FlatModule, split
 from kvlab.parallel.hosts import fetch
 from kvlab.parallel.sharding import constrain, follows_mesh, paced, per_row_axes
 from kvlab.retention import Policy
@@ -151,7 +151,7 @@ def empty_cache(
 
 @functools.partial(jax.jit, static_argnums=1, keep_unused=True)
 @follows_mesh
-def _empty_rows(ends: Part, batch: int, memory: Any) -> tuple[Array, PolicyState | None]:
+def _empty_rows(ends: FlatModule, batch: int, memory: Any) -> tuple[Array, PolicyState | None]:
     """Returns each row's position and policy state. `ends` only says where they are placed."""
     position, flag = constrained((jnp.zeros(batch, jnp.int32), jnp.zeros(batch, bool)))
     if memory is None:
@@ -242,7 +242,9 @@ def _map_rows(function: Callable[..., Array], *trees: Any, shared: Any = lambda 
     def apply(x: Any, *rest: Any) -> Any:
         if isinstance(x, RatingMemory):
             per_row = jax.tree.map(function, x.per_row, *(y.per_row for y in rest))
-            return replace(x, per_row=per_row, shared=jax.tree.map(lambda y: paced(shared(y)), x.shared))
+            return replace(
+                x, per_row=per_row, shared=jax.tree.map(lambda y: paced(shared(y)), x.shared)
+            )
         return paced(function(x, *rest))
 
     return jax.tree.map(apply, *trees, is_leaf=lambda x: isinstance(x, RatingMemory))

@@ -14,7 +14,7 @@ from kvlab.configs.cache_dtypes import check_cache_dtype
 from kvlab.errors import KvlabError
 from kvlab.model.allocation import shares_for
 from kvlab.model.memory import bytes_of
-from kvlab.model.split import Part, split
+from kvlab.model.split import FlatModule, split
 from kvlab.parallel.sharding import constrain, follows_mesh, per_row_axes
 from kvlab.retention import Policy
 from kvlab.retention.base import evicting_layers
@@ -122,7 +122,9 @@ class CacheSpec:
 
 @functools.partial(jax.jit, static_argnums=1, keep_unused=True)
 @follows_mesh
-def _empty_layer(part: Part, static: tuple[Policy | None, str | None, int]) -> tuple[Any, Any]:
+def _empty_layer(
+    part: FlatModule, static: tuple[Policy | None, str | None, int]
+) -> tuple[Any, Any]:
     policy, cache_dtype, batch = static
     state = empty_layer(part.module.attention, batch, 1, policy, cache_dtype)
     return jax.tree.map(lambda x: constrain(x, per_row_axes(x)), state)
@@ -194,6 +196,13 @@ def check_policy(model: Any, policy: Policy | None, prompt_lengths: Iterable[int
         return
     if not isinstance(policy, Policy):
         raise KvlabError(f"Expected a policy such as kvlab.H2O(budget=256), not {policy!r}.")
+    try:
+        hash(policy)
+    except TypeError:
+        raise KvlabError(
+            f"The settings of {type(policy).__name__} must be hashable, since programs are "
+            "compiled for them. Use a tuple in place of a list, and load arrays in `begin`."
+        ) from None
     require_evicting_layers(model)
     for length in sorted(set(prompt_lengths), reverse=True):
         policy.check_prompt(int(length))

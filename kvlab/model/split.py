@@ -35,7 +35,7 @@ class _Structure:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Part:
+class FlatModule:
     """A module as a flat pytree, which costs far less to pass to a compiled program."""
 
     arrays: list[Any]
@@ -49,8 +49,8 @@ class Part:
 class Layer(NamedTuple):
     """One block, both as itself and as any layer of its kind."""
 
-    own: Part
-    anonymous: Part
+    own: FlatModule
+    anonymous: FlatModule
 
     def run(self, program: Callable[..., Any], static: Any, *arguments: Any) -> Any:
         """Calls `program(part, static, *arguments)`, which is compiled once for equal layers.
@@ -73,7 +73,7 @@ class Layer(NamedTuple):
 
 class SplitModel(NamedTuple):
     model: Any
-    ends: Part  # the model without its blocks: the embeddings, the final norm and the output head
+    ends: FlatModule  # the model without its blocks: the embeddings, the final norm and the output head
     layers: list[Layer]
 
     @property
@@ -89,9 +89,9 @@ def split(model: Any) -> SplitModel:
     vars(ends)["blocks"] = nnx.List()
     for index, block in enumerate(model.blocks):
         arrays, tree = jax.tree.flatten(block)
-        layers.append(Layer(*(Part(arrays, x) for x in _block_structures(index, tree))))
+        layers.append(Layer(*(FlatModule(arrays, x) for x in _block_structures(index, tree))))
     arrays, tree = jax.tree.flatten(ends)
-    return SplitModel(model, Part(arrays, _structure(tree)), layers)
+    return SplitModel(model, FlatModule(arrays, _structure(tree)), layers)
 
 
 _structure = functools.lru_cache(maxsize=1024)(_Structure)

@@ -24,7 +24,7 @@ Taps = dict[str, Array]
 _LONGEST_PERIOD = 8
 
 
-class Run(NamedTuple):
+class LayerRun(NamedTuple):
     """Consecutive layers in which a period of `period` layers comes `repeats` times."""
 
     first: int
@@ -36,12 +36,12 @@ class Run(NamedTuple):
         return self.first + self.period * self.repeats
 
 
-def runs_of(blocks: Sequence[Block]) -> Iterator[Run]:
+def runs_of(blocks: Sequence[Block]) -> Iterator[LayerRun]:
     """Divides the layers into runs, each time with the period that saves most compiling."""
     kinds, first = [kind_of(block) for block in blocks], 0
 
-    def longest(period: int) -> Run:
-        run = Run(first, period, 1)
+    def longest(period: int) -> LayerRun:
+        run = LayerRun(first, period, 1)
         while kinds[run.stop : run.stop + period] == kinds[first : first + period]:
             run = run._replace(repeats=run.repeats + 1)
         return run

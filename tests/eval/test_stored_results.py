@@ -35,7 +35,7 @@ def test_a_comparison_opens_with_its_settings_and_speeds(tmp_path, monkeypatch):
 
     out = shutil.copytree(FIXTURES / "format-2/comparison", tmp_path / "comparison")
     speeds = files.read_json(out / "comparison.json")["speeds"]
-    monkeypatch.setattr(comparison.Job, "run", stop)
+    monkeypatch.setattr(comparison.TrainingJob, "run", stop)
     settings = {"num_layers": 1, "width": 16, "mlp_width": 16, "head_dim": 8, "context": 16}
     options = {"data": TEXT, "batch_size": 2, "settings": settings | {"train.val_tokens": 32}}
     with pytest.raises(kvlab.KvlabError, match="different run"):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from flax import nnx
 
 import kvlab
 from kvlab.inference.engine import Engine
@@ -40,7 +41,7 @@ def test_requests_that_join_a_running_batch_get_the_tokens_that_they_get_alone(m
     ]
     expected = [alone(x, **settings) for x, settings in zip(requests, SETTINGS, strict=True)]
     prefix = kvlab.generate(model, [TEXT[5]], max_new_tokens=1, return_cache=True).cache
-    requests.append(Request(TEXT[0][:4], 12, prefix=prefix))
+    requests.append(Request(TEXT[0][:4].tolist(), 12, prefix=prefix))
     expected.append(alone(requests[-1], cache=prefix))
 
     engine, found, waiting, began = Engine.of(model, batch_size=4), {}, requests[1:], []
@@ -65,6 +66,20 @@ def test_each_request_has_its_own_stops(model):
     engine.submit(plain, stopping)
     found = {x.request: x.result.output.tokens for x in engine.run() if x.result}
     assert found == {plain: tokens, stopping: tokens[: end + 1]}
+
+
+@pytest.mark.slow
+def test_an_engine_follows_changed_weights_and_refuses_another_models_prefix(model):
+    engine = Engine.of(random_model(model.config, seed=1))
+
+    def answer(engine):
+        engine.submit(Request(TEXT[0], 12, return_cache=True))
+        return [*engine.run()][-1].result
+
+    with pytest.raises(kvlab.KvlabError, match="another model"):
+        Engine.of(model).submit(Request(TEXT[1], prefix=answer(engine).cache))
+    nnx.update(engine.model, nnx.state(model))
+    assert answer(engine).output == answer(Engine.of(model)).output
 
 
 def test_a_refused_request_queues_none(model):
@@ -103,6 +118,7 @@ def test_a_spec_counts_bytes_without_compiling_or_allocating():
         lambda model: kvlab.prefill(model, "a text", None),
         lambda model: kvlab.decode_step(None, [1], None),
         lambda model: kvlab.build(3),
+        lambda model: kvlab.build(model.config, tokenizer=3),
         lambda model: model.init_cache(1, "8"),
     ],
 )

@@ -332,3 +332,11 @@ def test_under_a_policy_a_loop_of_ones_own_gives_each_head_its_budget(
     expected = generate(model, [TEXT[0][:prompt_length]], policy=policy, max_new_tokens=30)
     assert tokens == expected.outputs[0].tokens
     assert cache.layers[0].head_capacities == (4, 27)
+
+
+def test_under_jit_a_cache_too_small_for_its_budget_gives_nan_and_is_then_refused(model):
+    empty = model.init_cache(1, 16, policy=kvlab.H2O(budget=32))
+    logits, cache = jax.jit(kvlab.prefill)(model, np.array([TEXT[0][:20]]), empty)
+    assert np.isnan(logits).all()
+    with pytest.raises(kvlab.KvlabError, match="overflowed under"):
+        kvlab.decode_step(model, np.array([1]), cache)

@@ -183,7 +183,9 @@ def fit(
             raise KvlabError(f"{data} is token ids, which take no BOS. Leave that option out.")
         chosen = (chosen or load_tokenizer(config.data.tokenizer)).with_options(add_bos_token)
     corpus = load_corpus(data, config, chosen)
-    return Job(config, corpus, seed, out, mesh, start, accept_new_tokens).run(progress, wandb)
+    return TrainingJob(config, corpus, seed, out, mesh, start, accept_new_tokens).run(
+        progress, wandb
+    )
 
 
 def training_mesh(config: Config, mesh: MeshLike | None) -> Mesh | None:
@@ -193,7 +195,7 @@ def training_mesh(config: Config, mesh: MeshLike | None) -> Mesh | None:
     return made
 
 
-class Job:
+class TrainingJob:
     """A validated training run. Nothing is compiled or written until `run` is called."""
 
     def __init__(
