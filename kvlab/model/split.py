@@ -73,7 +73,7 @@ class Layer(NamedTuple):
 
 class SplitModel(NamedTuple):
     model: Any
-    ends: FlatModule  # the model without its blocks: the embeddings, the final norm and the output head
+    ends: FlatModule  # all but the blocks: the embeddings, the final norm and the output head
     layers: list[Layer]
 
     @property
