@@ -1,5 +1,7 @@
 """Multi-head, multi-query (Shazeer, 2019) and grouped-query attention (Ainslie et al., 2023)."""
 
+import jax
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -54,7 +56,13 @@ class GQA(SoftmaxAttention):
 
     @property
     def independent_groups(self) -> int:
-        return self.groups
+        if type(self).expand is GQA.expand:
+            return self.groups
+        # The slots have one set of positions, so heads must agree if `expand` reads it.
+        entries, positions = self.shapes_of(type(self).compress), np.zeros((1, 1), np.int32)
+        traced = jax.make_jaxpr(type(self).expand)(self, entries, positions).jaxpr
+        is_read = any(x is traced.invars[-1] for step in traced.eqns for x in step.invars)
+        return 1 if is_read else self.groups
 
     @property
     def stores_heads_apart(self) -> bool:

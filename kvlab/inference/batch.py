@@ -47,6 +47,7 @@ class DecodeBatch:
         self._settings = [x.settings for x in jobs]  # a free row keeps its last, to compile less
         self._reusable: dict[Any, Prefilled] = {}  # a prefill that the next job needs too
         self._compiled_for: Any = None
+        self._prefix_slots: Any = None, None  # of the latest prefix, read once for all of its rows
         self._loop: Any = functools.partial(loop.decode, runner.model)
         if decodes_from_host(parts := runner.parts, runner.experts):
             self._loop = functools.partial(loop.decode_from_host, runner.experts, parts)
@@ -86,6 +87,7 @@ class DecodeBatch:
         self._cache = put_rows(self._cache, row, prefilled.cache)
         self._sequences = loop.put_sequence(self._sequences, row, first)
         self.jobs[row], self._settings[row] = job, job.settings
+        job.prefill_bytes += self._cache.nbytes  # it was prefilled beside the running rows
 
     def decode(self, until_any_ends: bool) -> None:
         """Decodes until the host has something to do, and adds the new tokens to their jobs."""
@@ -171,7 +173,9 @@ class DecodeBatch:
             tokens = min(int(fetch(self._sequences.peak_slots)[row]), tokens)
         slots: Any = tokens
         if spec.shares and request.prefix:  # a head regains nothing that it evicted earlier
-            slots = np.minimum(tokens, filled_slots(request.prefix)[request.prefix_row] + added)
+            if self._prefix_slots[0] is not request.prefix:
+                self._prefix_slots = request.prefix, filled_slots(request.prefix)
+            slots = np.minimum(tokens, self._prefix_slots[1][request.prefix_row] + added)
         needed = spec.bytes_for(slots, request.prefix_length + len(request.prompt))
         allocated = self._cache.nbytes + (self.shared.nbytes if self.shared else 0)
         usage = CacheUsage(tokens, needed, allocated, job.prefill_bytes)

@@ -44,6 +44,7 @@ class Engine(Runner):
 
     def __post_init__(self) -> None:
         self._waiting: deque[Job] = deque()
+        self._events: deque[Event] = deque()  # not yet yielded, so that `run` can be resumed
         self._batch: DecodeBatch | None = None
         self._row_sizes: dict[bytes, np.ndarray] = {}  # that jobs have needed since it was idle
 
@@ -91,13 +92,13 @@ class Engine(Runner):
 
     def run(self) -> Iterator[Event]:
         """Yields each request's progress until all have ended. An error drops them all."""
-        while self._waiting or self._batch:
+        while self._events or self._waiting or self._batch:
             try:
-                events = self._step()
+                self._events += () if self._events else self._step()
             except BaseException:  # the failed step may have donated the cache
                 self.__post_init__()
                 raise
-            yield from events
+            yield self._events.popleft()
         self._row_sizes = {}
 
     def _job_for(self, request: Request, settings: SamplingConfig, number: int) -> Job:
@@ -116,7 +117,9 @@ class Engine(Runner):
         room = answer_room(self.model, self.spec.policy, length, self.extrapolate)
         limit = int(min(request.max_new_tokens, room))
         transcript = Transcript(self.model.tokenizer, prompt.tolist(), settings.stop_strings)
-        slots = self.decoding_capacity(length, limit, grows=bool(prefix and request.return_cache))
+        slots = self.decoding_capacity(
+            length, limit, is_conversation=bool(prefix and request.return_cache)
+        )
         return Job(request, settings, limit, slots, transcript)
 
     def _step(self) -> list[Event]:
@@ -141,9 +144,9 @@ class Engine(Runner):
         rows = self.experts.rows_at_once(rows) if self.experts else rows
         prefix = self._waiting[0].request.prefix
         jobs = [*takewhile(lambda x: x.request.prefix is prefix, islice(self._waiting, rows))]
-        shared = SharedPrefix.of(self, self._waiting) if len(jobs) > 1 else None
+        shared = SharedPrefix.of(self, self._waiting, len(jobs))
         if shared:
-            capacity = np.max([*map(shared.slots_for, self._waiting)], axis=0)
+            capacity = np.max([*map(shared.slots_for, takewhile(shared.serves, self._waiting))], 0)
         else:
             capacity = self._capacity_for(np.max([x.slots for x in jobs], axis=0))
         return DecodeBatch(self, [self._waiting.popleft() for _ in jobs], capacity, shared)

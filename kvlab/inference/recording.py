@@ -18,6 +18,7 @@ from kvlab.inference.prompts import Prompt, bucket, encode
 from kvlab.io import files
 from kvlab.model.decoder import Decoder
 from kvlab.model.moe.offloading import mixtures
+from kvlab.model.split import split
 from kvlab.offload.expert_cache import early_routes
 from kvlab.offload.predictor import WINDOW, RoutePredictor, predict, predictor_for
 from kvlab.offload.traces import Routed, Trace, write_trace
@@ -104,8 +105,9 @@ def _read_routes(engine: Engine, tokens: np.ndarray, prompt_length: int) -> Rout
     row = np.pad(tokens, (0, ids.size - length)).astype(np.int32)[None]
     taps = experts(model, row, ids, taps=_TAPS).taps if experts else _taps(model, row, ids)
     routes = [taps["routes"][index] for index in layers]
+    blocks = split(model).layers
     early = [
-        early_routes(model.blocks[index], taps["midway"][before], ids)
+        early_routes(blocks[index].anonymous, taps["midway"][before], ids)
         for before, index in itertools.pairwise(layers)
     ]
     no_guess = np.full_like(routes[0], -1)  # the first layer has no earlier one

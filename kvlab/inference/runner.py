@@ -164,24 +164,24 @@ class Runner:
         self,
         lengths: Any,
         new_tokens: int,
-        grows: bool = False,
+        is_conversation: bool = False,
         evicts: bool = True,
     ) -> np.ndarray:
         """Returns the slots for sequences that have these lengths before their new tokens.
 
         Capacities grow by constant factors, so that few shapes compile. A conversation, which
-        `grows` with every turn, gets coarser ones.
+        lengthens with every turn, gets coarser ones.
         """
         lengths = np.atleast_1d(lengths)
         total = int(lengths.max()) + round_up(int(new_tokens), 32)
-        doubled = power_of_two(total, _MIN_READ_SLOTS if grows else 32)
-        limit = _DOUBLING_LIMIT * (8 if grows else 1)
+        doubled = power_of_two(total, _MIN_READ_SLOTS if is_conversation else 32)
+        limit = _DOUBLING_LIMIT * (8 if is_conversation else 1)
         needed = round_up(doubled if doubled <= limit else bucket(total), slot_multiple())
         if not evicts:
             return np.array([[needed]])
-        # A budget may depend on the prompt's length, and a head's can even fall as that grows.
-        longest = needed if grows else bucket(int(lengths.max()))
-        shortest = longest // 2 if grows or longest <= 128 else longest * 3 // 4
+        # A budget may depend on the prompt's length, and a head's can even fall as that is_conversation.
+        longest = needed if is_conversation else bucket(int(lengths.max()))
+        shortest = longest // 2 if is_conversation or longest <= 128 else longest * 3 // 4
         budgets = self.spec.budgets(np.r_[lengths, shortest, longest]).max(axis=0)
         policy = self.spec.policy  # one that moves its sinks overwrites their slots, filled or not
         sinks = policy.sinks if policy and policy.moves_sinks else 0

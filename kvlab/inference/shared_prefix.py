@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import jax
@@ -30,14 +31,17 @@ class SharedPrefix:
     rest: Cache  # of one row, with the shared layers emptied
     prompt: Prefilled | None  # if the prefix is the rows' whole prompt: its logits, and `rest`
     key: Any  # of the jobs that it serves
-    length: int
 
     @classmethod
-    def of(cls, runner: Runner, jobs: Sequence[Job]) -> "SharedPrefix | None":
-        """Returns what all these jobs share, which it prefills if need be, or None."""
-        request, keys = jobs[0].request, {_key(x) for x in jobs}
+    def of(cls, runner: Runner, waiting: Sequence[Job], rows: int) -> "SharedPrefix | None":
+        """Returns what a batch of the first jobs shares, which it prefills if need be, or None."""
+        request, key = waiting[0].request, _key(waiting[0])
         length, prompt, cache = request.prefix_length or len(request.prompt), None, request.prefix
-        if len(jobs) < 2 or len(keys) > 1 or None in keys or length < MIN_SHARED_TOKENS:
+        served = [*takewhile(lambda x: _key(x) == key, waiting)]
+        if not (key and len(served) >= rows > 1 and length >= MIN_SHARED_TOKENS):
+            return None
+        # Other jobs must wait until the batch has ended, which long answers would not be worth.
+        if len(served) < len(waiting) and waiting[0].token_limit > length:
             return None
         if not any(can_share := _sharable_layers(runner)):
             return None
@@ -47,7 +51,7 @@ class SharedPrefix:
         rest = replace(cache, layers=tuple(_emptied(x) if shared else x for x, shared in each))
         rest = recorded(rest, record_of(cache))
         layers = tuple(x if shared else None for x, shared in each)
-        return cls(layers, rest, prompt and prompt._replace(cache=rest), keys.pop(), length)
+        return cls(layers, rest, prompt and prompt._replace(cache=rest), key)
 
     @property
     def nbytes(self) -> int:

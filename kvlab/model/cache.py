@@ -274,7 +274,7 @@ def concatenate(caches: Sequence[Cache]) -> Cache:
     capacities = np.max([*map(capacity_table, caches)], axis=0)
     grown = [resize(x, capacities, consumes=False) for x in caches]
     joined = _map_rows(_joined, *grown, shared=_copied) if grown[1:] else grown[0]
-    return recorded(joined, functools.reduce(CacheRecord.joined, records))
+    return recorded(joined, CacheRecord.joined(records))
 
 
 def resize(cache: Cache, capacities: Capacities, consumes: bool = True) -> Cache:

@@ -141,17 +141,17 @@ class CacheRecord:
             **counts,
         )
 
-    def joined(self, other: "CacheRecord") -> "CacheRecord":
-        """Returns the record of this cache's rows followed by the other's."""
-        first, second = self.fetched(), other.fetched()
-        counts: dict[str, Any] = {x: np.r_[getattr(first, x), getattr(second, x)] for x in _COUNTS}
+    @staticmethod
+    def joined(records: Sequence["CacheRecord"]) -> "CacheRecord":
+        """Returns the record of these caches' rows, one cache after another."""
+        parts = [x.fetched() for x in records]
+        counts: dict[str, Any] = {x: np.concatenate([vars(y)[x] for y in parts]) for x in _COUNTS}
+        tokens = tuple(row for x in parts for row in x.tokens or ())
         return replace(
-            first,
-            capacities=tuple(map(max, first.capacities, second.capacities)),
-            tokens=first.tokens and second.tokens and first.tokens + second.tokens,
-            conversations=tuple(
-                x.conversation(i) for x in (self, other) for i in range(len(x.fed))
-            ),
+            parts[0],
+            capacities=tuple(np.max([x.capacities for x in parts], axis=0).tolist()),
+            tokens=tokens if all(x.tokens for x in parts) else None,
+            conversations=tuple(x.conversation(i) for x in records for i in range(len(x.fed))),
             **counts,
         )
 

@@ -1,5 +1,6 @@
 """Runs a model layer by layer from the host, loading the experts that each router chooses."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from kvlab.errors import KvlabError
 from kvlab.model.block import Block, Midway
 from kvlab.model.decoder import Decoder, Pass
 from kvlab.model.moe.experts import MixtureOfExperts, weighted_sum
+from kvlab.model.split import FlatModule, split
 from kvlab.offload import policies
 from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Pool, Traffic, distinct
@@ -65,6 +67,7 @@ class ExpertCache:
         self.pool = Pool(self.slots, policy, len(stores), model.config.moe.num_experts, slots)
         self._blocks = [model.blocks[index] for index in stores]
         self._numbers = {id(block): number for number, block in enumerate(self._blocks)}
+        self._layers = dict(zip(map(id, model.blocks), split(model).layers, strict=True))
         self._slots_per_layer = slots
         self._batch_size: int | None = None
         self._recent = np.zeros((0, WINDOW - 1), np.int32)
@@ -124,38 +127,41 @@ class ExpertCache:
     def run_block(
         self, block: Block, x: Array, context: Context, cache: Any
     ) -> tuple[Array, Any, Any]:
-        midway, cache, taps = _attend_and_route(block, x, context, cache)
+        layer = self._layers[id(block)]
+        midway, cache, taps = layer.run(_attend_and_route, None, x, context, cache)
         if midway.routes is None:
-            return _feed_forward(block, midway, None), cache, taps
+            return _feed_forward(layer.anonymous, midway, None), cache, taps
         number, guess = self._numbers[id(block)], None
         if self.pool.policy.forecast == "router" and number + 1 < len(self._blocks):
-            guess = early_routes(self._blocks[number + 1], midway.residual, context.segment_ids)
+            following = self._layers[id(self._blocks[number + 1])].anonymous
+            guess = early_routes(following, midway.residual, context.segment_ids)
         experts, guess = jax.device_get((midway.routes.experts, guess))
         assert isinstance(block.mlp, MixtureOfExperts)
         self.slots.begin(midway.normed, experts, block.mlp.inner_biases)
         if len(needed := distinct(experts)):
             self.pool.serve(number, needed, None if guess is None else distinct(guess))
-        return _feed_forward(block, midway, self.slots.outputs), cache, taps
+        return _feed_forward(layer.anonymous, midway, self.slots.outputs), cache, taps
 
 
 @jax.jit
-def early_routes(block: Block, earlier: Array, segment_ids: Array) -> Array:
+def early_routes(block: FlatModule, earlier: Array, segment_ids: Array) -> Array:
     """Predicts a block's experts by running its router on an earlier layer's hidden states."""
-    routes = block.route(earlier, segment_ids).routes
+    routes = block.module.route(earlier, segment_ids).routes
     assert routes is not None
     return routes.experts
 
 
-_attend_and_route = jax.jit(Block.attend_and_route, donate_argnums=3)
+@functools.partial(jax.jit, static_argnums=1, donate_argnums=4)
+def _attend_and_route(block: FlatModule, _: None, x: Array, context: Context, cache: Any) -> Any:
+    return block.module.attend_and_route(x, context, cache)
 
 
 @jax.jit
-def _feed_forward(block: Block, midway: Midway, outputs: Array | None) -> Array:
+def _feed_forward(block: FlatModule, midway: Midway, outputs: Array | None) -> Array:
     if outputs is None or midway.routes is None:
-        return block.feed_forward(midway)
-    return block.feed_forward(
-        midway, weighted_sum(outputs, midway.routes.weights).astype(outputs.dtype)
-    )
+        return block.module.feed_forward(midway)
+    routed = weighted_sum(outputs, midway.routes.weights).astype(outputs.dtype)
+    return block.module.feed_forward(midway, routed)
 
 
 @jax.jit

@@ -119,7 +119,7 @@ class PolicyState:
 
     prompt_length: Int[Array, " batch"]  # up to the end of the latest prompt or turn
     lost_answer: Bool[Array, " batch"]  # whether a token with an infinite score was evicted
-    had_nan_scores: Bool[Array, " batch"]
+    had_nan_scores: Bool[Array, " batch"]  # or a rewrite gave NaN, or a prompt did not fit
     observed: dict[int, dict[str, Array]]  # by layer: the latest queries, their moments, the sinks
     memory: RatingMemory
     # Each row's budget in tokens, where a share is of a text that is scored, not of its prompt.

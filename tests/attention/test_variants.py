@@ -6,11 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import kvlab
 import tests.plugin  # noqa: F401
+from kvlab.attention import rotate
 from kvlab.attention.base import VARIANTS
+from kvlab.attention.grouped import GQA
 from kvlab.model.weights import named_arrays, with_arrays
+from kvlab.retention.state import empty_layer
 from tests.kernels_pallas.support import assert_close
 from tests.support import forward, random_model, random_tokens, small_config
 
@@ -192,3 +196,13 @@ def test_bf16_keeps_float32_logits_and_weights_and_halves_the_slots(case):
     assert logits.dtype == jnp.float32
     assert jax.tree.leaves(after) == jax.tree.leaves(cache)
     assert kvlab.model_size(config).cache_bytes_per_token == 2 * per_token
+
+
+def test_heads_of_a_subclass_that_rotates_as_it_expands_keep_their_tokens_positions():
+    class RotatesLate(GQA):
+        def expand(self, entries, positions):
+            return rotate(entries["key"], positions, self.config.rope), entries["value"]
+
+    layer = RotatesLate(small_config().layer(0, "float32"), nnx.Rngs(0))
+    cache, _ = empty_layer(layer, 1, 8, kvlab.KeyDiff(budget=8), None)
+    assert cache.token_positions.shape[1] == cache.positions.shape[1] == 1

@@ -201,3 +201,14 @@ def test_a_fusion_is_one_launch_of_several_operations():
     program = jax.jit(lambda x: jnp.tanh(x) * x + x).lower(jnp.ones(64)).compile().as_text()
     launched, fused = launches.opcodes(program)
     assert (launched, fused) == ({"fusion": 1}, {"tanh": 1, "multiply": 1, "add": 1})
+
+
+def test_launches_on_the_cpus_compiler(run, monkeypatch):
+    def compile_here(_, function, *inputs, donate):
+        return jax.jit(function, donate_argnums=donate).lower(*inputs).compile()
+
+    llama = saving.llama
+    monkeypatch.setattr(saving, "llama", lambda size, _, **changes: llama(size, 256, **changes))
+    monkeypatch.setattr(launches, "compile_for", compile_here)
+    full, learned = re.findall(r"\| (\d+) \| [\d,]+ \|", run("kernels.launches"))
+    assert 0 < int(full) < int(learned)

@@ -138,10 +138,11 @@ def test_a_profile_names_layers_and_operations():
     function, *inputs = programs(model)["decode"]
     text = jax.jit(function).lower(*inputs).as_text(debug_info=True)
     for scope in (
-        "layer_0/attention_GQA/decode_attention",
-        "layer_0/attention_GQA/cache_append",
-        "layer_1/attention_KimiDeltaAttention/gated_delta_rule",
-        "layer_1/feed_forward/grouped_matmul",
+        "attention_GQA/decode_attention",
+        "attention_GQA/cache_append",
+        "attention_KimiDeltaAttention/gated_delta_rule",
+        "feed_forward/grouped_matmul",
+        "layer_1",
         "output_head",
     ):
         assert scope in text

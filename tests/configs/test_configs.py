@@ -28,7 +28,7 @@ def test_a_preset_is_written_by_its_name(tmp_path):
     [
         (lambda: kvlab.preset(["tiny"]), "Unknown preset"),
         (lambda: kvlab.read_config(None), "must be given as a path"),
-        (lambda: kvlab.write_config({"width": 8}, "a.yaml"), "not a dict"),
+        (lambda: kvlab.write_config({"width": 8}, "a.yaml"), "Expected a config"),
         (lambda: kvlab.write_config("tiny", 5), "must be given as a path"),
         (lambda: io.resolve("tiny", "width=8"), "must be a dict"),
         (lambda: kvlab.Config(width="wide"), "width = 'wide'"),

@@ -51,6 +51,13 @@ def test_layers_with_their_own_budgets_share_a_program_and_prefill_holds_one_who
     assert_same_outputs(kvlab.generate(model, [TEXT[0, :512]], **options), from_host)
 
 
+def test_layers_with_offloaded_experts_share_their_programs_too():
+    model = deep(6, moe={"num_experts": 4, "top_k": 2, "width": 8})
+    with compiles() as compiled:
+        kvlab.generate(model, [TEXT[0, :9]], expert_slots=2, **GREEDY)
+    assert 2 <= compiled.count("jit(_attend_and_route)") <= 4
+
+
 def test_scoring_from_the_host_equals_the_full_pass_while_nothing_is_evicted():
     model, text = deep(6), "A sentence of some forty bytes, or nearly."
     full, kept = (
@@ -115,7 +122,9 @@ def test_rows_that_share_a_prefix_answer_as_with_a_copy_each(settings, cache_dty
 
     def both():
         asked = kvlab.generate(model, questions, document=document, **options)
-        return asked, kvlab.generate(model, [document] * 4, temperature=1.0, **options)
+        return asked, kvlab.generate(
+            model, [document] * 3 + [TEXT[1, :500]] * 3, temperature=1.0, **options
+        )
 
     shared = both()
     monkeypatch.setattr(shared_prefix, "MIN_SHARED_TOKENS", 10**6)

@@ -44,7 +44,6 @@ def test_the_papers_lrkv_caches_808_values_where_mha_caches_1536():
 
 @pytest.mark.parametrize("accelerator", ["tpu", "gpu"])
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_layers_give_the_same_logits_on_an_accelerators_kernels(accelerator):
     model = random_model(small_config(attention=["kda", "lrkv", "mla"], num_layers=3))
     expected = forward(model, TOKENS)

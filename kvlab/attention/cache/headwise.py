@@ -69,7 +69,7 @@ class PooledCache(HeadwiseCache):
     """
 
     placement: Placement | None = field(metadata={"static": True})
-    traced_placement: Int[Array, "3 group"] | None = None  # in its stead, within a layer's program
+    traced_placement: Int[Array, "3 group"] | None = None  # replaces it in a layer's program
     longest: int = field(metadata={"static": True})  # capacity of any head in the pool
     block: int = field(metadata={"static": True})  # every offset is a multiple of it
 

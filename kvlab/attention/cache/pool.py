@@ -51,7 +51,9 @@ def lay_out(
     block = min(1 << int(math.log2(max(sizes.mean() / 8, 1))), MAX_BLOCK)
     owners = np.concatenate([np.argsort(x) // (len(x) // shards) for x in orders])
     offsets, ends = np.zeros(len(sizes), int), np.zeros(shards, int)
-    for head in np.argsort(sizes, stable=True):  # the largest last, where a read may not run on
+    for head in np.argsort(
+        sizes, stable=True
+    ):  # reads take `longest` slots, so the largest go last
         offsets[head] = ends[owners[head]]
         ends[owners[head]] += round_up(int(sizes[head]), block)
     by_layer = np.split(offsets, np.cumsum([*map(len, capacities)])[:-1])

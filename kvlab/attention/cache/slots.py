@@ -148,8 +148,8 @@ class SlotCache:
             cache = replace(self, exact=exact)
             for name, x in cache._encoded(leaving).items():
                 parts[name] = jax.tree.map(functools.partial(self.put, at=freed), parts[name], x)
-            # The token gets its codes when it leaves. Until then the scales of its slot are
-            # masked, which in a pool would touch every layer's.
+            # An exact token gets its codes only when it leaves the window. With budgets by head
+            # they are written now too, since masking stale scales would touch the whole pool.
             if context.positions.shape[1] == 1 and self.lengths.ndim == 1:
                 tokens = {name: x for name, x in tokens.items() if name not in leaving}
         write = functools.partial(self._append, start=start, first_token=first_token, count=count)
