@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 
-from kvlab.checkpoints.run_folder import check_same_run
 from kvlab.errors import KvlabError
 from kvlab.io.files import read_versioned, write_versioned
 
@@ -22,7 +21,10 @@ class Results:
     def __init__(self, path: Path, settings: Mapping[str, Any], peers: Iterable[str] = ()) -> None:
         self.path, self.settings = path, dict(settings)
         stored = read_versioned(path, FORMAT_VERSION) if path.exists() else {}
-        check_same_run(path, stored.get("settings", settings), settings)
+        if stored.get("settings", self.settings) != self.settings:
+            raise KvlabError(
+                f"{path} is a different run: {stored['settings']}. Choose another --out."
+            )
         self.machine = machine() | {name: importlib.metadata.version(name) for name in peers}
         if stored.get("machine", self.machine) != self.machine:
             raise KvlabError(f"{path} was measured on {stored['machine']}. Choose another --out.")

@@ -179,7 +179,7 @@ class Runner:
         needed = round_up(doubled if doubled <= limit else bucket(total), slot_multiple())
         if not evicts:
             return np.array([[needed]])
-        # A budget may depend on the prompt's length, and a head's can even fall as that is_conversation.
+        # A budget may depend on the prompt's length, and a head's can even fall as that grows.
         longest = needed if is_conversation else bucket(int(lengths.max()))
         shortest = longest // 2 if is_conversation or longest <= 128 else longest * 3 // 4
         budgets = self.spec.budgets(np.r_[lengths, shortest, longest]).max(axis=0)

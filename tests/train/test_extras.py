@@ -121,7 +121,8 @@ def test_wandb_gets_no_path_and_the_users_own_run_is_left_alone(train, tmp_path,
     (ours,) = (x for x in tmp_path.glob("wandb/offline-*/*.wandb") if "theirs" not in x.name)
     sent = ours.read_bytes() + b"".join(files_in(ours.parent / "files").values())
     assert b"book.txt" in sent
-    for private in (tmp_path, sys.prefix, Path.home(), socket.gethostname()):
+    host = socket.gethostname()  # may be short enough to occur by chance, so it is delimited
+    for private in (tmp_path, sys.prefix, Path.home(), f"{chr(len(host))}{host}", f'"{host}"'):
         assert str(private).encode() not in sent
 
 
