@@ -148,7 +148,7 @@ def work(args: argparse.Namespace) -> int:
 
 def missing_packages() -> list[str]:
     """Returns the packages of the whole-model parts that are not installed."""
-    names = ["flax", *re.findall(r"(?m)^[\w-]+", REQUIREMENTS.read_text())]
+    names = ["flax", *re.findall(r"(?m)^[\w.-]+", REQUIREMENTS.read_text())]
     return [x for x in names if not any(importlib.metadata.distributions(name=x))]
 
 

@@ -33,3 +33,8 @@ def _bounded_compiled_programs():
     if "jax" in sys.modules and maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
         sys.modules["jax"].clear_caches()
         gc.collect()
+
+
+def pytest_collection_modifyitems(items):
+    """Starts the tests that take minutes first, so that no worker ends long after the others."""
+    items.sort(key=lambda item: not item.get_closest_marker("pods"))

@@ -106,10 +106,11 @@ def test_a_byte_model_of_our_own_exports_with_its_tokenizer(preset, attention, f
     np.testing.assert_allclose(forward(model, tokens), expected, rtol=0, atol=1e-4)
 
 
-def test_a_published_model_gives_transformers_tokens_and_perplexity(speech):
+def test_a_published_model_gives_transformers_tokens_and_perplexity(speech, tmp_path):
     from benchmarks.quality.agreement import measure
 
-    result = measure("openai-community/gpt2", speech)
+    (start := tmp_path / "start.txt").write_text(speech.read_text("utf-8")[:7000], "utf-8")
+    result = measure("openai-community/gpt2", start)  # a whole window and a short one
     assert result.equal_greedy_tokens == 64
     assert result.perplexity == pytest.approx(result.transformers_perplexity, rel=1e-3)
 
