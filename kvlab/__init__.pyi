@@ -33,7 +33,9 @@ from .retention import ExpectedAttention as ExpectedAttention
 from .retention import KeyDiff as KeyDiff
 from .retention import Learned as Learned
 from .retention import RandomEviction as RandomEviction
+from .retention import Retrieval as Retrieval
 from .retention import SnapKV as SnapKV
+from .retention import Speculative as Speculative
 from .retention import StreamingLLM as StreamingLLM
 from .train.planning import plan as plan
 from .train.tasks.dynts.pipeline import train_dynts as train_dynts

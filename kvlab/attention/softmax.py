@@ -193,12 +193,21 @@ class SoftmaxAttention(Attention):
             if wants_mass and updated is not None:
                 reach = (past.capacity if past else 0) + x.shape[1]
                 taps["mass"] = self._mass(x, context, updated, reach, weights)
-        heads = heads.reshape(*x.shape[:2], -1)
-        out = self.output(heads if self.gate is None else heads * jax.nn.sigmoid(self.gate(x)))
+        out = self.projected(x, heads)
         if updated is not None:
             # Compiled code cannot raise, so a cache overflow gives NaN instead of a wrong output.
             out = jnp.where(updated.has_overflowed[:, None, None], jnp.nan, out)
         return out, updated, taps
+
+    def projected(self, x: Inputs, heads: Array) -> Inputs:
+        """Gates the heads' outputs, and projects them to the model's width."""
+        heads = heads.reshape(*x.shape[:2], -1)
+        return self.output(heads if self.gate is None else heads * jax.nn.sigmoid(self.gate(x)))
+
+    def readable(self, cache: SlotCache) -> SlotCache:
+        """Returns the cache as `decode` can take it, which may be dequantised."""
+        reads_codes = vars(self._decode_author).get("decodes_stored_parts")
+        return cache if reads_codes and cache.kernels_read_parts else cache.dequantized()
 
     def projections(self) -> Projections:
         """Returns each head's effective projection matrices, at position 0 and without biases.
@@ -231,10 +240,6 @@ class SoftmaxAttention(Attention):
     ) -> tuple[Array, Array | None]:
         dtype, earlier, mass = self.config.dtype, [], None  # the kernel computes in that dtype
 
-        def readable(cache: SlotCache) -> SlotCache:
-            reads_codes = vars(self._decode_author).get("decodes_stored_parts")
-            return cache if reads_codes and cache.kernels_read_parts else cache.dequantized()
-
         def cast(scores: Scores) -> Scores:
             return scores.map(lambda query: query.astype(dtype), unchanged, unchanged)
 
@@ -250,9 +255,9 @@ class SoftmaxAttention(Attention):
             return tuple(y.astype(dtype) for y in sums)
 
         if context.shared_prefix is not None:  # only what this run passes to `attend` is used
-            prefix = readable(context.shared_prefix)
+            prefix = self.readable(context.shared_prefix)
             self.decode(x, context.positions, prefix, attend_to_prefix)
-        cache = readable(cache)
+        cache = self.readable(cache)
         return self.decode(x, context.positions, cache, attend), mass
 
     @property

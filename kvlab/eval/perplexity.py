@@ -75,6 +75,7 @@ class Perplexity(display.Shown):
     loss_standard_error: float | None = None  # over the windows; None with only one
     kl_standard_error: float | None = None
     budget_share: float | None = None  # of each window's own length
+    host_cache_bytes: int = 0  # of the longest window's full cache, if that was on the host
 
 
 def perplexity(
@@ -156,7 +157,9 @@ def perplexity(
     usage = CacheUsage.peak(x.usage for x in batches)
     cache_bytes, of_longest = usage.cache_bytes, for_length(policy, max(map(len, windows)))
     share = policy.budget if policy and is_share(policy.budget) else None
-    if share:  # the longest window alone would not need a budget for each row in its state
+    if (
+        share and engine.spec.eviction
+    ):  # the longest window alone would not need a budget for each row in its state
         cache_bytes = engine.under(of_longest, cache_dtype).spec.bytes_for(usage.tokens, 1)
     return Perplexity(
         math.exp(loss),
@@ -173,6 +176,7 @@ def perplexity(
         loss_standard_error=loss_error,
         kl_standard_error=None if original is None else kl_error,
         budget_share=share,
+        host_cache_bytes=usage.host_cache_bytes,
     )
 
 

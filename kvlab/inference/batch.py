@@ -56,17 +56,17 @@ class DecodeBatch:
         distinct = dict(zip(keys, jobs, strict=True))
         prefilled = self._prefill([*distinct.values()])
         if len(distinct) < len(jobs):
-            runner.require_memory(len(jobs), capacity)
+            placed = runner.placed(prefilled.cache, len(jobs), capacity)
             order = {key: index for index, key in enumerate(distinct)}
             rows = np.array([order[key] for key in keys])
-            logits, cache, peak_bytes = prefilled
-            prefilled = Prefilled(logits[rows], take_rows(cache, rows), peak_bytes)
+            logits, _, peak_bytes = prefilled
+            prefilled = Prefilled(logits[rows], take_rows(placed, rows), peak_bytes)
         self._cache = prefilled.cache
         self._sequences = self._first_tokens(jobs, prefilled, False)
 
     def grow(self, rows: int, capacity: np.ndarray) -> None:
         """Enlarges the cache to this many rows and slots."""
-        self.runner.require_memory(rows, capacity)
+        self._cache = self.runner.placed(self._cache, rows, capacity)
         self._cache, self.capacity = resize(self._cache, capacity), capacity
         if rows > self.rows:
             copied = np.arange(rows) % self.rows
@@ -87,7 +87,7 @@ class DecodeBatch:
         self._cache = put_rows(self._cache, row, prefilled.cache)
         self._sequences = loop.put_sequence(self._sequences, row, first)
         self.jobs[row], self._settings[row] = job, job.settings
-        job.prefill_bytes += self._cache.nbytes  # it was prefilled beside the running rows
+        job.prefill_bytes += self._cache.device_bytes  # it was prefilled beside the running rows
 
     def decode(self, until_any_ends: bool) -> None:
         """Decodes until the host has something to do, and adds the new tokens to their jobs."""
@@ -98,19 +98,27 @@ class DecodeBatch:
         decoded = self._run_loop(remaining, steps, until_any_ends)
         seconds_per_token = (time.perf_counter() - started) / decoded.counts.sum()
         for row, job in self.jobs.items():
-            new = np.s_[row, : decoded.counts[row]]
             job.seconds += float(seconds_per_token * decoded.counts[row])
-            _extend(job, decoded.tokens[new], decoded.log_probabilities[new], self._cache)
+        self._extend(self.jobs, decoded)
 
     def release(self) -> dict[Job, Result]:
         """Frees the rows whose jobs have ended, and returns those jobs' results."""
         ended = {row: job for row, job in self.jobs.items() if not job.remaining}
         results = {job: self._result(row, job) for row, job in ended.items()}
         if kept := {row: job for row, job in ended.items() if job.request.return_cache}:
-            self._run_loop(dict.fromkeys(kept, 1), 1)  # caches the last token of each
+            self._cache_last_tokens(kept)
             results |= {x: results[x]._replace(cache=self._copy(row, x)) for row, x in kept.items()}
         self.jobs = {row: job for row, job in self.jobs.items() if row not in ended}
         return results
+
+    def _extend(self, jobs: dict[int, Job], decoded: loop.Decoded) -> None:
+        for row, job in jobs.items():
+            if count := decoded.counts[row]:
+                new = decoded.tokens[row, :count], decoded.log_probabilities[row, :count]
+                _extend(job, *new, self._cache)
+
+    def _cache_last_tokens(self, jobs: dict[int, Job]) -> None:
+        self._run_loop(dict.fromkeys(jobs, 1), 1)
 
     def _prefill(self, jobs: Sequence[Job]) -> Prefilled:
         if self.shared:
@@ -144,12 +152,15 @@ class DecodeBatch:
 
     def _compile(self) -> None:
         """Compiles the loop for new shapes, so that the timing leaves that out."""
-        inputs = (Sampler.of(*self._settings), self._sequences.seen)
-        shapes = jax.tree.structure(inputs), [*map(np.shape, jax.tree.leaves(inputs))]
-        if (key := (shapes, self.capacity.tobytes())) != self._compiled_for:
+        if (key := self._shapes()) != self._compiled_for:
             for _ in range(2):  # the loop's own outputs may be sharded differently
                 self._run_loop({}, 0)
             self._compiled_for = key
+
+    def _shapes(self) -> tuple[Any, ...]:
+        inputs = (Sampler.of(*self._settings), self._sequences.seen)
+        shapes = map(np.shape, jax.tree.leaves(inputs))
+        return jax.tree.structure(inputs), *shapes, self.capacity.tobytes()
 
     def _run_loop(
         self, remaining: dict[int, int], steps: int, until_any_ends: bool = False
@@ -162,11 +173,15 @@ class DecodeBatch:
         return jax.tree.map(fetch, decoded)
 
     def _result(self, row: int, job: Job) -> Result:
-        request, output, spec = job.request, job.output, self.runner.spec
+        output, steps = job.output, len(job.log_probabilities) - 1
         if state := self._cache.policy_state:
             lost = bool(fetch(state.lost_answer)[row])
             output = replace(output, answer_evicted=lost, kept_share=_kept_share(self._cache, row))
-        added = len(request.prompt) + len(output.tokens) - 1
+        return Result(output, self._usage(row, job), steps, job.seconds, checks=job.checks)
+
+    def _usage(self, row: int, job: Job) -> CacheUsage:
+        request, spec = job.request, self.runner.spec
+        added = len(request.prompt) + len(job.transcript.tokens) - 1
         # A row runs on for a few steps before the host sees its stop string.
         tokens = request.prefix_length + added
         if not self.shared:
@@ -178,8 +193,7 @@ class DecodeBatch:
             slots = np.minimum(tokens, self._prefix_slots[1][request.prefix_row] + added)
         needed = spec.bytes_for(slots, request.prefix_length + len(request.prompt))
         allocated = self._cache.nbytes + (self.shared.nbytes if self.shared else 0)
-        usage = CacheUsage(tokens, needed, allocated, job.prefill_bytes)
-        return Result(output, usage, len(job.log_probabilities) - 1, job.seconds)
+        return CacheUsage(tokens, needed, allocated, job.prefill_bytes)
 
     def _copy(self, row: int, job: Job) -> Cache:
         """Returns a row as a cache of its own, with a record of all that it has read."""

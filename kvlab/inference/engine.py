@@ -20,6 +20,7 @@ from kvlab.inference.runner import Runner
 from kvlab.inference.shared_prefix import SharedPrefix
 from kvlab.inference.text import Transcript
 from kvlab.inference.turns import NO_HISTORY
+from kvlab.inference.two_caches.batch import DraftingBatch
 from kvlab.kernels_pallas.padding import power_of_two
 from kvlab.model.cache import record_for, record_of
 from kvlab.model.cache_spec import CacheSpec, check_policy
@@ -43,6 +44,11 @@ class Engine(Runner):
     batch_size: int | None = None  # the most rows that decode at once; None: all requests
 
     def __post_init__(self) -> None:
+        if self.experts and self.spec.policy and self.spec.small:
+            raise KvlabError(
+                f"{self.spec.policy.name} does not work with offloaded experts. Leave out "
+                "--expert-slots, or use a policy that evicts."
+            )
         self._waiting: deque[Job] = deque()
         self._events: deque[Event] = deque()  # not yet yielded, so that `run` can be resumed
         self._batch: DecodeBatch | None = None
@@ -149,7 +155,8 @@ class Engine(Runner):
             capacity = np.max([*map(shared.slots_for, takewhile(shared.serves, self._waiting))], 0)
         else:
             capacity = self._capacity_for(np.max([x.slots for x in jobs], axis=0))
-        return DecodeBatch(self, [self._waiting.popleft() for _ in jobs], capacity, shared)
+        kind = DraftingBatch if self.spec.small else DecodeBatch
+        return kind(self, [self._waiting.popleft() for _ in jobs], capacity, shared)
 
     def _next_can_join(self, batch: DecodeBatch) -> bool:
         if self.experts or not self._waiting:

@@ -47,6 +47,8 @@ class Generation:
     policy_settings: dict[str, Any] = field(default_factory=dict)
     cache: Cache | None = field(default=None, repr=False, compare=False)  # with `return_cache`
     cache_dtype: str | None = None  # None: the model's own
+    host_cache_bytes: int = 0  # of the longest sequence's full cache, if that was on the host
+    tokens_per_check: float | None = None  # gained by each pass over a policy's full cache
 
     def _repr_html_(self) -> str:
         """Renders the outputs, shading each token by the share of layers and heads that kept it."""
@@ -195,6 +197,9 @@ def continue_prompts(
         Request(prompt, limits[n], sampling, streams[n], prefix_row=prefix.rows[n], **flags)
         for n, prompt in enumerate(prefix.prompts)
     ]
+    if engine.spec.small:  # whose rows each copy a document whole, so refuse before it is read
+        longest = max(len(prefix.unread[x.prefix_row]) + len(x.prompt) for x in requests)
+        engine.require_memory(engine.batch_size or count, longest)
     start, document_bytes = prefix.read(engine)
     requests = [replace(x, prefix=start) for x in requests]
     results = _run(engine, requests, on_text, progress)
@@ -204,6 +209,7 @@ def continue_prompts(
         kept = concatenate([x.cache for x in results if x.cache])
         kept = prefix.with_replies(model, kept, start, outputs)
     seconds = sum(x.decode_seconds for x in results)
+    checks = sum(x.checks for x in results)
     return Generation(
         outputs,
         usage.tokens,
@@ -216,6 +222,8 @@ def continue_prompts(
         usage.cache_bytes,
         cache=kept,
         cache_dtype=prefix.spec.cache_dtype,
+        host_cache_bytes=usage.host_cache_bytes,
+        tokens_per_check=sum(len(x.tokens) - 1 for x in outputs) / checks if checks else None,
         **describe(prefix.spec.policy),
     )
 

@@ -127,6 +127,31 @@ def decode_from_host(
     return state
 
 
+@functools.partial(jax.jit, donate_argnums=3)
+@follows_mesh
+def verify(
+    logits: Float[Array, "batch time vocab"],
+    drafts: Int[Array, "batch time-1"],
+    counts: Int[Array, " batch"],
+    sequences: Sequences,
+    sampler: Sampler,
+    remaining: Int[Array, " batch"],
+) -> tuple[Sequences, Decoded]:
+    """Samples from each position in turn, while the tokens equal a row's `counts` drafts."""
+    limits = Limits(remaining, MAX_STEPS, False)
+    drafts = jnp.where(jnp.arange(drafts.shape[1]) < counts[:, None], drafts, -1)
+    drafts = jnp.pad(drafts, ((0, 0), (0, 1)), constant_values=-1)
+
+    def advance(state: tuple[Sequences, Decoded]) -> tuple[Sequences, Decoded]:
+        index = state[1].steps
+        sequences, decoded = _after_step(logits[:, index], 0 * counts, *state, sampler, limits)
+        running = decoded.running & (sequences.token == drafts[:, index])
+        return sequences, decoded._replace(running=running, goes_on=running.any())
+
+    start = sequences, _nothing_decoded(limits)
+    return _replicated(jax.lax.while_loop(lambda x: x[1].goes_on, advance, start))
+
+
 @functools.partial(jax.jit, keep_unused=True)
 @follows_mesh
 def _started(limits: Limits, placed_like: Sequences) -> Decoded:

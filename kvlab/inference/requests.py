@@ -57,6 +57,7 @@ class CacheUsage(NamedTuple):
     cache_bytes: int = 0  # that the longest sequence needed at its peak, without padding
     peak_cache_bytes: int = 0  # allocated for the whole batch while decoding
     prefill_cache_bytes: int = 0  # allocated for the whole batch during prefill
+    host_cache_bytes: int = 0  # that the longest sequence kept on the host
 
     @classmethod
     def peak(cls, usages: Iterable["CacheUsage"]) -> "CacheUsage":
@@ -71,6 +72,7 @@ class Result(NamedTuple):
     decode_steps: int = 0  # one fewer than its tokens, since the first comes from the prefill
     decode_seconds: float = 0.0  # its share of the batch's time
     cache: Cache | None = None  # its row, with `return_cache`
+    checks: int = 0  # passes over the full cache, under a policy that keeps it
 
 
 class Event(NamedTuple):
@@ -94,6 +96,7 @@ class Job:
     log_probabilities: list[float] = field(default_factory=list)
     seconds: float = 0.0
     prefill_bytes: int = 0
+    checks: int = 0
 
     @property
     def remaining(self) -> int:

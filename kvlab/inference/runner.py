@@ -13,6 +13,8 @@ from jaxtyping import Array, Float
 from kvlab.errors import KvlabError, advice
 from kvlab.inference.prompts import bucket, padded
 from kvlab.inference.step import SharedLayers, prompt_bytes, step
+from kvlab.inference.two_caches.full_pass import read_prompt
+from kvlab.inference.two_caches.streaming import staging_bytes
 from kvlab.kernels_pallas.blocks import slot_multiple
 from kvlab.kernels_pallas.padding import power_of_two, round_up
 from kvlab.model.cache import (
@@ -20,6 +22,7 @@ from kvlab.model.cache import (
     constrained,
     empty_cache,
     held_slots,
+    on_host,
     put_rows,
     record_of,
     recorded,
@@ -29,15 +32,17 @@ from kvlab.model.cache import (
 from kvlab.model.cache_record import CacheRecord, ModelIdentity
 from kvlab.model.cache_spec import CacheSpec, Capacities
 from kvlab.model.decoder import Decoder
-from kvlab.model.memory import bytes_of, require_memory
+from kvlab.model.memory import bytes_of, device_memory, require_host_memory, require_memory
 from kvlab.model.split import SplitModel, split
 from kvlab.offload.expert_cache import ExpertCache
 from kvlab.parallel.hosts import fetch
 from kvlab.parallel.mesh import mesh_of
 from kvlab.parallel.sharding import batch_shards, follows_mesh
+from kvlab.retention.two_caches import TwoCachePolicy
 
 _MIN_READ_SLOTS = 256  # a finer bound would save less than it costs to compile
 _DOUBLING_LIMIT = 512  # slots; larger capacities grow by a quarter at most
+_USABLE_MEMORY = 0.8  # for the weights and a full cache, beside the activations and a small cache
 _PREFILL_TOKENS = 8192  # over all the rows that are read together
 
 
@@ -101,12 +106,17 @@ class Runner:
         repeated = max(x.capacity if x else 0 for x in shared or [None])
         at_once = self._rows_at_once(count, chunk + repeated)
         self.require_memory(count, slots, at_once * chunk)
+        is_on_host = self._keeps_on_host(count, slots)
+        earlier = on_host(prefix) if prefix and is_on_host else prefix
 
         def start(some: slice) -> Cache:
-            if prefix is None:
-                cache = empty_cache(self.parts, self.spec, len(ends[some]), slots, self.identity)
+            if earlier is not None:
+                cache = take_rows(earlier, chosen[some], slots)
+            elif is_on_host:
+                cache = empty_cache(self.parts, self.spec, len(ends[some]), 1, self.identity)
+                cache = resize(on_host(cache), slots)
             else:
-                cache = take_rows(prefix, chosen[some], slots)
+                cache = empty_cache(self.parts, self.spec, len(ends[some]), slots, self.identity)
             if cache.policy_state is None:
                 return cache
             # A budget may depend on the whole prompt, from its first chunk on.
@@ -125,13 +135,14 @@ class Runner:
                 some = np.s_[first : first + at_once]
                 part = read(start(some), tokens[some], real[some])
                 cache = put_rows(cache, first, part.cache)
-                peak_bytes = cache.nbytes + part.peak_bytes
+                peak_bytes = cache.device_bytes + part.peak_bytes
                 each.append(part.logits[done - first :])
                 del part  # before the next rows are allocated
             logits = jnp.concatenate(each)
         cache = resize(cache, capacity)
         record = replace(before.after_reading(prompts), capacities=cache.capacities)
-        return Prefilled(logits, recorded(cache, record), peak_bytes + bytes_of([prefix, shared]))
+        peak_bytes += bytes_of(shared) + (prefix.device_bytes if prefix else 0)
+        return Prefilled(logits, recorded(cache, record), peak_bytes)
 
     def _read(
         self,
@@ -147,12 +158,16 @@ class Runner:
         for first in range(0, tokens.shape[1], chunk):
             piece = np.s_[:, first : first + chunk]
             bound = filled_bound(held + first, max(cache.capacities))
-            opened_bytes = max(opened_bytes, prompt_bytes(cache, bound, chunk))
-            inputs: Any = tokens[piece], real[piece], True, bound, self.experts, shared
-            latest, cache = step(parts, cache, *inputs)
+            if self.spec.small:
+                opened_bytes = staging_bytes(cache, chunk, bound > 0)
+                latest, cache = read_prompt(parts, cache, tokens[piece], real[piece], bound)
+            else:
+                opened_bytes = max(opened_bytes, prompt_bytes(cache, bound, chunk))
+                inputs: Any = tokens[piece], real[piece], True, bound, self.experts, shared
+                latest, cache = step(parts, cache, *inputs)
             logits = latest if logits is None else jnp.where(real[:, first, None], latest, logits)
         assert logits is not None
-        return Prefilled(logits, cache, cache.nbytes + opened_bytes)
+        return Prefilled(logits, cache, cache.device_bytes + opened_bytes)
 
     def _rows_at_once(self, rows: int, tokens: int) -> int:
         """Returns how many rows to prefill together, which bounds the activations."""
@@ -196,10 +211,30 @@ class Runner:
             "use shorter prompts",
         )
         parts = {"weights": bytes_of(self.model), "cache": rows * self.spec.row_bytes(capacity)}
+        if self._keeps_on_host(rows, capacity):
+            parts["cache"] -= (whole := rows * self.spec.whole_bytes(capacity))
+            less = advice("lower --batch-size", "use a --cache-dtype", "use a shorter text")
+            require_host_memory("The full cache needs", whole, mesh_of(self.model), less)
         if tokens_at_once:  # a block holds at least its input, that input's norm, and its output
             each = 3 * self.model.config.width * jnp.dtype(self.model.dtype).itemsize
             parts["activations"] = tokens_at_once * each
         require_memory("Decoding", parts, mesh_of(self.model), remedy)
+
+    def placed(self, cache: Cache, rows: int, capacity: Capacities) -> Cache:
+        """Prepares a cache to grow to this size: refuses, or moves it to the host if need be."""
+        self.require_memory(rows, capacity)
+        return on_host(cache) if self._keeps_on_host(rows, capacity) else cache
+
+    def _keeps_on_host(self, rows: int, capacity: Capacities) -> bool:
+        if not isinstance(policy := self.spec.policy, TwoCachePolicy):
+            return False
+        if policy.full_cache is not None:
+            return policy.full_cache == "host"
+        needed, mesh = (
+            bytes_of(self.model) + rows * self.spec.row_bytes(capacity),
+            mesh_of(self.model),
+        )
+        return needed > _USABLE_MEMORY * device_memory(mesh) * (mesh.size if mesh else 1)
 
 
 def filled_bound(filled: int, capacity: int) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,8 @@ from kvlab.inference.prompts import bucket, padded
 from kvlab.inference.requests import CacheUsage
 from kvlab.inference.runner import Runner, not_finite
 from kvlab.inference.step import decodes_from_host, step
+from kvlab.inference.two_caches.choosing import usage_of
+from kvlab.inference.two_caches.scoring import predictions
 from kvlab.model.cache import Cache, most_filled
 from kvlab.model.cache_spec import CacheSpec
 from kvlab.model.decoder import Decoder
@@ -24,6 +27,7 @@ from kvlab.offload.expert_cache import ExpertCache
 from kvlab.parallel.hosts import fetch
 from kvlab.parallel.sharding import follows_mesh
 from kvlab.retention.budgets import tokens_in
+from kvlab.retention.two_caches import TwoCachePolicy
 
 
 class Reference(NamedTuple):
@@ -93,6 +97,22 @@ def decode_and_score(
         widest = np.r_[budgets, tokens_in(spec.policy.budget, targets.shape[1] + 1)]
         capacity = np.minimum(capacity, spec.budgets(np.r_[lengths, lengths.max()], widest).max(0))
     logits, cache, prefill_bytes = runner.prefill(prompts, capacity, budgets=budgets)
+    if isinstance(spec.policy, TwoCachePolicy):
+        division = spec.policy.division(lengths, budgets)
+        longest = int(np.argmax(lengths + counts))
+        usage = usage_of(cache, division, longest, int((lengths + counts)[longest]) - 1)
+        first = logits, np.zeros_like(counts), counts > 0
+        scored = _nothing_scored(targets)
+        for logits, index, rows in chain(
+            [first], predictions(runner.parts, cache, division, targets, counts)
+        ):
+            token = targets[np.arange(len(index)), index.clip(0, targets.shape[1] - 1)]
+            scored = _with_scores(
+                scored, logits, token, index, rows * counts, reference, 0 * counts
+            )
+        if not np.isfinite(fetch(scored.scores.log_probability)).all():
+            raise not_finite(None)
+        return scored, usage._replace(prefill_cache_bytes=prefill_bytes)
     if decodes_from_host(parts := runner.parts, runner.experts):
         carry = (_nothing_scored(targets), logits, cache)
         inputs = parts, targets, counts, reference, runner.experts
@@ -168,12 +188,13 @@ def _with_scores(
     slots: Array,
 ) -> Scored:
     (scores, kl, peak), is_target = scored, index < counts
+    at = np.s_[:, index] if index.ndim == 0 else (jnp.arange(len(index)), index)
 
     def with_column(column: Array, so_far: Array) -> Array:
-        return so_far.at[:, index].set(jnp.where(is_target, column, so_far[:, index]))
+        return so_far.at[at].set(jnp.where(is_target, column, so_far[at]))
 
     scores = jax.tree.map(with_column, scores_of(logits, token), scores)
     if reference is not None:
-        original = reference.head(reference.hidden[:, index])
+        original = reference.head(reference.hidden[at])
         kl += jnp.where(is_target, kl_divergence(original, logits), 0)
     return Scored(scores, kl, jnp.maximum(peak, slots.max()))

@@ -111,7 +111,7 @@ class _StepThroughLayers:
             lengths = [self.layers[index].lengths for index in self.observed]
             counts = lengths, state.prompt_length, state.budget, state.lost_answer
         static = spec, tuple(self.observed), self.is_prompt, max_filled
-        x, self.plan, position, lost = _begin(
+        x, self.plan, position, lost = begin(
             self.model.ends, static, self.cache.next_position, tokens, ids, counts
         )
         if state is not None:
@@ -150,7 +150,7 @@ class _StepThroughLayers:
                 self._run(index, layer_step.finish, True, self.opened.pop(index), rating)
         for index in self.observed:
             self.layers[index] = replace(self.layers[index], vacancy=None)
-        return _last_logits(self.model.ends, x, self.plan.context, self.flags[1]), self._saved()
+        return last_logits(self.model.ends, x, self.plan.context, self.flags[1]), self._saved()
 
     def _evict_everywhere(self) -> None:
         assert self.cache.policy is not None
@@ -214,7 +214,7 @@ class _StepThroughLayers:
 
 @functools.partial(jax.jit, static_argnums=1, donate_argnums=2)
 @follows_mesh
-def _begin(
+def begin(
     ends: FlatModule,
     static: tuple[CacheSpec, tuple[int, ...], bool, int | None],
     start: Array,
@@ -224,15 +224,15 @@ def _begin(
 ) -> tuple[Hidden, StepPlan, Array, Array | None]:
     """Returns the embedded tokens, the plan, each row's next position and its `lost_answer`."""
     spec, evicting_layers, is_prompt, max_filled = static
-    ids = (ids != 0).astype(jnp.int32) if spec.policy else ids
+    ids = (ids != 0).astype(jnp.int32) if spec.eviction else ids
     if tokens.shape[1] > 1:
         order, _ = padding_last(ids)
         tokens, ids = reorder(tokens, order), reorder(ids, order)
-    ids, taps = renumber(ids), statistics.taps_for(spec.policy) if spec.policy else ()
+    ids, taps = renumber(ids), statistics.taps_for(spec.eviction) if spec.eviction else ()
     positions = default_positions(ids, start).astype(jnp.int32)
     context = Context(positions, ids, max_filled == 0, frozenset(taps), None, max_filled)
     x, end = ends.module.embed(tokens, context), position_after(context, start)
-    if spec.policy is None:
+    if spec.eviction is None:
         return x, *constrained((StepPlan(context, tokens), end, None))
     lengths, prompt_length, row_budgets, lost_answer = counts
     added = context.lengths
@@ -271,7 +271,7 @@ def _rate(
 
 @jax.jit
 @follows_mesh
-def _last_logits(ends: FlatModule, x: Hidden, context: Context, failed: Array | None) -> Array:
+def last_logits(ends: FlatModule, x: Hidden, context: Context, failed: Array | None) -> Array:
     model, lengths = ends.module, context.lengths[:, None]
     x = reorder(x, jnp.maximum(lengths - 1, 0)) if x.shape[1] > 1 else x
     hidden = jnp.where(lengths, model.final_norm(x)[:, 0], 0)

@@ -130,6 +130,7 @@ def _is_traced(*trees: Any) -> bool:
 def _check_rows(cache: Cache, rows: int) -> None:
     if not isinstance(cache, Cache):
         raise KvlabError(f"Expected a cache from model.init_cache, not {cache!r:.60}.")
+    cache.spec.require_one_cache()
     if cache.batch != rows:
         raise KvlabError(
             f"The cache has {cache.batch} rows and the tokens {rows}. They must agree."

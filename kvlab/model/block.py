@@ -74,14 +74,19 @@ class Block(nnx.Module):
     def in_pieces(
         self, x: Array, context: Context, cache: Any
     ) -> tuple[Array, Any, dict[str, Array]]:
-        """Equals calling the block, but feeds a long prompt forward a few tokens at a time.
+        """Equals calling the block, in less memory for a long prompt."""
+        midway, cache, taps = self.attend_and_route(x, context, cache)
+        return self.feed_in_pieces(midway), cache, taps
+
+    def feed_in_pieces(self, midway: Midway) -> Array:
+        """Equals `feed_forward`, but takes a long prompt a few tokens at a time.
 
         The feed-forward layer's activations are several times wider than the residual stream.
         """
-        midway, cache, taps = self.attend_and_route(x, context, cache)
-        time, size = x.shape[1], math.gcd(x.shape[1], _TOKENS_AT_ONCE)
+        time = midway.residual.shape[1]
+        size = math.gcd(time, _TOKENS_AT_ONCE)
         if time <= 2 * _TOKENS_AT_ONCE or 4 * size < _TOKENS_AT_ONCE or time_shards(time) > 1:
-            return self.feed_forward(midway), cache, taps
+            return self.feed_forward(midway)
 
         def feed(piece: Array, out: Array) -> Array:
             def cut(y: Array) -> Array:
@@ -90,7 +95,7 @@ class Block(nnx.Module):
             new = self.feed_forward(jax.tree.map(cut, midway))
             return lax.dynamic_update_slice_in_dim(out, new, piece * size, 1)
 
-        return lax.fori_loop(0, time // size, feed, jnp.zeros_like(midway.residual)), cache, taps
+        return lax.fori_loop(0, time // size, feed, jnp.zeros_like(midway.residual))
 
     def attend_and_route(
         self, x: Array, context: Context, cache: Any
@@ -98,14 +103,16 @@ class Block(nnx.Module):
         inputs = self.attention_norm(x)
         with jax.named_scope(f"attention_{type(self.attention).__name__}"):
             mixed, cache, taps = self.attention.tapped(inputs, context, cache)
-        mixed = optional(self.attention_post_norm, mixed)
-        midway = self.route(
-            constrain(x + self.residual_scale * mixed, "batch time"), context.segment_ids
-        )
+        midway = self.after_attention(x, mixed, context.segment_ids)
         taps |= {"inputs": inputs, "midway": midway.residual}
         if routes := midway.routes:
             taps |= {"routes": routes.experts, "balance_loss": routes.balance_loss}
         return midway, cache, {name: tap for name, tap in taps.items() if name in context.taps}
+
+    def after_attention(self, x: Array, mixed: Array, segment_ids: Array) -> Midway:
+        """Adds the attention layer's output to the residual stream, and routes the result."""
+        mixed = optional(self.attention_post_norm, mixed)
+        return self.route(constrain(x + self.residual_scale * mixed, "batch time"), segment_ids)
 
     @jax.named_scope("route")
     def route(self, x: Array, segment_ids: Array) -> Midway:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from kvlab.attention import SlotCache
+from kvlab.attention.cache import host
 from kvlab.attention.cache.headwise import PooledCache
 from kvlab.attention.cache.pool import resize_pool
 from kvlab.errors import KvlabError
@@ -87,6 +88,15 @@ class Cache:
         return bytes_of([self, *earlier.values()])
 
     @property
+    def host_bytes(self) -> int:
+        """The bytes of the full cache that a policy keeps on the host."""
+        return bytes_of([host.slot_arrays(x) for x in self.layers if host.is_on_host(x)])
+
+    @property
+    def device_bytes(self) -> int:
+        return bytes_of(self) - self.host_bytes
+
+    @property
     def batch(self) -> int:
         return self.next_position.shape[0]
 
@@ -136,7 +146,7 @@ def empty_cache(
     parts = split(model)
     layers, observed = zip(*spec.empty_layers(parts, batch), strict=True)
     memory = spec.initial_memory or (
-        spec.policy and RatingMemory.begin(spec.policy, parts.model, 1)
+        spec.eviction and RatingMemory.begin(spec.eviction, parts.model, 1)
     )
     position, state = _empty_rows(parts.ends, batch, memory)
     if state is not None:
@@ -253,16 +263,33 @@ def _map_rows(function: Callable[..., Array], *trees: Any, shared: Any = lambda 
 # The operations below are compiled for one array or layer, since a model has many of each shape.
 
 
+def on_host(cache: Cache) -> Cache:
+    """Returns the cache with the layers that its policy keeps whole on the host."""
+    each = zip(cache.spec.layers, cache.layers, strict=True)
+    return replace(cache, layers=tuple(host.to_host(y) if x.stays_whole else y for x, y in each))
+
+
 def take_rows(cache: Cache, rows: Any, capacities: Capacities | None = None) -> Cache:
     """Copies these rows, with other capacities if they are given."""
+
+    def taken(x: Any) -> Any:
+        return x[rows] if isinstance(x, np.ndarray) else _taken(x, rows)
+
     # A step donates the shared arrays too, so each cache needs its own.
-    cache = _map_rows(lambda x: _taken(x, rows), cache, shared=_copied)
+    cache = _map_rows(taken, cache, shared=_copied)
     return cache if capacities is None else resize(cache, capacities)
 
 
 def put_rows(cache: Cache, first: int, other: Cache) -> Cache:
     """Overwrites rows in place, from `first` on, with another cache of the same capacities."""
-    return _map_rows(lambda x, y: _overwritten(x, first, y), cache, other)
+
+    def overwritten(x: Any, rows: Any) -> Any:
+        if not isinstance(x, np.ndarray):
+            return _overwritten(x, first, rows)
+        x[first : first + len(rows)] = fetch(rows)
+        return x
+
+    return _map_rows(overwritten, cache, other)
 
 
 def concatenate(caches: Sequence[Cache]) -> Cache:
@@ -272,8 +299,13 @@ def concatenate(caches: Sequence[Cache]) -> Cache:
     for origin in origins[1:]:
         origins[0].check_same(origin)
     capacities = np.max([*map(capacity_table, caches)], axis=0)
+    caches = [*map(on_host, caches)] if any(x.host_bytes for x in caches) else caches
     grown = [resize(x, capacities, consumes=False) for x in caches]
-    joined = _map_rows(_joined, *grown, shared=_copied) if grown[1:] else grown[0]
+
+    def join(*rows: Any) -> Any:
+        return np.concatenate(rows) if isinstance(rows[0], np.ndarray) else _joined(*rows)
+
+    joined = _map_rows(join, *grown, shared=_copied) if grown[1:] else grown[0]
     return recorded(joined, CacheRecord.joined(records))
 
 
@@ -288,7 +320,8 @@ def resize(cache: Cache, capacities: Capacities, consumes: bool = True) -> Cache
             for i, layer in zip(pooled, found, strict=True):
                 layers[i] = layer
         elif spec.pool is None and spec.groups and wanted[index] != old.head_capacities:
-            layers[index] = paced(_resized(old, *wanted[index]))
+            change = host.resized if host.is_on_host(old) else _resized
+            layers[index] = paced(change(old, *wanted[index]))
         if consumes and spec.pool in (None, index) and layers[index] is not old:
             _free((old.parts, old.positions, old.stats))
     return replace(cache, layers=tuple(layers))
@@ -296,7 +329,7 @@ def resize(cache: Cache, capacities: Capacities, consumes: bool = True) -> Cache
 
 def _free(arrays: Any) -> None:
     for x in jax.tree.leaves(arrays):
-        if not isinstance(x, jax.core.Tracer):
+        if not isinstance(x, jax.core.Tracer | np.ndarray):
             x.delete()
 
 

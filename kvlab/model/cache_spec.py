@@ -19,8 +19,9 @@ from kvlab.parallel.sharding import constrain, follows_mesh, per_row_axes
 from kvlab.retention import Policy
 from kvlab.retention.base import evicting_layers
 from kvlab.retention.budgets import Shares, head_budgets
-from kvlab.retention.state import RatingMemory, check_rewrite, empty_layer
+from kvlab.retention.state import RatingMemory, check_rewrite, empty_layer, empty_small_layer
 from kvlab.retention.statistics import Observed
+from kvlab.retention.two_caches import TwoCachePolicy
 
 Capacities = int | np.ndarray  # numbers of slots, which broadcast to [layer, group]
 HeadCapacities = tuple[tuple[int, ...], ...]  # by layer; empty for a state of a fixed size
@@ -35,6 +36,7 @@ class LayerSpec(NamedTuple):
     groups: int = 0  # of heads that have their own capacity; 1 if all share their slots
     window: int = 0  # the sliding window, if it has one
     pool: int | None = None  # with budgets by head: the last layer whose slots are in its pool
+    stays_whole: bool = False  # whether a policy keeps all of its tokens, and chooses from them
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class CacheSpec:
     fixed_bytes: int = field(compare=False)  # of a row, apart from its slots
     # What `Policy.begin` returned, kept because it may have read and verified a predictor.
     initial_memory: RatingMemory | None = field(default=None, compare=False, repr=False)
+    small: "CacheSpec | None" = field(default=None, compare=False)  # that such a policy chooses
 
     @classmethod
     def of(
@@ -66,18 +69,52 @@ class CacheSpec:
                 "This model has no softmax layer, so it has no KV cache to quantise. Leave out "
                 "--cache-dtype."
             )
-        memory = RatingMemory.begin(policy, model, rows) if policy else None
+        evicts = policy and not isinstance(policy, TwoCachePolicy)
+        memory = RatingMemory.begin(policy, model, rows) if policy and evicts else None
         for layer in {type(x.attention): x.attention for x in model.blocks}.values():
             if not type(layer).__module__.startswith("kvlab."):
                 _require_rows(layer)
         if policy and memory and policy.rewrites:
             check_rewrite(model, policy, memory.value, rows)
         each = [x.run(_empty_shapes, (policy, cache_dtype, 1)) for x in split(model).layers]
+        if policy and not evicts:
+            return cls._of_two_caches(model, policy, cache_dtype, [state for state, _ in each])
         layers = _layer_specs([state for state, _ in each])
-        fixed = bytes_of(each) - sum(x.slot_bytes * x.groups for x in layers) + _POSITION_BYTES
+        fixed = _fixed_bytes(each, layers)
         if memory:
             fixed += _POLICY_FLAG_BYTES + bytes_of(memory.per_row) // rows
         return cls(policy, cache_dtype, shares_for(model, policy), layers, fixed, memory)
+
+    @classmethod
+    def _of_two_caches(
+        cls, model: Any, policy: Policy, cache_dtype: str | None, states: list[Any]
+    ) -> "CacheSpec":
+        whole, parts = evicting_layers(model), split(model).layers
+        if any(type(x).tapped is not SoftmaxAttention.tapped for x in whole.values()):
+            raise KvlabError(f"{policy.name} cannot serve a variant that overrides `tapped`.")
+        chosen = [
+            parts[i].run(_small_shapes, cache_dtype) if i in whole else x
+            for i, x in enumerate(states)
+        ]
+        layers = _layer_specs(chosen)
+        small = cls(None, cache_dtype, None, layers, _fixed_bytes(chosen, layers))
+        layers = tuple(
+            x._replace(stays_whole=i in whole) for i, x in enumerate(_layer_specs(states))
+        )
+        return cls(policy, cache_dtype, None, layers, _fixed_bytes(states, layers), None, small)
+
+    @property
+    def eviction(self) -> Policy | None:
+        """The policy, unless it is one that keeps the full cache."""
+        return None if self.small else self.policy
+
+    def require_one_cache(self) -> None:
+        """Refuses a policy whose rounds a decode loop of the user's own would not run."""
+        if self.policy and self.small:
+            raise KvlabError(
+                f"{self.policy.name} decodes several tokens at a time, so init_cache, prefill and "
+                "decode_step cannot run it. Use generate or chat."
+            )
 
     @property
     def is_exact(self) -> bool:
@@ -90,7 +127,7 @@ class CacheSpec:
         A sliding window is its layer's budget. `row_budgets` replace the policy's own.
         """
         budgets = np.full((len(prompt_lengths), 1, 1), np.iinfo(np.int32).max)
-        if self.policy is not None:
+        if self.eviction is not None:
             budgets = head_budgets(self.policy, self.shares, prompt_lengths, row_budgets)
         windows = np.array([[x.window] for x in self.layers], np.int32)
         return budgets * (windows == 0) + windows if windows.any() else budgets
@@ -107,6 +144,11 @@ class CacheSpec:
         """Returns the bytes of one row with these capacities, without the policy's predictor."""
         each = zip(self.layers, self.head_capacities(capacities), strict=True)
         return self.fixed_bytes + sum(layer.slot_bytes * sum(slots) for layer, slots in each)
+
+    def whole_bytes(self, capacities: Capacities) -> int:
+        """Returns the part of `row_bytes` that a policy may keep on the host."""
+        each = zip(self.layers, self.head_capacities(capacities), strict=True)
+        return sum(layer.slot_bytes * sum(slots) for layer, slots in each if layer.stays_whole)
 
     def head_capacities(self, capacities: Capacities) -> HeadCapacities:
         """Returns each layer's capacities by head, within its sliding window."""
@@ -130,7 +172,18 @@ def _empty_layer(
     return jax.tree.map(lambda x: constrain(x, per_row_axes(x)), state)
 
 
-_empty_shapes = _empty_layer.eval_shape
+@functools.partial(jax.jit, static_argnums=1, keep_unused=True)
+@follows_mesh
+def _small_layer(part: FlatModule, cache_dtype: str | None) -> SlotCache:
+    return empty_small_layer(part.module.attention, 1, 1, cache_dtype)
+
+
+_empty_shapes, _small_shapes = _empty_layer.eval_shape, _small_layer.eval_shape
+
+
+def _fixed_bytes(states: Any, layers: tuple[LayerSpec, ...]) -> int:
+    """Returns the bytes of a row apart from its slots, given its layers with one slot each."""
+    return bytes_of(states) - sum(x.slot_bytes * x.groups for x in layers) + _POSITION_BYTES
 
 
 def _layer_specs(states: list[Any]) -> tuple[LayerSpec, ...]:

@@ -112,6 +112,7 @@ class Decoder(nnx.Module):
         for slots in set(capacities):
             check_count("capacity", slots, least=0)
         spec = CacheSpec.of(self, policy, cache_dtype, batch)
+        spec.require_one_cache()
         return empty_cache(self, spec, batch, np.array(capacities)[:, None])
 
     @follows_mesh

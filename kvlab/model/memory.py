@@ -40,11 +40,17 @@ def require_memory_for_weights(
     )
     require_memory("This model", {"weights": bytes_of(held)}, mesh, remedy)
     offloaded = sum(x.size for name, x in named_arrays(shapes).items() if name in on_host)
+    at_4_bits = offloaded / 2
+    require_host_memory("This model's experts need", at_4_bits, mesh, "Use a larger machine.")
+
+
+def require_host_memory(subject: str, needed: float, mesh: Mesh | None, remedy: str) -> None:
+    """Raises if the host has fewer bytes. `subject` is such as "The cache needs"."""
     stated = device_memory(mesh) if os.environ.get("KVLAB_MEMORY_GB") else 0
-    if (needed := offloaded / 2) > (capacity := max(host_memory(), stated)):  # at 4 bits a weight
+    if needed > (capacity := max(host_memory(), stated)):
         raise KvlabError(
-            f"This model's experts need at least {_size(needed)} of host memory, which has "
-            f"{_size(capacity)}. Use a larger machine. If it has more, set KVLAB_MEMORY_GB."
+            f"{subject} at least {_size(needed)} of host memory, which has {_size(capacity)}. "
+            f"{remedy} If it has more, set KVLAB_MEMORY_GB."
         ) from MemoryError()
 
 

@@ -12,6 +12,7 @@ from kvlab.retention.policies.rkv import RKV
 from kvlab.retention.policies.snapkv import SnapKV
 from kvlab.retention.policies.streaming import StreamingLLM
 from kvlab.retention.policies.tova import TOVA
+from kvlab.retention.two_caches import Retrieval, Speculative
 
 __all__ = [
     "H2O",
@@ -23,9 +24,11 @@ __all__ = [
     "Learned",
     "Policy",
     "RandomEviction",
+    "Retrieval",
     "Rewrite",
     "Slots",
     "SnapKV",
+    "Speculative",
     "StreamingLLM",
     "make_policy",
     "register",

@@ -9,18 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from kvlab.attention import Attention, SoftmaxAttention
+from kvlab.attention import Attention, SlotCache, SoftmaxAttention
 from kvlab.attention.cache.headwise import HeadwiseCache
 from kvlab.errors import KvlabError
 from kvlab.retention.base import Policy, evicting_layers
 from kvlab.retention.eviction import RowState, evict
 from kvlab.retention.statistics import Observed, with_statistics
+from kvlab.retention.two_caches import TwoCachePolicy
 
 
 def empty_layer(
     layer: Attention, batch: int, capacity: int, policy: Policy | None, cache_dtype: str | None
 ) -> tuple[Any, Observed | None]:
     """Returns a layer's empty cache, and the policy's state for it if the policy evicts there."""
+    if isinstance(policy, TwoCachePolicy):
+        cache, _ = empty_layer(layer, batch, capacity, None, policy.full_dtype(cache_dtype))
+        if isinstance(layer, SoftmaxAttention) and not layer.config.window:
+            rating = jnp.zeros((batch, layer.independent_groups, 1, capacity), jnp.bfloat16)
+            cache = replace(cache, stats={"rating": rating})
+        return cache, None
     cache = layer.init_cache(batch, capacity)
     if not isinstance(layer, SoftmaxAttention):
         return cache, None
@@ -32,6 +39,14 @@ def empty_layer(
     if policy.allocation == "head" and layer.stores_heads_apart:
         cache = HeadwiseCache.like(cache, layer.independent_groups)
     return cache, observed
+
+
+def empty_small_layer(
+    layer: SoftmaxAttention, batch: int, capacity: int, cache_dtype: str | None
+) -> SlotCache:
+    """Returns an empty cache for the slots that each group of heads chooses from a full one."""
+    cache = layer.init_cache(batch, capacity)
+    return cache if cache_dtype is None else layer.quantized(cache, cache_dtype, evicts=True)
 
 
 def check_rewrite(model: Any, policy: Policy, memory: Any, batch: int) -> None:

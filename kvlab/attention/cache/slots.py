@@ -190,7 +190,7 @@ class SlotCache:
         lengths = lengths.reshape(self.head_lengths.shape)
         rows = jnp.any(lengths != self.head_lengths, axis=1)
         order = jnp.where(rows[:, None, None], order, jnp.arange(order.shape[2]))
-        cache = self._map(lambda x: moves.reorder(x, order, rows), lengths)
+        cache = self.map_slots(lambda x: moves.reorder(x, order, rows), lengths)
         return replace(cache, exact=self.exact and self.exact.reordered(order, lengths))
 
     def awaiting_token(self, groups: int) -> Self:
@@ -239,7 +239,7 @@ class SlotCache:
 
     def resized(self, capacity: int) -> Self:
         """Returns the cache cut or padded to this many slots."""
-        return self._map(lambda x: pad_to(x[..., :capacity], 3, capacity), self.lengths)
+        return self.map_slots(lambda x: pad_to(x[..., :capacity], 3, capacity), self.lengths)
 
     # The layout of the slots. `HeadwiseCache`, `PooledCache` and `RingCache` override these.
 
@@ -282,7 +282,7 @@ class SlotCache:
     ) -> tuple[ExactTokens, Parts, moves.Places]:
         return exact.append(tokens, first_token, count, start)
 
-    def _map(self, function: Callable[[Array], Array], lengths: Array) -> Self:
+    def map_slots(self, function: Callable[[Array], Array], lengths: Array) -> Self:
         parts, positions, stats = jax.tree.map(function, (self.parts, self.positions, self.stats))
         lengths = lengths.reshape(self.lengths.shape)
         return replace(self, parts=parts, positions=positions, lengths=lengths, stats=stats)

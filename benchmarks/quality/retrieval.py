@@ -1,0 +1,131 @@
+"""Counts the answers that a small cache keeps, on documents with facts hidden in them.
+
+    python -m benchmarks.quality.retrieval MODEL prose.jsonl --out DIR
+
+Each document is the start of one in the file, with numbers, names, records, code and quotations
+put between its sentences. It is read once, and each fact is then asked for through the chat
+template. An answer is right if it holds the whole fact. "Kept" is the share of the full cache's
+right answers that a method also gets right, with a 95% interval.
+"""
+
+import functools
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import kvlab
+from benchmarks.common.flags import Parser
+from benchmarks.common.methods import parse_method
+from benchmarks.common.results import Results
+from benchmarks.common.texts import first_windows
+from kvlab.cli.output import print_table
+from kvlab.eval.reasoning_results import wilson_interval
+
+THINGS = ["lantern", "orchard", "harbor", "forge", "glacier", "meadow", "canyon", "beacon", "mill"]
+GIVEN = ["Marta", "Ivo", "Selma", "Tobias", "Nadia", "Osric", "Greta", "Lucan", "Petra", "Anselm"]
+FAMILY = ["Kowalski", "Brandt", "Okonkwo", "Lindqvist", "Ferreira", "Haldane", "Moravec"]
+ADJECTIVES = ["patient", "silver", "hollow", "distant", "crooked", "gentle", "frozen", "restless"]
+VERBS = ["outlives", "follows", "forgets", "carries", "mends", "hides", "wakes", "crosses"]
+KINDS = ("number", "name", "record", "code", "quotation")
+_FACT_TOKENS = 26  # about, which the text makes room for
+
+
+class Fact(NamedTuple):
+    kind: str
+    statement: str
+    question: str
+    answer: str
+
+
+def fact_of(kind: str, thing: str, random: np.random.Generator) -> Fact:
+    pick, number = random.choice, random.integers(10**5, 10**6)
+    if kind == "number":
+        answer, asked = f"{number}", f"What is the secret number of the {thing}?"
+        return Fact(kind, f"The secret number of the {thing} is {answer}.", asked, answer)
+    if kind == "name":
+        answer, asked = f"{pick(GIVEN)} {pick(FAMILY)}", f"Who is the keeper of the {thing}?"
+        return Fact(kind, f"The keeper of the {thing} is {answer}.", asked, answer)
+    if kind == "record":
+        answer = f"{''.join(pick([*'BCDFGHKLMPRT'], 2))}-{number // 100}"
+        record = f'\n{{"item": "{thing}", "serial": "{answer}", "in_stock": true}}\n'
+        return Fact(kind, record, f'What is the serial of the item "{thing}"?', answer)
+    if kind == "code":
+        answer, name = f"{pick(VERBS)}_rate * {number // 1000}", f"{thing}_cost"
+        code = f"\ndef {name}():\n    return {answer}\n"
+        return Fact(kind, code, f"What does the function {name} return?", answer)
+    first, second = pick(ADJECTIVES, 2, replace=False)
+    answer = f"a {first} {pick(THINGS)} {pick(VERBS)} every {second} {pick(THINGS)}"
+    asked = f"What does the inscription on the {thing} say?"
+    return Fact(kind, f'The inscription on the {thing} says: "{answer}".', asked, answer)
+
+
+def with_facts(tokenizer: Any, tokens: np.ndarray, each: int, seed: int) -> tuple[str, list[Fact]]:
+    """Returns a document of about as many tokens, with `each` facts of each kind in it."""
+    random = np.random.default_rng([seed, len(tokens)])
+    things = {kind: random.choice(THINGS, each, replace=False) for kind in KINDS}
+    facts = [fact_of(kind, x, random) for kind in KINDS for x in things[kind]]
+    kept = max(len(tokens) - _FACT_TOKENS * len(facts), 1)
+    sentences = re.split(r"(?<=\.) ", tokenizer.decode(tokens[:kept].tolist()))
+    for fact in facts:
+        sentences.insert(random.integers(len(sentences)), fact.statement)
+    return " ".join(sentences), facts
+
+
+def answered(model: Any, args: Any, text: str, facts: list[Fact], method: str) -> dict[str, Any]:
+    policy, dtype = (
+        (None, None) if method == "full" else parse_method(method, args.share, args.predictor)
+    )
+    options: dict[str, Any] = {"policy": policy, "cache_dtype": dtype, "temperature": 0}
+    questions = [x.question for x in facts]
+    result = kvlab.generate(model, questions, document=text, max_new_tokens=args.answer, **options)
+    texts = [x.text or "" for x in result.outputs]
+    right = [x.answer.lower() in y.lower() for x, y in zip(facts, texts, strict=True)]
+    return {"right": right, "kinds": [x.kind for x in facts], "texts": texts} | {
+        "cache_bytes": result.cache_bytes,
+        "tokens_per_check": result.tokens_per_check,
+    }
+
+
+def cells(runs: list[dict[str, Any]], full: list[dict[str, Any]]) -> list[str]:
+    right, kinds = (np.concatenate([x[key] for x in runs]) for key in ("right", "kinds"))
+    wanted = np.concatenate([x["right"] for x in full])
+    kept, count = int((right & wanted).sum()), max(int(wanted.sum()), 1)
+    ratio = max(x["cache_bytes"] for x in full) / max(x["cache_bytes"] for x in runs)
+    low, high = wilson_interval([kept / count], count)
+    by_kind = [f"{(right & wanted)[kinds == x].sum()}" for x in KINDS]
+    share = f"{kept / count:.0%} ({low:.0%} to {high:.0%})"
+    return [f"{ratio:.1f}", f"{right.sum()} of {len(right)}", *by_kind, share]
+
+
+def main() -> None:
+    parser = Parser(__doc__)
+    parser.add_argument("model")
+    parser.add_argument("texts", type=Path)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--predictor", help="The folder for the policies that take one.")
+    parser.add_argument("--methods", nargs="+", default=["retrieval+int8"], help="POLICY+DTYPE.")
+    parser.add_size("--share", 1 / 32, "The share of the document's tokens in the budget.")
+    parser.add_size("--lengths", [2500, 7500], "Tokens in a document.")
+    parser.add_size("--documents", 4, "Documents of each length.")
+    parser.add_size("--facts", 3, "Facts of each kind in a document.")
+    parser.add_size("--answer", 32, "The most tokens in an answer.")
+    args = parser.parse_args()
+    model, rows = kvlab.load(args.model, "float32"), []
+    settings = {"model": args.model, "texts": args.texts.name} | parser.changed_sizes(args)
+    results, tokenizer = Results(args.out / "retrieval.json", settings), model.require_tokenizer()
+    for length in args.lengths:
+        (windows,) = first_windows(tokenizer, [args.texts], length, args.documents).values()
+        runs: dict[str, list[Any]] = {x: [] for x in ("full", *args.methods)}
+        for seed, tokens in enumerate(windows):
+            document = with_facts(tokenizer, tokens, args.facts, seed)
+            for method, found in runs.items():
+                measure = functools.partial(answered, model, args, *document, method)
+                found.append(results.get(f"{length} {seed} {method}", measure, show=False))
+        rows += [[f"{length:,}", method, *cells(x, runs["full"])] for method, x in runs.items()]
+    print_table(["Tokens", "Method", "Ratio", "Right", *KINDS, "Kept"], rows)
+
+
+if __name__ == "__main__":
+    main()
