@@ -1,15 +1,19 @@
 """What the host knows about a cache, so that a step need not read anything back from the device."""
 
+import functools
 import weakref
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kvlab.errors import KvlabError
+from kvlab.attention.base import VARIANTS
+from kvlab.data.tokenizers import HuggingFaceTokenizer, Tokenizer
+from kvlab.errors import KvlabError, shown
+from kvlab.io.files import digest
 from kvlab.model.split import split
 from kvlab.model.weights import named_arrays
 from kvlab.parallel.hosts import fetch
@@ -22,23 +26,43 @@ OTHER_MODEL = (
 )
 _COUNTS = ("fed", "filled", "prompt_lengths")
 _SAMPLED_WEIGHTS = 64  # of each array
+_IGNORED_SETTINGS = ("index", "output_init_scale")  # which change no cached value
 
 
 @dataclass(frozen=True)
 class ModelIdentity:
-    """Identifies the model that filled a cache, by its settings and a sample of its weights."""
+    """Identifies the model that filled a cache, by its settings, its vocabulary and its weights."""
 
     model: Any  # a weak reference, which spares the comparison when it is the very same object
-    settings: Any
-    checksums: list[jax.Array]  # by layer, so that equal layers share one program
+    settings: Mapping[str, Any]  # of the attention layers, by dotted name
+    checksums: list[Any]  # of a sample of the weights; by layer, so that equal ones share a program
+    tokenizer: Tokenizer | str | None = None  # or, once saved, its `vocabulary`
+    fingerprint: str | None = None  # of all weights, which only a cache that lasts is worth
 
     @classmethod
     def of(cls, model: Any) -> "ModelIdentity":
-        layers = [(type(block.attention), block.attention.config) for block in model.blocks]
+        layers: Any = tuple((type(x.attention), x.attention.config) for x in model.blocks)
         parts = map(named_arrays, [split(model).ends.arrays, *model.blocks])
         # Experts may be on the host or the device, and it is the same model either way.
         weights = ([x for name, x in part.items() if ".experts." not in name] for part in parts)
-        return cls(weakref.ref(model), layers, [paced(_checksum(x)) for x in weights])
+        checksums = [paced(_checksum(x)) for x in weights]
+        return cls(weakref.ref(model), _settings(layers), checksums, model.tokenizer)
+
+    @property
+    def vocabulary(self) -> str | None:
+        """A hash of what each token id stands for."""
+        return self.tokenizer if isinstance(self.tokenizer, str | None) else _hash(self.tokenizer)
+
+    def fingerprinted(self) -> "ModelIdentity":
+        """Adds the fingerprint, if the model still exists and has not been trained since."""
+        if self.fingerprint or (model := self.model and self.model()) is None:
+            return self
+        is_donated = any(
+            isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(model)
+        )
+        if is_donated or self._difference(ModelIdentity.of(model)):
+            return self
+        return replace(self, fingerprint=model.fingerprint())
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"model": None}  # a weak reference cannot be copied to another process
@@ -49,16 +73,28 @@ class ModelIdentity:
     def confirmed(self, model: Any) -> "ModelIdentity":
         if self.is_of(model):
             return self
-        self.check_same(other := ModelIdentity.of(model))
+        other = ModelIdentity.of(model)
+        self.check_same(
+            other := replace(other, fingerprint=self.fingerprint and model.fingerprint())
+        )
         return other
 
     def check_same(self, other: "ModelIdentity") -> None:
-        if other is self:
-            return
-        if other.settings != self.settings or [*map(fetch, other.checksums)] != [
-            *map(fetch, self.checksums)
-        ]:
-            raise KvlabError(OTHER_MODEL)
+        if other is not self and (difference := self._difference(other)):
+            raise KvlabError(f"{OTHER_MODEL} {difference}.")
+
+    def _difference(self, other: "ModelIdentity") -> str | None:
+        for name, value in self.settings.items():
+            # A setting that only one has is one that another release added.
+            if (own := other.settings.get(name, value)) != value:
+                return f"That one has {name} = {shown(value)}, and this one {shown(own)}"
+        are_known = self.tokenizer and other.tokenizer
+        if are_known and self.tokenizer != other.tokenizer and self.vocabulary != other.vocabulary:
+            return "Their tokenizers differ"
+        is_same = len({self.fingerprint, other.fingerprint} - {None}) < 2
+        if not is_same or [*map(fetch, other.checksums)] != [*map(fetch, self.checksums)]:
+            return "Their weights differ"
+        return None
 
 
 @dataclass(frozen=True)
@@ -69,6 +105,8 @@ class Conversation:
     # The `Cache` at which the last turn began, only if the template will rewrite that turn.
     start: Any = None
     start_row: int = 0
+    # Whether the row ends in a document. That is then the one message, if it is in a template.
+    awaits_question: bool = False
 
     @property
     def has_start(self) -> bool:
@@ -95,6 +133,7 @@ class CacheRecord:
     asked_policy: Policy | None = None  # before a document fixed its share to a number
     counters: tuple[jax.Array, ...] = ()  # the cache's lengths; if replaced, the record is stale
     conversations: tuple[Conversation | None, ...] = ()  # by row, until other tokens are added
+    replies: int = 0  # that `chat` has drawn random numbers for
 
     @classmethod
     def empty(cls, origin: ModelIdentity, batch: int, capacities: tuple[int, ...]) -> "CacheRecord":
@@ -154,6 +193,34 @@ class CacheRecord:
             conversations=tuple(x.conversation(i) for x in records for i in range(len(x.fed))),
             **counts,
         )
+
+
+@functools.lru_cache(maxsize=16)
+def _settings(layers: tuple[tuple[type, Any], ...]) -> dict[str, Any]:
+    """Returns each setting's value, or its value in each layer if they differ."""
+    names = {kind: name for name, kind in VARIANTS.items()}
+    each = [{"attention": names.get(kind), **dict(_flattened(config))} for kind, config in layers]
+    values = {name: tuple(x.get(name) for x in each) for layer in each for name in layer}
+    return {"num_layers": len(layers)} | {
+        name: x[0] if len(set(x)) == 1 else x
+        for name, x in values.items()
+        if name not in _IGNORED_SETTINGS
+    }
+
+
+def _flattened(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields dotted names and values. A section is listed as True, since it may be None."""
+    for name in (x.name for x in fields(config) if x.init):
+        is_section = is_dataclass(value := getattr(config, name))
+        yield prefix + name, is_section or value
+        yield from _flattened(value, f"{prefix}{name}.") if is_section else ()
+
+
+@functools.lru_cache(maxsize=4)
+def _hash(tokenizer: Tokenizer) -> str:
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        return "bytes"
+    return digest(sorted(tokenizer.backend.get_vocab().items()), 16)
 
 
 @jax.jit
