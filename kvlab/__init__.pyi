@@ -1,3 +1,4 @@
+from .checkpoints.caches.folder import load_cache as load_cache
 from .checkpoints.models import export as export
 from .checkpoints.models import load as load
 from .checkpoints.models import model_size as model_size
@@ -17,6 +18,7 @@ from .eval.perplexity import perplexity as perplexity
 from .eval.reasoning import reasoning as reasoning
 from .eval.recall import recall as recall
 from .inference.conversation import chat as chat
+from .inference.documents import read_document as read_document
 from .inference.generation import generate as generate
 from .inference.recording import record_routes as record_routes
 from .inference.user_loop import decode_step as decode_step

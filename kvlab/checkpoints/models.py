@@ -10,6 +10,7 @@ import jax
 from flax import nnx
 
 from kvlab.checkpoints import store
+from kvlab.checkpoints.caches.folder import save_cache
 from kvlab.checkpoints.checkpoint import METADATA, Checkpoint
 from kvlab.checkpoints.huggingface import reader, writer
 from kvlab.checkpoints.store import Checkpoints
@@ -22,6 +23,7 @@ from kvlab.errors import KvlabError
 from kvlab.io import files
 from kvlab.model import size
 from kvlab.model.building import abstract_model, enable_compilation_cache, for_inference
+from kvlab.model.cache import Cache
 from kvlab.model.decoder import Decoder
 from kvlab.model.memory import require_memory_for_weights
 from kvlab.model.mesh import mesh_for
@@ -240,11 +242,17 @@ def loaded(
     return jax.device_put(model, weight_shardings(model, mesh_for(model.config, mesh)))
 
 
-def save(model: Decoder | str | Path, path: str | Path) -> None:
+def save(model: Decoder | Cache | str | Path, path: str | Path) -> None:
     """Writes the weights, config and tokenizer to a new or empty folder, in kvlab's format.
 
     A model that is given by name or folder keeps the precision in which it is stored.
+
+    Given a KV cache, it writes that for `load_cache`, and the cache stays usable. The folder may
+    hold an earlier cache, which is replaced only once the new one is whole.
     """
+    if isinstance(model, Cache):
+        save_cache(model, path)
+        return
     path = files.as_path(path)
     checkpoints = Checkpoints(path)
     with hosts.together():

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,10 @@ from kvlab.configs.fields import check_count
 from kvlab.errors import KvlabError
 from kvlab.inference.engine import Engine
 from kvlab.inference.generation import continue_prompts
+from kvlab.inference.prefixes import checked_cache
 from kvlab.inference.prompts import checked_text
 from kvlab.inference.sampling import Sampling
-from kvlab.model.cache import Cache
+from kvlab.model.cache import Cache, record_of, recorded
 from kvlab.model.decoder import Decoder
 from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Traffic
@@ -63,6 +64,7 @@ def chat(
     system: str | None = None,
     policy: Policy | None = None,
     cache_dtype: str | None = None,
+    cache: Cache | None = None,
     raw: bool = False,
     max_new_tokens: int = 512,
     extrapolate: bool = False,
@@ -86,8 +88,10 @@ def chat(
 
     Args:
         prompts: The user's turns. Each is taken only after the previous reply, so an iterator may
-            wait for input. "/reset" empties the cache and starts over.
+            wait for input. "/reset" starts over, from `cache` if there is one.
         system: A system message that opens the conversation. It needs a chat template.
+        cache: An earlier chat's, to go on with it, or a document's, to ask about it. It is left as
+            it is, and brings its own policy and dtype.
         seed: Each reply has its own random numbers, which depend on this and on its number.
         on_text: Called with each new piece of a reply.
         on_turn: Called with each turn when it ends.
@@ -117,11 +121,22 @@ def chat(
     if system is not None and not has_template:
         raise KvlabError("--system needs a chat template, and none is in use. Leave it out.")
     opening = [] if system is None else [{"role": "system", "content": checked_text(system)}]
-    replies = itertools.count()
+    if cache is not None:
+        if opening:
+            raise KvlabError(
+                "--system opens a conversation, and this cache has begun. Leave it out."
+            )
+        if isinstance(cache, Cache) and cache.batch > 1:
+            raise KvlabError(
+                f"A chat has one row, and this cache {cache.batch}. Choose with cache.take([0])."
+            )
+        cache = checked_cache(engine.model, cache, engine.spec, 1)
+        policy, cache_dtype = cache.policy, cache.dtype
+    first, replies = cache, itertools.count(record_of(cache).replies if cache else 0)
 
     def reply(prompt: str, cache: Cache | None) -> tuple[Turn, Cache | None]:
         if prompt.strip() == RESET:
-            return Turn(prompt, finish_reason="reset"), None
+            return Turn(prompt, finish_reason="reset"), first
         messages: Any = [*opening, {"role": "user", "content": prompt}]
         try:
             result = continue_prompts(
@@ -142,7 +157,7 @@ def chat(
         turn = Turn(prompt, output.text or "", output.tokens, output.finish_reason, None, *sizes)
         return turn, result.cache
 
-    turns, cache = list[Turn](), None
+    turns = list[Turn]()
     is_many = isinstance(prompts, Iterable) and not isinstance(prompts, str)
     with contextlib.suppress(KeyboardInterrupt):
         for prompt in prompts if is_many else [prompts]:
@@ -158,7 +173,7 @@ def chat(
         cache_bytes=max((x.cache_bytes for x in turns), default=0),
         peak_cache_bytes=max((x.peak_cache_bytes for x in turns), default=0),
         experts=engine.experts.traffic if engine.experts else None,
-        cache=cache,
+        cache=cache and recorded(cache, replace(record_of(cache), replies=next(replies))),
         cache_dtype=cache_dtype,
         **describe(policy),
     )

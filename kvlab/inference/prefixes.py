@@ -17,8 +17,10 @@ from kvlab.inference.turns import (
     encode_turn,
     messages_of,
     reply_message,
+    with_question,
     with_turn,
 )
+from kvlab.model.bare_arrays import with_own_classes
 from kvlab.model.cache import Cache, concatenate, record_for, record_of, recorded
 from kvlab.model.cache_record import Conversation
 from kvlab.model.cache_spec import CacheSpec, check_policy
@@ -91,7 +93,7 @@ def prefix_of(
             raise KvlabError(
                 "Give a document or a cache, not both. A turn can hold a document's text."
             )
-        cache = _checked(model, cache, spec, len(prompts))
+        cache = checked_cache(model, cache, spec, len(prompts))
         runner = replace(runner, spec=cache.spec)
     texts = {"The document": document} | {f"Prompt {n + 1}": x for n, x in enumerate(prompts)}
     for subject, text in texts.items():
@@ -123,6 +125,10 @@ def _next_turns(model: Decoder, cache: Cache, prompts: Sequence[Prompt], raw: bo
         new, earlier = messages_of(model, prompt, raw), record.conversation(row)
         if not len(histories[row]):
             return encode(model, prompt, raw), new
+        if earlier and earlier.awaits_question:
+            text = earlier.messages[0]["content"] if earlier.messages else None
+            sequence = with_question(model, histories[row], text, prompt, raw)
+            return sequence, messages_of(model, prompt, text is None, text)
         if new and earlier:
             return encode(model, messages := [*earlier.messages, *new], raw), messages
         return with_turn(model, histories[row], prompt, raw), None
@@ -140,15 +146,17 @@ def _next_turns(model: Decoder, cache: Cache, prompts: Sequence[Prompt], raw: bo
     return Prefix(cache.spec, cache, unread, encoded, rows, [*messages])
 
 
-def _checked(model: Decoder, cache: Cache, asked: CacheSpec, prompts: int) -> Cache:
+def checked_cache(model: Decoder, cache: Cache, asked: CacheSpec, prompts: int) -> Cache:
     """Refuses a cache of another model, policy or dtype, or with the wrong number of rows."""
     if not isinstance(cache, Cache):
         raise KvlabError(
-            f"Expected a cache, not {cache!r:.60}. Get one from generate(..., return_cache=True)."
+            f"Expected a cache, not {cache!r:.60}. Get one from read_document, load_cache or "
+            "generate(..., return_cache=True)."
         )
+    cache = with_own_classes(model, cache)
     record = record_for(model, cache).fetched()
     policy, cache_dtype = asked.policy, asked.cache_dtype
-    if policy is not None and policy not in (cache.policy, record.asked_policy):
+    if policy is not None and not _is_among(policy, [cache.policy, record.asked_policy]):
         raise KvlabError(
             f"This cache is kept by {cache.policy or 'no policy'}, not by {policy}. Leave the "
             "policy out, or read the text again under it."
@@ -164,3 +172,9 @@ def _checked(model: Decoder, cache: Cache, asked: CacheSpec, prompts: int) -> Ca
             "each row, or choose rows with cache.take(...)."
         )
     return recorded(cache, record)
+
+
+def _is_among(policy: Policy, others: Sequence[Policy | None]) -> bool:
+    """A loaded cache's policy may hold a copy of the same predictor, or another path to it."""
+    alike = (x for x in others if x and type(x) is type(policy))
+    return policy in others or any(x.identity() == policy.identity() for x in alike)

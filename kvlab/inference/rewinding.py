@@ -12,6 +12,7 @@ import numpy as np
 
 from kvlab.errors import KvlabError
 from kvlab.inference.prompts import encode
+from kvlab.model.bare_arrays import with_own_classes
 from kvlab.model.cache import Cache, empty_cache, record_of, recorded
 from kvlab.model.decoder import Decoder
 
@@ -40,7 +41,7 @@ def rewound(model: Decoder, cache: Cache, row: int, length: int) -> tuple[Cache,
     if length == len(history):
         return cache.take([row]), history[:0]
     if conversation and conversation.can_resume_within(length):
-        base = conversation.start.take([conversation.start_row])
+        base = with_own_classes(model, conversation.start).take([conversation.start_row])
     else:
         empty = empty_cache(model, cache.spec, 1, 1)
         base = recorded(empty, replace(record_of(empty), asked_policy=record.asked_policy))

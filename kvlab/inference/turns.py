@@ -15,6 +15,7 @@ from kvlab.model.decoder import Decoder
 
 _MARK = "\u2063kvlab\u2063"  # stands in a message, to show where the template puts it
 NO_HISTORY = "This cache has been through jax.jit or a tree map, which drops its list of tokens."
+_NO_MESSAGES = "A document and its questions must be text or token ids, not messages."
 _LEAD_CHARACTERS = 64
 _LEAD_TOKENS = 16
 
@@ -24,7 +25,7 @@ def encode_document(
 ) -> tuple[np.ndarray, list[np.ndarray]]:
     """With a chat template, the document opens the user's turn and each question ends it."""
     if any(map(is_chat, (document, *questions))):
-        raise KvlabError("A document and its questions must be text or token ids, not messages.")
+        raise KvlabError(_NO_MESSAGES)
     all_text = all(isinstance(x, str) for x in (document, *questions))
     if raw or not all_text or not model.require_tokenizer().chat_template:
         tokens = encode(model, document, True)
@@ -32,10 +33,39 @@ def encode_document(
     tokenizer = model.require_tokenizer()
     if not document:
         raise KvlabError("The document is empty. Give some text, or leave it out.")
-    opening = _around_mark(tokenizer, [_user(document + _MARK)])[0]
-    endings = (_around_mark(tokenizer, [_user(f"x{_MARK}{x}")])[1] for x in questions)
+    opening = _opening(tokenizer, document)
     tokens = encode(model, tokenizer.encode(checked_text(opening), add_special_tokens=False), True)
-    return tokens, [encode(model, _continuation(tokenizer, opening, x), True) for x in endings]
+    return tokens, [_ending(model, opening, x) for x in questions]
+
+
+def with_question(
+    model: Decoder, history: np.ndarray, document: str | None, question: Prompt, raw: bool
+) -> np.ndarray:
+    """Returns the tokens of a document that has been read, followed by a question on it.
+
+    `document` is its text if it opens a turn of the chat template, and otherwise None.
+    """
+    if is_chat(question):
+        raise KvlabError(_NO_MESSAGES)
+    if document is None:
+        return np.append(history, _directly_after(model, history, question))
+    if raw or not (isinstance(question, str) and model.require_tokenizer().chat_template):
+        raise KvlabError(
+            "This cache's document opens a turn of the chat template, which only a text in that "
+            "template can end. For token ids or raw text, read the document with --raw."
+        )
+    opening = _opening(model.require_tokenizer(), document)
+    return np.append(history, _ending(model, opening, question))
+
+
+def _opening(tokenizer: Tokenizer, document: str) -> str:
+    return _around_mark(tokenizer, [_user(document + _MARK)])[0]
+
+
+def _ending(model: Decoder, opening: str, question: Any) -> np.ndarray:
+    tokenizer = model.require_tokenizer()
+    ending = _around_mark(tokenizer, [_user(f"x{_MARK}{question}")])[1]
+    return encode(model, _continuation(tokenizer, opening, ending), True)
 
 
 def messages_of(

@@ -15,6 +15,7 @@ from kvlab.inference.context import attention_span, check_context
 from kvlab.inference.runner import filled_bound
 from kvlab.inference.step import Step, compiled_step, decodes_from_host, step
 from kvlab.kernels_pallas.padding import power_of_two
+from kvlab.model.bare_arrays import with_own_classes
 from kvlab.model.cache import (
     Cache,
     capacity_table,
@@ -50,7 +51,7 @@ def prefill(
     tokens = _as_array("tokens", tokens)
     segment_ids = None if segment_ids is None else _as_array("segment_ids", segment_ids)
     model.check_inputs(tokens, segment_ids)
-    _check_rows(cache, len(tokens))
+    cache = _checked(model, cache, len(tokens))
     if _is_traced(model, tokens, segment_ids, cache):
         return step(model, cache, tokens, segment_ids, True)
     ids = np.ones(tokens.shape, int) if segment_ids is None else fetch(segment_ids)
@@ -94,7 +95,7 @@ def decode_step(
         raise KvlabError(
             f"decode_step takes a token id per row, not {token.dtype} of shape {token.shape}."
         )
-    _check_rows(cache, len(token))
+    cache = _checked(model, cache, len(token))
     if _is_traced(model, token, cache):
         return step(model, cache, jnp.asarray(token)[:, None])
     if isinstance(token, np.ndarray):
@@ -127,7 +128,7 @@ def _is_traced(*trees: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in leaves)
 
 
-def _check_rows(cache: Cache, rows: int) -> None:
+def _checked(model: Decoder, cache: Cache, rows: int) -> Cache:
     if not isinstance(cache, Cache):
         raise KvlabError(f"Expected a cache from model.init_cache, not {cache!r:.60}.")
     cache.spec.require_one_cache()
@@ -135,6 +136,7 @@ def _check_rows(cache: Cache, rows: int) -> None:
         raise KvlabError(
             f"The cache has {cache.batch} rows and the tokens {rows}. They must agree."
         )
+    return with_own_classes(model, cache)
 
 
 def _check_fit(

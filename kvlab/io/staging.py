@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import sys
@@ -34,11 +35,31 @@ def new_folder(path: Path, last: str | None = None) -> Iterator[Path]:
         if is_remote:
             _upload_exclusively(written, path)
             return
-        for file in written:
-            with file.open("r+b") as opened:
-                os.fsync(opened.fileno())
-        for file in written:
-            file.rename(path / file.name)
+        _move_in(written, path)
+
+
+@contextlib.contextmanager
+def replaced_folder(path: Path, last: str, own: re.Pattern[str]) -> Iterator[Path]:
+    """Like `new_folder`, for a local folder that may hold an earlier form of the same files.
+
+    `last` must list the others, and a name must stand for one content. Replacing `last` then
+    switches from the old files to the new at once. Old ones whose names match `own` are deleted.
+    """
+    with files.writing(path), _staging(path, path) as partial:
+        yield partial
+        written = sorted(partial.iterdir(), key=lambda file: file.name == last)
+        _move_in(written, path)
+        for name in {x.name for x in path.iterdir()} - {x.name for x in written}:
+            if own.fullmatch(name):
+                (path / name).unlink()
+
+
+def _move_in(written: list[Path], folder: Path) -> None:
+    for file in written:
+        with file.open("r+b") as opened:
+            os.fsync(opened.fileno())
+    for file in written:
+        file.replace(folder / file.name)
 
 
 @contextlib.contextmanager

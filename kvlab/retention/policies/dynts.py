@@ -17,7 +17,7 @@ from kvlab.retention.base import PerRow, Policy, Scores, Slots, check_number, re
 from kvlab.retention.policies.predictor import Predictor, check_predictor, load_predictor
 
 
-class _Memory(NamedTuple):
+class DynTSMemory(NamedTuple):
     predictor: Predictor
     automaton: Array
     matched: Array  # per row, how many characters of the answer marker have been matched
@@ -62,7 +62,7 @@ class DynTS(Policy):
         ]
         return [repr(replace(self, predictor="")), predictor.answer_marker, weights]
 
-    def begin(self, model: Any, batch: int) -> _Memory:
+    def begin(self, model: Any, batch: int) -> DynTSMemory:
         predictor = self._loaded()
         if predictor.model != model.fingerprint():
             raise KvlabError(
@@ -76,11 +76,11 @@ class DynTS(Policy):
             )
         marker = self.answer_marker or predictor.answer_marker
         table = automaton(marker, model.require_tokenizer(), model.config.vocab_size)
-        return jax.device_get(_Memory(predictor, table, jnp.zeros(batch, jnp.int32)))  # type: ignore[arg-type]
+        return jax.device_get(DynTSMemory(predictor, table, jnp.zeros(batch, jnp.int32)))  # type: ignore[arg-type]
 
     def rate(
-        self, memory: _Memory, hidden: Array, tokens: Array, in_prompt: bool
-    ) -> tuple[Array, _Memory]:
+        self, memory: DynTSMemory, hidden: Array, tokens: Array, in_prompt: bool
+    ) -> tuple[Array, DynTSMemory]:
         if in_prompt:  # the prompt may quote the marker, which must not start the answer
             rating = jnp.zeros(tokens.shape) if self.protects_prompt else memory.predictor(hidden)
             return rating, memory._replace(matched=0 * memory.matched)

@@ -1,7 +1,9 @@
 """DynTS's token importance predictor, and how it is saved and loaded."""
 
 import itertools
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,9 +57,15 @@ def check_predictor(predictor: Predictor) -> Predictor:
     return predictor
 
 
-def save_predictor(predictor: Predictor, folder: Path) -> None:
-    write_arrays(folder / _WEIGHTS, _arrays(predictor))
+def predictor_parts(predictor: Predictor) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Returns the settings and the weights from which `predictor_from` builds it again."""
     record = {name: getattr(predictor, name) for name in ("model", "answer_marker", "rates_prompt")}
+    return record, _arrays(predictor)
+
+
+def save_predictor(predictor: Predictor, folder: Path) -> None:
+    record, arrays = predictor_parts(predictor)
+    write_arrays(folder / _WEIGHTS, arrays)
     files.write_versioned(folder / _RECORD, record, FORMAT_VERSION)
 
 
@@ -68,7 +76,11 @@ def load_predictor(folder: str | Path) -> Predictor:
     record = files.read_versioned(folder / _RECORD, FORMAT_VERSION)
     if not all(isinstance(record.get(key), str) for key in ("model", "answer_marker")):
         raise KvlabError(f"{folder / _RECORD} is damaged: a field is missing. {_REMEDY}")
-    arrays, _ = read_arrays(folder / _WEIGHTS, _REMEDY)
+    return predictor_from(record, read_arrays(folder / _WEIGHTS, _REMEDY)[0], folder / _WEIGHTS)
+
+
+def predictor_from(record: Mapping[str, Any], arrays: Mapping[str, Any], path: Path) -> Predictor:
+    """Builds a predictor from its parts. `path` names their file in an error."""
     width = max(arrays["input_scale"].size, 1) if "input_scale" in arrays else 1
     rates_prompt = record.get("rates_prompt") is True
     predictor = jax.eval_shape(
@@ -79,8 +91,7 @@ def load_predictor(folder: str | Path) -> Predictor:
     for name, parameter in _parameters(predictor).items():
         if name not in arrays or arrays[name].shape != parameter.shape:
             raise KvlabError(
-                f"{folder / _WEIGHTS} is damaged: {name!r} is missing or has the wrong shape. "
-                f"{_REMEDY}"
+                f"{path} is damaged: {name!r} is missing or has the wrong shape. {_REMEDY}"
             )
         parameter.set_value(jnp.asarray(arrays[name]))
     return predictor
