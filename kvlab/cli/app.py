@@ -37,6 +37,7 @@ app = _group(
     training.tokenize,
     retention.train_policy,
     retention.train_dynts,
+    decoding.read,
     decoding.generate,
     decoding.chat,
     compression.compress,

@@ -1,19 +1,80 @@
-"""The commands that generate text: `generate` and `chat`."""
+"""The commands that read and generate text: `read`, `generate` and `chat`."""
 
 import io
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import kvlab
 from kvlab.cli import flags, inputs
-from kvlab.cli.command import Flag, Values, command
+from kvlab.cli.command import REQUIRED, Flag, Values, command
 from kvlab.cli.output import byte_counts, print_cache, print_table, print_traffic, write_reply
 
 _CUT_OFF = {
     "length": "; cut off by --max-new-tokens",
     "context": "; cut off at the end of the model's context, so /reset to go on",
 }
+_SAVED_CACHE = Flag(
+    "--cache",
+    str,
+    "Go on from the KV cache that `read` or `chat --out` saved here, under its policy and dtype.",
+    metavar="DIR",
+)
+_DOCUMENT = Flag("--document", str, "The text file to read.", REQUIRED, metavar="FILE")
+_OUT = Flag("--out", str, "The folder to save the KV cache in. It replaces an earlier one there.")
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What `read` prints."""
+
+    out: Path
+    tokens: int
+    nbytes: int
+    cache_dtype: str | None
+    policy: str
+    budget: float | None
+    policy_settings: dict[str, Any]
+
+
+def _show_reading(result: _Reading, values: Values) -> None:
+    print(
+        f"Saved the KV cache of {result.tokens:,} tokens in {result.out}: {result.nbytes:,} bytes"
+    )
+
+
+@command(
+    _show_reading,
+    model=[flags.MODEL, *flags.LOADING, flags.EXTRAPOLATE],
+    document=[_DOCUMENT, flags.ENCODING, flags.RAW],
+    cache=[*flags.CACHE, flags.PREFILL_CHUNK],
+    offloading=flags.OFFLOADING,
+    devices=flags.DEVICES,
+    output=[_OUT.but(default=REQUIRED)],
+)
+def read(values: Values) -> Any:
+    """Read a document once, and save its KV cache for `generate --cache` and `chat --cache`.
+
+    Example: kvlab read --model runs/lrkv --document manual.txt --out manual.kv
+    """
+    from kvlab.checkpoints.caches.folder import check_destination
+    from kvlab.model.cache import record_of
+    from kvlab.retention.by_name import describe
+
+    text = inputs.read_document(values.document, values.encoding)
+    values.take(_DOCUMENT, flags.ENCODING, _OUT)
+    inputs.join_hosts(values)
+    policy, out = inputs.eviction_policy(values), check_destination(values.out)
+    cache = kvlab.read_document(inputs.load_model(values), text, **values.rest(policy=policy))
+    kvlab.save(cache, out)
+    tokens = int(record_of(cache).fed[0])
+    return _Reading(out, tokens, cache.nbytes, cache.dtype, **describe(cache.policy))
+
+
+def _saved_cache(values: Values) -> Any:
+    return None if values.cache is None else kvlab.load_cache(values.cache)
 
 
 def _show_generation(result: Any, values: Values) -> None:
@@ -65,7 +126,7 @@ def _show_generation(result: Any, values: Values) -> None:
         Flag("--stop", list[str], "Stop a sequence when it produces this string. Repeatable."),
         Flag("--ignore-eos", bool, "Keep generating after end-of-sequence tokens.", False),
     ],
-    cache=flags.CACHE,
+    cache=[*flags.CACHE, _SAVED_CACHE],
     offloading=flags.OFFLOADING,
     batching=[
         flags.BATCH_SIZE.but(help="Number of rows that decode at once. Default: one per prompt."),
@@ -83,14 +144,14 @@ def generate(values: Values) -> Any:
     if values.document is not None:
         document = inputs.read_document(values.document, values.encoding)
     inputs.join_hosts(values)
-    policy = inputs.eviction_policy(values)
+    policy, cache = inputs.eviction_policy(values), _saved_cache(values)
     streams = len(prompts) == 1 and not values.json
     return kvlab.generate(
         inputs.load_model(values),
         prompts,
         on_text=(lambda _, text: write_reply(text, sys.stdout)) if streams else None,
         progress=not streams,
-        **values.rest(policy=policy, document=document),
+        **values.rest(policy=policy, document=document, cache=cache),
     )
 
 
@@ -107,9 +168,10 @@ def _show_chat(result: Any, values: Values) -> None:
         flags.ENCODING,
     ],
     sampling=[flags.MAX_NEW_TOKENS.but(default=512), *flags.SAMPLING, flags.REPETITION_PENALTY],
-    cache=[*flags.CACHE, flags.PREFILL_CHUNK],
+    cache=[*flags.CACHE, _SAVED_CACHE, flags.PREFILL_CHUNK],
     offloading=flags.OFFLOADING,
     devices=[flags.MESH],
+    output=[_OUT.but(help="Save the conversation's KV cache in this folder when it ends.")],
 )
 def chat(values: Values) -> Any:
     """Chat with a model within a KV cache budget. Each line of input is a turn.
@@ -118,28 +180,38 @@ def chat(values: Values) -> Any:
 
     Example: kvlab chat --model HuggingFaceTB/SmolLM2-135M-Instruct --policy h2o --budget 256
     """
-    policy = inputs.eviction_policy(values)
+    from kvlab.checkpoints.caches.folder import check_destination
+
+    out = check_destination(values.out) if values.take(_OUT) else None
+    policy, cache = inputs.eviction_policy(values), _saved_cache(values)
     replies = sys.stderr if values.json else sys.stdout
 
     def show_turn(turn: Any) -> None:
         if turn.error:
             print(f"Refused: {turn.error} The conversation is as it was.", file=sys.stderr)
         elif turn.finish_reason == "reset":
-            print("[The KV cache is empty. This is a new conversation.]", file=sys.stderr)
+            state = "as it was loaded." if cache else "empty. This is a new conversation."
+            print(f"[The KV cache is {state}]", file=sys.stderr)
         else:
             print(file=replies, flush=True)
             cut = _CUT_OFF.get(turn.finish_reason, "")
             size = f"{turn.peak_cache_tokens:,} tokens, {byte_counts(turn)}"
             print(f"[KV cache: {size}{cut}]", file=sys.stderr)
 
+    model = inputs.load_model(values)  # kept, so that saving can fingerprint it
     result = kvlab.chat(
-        inputs.load_model(values),
+        model,
         _input_lines(**values.take(flags.ENCODING)),
         on_text=lambda text: write_reply(text, replies),
         on_turn=show_turn,
-        **values.rest(policy=policy),
+        **values.rest(policy=policy, cache=cache),
     )
     print(file=sys.stderr)  # ends the line of an input prompt or an interrupted reply
+    if out and result.cache:
+        kvlab.save(result.cache, out)
+        print(f"Saved the conversation. To go on with it: --cache {out}", file=sys.stderr)
+    elif out:
+        print(f"The conversation is empty, so nothing was saved in {out}.", file=sys.stderr)
     return result
 
 

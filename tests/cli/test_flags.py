@@ -27,6 +27,8 @@ REPEATABLE = {
 SHARED = (*shared.LOADING, *shared.CACHE, *shared.DEVICES, *shared.PROMPTS, shared.EXPERT_DTYPE)
 READ_BY_THE_COMMAND = {"json", "plugins", *(flag.name for flag in SHARED)} - {"cache_dtype"}
 OWN = {"kvlab train": {"text_field", "split", "data_dir"}, "kvlab eval reasoning": {"config"}}
+OWN |= {"kvlab read": {"document", "out"}, "kvlab chat": {"out"}}
+FUNCTIONS = {"kvlab train": "fit", "kvlab read": "read_document"}
 MODEL, OUT = ("--model", "m"), ("--out", "out")
 WITH_DATA = {
     "kvlab compare": ("compare", ()),
@@ -82,9 +84,7 @@ def test_a_flag_given_twice_is_refused(name):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_flag_is_an_argument_of_its_function_with_the_same_default(name):
-    function = (
-        kvlab.fit if name == "kvlab train" else getattr(kvlab, name.split()[-1].replace("-", "_"))
-    )
+    function = getattr(kvlab, FUNCTIONS.get(name, name.split()[-1].replace("-", "_")))
     arguments = inspect.signature(function).parameters
     if name == "kvlab record-routes":  # whose other arguments go to `generate`
         arguments = {**inspect.signature(kvlab.generate).parameters, **arguments}
