@@ -157,3 +157,10 @@ def test_preset_sizes(run):
     assert len(shares) == 9
     # The preset has four heads, and GQA has two KV heads.
     assert [shares[x] for x in ("mha", "gqa", "mqa", "kda")] == ["100.0", "50.0", "25.0", "0.0"]
+
+
+def test_saved_cache(run, llama, tmp_path):
+    run("speed.saved_cache", "--out . --tokens 32 --rounds 1", llama)
+    row = rows_of(tmp_path / "saved_cache.json")["32"]
+    assert_positive(row["seconds"], ["read", "save", "load"])
+    assert (row["tokens"], row["equal"]) == (32, True)
