@@ -20,10 +20,8 @@ from kvlab.parallel.hosts import fetch
 from kvlab.parallel.sharding import paced
 from kvlab.retention import Policy
 
-OTHER_MODEL = (
-    "This cache was filled by another model, or in another dtype. Use that model, or read the "
-    "text again with this one."
-)
+_REMEDY = "Use that model, or read the text again with this one."
+OTHER_MODEL = f"This cache was filled by another model, or in another dtype. {_REMEDY}"
 _COUNTS = ("fed", "filled", "prompt_lengths")
 _SAMPLED_WEIGHTS = 64  # of each array
 _IGNORED_SETTINGS = ("index", "output_init_scale")  # which change no cached value
@@ -81,19 +79,21 @@ class ModelIdentity:
 
     def check_same(self, other: "ModelIdentity") -> None:
         if other is not self and (difference := self._difference(other)):
-            raise KvlabError(f"{OTHER_MODEL} {difference}.")
+            raise KvlabError(
+                f"This cache was filled by another model, whose {difference}. {_REMEDY}"
+            )
 
     def _difference(self, other: "ModelIdentity") -> str | None:
         for name, value in self.settings.items():
             # A setting that only one has is one that another release added.
             if (own := other.settings.get(name, value)) != value:
-                return f"That one has {name} = {shown(value)}, and this one {shown(own)}"
+                return f"{name} is {shown(value)}, not {shown(own)}"
         are_known = self.tokenizer and other.tokenizer
         if are_known and self.tokenizer != other.tokenizer and self.vocabulary != other.vocabulary:
-            return "Their tokenizers differ"
+            return "tokenizer differs"
         is_same = len({self.fingerprint, other.fingerprint} - {None}) < 2
         if not is_same or [*map(fetch, other.checksums)] != [*map(fetch, self.checksums)]:
-            return "Their weights differ"
+            return "weights differ"
         return None
 
 

@@ -17,8 +17,8 @@ import numpy as np
 import pytest
 
 import kvlab
-from kvlab.attention import Attention, Format, register, register_format
-from kvlab.checkpoints.caches.folder import MANIFEST
+from kvlab.attention import Attention, Format, register
+from kvlab.checkpoints.caches.folder import MANIFEST, manifest_checksum
 from kvlab.configs.cache_dtypes import FORMATS
 from kvlab.io import files
 from kvlab.model.building import abstract_model
@@ -103,9 +103,9 @@ def test_another_model_is_refused():
     one_weight = arrays | {"embedding": arrays["embedding"].at[9, 9].add(1)}
     others = {
         "weights differ": changed(weights=one_weight),
-        "dtype = 'float32', and this one 'bfloat16'": changed(dtype="bfloat16"),
-        "tokenizers differ": changed(replace(CHATTY.tokenizer, definition=definition)),
-        "num_layers = 1": random_model(small_config(attention="gqa")),
+        "dtype is 'float32', not 'bfloat16'": changed(dtype="bfloat16"),
+        "tokenizer differs": changed(replace(CHATTY.tokenizer, definition=definition)),
+        "num_layers is 1, not 2": random_model(small_config(attention="gqa")),
     }
     for cause, other in others.items():
         refused(f"another model.*{cause}", kvlab.decode_step, other, [1], cache)
@@ -125,12 +125,14 @@ def test_a_damaged_or_newer_cache_is_refused():
         refused(f"has no {MANIFEST}|{path.name} is missing")
         path.write_bytes(content)
     text = (path := Path("a.kv", MANIFEST)).read_text()
+    path.write_text(json.dumps(json.loads(text), sort_keys=True), "utf-8-sig")
+    assert kvlab.load_cache("a.kv").capacities == (32,)
     path.write_text(text.replace('"format_version": 1', '"format_version": 2'))
     refused("version 2.*upgrade")
     content = files.read_versioned(path, 2)
     del content["sha256"]
     content["cache"] = {"type": "os.system", "command": "true"}
-    files.write_versioned(path, content | {"sha256": files.digest(content, 64)}, 1)
+    files.write_versioned(path, content | {"sha256": manifest_checksum(content)}, 1)
     refused("cannot read.*os.system")
 
 
@@ -239,8 +241,6 @@ class Float8(Format):
 def test_a_users_variant_policy_and_format_in_a_users_loop(monkeypatch):
     register("running-total")(RunningTotal)
     model, policy = model_of("running-total", "gqa"), Noisy(budget=8, sign=Sign.DOWN)
-    monkeypatch.setitem(FORMATS, "float8", register_format("float8")(Float8))
-    del FORMATS["float8"]  # so that it is gone after the test
     monkeypatch.setitem(FORMATS, "float8", Float8)
     cache = model.init_cache(2, 8, policy=policy, cache_dtype="float8")
     logits, cache = kvlab.prefill(model, np.array(TEXT[:2]), cache)
@@ -291,7 +291,7 @@ def test_the_commands_go_on_from_a_saved_cache_in_another_process(capsys, monkey
 
 @pytest.mark.slow
 def test_caches_of_version_1_open_and_answer(monkeypatch):
-    """Between them they hold every class of the format, so a renamed field fails here."""
+    """Between them they hold each kind of layer and policy state, so a renamed field fails."""
     monkeypatch.chdir(FIXTURES)
     caches = {x.name: kvlab.load_cache(x) for x in Path().glob("*.kv")}
     assert {x.policy.name for x in caches.values()} == {"dynts", "learned", "expected-attention"}

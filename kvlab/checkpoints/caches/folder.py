@@ -63,9 +63,9 @@ def save_cache(cache: Cache, path: str | Path) -> None:
             with staging.replaced_folder(folder, MANIFEST, _ARRAY_FILE) as partial:
                 digests = [_write_arrays(x, partial) for x in _groups(writer.arrays)]
                 content = {"files": digests, "bytes": writer.sizes}
-                text = content | {"cache": root, "objects": writer.objects}
-                text |= {"sha256": files.digest(text, 64)}
-                files.write_versioned(partial / MANIFEST, text, FORMAT_VERSION)
+                content |= {"cache": root, "objects": writer.objects}
+                content |= {"sha256": manifest_checksum(content)}
+                files.write_versioned(partial / MANIFEST, content, FORMAT_VERSION)
 
 
 def load_cache(path: str | Path) -> Cache:
@@ -96,6 +96,11 @@ def load_cache(path: str | Path) -> Cache:
             f"{folder} holds something that this kvlab cannot read ({error!r:.200}). If a newer "
             "kvlab wrote it, upgrade. Otherwise read the text again."
         ) from error
+
+
+def manifest_checksum(content: dict[str, Any]) -> str:
+    """Hashes the values, so that other line ends, indents or orders of keys do no harm."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def _groups(arrays: Arrays) -> Iterator[Arrays]:
@@ -135,7 +140,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     except (RecursionError, TypeError, ValueError) as error:
         raise KvlabError(f"{path} is damaged or cut short. {_REMEDY}") from error
     check_version(manifest.pop("format_version", None), FORMAT_VERSION, str(path))
-    if manifest.pop("sha256", None) != files.digest(manifest, 64):
+    if manifest.pop("sha256", None) != manifest_checksum(manifest):
         raise KvlabError(f"{path} is damaged: its content has changed. {_REMEDY}")
     return manifest
 
