@@ -26,7 +26,7 @@ from benchmarks.common.texts import first_windows
 from kvlab.inference.engine import Engine
 from kvlab.model.cache import Cache, record_of, recorded
 
-CUE, ROUNDS = 12, 3  # tokens after the document; timings of each way
+CUE, ROUNDS = 32, 3  # tokens after the document; timings of each way
 GREEDY: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True}
 TASKS: dict[str, dict[str, Any]] = {
     "copying": GREEDY,

@@ -15,6 +15,7 @@ from kvlab.attention.cache import host
 from kvlab.attention.cache.headwise import PooledCache
 from kvlab.attention.cache.pool import resize_pool
 from kvlab.errors import KvlabError
+from kvlab.model.bare_arrays import with_classes_of
 from kvlab.model.cache_record import OTHER_MODEL, CacheRecord, ModelIdentity
 from kvlab.model.cache_spec import CacheSpec, Capacities
 from kvlab.model.memory import bytes_of
@@ -298,9 +299,14 @@ def concatenate(caches: Sequence[Cache]) -> Cache:
     origins = [x.origin for x in records if x.origin]
     for origin in origins[1:]:
         origins[0].check_same(origin)
+    for end in (caches[0], caches[-1]):  # a loaded cache may lack a user's own classes
+        caches = [with_classes_of(end.layers, x) for x in caches]
     capacities = np.max([*map(capacity_table, caches)], axis=0)
     caches = [*map(on_host, caches)] if any(x.host_bytes for x in caches) else caches
     grown = [resize(x, capacities, consumes=False) for x in caches]
+    shapes = ([y.shape[1:] for y in jax.tree.leaves(x.layers)] for x in grown)
+    if len({(jax.tree.structure(x.layers), *y) for x, y in zip(grown, shapes, strict=True)}) > 1:
+        raise KvlabError("These caches' rows were filled under different meshes. Use one for all.")
 
     def join(*rows: Any) -> Any:
         return np.concatenate(rows) if isinstance(rows[0], np.ndarray) else _joined(*rows)
