@@ -4,7 +4,8 @@
 
 Its parts, in order:
 
-    model    whole decode steps: the full bf16 cache, against `learned` with int8 at a sixteenth
+    model    whole decode steps: the full bf16 cache, against `learned` with int8 at a sixteenth,
+             and the rounds of `speculative` and `retrieval`
     check    each kernel against its reference
     linear   Kimi Linear against MLA
     time     each kernel against XLA, other libraries and the roofline
@@ -58,11 +59,11 @@ def stages(
     platform, shrink = args.interpret or jax.default_backend(), args.shrink
     with_mosaic = platform == "gpu" and has_mosaic()
     if WHOLE_MODELS & set(args.parts):
-        from benchmarks.kernels import saving, whole_steps
+        from benchmarks.kernels import rounds, saving, whole_steps
     options = tuning.TPU if platform == "tpu" else tuning.GPU
     options = tuning.MOSAIC | options if with_mosaic else options
     rows: dict[str, Callable[[], dict[str, Job]]] = {
-        "model": lambda: saving.jobs(shrink, results),
+        "model": lambda: saving.jobs(shrink, results) | rounds.jobs(shrink),
         "check": lambda: operations.check_jobs(shrink),
         "linear": lambda: whole_steps.linear_jobs(shrink, peaks),
         "time": lambda: operations.timing_jobs(shrink, peaks),

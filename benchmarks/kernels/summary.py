@@ -33,7 +33,7 @@ def table(results: Results) -> str:
     checks = [x.get("passed", False) for n, x in results.rows.items() if n[:6] == "check " and x]
     checked = [f"{sum(checks)} of {len(checks)} kernel checks passed."] * bool(checks)
     failed = [f"- **Failed:** {name}: `{why}`" for name, why in failures(results).items()]
-    parts = [title], _saving(results), checked, _times(results), failed
+    parts = [title], _saving(results), _rounds(results), checked, _times(results), failed
     return "\n\n".join("\n".join(lines) for lines in parts if lines) + "\n"
 
 
@@ -55,6 +55,25 @@ def _saving(results: Results) -> list[str]:
         lines.append(f"| {name} | {sizes} | {x['tokens_per_s']:,.0f} | {ratio} |")
     notes = dict.fromkeys(x for row in rows.values() for x in row["warnings"])
     return lines + [f"\nWhile these ran: {note}" for note in notes]
+
+
+def _rounds(results: Results) -> list[str]:
+    """Gives the parts of a round over a full cache, and the speed-up that follows from them."""
+    if not (row := next((x for x in results.rows.values() if "rounds" in x), None)):
+        return []
+    parts = ["plain step", "choosing", "draft step", "pass"]
+    lines = [
+        f"Llama 1B's shapes, {row['context']:,} tokens of context, and a budget of "
+        f"{row['budget']:,}. The plain step has its cache on the device.\n",
+        "| Policy | Rows | "
+        + " | ".join(f"{x.capitalize()}, ms" for x in parts)
+        + " | Tokens a round, assumed | Speed-up, modelled |",
+        "|---" * 8 + "|",
+    ]
+    for name, x in row["rounds"].items():
+        times = " | ".join(f"{1e3 * x['seconds'][part]:.3g}" for part in parts)
+        lines.append(f"| {name} | {x['rows']} | {times} | {x['gained']:g} | {x['speed_up']:.2f}× |")
+    return lines
 
 
 def _times(results: Results) -> list[str]:

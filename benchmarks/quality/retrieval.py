@@ -3,8 +3,8 @@
     python -m benchmarks.quality.retrieval MODEL prose.jsonl --out DIR
 
 Each document is the start of one in the file, with numbers, names, records, code and quotations
-put between its sentences. It is read once, and each fact is then asked for through the chat
-template. An answer is right if it holds the whole fact. "Kept" is the share of the full cache's
+put between its sentences. It is read once, and each fact is then asked for with the start of its
+statement, or with --chat by a question in the chat template. An answer is right if it holds the whole fact. "Kept" is the share of the full cache's
 right answers that a method also gets right, with a 95% interval.
 """
 
@@ -24,6 +24,8 @@ from kvlab.cli.output import print_table
 from kvlab.eval.reasoning_results import wilson_interval
 
 THINGS = ["lantern", "orchard", "harbor", "forge", "glacier", "meadow", "canyon", "beacon", "mill"]
+THINGS += ["tower", "garden", "violin", "anchor", "castle", "mirror", "wagon", "cellar", "temple"]
+THINGS += ["saddle", "kettle"]
 GIVEN = ["Marta", "Ivo", "Selma", "Tobias", "Nadia", "Osric", "Greta", "Lucan", "Petra", "Anselm"]
 FAMILY = ["Kowalski", "Brandt", "Okonkwo", "Lindqvist", "Ferreira", "Haldane", "Moravec"]
 ADJECTIVES = ["patient", "silver", "hollow", "distant", "crooked", "gentle", "frozen", "restless"]
@@ -34,42 +36,46 @@ _FACT_TOKENS = 26  # about, which the text makes room for
 
 class Fact(NamedTuple):
     kind: str
-    statement: str
     question: str
+    start: str  # of its statement, up to the answer
     answer: str
+    end: str
 
 
 def fact_of(kind: str, thing: str, random: np.random.Generator) -> Fact:
     pick, number = random.choice, random.integers(10**5, 10**6)
     if kind == "number":
-        answer, asked = f"{number}", f"What is the secret number of the {thing}?"
-        return Fact(kind, f"The secret number of the {thing} is {answer}.", asked, answer)
+        asked = f"What is the secret number of the {thing}?"
+        return Fact(kind, asked, f"The secret number of the {thing} is", f" {number}", ".")
     if kind == "name":
-        answer, asked = f"{pick(GIVEN)} {pick(FAMILY)}", f"Who is the keeper of the {thing}?"
-        return Fact(kind, f"The keeper of the {thing} is {answer}.", asked, answer)
+        asked, name = f"Who is the keeper of the {thing}?", f" {pick(GIVEN)} {pick(FAMILY)}"
+        return Fact(kind, asked, f"The keeper of the {thing} is", name, ".")
     if kind == "record":
-        answer = f"{''.join(pick([*'BCDFGHKLMPRT'], 2))}-{number // 100}"
-        record = f'\n{{"item": "{thing}", "serial": "{answer}", "in_stock": true}}\n'
-        return Fact(kind, record, f'What is the serial of the item "{thing}"?', answer)
+        asked, start = (
+            f'What is the serial of the item "{thing}"?',
+            f'{{"item": "{thing}", "serial": "',
+        )
+        serial = f"{''.join(pick([*'BCDFGHKLMPRT'], 2))}-{number // 100}"
+        return Fact(kind, asked, start, serial, '", "in_stock": true}\n')
     if kind == "code":
-        answer, name = f"{pick(VERBS)}_rate * {number // 1000}", f"{thing}_cost"
-        code = f"\ndef {name}():\n    return {answer}\n"
-        return Fact(kind, code, f"What does the function {name} return?", answer)
+        asked, start = f"What does {thing}_cost return?", f"def {thing}_cost():\n    return"
+        return Fact(kind, asked, start, f" {pick(VERBS)}_rate * {number // 1000}", "\n")
     first, second = pick(ADJECTIVES, 2, replace=False)
-    answer = f"a {first} {pick(THINGS)} {pick(VERBS)} every {second} {pick(THINGS)}"
+    words = f"a {first} {pick(FAMILY)} {pick(VERBS)} every {second} {pick(GIVEN)}"
     asked = f"What does the inscription on the {thing} say?"
-    return Fact(kind, f'The inscription on the {thing} says: "{answer}".', asked, answer)
+    return Fact(kind, asked, f'The inscription on the {thing} says: "', words, '".')
 
 
 def with_facts(tokenizer: Any, tokens: np.ndarray, each: int, seed: int) -> tuple[str, list[Fact]]:
     """Returns a document of about as many tokens, with `each` facts of each kind in it."""
     random = np.random.default_rng([seed, len(tokens)])
-    things = {kind: random.choice(THINGS, each, replace=False) for kind in KINDS}
-    facts = [fact_of(kind, x, random) for kind in KINDS for x in things[kind]]
+    things = random.choice(THINGS, (len(KINDS), each), replace=False)
+    facts = [fact_of(kind, x, random) for kind, own in zip(KINDS, things, strict=True) for x in own]
     kept = max(len(tokens) - _FACT_TOKENS * len(facts), 1)
     sentences = re.split(r"(?<=\.) ", tokenizer.decode(tokens[:kept].tolist()))
     for fact in facts:
-        sentences.insert(random.integers(len(sentences)), fact.statement)
+        statement = f"\n{fact.start}{fact.answer}{fact.end}"
+        sentences.insert(random.integers(len(sentences)), statement)
     return " ".join(sentences), facts
 
 
@@ -78,10 +84,11 @@ def answered(model: Any, args: Any, text: str, facts: list[Fact], method: str) -
         (None, None) if method == "full" else parse_method(method, args.share, args.predictor)
     )
     options: dict[str, Any] = {"policy": policy, "cache_dtype": dtype, "temperature": 0}
-    questions = [x.question for x in facts]
+    questions = [x.question if args.chat else f"\n\n{x.question}\n{x.start}" for x in facts]
+    options["raw"] = not args.chat
     result = kvlab.generate(model, questions, document=text, max_new_tokens=args.answer, **options)
     texts = [x.text or "" for x in result.outputs]
-    right = [x.answer.lower() in y.lower() for x, y in zip(facts, texts, strict=True)]
+    right = [x.answer.strip().lower() in y.lower() for x, y in zip(facts, texts, strict=True)]
     return {"right": right, "kinds": [x.kind for x in facts], "texts": texts} | {
         "cache_bytes": result.cache_bytes,
         "tokens_per_check": result.tokens_per_check,
@@ -106,14 +113,19 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--predictor", help="The folder for the policies that take one.")
     parser.add_argument("--methods", nargs="+", default=["retrieval+int8"], help="POLICY+DTYPE.")
+    parser.add_argument("--chat", action="store_true", help="Asks without the answer's start.")
     parser.add_size("--share", 1 / 32, "The share of the document's tokens in the budget.")
     parser.add_size("--lengths", [2500, 7500], "Tokens in a document.")
     parser.add_size("--documents", 4, "Documents of each length.")
-    parser.add_size("--facts", 3, "Facts of each kind in a document.")
+    parser.add_size("--facts", 3, "Facts of each kind in a document, up to 4.")
     parser.add_size("--answer", 32, "The most tokens in an answer.")
     args = parser.parse_args()
     model, rows = kvlab.load(args.model, "float32"), []
-    settings = {"model": args.model, "texts": args.texts.name} | parser.changed_sizes(args)
+    settings = {
+        "model": args.model,
+        "texts": args.texts.name,
+        "chat": args.chat,
+    } | parser.changed_sizes(args)
     results, tokenizer = Results(args.out / "retrieval.json", settings), model.require_tokenizer()
     for length in args.lengths:
         (windows,) = first_windows(tokenizer, [args.texts], length, args.documents).values()

@@ -29,7 +29,11 @@ def write_reply(text: str, stream: TextIO) -> None:
 
 
 def byte_counts(result: Any) -> str:
-    return f"cache_bytes {result.cache_bytes:,}, peak_cache_bytes {result.peak_cache_bytes:,}"
+    counts = f"cache_bytes {result.cache_bytes:,}, peak_cache_bytes {result.peak_cache_bytes:,}"
+    if result.host_cache_bytes:
+        counts += f", host_cache_bytes {result.host_cache_bytes:,}"
+    gain = getattr(result, "tokens_per_check", None)
+    return counts + (f", {gain:.1f} tokens per check" if gain else "")
 
 
 def print_cache(result: Any, file: TextIO | None = None) -> None:

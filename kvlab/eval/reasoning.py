@@ -239,6 +239,7 @@ def _summarise(
         peak_cache_tokens=max(answer["batch_peak_cache_tokens"] for answer in answers),
         cache_bytes=_largest(answers, "cache_bytes"),
         peak_cache_bytes=_largest(answers, "peak_cache_bytes"),
+        host_cache_bytes=_largest(answers, "host_cache_bytes") or 0,
         decode_tokens_per_s=sum(decoded) / seconds if seconds else None,
         example=(policy, answers[0]),
     )

@@ -34,6 +34,7 @@ class Score:
     label: str = ""  # the policy, with the settings that tell it from others in the sweep
     cache_dtype: str | None = None  # None: the model's own
     out_of_context: int = 0  # those of `unfinished` that reached the end of the model's context
+    host_cache_bytes: int = 0  # of the longest sequence's full cache, if that was on the host
 
     def row(self) -> tuple[str, ...]:
         """Returns the formatted table row, in the order of `HEADINGS`."""

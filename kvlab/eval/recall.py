@@ -63,6 +63,7 @@ class Recall(display.Shown):
     query_agnostic: bool = False  # whether the context was compressed before the question was read
     haystack: str | None = None  # the user's text, if that was the filler
     cache_dtype: str | None = None  # None: the model's own
+    host_cache_bytes: int = 0  # of the longest sequence's full cache, if that was on the host
 
 
 def check_task(task: str) -> None:
@@ -178,6 +179,7 @@ def recall(
         query_agnostic=query_agnostic,
         haystack=text.name if text else None,
         cache_dtype=cache_dtype,
+        host_cache_bytes=peak.host_cache_bytes,
     )
 
 
@@ -208,4 +210,5 @@ def _score(engine: Engine, examples: list[Any], agnostic: bool) -> tuple[list[fl
         return [float(x.is_greedy[y].mean()) for x, y in zip(found, answers, strict=True)], usage
     result = answer_prompts(engine, examples, agnostic)
     scores = [x.question.score(y.text or "") for x, y in zip(examples, result.outputs, strict=True)]
-    return scores, CacheUsage(result.peak_cache_tokens, result.cache_bytes, result.peak_cache_bytes)
+    sizes = result.peak_cache_tokens, result.cache_bytes, result.peak_cache_bytes
+    return scores, CacheUsage(*sizes, host_cache_bytes=result.host_cache_bytes)

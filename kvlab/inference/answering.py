@@ -183,6 +183,7 @@ def _as_answer(index: int, sample: int, request: Request, result: Result) -> Ans
         "batch_tokens_per_s": result.decode_steps / seconds if seconds else None,
         "cache_bytes": usage.cache_bytes,
         "peak_cache_bytes": usage.peak_cache_bytes,
+        "host_cache_bytes": usage.host_cache_bytes,
         "prompt_tokens": request.prompt.tolist(),
         "tokens": output.tokens,
         "kept_share": output.kept_share,

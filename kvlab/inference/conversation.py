@@ -39,6 +39,8 @@ class Turn:
     peak_cache_tokens: int = 0
     cache_bytes: int = 0
     peak_cache_bytes: int = 0
+    host_cache_bytes: int = 0
+    tokens_per_check: float | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Chat(display.Shown):
     experts: Traffic | None = None  # with `expert_slots`
     cache: Cache | None = field(default=None, repr=False, compare=False)  # `generate` continues it
     cache_dtype: str | None = None  # None: the model's own
+    host_cache_bytes: int = 0  # of the full cache, if the policy kept that on the host
 
 
 def chat(
@@ -155,7 +158,8 @@ def chat(
         (output,) = result.outputs
         sizes = (result.peak_cache_tokens, result.cache_bytes, result.peak_cache_bytes)
         turn = Turn(prompt, output.text or "", output.tokens, output.finish_reason, None, *sizes)
-        return turn, result.cache
+        on_host, gain = result.host_cache_bytes, result.tokens_per_check
+        return replace(turn, host_cache_bytes=on_host, tokens_per_check=gain), result.cache
 
     turns = list[Turn]()
     is_many = isinstance(prompts, Iterable) and not isinstance(prompts, str)
@@ -175,5 +179,6 @@ def chat(
         experts=engine.experts.traffic if engine.experts else None,
         cache=cache and recorded(cache, replace(record_of(cache), replies=next(replies))),
         cache_dtype=cache_dtype,
+        host_cache_bytes=max((x.host_cache_bytes for x in turns), default=0),
         **describe(policy),
     )

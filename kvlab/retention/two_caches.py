@@ -17,7 +17,7 @@ from kvlab.retention.base import Policy, Scores, Slots, check_number, check_swit
 from kvlab.retention.budgets import clip, limits_with
 
 MAX_ROUND = 64  # tokens
-_INHERITED = 0.97  # of a slot's score, by the slot after it
+_INHERITED = 0.95  # of what a slot has inherited, by the slot after it
 _DEFAULT_INTERVAL = 16
 _PLACES = ("device", "host")
 
@@ -35,10 +35,10 @@ class Division(NamedTuple):
 class TwoCachePolicy(Policy):
     """The settings that `Speculative` and `Retrieval` share. `budget` is the small cache's."""
 
-    sinks: int = 4
+    sinks: int = 2
     full_cache: Literal["device", "host"] | None = None  # None: the device, if it fits there
     full_cache_dtype: str | None = None  # None: the `cache_dtype`; "float32": not quantised
-    successors: int = 16  # how many slots after an attended one inherit its score
+    successors: int = 16  # how many slots after an attended one inherit from it
     block: int = 512  # slots that are copied from the host at a time
 
     checks_drafts: ClassVar[bool]  # whether a draft is kept only if the full cache agrees
@@ -55,12 +55,13 @@ class TwoCachePolicy(Policy):
         check_count("block", self.block)
 
     def score(self, slots: Slots) -> Scores:
-        """Gives each slot the most attention that it or one of the slots just before it received.
+        """Scores a slot by its own attention, or by what it inherits from one just before it.
 
         A model that copies attends to one token now and to the following ones next, and those have
-        had no attention yet. The attention sinks pass nothing on.
+        had no attention yet. A slot passes on the square of its attention, so that only sharp
+        peaks spread. The attention sinks pass on nothing.
         """
-        rating = jnp.where(slots.positions < max(self.sinks, 1), 0, slots.rating)
+        rating = jnp.where(slots.positions < max(self.sinks, 1), 0, slots.rating**2)
         padded, best = jnp.pad(rating, ((0, 0), (0, 0), (self.successors, 0))), slots.rating
         for distance in range(1, self.successors + 1):
             best = jnp.maximum(
@@ -124,7 +125,7 @@ class Retrieval(TwoCachePolicy):
     """Decodes from a small cache that the question chooses, and chooses again at an interval."""
 
     full_cache: Literal["device", "host"] | None = "host"
-    interval: int | None = None  # in tokens; None: 16, or fewer under a budget of about 40
+    interval: int | None = None  # in tokens; None: 16, or fewer with a budget below 42
 
     checks_drafts = False
 
@@ -137,6 +138,9 @@ class Retrieval(TwoCachePolicy):
     @property
     def most_drafts(self) -> int:
         return (self.interval or _DEFAULT_INTERVAL) - 1  # the pass itself gives the last token
+
+    def default_window(self, room: Any) -> Any:
+        return clip(room // 4, 1, 32)  # enough for a short question
 
     def check_prompt(self, length: int) -> None:
         budget, first, window = self.limits(length)

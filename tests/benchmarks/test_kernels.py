@@ -14,7 +14,7 @@ import pytest
 from benchmarks import accelerator
 from benchmarks.common import jobs
 from benchmarks.common.results import Results
-from benchmarks.kernels import launches, operations, peers, saving, summary, tuning
+from benchmarks.kernels import launches, operations, peers, rounds, saving, summary, tuning
 from kvlab.kernels_pallas import blocks
 from tests.benchmarks.support import MARKS, assert_drawn, assert_positive, rows_of
 
@@ -107,11 +107,18 @@ def test_accelerator_starts_with_the_saving_and_lowers_a_batch_that_does_not_fit
     monkeypatch.setattr(saving, "_timed_steps", timed_steps)
     monkeypatch.setattr(saving, "STEPS", 1)
     monkeypatch.setitem(saving.LLAMAS, "1B", (2, 2048, 2048, 8, 64))
-    for _ in range(4):  # a process for each row, and one for the batch that was too large
+    for _ in range(5):  # a process for each row, and one for the batch that was too large
         with pytest.raises(SystemExit, match=str(jobs.RESTART)):
             run("accelerator", "--out . --shrink 64 --worker")
     rows = rows_of(tmp_path / "accelerator.json")
     assert rows.pop("too large")[saving.LARGEST_BATCH] > 34
+    timed = rows.pop(rounds.NAME)["rounds"]
+    for name, drafts in {"speculative": 8, "retrieval": 15}.items():
+        plain, choosing, check, draft = timed[name]["seconds"].values()
+        round_seconds = choosing + drafts * draft + check
+        assert timed[name]["speed_up"] == pytest.approx(
+            timed[name]["gained"] * plain / round_seconds
+        )
     full, equal, largest = rows.values()
     assert full["batch"] == equal["batch"] == 2 < 28 < largest["batch"]
     bf16_bytes = 2 * 2 * 8 * 64 * 2 * 512  # layers, key and value, heads, channels, bytes, tokens
@@ -121,6 +128,7 @@ def test_accelerator_starts_with_the_saving_and_lowers_a_batch_that_does_not_fit
     printed = run("accelerator", "--out . --shrink 64 --parts model --worker")
     ratio = largest["tokens_per_s"] / full["tokens_per_s"]
     assert re.search(rf"{saving.LARGEST_BATCH} \| {largest['batch']} .* {ratio:.2f}×", printed)
+    assert f"| 16 | {timed['retrieval']['speed_up']:.2f}× |" in printed
 
 
 @pytest.mark.parametrize(("gigabytes", "size"), [(16, "1B"), (60, "8B")])

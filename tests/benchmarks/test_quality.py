@@ -4,6 +4,7 @@ import importlib.util
 import json
 import math
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -162,3 +163,19 @@ def test_retention_kl(run, llama, tmp_path):
         assert 0 < row["solution"]["kl"] < math.inf, name
         assert row["solution"]["tokens"] == 2 * len("Adding 10 to itself doubles it.\n#### 20")
         assert row["final_answer"]["tokens"] == 2 * len(" 20")
+
+
+def test_retrieval_counts_the_full_caches_answers_that_are_kept(run, llama, tmp_path, monkeypatch):
+    def generate(model, questions, *, document, policy, **_):
+        """Quotes the document, which under a policy has lost its digits."""
+        text = re.sub(r"\d", "", document) if policy else document
+        outputs = [SimpleNamespace(text=text)] * len(questions)
+        return SimpleNamespace(outputs=outputs, cache_bytes=1 if policy else 8, tokens_per_check=1)
+
+    monkeypatch.setattr(kvlab, "generate", generate)
+    (tmp_path / "prose.txt").write_text(TEXT)
+    printed = run("quality.retrieval", "--out . --lengths 400 --documents 1", llama, "prose.txt")
+    full, lossy = rows_of(tmp_path / "retrieval.json").values()
+    assert all(full["right"])
+    assert lossy["right"] == [x in ("name", "quotation") for x in lossy["kinds"]]
+    assert "40%" in printed

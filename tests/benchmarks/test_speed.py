@@ -15,7 +15,7 @@ from kvlab.offload.policies import POLICIES
 from kvlab.retention.policies.scorer import save_scorer
 from tests.benchmarks.support import MARKS, assert_drawn, assert_positive, rows_of
 from tests.retention.test_learned import random_scorer
-from tests.support import trainable_config
+from tests.support import TEXT, trainable_config
 
 pytestmark = MARKS
 
@@ -164,3 +164,14 @@ def test_saved_cache(run, llama, tmp_path):
     row = rows_of(tmp_path / "saved_cache.json")["32"]
     assert_positive(row["seconds"], ["read", "save", "load"])
     assert (row["tokens"], row["equal"]) == (32, True)
+
+
+def test_speculative(run, llama, tmp_path):
+    (tmp_path / "prose.txt").write_text(TEXT)
+    sizes = "--share 0.5 --rows 1 --context 64 --long 64 --short 64 --answer 6"
+    run("speed.speculative", f"--out . {sizes}", llama, "prose.txt")
+    gain, long, short = rows_of(tmp_path / "speculative.json").values()
+    assert all(1 <= gain[task]["gain"] <= 5 for task in ("copying", "free", "sampled"))
+    assert gain["host"]["same"] is long["copying"]["same"] is long["free"]["same"] is True
+    assert 0.4 < gain["host"]["bytes"] < 0.5
+    assert short["speed_up"] == short["seconds"][1] / short["seconds"][0]

@@ -154,9 +154,9 @@ def retrieved_by_numpy(model, tokens, prompt, policy):
         return rating
 
     def choose(rating, now):
-        passed_on = np.where(np.arange(len(rating)) < policy.sinks, 0, rating)
+        passed_on = np.where(np.arange(len(rating)) < policy.sinks, 0, rating**2)
         scores = [
-            max(0.97**d * passed_on[s - d] for d in range(min(s, policy.successors) + 1))
+            max([rating[s], *(0.95**d * passed_on[s - d] for d in (1, 2) if d <= s)])
             for s in range(now)
         ]
         scores[: policy.sinks] = [np.inf] * policy.sinks
@@ -165,7 +165,7 @@ def retrieved_by_numpy(model, tokens, prompt, policy):
 
     heads = np.zeros(queries.shape)
     for group in range(2):
-        rating = rate(range(prompt - 8, prompt), [1] * 8, group)
+        rating = rate(range(prompt - 24, prompt), [1] * 24, group)
         for at in range(prompt - 1, len(tokens)):
             into = (at - prompt) % policy.interval
             if into == 0:

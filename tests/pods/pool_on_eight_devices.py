@@ -50,3 +50,13 @@ def test_rows_of_a_deep_model_on_a_mesh_share_a_document():
     )
     assert_same_outputs(found, expected)
     assert found.peak_cache_bytes < 2 * found.cache_bytes
+
+
+@pytest.mark.parametrize("full_cache", ["device", "host"])
+def test_drafts_and_their_checks_follow_the_mesh(full_cache):
+    model, options = deep(1), GREEDY | {"document": TEXT[0, :300]}
+    policy = kvlab.Speculative(budget=32, draft=3, adapt=False, block=128, full_cache=full_cache)
+    sharded = loaded(model, "data=4,tensor=2")
+    found = kvlab.generate(sharded, TEXT[:, :5], policy=policy, **options)
+    expected = kvlab.generate(model, TEXT[:, :5], **options)
+    assert [x.tokens for x in found.outputs] == [x.tokens for x in expected.outputs]

@@ -20,7 +20,7 @@ from kvlab.io import files, staging
 from kvlab.io.array_files import Arrays
 from kvlab.model.building import enable_compilation_cache
 from kvlab.model.cache import Cache, record_of, recorded
-from kvlab.model.memory import host_memory, require_memory
+from kvlab.model.memory import require_host_memory, require_memory
 from kvlab.parallel import hosts
 
 FORMAT_VERSION = 1
@@ -157,8 +157,4 @@ def _verified(folder: Path, digest: str) -> Path:
 def _require_room(folder: Path, device: int, host: int) -> None:
     remedy = "Use a larger machine, or read the text again with a --policy or a --cache-dtype."
     require_memory(f"Loading {folder}", {"cache": device}, None, remedy)
-    if host > host_memory():
-        raise KvlabError(
-            f"Loading {folder} needs {host / 1e9:,.1f} GB of host memory, which has "
-            f"{host_memory() / 1e9:,.1f} GB. {remedy}"
-        )
+    require_host_memory(f"Loading {folder} needs", host, None, remedy)

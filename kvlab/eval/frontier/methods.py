@@ -9,6 +9,7 @@ from kvlab.configs.cache_dtypes import cache_dtype_names
 from kvlab.errors import KvlabError, shown, unknown
 from kvlab.retention.base import POLICIES
 from kvlab.retention.by_name import must_keep_prompt, parse_policy, split_policies
+from kvlab.retention.two_caches import TwoCachePolicy
 
 _PLUS_BEFORE_A_NAME = re.compile(r"\+(?!\d)")  # not that of 1e+3
 _CONVERSION_SETTING = r"cache[-_]ratio=(?P<ratio>0?\.\d*[1-9]\d*)|steps=(?P<steps>\d{1,9})"
@@ -42,6 +43,11 @@ def parse_method(text: str) -> Method:
         parts[kind] = part
     if (policy := parts.get("policy")) and "budget" in parse_policy(policy)[1]:
         raise KvlabError(f"The budget of {shown(text)} follows from --ratios. Leave it out.")
+    if policy and issubclass(POLICIES.get(parse_policy(policy)[0], object), TwoCachePolicy):
+        raise KvlabError(
+            f"{shown(text)} keeps the full cache too, which a frontier's ratios do not count. "
+            "Score it with eval perplexity or eval recall."
+        )
     conversion, colon, setting = parts.get("conversion", "").partition(":")
     ratio, steps = _conversion_settings(conversion, setting) if colon else (None, 0)
     ratio = ratio or (_RATIO_WITH_POLICY if conversion and policy else None)

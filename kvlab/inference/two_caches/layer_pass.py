@@ -23,7 +23,7 @@ from kvlab.model.packing import reorder
 from kvlab.model.split import FlatModule
 from kvlab.parallel.sharding import entering_layer, follows_mesh
 
-_PROMPT_QUERIES = 8  # the last of a prompt, whose attention rates the slots
+_PROMPT_QUERIES = 24  # that rate the slots: a short question, and the chat template's end
 Stats = dict[str, Array]
 
 
