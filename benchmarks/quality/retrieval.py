@@ -4,8 +4,9 @@
 
 Each document is the start of one in the file, with numbers, names, records, code and quotations
 put between its sentences. It is read once, and each fact is then asked for with the start of its
-statement, or with --chat by a question in the chat template. An answer is right if it holds the whole fact. "Kept" is the share of the full cache's
-right answers that a method also gets right, with a 95% interval.
+statement, or with --chat by a question in the chat template. An answer is right if it holds the
+whole fact. "Kept" is the share of the full cache's right answers that a method also gets right,
+with a 95% interval.
 """
 
 import functools

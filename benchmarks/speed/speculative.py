@@ -2,8 +2,8 @@
 
     python -m benchmarks.speed.speculative MODEL prose.jsonl --out DIR
 
-Each row is the start of a document of its own. To copy, it is followed by the first words of one
-of its passages. For free text it just goes on, with a repetition penalty so that it does not loop.
+Each row is the start of a document of its own. To copy, it is followed by 48 tokens from its
+middle. For free text it just goes on, with a repetition penalty so that it does not loop.
 "Repeats" is the share of an answer's 4-grams that occur earlier in it or in its document.
 
   gain   Tokens per check with drafts of 8, greedy and sampled, and the bytes with a host cache
@@ -26,7 +26,7 @@ from benchmarks.common.texts import first_windows
 from kvlab.inference.engine import Engine
 from kvlab.model.cache import Cache, record_of, recorded
 
-CUE, ROUNDS = 32, 3  # tokens after the document; timings of each way
+CUE, ROUNDS = 48, 3  # tokens after the document; timings of each way
 GREEDY: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True}
 TASKS: dict[str, dict[str, Any]] = {
     "copying": GREEDY,
@@ -53,7 +53,7 @@ class Rows:
     def ask(self, task: str, cache: Cache) -> Any:
         start = self.rows.shape[1] // 2 if task == "copying" else self.rows.shape[1] - CUE
         cues = self.rows[:, start : start + CUE]
-        options = TASKS[task] | {"cache": cache, "max_new_tokens": self.answer}
+        options: dict[str, Any] = TASKS[task] | {"cache": cache, "max_new_tokens": self.answer}
         return kvlab.generate(self.model, cues, **options)
 
     def repeats(self, result: Any) -> float:

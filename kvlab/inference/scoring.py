@@ -1,7 +1,7 @@
 """Teacher-forced scoring: the log-probability of each given token after those before it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -98,20 +98,12 @@ def decode_and_score(
         capacity = np.minimum(capacity, spec.budgets(np.r_[lengths, lengths.max()], widest).max(0))
     logits, cache, prefill_bytes = runner.prefill(prompts, capacity, budgets=budgets)
     if isinstance(spec.policy, TwoCachePolicy):
-        division = spec.policy.division(lengths, budgets)
-        longest = int(np.argmax(lengths + counts))
-        usage = usage_of(cache, division, longest, int((lengths + counts)[longest]) - 1)
-        first = logits, np.zeros_like(counts), counts > 0
-        scored = _nothing_scored(targets)
-        for logits, index, rows in chain(
-            [first], predictions(runner.parts, cache, division, targets, counts)
-        ):
-            token = targets[np.arange(len(index)), index.clip(0, targets.shape[1] - 1)]
-            scored = _with_scores(
-                scored, logits, token, index, rows * counts, reference, 0 * counts
-            )
-        if not np.isfinite(fetch(scored.scores.log_probability)).all():
-            raise not_finite(None)
+        division, row = spec.policy.division(lengths, budgets), int(np.argmax(lengths + counts))
+        usage = usage_of(cache, division, row, int(lengths[row] + counts[row]) - 1)
+        later = predictions(runner.parts, cache, division, targets, counts)
+        scored = _scores_of_each(
+            chain([(logits, 0 * counts, counts > 0)], later), targets, reference
+        )
         return scored, usage._replace(prefill_cache_bytes=prefill_bytes)
     if decodes_from_host(parts := runner.parts, runner.experts):
         carry = (_nothing_scored(targets), logits, cache)
@@ -153,6 +145,19 @@ def _compiled(
 ) -> ScoringState:
     feed = functools.partial(_score_and_feed, model, targets, counts, reference, None)
     return jax.lax.fori_loop(0, counts.max(), feed, (_nothing_scored(targets), *start))
+
+
+def _scores_of_each(
+    found: Iterable[Any], targets: np.ndarray, reference: Reference | None
+) -> Scored:
+    """Scores the targets from logits, each with its index in every row and the rows that count."""
+    scored, no_slots = _nothing_scored(targets), np.zeros(1, np.int32)
+    for logits, index, rows in found:
+        token = targets[np.arange(len(index)), index.clip(0, targets.shape[1] - 1)]
+        scored = _with_scores(scored, logits, token, index, index + rows, reference, no_slots)
+    if not np.isfinite(fetch(scored.scores.log_probability)).all():
+        raise not_finite(None)
+    return scored
 
 
 def _nothing_scored(targets: Any) -> Scored:

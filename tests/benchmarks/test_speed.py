@@ -168,7 +168,7 @@ def test_saved_cache(run, llama, tmp_path):
 
 def test_speculative(run, llama, tmp_path):
     (tmp_path / "prose.txt").write_text(TEXT)
-    sizes = "--share 0.5 --rows 1 --context 64 --long 64 --short 64 --answer 6"
+    sizes = "--share 0.5 --rows 1 --context 112 --long 112 --short 64 --answer 6"
     run("speed.speculative", f"--out . {sizes}", llama, "prose.txt")
     gain, long, short = rows_of(tmp_path / "speculative.json").values()
     assert all(1 <= gain[task]["gain"] <= 5 for task in ("copying", "free", "sampled"))

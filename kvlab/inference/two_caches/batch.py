@@ -85,7 +85,7 @@ class DraftingBatch(DecodeBatch):
         if jobs:
             kept = np.maximum(decoded.counts - 1, 0)
             checked, gained = np.minimum(kept + 1, counts).sum(), decoded.counts.sum() / len(jobs)
-            self._draft_length.observe(kept.sum(), checked, gained)
+            self._draft_length.observe(kept.sum(), checked, float(gained))
             self._is_rated = True
 
     def _retrieve(self, jobs: Jobs, drafts: int) -> None:

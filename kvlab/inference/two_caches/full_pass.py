@@ -34,7 +34,7 @@ def read_prompt(
     """Does what `step` does for a prompt, and has its last tokens rate the full cache's slots."""
     stream, bound, layers = None, max_filled, list(cache.layers)
     if cache.host_bytes:
-        stream = Stream(cache, real.any(axis=1), mesh_of(model.model), is_empty=max_filled == 0)
+        stream = Stream(cache, real.sum(axis=1), mesh_of(model.model), is_empty=max_filled == 0)
         bound = max_filled and max(cache.capacities)
     x, context, position = _begin(model, cache, tokens, real, bound)
     plan = paced(_prompt_pass(context))
@@ -63,7 +63,7 @@ class Check:
         """Takes over the cache. Each row of `tokens` has `counts` real ones."""
         self._model, self._stream, self._inputs = model, None, []
         if cache.host_bytes:
-            self._stream = Stream(cache, counts > 0, mesh_of(model.model), is_empty=False)
+            self._stream = Stream(cache, counts, mesh_of(model.model), is_empty=False)
         real, layers = np.arange(tokens.shape[1]) < counts[:, None], list(cache.layers)
         start = replace(cache, next_position=_copied(cache.next_position))
         x, self._context, _ = _begin(model, start, tokens, real, None)

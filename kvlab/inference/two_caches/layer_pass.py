@@ -62,14 +62,14 @@ def check(
     if not stays_whole:
         mixed, _ = as_decoded(layer, inputs, plan.context, cache)
         return _after_attention(block, x, mixed, plan), inputs, None
-    found, seen = over_block.__wrapped__(part, False, cache, 0, None, plan, x)
+    found, seen = over_block(part, False, cache, 0, None, plan, x)
     slots = pieces.tail_slots(cache, cache.lengths, x.shape[1])
     tail = pieces.gathered(cache, slots)
-    x, _, _, recent = over_tail.__wrapped__(part, False, tail, found, plan, x)
-    total = total_of.__wrapped__([seen, *recent])
-    stats = rated.__wrapped__(cache.stats, seen, total, plan)
+    x, _, _, recent = over_tail(part, False, tail, found, plan, x)
+    total = total_of([seen, *recent])
+    stats = rated(cache.stats, seen, total, plan)
     for each in recent:
-        own = rated.__wrapped__(tail.stats, each, total, plan)
+        own = rated(tail.stats, each, total, plan)
         stats = jax.tree.map(lambda old, new: cache.put(old, new, slots), stats, own)
     return x, inputs, constrained(stats)
 
@@ -88,7 +88,7 @@ def store(part: FlatModule, stays_whole: bool, cache: Any, inputs: Hidden, conte
 def rate_prompt(part: FlatModule, _: None, cache: SlotCache, plan: Pass, x: Hidden) -> Stats:
     """Returns the ratings of a cache that has just stored the prompt `x`."""
     seen = _seen_by_last_queries(part.module, cache, 0, cache.lengths, plan, x)
-    return rated.__wrapped__(cache.stats, seen, seen.log_sum_exp, plan)
+    return rated(cache.stats, seen, seen.log_sum_exp, plan)
 
 
 # A layer whose full cache comes from the host, a block at a time
@@ -176,7 +176,7 @@ def rated(stats: Stats, seen: Attended, total: Array, plan: Pass) -> Stats:
 
 
 def _seen_by_last_queries(
-    block: Block, piece: SlotCache, start: Any, end: Array, plan: Pass, x: Hidden
+    block: Any, piece: SlotCache, start: Any, end: Array, plan: Pass, x: Hidden
 ) -> Attended:
     """Returns the attention of a prompt's last tokens to the slots before the first of them."""
     context, count = plan.context, plan.weights.shape[1]

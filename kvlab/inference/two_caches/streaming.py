@@ -31,11 +31,11 @@ def staging_bytes(cache: Cache, new_tokens: int, reads_blocks: bool = True) -> i
 class Stream:
     """Copies the cache to the device block by block, always one ahead of the block in use."""
 
-    def __init__(self, cache: Cache, rows: np.ndarray, mesh: Mesh | None, is_empty: bool) -> None:
-        """`rows` marks those that have new tokens. The others' slots need not be read."""
+    def __init__(self, cache: Cache, counts: np.ndarray, mesh: Mesh | None, is_empty: bool) -> None:
+        """`counts` are each row's new tokens. A row without any need not be read."""
         self._lengths, self._mesh = fetch(cache.next_position), mesh
         layers, size = [x for x in cache.layers if host.is_on_host(x)], _block_size(cache)
-        longest = max(pieces.settled(layers[0], self._lengths)[rows], default=0)
+        longest = max(pieces.settled(layers[0], self._lengths)[counts > 0], default=0)
         self._starts = [] if is_empty else range(0, max(longest, 1), size)
         self._blocks: Iterator[SlotCache] = (
             host.block(x, start, size, mesh) for x in layers for start in self._starts
@@ -46,7 +46,8 @@ class Stream:
         self, layer: Layer, cache: SlotCache, plan: layer_pass.Pass, x: Hidden, is_prompt: bool
     ) -> tuple[Hidden, Hidden, SlotCache]:
         """Returns the layer's output, its normed input, and its cache, which stores a prompt."""
-        found, total, rated = None, [], []
+        found: Any = None
+        total, rated = list[Any](), []
         for start in self._starts:
             block, before = self._next, found
             assert block is not None
