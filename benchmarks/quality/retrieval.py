@@ -67,9 +67,9 @@ def fact_of(kind: str, thing: str, random: np.random.Generator) -> Fact:
     return Fact(kind, asked, f'The inscription on the {thing} says: "', words, '".')
 
 
-def with_facts(tokenizer: Any, tokens: np.ndarray, each: int, seed: int) -> tuple[str, list[Fact]]:
+def with_facts(tokenizer: Any, tokens: np.ndarray, each: int) -> tuple[str, list[Fact]]:
     """Returns a document of about as many tokens, with `each` facts of each kind in it."""
-    random = np.random.default_rng([seed, len(tokens)])
+    random = np.random.default_rng(tokens)
     things = random.choice(THINGS, (len(KINDS), each), replace=False)
     facts = [fact_of(kind, x, random) for kind, own in zip(KINDS, things, strict=True) for x in own]
     kept = max(len(tokens) - _FACT_TOKENS * len(facts), 1)
@@ -119,7 +119,7 @@ def main() -> None:
     parser.add_size("--lengths", [2500, 7500], "Tokens in a document.")
     parser.add_size("--documents", 4, "Documents of each length.")
     parser.add_size("--facts", 3, "Facts of each kind in a document, up to 4.")
-    parser.add_size("--answer", 32, "The most tokens in an answer.")
+    parser.add_size("--answer", 20, "The most tokens in an answer.")
     args = parser.parse_args()
     model, rows = kvlab.load(args.model, "float32"), []
     settings = {
@@ -131,11 +131,11 @@ def main() -> None:
     for length in args.lengths:
         (windows,) = first_windows(tokenizer, [args.texts], length, args.documents).values()
         runs: dict[str, list[Any]] = {x: [] for x in ("full", *args.methods)}
-        for seed, tokens in enumerate(windows):
-            document = with_facts(tokenizer, tokens, args.facts, seed)
+        for index, tokens in enumerate(windows):
+            document = with_facts(tokenizer, tokens, args.facts)
             for method, found in runs.items():
                 measure = functools.partial(answered, model, args, *document, method)
-                found.append(results.get(f"{length} {seed} {method}", measure, show=False))
+                found.append(results.get(f"{length} {index} {method}", measure, show=False))
         rows += [[f"{length:,}", method, *cells(x, runs["full"])] for method, x in runs.items()]
     print_table(["Tokens", "Method", "Ratio", "Right", *KINDS, "Kept"], rows)
 

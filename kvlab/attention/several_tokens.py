@@ -48,7 +48,8 @@ def attend_to_piece(
         scores = scores.map(
             lambda y: by_head(y).reshape(batch, heads * time, -1).astype(dtype), *[unchanged] * 2
         )
-        each = attend_to(piece, scores, values, with_mass, "xla")  # a matrix product, by now
+        # With so many queries to a key it is a matrix product, which needs no kernel.
+        each = attend_to(piece, scores, values, with_mass, "xla")
         found.append(jax.tree.map(lambda y: y.reshape(batch, heads, time, *y.shape[2:]), each))
         sums = (y.swapaxes(1, 2).reshape(batch * time, heads, -1) for y in found[-1].sums)
         return tuple(y.astype(dtype) for y in sums)

@@ -29,7 +29,7 @@ from kvlab.model.decoder import Decoder
 from kvlab.parallel.mesh import MeshLike
 from kvlab.report.progress import progress_bar
 from kvlab.report.provenance import shareable
-from kvlab.retention import Policy, make_policy
+from kvlab.retention import Policy, Retrieval, make_policy
 from kvlab.retention.by_name import describe, former_identity
 
 import_extra("lm_eval", "lm-eval")
@@ -205,7 +205,8 @@ class KvlabLM(TemplateLM):
                 )
             whole = np.array((context + continuation)[-self.max_length - 1 :])
             start = 1 if decode_all else len(whole) - len(continuation)
-            if not self.engine.spec.is_exact:  # prefill is exact, so decode the first token too
+            # Prefill is exact, so decode the first token too, unless the question chooses the cache.
+            if not (self.engine.spec.is_exact or isinstance(self.policy, Retrieval)):
                 start = max(start - 1, 1)
             return whole[:start], whole[start:]
 

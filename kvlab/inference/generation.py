@@ -9,13 +9,14 @@ import numpy as np
 
 from kvlab.data.tokenizers import Tokenizer
 from kvlab.errors import KvlabError
+from kvlab.inference.context import answer_room
 from kvlab.inference.engine import Engine
-from kvlab.inference.prefixes import prefix_of
+from kvlab.inference.prefixes import Prefix, prefix_of
 from kvlab.inference.prompts import Prompt
 from kvlab.inference.requests import CacheUsage, Request, Result
 from kvlab.inference.sampling import Sampling
 from kvlab.inference.text import Output
-from kvlab.model.cache import Cache, concatenate
+from kvlab.model.cache import Cache, concatenate, record_of
 from kvlab.model.decoder import Decoder
 from kvlab.offload.policies import ExpertPolicy
 from kvlab.offload.pool import Traffic
@@ -197,9 +198,8 @@ def continue_prompts(
         Request(prompt, limits[n], sampling, streams[n], prefix_row=prefix.rows[n], **flags)
         for n, prompt in enumerate(prefix.prompts)
     ]
-    if engine.spec.small:  # whose rows each copy a document whole, so refuse before it is read
-        longest = max(len(prefix.unread[x.prefix_row]) + len(x.prompt) for x in requests)
-        engine.require_memory(engine.batch_size or count, longest)
+    if engine.spec.small:
+        _require_full_caches(engine, prefix, requests)
     start, document_bytes = prefix.read(engine)
     requests = [replace(x, prefix=start) for x in requests]
     results = _run(engine, requests, on_text, progress)
@@ -226,6 +226,21 @@ def continue_prompts(
         tokens_per_check=sum(len(x.tokens) - 1 for x in outputs) / checks if checks else None,
         **describe(prefix.spec.policy),
     )
+
+
+def _require_full_caches(engine: Engine, prefix: Prefix, requests: Sequence[Request]) -> None:
+    """Refuses, before a document is read, what could not hold a full copy of it in every row."""
+    before = np.array([*map(len, prefix.unread)]) + (
+        record_of(prefix.cache).fed if prefix.cache else 0
+    )
+    lengths = before[prefix.rows] + [len(x.prompt) for x in requests]
+    room = answer_room(engine.model, engine.spec.policy, lengths.min(), engine.extrapolate)
+    capacity = engine.decoding_capacity(
+        lengths, int(min(max(x.max_new_tokens for x in requests), room))
+    )
+    returned = sum(x.return_cache for x in requests) * engine.spec.whole_bytes(capacity)
+    others = engine.spec.whole_bytes(int(before.sum())) + returned
+    engine.require_memory(engine.batch_size or 1, capacity, host_bytes=others)
 
 
 def _for_each(name: str, value: Any, prompts: int) -> list[Any]:

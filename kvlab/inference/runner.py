@@ -41,6 +41,7 @@ from kvlab.parallel.sharding import batch_shards, follows_mesh
 from kvlab.retention.two_caches import TwoCachePolicy
 
 _MIN_READ_SLOTS = 256  # a finer bound would save less than it costs to compile
+_MIN_TURN_TOKENS = 64  # which one row reads almost as fast as fewer, and most turns fit
 _DOUBLING_LIMIT = 512  # slots; larger capacities grow by a quarter at most
 _USABLE_MEMORY = 0.8  # for the weights and a full cache, beside the activations and a small cache
 _PREFILL_TOKENS = 8192  # over all the rows that are read together
@@ -99,13 +100,14 @@ class Runner:
         ends = (before.fed + lengths).astype(np.int32)
         capacity = self.decoding_capacity(ends, 0) if capacity is None else capacity
         slots = capacity if shared else np.maximum(capacity, held)
-        longest = bucket(int(lengths.max()))
+        is_turn = prefix is not None and count == 1
+        longest = bucket(max(int(lengths.max()), _MIN_TURN_TOKENS * is_turn))
         chunk = min(self.prefill_chunk or longest, longest)
         tokens, real = padded(prompts, round_up(int(lengths.max()), chunk))
         # Attention from a prompt repeats a shared prefix for each row, one layer at a time.
         repeated = max(x.capacity if x else 0 for x in shared or [None])
         at_once = self._rows_at_once(count, chunk + repeated)
-        self.require_memory(count, slots, at_once * chunk)
+        self.require_memory(count, slots, at_once * chunk, prefix.host_bytes if prefix else 0)
         is_on_host = self._keeps_on_host(count, slots)
         earlier = on_host(prefix) if prefix and is_on_host else prefix
 
@@ -160,7 +162,7 @@ class Runner:
             bound = filled_bound(held + first, max(cache.capacities))
             if self.spec.small:
                 opened_bytes = staging_bytes(cache, chunk, bound > 0)
-                latest, cache = read_prompt(parts, cache, tokens[piece], real[piece], bound)
+                latest, cache = read_prompt(parts, cache, tokens, real, piece[1], bound)
             else:
                 opened_bytes = max(opened_bytes, prompt_bytes(cache, bound, chunk))
                 inputs: Any = tokens[piece], real[piece], True, bound, self.experts, shared
@@ -202,8 +204,13 @@ class Runner:
         sinks = policy.sinks if policy and policy.moves_sinks else 0
         return np.minimum(needed, np.maximum(budgets, sinks))
 
-    def require_memory(self, rows: int, capacity: Capacities, tokens_at_once: int = 0) -> None:
-        """Refuses a batch whose weights, cache and activations cannot fit on the device."""
+    def require_memory(
+        self, rows: int, capacity: Capacities, tokens_at_once: int = 0, host_bytes: int = 0
+    ) -> None:
+        """Refuses a batch whose weights, cache and activations cannot fit on the device.
+
+        A full cache on the host must fit there, beside `host_bytes` of other caches.
+        """
         remedy = advice(
             "lower --batch-size",
             "lower --max-new-tokens",
@@ -214,7 +221,9 @@ class Runner:
         if self._keeps_on_host(rows, capacity):
             parts["cache"] -= (whole := rows * self.spec.whole_bytes(capacity))
             less = advice("lower --batch-size", "use a --cache-dtype", "use a shorter text")
-            require_host_memory("The full cache needs", whole, mesh_of(self.model), less)
+            require_host_memory(
+                "The full cache needs", whole + host_bytes, mesh_of(self.model), less
+            )
         if tokens_at_once:  # a block holds at least its input, that input's norm, and its output
             each = 3 * self.model.config.width * jnp.dtype(self.model.dtype).itemsize
             parts["activations"] = tokens_at_once * each

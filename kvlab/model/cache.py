@@ -274,7 +274,13 @@ def take_rows(cache: Cache, rows: Any, capacities: Capacities | None = None) -> 
     """Copies these rows, with other capacities if they are given."""
 
     def taken(x: Any) -> Any:
-        return x[rows] if isinstance(x, np.ndarray) else _taken(x, rows)
+        if not isinstance(x, np.ndarray):
+            return _taken(x, rows)
+        if capacities is None:
+            return x[rows]
+        # Resized at once, since doing so afterwards would hold two copies of the whole cache.
+        layer = next(i for i, y in enumerate(cache.spec.layers) if y.stays_whole)
+        return host.copy_of(x[rows], 0, *cache.spec.head_capacities(capacities)[layer])
 
     # A step donates the shared arrays too, so each cache needs its own.
     cache = _map_rows(taken, cache, shared=_copied)

@@ -24,7 +24,8 @@ _REMEDY = "Use that model, or read the text again with this one."
 OTHER_MODEL = f"This cache was filled by another model, or in another dtype. {_REMEDY}"
 _COUNTS = ("fed", "filled", "prompt_lengths")
 _SAMPLED_WEIGHTS = 64  # of each array
-_IGNORED_SETTINGS = ("index", "output_init_scale")  # which change no cached value
+_IGNORED_SETTINGS = ("index", "output_init_scale", "moe.balance_weight")  # change no cached value
+_OUTSIDE_ATTENTION = ("mlp", "norm", "post_norms", "embedding_scale", "residual_scale")
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,10 @@ class ModelIdentity:
     """Identifies the model that filled a cache, by its settings, its vocabulary and its weights."""
 
     model: Any  # a weak reference, which spares the comparison when it is the very same object
-    settings: Mapping[str, Any]  # of the attention layers, by dotted name
+    settings: Mapping[str, Any]  # that change what is cached, by dotted name
     checksums: list[Any]  # of a sample of the weights; by layer, so that equal ones share a program
     tokenizer: Tokenizer | str | None = None  # or, once saved, its `vocabulary`
-    fingerprint: str | None = None  # of all weights, which only a cache that lasts is worth
+    fingerprint: str | None = None  # of all weights; slow to compute, so only when it is saved
 
     @classmethod
     def of(cls, model: Any) -> "ModelIdentity":
@@ -44,7 +45,12 @@ class ModelIdentity:
         # Experts may be on the host or the device, and it is the same model either way.
         weights = ([x for name, x in part.items() if ".experts." not in name] for part in parts)
         checksums = [paced(_checksum(x)) for x in weights]
-        return cls(weakref.ref(model), _settings(layers), checksums, model.tokenizer)
+        return cls(
+            weakref.ref(model),
+            _settings(layers) | _other_settings(model.config),
+            checksums,
+            model.tokenizer,
+        )
 
     @property
     def vocabulary(self) -> str | None:
@@ -206,6 +212,12 @@ def _settings(layers: tuple[tuple[type, Any], ...]) -> dict[str, Any]:
         for name, x in values.items()
         if name not in _IGNORED_SETTINGS
     }
+
+
+def _other_settings(config: Any) -> dict[str, Any]:
+    moe = dict(_flattened(config.moe, "moe.")) if config.moe.num_experts else {}
+    named = {name: getattr(config, name) for name in _OUTSIDE_ATTENTION} | moe
+    return {name: x for name, x in named.items() if name not in _IGNORED_SETTINGS}
 
 
 def _flattened(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

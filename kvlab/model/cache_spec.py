@@ -53,7 +53,8 @@ class CacheSpec:
     fixed_bytes: int = field(compare=False)  # of a row, apart from its slots
     # What `Policy.begin` returned, kept because it may have read and verified a predictor.
     initial_memory: RatingMemory | None = field(default=None, compare=False, repr=False)
-    small: "CacheSpec | None" = field(default=None, compare=False)  # that such a policy chooses
+    # Under a policy that keeps the full cache: the small one that it chooses from that.
+    small: "CacheSpec | None" = field(default=None, compare=False)
 
     @classmethod
     def of(

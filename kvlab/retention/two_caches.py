@@ -17,7 +17,7 @@ from kvlab.retention.base import Policy, Scores, Slots, check_number, check_swit
 from kvlab.retention.budgets import clip, limits_with
 
 MAX_ROUND = 64  # tokens
-_INHERITED = 0.95  # of what a slot has inherited, by the slot after it
+_INHERITED = 0.97  # of what a slot has inherited, by the slot after it
 _DEFAULT_INTERVAL = 16
 _PLACES = ("device", "host")
 
@@ -42,6 +42,7 @@ class TwoCachePolicy(Policy):
     block: int = 512  # slots that are copied from the host at a time
 
     checks_drafts: ClassVar[bool]  # whether a draft is kept only if the full cache agrees
+    weight_of_all_heads: ClassVar[float] = 0  # in `score`, beside a head's own attention
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,9 +60,11 @@ class TwoCachePolicy(Policy):
 
         A model that copies attends to one token now and to the following ones next, and those have
         had no attention yet. A slot passes on the square of its attention, so that only sharp
-        peaks spread. The attention sinks pass on nothing.
+        peaks spread. The attention sinks pass on nothing. `slots.memory` is that square's mean
+        over all layers and heads, since a passage that some have found may be needed by others.
         """
-        rating = jnp.where(slots.positions < max(self.sinks, 1), 0, slots.rating**2)
+        peaks = slots.rating**2 + self.weight_of_all_heads * slots.memory
+        rating = jnp.where(slots.positions < max(self.sinks, 1), 0, peaks)
         padded, best = jnp.pad(rating, ((0, 0), (0, 0), (self.successors, 0))), slots.rating
         for distance in range(1, self.successors + 1):
             best = jnp.maximum(
@@ -128,6 +131,7 @@ class Retrieval(TwoCachePolicy):
     interval: int | None = None  # in tokens; None: 16, or fewer with a budget below 42
 
     checks_drafts = False
+    weight_of_all_heads = 48
 
     def __post_init__(self) -> None:
         super().__post_init__()

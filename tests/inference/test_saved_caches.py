@@ -104,6 +104,7 @@ def test_another_model_is_refused():
     others = {
         "weights differ": changed(weights=one_weight),
         "dtype is 'float32', not 'bfloat16'": changed(dtype="bfloat16"),
+        "residual_scale is 1.0, not 0.5": changed(residual_scale=0.5),
         "tokenizer differs": changed(replace(CHATTY.tokenizer, definition=definition)),
         "num_layers is 1, not 2": random_model(small_config(attention="gqa")),
     }

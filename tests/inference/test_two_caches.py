@@ -148,35 +148,36 @@ def retrieved_by_numpy(model, tokens, prompt, policy):
         return weights / weights.sum(axis=1, keepdims=True)
 
     def rate(askers, weights, group):
-        rating, slots = np.zeros(len(tokens)), np.arange(askers[0])
-        each = [w * attention(at, group, slots) for at, w in zip(askers, weights, strict=True)]
-        rating[slots] = np.max(each, axis=(0, 1))
+        rating = np.zeros(len(tokens))
+        for at, weight in zip(askers, weights, strict=True):
+            slots = np.arange(at + 1 if at < prompt else askers[0])
+            rating[slots] = np.maximum(rating[slots], weight * attention(at, group, slots).max(0))
         return rating
 
-    def choose(rating, now):
-        passed_on = np.where(np.arange(len(rating)) < policy.sinks, 0, rating**2)
+    def choose(rating, common, now):
+        passed_on = np.where(np.arange(len(rating)) < policy.sinks, 0, rating**2 + 48 * common)
         scores = [
-            max([rating[s], *(0.95**d * passed_on[s - d] for d in (1, 2) if d <= s)])
+            max([rating[s], *(0.97**d * passed_on[s - d] for d in (1, 2) if d <= s)])
             for s in range(now)
         ]
         scores[: policy.sinks] = [np.inf] * policy.sinks
         scores[-policy.window :] = [np.inf] * policy.window
         return np.argsort(scores, kind="stable")[-(policy.budget - policy.interval + 1) :]
 
-    heads = np.zeros(queries.shape)
-    for group in range(2):
-        rating = rate(range(prompt - 24, prompt), [1] * 24, group)
-        for at in range(prompt - 1, len(tokens)):
-            into = (at - prompt) % policy.interval
-            if into == 0:
-                rating = np.float64(rating.astype(jax.numpy.bfloat16))
-                chosen = choose(rating, at)
-            is_pass = into == policy.interval - 1
-            slots = np.arange(at + 1) if is_pass else np.r_[chosen, at - into : at + 1]
+    heads, askers = np.zeros(queries.shape), range(prompt - 24, prompt)
+    ratings = np.array([rate(askers, 0.93 ** np.arange(24)[::-1], group) for group in range(2)])
+    for at in range(prompt - 1, len(tokens)):
+        into = (at - prompt) % policy.interval
+        if into == 0:
+            ratings = np.float64(ratings.astype(jax.numpy.bfloat16))
+            chosen = [choose(x, np.mean(ratings**2, axis=0), at) for x in ratings]
+        is_pass = into == policy.interval - 1
+        for group in range(2):
+            slots = np.arange(at + 1) if is_pass else np.r_[chosen[group], at - into : at + 1]
             heads[at, group] = attention(at, group, slots) @ values[slots, group]
             if is_pass and at > prompt:
-                weights = 0.8 ** np.arange(policy.interval)[::-1]
-                rating = np.maximum(rate(range(at - into, at + 1), weights, group), rating / 2)
+                new = rate(range(at - into, at + 1), 0.8 ** np.arange(into + 1)[::-1], group)
+                ratings[group] = np.maximum(new, ratings[group] / 2)
     mixed = layer.output(np.float32(heads).reshape(1, len(tokens), -1))
     hidden = block.feed_forward(block.route(x + mixed, positions + 1))
     scores = jax.nn.log_softmax(model.logits(model.final_norm(hidden))[0])
@@ -196,6 +197,24 @@ def test_retrieval_decodes_and_scores_as_its_numpy_version(full_cache):
         np.testing.assert_allclose(output.logprobs, expected, atol=1e-4)
         np.testing.assert_allclose(scores.log_probability, expected, atol=1e-4)
         assert np.abs(full.log_probability - expected).max() > 0.01
+
+
+@pytest.mark.slow
+def test_the_choice_does_not_depend_on_where_a_prompts_chunks_end():
+    options = GREEDY | {"policy": Retrieval(budget=24, block=48)}
+    ask = functools.partial(kvlab.generate, model_of("gqa"), [TEXT[0][:97]], **options)
+    assert_same(ask(prefill_chunk=32), ask())
+
+
+@pytest.mark.transformers
+def test_the_harness_scores_the_tokens_that_retrieval_generates():
+    from kvlab.eval.harness import KvlabLM
+
+    model, policy, prompt = model_of("one"), Retrieval(budget=24), TEXT[0][:20] * 4
+    (output,) = kvlab.generate(model, [prompt], policy=policy, **GREEDY).outputs
+    harness = KvlabLM(model, policy=policy, max_length=128)
+    ((score, _),) = harness._loglikelihood_tokens([(None, prompt, output.tokens)])
+    assert score == pytest.approx(sum(output.logprobs), abs=1e-3)
 
 
 @pytest.mark.slow
@@ -247,11 +266,13 @@ def test_the_full_cache_goes_to_the_host_only_if_the_device_cannot_hold_it(monke
     assert found.host_cache_bytes > 0
 
 
-def test_a_full_cache_that_the_host_cannot_hold_is_refused_before_any_work(monkeypatch):
+@pytest.mark.parametrize(("rows", "new_tokens"), [(30, 1), (1, 2000)])
+def test_a_full_cache_too_large_for_the_host_is_refused_at_once(rows, new_tokens, monkeypatch):
     monkeypatch.setattr(memory, "host_memory", lambda: 1e6)
     monkeypatch.setattr(Engine, "prefill", None)
     with pytest.raises(KvlabError, match=r"full cache needs at least .* of host memory"):
-        kvlab.generate(model_of("gqa"), [[1]] * 30, document=TEXT[0], policy=Retrieval(budget=24))
+        options = {"document": TEXT[0], "max_new_tokens": new_tokens}
+        kvlab.generate(model_of("gqa"), [[1]] * rows, policy=Retrieval(budget=24), **options)
 
 
 def test_drafts_shorten_to_nothing_where_they_would_not_pay_and_are_tried_again():

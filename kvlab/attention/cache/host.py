@@ -30,12 +30,12 @@ def to_host(layer: SlotCache) -> SlotCache:
 
 
 def resized(layer: SlotCache, capacity: int) -> SlotCache:
-    return _mapped(layer, lambda x: _copy_of(x, 0, capacity))
+    return _mapped(layer, lambda x: copy_of(x, 0, capacity))
 
 
 def block(layer: SlotCache, start: int, size: int, mesh: Mesh | None) -> SlotCache:
     """Starts copying consecutive slots to the device. Its lengths are still the whole layer's."""
-    return _mapped(layer, lambda x: to_device(_copy_of(x, start, size), mesh))
+    return _mapped(layer, lambda x: to_device(copy_of(x, start, size), mesh))
 
 
 def gathered(layer: SlotCache, order: np.ndarray, mesh: Mesh | None) -> SlotCache:
@@ -66,7 +66,8 @@ def to_device(x: np.ndarray, mesh: Mesh | None) -> jax.Array:
     return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index])
 
 
-def _copy_of(x: np.ndarray, start: int, size: int) -> np.ndarray:
+def copy_of(x: np.ndarray, start: int, size: int) -> np.ndarray:
+    """Returns `size` slots from `start` on, with zeros past the end."""
     copy, piece = np.zeros((*x.shape[:3], size), x.dtype), x[..., start : start + size]
     copy[..., : piece.shape[3]] = piece
     return copy

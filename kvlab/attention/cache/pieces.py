@@ -35,7 +35,7 @@ def gathered(cache: SlotCache, order: Places) -> SlotCache:
 
 
 def between(piece: SlotCache, start: Any, end: Int[Array, " batch"]) -> SlotCache:
-    """Corrects the lengths of consecutive slots that were cut from `start` on, and ends them."""
+    """Renumbers a piece that was cut at slot `start`, and hides the slots from `end` on."""
     lengths, exact = jnp.clip(end - start, 0, piece.capacity), piece.exact
     if exact is not None:
         slots = exact.slots - jnp.reshape(start, (-1, 1, 1, 1))

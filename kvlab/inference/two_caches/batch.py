@@ -115,10 +115,11 @@ class DraftingBatch(DecodeBatch):
         return decoded
 
     def _read_new_tokens(self, jobs: Jobs) -> Check:
-        """Adds to the full cache all tokens of these jobs that it lacks."""
+        """Adds to the full cache the tokens that these jobs have generated since its last pass."""
         fed, new = self._fed(), [np.zeros(0, np.int32)] * self.rows
         for row, job in jobs.items():
-            new[row] = np.array(job.transcript.tokens[fed[row] - _length(job) :], np.int32)
+            missing = _length(job) - fed[row]
+            new[row] = np.array(job.transcript.tokens[-missing:], np.int32)
         tokens, real = padded(new, self._policy.most_drafts + 1)
         counts = real.sum(axis=1, dtype=np.int32)
         check = Check(self.runner.parts, self._cache, tokens, counts)

@@ -34,15 +34,18 @@ def small_cache(model: SplitModel, cache: Cache, division: Division) -> Cache:
 
     Layers with a sliding window or a state of a fixed size are copied whole.
     """
+    policy: Any = cache.policy
     spec, mesh, layers = cache.spec, mesh_of(model.model), []
-    size = small_capacity(cache, division)
+    size, common = small_capacity(cache, division), 0.0
+    whole = [x for x, kind in zip(cache.layers, spec.layers, strict=True) if kind.stays_whole]
+    for state in whole if policy.weight_of_all_heads else ():
+        common = paced(_with_peaks(common, _rating_of(state, mesh), 1 / len(whole)))
     for layer, kind, state in zip(model.layers, spec.layers, cache.layers, strict=True):
         if not kind.stays_whole:
             layers.append(paced(_copied(state)))
             continue
-        on_host, rating = host.is_on_host(state), state.stats["rating"]
-        rating = host.to_device(rating.copy(), mesh) if on_host else rating
-        order, lengths = paced(_best_slots(spec.policy, size, rating, state.lengths, division))
+        on_host, rating = host.is_on_host(state), (_rating_of(state, mesh), common)
+        order, lengths = paced(_best_slots(policy, size, rating, state.lengths, division))
         state = replace(state, stats={})
         state = host.gathered(state, fetch(order), mesh) if on_host else state
         layers.append(layer.run(_small_layer, (spec.cache_dtype, on_host), state, order, lengths))
@@ -81,18 +84,34 @@ def usage_of(cache: Cache, division: Division, row: int, tokens: int) -> CacheUs
 _copied = jax.jit(functools.partial(jax.tree.map, jnp.copy))
 
 
+def _rating_of(layer: SlotCache, mesh: Any) -> Array:
+    rating: Any = layer.stats["rating"]
+    return host.to_device(rating.copy(), mesh) if host.is_on_host(layer) else rating
+
+
+@jax.jit
+@follows_mesh
+def _with_peaks(so_far: Any, rating: Array, weight: float) -> Array:
+    """Adds a layer to the mean square of all heads' ratings."""
+    squares = rating[:, :, 0].astype(jnp.float32) ** 2
+    return so_far + weight * squares.mean(axis=1, keepdims=True)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 @follows_mesh
 def _best_slots(
-    policy: TwoCachePolicy, size: int, rating: Array, lengths: Array, division: Division
+    policy: TwoCachePolicy, size: int, ratings: Any, lengths: Array, division: Division
 ) -> tuple[Places, Int[Array, " batch"]]:
     """Returns each group's chosen slots in the order of their tokens, and each row's count."""
-    rating, capacity = rating[:, :, 0].astype(jnp.float32), rating.shape[3]
+    (rating, common), capacity = ratings, ratings[0].shape[3]
+    rating = rating[:, :, 0].astype(jnp.float32)
     now, budget, first, window, drafts = (x[:, None, None] for x in (lengths, *division))
     positions = jnp.broadcast_to(jnp.arange(capacity), rating.shape)
     filled, protected = positions < now, (positions < first) | (positions >= now - window)
     unused: Any = None
-    slots = Slots(positions, unused, filled, protected, now, budget, None, rating, None, None)
+    slots = Slots(
+        positions, unused, filled, protected, now, budget, None, rating, None, None, memory=common
+    )
     scores = jnp.where(filled, jnp.where(protected, jnp.inf, scores_of(policy, slots)), -jnp.inf)
     count = jnp.minimum(now, budget - drafts).clip(0, size)
 

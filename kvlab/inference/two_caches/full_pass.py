@@ -24,20 +24,26 @@ from kvlab.parallel.sharding import follows_mesh, paced
 
 _NO_EVICTION = Mode(None, False, False)
 _REMEMBERED = 0.5  # of a slot's rating, after a pass in which it had no attention
-_LATER_DRAFT = 0.8  # the weight of a draft's attention over the last one's: it may be refused
+_LATER_DRAFT = 0.8  # the weight of a draft's attention over the previous one's, as it may be wrong
 _EARLIER_TOKEN = 0.8  # the weight of a kept token's attention over the next one's
 
 
 def read_prompt(
-    model: SplitModel, cache: Cache, tokens: np.ndarray, real: np.ndarray, max_filled: int
+    model: SplitModel,
+    cache: Cache,
+    tokens: np.ndarray,
+    real: np.ndarray,
+    chunk: slice,
+    max_filled: int,
 ) -> Step:
-    """Does what `step` does for a prompt, and has its last tokens rate the full cache's slots."""
+    """Does what `step` does for a chunk of the prompts, whose last tokens also rate the slots."""
+    to_come, tokens, real = real[:, chunk.stop :].sum(axis=1), tokens[:, chunk], real[:, chunk]
     stream, bound, layers = None, max_filled, list(cache.layers)
     if cache.host_bytes:
         stream = Stream(cache, real.sum(axis=1), mesh_of(model.model), is_empty=max_filled == 0)
         bound = max_filled and max(cache.capacities)
     x, context, position = _begin(model, cache, tokens, real, bound)
-    plan = paced(_prompt_pass(context))
+    plan = paced(_prompt_pass(context, to_come, np.bool_(chunk.start == 0)))
     for index, (layer, spec) in enumerate(zip(model.layers, cache.spec.layers, strict=True)):
         if stream and spec.stays_whole:
             x, _, layers[index] = stream.through(layer, layers[index], plan, x, True)

@@ -24,6 +24,7 @@ from kvlab.model.split import FlatModule
 from kvlab.parallel.sharding import entering_layer, follows_mesh
 
 _PROMPT_QUERIES = 24  # that rate the slots: a short question, and the chat template's end
+_EARLIER_QUERY = 0.93  # the weight of its attention over the next one's
 Stats = dict[str, Array]
 
 
@@ -35,11 +36,12 @@ class Pass(NamedTuple):
     remembered: Float[Array, " batch"]  # the share of a slot's last rating that still counts
 
 
-def prompt_pass(context: Context) -> Pass:
-    """A prompt's last queries rate the slots anew."""
-    count = min(_PROMPT_QUERIES, context.positions.shape[1])
-    is_real = jnp.arange(-count, 0) + context.lengths[:, None] >= 0
-    return Pass(context, 1.0 * is_real, 1.0 * (context.lengths == 0))
+def prompt_pass(context: Context, to_come: Array, is_first: Array) -> Pass:
+    """Has a prompt's last tokens rate the slots anew. Later chunks hold `to_come` more tokens."""
+    from_end = jnp.arange(min(_PROMPT_QUERIES, context.positions.shape[1]), 0, -1)
+    counts = from_end <= jnp.minimum(context.lengths, _PROMPT_QUERIES - to_come)[:, None]
+    weights = counts * _EARLIER_QUERY ** (from_end - 1 + to_come[:, None])
+    return Pass(context, weights, 1.0 * ((context.lengths == 0) | ~is_first))
 
 
 def _program(function: Callable[..., Any], **options: Any) -> Any:
@@ -178,12 +180,17 @@ def rated(stats: Stats, seen: Attended, total: Array, plan: Pass) -> Stats:
 def _seen_by_last_queries(
     block: Any, piece: SlotCache, start: Any, end: Array, plan: Pass, x: Hidden
 ) -> Attended:
-    """Returns the attention of a prompt's last tokens to the slots before the first of them."""
+    """Returns the attention of a prompt's last tokens to a piece that begins at slot `start`."""
     context, count = plan.context, plan.weights.shape[1]
     last = jnp.maximum(context.lengths[:, None] + jnp.arange(-count, 0), 0)
     inputs, positions = block.attention_norm(reorder(x, last)), reorder(context.positions, last)
-    piece = pieces.between(piece, start, jnp.minimum(end, positions[:, 0]))
-    return attend_to_piece(block.attention, inputs, positions, piece, True)._replace(sums=())
+    piece = pieces.between(piece, start, end)
+    _, mass, log_sum_exp = attend_to_piece(block.attention, inputs, positions, piece, True)
+    # Every query has seen the whole piece, so take out the tokens that follow it.
+    slots = jnp.reshape(start, (-1, 1, 1, 1)) + jnp.arange(piece.capacity)
+    mass = mass * (slots <= positions[:, None, :, None])
+    share = mass.sum(axis=3)
+    return Attended((), mass / jnp.maximum(share, 1e-30)[..., None], log_sum_exp + jnp.log(share))
 
 
 def _after_attention(block: Block, x: Hidden, mixed: Hidden, plan: Pass) -> Hidden:
