@@ -205,7 +205,7 @@ class KvlabLM(TemplateLM):
                 )
             whole = np.array((context + continuation)[-self.max_length - 1 :])
             start = 1 if decode_all else len(whole) - len(continuation)
-            # Prefill is exact, so decode the first token too, unless the question chooses the cache.
+            # Prefill is exact, so decode the first token too, unless that shifts the rounds.
             if not (self.engine.spec.is_exact or isinstance(self.policy, Retrieval)):
                 start = max(start - 1, 1)
             return whole[:start], whole[start:]

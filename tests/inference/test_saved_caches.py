@@ -179,6 +179,7 @@ def test_arrays_on_the_host_stay_there_and_can_be_written(monkeypatch):
     assert all(type(x) is np.ndarray and x.flags.writeable for x in loaded.parts.values())
     assert isinstance(loaded.lengths, jax.Array)
     monkeypatch.setattr("kvlab.model.memory.host_memory", lambda: 100)
+    monkeypatch.setattr("kvlab.model.memory.device_memory", lambda _: 1e9)
     refused("host memory")
 
 

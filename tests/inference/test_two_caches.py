@@ -206,6 +206,20 @@ def test_the_choice_does_not_depend_on_where_a_prompts_chunks_end():
     assert_same(ask(prefill_chunk=32), ask())
 
 
+@pytest.mark.slow
+def test_a_saved_host_cache_answers_as_its_document_and_is_left_as_it_is(tmp_path):
+    model, options = (
+        model_of("gqa"),
+        {"policy": Retrieval(budget=24, block=48), "prefill_chunk": 32},
+    )
+    kvlab.save(kvlab.read_document(model, TEXT[0], **options), tmp_path / "a.kv")
+    cache, ask = kvlab.load_cache(tmp_path / "a.kv"), functools.partial(kvlab.generate, **GREEDY)
+    expected = ask(model, [TEXT[1][:9]], document=TEXT[0], **options)
+    for _ in range(2):
+        assert_same(found := ask(model, [TEXT[1][:9]], cache=cache, **options), expected)
+    assert found.host_cache_bytes == expected.host_cache_bytes > 0
+
+
 @pytest.mark.transformers
 def test_the_harness_scores_the_tokens_that_retrieval_generates():
     from kvlab.eval.harness import KvlabLM
@@ -270,8 +284,8 @@ def test_the_full_cache_goes_to_the_host_only_if_the_device_cannot_hold_it(monke
 def test_a_full_cache_too_large_for_the_host_is_refused_at_once(rows, new_tokens, monkeypatch):
     monkeypatch.setattr(memory, "host_memory", lambda: 1e6)
     monkeypatch.setattr(Engine, "prefill", None)
+    options = {"document": TEXT[0], "max_new_tokens": new_tokens}
     with pytest.raises(KvlabError, match=r"full cache needs at least .* of host memory"):
-        options = {"document": TEXT[0], "max_new_tokens": new_tokens}
         kvlab.generate(model_of("gqa"), [[1]] * rows, policy=Retrieval(budget=24), **options)
 
 
