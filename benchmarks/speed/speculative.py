@@ -44,10 +44,9 @@ class Rows:
         policy = kvlab.Speculative(budget=args.share, **settings)
         self.cache = Engine.of(model, policy=policy).prefill([*self.rows[:, :-CUE]]).cache
 
-    @property
-    def plain(self) -> Cache:
-        layers = tuple(replace(x, stats={}) for x in self.cache.layers)
-        cache = replace(self.cache, layers=layers, spec=Engine.of(self.model).spec)
+    def under(self, policy: Any) -> Cache:
+        layers = tuple(x if policy else replace(x, stats={}) for x in self.cache.layers)
+        cache = replace(self.cache, layers=layers, spec=Engine.of(self.model, policy=policy).spec)
         return recorded(cache, record_of(self.cache))
 
     def ask(self, task: str, cache: Cache) -> Any:
@@ -81,15 +80,16 @@ def gain(model: Any, args: Any) -> dict[str, Any]:
 def long(model: Any, args: Any) -> dict[str, Any]:
     rows, figures = Rows(model, args, args.rows, args.long, full_cache="device"), {}
     for task in ("copying", "free"):
-        ours, plain = (rows.ask(task, x) for x in (rows.cache, rows.plain))
-        speeds = ours.decode_tokens_per_s, plain.decode_tokens_per_s
-        figures[task] = {
-            "speed_up": speeds[0] / speeds[1],
-            "tokens_per_s": speeds,
-            "gain": ours.tokens_per_check,
-            "repeats": rows.repeats(ours),
-            "same": ours.outputs == plain.outputs,
-        }
+        plain = rows.ask(task, rows.under(None))
+        figures[task] = {"tokens_per_s": plain.decode_tokens_per_s, "repeats": rows.repeats(plain)}
+        for name, adapt in {"adapting": True, "always drafting": False}.items():
+            policy = kvlab.Speculative(budget=args.share, full_cache="device", adapt=adapt)
+            ours = rows.ask(task, rows.under(policy))
+            figures[task][name] = {
+                "speed_up": ours.decode_tokens_per_s / plain.decode_tokens_per_s,
+                "gain": ours.tokens_per_check,
+                "same": ours.outputs == plain.outputs,
+            }
     return figures
 
 

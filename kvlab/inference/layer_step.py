@@ -31,6 +31,9 @@ class Mode(NamedTuple):
     checks_rows: bool  # whether the layer tests if any row must evict, or its caller does
 
 
+NO_EVICTION = Mode(None, False, False)
+
+
 class StepPlan(NamedTuple):
     """What every layer is told about a step. Without a policy, only the first two are set."""
 
@@ -100,6 +103,18 @@ def whole_layer(part: FlatModule, mode: Mode, state: LayerState, plan: StepPlan,
     run_block = functools.partial(Block.in_pieces, block)
     x, state, opened = through_layer(run, run_block, mode, state, plan, x)
     return x, *constrained((state, opened))
+
+
+@_program
+def plain_layers(
+    parts: tuple[FlatModule, ...], _: None, caches: list[Any], plan: StepPlan, x: Hidden
+) -> tuple[Hidden, list[Any]]:
+    """Runs several layers as one program, where no policy evicts."""
+    updated = []
+    for part, cache in zip(parts, caches, strict=True):
+        x, state, _ = whole_layer(part, NO_EVICTION, LayerState(cache), plan, x)
+        updated.append(state.cache)
+    return x, updated
 
 
 @_program

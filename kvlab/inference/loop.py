@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from kvlab.inference.sampling import Sampler, sample
@@ -122,8 +123,16 @@ def decode_from_host(
         state = (*advance((cache, sequences, idle))[:2], state[2])
         if experts:
             experts.slots.compile_runs()
-    while fetch(state[2].goes_on):
-        state = advance(state)
+    # Each step is queued before the last has ended, so that the device never waits for the host.
+    # If a stop token then ends the loop, that step has had no running row.
+    limit = np.min if until_any_ends else np.max
+    for _ in range(min(steps, limit(remaining[remaining > 0])) if remaining.any() else 0):
+        if experts and not fetch(state[2].goes_on):
+            break
+        following = advance(state)
+        if not fetch(state[2].goes_on):
+            return following[0], *state[1:]
+        state = following
     return state
 
 
@@ -174,10 +183,15 @@ def _advance(
     state: State,
 ) -> State:
     cache, sequences, decoded = state
-    tokens, real = sequences.token[:, None], decoded.running[:, None]
+    tokens, real = _next_inputs(sequences.token, decoded.running, decoded.goes_on)
     logits, cache = step(model, cache, tokens, real, experts=experts, shared=shared)
     sequences, decoded = _after_step(logits, most_filled(cache), *state[1:], sampler, limits)
     return cache, sequences, decoded
+
+
+@jax.jit
+def _next_inputs(token: Array, running: Array, goes_on: Array) -> tuple[Array, Array]:
+    return token[:, None], (running & goes_on)[:, None].astype(jnp.int32)
 
 
 @jax.jit

@@ -24,7 +24,7 @@ from kvlab.model.cache import Cache, constrained
 from kvlab.model.cache_spec import CacheSpec
 from kvlab.model.decoder import Decoder
 from kvlab.model.packing import TokenInts, default_positions, padding_last, position_after, reorder
-from kvlab.model.split import FlatModule, SplitModel, split
+from kvlab.model.split import FlatModule, SplitModel, run_together, split
 from kvlab.offload.expert_cache import ExpertCache
 from kvlab.parallel.sharding import follows_mesh
 from kvlab.retention import Policy, statistics
@@ -33,13 +33,14 @@ from kvlab.retention.state import RatingMemory
 
 Step = tuple[Float[Array, "batch vocab"], Cache]
 SharedLayers = Sequence[SlotCache | None]  # by layer, a cache of one row that precedes every row
+_LAYERS_TO_A_CALL = 5  # without a policy, a call for each would take a fifth of a small step
 _MAX_REPEATS_IN_ONE_PROGRAM = 3  # on a CPU, where more would compile for longer than they save
 
 
 def decodes_from_host(model: SplitModel, experts: ExpertCache | None = None) -> bool:
     """Whether to call each layer from the host, and not to compile whole decode steps.
 
-    That costs a CPU nothing. An accelerator would wait for the host between layers.
+    That costs a CPU little. An accelerator would wait for the host between layers.
     """
     is_deep = model.repeated_layers > _MAX_REPEATS_IN_ONE_PROGRAM
     return experts is not None or (is_deep and target_platform() == "cpu")
@@ -127,7 +128,11 @@ class _StepThroughLayers:
         evicts_first = bool(self.observed) and not self.is_prompt and isinstance(x, jax.core.Tracer)
         if evicts_first:
             self._evict_everywhere()
-        for index, layer in enumerate(self.model.layers):
+        is_plain = not (self.observed or self.is_prompt or experts or shared)
+        done = 0
+        if is_plain and not isinstance(x, jax.core.Tracer):
+            x, done = self._several_at_a_time(x)
+        for index, layer in enumerate(self.model.layers[done:], start=done):
             run: Any = functools.partial(layer.run, layer_step.whole_layer)
             if experts is not None:
                 run_block = functools.partial(experts.run_block, self.model.model.blocks[index])
@@ -151,6 +156,17 @@ class _StepThroughLayers:
         for index in self.observed:
             self.layers[index] = replace(self.layers[index], vacancy=None)
         return last_logits(self.model.ends, x, self.plan.context, self.flags[1]), self._saved()
+
+    def _several_at_a_time(self, x: Hidden) -> tuple[Hidden, int]:
+        """Runs the first layers in groups, as long as those are alike. Also returns how many."""
+        kinds, done = [layer.anonymous.structure for layer in self.model.layers], 0
+        while kinds[done : done + _LAYERS_TO_A_CALL] == kinds[:1] * _LAYERS_TO_A_CALL:
+            some = slice(done, done := done + _LAYERS_TO_A_CALL)
+            inputs = None, self.layers[some], self.plan, x
+            x, self.layers[some] = run_together(
+                self.model.layers[some], layer_step.plain_layers, *inputs
+            )
+        return x, done
 
     def _evict_everywhere(self) -> None:
         assert self.cache.policy is not None

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -58,17 +58,27 @@ class Layer(NamedTuple):
         A user's variant or policy may read its layer's index. Tracing then fails without it, and
         the program is compiled for each layer.
         """
-        needs_index = self.anonymous.structure.needs_index
-        if (program, static) not in needs_index:
-            try:
-                return paced(program(self.anonymous, static, *arguments))
-            except jax.errors.JaxRuntimeError:
-                raise
-            except Exception:  # any other cause is raised again below
-                pass
-        result = program(self.own, static, *arguments)
-        needs_index.add((program, static))
-        return paced(result)
+        return _run(self, self.anonymous.structure.needs_index, program, static, *arguments)
+
+
+def run_together(layers: Sequence[Layer], program: Any, static: Any, *arguments: Any) -> Any:
+    """Like `Layer.run`, for a program that takes a tuple of equal layers."""
+    needs_index = layers[0].anonymous.structure.needs_index
+    return _run([*zip(*layers, strict=True)], needs_index, program, static, *arguments)
+
+
+def _run(parts: Any, needs_index: set[Any], program: Any, static: Any, *arguments: Any) -> Any:
+    own, anonymous = parts
+    if (program, static) not in needs_index:
+        try:
+            return paced(program(anonymous, static, *arguments))
+        except jax.errors.JaxRuntimeError:
+            raise
+        except Exception:  # any other cause is raised again below
+            pass
+    result = program(own, static, *arguments)
+    needs_index.add((program, static))
+    return paced(result)
 
 
 class SplitModel(NamedTuple):

@@ -172,6 +172,6 @@ def test_speculative(run, llama, tmp_path):
     run("speed.speculative", f"--out . {sizes}", llama, "prose.txt")
     gain, long, short = rows_of(tmp_path / "speculative.json").values()
     assert all(1 <= gain[task]["gain"] <= 5 for task in ("copying", "free", "sampled"))
-    assert gain["host"]["same"] is long["copying"]["same"] is long["free"]["same"] is True
+    assert gain["host"]["same"] is long["free"]["always drafting"]["same"] is True
     assert 0.4 < gain["host"]["bytes"] < 0.5
     assert short["speed_up"] == short["seconds"][1] / short["seconds"][0]

@@ -17,7 +17,7 @@ from kvlab import KvlabError, Retrieval, Speculative
 from kvlab.attention.cache import host
 from kvlab.inference.engine import Engine
 from kvlab.inference.scoring import score_tokens
-from kvlab.inference.two_caches.draft_length import DraftLength
+from kvlab.inference.two_caches import draft_length
 from kvlab.model import memory
 from kvlab.model.building import abstract_model
 from kvlab.model.cache_spec import CacheSpec
@@ -289,10 +289,11 @@ def test_a_full_cache_too_large_for_the_host_is_refused_at_once(rows, new_tokens
         kvlab.generate(model_of("gqa"), [[1]] * rows, policy=Retrieval(budget=24), **options)
 
 
-def test_drafts_shorten_to_nothing_where_they_would_not_pay_and_are_tried_again():
+def test_drafts_shorten_to_nothing_where_they_would_not_pay_and_are_tried_again(monkeypatch):
+    monkeypatch.setattr(draft_length, "target_platform", lambda: "gpu")
     sizes = {"width": 576, "num_heads": 9, "head_dim": 64, "mlp_width": 1536, "num_layers": 8}
     model = abstract_model(small_config(attention="gqa", **sizes, gqa={"num_kv_heads": 3}), None)
-    length = DraftLength(model, CacheSpec.of(model, Speculative(budget=256)))
+    length = draft_length.DraftLength(model, CacheSpec.of(model, Speculative(budget=256)))
 
     def best(rows, tokens, on_host=False):
         return length.best(8, np.full(rows, tokens), np.full(rows, 256), on_host)

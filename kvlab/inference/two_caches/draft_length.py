@@ -21,11 +21,11 @@ class Machine(NamedTuple):
     operation: float
     host_byte: float  # copied from the host
     chosen_byte: float  # gathered into the small cache
+    logit: float  # of a check, which stores it and rates the slots by it
 
 
-_CPU = Machine(operation=1 / 8, host_byte=3, chosen_byte=8)
-_ACCELERATOR = Machine(operation=1 / 150, host_byte=50, chosen_byte=16)
-_LOGIT_BYTES = 12  # a check writes each attention weight and reads it twice, in float32
+_CPU = Machine(operation=1 / 2, host_byte=10, chosen_byte=50, logit=150)  # fitted to two cores
+_ACCELERATOR = Machine(operation=1 / 150, host_byte=50, chosen_byte=16, logit=12)  # estimated
 _PRIOR_SHARE, _PRIOR_DRAFTS = 0.9, 4
 _FORGETTING = 0.985  # per token, so that drafting is tried again after a stretch without it
 _MARGIN = 1.05  # by which drafting must be expected to win
@@ -65,7 +65,7 @@ class DraftLength:
         def rate(drafts: int) -> float:
             share = (self.kept + _PRIOR_SHARE * _PRIOR_DRAFTS) / (self.checked + _PRIOR_DRAFTS)
             drafting = machine.chosen_byte * small_bytes + drafts * time(small_bytes, small, 1)
-            rating = _LOGIT_BYTES * heads * lengths.sum() * (drafts + 1)
+            rating = machine.logit * heads * lengths.sum() * (drafts + 1)
             gained = np.sum(share ** np.arange(drafts + 1))
             return gained / (drafting + time(full_bytes, lengths, drafts + 1) + rating)
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from kvlab.attention import Context
 from kvlab.attention.cache.host import is_on_host
 from kvlab.inference import layer_step
-from kvlab.inference.layer_step import Hidden, LayerState, Mode, StepPlan
+from kvlab.inference.layer_step import Hidden, LayerState, StepPlan
 from kvlab.inference.step import Step, begin, last_logits
 from kvlab.inference.two_caches import layer_pass
 from kvlab.inference.two_caches.layer_pass import Pass
@@ -22,7 +22,6 @@ from kvlab.model.split import FlatModule, SplitModel
 from kvlab.parallel.mesh import mesh_of
 from kvlab.parallel.sharding import follows_mesh, paced
 
-_NO_EVICTION = Mode(None, False, False)
 _REMEMBERED = 0.5  # of a slot's rating, after a pass in which it had no attention
 _LATER_DRAFT = 0.8  # the weight of a draft's attention over the previous one's, as it may be wrong
 _EARLIER_TOKEN = 0.8  # the weight of a kept token's attention over the next one's
@@ -48,7 +47,7 @@ def read_prompt(
         if stream and spec.stays_whole:
             x, _, layers[index] = stream.through(layer, layers[index], plan, x, True)
             continue
-        inputs = _NO_EVICTION, LayerState(layers[index]), StepPlan(context, tokens), x  # type: ignore[arg-type]
+        inputs = layer_step.NO_EVICTION, LayerState(layers[index]), StepPlan(context, tokens), x  # type: ignore[arg-type]
         out, (state, *_), _ = layer.run(layer_step.whole_layer, *inputs)
         if spec.stays_whole:
             state = replace(state, stats=layer.run(layer_pass.rate_prompt, None, state, plan, x))
