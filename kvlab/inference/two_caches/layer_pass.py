@@ -186,6 +186,7 @@ def _seen_by_last_queries(
     inputs, positions = block.attention_norm(reorder(x, last)), reorder(context.positions, last)
     piece = pieces.between(piece, start, end)
     _, mass, log_sum_exp = attend_to_piece(block.attention, inputs, positions, piece, True)
+    assert mass is not None
     # Every query has seen the whole piece, so take out the tokens that follow it.
     slots = jnp.reshape(start, (-1, 1, 1, 1)) + jnp.arange(piece.capacity)
     mass = mass * (slots <= positions[:, None, :, None])
