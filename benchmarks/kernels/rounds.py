@@ -26,7 +26,7 @@ from kvlab.retention.two_caches import TwoCachePolicy
 
 NAME = "Rounds over a full cache"
 ROWS, SHARE, ROUNDS = 32, 32, 3
-TOKENS_PER_CHECK = 4.5  # SmolLM2-135M's with drafts of 8, from benchmarks.speed.speculative
+TOKENS_PER_CHECK = 4.5  # SmolLM2-135M gains 4.0 to 6.6 when greedy: benchmarks.speed.speculative
 
 
 def jobs(shrink: int) -> dict[str, Job]:

@@ -103,7 +103,7 @@ def short(model: Any, args: Any) -> dict[str, Any]:
 
     ways = kvlab.Speculative(budget=args.share), None
     ours, plain = np.median([[*map(seconds, ways)] for _ in range(ROUNDS + 1)][1:], axis=0)
-    return {"speed_up": plain / ours, "seconds": [ours, plain]}
+    return {"speed_up": float(plain / ours), "seconds": [float(ours), float(plain)]}
 
 
 PARTS = {x.__name__: x for x in (gain, long, short)}
