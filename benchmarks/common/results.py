@@ -21,9 +21,11 @@ class Results:
     def __init__(self, path: Path, settings: Mapping[str, Any], peers: Iterable[str] = ()) -> None:
         self.path, self.settings = path, dict(settings)
         stored = read_versioned(path, FORMAT_VERSION) if path.exists() else {}
-        if stored.get("settings", self.settings) != self.settings:
+        if (old := stored.get("settings", self.settings)) != self.settings:
+            name = next(x for x in old | self.settings if old.get(x, ...) != settings.get(x, ...))
             raise KvlabError(
-                f"{path} is a different run: {stored['settings']}. Choose another --out."
+                f"{path} is a different run: {name} is {old.get(name)} there and "
+                f"{settings.get(name)} here. Choose another --out."
             )
         self.machine = machine() | {name: importlib.metadata.version(name) for name in peers}
         if stored.get("machine", self.machine) != self.machine:
