@@ -1,4 +1,4 @@
-"""Times continuous batching, a shared document and chunked prefill, each against the plain way.
+"""Times continuous batching and chunked prefill, each against the plain way.
 
     python -m benchmarks.speed.engine HuggingFaceTB/SmolLM2-135M-Instruct --out FOLDER
 
@@ -88,21 +88,6 @@ def continuous_batching(model: Decoder, peer: Any, count: int, rows: int, longes
     return {"seconds": seconds, "tokens": int(limits.sum()), "equal": equal_share(*outputs)}
 
 
-def shared_document(model: Decoder, count: int, length: int) -> Any:
-    document, questions = (
-        random_prompts(model, 1, length)[0],
-        random_prompts(model, count, PROMPT_TOKENS),
-    )
-    whole = np.hstack([np.tile(document, (count, 1)), questions])
-    answer, rows = functools.partial(generate, model, max_new_tokens=ANSWER_TOKENS), min(count, 2)
-    answer(questions, document=document)
-    shared, found = timed(lambda: answer(questions, document=document))
-    answer(whole[:rows], batch_size=rows)
-    apart, expected = timed(lambda: answer(whole, batch_size=rows))
-    seconds = {"shared document": shared, "whole prompts": apart}
-    return {"seconds": seconds, "equal": equal_share(found.outputs, expected.outputs)}
-
-
 def chunked_prefill(model: Decoder, length: int, chunk: int) -> Any:
     """Memory is the compiler's scratch for the last piece, beside a cache of the same size."""
     prompt, seconds, scratch, outputs = random_prompts(model, 1, length), {}, {}, []
@@ -138,8 +123,6 @@ def main() -> None:
     parser.add_size("--prompts", 64, "Prompts for continuous batching.")
     parser.add_size("--rows", 8, "Rows that decode at once.")
     parser.add_size("--longest", 512, "Tokens in the longest answer.")
-    parser.add_size("--questions", 16, "Questions on the document.")
-    parser.add_size("--document", 2048, "Tokens in the document.")
     parser.add_size("--prefill", 8192, "Tokens in the long prompt; a power of two.")
     parser.add_size("--chunk", 512, "Tokens in each of its chunks.")
     args = parser.parse_args()
@@ -147,7 +130,6 @@ def main() -> None:
     results = Results(args.out / "engine.json", settings, ["transformers", "torch"])
     model = kvlab.load(args.model, "float32")
     peer = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    results.get("Questions", lambda: shared_document(model, args.questions, args.document))
     results.get("Prefill", lambda: chunked_prefill(model, args.prefill, args.chunk))
     results.get("Ten times the prompts", lambda: more_prompts(model, args.rows))
     sizes = args.prompts, args.rows, args.longest

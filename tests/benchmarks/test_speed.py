@@ -21,14 +21,14 @@ pytestmark = MARKS
 
 
 def test_engine(run, llama, tmp_path):
-    sizes = "--prompts 4 --rows 2 --longest 32 --questions 2 --document 8 --prefill 32 --chunk 16"
+    sizes = "--prompts 4 --rows 2 --longest 32 --prefill 32 --chunk 16"
     run("speed.engine", f"--out . {sizes}", llama)
     rows = rows_of(tmp_path / "engine.json")
     assert_positive(
         rows["Skewed answers"]["seconds"], ["continuous", "fixed batches", "transformers"]
     )
     assert rows["Skewed answers"]["tokens"] == 1 + 4 + 11 + 32
-    assert [rows[x]["equal"] for x in ("Skewed answers", "Questions", "Prefill")] == [1, 1, 1]
+    assert [rows[x]["equal"] for x in ("Skewed answers", "Prefill")] == [1, 1]
     assert len(set(rows["Ten times the prompts"]["peak_cache_bytes"].values())) == 1
     assert_drawn(tmp_path / "engine.png")
 

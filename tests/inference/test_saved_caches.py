@@ -296,7 +296,10 @@ def test_caches_of_version_1_open_and_answer(monkeypatch):
     """Between them they hold each kind of layer and policy state, so a renamed field fails."""
     monkeypatch.chdir(FIXTURES)
     caches = {x.name: kvlab.load_cache(x) for x in Path().glob("*.kv")}
-    assert {x.policy.name for x in caches.values()} == {"dynts", "learned", "expected-attention"}
+    names = {x.policy.name for x in caches.values()}
+    assert names == {"dynts", "learned", "expected-attention", "retrieval"}
+    assert caches["retrieval.kv"].spec.small
+    assert caches["retrieval.kv"].host_bytes
     (found,) = answers(kvlab.load("model"), "b", cache=caches["chat.kv"])
     expected = json.loads(Path("expected.json").read_text())
     assert found.tokens == expected["tokens"]
