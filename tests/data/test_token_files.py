@@ -42,8 +42,10 @@ def test_ids_past_16_bits_survive(tmp_path):
 @pytest.mark.parametrize("name", ["one.txt", "many.jsonl"])
 def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch, name):
     monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", 1 << 16)
+    # With several threads, the peak would depend on how many batches happen to end together.
+    monkeypatch.setattr("kvlab.data.encoding._MAX_THREADS", 1)
     peaks = []
-    for copies in (100, 1000):
+    for copies in (300, 3000):  # enough batches for the first run to meet the worst case too
         (tmp_path / name).write_text((json.dumps({"text": TEXT}) + "\n") * copies)
         tracemalloc.start()
         load_corpus(tmp_path / name, CONFIG)
