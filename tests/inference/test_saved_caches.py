@@ -114,6 +114,14 @@ def test_another_model_is_refused():
     assert answers(changed(), "c", cache=cache) == answers(CHATTY, "c", cache=cache)
 
 
+def test_a_cache_from_jit_is_saved_only_once_a_step_has_recorded_its_model():
+    cache = jax.jit(lambda x: x)(kvlab.read_document(CHATTY, "a b "))
+    refused("outside jax.jit", kvlab.save, cache, "a.kv")
+    cache = reloaded(kvlab.decode_step(CHATTY, [1], cache)[1])
+    other = random_model(CHATTY.config, seed=1)
+    refused("another model.*weights differ", kvlab.decode_step, other, [1], cache)
+
+
 def test_a_damaged_or_newer_cache_is_refused():
     refused("Found no saved cache")
     kvlab.save(CHATTY.init_cache(1, 32), "a.kv")

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import logging
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -48,14 +47,13 @@ def save_cache(cache: Cache, path: str | Path) -> None:
     hosts.require_joined()
     with hosts.together():
         folder = check_destination(path)
-    if (record := record_of(cache)).origin:
-        cache = recorded(cache, replace(record, origin=record.origin.fingerprinted()))
-    else:
-        logging.getLogger("kvlab").warning(
-            "This cache has been through jax.jit or a tree map, so %s cannot say which model "
-            "filled it. Only its shapes will be checked.",
-            folder,
+    if (origin := (record := record_of(cache)).origin) is None:
+        raise KvlabError(
+            "This cache has been through jax.jit or a tree map, which drops the record of its "
+            "model, so another model could load it unnoticed. Run its last prefill or decode_step "
+            "outside jax.jit, and save the cache that this returns."
         )
+    cache = recorded(cache, replace(record, origin=origin.fingerprinted()))
     writer = Writer()
     root = writer.encode(cache, "cache")
     with hosts.together():
