@@ -33,6 +33,8 @@ from .retention import TOVA as TOVA
 from .retention import DynTS as DynTS
 from .retention import ExpectedAttention as ExpectedAttention
 from .retention import KeyDiff as KeyDiff
+from .retention import KVzap as KVzap
+from .retention import KVzip as KVzip
 from .retention import Learned as Learned
 from .retention import RandomEviction as RandomEviction
 from .retention import Retrieval as Retrieval

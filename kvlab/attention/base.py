@@ -33,6 +33,7 @@ class Context:
     mass_weights: Float[Array, "batch time"] | None = None  # of each query, in the "mass" tap
     max_filled: int | None = field(default=None, metadata={"static": True})  # slots in any row
     shared_prefix: Any = None  # a `SlotCache` of one row, which precedes every row of the cache
+    summary: Any = None  # the `Summary` of what this layer has evicted, and its `SummaryWeights`
 
     @property
     def lengths(self) -> Int[Array, " batch"]:

@@ -115,8 +115,13 @@ class SoftmaxAttention(Attention):
     @property
     def num_key_heads(self) -> int:
         """The number of distinct key heads after expansion."""
-        keys, _ = self.shapes_of(lambda layer, x, at: layer.expand(layer.compress(x, at), at))
-        return keys.shape[2]
+        return self.expanded_shape[0]
+
+    @property
+    def expanded_shape(self) -> tuple[int, int, int]:
+        """The number of key heads, and the widths of a key and of a value."""
+        keys, values = self.shapes_of(lambda layer, x, at: layer.expand(layer.compress(x, at), at))
+        return *keys.shape[2:], values.shape[3]
 
     @property
     def whole_entries(self) -> tuple[str, ...] | None:
@@ -238,7 +243,8 @@ class SoftmaxAttention(Attention):
     def _decode(
         self, x: Inputs, context: Context, cache: SlotCache, return_mass: bool
     ) -> tuple[Array, Array | None]:
-        dtype, earlier, mass = self.config.dtype, [], None  # the kernel computes in that dtype
+        dtype, earlier = self.config.dtype, []  # the kernel computes in that dtype
+        mass, log_sum_exp = None, jnp.inf
 
         def cast(scores: Scores) -> Scores:
             return scores.map(lambda query: query.astype(dtype), unchanged, unchanged)
@@ -248,17 +254,27 @@ class SoftmaxAttention(Attention):
             return earlier[-1].sums
 
         def attend(scores: Scores, values: Sequence[Any] | None) -> tuple[Array, ...]:
-            nonlocal mass
+            nonlocal mass, log_sum_exp
             found = attend_to(cache, cast(scores), values, return_mass)
             found = found.joined(earlier.pop(0)) if earlier else found
-            sums, mass, _ = found if (sinks := self.learned_sinks) is None else found.beside(sinks)
+            found = found if (sinks := self.learned_sinks) is None else found.beside(sinks)
+            sums, mass, log_sum_exp = found  # type: ignore[assignment]
             return tuple(y.astype(dtype) for y in sums)
 
         if context.shared_prefix is not None:  # only what this run passes to `attend` is used
             prefix = self.readable(context.shared_prefix)
             self.decode(x, context.positions, prefix, attend_to_prefix)
-        cache = self.readable(cache)
-        return self.decode(x, context.positions, cache, attend), mass
+        heads = self.decode(x, context.positions, self.readable(cache), attend)
+        if context.summary is not None:
+            logits = self._summary_logits(x, context)
+            kept = jnp.broadcast_to(log_sum_exp, heads.shape[:2])[:, None]
+            heads = context.summary[0].mixed_into(heads[:, None], logits, kept).astype(dtype)
+        return heads, mass
+
+    def _summary_logits(self, x: Inputs, context: Context) -> Float[Array, "batch time head"]:
+        (summary, weights), positions = context.summary, context.positions
+        queries = (self.scale * self.queries(x, at) for at in (positions, 0 * positions))
+        return summary.logits(weights, *queries, positions)
 
     @property
     def _decode_author(self) -> type:
@@ -283,6 +299,12 @@ class SoftmaxAttention(Attention):
         queries, (keys, values) = self.queries(x, context.positions), self.expand(*tokens)
         if past is not None and (bias := past.bias) is not None:
             queries, keys = _with_bias(queries, keys, bias / self.scale)
+        if past is not None and context.summary is not None:
+            logits = self._summary_logits(x, context) / self.scale
+            queries, keys, values = _with_first_slot(
+                queries, keys, values, logits, context.summary[0].value
+            )
+            segment_ids = jnp.pad(segment_ids, ((0, 0), (1, 0)), constant_values=1)
         heads = causal_attention(
             *(_groups_as_rows(y, groups) for y in (queries, keys, values)),
             scale=self.scale,
@@ -333,6 +355,16 @@ def _with_bias(
     channel = repeated(pad_to(bias, 2, keys.shape[1]), keys.shape[2], 1).mT[..., None]
     queries = jnp.concatenate([queries, jnp.ones_like(queries[..., :1])], axis=3)
     return queries, jnp.concatenate([keys, channel.astype(keys.dtype)], axis=3)
+
+
+def _with_first_slot(
+    queries: Array, keys: Array, values: Array, products: Array, value: Array
+) -> tuple[Array, Array, Array]:
+    """Puts a slot before the others, whose product with each query is given in a new channel."""
+    queries = jnp.concatenate([queries, products[..., None].astype(queries.dtype)], axis=3)
+    keys = jnp.pad(keys, ((0, 0), (1, 0), (0, 0), (0, 1))).at[:, 0, :, -1].set(1)
+    value = repeated(value, values.shape[2], 1)[:, None].astype(values.dtype)
+    return queries, keys, jnp.concatenate([value, values], axis=1)
 
 
 def _groups_as_rows(x: Float[Array, "batch time head width"], groups: int) -> Array:

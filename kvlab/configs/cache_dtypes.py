@@ -6,7 +6,7 @@ from kvlab.configs.registry import Registry, users_source
 from kvlab.errors import KvlabError, shown
 from kvlab.io.files import digest
 
-CACHE_DTYPES = ("int8", "k8v4", "int4")  # the built-in quantised ones
+CACHE_DTYPES = ("int8", "k8v4", "int4", "lean4", "lean3")  # the built-in quantised ones
 UNQUANTISED = "bfloat16"  # the cache of a bf16 model, for one that computes in float32
 FORMATS = Registry[Any]("cache format")  # which `kvlab.attention.register_format` fills
 

@@ -206,7 +206,7 @@ def _decoded_loss(engine: Engine, corpus: Corpus) -> float:
         filled = batch + batch[:1] * (size - len(batch))  # so that one shape is compiled
         fed, real = padded([x for _, x, _ in filled], config.context)
         prompts, counts = [x[:1] for x, _, _ in filled], real.sum(axis=1, dtype=np.int32)
-        (scores, _, _), _ = decode_and_score(engine, prompts, fed, counts)
+        (scores, _), _ = decode_and_score(engine, prompts, fed, counts)
         found = zip(fetch(scores.log_probability), batch, strict=False)
         sums += [-row[: len(scored)][scored].sum() for row, (_, _, scored) in found]
     return math.fsum(sums) / sum(int(scored.sum()) for _, _, scored in documents)

@@ -35,6 +35,7 @@ class WindowScores(NamedTuple):
     loss: list[float]
     kl: list[float]  # 0 without a reference
     usage: CacheUsage
+    token_kl: np.ndarray  # of every scored token
 
 
 def default_context(model: Decoder) -> int:
@@ -114,26 +115,27 @@ def score_windows(
     rows: np.ndarray,
     lengths: np.ndarray,
     reference: Reference | None,
-    decode: bool = False,
     budgets: np.ndarray | None = None,
 ) -> WindowScores:
-    """Scores all but each row's first token, in one pass unless the cache is lossy or `decode`.
+    """Scores all but each row's first token, in one pass unless the cache is lossy.
 
     A policy whose budget is a share needs `budgets`, from `budgets_by_length`.
     """
-    if engine.spec.is_exact and not decode:
+    if engine.spec.is_exact:
         real = _real(rows, lengths)
         hidden = (engine.experts or _hidden_states)(engine.model, rows, real).hidden
         losses, kl = _summed(engine.model, hidden, rows, real, reference)
         usage = full_cache_usage(engine.spec, int(lengths.max()) - 1, *rows.shape)
     else:
         prompts, own = list(rows[:, :1]), None if budgets is None else budgets[lengths]
-        (scores, kl, _), usage = decode_and_score(
+        (scores, kl), usage = decode_and_score(
             engine, prompts, rows[:, 1:], lengths - 1, reference, own
         )
         losses = -scores.log_probability.sum(axis=1)
-    tokens, loss, kl = (x[lengths > 0].tolist() for x in (lengths - 1, fetch(losses), fetch(kl)))
-    return WindowScores(tokens, loss, kl, usage)
+    by_token, sums = fetch(kl), (lengths - 1, fetch(losses), fetch(kl).sum(axis=1))
+    is_scored = np.arange(by_token.shape[1]) < lengths[:, None] - 1
+    tokens, loss, kl = (x[lengths > 0].tolist() for x in sums)
+    return WindowScores(tokens, loss, kl, usage, by_token[is_scored])
 
 
 def mean_per_token(sums: Sequence[float], tokens: Sequence[int]) -> tuple[float, float | None]:
@@ -157,9 +159,9 @@ _hidden_states = jax.jit(Decoder.hidden_states)
 @jax.jit
 def _summed(
     model: Decoder, hidden: Array, rows: Array, real: Array, reference: Reference | None
-) -> tuple[Float[Array, " batch"], Float[Array, " batch"]]:
-    """Returns each window's summed negative log-likelihood and KL divergence."""
+) -> tuple[Float[Array, " batch"], Float[Array, "batch target"]]:
+    """Returns each window's summed negative log-likelihood, and each token's KL divergence."""
     hidden, scored = hidden[:, :-1], real[:, 1:] != 0
     losses = token_losses(model, hidden, rows[:, 1:])
     kl = divergences(model, hidden, reference.hidden, reference.head) if reference else 0 * losses
-    return losses.sum(axis=1, where=scored), kl.sum(axis=1, where=scored)
+    return losses.sum(axis=1, where=scored), kl * scored

@@ -217,7 +217,7 @@ def _extend(job: Job, tokens: Any, log_probabilities: Any, cache: Cache) -> None
 
 def _kept_share(cache: Cache, row: int) -> list[float]:
     """Returns, for each token that the row has read, the share of layers and heads that hold it."""
-    layers = (x for x in cache.layers if isinstance(x, SlotCache) and x.stats)
+    layers = (cache.layers[x] for x in (cache.policy_state.observed if cache.policy_state else ()))
     layers = (x.for_any_layer() if isinstance(x, PooledCache) else x for x in layers)
     positions = [fetch(_held_positions(x, row)) for x in layers]
     held = np.concatenate(positions, axis=None)

@@ -10,6 +10,7 @@ from kvlab.errors import KvlabError, advice
 from kvlab.inference.prompts import checked_text, is_chat
 from kvlab.inference.runner import Runner
 from kvlab.model.decoder import Decoder
+from kvlab.model.rereading import fed_length
 from kvlab.retention import Policy
 
 MAX_TEXT_BYTES = 1 << 24
@@ -63,8 +64,14 @@ def answer_room(model: Decoder, policy: Policy | None, length: int, extrapolate:
 
 def check_span(runner: Runner, length: int, added: int, subject: str) -> None:
     """Refuses to prefill the last `added` of `length` tokens, if attention would span too many."""
-    span = attention_span(runner.spec.policy, length, min(runner.prefill_chunk or added, added))
-    check_context(runner.model, span, runner.extrapolate, subject)
+    policy, at_once = runner.spec.policy, min(runner.prefill_chunk or added, added)
+    check_context(
+        runner.model, attention_span(policy, length, at_once), runner.extrapolate, subject
+    )
+    if policy and policy.reread_piece:
+        length += fed_length(policy, policy.begin(runner.model, 1), at_once)
+        subject += f", with the piece of it that {policy.name} repeats,"
+        check_context(runner.model, length, runner.extrapolate, subject)
 
 
 def check_text_size(

@@ -44,10 +44,10 @@ class Engine(Runner):
     batch_size: int | None = None  # the most rows that decode at once; None: all requests
 
     def __post_init__(self) -> None:
-        if self.experts and self.spec.policy and self.spec.small:
+        if self.experts and self.spec.policy and (self.spec.small or self.spec.policy.reread_piece):
             raise KvlabError(
                 f"{self.spec.policy.name} does not work with offloaded experts. Leave out "
-                "--expert-slots, or use a policy that evicts."
+                "--expert-slots, or use a policy such as learned."
             )
         self._waiting: deque[Job] = deque()
         self._events: deque[Event] = deque()  # not yet yielded, so that `run` can be resumed

@@ -75,19 +75,24 @@ def through_layer(
     """Passes `x` through a layer, by calls of `run(program, mode, ...)` and `run_block`.
 
     Under a policy, a prompt is read into a larger copy of the layer's cache, which is then cut. If
-    the policy must first rate the final hidden states, that copy is returned for `finish`.
+    the policy must first see the last layer, that copy is returned for `finish`.
     """
     if mode.policy is None:
         x, cache, _ = run_block(x, replace(plan.context, taps=frozenset()), state.cache)
         return x, LayerState(cache), None
+    if mode.checks_rows and not mode.is_prompt:
+        state = run(evict, mode, state, plan)
+    context = plan.context
+    if "summary" in state.observed:
+        weights = run(_summary_weights, mode, plan)
+        context = replace(context, summary=(state.observed["summary"], weights))
     if not mode.is_prompt:
-        state = run(evict, mode, state, plan) if mode.checks_rows else state
-        x, cache, taps = run_block(x, plan.context, state.cache)
+        x, cache, taps = run_block(x, context, state.cache)
         return x, run(_record, mode, state._replace(cache=cache), plan, taps), None
-    x, opened, taps = run_block(x, plan.context, run(_opened, mode, state.cache, plan))
+    x, opened, taps = run_block(x, context, run(_opened, mode, state.cache, plan))
     read = run(_record, mode, state._replace(cache=opened), plan, taps)
     state = read._replace(cache=state.cache)
-    if mode.policy.rates_hidden_states:
+    if mode.policy.cuts_after_last_layer:
         return x, state, read.cache
     return x, run(finish, mode, state, plan, read.cache, None), None
 
@@ -103,6 +108,43 @@ def whole_layer(part: FlatModule, mode: Mode, state: LayerState, plan: StepPlan,
     run_block = functools.partial(Block.in_pieces, block)
     x, state, opened = through_layer(run, run_block, mode, state, plan, x)
     return x, *constrained((state, opened))
+
+
+@_program
+def token_by_token(
+    part: FlatModule, mode: Mode, state: LayerState, plan: StepPlan, x: Hidden
+) -> tuple[Hidden, LayerState, Array]:
+    """Gives each of several known tokens a decode step. Also returns the most slots ever filled.
+
+    Only attention goes in order. The feed-forward layer then takes all tokens at once.
+    """
+    block, x = entering_layer(part.module, x)
+
+    def run(program: Any, *arguments: Any) -> Any:
+        return program.__wrapped__(part, *arguments)
+
+    def attend(inputs: Hidden, context: Context, cache: Any) -> Any:
+        mixed, cache, taps = block.attention.tapped(inputs, context, cache)
+        return mixed, cache, taps | {"inputs": inputs}
+
+    def one(state: LayerState, token: Any) -> tuple[LayerState, Any]:
+        inputs, tokens, positions, ids = jax.tree.map(lambda y: y[:, None], token)
+        own = plan._replace(tokens=tokens, context=Context(positions, ids, taps=plan.context.taps))
+        if mode.policy is not None:
+            is_full = (state.cache.head_lengths >= _budgets(state, plan)).any(axis=1)
+            rows = plan.rows._replace(now=positions[:, 0])
+            own = own._replace(rows=rows, evicting=is_full & (ids[:, 0] != 0))
+        mixed, state, _ = through_layer(run, attend, mode, state, own, inputs)
+        if not isinstance(state.cache, SlotCache):
+            return constrained(state), (mixed[:, 0], 0)
+        state = state._replace(cache=replace(state.cache, vacancy=None))
+        return constrained(state), (mixed[:, 0], state.cache.lengths.max())
+
+    ids = plan.context.segment_ids
+    each = block.attention_norm(x), plan.tokens, plan.context.positions, ids
+    state, (mixed, filled) = jax.lax.scan(one, state, [y.swapaxes(0, 1) for y in each])
+    x = block.feed_in_pieces(block.after_attention(x, mixed.swapaxes(0, 1), ids))
+    return x, constrained(state), filled.max()
 
 
 @_program
@@ -123,14 +165,13 @@ def evict(part: FlatModule, mode: Mode, state: LayerState, plan: StepPlan) -> La
     """Frees slots in the rows that have reached their budget."""
     layer, policy = part.module.attention, mode.policy
     assert policy is not None
-    groups = state.cache.head_lengths.shape[1]
-    budgets = plan.budgets[:, plan.index % plan.budgets.shape[1], :groups]
+    budgets = _budgets(state, plan)
 
     def evicted(state: LayerState) -> LayerState:
         own, is_decoding = (state.cache, state.observed), not mode.is_prompt
         found = eviction.evict(layer, *own, policy, plan.rows, budgets, plan.evicting, is_decoding)
         flags = state.lost_answer | found.lost_answer, state.had_nan_scores | found.had_nan_scores
-        return LayerState(found.cache, state.observed, *flags)
+        return LayerState(found.cache, found.observed, *flags)
 
     if not mode.is_prompt and policy.evicts_in_place and state.cache.vacancy is None:
         state = state._replace(cache=state.cache.awaiting_token(layer.independent_groups))
@@ -156,6 +197,17 @@ def finish(
     held = state.cache.holding(cut.cache)
     failed = cut.had_nan_scores | held.has_overflowed  # under `jit`, where a cache cannot grow
     return constrained(cut._replace(cache=held, had_nan_scores=failed))
+
+
+def _budgets(state: LayerState, plan: StepPlan) -> Array:
+    groups = state.cache.head_lengths.shape[1]
+    return plan.budgets[:, plan.index % plan.budgets.shape[1], :groups]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _summary_weights(part: FlatModule, mode: Mode, plan: StepPlan) -> Any:
+    assert mode.policy is not None
+    return mode.policy.summary_weights(plan.rows.memory)
 
 
 def once_if(condition: Any, function: Callable[[Any], Any], state: Any) -> Any:

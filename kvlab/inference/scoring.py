@@ -1,33 +1,40 @@
 """Teacher-forced scoring: the log-probability of each given token after those before it."""
 
 import functools
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from kvlab.inference.prompts import bucket, padded
 from kvlab.inference.requests import CacheUsage
 from kvlab.inference.runner import Runner, not_finite
-from kvlab.inference.step import decodes_from_host, step
+from kvlab.inference.step import compiled_step, decodes_from_host, step, steps, steps_by_layer
 from kvlab.inference.two_caches.choosing import usage_of
 from kvlab.inference.two_caches.scoring import predictions
-from kvlab.model.cache import Cache, most_filled
+from kvlab.kernels_pallas.padding import round_up
+from kvlab.model.cache import Cache, most_filled, record_of
 from kvlab.model.cache_spec import CacheSpec
 from kvlab.model.decoder import Decoder
 from kvlab.model.head import Head
-from kvlab.model.losses import TokenScores, kl_divergence, scores_of, token_scores
+from kvlab.model.losses import (
+    TokenScores,
+    kl_divergence,
+    scores_and_divergences,
+    scores_of,
+    token_scores,
+)
 from kvlab.model.packing import reorder
-from kvlab.model.split import SplitModel
-from kvlab.offload.expert_cache import ExpertCache
+from kvlab.model.split import FlatModule
 from kvlab.parallel.hosts import fetch
 from kvlab.parallel.sharding import follows_mesh
 from kvlab.retention.budgets import tokens_in
 from kvlab.retention.two_caches import TwoCachePolicy
+
+_TOKENS_AT_ONCE = 128  # of each row, that go through one layer before the next
 
 
 class Reference(NamedTuple):
@@ -41,11 +48,7 @@ class Scored(NamedTuple):
     """Past a row's count of targets, its scores are 0."""
 
     scores: TokenScores
-    kl: Float[Array, " batch"]  # summed over its targets; 0 without a reference
-    peak_slots: Int[Array, ""]
-
-
-ScoringState = tuple[Scored, Array, Cache]
+    kl: Float[Array, "batch target"]  # 0 without a reference
 
 
 def score_tokens(
@@ -85,40 +88,59 @@ def decode_and_score(
     counts: np.ndarray,
     reference: Reference | None = None,
     budgets: np.ndarray | None = None,
+    prefix: tuple[Cache, np.ndarray] | None = None,
 ) -> tuple[Scored, CacheUsage]:
-    """Prefills the prompts, and then feeds each row its first `counts` targets one at a time.
+    """Prefills the prompts, and then feeds each row its first `counts` targets as decoding would.
 
-    `budgets` gives each row its own number of tokens, in place of the policy's share of its prompt.
+    Args:
+        budgets: Each row's own number of tokens, in place of the policy's share of its prompt.
+        prefix: A cache that the prompts follow, and the row of it for each.
     """
-    model, spec, lengths = runner.model, runner.spec, np.array([len(x) for x in prompts])
+    spec, lengths = runner.spec, np.array([len(x) for x in prompts])
+    earlier, rows = prefix or (None, None)
+    lengths += record_of(earlier).fed[rows] if earlier else 0
     capacity = runner.decoding_capacity(lengths, targets.shape[1], evicts=budgets is None)
     if budgets is not None:  # with room for a row without padding, so that one shape compiles
         assert spec.policy is not None
         widest = np.r_[budgets, tokens_in(spec.policy.budget, targets.shape[1] + 1)]
         capacity = np.minimum(capacity, spec.budgets(np.r_[lengths, lengths.max()], widest).max(0))
-    logits, cache, prefill_bytes = runner.prefill(prompts, capacity, budgets=budgets)
+    logits, cache, prefill_bytes = runner.prefill(
+        prompts, capacity, prefix=earlier, rows=rows, budgets=budgets
+    )
+    parts, peak = runner.parts, most_filled(cache)
+    scored = _with_column(_nothing_scored(targets), logits, targets, 0, counts, reference)
+
+    def add(x: Array, first: np.ndarray, sizes: np.ndarray) -> Scored:
+        return _with_outputs(parts.ends, scored, x, targets, first, sizes, reference)
+
     if isinstance(spec.policy, TwoCachePolicy):
         division, row = spec.policy.division(lengths, budgets), int(np.argmax(lengths + counts))
         usage = usage_of(cache, division, row, int(lengths[row] + counts[row]) - 1)
-        later = predictions(runner.parts, cache, division, targets, counts)
-        scored = _scores_of_each(
-            chain([(logits, 0 * counts, counts > 0)], later), targets, reference
-        )
-        return scored, usage._replace(prefill_cache_bytes=prefill_bytes)
-    if decodes_from_host(parts := runner.parts, runner.experts):
-        carry = (_nothing_scored(targets), logits, cache)
-        inputs = parts, targets, counts, reference, runner.experts
-        for index in range(counts.max()):
-            carry = _score_and_feed(*inputs, index, carry)
-        scored, _, cache = carry
+        for found in predictions(parts, cache, division, targets, counts):
+            scored = add(*found)
+        return _checked(scored, None), usage._replace(prefill_cache_bytes=prefill_bytes)
+    if steps_by_layer(spec) and not runner.experts:
+        size = min(_TOKENS_AT_ONCE, round_up(max(targets.shape[1] - 1, 1), 8))
+        for first in range(0, counts.max() - 1, size):
+            tokens, real = padded(
+                [x[first : n - 1][:size] for x, n in zip(targets, counts.clip(1), strict=True)],
+                size,
+            )
+            x, cache, filled = steps(parts, cache, tokens, real)
+            scored = add(x, np.full(len(counts), first + 1), real.sum(axis=1))
+            peak = _larger(peak, filled)
     else:
-        scored, _, cache = _compiled(model, targets, counts, reference, logits, cache)
-    if not np.isfinite(fetch(scored.scores.log_probability)).all():
-        raise not_finite(cache)
-    tokens = int(fetch(scored.peak_slots))
+        feed: Any = functools.partial(compiled_step, runner.model)
+        if decodes_from_host(parts, runner.experts):
+            feed = functools.partial(step, parts, experts=runner.experts)
+        for index in range(1, counts.max()):
+            logits, cache = feed(cache, targets[:, index - 1, None], (index < counts)[:, None])
+            scored = _with_column(scored, logits, targets, index, counts, reference)
+            peak = _larger(peak, most_filled(cache))
+    tokens = int(fetch(peak).max())
     largest = spec.budgets(lengths, budgets)[np.argmax(lengths if budgets is None else budgets)]
     needed = spec.row_bytes(np.minimum(tokens, largest))
-    return scored, CacheUsage(tokens, needed, cache.nbytes, prefill_bytes)
+    return _checked(scored, cache), CacheUsage(tokens, needed, cache.nbytes, prefill_bytes)
 
 
 def full_cache_usage(spec: CacheSpec, longest: int, rows: int, width: int) -> CacheUsage:
@@ -138,68 +160,57 @@ def _scores_after(
     return token_scores(model, reorder(hidden, jnp.minimum(index, hidden.shape[1] - 1)), targets)
 
 
-@functools.partial(jax.jit, donate_argnums=5)
-@follows_mesh
-def _compiled(
-    model: Decoder, targets: Array, counts: Array, reference: Reference | None, *start: Any
-) -> ScoringState:
-    feed = functools.partial(_score_and_feed, model, targets, counts, reference, None)
-    return jax.lax.fori_loop(0, counts.max(), feed, (_nothing_scored(targets), *start))
-
-
-def _scores_of_each(
-    found: Iterable[Any], targets: np.ndarray, reference: Reference | None
-) -> Scored:
-    """Scores the targets from logits, each with its index in every row and the rows that count."""
-    scored, no_slots = _nothing_scored(targets), np.zeros(1, np.int32)
-    for logits, index, rows in found:
-        token = targets[np.arange(len(index)), index.clip(0, targets.shape[1] - 1)]
-        scored = _with_scores(scored, logits, token, index, index + rows, reference, no_slots)
+def _checked(scored: Scored, cache: Cache | None) -> Scored:
     if not np.isfinite(fetch(scored.scores.log_probability)).all():
-        raise not_finite(None)
+        raise not_finite(cache)
     return scored
 
 
 def _nothing_scored(targets: Any) -> Scored:
-    scores = TokenScores(jnp.zeros(targets.shape), jnp.zeros(targets.shape, bool))
-    return Scored(scores, jnp.zeros(len(targets)), jnp.int32(0))
+    zeros = np.zeros(targets.shape, np.float32)
+    return Scored(TokenScores(zeros, zeros.astype(bool)), zeros)  # type: ignore[arg-type]
 
 
-def _score_and_feed(
-    model: Decoder | SplitModel,
-    targets: Any,
-    counts: Any,
-    reference: Reference | None,
-    experts: ExpertCache | None,
-    index: Any,
-    carry: ScoringState,
-) -> ScoringState:
-    scored, logits, cache = carry
-    token = targets[:, index]
-    scored = _with_scores(scored, logits, token, index, counts, reference, most_filled(cache))
-    real = (index + 1 < counts)[:, None]
-    return scored, *step(model, cache, token[:, None], real, experts=experts)
+_larger = jax.jit(jnp.maximum)
 
 
 @jax.jit
 @follows_mesh
-def _with_scores(
+def _with_column(
     scored: Scored,
     logits: Array,
-    token: Array,
-    index: Array,
-    counts: Array,
+    targets: Any,
+    index: Any,
+    counts: Any,
     reference: Reference | None,
-    slots: Array,
 ) -> Scored:
-    (scores, kl, peak), is_target = scored, index < counts
-    at = np.s_[:, index] if index.ndim == 0 else (jnp.arange(len(index)), index)
+    """Scores the target at one index of every row."""
+    kl = kl_divergence(reference.head(reference.hidden[:, index]), logits) if reference else 0
+    new = Scored(scores_of(logits, targets[:, index]), kl)  # type: ignore[arg-type]
+    return jax.tree.map(
+        lambda x, y: x.at[:, index].set(jnp.where(index < counts, y, x[:, index])), scored, new
+    )
 
-    def with_column(column: Array, so_far: Array) -> Array:
-        return so_far.at[at].set(jnp.where(is_target, column, so_far[at]))
 
-    scores = jax.tree.map(with_column, scores_of(logits, token), scores)
-    if reference is not None:
-        original = reference.head(reference.hidden[at])
-        kl += jnp.where(is_target, kl_divergence(original, logits), 0)
-    return Scored(scores, kl, jnp.maximum(peak, slots.max()))
+@jax.jit
+@follows_mesh
+def _with_outputs(
+    ends: FlatModule,
+    scored: Scored,
+    x: Array,
+    targets: Any,
+    first: Any,
+    sizes: Any,
+    reference: Reference | None,
+) -> Scored:
+    """Scores `sizes` targets of each row, from index `first` on, by the last layer's outputs."""
+    model, (batch, width), places = ends.module, targets.shape, jnp.arange(x.shape[1])
+    index = jnp.where(places < sizes[:, None], first[:, None] + places, width)
+    hidden, own = model.final_norm(x), reorder(targets, index.clip(0, width - 1))
+    if reference:
+        original = reorder(reference.hidden, index.clip(0, width - 1))
+        new = Scored(*scores_and_divergences(model, hidden, own, original, reference.head))
+    else:
+        new = Scored(token_scores(model, hidden, own), jnp.zeros(own.shape))
+    rows = jnp.arange(batch)[:, None]
+    return jax.tree.map(lambda old, y: old.at[rows, index].set(y, mode="drop"), scored, new)

@@ -24,6 +24,7 @@ from kvlab.model.cache import Cache, constrained
 from kvlab.model.cache_spec import CacheSpec
 from kvlab.model.decoder import Decoder
 from kvlab.model.packing import TokenInts, default_positions, padding_last, position_after, reorder
+from kvlab.model.rereading import reread
 from kvlab.model.split import FlatModule, SplitModel, run_together, split
 from kvlab.offload.expert_cache import ExpertCache
 from kvlab.parallel.sharding import follows_mesh
@@ -83,6 +84,26 @@ def step(
 compiled_step = jax.jit(step, static_argnums=(4, 5), donate_argnums=1)
 
 
+def steps_by_layer(spec: CacheSpec) -> bool:
+    """Whether a layer's decode steps depend on no later layer's, so that `steps` can run."""
+    if (policy := spec.eviction) is None:
+        return True
+    # A policy that frees several slots at a time does so in all layers once any head is full.
+    return not policy.rates_hidden_states and (policy.evicts_in_place or spec.shares is None)
+
+
+def steps(
+    model: SplitModel, cache: Cache, tokens: np.ndarray, real: np.ndarray
+) -> tuple[Hidden, Cache, Array]:
+    """Equals a decode step for each of some known tokens, but takes all through a layer at a time.
+
+    That reads each layer's weights once. It returns the last layer's outputs, the cache, and the
+    most slots that any head has held.
+    """
+    layers = _StepThroughLayers(model, cache, is_prompt=False)
+    return layers.token_by_token(layers.begin(tokens, real.astype(np.int32), None))
+
+
 def prompt_bytes(cache: Cache, max_filled: int | None, time: int) -> int:
     """Returns the most bytes that a prompt takes beside the cache, in layers not yet cut."""
     if not (cache.policy and cache.policy_state):
@@ -93,7 +114,7 @@ def prompt_bytes(cache: Cache, max_filled: int | None, time: int) -> int:
         held = getattr(layer, "longest", layer.capacity)
         slots = layer_step.prompt_slots(cache.policy, held, max_filled, time)
         each.append(cache.batch * spec.groups * spec.slot_bytes * slots)
-    return sum(each) if cache.policy.rates_hidden_states else max(each)
+    return sum(each) if cache.policy.cuts_after_last_layer else max(each)
 
 
 class _StepThroughLayers:
@@ -144,6 +165,16 @@ class _StepThroughLayers:
             self._store(index, state)
         return x
 
+    def token_by_token(self, x: Hidden) -> tuple[Hidden, Cache, Array]:
+        peaks = []
+        for index, layer in enumerate(self.model.layers):
+            inputs = self._mode(index, checks_rows=True), self._state(index), self._plan_for(index)
+            x, state, peak = layer.run(layer_step.token_by_token, *inputs, x)
+            self._store(index, state)
+            peaks.append(peak)
+        x, peak = _unless_failed(x, self.flags[1], peaks)
+        return x, self._saved(), peak
+
     def end(self, x: Hidden) -> Step:
         policy, state = self.cache.policy, self.cache.policy_state
         if policy and state and policy.rates_hidden_states:
@@ -153,6 +184,15 @@ class _StepThroughLayers:
             self.cache, self.memory = replace(self.cache, policy_state=state), state.memory.value
             for index in self.observed:
                 self._run(index, layer_step.finish, True, self.opened.pop(index), rating)
+        elif policy and state and policy.reread_piece and self.is_prompt:
+            read = [
+                self.opened.pop(i) if i in self.observed else y for i, y in enumerate(self.layers)
+            ]
+            read = reread(
+                self.model, policy, self.memory, read, self.plan.tokens, self.plan.context
+            )
+            for index in self.observed:
+                self._run(index, layer_step.finish, True, read[index], None)
         for index in self.observed:
             self.layers[index] = replace(self.layers[index], vacancy=None)
         return last_logits(self.model.ends, x, self.plan.context, self.flags[1]), self._saved()
@@ -283,6 +323,13 @@ def _rate(
     rating, value = policy.rate(memory.value, hidden, plan.tokens, is_prompt)
     per_row = constrained(memory.updated(value, real.any(axis=1)).per_row)
     return rating if "rating" in policy.needs else None, per_row
+
+
+@jax.jit
+def _unless_failed(x: Hidden, failed: Array | None, peaks: list[Array]) -> tuple[Hidden, Array]:
+    return x if failed is None else jnp.where(failed[:, None, None], jnp.nan, x), jnp.array(
+        peaks
+    ).max()
 
 
 @jax.jit

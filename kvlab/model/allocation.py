@@ -12,6 +12,8 @@ from jaxtyping import Array, Float
 
 from kvlab.attention import Context
 from kvlab.errors import KvlabError
+from kvlab.model.rereading import reread
+from kvlab.model.split import split
 from kvlab.parallel.hosts import fetch
 from kvlab.parallel.sharding import follows_mesh
 from kvlab.retention import Policy, eviction, statistics
@@ -55,7 +57,8 @@ def _calibrate(model: Any, policy: Policy) -> list[np.ndarray]:
             "learned policy, whose shares are stored."
         )
     text = resources.files(__package__).joinpath("calibration.txt").read_text()
-    tokens = model.tokenizer.encode(text)[None, : min(512, model.config.usable_context)]
+    room = model.config.usable_context // (3 if policy.reread_piece else 1)  # to repeat it in
+    tokens = model.tokenizer.encode(text)[None, : min(512, room)]
     plain: dict[str, Any] = {
         "allocation": "uniform",
         "beyond_prompt": False,
@@ -83,13 +86,17 @@ def _scores(model: Any, tokens: Array, cache: Any) -> list[Float[Array, "group s
     )
     rating, memory = policy.rate(state.memory.value, hidden, tokens, True)
     context, now, scores = Context(real.cumsum(axis=1) - 1, real), cache.next_position, []
+    layers, observed = list(cache.layers), dict(state.observed)
+    for index, layer in evicting_layers(model).items():
+        new = statistics.NewTokens(context, tokens, {name: x[index] for name, x in taps.items()})
+        own = layers[index], observed[index], policy, policy.layer_memory(memory, index)
+        layers[index], observed[index] = statistics.record(layer, *own, new)
+        if "rating" in policy.needs:
+            layers[index] = layers[index].with_latest_stats({"rating": rating}, context.lengths)
+    if policy.reread_piece:
+        layers = reread(split(model), policy, memory, layers, tokens, context)
     for index, layer in evicting_layers(model).items():
         rows = eviction.RowState(now, now, policy.layer_memory(memory, index))
-        new = statistics.NewTokens(context, tokens, {name: x[index] for name, x in taps.items()})
-        own = cache.layers[index], state.observed[index]
-        seen, observed = statistics.record(layer, *own, policy, rows.memory, new)
-        if "rating" in policy.needs:
-            seen = seen.with_latest_stats({"rating": rating}, context.lengths)
-        slots = eviction.slots_of(layer, seen, observed, policy, rows)
+        slots = eviction.slots_of(layer, layers[index], observed[index], policy, rows)
         scores.append(jnp.where(slots.protected, jnp.nan, eviction.scores_of(policy, slots))[0])
     return scores

@@ -55,6 +55,7 @@ class CacheSpec:
     initial_memory: RatingMemory | None = field(default=None, compare=False, repr=False)
     # Under a policy that keeps the full cache: the small one that it chooses from that.
     small: "CacheSpec | None" = field(default=None, compare=False)
+    has_summary: bool = False  # whether the policy keeps a summary of what it evicts
 
     @classmethod
     def of(
@@ -77,14 +78,17 @@ class CacheSpec:
                 _require_rows(layer)
         if policy and memory and policy.rewrites:
             check_rewrite(model, policy, memory.value, rows)
-        each = [x.run(_empty_shapes, (policy, cache_dtype, 1)) for x in split(model).layers]
+        summarises = bool(policy and memory) and _has_summary(model, policy, memory)
+        static = policy, cache_dtype, 1, summarises
+        each = [x.run(_empty_shapes, static) for x in split(model).layers]
         if policy and not evicts:
             return cls._of_two_caches(model, policy, cache_dtype, [state for state, _ in each])
         layers = _layer_specs([state for state, _ in each])
         fixed = _fixed_bytes(each, layers)
         if memory:
             fixed += _POLICY_FLAG_BYTES + bytes_of(memory.per_row) // rows
-        return cls(policy, cache_dtype, shares_for(model, policy), layers, fixed, memory)
+        shares = shares_for(model, policy)
+        return cls(policy, cache_dtype, shares, layers, fixed, memory, has_summary=summarises)
 
     @classmethod
     def _of_two_caches(
@@ -121,6 +125,11 @@ class CacheSpec:
     def is_exact(self) -> bool:
         """Whether it keeps every token as the model computed it."""
         return self.policy is None and self.cache_dtype is None
+
+    @property
+    def shared_bytes(self) -> int:
+        """The bytes that all rows share, such as a scorer's weights."""
+        return bytes_of(self.initial_memory.shared) if self.initial_memory else 0
 
     def budgets(self, prompt_lengths: Any, row_budgets: Any = None) -> Any:
         """Returns the most tokens that each row may keep, as [row, layer or 1, group or 1].
@@ -159,17 +168,17 @@ class CacheSpec:
 
     def empty_layers(self, model: Any, batch: int) -> list[tuple[Any, Observed | None]]:
         """Returns each layer's state with one empty slot, and what the policy observes there."""
-        static = self.policy, self.cache_dtype, batch
+        static = self.policy, self.cache_dtype, batch, self.has_summary
         return [x.run(_empty_layer, static) for x in split(model).layers]
 
 
 @functools.partial(jax.jit, static_argnums=1, keep_unused=True)
 @follows_mesh
 def _empty_layer(
-    part: FlatModule, static: tuple[Policy | None, str | None, int]
+    part: FlatModule, static: tuple[Policy | None, str | None, int, bool]
 ) -> tuple[Any, Any]:
-    policy, cache_dtype, batch = static
-    state = empty_layer(part.module.attention, batch, 1, policy, cache_dtype)
+    policy, cache_dtype, batch, has_summary = static
+    state = empty_layer(part.module.attention, batch, 1, policy, cache_dtype, has_summary)
     return jax.tree.map(lambda x: constrain(x, per_row_axes(x)), state)
 
 
@@ -180,6 +189,13 @@ def _small_layer(part: FlatModule, cache_dtype: str | None) -> SlotCache:
 
 
 _empty_shapes, _small_shapes = _empty_layer.eval_shape, _small_layer.eval_shape
+
+
+def _has_summary(model: Any, policy: Any, memory: Any) -> bool:
+    if type(policy).summary_weights is Policy.summary_weights:
+        return False
+    first = policy.layer_memory(memory.value, min(evicting_layers(model)))
+    return policy.summary_weights(first) is not None
 
 
 def _fixed_bytes(states: Any, layers: tuple[LayerSpec, ...]) -> int:

@@ -64,6 +64,19 @@ def token_scores(model: Decoder, hidden: Hidden, targets: Int[Array, "batch time
 
 
 @follows_mesh
+def scores_and_divergences(
+    model: Decoder, hidden: Hidden, targets: Array, original: Hidden, original_head: Head
+) -> tuple[TokenScores, PerToken]:
+    """Equals `token_scores` and `divergences`, and computes the logits once."""
+
+    def both(head: Head, hidden: Array, targets: Array, original: Array) -> Any:
+        logits = _logits(head, hidden)
+        return scores_of(logits, targets), kl_divergence(_logits(original_head, original), logits)
+
+    return _in_blocks(both, head_of(model), hidden, targets, original)
+
+
+@follows_mesh
 def sampled_losses(model: Decoder, hidden: Hidden, key: Array) -> PerToken:
     """Returns the negative log-likelihood of targets sampled from the model's own predictions."""
 

@@ -6,6 +6,7 @@ from kvlab.retention.policies.dynts import DynTS
 from kvlab.retention.policies.expected_attention import ExpectedAttention
 from kvlab.retention.policies.h2o import H2O
 from kvlab.retention.policies.keydiff import KeyDiff
+from kvlab.retention.policies.kvzip import KVzap, KVzip
 from kvlab.retention.policies.learned import Learned
 from kvlab.retention.policies.random import RandomEviction
 from kvlab.retention.policies.rkv import RKV
@@ -20,6 +21,8 @@ __all__ = [
     "TOVA",
     "DynTS",
     "ExpectedAttention",
+    "KVzap",
+    "KVzip",
     "KeyDiff",
     "Learned",
     "Policy",

@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from kvlab.attention import SoftmaxAttention
+from kvlab.attention.summary import SummaryWeights
 from kvlab.configs.fields import check_count
 from kvlab.configs.registry import Registry
 from kvlab.errors import KvlabError, shown, unknown
@@ -34,7 +35,7 @@ class Slots:
     """
 
     positions: Int[Array, "batch group slot"]
-    tokens: Int[Array, "batch group slot"]
+    tokens: Any  # their ids. A lean cache dtype stores them only for a policy that needs "tokens"
     filled: Bool[Array, "batch #group slot"]  # with one group, unless heads have their own budgets
     protected: Bool[Array, "batch group slot"]  # never evicted: sinks, window and kept prompt
     now: PerRow  # the position of the token about to be added
@@ -178,8 +179,21 @@ class Policy(abc.ABC):
 
     @property
     def rates_hidden_states(self) -> bool:
-        """Whether it overrides `rate`, so that no layer can be cut before the last has run."""
         return type(self).rate is not Policy.rate
+
+    @property
+    def reread_piece(self) -> int:
+        """How many tokens of a prompt the model repeats at a time to rate them, if it does."""
+        return 0
+
+    @property
+    def cuts_after_last_layer(self) -> bool:
+        """Whether no layer's share of a prompt can be cut before the last layer has run."""
+        return self.rates_hidden_states or self.reread_piece > 0
+
+    def summary_weights(self, memory: Any) -> SummaryWeights | None:
+        """Returns, from a `layer_memory`, the weights of a summary of the evicted tokens."""
+        return None
 
     @property
     def evicts_in_place(self) -> bool:
@@ -260,7 +274,16 @@ def register(name: str) -> Callable[[_Kind], _Kind]:
     return add
 
 
-STATISTICS = ("mass", "rating", "layer_rating", "queries", "query_moments", "keys", "values")
+STATISTICS = (
+    "mass",
+    "rating",
+    "layer_rating",
+    "queries",
+    "query_moments",
+    "keys",
+    "values",
+    "tokens",
+)
 MAX_QUERIES_KEPT = 1 << 12  # each eviction holds their logits for every slot and head
 
 

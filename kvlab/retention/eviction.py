@@ -10,6 +10,8 @@ from jaxtyping import Array, Bool, Int
 
 from kvlab.attention import SlotCache, SoftmaxAttention
 from kvlab.attention.cache.headwise import PooledCache
+from kvlab.attention.cache.moves import repeated
+from kvlab.attention.summary import Tokens
 from kvlab.errors import KvlabError, unknown
 from kvlab.kernels_pallas.products import einsum
 from kvlab.retention.base import Policy, Rewrite, Slots
@@ -32,6 +34,7 @@ class Evicted(NamedTuple):
     """A layer's cache after an eviction, and the rows in which something went wrong."""
 
     cache: SlotCache
+    observed: Observed
     lost_answer: Bool[Array, " batch"]  # whether a token with an infinite score went
     had_nan_scores: Bool[Array, " batch"]  # or NaN from `Policy.rewrite`
 
@@ -72,6 +75,11 @@ def evict(
         rank = jnp.argsort(jnp.lexsort((slots.positions, scores, tier))[..., ::-1])
         goes = rank >= keep[..., None]
         lost = jnp.any(slots.filled & goes & (scores == jnp.inf), axis=(1, 2))
+    if (summary := observed.get("summary")) is not None:
+        leaving = jnp.broadcast_to(full, hole.shape)[..., None] if in_place else goes & slots.filled
+        tokens = _whole_tokens(layer, cache, hole[..., None] if in_place else None, leaving)
+        summary = summary.absorbing(policy.summary_weights(rows.memory), tokens, leaving)
+        observed = observed | {"summary": summary}
     if policy.rewrites:
         cache, wrote_nan = _rewritten(layer, cache, policy, slots, goes & slots.filled)
         had_nan |= wrote_nan
@@ -85,7 +93,20 @@ def evict(
         positions = (rows.now - cache.lengths)[:, None] + jnp.arange(policy.sinks)
         entries = layer.compress(sinks.astype(layer.config.dtype), positions)
         cache = cache.with_first(entries, positions)
-    return Evicted(cache, lost, had_nan)
+    return Evicted(cache, observed, lost, had_nan)
+
+
+def _whole_tokens(
+    layer: SoftmaxAttention, cache: SlotCache, at: Array | None, leaving: Array
+) -> Tokens:
+    """Returns these slots of each head, or all, as a summary absorbs them."""
+    stats = cache.stats["rating"], cache.stats.get("position", cache.positions)
+    ratings, positions = (cache.by_head(x) if at is None else cache.take(x, at) for x in stats)
+    keys, values = layer.expand(*(cache if at is None else cache.taken(at)).read())
+    copies = keys.shape[2] // layer.num_key_heads  # that a wide tensor axis has made
+    leaving = repeated(leaving, layer.num_key_heads, 1)[..., None]  # other slots may hold NaN
+    keys, values = (jnp.where(leaving, x[:, :, ::copies].swapaxes(1, 2), 0) for x in (keys, values))
+    return Tokens(keys, values, ratings[:, :, 0].astype(jnp.float32), positions[:, :, 0])
 
 
 def _lowest(scores: Array, positions: Array, free: Array) -> tuple[Array, Array]:
@@ -216,13 +237,13 @@ def slots_of(
         found["query_moments"] = tuple(x.reshape(*heads, *x.shape[2:]) for x in both)
     return Slots(
         positions=positions,
-        tokens=stats["token"],
+        tokens=stats.get("token"),
         filled=cache.filled_by_head,
         protected=(positions < first) | (positions >= now - window),
         now=now,
         budget=budget,
         mass=stats.get("mass"),
-        rating=stats.get("rating"),
+        rating=stats["rating"].astype(jnp.float32) if "rating" in stats else None,
         bias=stats.get("bias"),
         config=layer.config,
         memory=rows.memory,

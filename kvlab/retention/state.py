@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Int
 
 from kvlab.attention import Attention, SlotCache, SoftmaxAttention
 from kvlab.attention.cache.headwise import HeadwiseCache
+from kvlab.attention.summary import Summary
 from kvlab.errors import KvlabError
 from kvlab.retention.base import Policy, evicting_layers
 from kvlab.retention.eviction import RowState, evict
@@ -19,7 +20,12 @@ from kvlab.retention.two_caches import TwoCachePolicy
 
 
 def empty_layer(
-    layer: Attention, batch: int, capacity: int, policy: Policy | None, cache_dtype: str | None
+    layer: Attention,
+    batch: int,
+    capacity: int,
+    policy: Policy | None,
+    cache_dtype: str | None,
+    has_summary: bool = False,
 ) -> tuple[Any, Observed | None]:
     """Returns a layer's empty cache, and the policy's state for it if the policy evicts there."""
     if isinstance(policy, TwoCachePolicy):
@@ -36,6 +42,8 @@ def empty_layer(
     if policy is None or layer.config.window:
         return cache, None
     cache, observed = with_statistics(layer, cache, policy)
+    if has_summary:
+        observed["summary"] = Summary.empty(batch, *layer.expanded_shape)
     if policy.allocation == "head" and layer.stores_heads_apart:
         cache = HeadwiseCache.like(cache, layer.independent_groups)
     return cache, observed
@@ -135,7 +143,7 @@ class PolicyState:
     prompt_length: Int[Array, " batch"]  # up to the end of the latest prompt or turn
     lost_answer: Bool[Array, " batch"]  # whether a token with an infinite score was evicted
     had_nan_scores: Bool[Array, " batch"]  # or a rewrite gave NaN, or a prompt did not fit
-    observed: dict[int, dict[str, Array]]  # by layer: the latest queries, their moments, the sinks
+    observed: dict[int, Observed]  # by layer
     memory: RatingMemory
     # Each row's budget in tokens, where a share is of a text that is scored, not of its prompt.
     budget: Int[Array, " batch"] | None = None

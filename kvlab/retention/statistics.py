@@ -13,8 +13,8 @@ from kvlab.kernels_pallas.products import einsum
 from kvlab.retention.base import Policy
 
 # "queries": [batch, latest, head, key], "sink_inputs": [batch, sink, width],
-# "query_mean": [batch, head, key], "query_covariance": [batch, head, key, key]
-Observed = dict[str, Array]
+# "query_mean": [batch, head, key], "query_covariance": [batch, head, key, key], and a "summary"
+Observed = dict[str, Any]
 
 
 class NewTokens(NamedTuple):
@@ -33,6 +33,9 @@ def with_statistics(
     dtypes = {"token": jnp.int32, **dict.fromkeys(policy.needs & {"mass", "rating"}, jnp.float32)}
     if "layer_rating" in policy.needs:
         dtypes["rating"] = jnp.float32
+    if cache.is_lean:
+        dtypes |= {"rating": jnp.bfloat16} if "rating" in dtypes else {}
+        dtypes = {x: y for x, y in dtypes.items() if x != "token" or "tokens" in policy.needs}
     if policy.rewrites:
         dtypes["bias"] = jnp.float32
     if groups > 1 or policy.moves_sinks:  # where the cache's own positions do not identify tokens

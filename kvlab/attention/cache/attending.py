@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kvlab.attention.cache import moves
-from kvlab.attention.cache.exact import NOWHERE, PLACES
+from kvlab.attention.cache.exact import NOWHERE
 from kvlab.attention.cache.formats import Format
 from kvlab.attention.cache.headwise import HeadwiseCache, PooledCache
 from kvlab.attention.cache.slots import SlotCache
 from kvlab.errors import KvlabError
 from kvlab.kernels_pallas import DotScores, Quantized, decode_attention
 from kvlab.kernels_pallas.backend import Implementation
+from kvlab.kernels_pallas.decode.quantized import dequantized
 from kvlab.kernels_pallas.decode.scores import Scores, Spans, Values, unchanged, value_parts
 from kvlab.kernels_pallas.online_softmax import softmax_with_sinks
 from kvlab.kernels_pallas.padding import pad_to, round_up
@@ -125,7 +126,7 @@ def _check_roles(scores: Scores, format_of: Callable[[Any], Format | None]) -> N
         raise KvlabError('The shared key of RebuiltScores needs "unrotated_key" from `role_of`.')
     if not is_plain and any(x and x.is_centred for x in map(format_of, scores.keys)):
         raise KvlabError(
-            'Under int4, a key that is scaled or rebuilt needs "uncentred_key" from `role_of`.'
+            'With 4 bits, a key that is scaled or rebuilt needs "uncentred_key" from `role_of`.'
         )
 
 
@@ -176,7 +177,7 @@ def _with_exact_tokens(
     slots = exact.slots[:, :, 0]
 
     def exact_part(x: Any) -> Array:
-        part = exact.parts[names[id(x)]] if id(x) in names else cache.take(x, slots)
+        part = dequantized(exact.parts[names[id(x)]]) if id(x) in names else cache.take(x, slots)
         return jnp.where(moves.match_groups(part, exact.slots) == NOWHERE, 0, part)
 
     def mean_of(part: Any) -> Array | None:
@@ -186,7 +187,7 @@ def _with_exact_tokens(
     exact_sums, exact_mass, exact_log_sum_exp = decode_attention(
         replace(scores.map(unchanged, exact_part, unchanged), mask=exact.slots != NOWHERE),
         values and tuple(map(exact_part, values)),
-        jnp.full(batch, PLACES),
+        jnp.full(batch, exact.places),
         return_mass=mass is not None,
         return_log_sum_exp=True,
         implementation="xla",  # too few slots to pay for a kernel's launch
@@ -194,7 +195,7 @@ def _with_exact_tokens(
     # The codes lack the keys' mean, which would have raised all of their logits alike.
     for query, keys in zip(scores.queries, scores.keys, strict=True):
         if (mean := mean_of(keys)) is not None:
-            log_sum_exp += jnp.sum(query * mean, axis=2)
+            log_sum_exp += jnp.sum(query * mean.astype(jnp.float32), axis=2)
     means = map(mean_of, value_parts(scores, values))
     sums = tuple(x if mean is None else x + mean for x, mean in zip(sums, means, strict=True))
     recent = Attended(exact_sums, exact_mass, exact_log_sum_exp)

@@ -1,12 +1,14 @@
-"""The tokens that a format such as int4 keeps unquantised: the attention sinks and the latest.
+"""The tokens that a format such as int4 keeps (nearly) exact: the attention sinks and the latest.
 
 They draw most of the attention, so that their errors would outweigh all others. Each also has its
 usual slot in the cache, where policies see and evict it like any other. That slot is hidden from
 the decode kernel until the token leaves the window, which is when it is quantised.
 """
 
+import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +16,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kvlab.attention.cache import moves
 from kvlab.attention.cache.formats import Format, Unquantised
+from kvlab.kernels_pallas.decode.quantized import Quantized, dequantized
 
-SINKS, WINDOW = 4, 32
-PLACES = SINKS + WINDOW
 NOWHERE = 1 << 30  # the slot of a place that is empty, or whose token was evicted
 
 Parts = dict[str, Float[Array, "batch group width n"]]
@@ -25,13 +26,14 @@ Parts = dict[str, Float[Array, "batch group width n"]]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ExactTokens:
-    """A small buffer with a place for each sink and a ring of the latest, rotated, in 16 bits."""
+    """A small buffer with a place for each sink and a ring of the latest, rotated."""
 
-    parts: Parts
+    parts: dict[str, Any]  # each in 16 bits, or `Quantized` to 8
     slots: Int[Array, "batch group 1 place"]  # where each place's token is in the cache
     # Subtracted before quantising. It is fixed once the first token has been quantised.
     means: Parts
     seen: Int[Array, " batch"]  # tokens appended to each row, evicted ones included
+    sinks: int = field(default=4, metadata={"static": True})
 
     @classmethod
     def empty(
@@ -39,16 +41,28 @@ class ExactTokens:
     ) -> "ExactTokens":
         """Returns empty places, for entries of `groups` groups, `evicting` of which evict apart."""
         quantised = {name: x for name, x in formats.items() if not isinstance(x, Unquantised)}
+        sinks, window, bits = next(iter(quantised.values())).exact_places
 
         def zeros(name: str, places: int, dtype: str) -> Array:
             return jnp.zeros((batch, groups[name], formats[name].stored_width, places), dtype)
 
+        parts = {name: zeros(name, sinks + window, x.exact_dtype) for name, x in quantised.items()}
+        mean_dtype = "bfloat16" if bits == 8 else "float32"
         return cls(
-            {name: zeros(name, PLACES, x.exact_dtype) for name, x in quantised.items()},
-            jnp.full((batch, evicting, 1, PLACES), NOWHERE, jnp.int32),
-            {name: zeros(name, 1, "float32") for name, x in formats.items() if x.is_centred},
+            {name: Quantized.of(x, 8) if bits == 8 else x for name, x in parts.items()},
+            jnp.full((batch, evicting, 1, sinks + window), NOWHERE, jnp.int32),
+            {name: zeros(name, 1, mean_dtype) for name, x in formats.items() if x.is_centred},
             jnp.zeros(batch, jnp.int32),
+            sinks,
         )
+
+    @property
+    def places(self) -> int:
+        return self.slots.shape[3]
+
+    @property
+    def window(self) -> int:
+        return self.places - self.sinks
 
     def emptied(self, rows: Bool[Array, " batch"]) -> "ExactTokens":
         slots = jnp.where(rows[:, None, None, None], NOWHERE, self.slots)
@@ -64,35 +78,34 @@ class ExactTokens:
         """Adds `count` tokens to each row. Also returns those that leave, and their slots."""
         time, total = next(iter(tokens.values())).shape[3], self.seen + count
         # A decode step touches one place. A longer piece may touch all of them.
-        places = _place_of(self.seen)[:, None] if time == 1 else jnp.arange(PLACES)[None]
-        lag = (total[:, None] - 1 - places) % WINDOW
-        newest = jnp.where(places < SINKS, places, total[:, None] - 1 - lag)  # at each place
+        places = self._next_place()[:, None] if time == 1 else jnp.arange(self.places)[None]
+        lag = (total[:, None] - 1 - places) % self.window
+        newest = jnp.where(places < self.sinks, places, total[:, None] - 1 - lag)  # at each place
         is_new = (newest >= jnp.maximum(self.seen[:, None], places)) & (newest < total[:, None])
         index = (newest - self.seen[:, None])[:, None]  # among the new tokens
         places = jnp.broadcast_to(places[:, None], index.shape)
         target = jnp.where(is_new[:, None], places, NOWHERE)
 
-        leaving = {name: moves.take(x, places) for name, x in self.parts.items()}
+        taken = jax.tree.map(lambda x: moves.take(x, places), self.parts)
+        leaving = {name: dequantized(x) for name, x in taken.items()}
         freed = jnp.where(is_new[:, None], moves.take(self.slots, places)[:, :, 0], NOWHERE)
         source = first_token[:, None, None] + index
-        parts = {
-            name: moves.put(x, target, moves.take(tokens[name], source))
-            for name, x in self.parts.items()
-        }
+        new = {name: _like(x, moves.take(tokens[name], source)) for name, x in self.parts.items()}
+        parts = jax.tree.map(lambda x, y: moves.put(x, target, y), self.parts, new)
         new_slots = jnp.broadcast_to(first_slot[..., None] + index, freed.shape)[:, :, None]
         slots = moves.put(self.slots, target, new_slots)
         means = self._means_with(tokens, first_token, count)
-        return ExactTokens(parts, slots, means, total), leaving, freed
+        return ExactTokens(parts, slots, means, total, self.sinks), leaving, freed
 
     def overwritten(self, tokens: Parts, changed: Mapping[str, Array]) -> "ExactTokens":
         """Copies new entries for the cache's first slots, or for the `changed` ones among them."""
 
-        def write(name: str, x: Array) -> Array:
+        def write(name: str, x: Any) -> Any:
             slots = moves.match_groups(x, self.slots)
             new, is_new = moves.take(tokens[name], slots[:, :, 0]), slots < tokens[name].shape[3]
             if name in changed:
                 is_new &= moves.take(changed[name], slots[:, :, 0])
-            return jnp.where(is_new, new, x)
+            return jax.tree.map(functools.partial(jnp.where, is_new), _like(x, new), x)
 
         written = {name: write(name, x) for name, x in self.parts.items() if name in tokens}
         return replace(self, parts=self.parts | written)
@@ -113,16 +126,23 @@ class ExactTokens:
     def _means_with(self, tokens: Parts, first_token: Array, count: Array) -> Parts:
         """Extends the running means over all but the sinks, whose keys are unlike the rest."""
 
-        def extended(name: str, mean: Array) -> Array:
-            index = jnp.arange(tokens[name].shape[3]) - first_token[:, None]
-            counts = (index >= 0) & (index < count[:, None]) & (self.seen[:, None] + index >= SINKS)
-            mean = jnp.where((self.seen > SINKS)[:, None, None, None], mean, 0)
+        def extended(name: str, stored: Array) -> Array:
+            index, sinks = jnp.arange(tokens[name].shape[3]) - first_token[:, None], self.sinks
+            counts = (index >= 0) & (index < count[:, None]) & (self.seen[:, None] + index >= sinks)
+            mean = jnp.where((self.seen > sinks)[:, None, None, None], stored, 0).astype("float32")
             change = jnp.sum(tokens[name] - mean, 3, where=counts[:, None, None], keepdims=True)
-            weight = (self.seen <= PLACES) / jnp.maximum(self.seen + count - SINKS, 1)
-            return mean + weight[:, None, None, None] * change
+            weight = (self.seen <= self.places) / jnp.maximum(self.seen + count - sinks, 1)
+            mean += weight[:, None, None, None] * change
+            # Codes must be found with the rounded mean. XLA would remove a cast to bf16 and back.
+            kept = jnp.finfo(stored.dtype)
+            return jax.lax.reduce_precision(mean, kept.nexp, kept.nmant).astype(stored.dtype)
 
         return {name: extended(name, x) for name, x in self.means.items()}
 
+    def _next_place(self) -> Array:
+        in_ring = self.sinks + (self.seen - self.sinks) % self.window
+        return jnp.where(self.seen < self.sinks, self.seen, in_ring)
 
-def _place_of(ordinal: Array) -> Array:
-    return jnp.where(ordinal < SINKS, ordinal, SINKS + (ordinal - SINKS) % WINDOW)
+
+def _like(stored: Any, x: Array) -> Any:
+    return Quantized.of(x, stored.bits) if isinstance(stored, Quantized) else x

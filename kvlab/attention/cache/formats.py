@@ -5,10 +5,11 @@ rotation spreads them out and changes no dot product (QuaRot, Ashkboos et al., a
 """
 
 import functools
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeVar, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,14 @@ _MIN_WIDTH = 4  # with fewer channels, codes and scales would take more than 16 
 _MIN_COSINE = 0.2  # between random vectors and their decoded codes; signs alone give 0.8
 
 
+class ExactPlaces(NamedTuple):
+    """How many first and latest tokens a format keeps apart, and in how many bits."""
+
+    sinks: int
+    window: int
+    bits: int
+
+
 @dataclass(frozen=True)
 class Format:
     """The base class of cache formats, which store one token's vector at a time.
@@ -42,7 +51,10 @@ class Format:
     width: int
     dtype: str  # in which the layer computes the entry
 
-    keeps_exact_tokens: ClassVar[bool] = False  # the first 4 and the latest 32, in 16 bits
+    keeps_exact_tokens: ClassVar[bool] = False
+    exact_places: ClassVar[ExactPlaces] = ExactPlaces(sinks=4, window=32, bits=16)
+    # Whether a policy's rating takes 16 bits, and token ids are stored only if it needs them.
+    is_lean: ClassVar[bool] = False
 
     def encode(self, x: Float[Array, " stored"]) -> Any:
         """Returns the arrays that store one float32 vector, as an array, a tuple or a dict."""
@@ -162,7 +174,7 @@ class Int8(KernelFormat):
 
     @property
     def width_multiple(self) -> int:
-        return 8 // self.bits
+        return 8 // math.gcd(self.bits, 8)
 
     def encode_slots(self, x: Part) -> Quantized:
         return Quantized.of(x, self.bits)
@@ -177,6 +189,22 @@ class K8V4(Int8):
 class Int4(Int8):
     key_bits, value_bits = 4, 4
     keeps_exact_tokens = True
+
+
+@register_format("lean4")
+class Lean4(Int4):
+    """Spends as few bytes as it can beside the codes, for caches that a policy keeps small."""
+
+    exact_places = ExactPlaces(sinks=1, window=8, bits=8)
+    is_lean = True
+
+    def encode_slots(self, x: Part) -> Quantized:
+        return Quantized.of(x, 8) if self.bits == 8 else Quantized.symmetric(x, self.bits)
+
+
+@register_format("lean3")
+class Lean3(Lean4):
+    key_bits, value_bits = 4, 3  # keys of 3 bits lose more than their further slots gain
 
 
 def formats_for(
@@ -197,10 +225,10 @@ def formats_for(
             f"No cache dtype can serve {variant}: all that it caches is exact, or narrower than "
             f"{_MIN_WIDTH} channels. Leave out --cache-dtype."
         )
-    if cache_dtype == "k8v4" and not any(x.role == "value" for x in quantised):
+    if cache_dtype in ("k8v4", "lean3") and not any(x.role == "value" for x in quantised):
         raise KvlabError(
-            f"k8v4 cannot serve {variant}, which caches no values apart from its keys. Use "
-            "--cache-dtype int8 or int4."
+            f"{cache_dtype} cannot serve {variant}, which caches no values apart from its keys. "
+            "Use --cache-dtype int8 or int4, or lean4 under a policy."
         )
     return formats
 

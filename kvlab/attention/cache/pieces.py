@@ -13,19 +13,20 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from kvlab.attention.base import Context
-from kvlab.attention.cache.exact import NOWHERE, SINKS, WINDOW
+from kvlab.attention.cache.exact import NOWHERE
 from kvlab.attention.cache.moves import Places
 from kvlab.attention.cache.slots import Entries, SlotCache
 
 
 def settled(cache: SlotCache, lengths: Any) -> Any:
     """Returns the slot at which each row's tail begins, for NumPy's or JAX's `lengths`."""
-    return lengths if cache.exact is None else lengths - (lengths - SINKS).clip(0, WINDOW)
+    exact = cache.exact
+    return lengths if exact is None else lengths - (lengths - exact.sinks).clip(0, exact.window)
 
 
 def tail_slots(cache: SlotCache, lengths: Any, new_tokens: int, arange: Any = jnp.arange) -> Any:
     """Returns the [batch, 1, n] slots of a tail with room for the new tokens."""
-    size = new_tokens + (0 if cache.exact is None else WINDOW)
+    size = new_tokens + (0 if cache.exact is None else cache.exact.window)
     return settled(cache, lengths)[:, None, None] + arange(size)
 
 

@@ -13,6 +13,7 @@ from kvlab.attention.base import Context
 from kvlab.attention.cache import moves
 from kvlab.attention.cache.exact import NOWHERE, ExactTokens, Parts
 from kvlab.attention.cache.formats import Format, KernelFormat, Unquantised
+from kvlab.kernels_pallas.decode.quantized import dequantized
 from kvlab.kernels_pallas.padding import pad_to
 
 Entries = dict[str, Float[Array, "batch time group width"]]
@@ -107,6 +108,10 @@ class SlotCache:
         return self.by_head(self.stats["bias"])[:, :, 0] if "bias" in self.stats else None
 
     @property
+    def is_lean(self) -> bool:
+        return any(form.is_lean for _, form in self.formats)
+
+    @property
     def kernels_read_parts(self) -> bool:
         """Whether the decode kernels can read the parts as they are stored."""
         return all(isinstance(form, KernelFormat) for _, form in self.formats)
@@ -115,6 +120,13 @@ class SlotCache:
         """Returns every slot's entries, in the layout that `append` takes, and their positions."""
         entries = {name: self._decoded(name) for name in self.parts}
         return entries, self.by_head(self.positions)[:, 0, 0]
+
+    def taken(self, at: moves.Places) -> "SlotCache":
+        """Returns some of each head's slots as a full cache of their own, without statistics."""
+        parts, positions = jax.tree.map(lambda x: self.take(x, at), (self.parts, self.positions))
+        lengths = jnp.full(len(at), at.shape[2])
+        exact = self.exact and self.exact.reordered(at, lengths[:, None])
+        return SlotCache(parts, positions, lengths, {}, exact, self.formats)
 
     def history(self) -> tuple[Tokens, Bool[Array, "batch group slot"]]:
         """Returns the cached tokens that a further prompt attends to, and which are filled."""
@@ -174,7 +186,7 @@ class SlotCache:
         def write(name: str, slots: Array) -> Array:
             if name not in values:
                 return slots
-            tokens = jnp.atleast_3d(values[name]).mT[:, :, None].astype(slots.dtype)
+            tokens = jnp.atleast_3d(values[name]).mT[:, :, None].astype(self._as_read(slots).dtype)
             tokens = moves.repeated(tokens, max(slots.shape[1], tokens.shape[1]), 1)
             return self._write(slots, tokens, start, 0 * count)
 
@@ -267,6 +279,9 @@ class SlotCache:
         """Overwrites some of each head's slots of a stored array. It skips those past the end."""
         return moves.put(x, moves.match_groups(x, at), values)
 
+    def _as_read(self, x: Array) -> Array:
+        return x
+
     def _write(self, x: Array, tokens: Array, start: PerHead, first_token: Array) -> Array:
         if start.shape[1] > 1:  # each group of heads has a vacancy of its own
             return self.put(x, tokens, start[..., None])
@@ -301,8 +316,12 @@ class SlotCache:
     def _encoded(self, rotated: Parts) -> dict[str, Any]:
         formats = {name: x for name, x in self.formats if not isinstance(x, Unquantised)}
         means = self.exact.means if self.exact else {}
+
+        def centred(name: str, x: Array) -> Array:
+            return x - means[name].astype(jnp.float32) if name in means else x
+
         return {
-            name: formats[name].encode_slots(x - means.get(name, 0)) if name in formats else x
+            name: formats[name].encode_slots(centred(name, x)) if name in formats else x
             for name, x in rotated.items()
         }
 
@@ -316,7 +335,7 @@ class SlotCache:
         if self.exact is not None and name in self.exact.parts:
             slots = moves.match_groups(x, self.exact.slots[:, :, 0])
             x += self.exact.means.get(name, 0)
-            x = moves.put(x, slots, self.exact.parts[name].astype(x.dtype))
+            x = moves.put(x, slots, dequantized(self.exact.parts[name]).astype(x.dtype))
         return form.unrotate(jnp.moveaxis(x, -1, 1)).astype(form.dtype)
 
 

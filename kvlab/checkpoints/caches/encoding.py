@@ -22,6 +22,7 @@ from kvlab.attention.cache.exact import ExactTokens
 from kvlab.attention.cache.headwise import HeadwiseCache, Placement, PooledCache
 from kvlab.attention.cache.ring import RingCache
 from kvlab.attention.delta import DeltaCache
+from kvlab.attention.summary import Summary, SummaryWeights
 from kvlab.checkpoints.caches import registered
 from kvlab.errors import KvlabError
 from kvlab.io.array_files import Arrays
@@ -57,6 +58,8 @@ _CLASSES: dict[str, Any] = {
     "bare_arrays": BareArrays,
     "policy_state": PolicyState,
     "scorer": Scorer,
+    "summary": Summary,
+    "summary_weights": SummaryWeights,
     "dynts_memory": DynTSMemory,
     "query_rotation": QueryRotation,
 }
@@ -207,8 +210,8 @@ def _restored(x: Any) -> Any:
     if isinstance(x, PooledCache) and x.kernels_read_parts:
         # Only a CPU pools bfloat16 as its bits, and the cache may come from another device.
         other, own = (jnp.bfloat16, jnp.uint16)[:: 1 if target_platform() == "cpu" else -1]
-        parts = jax.tree.map(lambda y: y.view(own) if y.dtype == other else y, x.parts)
-        return replace(x, parts=parts)
+        slots = jax.tree.map(lambda y: y.view(own) if y.dtype == other else y, (x.parts, x.stats))
+        return replace(x, parts=slots[0], stats=slots[1])
     return x
 
 

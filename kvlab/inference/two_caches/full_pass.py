@@ -42,7 +42,8 @@ def read_prompt(
         stream = Stream(cache, real.sum(axis=1), mesh_of(model.model), is_empty=max_filled == 0)
         bound = max_filled and max(cache.capacities)
     x, context, position = _begin(model, cache, tokens, real, bound)
-    plan = paced(_prompt_pass(context, to_come, np.bool_(chunk.start == 0)))
+    earlier = cache.policy.weight_of_earlier_queries  # type: ignore[union-attr]
+    plan = paced(_prompt_pass(context, to_come, np.bool_(chunk.start == 0), earlier))
     for index, (layer, spec) in enumerate(zip(model.layers, cache.spec.layers, strict=True)):
         if stream and spec.stays_whole:
             x, _, layers[index] = stream.through(layer, layers[index], plan, x, True)
@@ -82,13 +83,13 @@ class Check:
                 )
                 layers[index] = replace(layers[index], stats=stats) if stats else layers[index]
             self._inputs.append(inputs)
-        self._x, self._cache = x, cache.with_layers(layers)
+        self.outputs, self._cache = x, cache.with_layers(layers)
 
     def logits(self) -> Float[Array, "batch time vocab"]:
-        return _all_logits(self._model.ends, self._x)
+        return _all_logits(self._model.ends, self.outputs)
 
     def last_logits(self) -> Float[Array, "batch vocab"]:
-        return last_logits(self._model.ends, self._x, self._context, None)
+        return last_logits(self._model.ends, self.outputs, self._context, None)
 
     def keep(self, counts: np.ndarray) -> Cache:
         """Returns the cache with each row's first `counts` tokens."""

@@ -6,20 +6,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from kvlab.inference.step import compiled_step, decodes_from_host, step
+from kvlab.inference.step import steps
 from kvlab.inference.two_caches.choosing import small_cache
 from kvlab.inference.two_caches.full_pass import Check
 from kvlab.model.cache import Cache
+from kvlab.model.packing import reorder
 from kvlab.model.split import SplitModel
 from kvlab.retention.two_caches import Division
+
+_at = jax.jit(reorder)
 
 
 def predictions(
     model: SplitModel, cache: Cache, division: Division, targets: np.ndarray, counts: np.ndarray
 ) -> Iterator[tuple[jax.Array, np.ndarray, np.ndarray]]:
-    """Yields the logits that decoding would sample each target from, all but a row's first.
+    """Yields the last layer's outputs from which decoding would sample all targets but the first.
 
-    With them come each row's index of that target, and the rows for which they count.
+    With them come each row's index of the first of those targets, and their number.
     """
     policy: Any = cache.policy
     width, fed = policy.most_drafts + 1, np.zeros(len(counts), np.int32)
@@ -28,24 +31,15 @@ def predictions(
         places = np.minimum(fed[:, None] + np.arange(width), targets.shape[1] - 1)
         tokens = np.take_along_axis(targets, places, axis=1).astype(np.int32)
         if not policy.checks_drafts:
+            drafted = np.minimum(sizes, drafts)
+            real = np.arange(drafts.max()) < drafted[:, None]
             small = small_cache(model, cache, division)
-            for index in range((drafted := np.minimum(sizes, drafts)).max()):
-                real = index < drafted
-                logits, small = _step(model, small, tokens[:, index, None], real[:, None])
-                yield logits, fed + index + 1, real
-            del small
+            yield steps(model, small, tokens[:, : drafts.max()], real)[0], fed + 1, drafted
             if not (sizes > drafts).any():
                 return
         check = Check(model, cache, tokens, sizes)
         if policy.checks_drafts:
-            for index, logits in enumerate(check.logits().swapaxes(0, 1)):
-                yield logits, fed + index + 1, index < sizes
+            yield check.outputs, fed + 1, sizes
         else:
-            yield check.last_logits(), fed + sizes, sizes > drafts
+            yield _at(check.outputs, drafts[:, None]), fed + drafts + 1, 1 * (sizes > drafts)
         cache, fed = check.keep(sizes), fed + sizes
-
-
-def _step(model: SplitModel, cache: Cache, tokens: Any, real: Any) -> tuple[jax.Array, Cache]:
-    if decodes_from_host(model):
-        return step(model, cache, tokens, real)
-    return compiled_step(model.model, cache, tokens, real, False, None)

@@ -170,10 +170,10 @@ def _check_shapes(scores: Scores, values: Values, lengths: Array, spans: Spans |
 def _check_quantized(x: Quantized) -> None:
     per_slot = (*x.shape[:2], 1, x.shape[3])
     shapes = {y.shape for y in (x.scale, x.offset) if y is not None}
-    if x.codes.dtype != jnp.int8 or x.bits not in (4, 8) or shapes != {per_slot}:
+    if x.codes.dtype != jnp.int8 or x.bits not in (3, 4, 8) or shapes != {per_slot}:
         raise KvlabError(
-            f"A Quantized array has 4 or 8 bits in int8 codes, and scales shaped {per_slot}, not "
-            f"{x.bits} bits in {x.codes.dtype} and {shapes}. Make it with Quantized.of."
+            f"A Quantized array has 3, 4 or 8 bits in int8 codes, and scales shaped {per_slot}, "
+            f"not {x.bits} bits in {x.codes.dtype} and {shapes}. Make it with Quantized.of."
         )
 
 
@@ -185,11 +185,13 @@ class PartType(NamedTuple):
     dtype: str  # of the scales, if it is quantised
     bits: int | None = None
     has_offset: bool = False
+    is_symmetric: bool = False
 
     @classmethod
     def like(cls, x: Cached) -> "PartType":
         if isinstance(x, Quantized):
-            return cls(x.shape[1], x.shape[2], x.scale.dtype.name, x.bits, x.offset is not None)
+            kind = x.bits, x.offset is not None, x.is_symmetric
+            return cls(x.shape[1], x.shape[2], x.scale.dtype.name, *kind)
         return cls(x.shape[1], x.shape[2], x.dtype.name)
 
     def random(self, random: np.random.Generator, slots: int) -> Any:
@@ -199,7 +201,7 @@ class PartType(NamedTuple):
         codes: Any = random.integers(-128, 128, shape, np.int8)
         scale = self._replace(width=1).positive(random, slots, 2.0 ** (1 - self.bits))
         offset = self._replace(width=1).positive(random, slots, -1) if self.has_offset else None
-        return Quantized(codes, scale, offset, self.bits)
+        return Quantized(codes, scale, offset, self.bits, self.is_symmetric)
 
     def positive(self, random: np.random.Generator, slots: int, mean: float = 1) -> Any:
         """Returns numbers between half of `mean` and one and a half times it."""

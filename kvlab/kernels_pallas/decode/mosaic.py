@@ -53,6 +53,8 @@ def unsupported(scores: Scores, values: Values, is_pooled: bool = False) -> str 
     dtypes = {stored(x).dtype.name for x in (*scores.keys, *(values or ()))}
     if scores.queries[0].dtype != jnp.bfloat16 or dtypes - {"bfloat16", "int8"}:
         return "Mosaic GPU takes bfloat16 queries, and a bfloat16 or quantised cache"
+    if any(getattr(x, "bits", None) == 3 for x in (*scores.keys, *(values or ()))):
+        return "Mosaic GPU does not read 3-bit codes"
     if max(sum(map(tile_count, x)) for x in (scores.keys, values or ())) > _MAX_TILES:
         return "one head's part of the cache is too wide for a program's registers"
     return None

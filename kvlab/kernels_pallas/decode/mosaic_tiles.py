@@ -7,6 +7,7 @@ Neither way copies the cache, and quantised codes are expanded a tile at a time.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -91,7 +92,7 @@ def prepared(part: Any) -> Any:
     if not isinstance(part, Quantized):
         return x
     offset = None if part.offset is None else in_blocks(part.offset)
-    return Quantized(x, in_blocks(part.scale), offset, part.bits)
+    return replace(part, codes=x, scale=in_blocks(part.scale), offset=offset)
 
 
 def tiles(
@@ -124,7 +125,8 @@ def tiles(
             continue
         for half in range(_halves(part)):
             x = plgpu.load(raw, layout=mosaic.WARPGROUP, optimized=streamed is not None)
-            x = (x.astype(jnp.int32) >> 4 * half) & 15 if _halves(part) == 2 else x
+            if _halves(part) == 2:
+                x = part.joined([(x.astype(jnp.int32) >> 4 * half) & 15])
             x = x.astype(jnp.float32)
             if isinstance(part, Quantized):
                 x *= mosaic.by_column(block.of(part.scale, row, group))

@@ -17,7 +17,7 @@ from jax.experimental.pallas import triton as pltriton
 
 from kvlab.kernels_pallas.blocks import Launch, gpu_blocks
 from kvlab.kernels_pallas.decode import pool, tile
-from kvlab.kernels_pallas.decode.quantized import Quantized
+from kvlab.kernels_pallas.decode.quantized import Plane, Quantized
 from kvlab.kernels_pallas.decode.scores import (
     DotScores,
     Scores,
@@ -213,11 +213,15 @@ def _fold_slots(plan: LaunchPlan, split: Array, *refs: Any) -> None:
         def load_codes(ref: Quantized, size: int, group: Array) -> Array:
             if ref.bits == 8:
                 return load(ref.codes, size, group, first=offset)
-            # Triton cannot concatenate, so each byte is loaded for both of its channels.
-            half, channel = ref.codes.shape[1], iota((size, 1), 0)
-            at = slot if offset is None else offset + slot
-            x = load_rows(ref.codes.at[group, channel % half, at], 2 * half, size)
-            return (x.astype(jnp.int32) >> jnp.where(channel < half, 0, 4)) & 15
+            # Triton cannot concatenate, so each byte is loaded for each of its channels.
+            channel, at = iota((size, 1), 0), slot if offset is None else offset + slot
+
+            def fields(plane: Plane) -> Array:
+                view = ref.codes.at[group, plane.first + channel % plane.rows, at]
+                x = load_rows(view, ref.shape[1], size).astype(jnp.int32)
+                return plane.field(x, lax.div(channel, plane.rows))
+
+            return ref.joined([*map(fields, ref.planes)])
 
         def part(ref: Any) -> tile.Loader:
             is_per_slot = (

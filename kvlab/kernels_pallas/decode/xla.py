@@ -23,7 +23,7 @@ from jax import Array, lax
 from kvlab.kernels_pallas.blocks import xla_blocks
 from kvlab.kernels_pallas.decode import pool
 from kvlab.kernels_pallas.decode.integer_products import LONGEST_SUM, times_keys, times_values
-from kvlab.kernels_pallas.decode.quantized import Cached, Quantized, dequantized
+from kvlab.kernels_pallas.decode.quantized import Cached, Plane, Quantized, dequantized
 from kvlab.kernels_pallas.decode.scores import (
     DotScores,
     Scores,
@@ -263,8 +263,12 @@ def _codes(x: Quantized) -> Array:
     """Equals `x.unpacked()`, without the concatenation that XLA does not vectorise on a CPU."""
     if x.bits == 8:
         return x.codes
-    shifts = 4 * jnp.arange(2)[:, None, None]
-    return ((x.codes[:, :, None].astype(jnp.int32) >> shifts) & 15).reshape(x.shape)
+
+    def fields(plane: Plane) -> Array:
+        rows = x.codes[:, :, None, plane.first : plane.first + plane.rows].astype(jnp.int32)
+        return plane.field(rows, jnp.arange(8 // plane.bits)[:, None, None]).reshape(x.shape)
+
+    return x.joined([*map(fields, x.planes)])
 
 
 def _product(query: Array, keys: Cached) -> Array:

@@ -15,6 +15,7 @@ class KeyDiff(PeriodicPolicy):
     """Keeps the tokens whose keys have the least cosine similarity to their head's mean key."""
 
     needs = frozenset({"keys"})
+    scores_compare = True
 
     def score(self, slots: Slots) -> Scores:
         filled = slots.filled[:, :, None, :, None]

@@ -1,7 +1,7 @@
 """The learned eviction policy, whose scorer `kvlab train-policy` fits to a model."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,17 @@ import numpy as np
 from jax import Array
 
 from kvlab.attention import SoftmaxAttention
+from kvlab.attention.summary import SummaryWeights
 from kvlab.errors import KvlabError
-from kvlab.retention.base import Allocation, Policy, Scores, Slots, evicting_layers, register
+from kvlab.retention.base import (
+    Allocation,
+    Policy,
+    Scores,
+    Slots,
+    check_switch,
+    evicting_layers,
+    register,
+)
 from kvlab.retention.budgets import clip
 from kvlab.retention.policies.scorer import Scorer, aged, features, load_scorer
 
@@ -29,22 +38,25 @@ class Learned(Policy):
     predictor: str | Path | None = None  # the folder that `train_policy` wrote
     sinks: int = SINKS
     allocation: Allocation = "head"
+    # Whether to use the scorer's summary slot, if it has one. `identity` has that slot's weights.
+    summary: bool = field(default=True, repr=False)
 
     needs = frozenset({"layer_rating"})
     scores_compare = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_switch("summary", self.summary)
         if self.predictor is None:
-            raise KvlabError("learned needs a --predictor. Make one with kvlab train-policy.")
+            raise KvlabError(f"{self.name} needs a --predictor. Make one with kvlab train-policy.")
 
     def identity(self) -> list[Any]:
-        arrays = jax.tree.leaves(load_scorer(str(self.predictor)))
+        arrays = jax.tree.leaves(self._scorer())
         weights = [hashlib.sha256(x.data).hexdigest() for x in arrays]
         return [repr(replace(self, predictor="")), weights]
 
     def begin(self, model: Any, batch: int) -> Scorer:
-        scorer = load_scorer(str(self.predictor))
+        scorer = self._scorer()
         if scorer.model != model.fingerprint():
             raise KvlabError(
                 f"The scorer in {self.predictor} was trained for another model. Use that model, "
@@ -58,7 +70,7 @@ class Learned(Policy):
         return scorer
 
     def budget_shares(self, model: Any) -> list[np.ndarray]:
-        each = zip(load_scorer(str(self.predictor)).shares, _groups(model).values(), strict=True)
+        each = zip(self._scorer().shares, _groups(model).values(), strict=True)
         return [np.asarray(shares[:groups]) for shares, groups in each]
 
     def layer_memory(self, memory: Scorer, layer: int) -> tuple[Scorer, np.int32]:
@@ -74,8 +86,16 @@ class Learned(Policy):
         decay = Scorer.of_layer(*slots.memory).decay[: slots.rating.shape[1], None]
         return aged(slots.rating, decay, slots.now - slots.positions)
 
+    def summary_weights(self, memory: Any) -> SummaryWeights | None:
+        scorer, place = memory
+        return jax.tree.map(lambda x: x[place], scorer.summary)
+
     def default_window(self, room: Any) -> Any:
         return clip(room // 3, 0, WINDOW)
+
+    def _scorer(self) -> Scorer:
+        scorer = load_scorer(str(self.predictor))
+        return scorer if self.summary else replace(scorer, summary=None)
 
 
 def _groups(model: Any) -> dict[int, int]:

@@ -23,6 +23,7 @@ class RKV(ObservingPolicy):
     importance_weight: float = 0.1  # the paper's lambda
 
     needs = frozenset({"queries", "keys"})
+    scores_compare = True
     usual_window = 8
 
     def __post_init__(self) -> None:

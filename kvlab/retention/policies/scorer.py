@@ -1,5 +1,6 @@
 """The learned policy's scorer, and how it is saved and loaded."""
 
+import operator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from kvlab.attention import SoftmaxAttention
+from kvlab.attention.summary import SummaryWeights
 from kvlab.errors import KvlabError
 from kvlab.io import files
 from kvlab.io.array_files import read_arrays, write_arrays
 from kvlab.kernels_pallas.products import einsum
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 REFERENCE_AGE = 128  # in tokens; the scorer predicts a token's use at this age
 _RECORD, _WEIGHTS = "scorer.json", "scorer.safetensors"
 _REMEDY = "Run kvlab train-policy again."
@@ -26,6 +28,16 @@ _AXES = {
     "output_bias": "layer group output",
     "decay": "layer group",
     "shares": "layer group",
+}
+_SUMMARY_AXES = {
+    "summary.by_key": "layer key_head key",
+    "summary.by_value": "layer key_head value",
+    "summary.by_rating": "layer key_head",
+    "summary.decay": "layer key_head",
+    "summary.gain": "layer head",
+    "summary.mass_gain": "layer head",
+    "summary.probe": "layer head key",
+    "summary.bias": "layer head",
 }
 
 
@@ -46,6 +58,7 @@ class Scorer:
     shares: Float[Array, "layer group"]  # of the budget
     layers: tuple[int, ...] = field(metadata={"static": True})  # their indices in the model
     model: str = field(metadata={"static": True})  # its fingerprint
+    summary: SummaryWeights | None = None
 
     def of_layer(self, place: Any) -> "Scorer":
         """Returns the part for the layer at this place in `layers`, without a layer axis."""
@@ -78,7 +91,8 @@ def features(
 
 def save_scorer(scorer: Scorer, folder: Path, training: str | None = None) -> None:
     """Writes a scorer. `training` names the run that fitted it, which `training_of` returns."""
-    write_arrays(folder / _WEIGHTS, {name: getattr(scorer, name) for name in _AXES})
+    names = _AXES | (_SUMMARY_AXES if scorer.summary else {})
+    write_arrays(folder / _WEIGHTS, {name: operator.attrgetter(name)(scorer) for name in names})
     record = {"model": scorer.model, "layers": list(scorer.layers), "training": training}
     files.write_versioned(folder / _RECORD, record, FORMAT_VERSION)
 
@@ -101,7 +115,8 @@ def load_scorer(folder: str | Path) -> Scorer:
         raise KvlabError(f"{folder / _RECORD} is damaged: a field is missing. {_REMEDY}")
     arrays: dict[str, Any] = read_arrays(folder / _WEIGHTS, _REMEDY)[0]
     sizes = {"layer": len(layers), "output": 2}
-    for name, axes in _AXES.items():
+    summary = {x.partition(".")[2]: arrays[x] for x in _SUMMARY_AXES if x in arrays}
+    for name, axes in (_AXES | (_SUMMARY_AXES if summary else {})).items():
         shape = np.shape(arrays.get(name))  # type: ignore[arg-type]
         sizes = dict(zip(axes.split(), shape, strict=False)) | sizes
         if shape != tuple(map(sizes.get, axes.split())):
@@ -109,4 +124,5 @@ def load_scorer(folder: str | Path) -> Scorer:
                 f"{folder / _WEIGHTS} is damaged: {name!r} is missing or has the wrong shape. "
                 f"{_REMEDY}"
             )
-    return Scorer(**{name: arrays[name] for name in _AXES}, layers=tuple(layers), model=model)
+    own, weights = {x: arrays[x] for x in _AXES}, SummaryWeights(**summary) if summary else None
+    return Scorer(**own, layers=tuple(layers), model=model, summary=weights)

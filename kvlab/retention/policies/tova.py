@@ -18,6 +18,7 @@ class TOVA(PeriodicPolicy):
     """
 
     needs = frozenset({"queries"})
+    scores_compare = True
 
     def score(self, slots: Slots) -> Scores:
         latest, filled = slots.logits[:, :, :, -1:], slots.filled[:, :, None, None]

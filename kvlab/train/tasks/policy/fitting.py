@@ -15,6 +15,7 @@ from kvlab.configs.sections import TrainConfig
 from kvlab.io.array_files import Arrays, read_part
 from kvlab.kernels_pallas.padding import round_up
 from kvlab.kernels_pallas.products import einsum
+from kvlab.model.block import count_params
 from kvlab.model.decoder import Decoder
 from kvlab.parallel import hosts
 from kvlab.parallel.mesh import mesh_of
@@ -30,7 +31,10 @@ from kvlab.train.tasks.token_labels import Batches, Quality
 
 _EXAMPLE_TOKENS = 8  # neighbouring tokens, which are read from disk together
 _BATCH_SIZE = 32
-_HIDDEN, _INITIAL_DECAY = 64, 1.5
+_INITIAL_DECAY = 1.5
+_WIDE, _NARROW = 64, 32  # hidden units
+_MAX_SHARE_OF_WEIGHTS = 0.004  # for the hidden layer's, which leaves room for the rest under 0.5%
+_TILT, _LINEAR_ABOVE = 0.6, 3.0  # see `_tilted`
 _FLOORS = {"use": 1e-9, "recall": 1e-6}  # smaller contributions are not worth telling apart
 _SAMPLED_ROWS = 10  # from which the means and the heads' budget shares are estimated
 
@@ -59,9 +63,10 @@ class Scales(NamedTuple):
         deviation = np.sqrt(np.maximum(square - mean**2, 0.01 * square) + 1e-6)
         return cls(mean, 1 / deviation, labels, ages)  # type: ignore[arg-type]
 
-    def folded_into(self, scorer: Scorer) -> Scorer:
+    def folded_into(self, scorer: Scorer, dtype: str = "float32") -> Scorer:
         """Returns the scorer that takes plain features and gives plain labels."""
         weight = scorer.hidden_weight * self.feature_scale[..., None]
+        weight = weight.astype(dtype)  # before the shift, which must undo it as it is rounded
         shift = einsum("lf,lfh->lh", self.feature_mean, weight, jnp.float32)
         return replace(
             scorer,
@@ -96,17 +101,23 @@ def fit_scorer(
     seed: int,
     run: RunFolder,
     progress: bool,
+    is_version_1: bool,
 ) -> Scorer:
-    """Regresses each token's log labels on its features, given training and held-out rows."""
+    """Regresses each token's log labels on its features, given training and held-out rows.
+
+    A run that made a scorer of version 1 gives that scorer again, which is wide and in float32.
+    """
     mesh, scales = mesh_of(model), Scales.of(splits[0], bin_ages(shape))
     layers, fingerprint = evicting_layers(model), model.fingerprint()
     starts = range(0, shape.length, _EXAMPLE_TOKENS)
     train, held_out = ([(row, start) for row in rows for start in starts] for rows in splits)
     (count, width), groups = scales.feature_mean.shape, scales.label_mean.shape[1]
+    is_small = count * width * _WIDE <= _MAX_SHARE_OF_WEIGHTS * count_params(model)
+    hidden = _WIDE if is_small or is_version_1 else _NARROW
 
     def init() -> Scorer:
-        weight = jax.random.normal(jax.random.key(seed), (count, width, _HIDDEN)) / width**0.5
-        shapes = [(_HIDDEN,), (_HIDDEN, groups, 2), (groups, 2), (groups,), (groups,)]
+        weight = jax.random.normal(jax.random.key(seed), (count, width, hidden)) / width**0.5
+        shapes = [(hidden,), (hidden, groups, 2), (groups, 2), (groups,), (groups,)]
         zeros: Any = (jnp.zeros((count, *x)) for x in shapes)
         return Scorer(weight, *zeros, layers=tuple(layers), model=fingerprint)  # type: ignore[misc]
 
@@ -124,19 +135,20 @@ def fit_scorer(
         label="scorer",
         shapes=jax.eval_shape(init),
         init=lambda: create(init, mesh),
-        loss=squared_error,
+        loss=label_error,
         train_batches=batches.train,
         validation_batches=batches.validation,
         description={},
         tokens_per_row=_EXAMPLE_TOKENS,
-        flops_per_token=6 * count * width * _HIDDEN,
+        flops_per_token=6 * count * width * hidden,
         fixed=(scales,),
     )
+    dtype = "float32" if is_version_1 else "float16"
     trained = Trainer(task, config, run, mesh, None, progress).run().model
-    return scales.folded_into(jax.tree.map(hosts.fetch, trained))
+    return scales.folded_into(jax.tree.map(hosts.fetch, trained), dtype)
 
 
-def squared_error(
+def label_error(
     scorer: Scorer, batch: Any, remat: bool, scales: Scales
 ) -> tuple[Array, dict[str, Array]]:
     scorer = scales.folded_into(scorer)
@@ -146,8 +158,20 @@ def squared_error(
         "recall": outputs[..., 1],
     }
     known = {name: batch[name] != UNKNOWN for name in guesses}
-    loss = sum(jnp.sum((x - _log(batch, n, jnp)) ** 2, where=known[n]) for n, x in guesses.items())
+    use, recall = (_log(batch, name, jnp) - x for name, x in guesses.items())
+    loss = jnp.sum(_tilted(use), where=known["use"]) + jnp.sum(recall**2, where=known["recall"])
     return loss, {"loss": loss, "count": sum(x.sum() for x in known.values())}  # type: ignore[return-value,dict-item]
+
+
+def _tilted(error: Array) -> Array:
+    """Equals a small error's square, but charges more for too low a guess than for too high a one.
+
+    Most of a head's loss comes from a few tokens. The squared error of logarithms would fit the
+    geometric mean of a token's use, which ignores them. This fits the mean of use ** `_TILT`.
+    """
+    x = _TILT * error
+    rising = jnp.exp(x.clip(None, _LINEAR_ABOVE)) * (1 + jax.nn.relu(x - _LINEAR_ABOVE))
+    return 2 * (rising - x - 1) / _TILT**2
 
 
 def finished(scorer: Scorer, model: Decoder, recall_weight: float, rows: Sequence[Path]) -> Scorer:

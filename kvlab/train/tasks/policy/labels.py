@@ -37,10 +37,11 @@ UNKNOWN = -1.0  # the label of a token that no query of the kind follows
 _QUERY_CHUNKS = 4  # each skips the keys after it, which causal attention would mask
 
 
-class _LayerTerms(NamedTuple):
+class LayerTerms(NamedTuple):
     """What one layer's labels are computed from."""
 
     queries: Float[Array, "time head key"]  # scaled
+    unrotated: Float[Array, "time head key"]
     keys: Float[Array, "time key_head key"]
     values: Float[Array, "head time value"]
     gram: Float[Array, "head value value"]  # of W_o,h and the part of N that all queries share
@@ -75,7 +76,7 @@ def label(model: Decoder, row: QuotingRow) -> dict[str, np.ndarray]:
     recall [time, layer, group]: the largest contribution to a quotation, if the token is quoted
     """
     layers, pieces = evicting_layers(model).values(), len(row.sources)
-    found_features, attention = _forward(model, row.tokens[None])
+    found_features, attention = forward(model, row.tokens[None])
     max_groups = max(layer.independent_groups for layer in layers)
     distance = np.arange(pieces)[:, None] - np.arange(pieces)
     is_quote = row.sources[:, None] >= 0
@@ -100,7 +101,8 @@ def label(model: Decoder, row: QuotingRow) -> dict[str, np.ndarray]:
 
 @jax.jit
 @follows_mesh
-def _forward(model: Decoder, tokens: Array) -> tuple[Array, list[_LayerTerms]]:
+def forward(model: Decoder, tokens: Array) -> tuple[Array, list[LayerTerms]]:
+    """Returns one row's features, and the terms of each evicting layer's attention."""
     taps = model.hidden_states(tokens, taps=["inputs", "midway"]).taps
     layers, positions = evicting_layers(model), jnp.arange(tokens.shape[1])[None]
     each = [features(x, taps["inputs"][i], positions)[0] for i, x in layers.items()]
@@ -114,9 +116,12 @@ def _forward(model: Decoder, tokens: Array) -> tuple[Array, list[_LayerTerms]]:
 
 def _layer_terms(
     block: Block, layer: SoftmaxAttention, inputs: Array, residual: Array
-) -> _LayerTerms:
+) -> LayerTerms:
     positions = jnp.arange(inputs.shape[1])[None]
-    queries = layer.scale * layer.queries(inputs, positions)[0].astype(jnp.float32)
+    queries, unrotated = (
+        layer.scale * layer.queries(inputs, x)[0].astype(jnp.float32)
+        for x in (positions, 0 * positions)
+    )
     keys, values = (x[0] for x in layer.expand(layer.compress(inputs, positions), positions))
     heads = queries.shape[1]
     values = jnp.repeat(values, heads // values.shape[1], axis=1).swapaxes(0, 1)
@@ -134,7 +139,7 @@ def _layer_terms(
         gates = jax.nn.sigmoid(layer.gate(inputs)[0].astype(jnp.float32))
         gates = gates.reshape(-1, heads, values.shape[2])
     sinks = None if layer.learned_sinks is None else layer.learned_sinks[:, None, None]
-    return _LayerTerms(queries, keys, values, gram, gates, residuals, sinks)
+    return LayerTerms(queries, unrotated, keys, values, gram, gates, residuals, sinks)
 
 
 def _squared_sizes(
@@ -146,7 +151,7 @@ def _squared_sizes(
 @functools.partial(jax.jit, static_argnums=(3, 4))
 @follows_mesh
 def _labels(
-    attention: _LayerTerms,
+    attention: LayerTerms,
     in_bin: Bool[Array, "query_piece key_piece bin"],
     recalls: Bool[Array, "query_piece key_piece"],
     groups: int,
@@ -169,7 +174,7 @@ def _labels(
 
 
 def _by_piece(
-    attention: _LayerTerms, start: int, stop: int, piece: int, groups: int
+    attention: LayerTerms, start: int, stop: int, piece: int, groups: int
 ) -> tuple[Float[Array, "piece group time"], Float[Array, "piece group time"]]:
     """Returns the sum and the maximum of each token's contributions to each piece of queries."""
     time, heads, width = attention.queries.shape

@@ -2,8 +2,9 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +26,8 @@ from kvlab.parallel import hosts
 from kvlab.parallel.mesh import MeshLike
 from kvlab.report import display
 from kvlab.report.progress import progress_bar
-from kvlab.retention.policies.scorer import has_scorer, save_scorer, training_of
-from kvlab.train.tasks.policy import fitting, labels
+from kvlab.retention.policies.scorer import FORMAT_VERSION, has_scorer, save_scorer, training_of
+from kvlab.train.tasks.policy import fitting, labels, summary
 from kvlab.train.tasks.policy.rows import SHORTEST_ROW, QuotingRow, RowShape
 from kvlab.train.tasks.token_labels import Quality
 
@@ -69,7 +70,7 @@ def train_policy(
             By default the model samples its own, of many kinds.
         out: The folder in which each stage is saved, to pass to `kvlab.Learned` as `predictor`.
             A scorer in it is never replaced by one from other data or settings, except for
-            `recall_weight`, which is applied after training.
+            `recall_weight`, after which only the summary slot is fitted again.
         max_tokens: The most tokens of text to read or sample.
         context: Tokens in a training row. By default 1,024, or what the model is made for if less.
         recall_weight: How much a token's use to a quotation counts beside its use to new text.
@@ -108,6 +109,10 @@ def train_policy(
         stage = {"labels": files.digest([x.name for x in train]), "steps": config.steps}
         stage |= {"rate": learning_rate, "seed": seed}
         training = stage_folder(folder.path, "training", stage)
+        current = stage_folder(folder.path, "training", stage | {"version": FORMAT_VERSION})
+        is_version_1 = has_scorer(folder.path) and not files.entries(current.path)
+        is_version_1 &= bool(files.entries(training.path))
+        training = training if is_version_1 else current
         with hosts.together():
             _check_same_scorer(folder.path, training.path)
         with progress_bar("Labelling", len(rows), progress) as show:
@@ -115,9 +120,15 @@ def train_policy(
                 paths[index] = store_once(paths[index], functools.partial(labels.label, model, row))
                 show(index + 1)
         train, held_out = splits = _split(paths)
-        scorer = fitting.fit_scorer(model, splits, shape, config, seed, training, progress)
+        fit = shape, config, seed, training, progress, is_version_1
+        scorer = fitting.fit_scorer(model, splits, *fit)
         use, quoted = fitting.quality(scorer, held_out)
         scorer = fitting.finished(scorer, model, recall_weight, train)
+        if summary.can_have_summary(model) and not is_version_1:
+            stage = {"training": training.path.name, "recall_weight": recall_weight}
+            run = stage_folder(folder.path, "summary", stage)
+            weights = summary.fit_summary(model, scorer, _split(rows), seed, run, progress)
+            scorer = replace(scorer, summary=weights)
         with hosts.together():
             if hosts.is_first():
                 save_scorer(scorer, folder.path, training.path.name)
@@ -158,9 +169,9 @@ def _labels_file(model: Decoder, row: QuotingRow) -> str:
     return f"{files.digest([x.tolist() for x in row] + version, length=20)}.safetensors"
 
 
-def _split(paths: list[Path]) -> tuple[list[Path], list[Path]]:
+def _split(rows: list[Any]) -> tuple[list[Any], list[Any]]:
     """Returns the rows to train on, and those that are held out."""
-    return [x for index, x in enumerate(paths) if index % _HELD_OUT_EVERY], paths[::_HELD_OUT_EVERY]
+    return [x for index, x in enumerate(rows) if index % _HELD_OUT_EVERY], rows[::_HELD_OUT_EVERY]
 
 
 def _check_same_scorer(out: Path, training: Path) -> None:
