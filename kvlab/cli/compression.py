@@ -1,5 +1,7 @@
 """The commands that study and convert a model: `frontier`, `compress`, `pca` and `export`."""
 
+import contextlib
+import sys
 from functools import partial
 from typing import Any
 
@@ -13,7 +15,12 @@ from kvlab.io.files import check_vacant, local_path
 def _show_frontier(result: Any, values: Values) -> None:
     headings, *rows = result.table()
     print_table(headings, rows)
-    print("* is on the frontier. Intervals are 95%.")
+    print("* is on the frontier. All counted: with any scorer and host copy. Intervals are 95%.")
+    if result.answers:
+        print(
+            f"The full cache answered {result.answers} of {result.questions} questions, "
+            f"{result.long_answers} of them with 8 tokens or more."
+        )
     print(*(f"Not scored: {x}" for x in result.skipped), *result.advice, sep="\n")
     print(f"Report, with the command for each point: {result.report}")
 
@@ -26,13 +33,14 @@ def _show_frontier(result: Any, values: Values) -> None:
             "--methods",
             str,
             "Methods, separated by commas. Each joins a conversion, a policy and a cache dtype, or "
-            "some of them, as in mla+h2o+int8. Default: int8, int4 and learned+int8.",
+            "some of them, as in mla+h2o+int8, and h2o@16 has one ratio. Default: the few that can "
+            "win at each ratio.",
         ),
         Flag(
             "--ratios",
             str,
-            "How many times smaller than the full bf16 cache, separated by commas.",
-            "2,4,8,16",
+            "How many times smaller than the full bf16 cache, separated by commas. Default: "
+            "2,4,8,16, and without --methods also 32 and 100.",
             parse=partial(parsing.parse_floats, "--ratios"),
         ),
         Flag(
@@ -53,6 +61,7 @@ def _show_frontier(result: Any, values: Values) -> None:
     scoring=[
         flags.CONTEXT,
         Flag("--max-tokens", int, "Score about this many tokens. Default: 6,144."),
+        Flag("--questions", int, "Number of facts to hide in the text and ask for.", 64),
         Flag("--recall", str, "A task of eval recall, such as needle, to test each point on."),
         Flag(
             "--problems", str, "A file of problems, as for eval reasoning, to test each point on."
@@ -77,7 +86,21 @@ def frontier(values: Values) -> Any:
     if values.add_bos_token is not None:
         repeated.append("--add-bos-token" if values.add_bos_token else "--no-add-bos-token")
     model, name = inputs.load_model(values), inputs.model_name(values)
-    return kvlab.frontier(model, **values.rest(model_name=name, extra_flags=repeated))
+    first_tables = [_show_first_points]
+
+    def on_report(result: Any) -> None:
+        if first_tables and len(result.points) > 1:
+            first_tables.pop()(result)
+
+    own = {"model_name": name, "extra_flags": repeated, "on_report": on_report}
+    return kvlab.frontier(model, **values.rest(**own))
+
+
+def _show_first_points(result: Any) -> None:
+    headings, *rows = result.table()
+    with contextlib.redirect_stdout(sys.stderr):
+        print(f"The first points. {result.report} is kept up to date.")
+        print_table(headings, rows)
 
 
 def _show_compression(result: Any, values: Values) -> None:

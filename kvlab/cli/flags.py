@@ -131,8 +131,8 @@ PREFILL_CHUNK = Flag(
 CACHE_DTYPE = Flag(
     "--cache-dtype",
     str,
-    "Store the KV cache as int8, k8v4, int4, bfloat16, or a format from a --plugin. Default: the "
-    "model's dtype.",
+    "Store the KV cache as int8, k8v4, int4, lean4, lean3, bfloat16, or a format from a --plugin. "
+    "Default: the model's dtype.",
     parse=check_cache_dtype,
 )
 POLICY = Flag(
@@ -175,7 +175,7 @@ POLICY_SETTINGS = [
         "How the budget is divided: uniform, or a capacity for each layer or KV head (layer, "
         "head). Default: the policy's own.",
     ),
-    Flag("--predictor", str, "The folder from train-policy for learned, or train-dynts for dynts."),
+    Flag("--predictor", str, "The folder from train-policy, or from train-dynts for dynts."),
     Flag(
         "--keep-share", float, "For dynts: the fraction of thinking tokens kept at each eviction."
     ),

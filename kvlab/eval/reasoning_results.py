@@ -84,12 +84,14 @@ class Reasoning:
         ]
 
 
-def wilson_interval(correct: Sequence[float], problems: int) -> tuple[float, float]:
+def wilson_interval(
+    correct: Sequence[float], problems: float, quantile: float = 1.959964
+) -> tuple[float, float]:
     """Returns the 95% Wilson score interval of the accuracy.
 
     All samples of one problem count as one observation, which makes the interval conservative.
     """
-    mean, spread = sum(correct) / len(correct), 1.959964**2 / problems
+    mean, spread = sum(correct) / len(correct), quantile**2 / problems
     half = math.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
     low, high = ((mean + spread / 2 + sign * half) / (1 + spread) for sign in (-1, 1))
     return max(low, 0.0), min(high, 1.0)

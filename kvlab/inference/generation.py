@@ -50,6 +50,7 @@ class Generation:
     cache_dtype: str | None = None  # None: the model's own
     host_cache_bytes: int = 0  # of the longest sequence's full cache, if that was on the host
     tokens_per_check: float | None = None  # gained by each pass over a policy's full cache
+    shared_bytes: int = 0  # that all sequences share, such as a scorer's weights
 
     def _repr_html_(self) -> str:
         """Renders the outputs, shading each token by the share of layers and heads that kept it."""
@@ -101,7 +102,7 @@ def generate(
     Args:
         prompts: Texts, lists of chat messages or lists of token ids, of any lengths.
         policy: A KV cache eviction policy, such as `kvlab.H2O(budget=256)`.
-        cache_dtype: Stores the KV cache as "int8", "k8v4", "int4" or a registered format.
+        cache_dtype: Stores the KV cache in a format such as "int8" or "lean4".
         document: Is read once, and cut to the policy's budget before any prompt is seen. Each
             prompt is then a question on it.
         cache: Continues from an earlier result's cache, which is left as it is and brings its own
@@ -224,6 +225,7 @@ def continue_prompts(
         cache_dtype=prefix.spec.cache_dtype,
         host_cache_bytes=usage.host_cache_bytes,
         tokens_per_check=sum(len(x.tokens) - 1 for x in outputs) / checks if checks else None,
+        shared_bytes=prefix.spec.shared_bytes,
         **describe(prefix.spec.policy),
     )
 

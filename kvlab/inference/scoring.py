@@ -15,7 +15,6 @@ from kvlab.inference.runner import Runner, not_finite
 from kvlab.inference.step import compiled_step, decodes_from_host, step, steps, steps_by_layer
 from kvlab.inference.two_caches.choosing import usage_of
 from kvlab.inference.two_caches.scoring import predictions
-from kvlab.kernels_pallas.padding import round_up
 from kvlab.model.cache import Cache, most_filled, record_of
 from kvlab.model.cache_spec import CacheSpec
 from kvlab.model.decoder import Decoder
@@ -107,27 +106,40 @@ def decode_and_score(
     logits, cache, prefill_bytes = runner.prefill(
         prompts, capacity, prefix=earlier, rows=rows, budgets=budgets
     )
-    parts, peak = runner.parts, most_filled(cache)
     scored = _with_column(_nothing_scored(targets), logits, targets, 0, counts, reference)
-
-    def add(x: Array, first: np.ndarray, sizes: np.ndarray) -> Scored:
-        return _with_outputs(parts.ends, scored, x, targets, first, sizes, reference)
-
     if isinstance(spec.policy, TwoCachePolicy):
         division, row = spec.policy.division(lengths, budgets), int(np.argmax(lengths + counts))
         usage = usage_of(cache, division, row, int(lengths[row] + counts[row]) - 1)
-        for found in predictions(parts, cache, division, targets, counts):
-            scored = add(*found)
+        for found in predictions(parts := runner.parts, cache, division, targets, counts):
+            scored = _with_outputs(parts.ends, scored, targets, *found, reference)
         return _checked(scored, None), usage._replace(prefill_cache_bytes=prefill_bytes)
-    if steps_by_layer(spec) and not runner.experts:
-        size = min(_TOKENS_AT_ONCE, round_up(max(targets.shape[1] - 1, 1), 8))
+    scored, cache, tokens = feed_and_score(runner, cache, targets, counts, reference, scored)
+    largest = spec.budgets(lengths, budgets)[np.argmax(lengths if budgets is None else budgets)]
+    needed = spec.row_bytes(np.minimum(tokens, largest))
+    return scored, CacheUsage(tokens, needed, cache.nbytes, prefill_bytes)
+
+
+def feed_and_score(
+    runner: Runner,
+    cache: Cache,
+    targets: np.ndarray,
+    counts: np.ndarray,
+    reference: Reference | None = None,
+    scored: Scored | None = None,
+) -> tuple[Scored, Cache, int]:
+    """Scores all but each row's first target, by a decode step for the one before it.
+
+    It also returns the cache, which it takes over, and the most slots that any head has held.
+    """
+    parts, peak, scored = runner.parts, most_filled(cache), scored or _nothing_scored(targets)
+    if steps_by_layer(runner.spec) and not runner.experts:
+        size = min(_TOKENS_AT_ONCE, max(targets.shape[1] - 1, 1))
+        fed = [row[: max(count - 1, 0)] for row, count in zip(targets, counts, strict=True)]
         for first in range(0, counts.max() - 1, size):
-            tokens, real = padded(
-                [x[first : n - 1][:size] for x, n in zip(targets, counts.clip(1), strict=True)],
-                size,
-            )
+            tokens, real = padded([x[first : first + size] for x in fed], size)
             x, cache, filled = steps(parts, cache, tokens, real)
-            scored = add(x, np.full(len(counts), first + 1), real.sum(axis=1))
+            found = x, np.full(len(counts), first + 1), real.sum(axis=1)
+            scored = _with_outputs(parts.ends, scored, targets, *found, reference)
             peak = _larger(peak, filled)
     else:
         feed: Any = functools.partial(compiled_step, runner.model)
@@ -137,10 +149,7 @@ def decode_and_score(
             logits, cache = feed(cache, targets[:, index - 1, None], (index < counts)[:, None])
             scored = _with_column(scored, logits, targets, index, counts, reference)
             peak = _larger(peak, most_filled(cache))
-    tokens = int(fetch(peak).max())
-    largest = spec.budgets(lengths, budgets)[np.argmax(lengths if budgets is None else budgets)]
-    needed = spec.row_bytes(np.minimum(tokens, largest))
-    return _checked(scored, cache), CacheUsage(tokens, needed, cache.nbytes, prefill_bytes)
+    return _checked(scored, cache), cache, int(fetch(peak).max())
 
 
 def full_cache_usage(spec: CacheSpec, longest: int, rows: int, width: int) -> CacheUsage:
@@ -197,8 +206,8 @@ def _with_column(
 def _with_outputs(
     ends: FlatModule,
     scored: Scored,
-    x: Array,
     targets: Any,
+    x: Array,
     first: Any,
     sizes: Any,
     reference: Reference | None,

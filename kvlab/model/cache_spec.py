@@ -56,6 +56,7 @@ class CacheSpec:
     # Under a policy that keeps the full cache: the small one that it chooses from that.
     small: "CacheSpec | None" = field(default=None, compare=False)
     has_summary: bool = False  # whether the policy keeps a summary of what it evicts
+    shared_bytes: int = field(default=0, compare=False)  # of all rows, such as a scorer's weights
 
     @classmethod
     def of(
@@ -87,8 +88,8 @@ class CacheSpec:
         fixed = _fixed_bytes(each, layers)
         if memory:
             fixed += _POLICY_FLAG_BYTES + bytes_of(memory.per_row) // rows
-        shares = shares_for(model, policy)
-        return cls(policy, cache_dtype, shares, layers, fixed, memory, has_summary=summarises)
+        shares, shared = shares_for(model, policy), bytes_of(memory.shared if memory else ())
+        return cls(policy, cache_dtype, shares, layers, fixed, memory, None, summarises, shared)
 
     @classmethod
     def _of_two_caches(
@@ -126,11 +127,6 @@ class CacheSpec:
         """Whether it keeps every token as the model computed it."""
         return self.policy is None and self.cache_dtype is None
 
-    @property
-    def shared_bytes(self) -> int:
-        """The bytes that all rows share, such as a scorer's weights."""
-        return bytes_of(self.initial_memory.shared) if self.initial_memory else 0
-
     def budgets(self, prompt_lengths: Any, row_budgets: Any = None) -> Any:
         """Returns the most tokens that each row may keep, as [row, layer or 1, group or 1].
 
@@ -159,6 +155,12 @@ class CacheSpec:
         """Returns the part of `row_bytes` that a policy may keep on the host."""
         each = zip(self.layers, self.head_capacities(capacities), strict=True)
         return sum(layer.slot_bytes * sum(slots) for layer, slots in each if layer.stays_whole)
+
+    def both_bytes(self, tokens: int, budget: int) -> int:
+        """Returns the bytes of one row's full cache and small one, under a policy that has both."""
+        assert self.small is not None
+        small = [[min(tokens, budget) if x.stays_whole else tokens] for x in self.layers]
+        return self.row_bytes(tokens) + self.small.row_bytes(np.array(small))
 
     def head_capacities(self, capacities: Capacities) -> HeadCapacities:
         """Returns each layer's capacities by head, within its sliding window."""

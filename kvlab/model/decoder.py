@@ -101,7 +101,7 @@ class Decoder(nnx.Module):
         Args:
             capacity: The most tokens in a row, or a number for each layer.
             policy: Keeps the cache within a budget in `prefill` and `decode_step`.
-            cache_dtype: Stores the KV cache as "int8", "k8v4", "int4" or a registered format.
+            cache_dtype: Stores the KV cache in a format such as "int8" or "lean4".
         """
         capacities = np.ravel(capacity).tolist() * (1 if np.ndim(capacity) else len(self.blocks))
         if len(capacities) != len(self.blocks):

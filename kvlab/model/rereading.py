@@ -1,8 +1,8 @@
 """Rates a prompt's tokens by the attention that they get while the model repeats them (KVzip).
 
-Each piece of the prompt is fed once more on top of the cache, after a request to repeat it. A slot's
-rating is the largest weight that any of those queries gives it, in a softmax over only the sinks,
-the piece and the fed tokens. Nothing that is fed stays in the cache.
+Each piece of the prompt is fed once more on top of the cache, after a request to repeat it. A
+slot's rating is the largest weight that any of those queries gives it, in a softmax over only the
+sinks, the piece and the fed tokens. Nothing that is fed stays in the cache.
 """
 
 import functools

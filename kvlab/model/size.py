@@ -31,7 +31,7 @@ def model_size(config: Config, *, cache_dtype: str | None = None) -> ModelSize:
     """Returns a config's parameter count and cache size, without allocating any array.
 
     Args:
-        cache_dtype: Counts a KV cache that is quantised to "int8", "k8v4" or "int4".
+        cache_dtype: Counts a KV cache in this format, such as "int8" or "int4".
     """
     model = abstract_model(config)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # one device's cache

@@ -21,13 +21,13 @@ _METHODS_BY_COLOUR = {
     "#009e73": ("mla", "snapkv", "early-router", "cuDNN"),
     "#d55e00": ("lrkv", "dynts", "expertflow", "fla"),
     "#8c510a": ("local-global", "expected-attention"),
-    "#cc79a7": ("gdn-h", "rkv"),
+    "#cc79a7": ("gdn-h", "rkv", "kvzip"),
     "#7b3fb5": ("kimi-linear", "learned"),
     "#882255": ("gdn", "keydiff"),
     "#999933": ("kda", "tova"),
     "#999999": ("random", "xla"),
     "#bbbbbb": ("perfect",),
-    "#0072b2": ("kvlab",),
+    "#0072b2": ("kvlab", "retrieval"),
 }
 _COLOURS = {method: x for x, methods in _METHODS_BY_COLOUR.items() for method in methods}
 

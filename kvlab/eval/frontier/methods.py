@@ -1,5 +1,6 @@
 """Reads methods such as `mla+h2o+int8`, which join a conversion, a policy and a cache dtype."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -7,13 +8,24 @@ from dataclasses import dataclass, replace
 from kvlab.compression.methods import METHODS as CONVERSIONS
 from kvlab.configs.cache_dtypes import cache_dtype_names
 from kvlab.errors import KvlabError, shown, unknown
+from kvlab.retention import Learned
 from kvlab.retention.base import POLICIES
 from kvlab.retention.by_name import must_keep_prompt, parse_policy, split_policies
 from kvlab.retention.two_caches import TwoCachePolicy
 
 _PLUS_BEFORE_A_NAME = re.compile(r"\+(?!\d)")  # not that of 1e+3
+_AT_A_RATIO = re.compile(r"(?P<method>.+)@(?P<ratio>\d{1,9}(\.\d+)?)")
 _CONVERSION_SETTING = r"cache[-_]ratio=(?P<ratio>0?\.\d*[1-9]\d*)|steps=(?P<steps>\d{1,9})"
 _RATIO_WITH_POLICY = 0.5  # a conversion's default cache ratio, when eviction saves the rest
+_RETRIEVAL = "retrieval:full_cache_dtype=int8+lean3"
+_DEFAULTS = {  # by the ratio below which they are tried
+    3: ("int8", "int4"),
+    6: ("learned+int8",),
+    12: ("learned+lean4",),
+    24: ("learned+lean4", "kvzip+lean4"),
+    48: ("learned+lean4", _RETRIEVAL),
+    math.inf: ("learned:sinks=1,window=16+lean3", _RETRIEVAL),
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,12 @@ class Method:
     policy: str | None = None  # as --policy takes it, with any settings
     cache_dtype: str | None = None
     steps: int = 0  # of distillation, after the conversion
+    ratio: float | None = None  # to score it at; None: at each of the frontier's
+
+    @property
+    def needs_scorer(self) -> bool:
+        name, settings = parse_policy(self.policy or "full")
+        return issubclass(POLICIES.get(name, object), Learned) and "predictor" not in settings
 
     @property
     def has_one_size(self) -> bool:
@@ -33,6 +51,14 @@ class Method:
 
 
 def parse_method(text: str) -> Method:
+    if sized := _AT_A_RATIO.fullmatch(text):
+        method = replace(parse_method(sized["method"]), ratio=float(sized["ratio"]))
+        if method.has_one_size or float(sized["ratio"]) < 1:
+            raise KvlabError(
+                f"In {shown(text)}, @ must give a ratio of 1 or more to a method whose size is "
+                "open, as in h2o+int8@16."
+            )
+        return method
     parts: dict[str, str] = {}
     for part in map(str.strip, _PLUS_BEFORE_A_NAME.split(text)):
         if (kind := _kind_of(part)) in parts:
@@ -43,10 +69,10 @@ def parse_method(text: str) -> Method:
         parts[kind] = part
     if (policy := parts.get("policy")) and "budget" in parse_policy(policy)[1]:
         raise KvlabError(f"The budget of {shown(text)} follows from --ratios. Leave it out.")
-    if policy and issubclass(POLICIES.get(parse_policy(policy)[0], object), TwoCachePolicy):
+    if policy and _keeps_full_cache_on_device(policy):
         raise KvlabError(
-            f"{shown(text)} keeps the full cache too, which a frontier's ratios do not count. "
-            "Score it with eval perplexity or eval recall."
+            f"{shown(text)} keeps the full cache on the device, so it is no smaller. Give it the "
+            "setting full_cache=host."
         )
     conversion, colon, setting = parts.get("conversion", "").partition(":")
     ratio, steps = _conversion_settings(conversion, setting) if colon else (None, 0)
@@ -67,6 +93,20 @@ def parse_methods(given: str | Iterable[str]) -> list[Method]:
             policy = f"{methods[index].policy}{',' if settings else ':'}keep_prompt=true"
             methods[index] = replace(methods[index], policy=policy)
     return methods
+
+
+def default_methods(ratio: float, smallest: str) -> list[Method]:
+    """Returns the few methods that can win at a ratio. `smallest` is the leanest usable dtype."""
+    names = next(x for limit, x in _DEFAULTS.items() if ratio < limit)
+    return [parse_method(x.replace("lean3", smallest)) for x in names]
+
+
+def _keeps_full_cache_on_device(policy: str) -> bool:
+    name, settings = parse_policy(policy)
+    kind = POLICIES[name]
+    return (
+        issubclass(kind, TwoCachePolicy) and settings.get("full_cache", kind.full_cache) != "host"
+    )
 
 
 def _kind_of(part: str) -> str:

@@ -1,9 +1,7 @@
-"""`frontier`: solves and scores each method at each ratio, and keeps its report up to date."""
+"""`frontier`: checks its arguments, reads the text, and plans which points to score."""
 
 import math
-import statistics
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
@@ -17,26 +15,26 @@ from kvlab.configs import io
 from kvlab.configs.fields import check_count, check_counts, check_seed
 from kvlab.data.sources import Locations, find_source
 from kvlab.errors import KvlabError
-from kvlab.eval.frontier import results, texts
+from kvlab.eval.facts import documents_with_facts
+from kvlab.eval.frontier import texts
 from kvlab.eval.frontier.folder import FrontierFolder
 from kvlab.eval.frontier.measuring import Bench, Tasks
-from kvlab.eval.frontier.methods import Method, parse_methods
-from kvlab.eval.frontier.report import write_report
-from kvlab.eval.frontier.results import Frontier, Point, Skipped
-from kvlab.eval.frontier.solving import Setup, Solver, peak_bytes, sized_as_bf16
+from kvlab.eval.frontier.methods import Method, default_methods, parse_methods
+from kvlab.eval.frontier.results import Frontier
+from kvlab.eval.frontier.solving import Solver
+from kvlab.eval.frontier.sweep import Plan, sweep
 from kvlab.eval.windows import check_window, default_context
 from kvlab.inference.answering import model_identity
 from kvlab.inference.engine import Engine
 from kvlab.io import files
-from kvlab.model.cache_spec import require_softmax
+from kvlab.model.cache_spec import CacheSpec, require_softmax
 from kvlab.model.decoder import Decoder
 from kvlab.parallel.mesh import MeshLike
 from kvlab.report.provenance import Provenance, name_of_model
 from kvlab.retention import Learned
 
 _DEFAULT_TOKENS = 6144
-_SECONDS_BETWEEN_REPORTS = 60
-DEFAULT_METHODS = "int8,int4,learned+int8"
+_RATIOS, _RATIOS_FOR_GIVEN_METHODS = (2, 4, 8, 16, 32, 100), (2, 4, 8, 16)
 
 
 def frontier(
@@ -44,10 +42,11 @@ def frontier(
     data: Locations | None = None,
     *,
     out: str | Path,
-    methods: str | Sequence[str] = DEFAULT_METHODS,
-    ratios: Sequence[float] = (2, 4, 8, 16),
+    methods: str | Sequence[str] | None = None,
+    ratios: Sequence[float] | None = None,
     context: int | None = None,
     max_tokens: int | None = None,
+    questions: int = 64,
     extrapolate: bool = False,
     calibration_data: Locations | None = None,
     predictor: str | Path | None = None,
@@ -63,6 +62,7 @@ def frontier(
     mesh: MeshLike | None = None,
     model_name: str | None = None,
     extra_flags: Sequence[str] = (),
+    on_report: Callable[[Frontier], None] | None = None,
     progress: bool = True,
 ) -> Frontier:
     """Scores methods at equal KV cache bytes. The same `out` resumes, and takes further points.
@@ -71,10 +71,13 @@ def frontier(
         data: Text to score, in full windows. Several locations give an equal part each. By
             default, prose, code and maths that need no download.
         methods: Each joins a conversion, a policy and a cache dtype, or some of them, with "+",
-            as in "learned+int8" or "mla:cache_ratio=0.3+h2o:window=16".
-        ratios: How many times smaller than the full cache in bfloat16 to make each method.
+            as in "learned+int8" or "mla:cache_ratio=0.3+h2o:window=16". "h2o@16" is scored at
+            that ratio alone. By default, the few that can win at each ratio.
+        ratios: How many times smaller than the full cache in bfloat16 to make each method. By
+            default those after an @, or else 2, 4, 8 and 16, and without `methods` 32 and 100 too.
         context: Tokens in a window. By default 1,024, or what the model is made for if less.
         max_tokens: About how many to score. By default 6,144, or a window of each text if more.
+        questions: How many facts to hide in the text and ask for, rounded up to whole documents.
         extrapolate: Goes past the context that the model states, in windows and in tasks.
         calibration_data: Other text, for scorers and for a quarter of the conversions' calibration.
             The model samples the rest, and by default all.
@@ -82,17 +85,22 @@ def frontier(
         recall: A task of `kvlab.recall`, to test each point on at the length `context`.
         problems: A file of problems, as for `kvlab.reasoning`, to test each point on.
         samples: How many examples of `recall`, and how many of the `problems`.
-        speed: Whether to time decoding. For the full cache and conversions, that takes longer.
+        speed: Whether to time decoding.
         model_name: The hub name or folder of a model that is already loaded, for the points'
             flags. Without it, a copy is saved in `out`.
         extra_flags: Added to each point's flags, such as `["--plugin", "my_policy.py"]`.
+        on_report: Called with the points so far, about once a minute while more are to come.
     """
     check_seed(seed)
     check_counts(2, context=context, max_tokens=max_tokens)
     check_count("samples", samples)
     check_count("max_new_tokens", max_new_tokens)
     check_count("batch_size", batch_size)
-    ratios, parsed = _checked_ratios(ratios), parse_methods(methods)
+    check_count("questions", questions, least=0)
+    parsed = None if methods is None else parse_methods(methods)
+    usual = _RATIOS_FOR_GIVEN_METHODS if parsed else _RATIOS
+    stated = [x.ratio for x in parsed or () if x.ratio]
+    ratios = _checked_ratios(stated or usual if ratios is None else ratios)
     reading = {"text_field": text_field, "encoding": encoding}
     config = io.from_dict({"data": reading | {"split": "test"}}).data
     sources, calibration = texts.find_sources(data, config), None
@@ -131,11 +139,11 @@ def frontier(
         flags += ["--encoding", encoding] * (encoding != "utf-8")
     fitting = calibration_data, reading, predictor, seed, folder.fitted
     solver = Solver(model, original, flags, context, *fitting, progress)
-    if calibration and any(method.conversion for method in parsed):
+    if calibration and any(method.conversion for method in parsed or ()):
         _ = solver.calibration  # loads the text, and refuses too little
     settings: dict[str, Any] = {"dtype": model.dtype, "context": context, "seed": seed}
     settings["calibration"] = "sampled" + (f" and {calibration.name}" if calibration else "")
-    settings |= {"batch_size": batch_size, "predictor": predictor}
+    settings |= {"batch_size": batch_size, "questions": questions, "predictor": predictor}
     settings |= vars(tasks) if recall or problems else {}
     scored = ", ".join(source.name for source in text.sources)
     provenance = Provenance(name_of_model(original, model.fingerprint()), scored, settings)
@@ -143,8 +151,10 @@ def frontier(
         text.write_excerpts()
         if name is None:
             saved_stage(Path(original), 0, model, lambda: (model, {}))
-        bench = Bench(model, text, context, batch_size, speed, tasks, folder, progress)
-        return _sweep(parsed, ratios, solver, bench, provenance)
+        documents = documents_with_facts(model.require_tokenizer(), text.windows, questions, seed)
+        bench = Bench(model, text, documents, context, batch_size, speed, tasks, folder, progress)
+        plan = _plan(parsed, ratios, model)
+        return sweep(plan, sorted({*ratios, *stated}), solver, bench, provenance, on_report)
 
 
 def _checked_ratios(ratios: Sequence[float]) -> list[float]:
@@ -156,65 +166,15 @@ def _checked_ratios(ratios: Sequence[float]) -> list[float]:
     return sorted({float(x) for x in given})
 
 
-def _sweep(
-    methods: list[Method], ratios: list[float], solver: Solver, bench: Bench, provenance: Provenance
-) -> Frontier:
-    """Scores the full cache and then every point, and writes the report as it goes."""
-    plan = [(x, ratio) for x in methods for ratio in ([None] if x.has_one_size else ratios)]
-    full_bytes = peak_bytes(sized_as_bf16(solver.model), None, None, solver.tokens)
-    tokens = [len(x) - 1 for x in bench.text.windows]
-    points, skipped, durations = list[Point](), list[Skipped](), list[float]()
-
-    def score(method: Method, ratio: float | None, label: str) -> tuple[Setup, Point]:
-        setup = solver.solve(method, ratio and full_bytes / ratio)
-        is_new, start = setup.key not in bench.folder.measurements, time.monotonic()
-        found = bench.on_text(setup, label)
-        if is_new:
-            durations.append(time.monotonic() - start)
-        return setup, Point(
-            method=method.name,
-            ratio=full_bytes / found["cache_bytes"],
-            target_ratio=ratio,
-            budget=policy.budget if (policy := setup.engine.spec.policy) else None,
-            flags=setup.flags,
-            **results.quality(found.pop("loss"), found.pop("kl"), tokens, bench.text.kinds),
-            **found,
-        )
-
-    def report() -> Frontier:
-        marked, page = results.with_frontier_marked(points), bench.folder.path / "report.html"
-        advice, total = results.advice(points, ratios, tokens), sum(tokens)
-        result = Frontier(full_bytes, full, marked, skipped, advice, total, bench.context, page)
-        write_report(result, provenance)
-        return result
-
-    setup, full = score(Method("full"), None, "The full cache")
-    full, reported = replace(full, **bench.on_tasks(setup)), time.monotonic()
-    for done, (method, ratio) in enumerate(plan):
-        label = f"Point {done + 1} of {len(plan)}, {method.name}"
-        label += f" at {ratio:g}×" if ratio else ""
-        if durations:
-            minutes = math.ceil((len(plan) - done) * statistics.fmean(durations) / 60)
-            label += f", about {minutes} min of scoring left"
-        try:
-            setup, point = score(method, ratio, label)
-            points.append(point)  # it stays even if a task then refuses the setup
-            points[-1] = replace(point, **bench.on_tasks(setup))
-        except KvlabError as error:
-            if _is_system_failure(error):
-                raise
-            skipped.append(Skipped(method.name, ratio, str(error)))
-        if time.monotonic() > reported + _SECONDS_BETWEEN_REPORTS:
-            report()
-            reported = time.monotonic()
-    return report()
-
-
-def _is_system_failure(error: BaseException) -> bool:
-    """Returns whether an error came from the disk or the memory, rather than from a method.
-
-    TensorStore reports a full disk as a ValueError, so any cause from outside kvlab counts.
-    """
-    if isinstance(earlier := error.__cause__ or error.__context__, KvlabError):
-        return _is_system_failure(earlier)
-    return error.__cause__ is not None or isinstance(earlier, OSError | MemoryError)
+def _plan(methods: list[Method] | None, ratios: list[float], model: Decoder) -> Plan:
+    if methods is not None:
+        own = ((x, [x.ratio] if x.ratio or x.has_one_size else ratios) for x in methods)
+        return [(x, ratio) for x, some in own for ratio in some]
+    smallest = "lean3"
+    try:
+        CacheSpec.of(model, None, smallest)
+    except KvlabError:  # it caches no values apart from its keys
+        smallest = "lean4"
+    each = ((x, ratio) for ratio in ratios for x in default_methods(ratio, smallest))
+    plan = dict.fromkeys((x, None if x.has_one_size else ratio) for x, ratio in each)
+    return sorted(plan, key=lambda x: x[0].needs_scorer)  # a first table need not wait for one

@@ -1,39 +1,54 @@
 """Writes a frontier as an HTML page, with exports for a paper."""
 
 import itertools
+import math
 import shlex
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from matplotlib.ticker import AutoLocator, EngFormatter, FuncFormatter, LogLocator, NullLocator
+from matplotlib.ticker import (
+    AutoLocator,
+    EngFormatter,
+    FuncFormatter,
+    LogLocator,
+    NullLocator,
+    PercentFormatter,
+)
 
 from kvlab.configs.cache_dtypes import UNQUANTISED
 from kvlab.eval.frontier.methods import Method, parse_method
-from kvlab.eval.frontier.results import Frontier, Interval, Point
+from kvlab.eval.frontier.results import Frontier, Point
 from kvlab.io.files import write_text, writing
 from kvlab.report import plots
 from kvlab.report.exports import write_exports
 from kvlab.report.provenance import Provenance, shareable
 
 _MARKERS = "os^Dv<>PX"
-_LEGEND: dict[str, Any] = {"frameon": False, "loc": "center left", "bbox_to_anchor": (1, 0.5)}
+_LEGEND: dict[str, Any] = {"frameon": False, "loc": "outside lower center", "ncols": 3}
 _MIN_KL = 1e-6  # a log scale cannot show 0, and less is rounding
 
-Measure = Callable[[Point], tuple[Any, Interval | None]]
+
+class _Measure(NamedTuple):
+    label: str
+    field: str  # of a point, which has its interval too
+    is_log: bool = False
+
+
+_ANSWERS = _Measure("Answers kept", "answers_kept")
+_KL = _Measure("KL from the full cache (nats per token)", "kl", is_log=True)
 
 
 def write_report(result: Frontier, provenance: Provenance) -> None:
-    figures = {"frontier": kl_figure(result)}
-    # Without intervals: they mostly show how the windows differ, which all points share.
-    figures["perplexity"] = _figure(result, "Perplexity", lambda x: (x.perplexity, None), log=True)
+    figures = {"frontier": frontier_figure(result)}
+    figures["perplexity"] = _figure(result, _Measure("Perplexity", "perplexity", is_log=True))
     if result.full.recall is not None:
-        figures["recall"] = _figure(result, "Recall", lambda x: (x.recall, x.recall_interval))
+        figures["recall"] = _figure(result, _Measure("Recall", "recall"))
     if result.full.accuracy is not None:
-        figures["accuracy"] = _figure(result, "Pass@1", lambda x: (x.accuracy, x.accuracy_interval))
+        figures["accuracy"] = _figure(result, _Measure("Pass@1", "accuracy"))
     page = plots.page(
         "frontier.html",
         result=result,
@@ -42,7 +57,10 @@ def write_report(result: Frontier, provenance: Provenance) -> None:
         provenance=provenance,
     )
     write_text(result.report, page)
-    folder, records = result.report.parent, [*map(_record, [result.full, *result.points])]
+    folder, records = (
+        result.report.parent,
+        [*map(_record, [result.full, *result.points, *result.baseline])],
+    )
     with writing(folder):
         for stale in {"recall", "accuracy"} - figures.keys():
             (folder / f"{stale}.pdf").unlink(missing_ok=True)
@@ -62,55 +80,70 @@ def _record(point: Point) -> dict[str, Any]:
             record |= dict(zip(ends, value or (None, None), strict=True))
         elif name == "kl_by_text":
             record |= {f"kl_on_{kind}": kl for kind, kl in value.items()}
-        elif name not in ("flags", "window_kl"):
+        elif name == "answers_kept_by_kind":
+            record |= {f"answers_kept_of_{kind}": x for kind, x in value.items()}
+        elif name not in ("flags", "window_kl", "kept"):
             record[name] = value
     return record | {"command": _command(point)}
 
 
-def kl_figure(result: Frontier) -> Figure:
-    """Plots KL against bytes, with a grey line through the points that no other beats."""
-    figure = _figure(
-        result,
-        "KL from the full cache (nats per token)",
-        lambda x: (None if x is result.full else max(x.kl, _MIN_KL), x.kl_interval),
-        log=True,
-    )
-    ax = figure.axes[0]
-    best = sorted((x.cache_bytes, max(x.kl, _MIN_KL)) for x in result.points if x.on_frontier)
-    style: dict[str, Any] = {"color": "#cccccc", "lw": 6, "zorder": 1, "solid_capstyle": "round"}
-    ax.plot(*zip(*best, strict=True), label="Frontier", **style)
-    if best:
-        ax.legend(**_LEGEND)
+def frontier_figure(result: Frontier) -> Figure:
+    """Plots the answers kept, if any were counted, and KL, against bytes."""
+    return _figure(result, *([_ANSWERS, _KL] if result.answers else [_KL]))
+
+
+def _figure(result: Frontier, *measures: _Measure) -> Figure:
+    figure, axes = plots.panels(len(measures), width=9 if len(measures) == 1 else 6)
+    for ax, measure in zip(axes, measures, strict=True):
+        _plot(ax, result, measure)
+    figure.legend(*axes[0].get_legend_handles_labels(), **_LEGEND)
     return figure
 
 
-def _figure(result: Frontier, label: str, measure: Measure, log: bool = False) -> Figure:
-    figure, (ax,) = plots.panels(1, width=8)
+def _plot(ax: Any, result: Frontier, measure: _Measure) -> None:
+    def line(points: list[Point], **style: Any) -> None:
+        points = sorted(
+            (x for x in points if getattr(x, measure.field) is not None), key=lambda x: x.ratio
+        )
+        values = [max(getattr(x, measure.field), _MIN_KL * measure.is_log) for x in points]
+        if points:
+            ax.plot([x.cache_bytes for x in points], values, lw=1.2, **style)
+        # Perplexity's intervals mostly show how the windows differ, which all points share.
+        for x in points if measure.field != "perplexity" else ():
+            interval = getattr(x, f"{measure.field}_interval")
+            if interval and not (measure.is_log and interval[0] < _MIN_KL):
+                ax.plot([x.cache_bytes] * 2, interval, color=style["color"], lw=0.8, alpha=0.6)
+
     methods = {x.method: parse_method(x.method) for x in result.points}
     colours = _colours(methods.values())
     for (name, method), marker in zip(methods.items(), itertools.cycle(_MARKERS), strict=False):
-        points = sorted((x for x in result.points if x.method == name), key=lambda x: x.ratio)
-        sizes, colour = [x.cache_bytes for x in points], colours[method.conversion, method.policy]
-        values, intervals = zip(*map(measure, points), strict=True)
-        line = "-" if method.cache_dtype in (None, UNQUANTISED, "int8") else "--"
-        style = {"color": colour, "marker": marker, "ls": line if len(points) > 1 else ""}
-        ax.plot(sizes, values, lw=1.2, label=plots.plain(name), **style)
-        for size, interval in zip(sizes, intervals, strict=True):
-            if interval and not (log and interval[0] < _MIN_KL):
-                ax.plot([size, size], interval, color=colour, lw=0.8, alpha=0.6)
-    if (full := measure(result.full)[0]) is not None:
-        ax.axhline(full, color=plots.colour("full"), ls=":", label="Full cache")
-    ax.set(xscale="log", yscale="log" if log else "linear", ylabel=label)
-    ax.set_xlabel(f"KV cache for {result.context:,} tokens")
+        points = [x for x in result.points if x.method == name]
+        on_host = points[0].host_cache_bytes > 0
+        line(
+            points,
+            label=plots.plain(name) + " (full cache on the host)" * on_host,
+            color=colours[method.conversion, method.policy],
+            marker=marker,
+            fillstyle="none" if on_host else "full",
+            ls="-" if method.cache_dtype in (None, UNQUANTISED, "int8") else "--",
+        )
+    line(result.baseline, label="Sliding window", color="#999999", marker="x", ls="-.")
+    full = {"color": plots.colour("full"), "ls": ":", "label": "Full cache"}
+    if measure is _KL:  # whose KL of 0 is off the scale
+        ax.plot([], [], **full)
+    else:
+        ax.axhline(getattr(result.full, measure.field), **full)
+    ax.set(xscale="log", yscale="log" if measure.is_log else "linear", ylabel=measure.label)
+    ax.set_xlabel(f"KV cache on the device, for {result.context:,} tokens")
     ax.margins(0.08)
-    if log and (decades := np.ptp(np.log10(ax.get_ylim()))) < 4:  # plain numbers read better
+    if not measure.is_log:
+        ax.set_ylim(-0.04, 1.04)
+        ax.yaxis.set_major_formatter(PercentFormatter(1))
+    elif (decades := np.ptp(np.log10(ax.get_ylim()))) < 4:  # plain numbers read better
         ax.yaxis.set_major_locator(AutoLocator() if decades < 0.7 else LogLocator(subs=(1, 2, 5)))
         ax.yaxis.set_major_formatter("{x:g}")
         ax.yaxis.set_minor_locator(NullLocator())
     _label_sizes(ax, result.full_cache_bytes)
-    if result.points:
-        ax.legend(**_LEGEND)
-    return figure
 
 
 def _colours(methods: Iterable[Method]) -> dict[tuple[str | None, str | None], str]:
@@ -127,13 +160,17 @@ def _colours(methods: Iterable[Method]) -> dict[tuple[str | None, str | None], s
 
 def _label_sizes(ax: Any, full_bytes: int) -> None:
     """Puts the ticks at ratios that are powers of two: in bytes below, and as ratios above."""
-    limits = ax.get_xlim()
-    ticks = [x for n in range(-2, 16) if limits[0] <= (x := full_bytes / 2**n) <= limits[1]]
+    low, high = ax.get_xlim()
+    first, last = math.floor(math.log2(full_bytes / high)), math.ceil(math.log2(full_bytes / low))
+    ticks = [full_bytes / 2**n for n in range(first, last + 1)]
+    if len([x for x in ticks if low <= x <= high]) < 2:  # as with a single ratio
+        low, high = ticks[-1], ticks[0]
+    ax.set_xlim(low, high)
     above = ax.secondary_xaxis("top", xlabel="Times smaller than the full bf16 cache")
     for axis, formatter in (
         (ax.xaxis, EngFormatter("B", places=1)),
         (above.xaxis, FuncFormatter(lambda size, _: f"{full_bytes / size:.3g}×")),
     ):
-        axis.set_ticks(ticks if len(ticks) > 1 else list(limits))
+        axis.set_ticks([x for x in ticks if low <= x <= high])
         axis.set_major_formatter(formatter)
         axis.set_minor_locator(NullLocator())

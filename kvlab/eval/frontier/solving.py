@@ -90,8 +90,7 @@ class Solver:
         name, settings = parse_policy(text := str(method.policy))
         if name == "dynts" and "predictor" not in settings:
             raise KvlabError("Give dynts:predictor=FOLDER, with a folder from kvlab train-dynts.")
-        needs_scorer = name == "learned" and "predictor" not in settings
-        predictor = str(self._scorer(model, folder)) if needs_scorer else None
+        predictor = str(self._scorer(model, folder)) if method.needs_scorer else None
         policy = make_policy(text, budget=self.tokens, predictor=predictor)
         assert policy is not None
         policy = with_largest_budget(model, policy, method.cache_dtype, self.tokens, 1, max_bytes)
@@ -178,7 +177,11 @@ def peak_bytes(
     model: Decoder, policy: Policy | None, dtype: str | None, tokens: int, prompt_length: int = 1
 ) -> int:
     """Returns the `cache_bytes` of a sequence of this many tokens."""
-    return CacheSpec.of(model, policy, dtype).bytes_for(tokens, prompt_length)
+    spec = CacheSpec.of(model, policy, dtype)
+    if policy and spec.small:  # whose full cache is on the host
+        budget = policy.limits(prompt_length)[0]
+        return spec.both_bytes(tokens, budget) - spec.whole_bytes(tokens)
+    return spec.bytes_for(tokens, prompt_length)
 
 
 def sized_as_bf16(model: Decoder) -> Decoder:

@@ -70,12 +70,11 @@ def usage_of(cache: Cache, division: Division, row: int, tokens: int) -> CacheUs
     assert isinstance(policy, TwoCachePolicy)
     is_whole = np.array([[x.stays_whole] for x in spec.layers])
     on_host = spec.whole_bytes(tokens) if cache.host_bytes else 0
-    small = spec.small.row_bytes(np.where(is_whole, min(tokens, budget), tokens))
     capacities = np.where(is_whole, small_capacity(cache, division), np.c_[[*cache.capacities]])
     allocated = cache.device_bytes + cache.batch * spec.small.row_bytes(capacities)
     return CacheUsage(
         tokens=min(tokens, budget) if cache.host_bytes else tokens,
-        cache_bytes=spec.row_bytes(tokens) - on_host + small,
+        cache_bytes=spec.both_bytes(tokens, budget) - on_host,
         peak_cache_bytes=allocated + staging_bytes(cache, policy.most_drafts + 1),
         host_cache_bytes=on_host,
     )

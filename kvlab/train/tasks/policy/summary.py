@@ -1,4 +1,4 @@
-"""Fits the summary slot, so that each layer's attention under the policy is nearest to the full one.
+"""Fits the summary slot, so that each layer's attention after eviction is near the full one.
 
 Every layer is fitted by itself, to the inputs that it has with a full cache, so no gradient passes
 through the model. The error is measured after the output projection.
