@@ -1,4 +1,4 @@
-"""Compares the prompt tokens that five policies keep in kvlab and in NVIDIA's kvpress.
+"""Compares the prompt tokens that six policies keep in kvlab and in NVIDIA's kvpress.
 
     python -m benchmarks.quality.against_kvpress MODEL speech.txt
 
@@ -15,6 +15,7 @@ import numpy as np
 import kvlab
 from benchmarks.common.flags import Parser
 from benchmarks.kernels.peers import installed
+from kvlab.inference.turns import encode_document
 from kvlab.model.decoder import Decoder
 from kvlab.retention import Policy
 
@@ -59,6 +60,36 @@ def kvpress_positions(name: str, tokens: np.ndarray, kept: int) -> dict[str, np.
     }
 
 
+def kvzip_agreement(name: str, model: Decoder, text: str, kept: int) -> str:
+    """Compares KVzip's scores for a text in the chat template, and each head's best by them."""
+    import kvpress
+    import torch
+    import transformers
+
+    tokens = encode_document(model, text, [], raw=False)[0]
+    policy = kvlab.KVzip(budget=len(tokens) + 1, allocation="uniform", piece=len(tokens) // 2)
+    cache = kvlab.read_document(model, tokens, policy=policy)
+    own = np.array([x.stats["rating"][0, :, 0, SINKS : len(tokens)] for x in cache.layers])
+
+    class Press(kvpress.KVzipPress):
+        def compress_post(self, _: Any) -> None:
+            self.found = self.score_val[:, 0, :, SINKS:].numpy().copy()
+
+    peer, press = (
+        transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+        Press(0.5, chunk_size=policy.piece),
+    )
+    with torch.inference_mode(), press(peer):
+        ids = torch.tensor(tokens[None]).long()
+        peer.model(input_ids=ids, past_key_values=transformers.DynamicCache())
+    mine, theirs = (np.argsort(-x)[..., :kept] for x in (own, press.found))
+    shared = (mine[..., None] == theirs[..., None, :]).any(axis=-1)
+    return (
+        f"kvzip: scores differ by {np.abs(own - press.found).max():.1e} at most, and "
+        f"{shared.sum():,} of {shared.size:,} best slots are the same"
+    )
+
+
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("model")
@@ -85,6 +116,9 @@ def main() -> None:
         if expected:
             shared = (kept[..., None] == expected[policy.name][..., None, :]).any(axis=-1)
             print(f"{policy.name}: {shared.sum():,} of {shared.size:,} kept slots are the same")
+    if expected:
+        text = model.require_tokenizer().decode(tokens.tolist())
+        print(kvzip_agreement(args.model, model, text, args.kept))
 
 
 if __name__ == "__main__":

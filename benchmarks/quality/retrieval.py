@@ -2,17 +2,16 @@
 
     python -m benchmarks.quality.retrieval MODEL prose.jsonl --out DIR
 
-Each document is the start of one in the file, with numbers, names, records, code and quotations
-put between its sentences. It is read once, and each fact is then asked for with the start of its
+Each document is the start of one in the file, with the facts that `kvlab frontier` hides between
+its sentences. It is read once, and each fact is then asked for with the start of its
 statement, or with --chat by a question in the chat template. An answer is right if it holds the
 whole fact. "Kept" is the share of the full cache's right answers that a method also gets right,
 with a 95% interval.
 """
 
 import functools
-import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,67 +21,17 @@ from benchmarks.common.methods import parse_method
 from benchmarks.common.results import Results
 from benchmarks.common.texts import first_windows
 from kvlab.cli.output import print_table
+from kvlab.eval.facts import KINDS, Document, documents_with_facts
 from kvlab.eval.reasoning_results import wilson_interval
 
-THINGS = ["lantern", "orchard", "harbor", "forge", "glacier", "meadow", "canyon", "beacon", "mill"]
-THINGS += ["tower", "garden", "violin", "anchor", "castle", "mirror", "wagon", "cellar", "temple"]
-THINGS += ["saddle", "kettle"]
-GIVEN = ["Marta", "Ivo", "Selma", "Tobias", "Nadia", "Osric", "Greta", "Lucan", "Petra", "Anselm"]
-FAMILY = ["Kowalski", "Brandt", "Okonkwo", "Lindqvist", "Ferreira", "Haldane", "Moravec"]
-ADJECTIVES = ["patient", "silver", "hollow", "distant", "crooked", "gentle", "frozen", "restless"]
-VERBS = ["outlives", "follows", "forgets", "carries", "mends", "hides", "wakes", "crosses"]
-KINDS = ("number", "name", "record", "code", "quotation")
-_FACT_TOKENS = 26  # about, which the text makes room for
 
-
-class Fact(NamedTuple):
-    kind: str
-    question: str
-    start: str  # of its statement, up to the answer
-    answer: str
-    end: str
-
-
-def fact_of(kind: str, thing: str, random: np.random.Generator) -> Fact:
-    pick, number = random.choice, random.integers(10**5, 10**6)
-    if kind == "number":
-        asked = f"What is the secret number of the {thing}?"
-        return Fact(kind, asked, f"The secret number of the {thing} is", f" {number}", ".")
-    if kind == "name":
-        asked, name = f"Who is the keeper of the {thing}?", f" {pick(GIVEN)} {pick(FAMILY)}"
-        return Fact(kind, asked, f"The keeper of the {thing} is", name, ".")
-    if kind == "record":
-        asked, start = (
-            f'What is the serial of the item "{thing}"?',
-            f'{{"item": "{thing}", "serial": "',
-        )
-        serial = f"{''.join(pick([*'BCDFGHKLMPRT'], 2))}-{number // 100}"
-        return Fact(kind, asked, start, serial, '", "in_stock": true}\n')
-    if kind == "code":
-        asked, start = f"What does {thing}_cost return?", f"def {thing}_cost():\n    return"
-        return Fact(kind, asked, start, f" {pick(VERBS)}_rate * {number // 1000}", "\n")
-    first, second = pick(ADJECTIVES, 2, replace=False)
-    words = f"a {first} {pick(FAMILY)} {pick(VERBS)} every {second} {pick(GIVEN)}"
-    asked = f"What does the inscription on the {thing} say?"
-    return Fact(kind, asked, f'The inscription on the {thing} says: "', words, '".')
-
-
-def with_facts(tokenizer: Any, tokens: np.ndarray, each: int) -> tuple[str, list[Fact]]:
-    """Returns a document of about as many tokens, with `each` facts of each kind in it."""
-    random = np.random.default_rng(tokens)
-    things = random.choice(THINGS, (len(KINDS), each), replace=False)
-    facts = [fact_of(kind, x, random) for kind, own in zip(KINDS, things, strict=True) for x in own]
-    kept = max(len(tokens) - _FACT_TOKENS * len(facts), 1)
-    sentences = re.split(r"(?<=\.) ", tokenizer.decode(tokens[:kept].tolist()))
-    for fact in facts:
-        statement = f"\n{fact.start}{fact.answer}{fact.end}"
-        sentences.insert(random.integers(len(sentences)), statement)
-    return " ".join(sentences), facts
-
-
-def answered(model: Any, args: Any, text: str, facts: list[Fact], method: str) -> dict[str, Any]:
+def answered(model: Any, args: Any, document: Document, method: str) -> dict[str, Any]:
     policy, dtype = (
         (None, None) if method == "full" else parse_method(method, args.share, args.predictor)
+    )
+    text, facts = (
+        model.tokenizer.decode(document.tokens.tolist()),
+        [x.fact for x in document.questions],
     )
     options: dict[str, Any] = {"policy": policy, "cache_dtype": dtype, "temperature": 0}
     questions = [x.question if args.chat else f"\n\n{x.question}\n{x.start}" for x in facts]
@@ -118,8 +67,7 @@ def main() -> None:
     parser.add_size("--share", 1 / 32, "The share of the document's tokens in the budget.")
     parser.add_size("--lengths", [2500, 7500], "Tokens in a document.")
     parser.add_size("--documents", 4, "Documents of each length.")
-    parser.add_size("--facts", 3, "Facts of each kind in a document, up to 4.")
-    parser.add_size("--answer", 20, "The most tokens in an answer.")
+    parser.add_size("--answer", 32, "The most tokens in an answer.")
     args = parser.parse_args()
     model, rows = kvlab.load(args.model, "float32"), []
     settings = {
@@ -132,9 +80,9 @@ def main() -> None:
         (windows,) = first_windows(tokenizer, [args.texts], length, args.documents).values()
         runs: dict[str, list[Any]] = {x: [] for x in ("full", *args.methods)}
         for index, tokens in enumerate(windows):
-            document = with_facts(tokenizer, tokens, args.facts)
+            document = documents_with_facts(tokenizer, [tokens], 1, index)[0]
             for method, found in runs.items():
-                measure = functools.partial(answered, model, args, *document, method)
+                measure = functools.partial(answered, model, args, document, method)
                 found.append(results.get(f"{length} {index} {method}", measure, show=False))
         rows += [[f"{length:,}", method, *cells(x, runs["full"])] for method, x in runs.items()]
     print_table(["Tokens", "Method", "Ratio", "Right", *KINDS, "Kept"], rows)

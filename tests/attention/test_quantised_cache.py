@@ -91,7 +91,13 @@ def assert_attends_to_what_it_holds(layer, found):
 
 @pytest.mark.parametrize(
     ("kind", "cache_dtype"),
-    [*((kind, "int4") for kind in KINDS), ("gqa", "k8v4"), ("mla", "int8")],
+    [
+        *((kind, "int4") for kind in KINDS),
+        ("gqa", "k8v4"),
+        ("mla", "int8"),
+        ("gqa", "lean3"),
+        ("lrkv-rebuilt", "lean4"),
+    ],
 )
 def test_decoding_equals_dequantising_and_then_attending(kind, cache_dtype):
     layer, x = layer_of(kind), inputs(50)
@@ -102,7 +108,9 @@ def test_decoding_equals_dequantising_and_then_attending(kind, cache_dtype):
         errors = np.linalg.norm(stored[:, :50] - exact[name], axis=3)
         errors = (errors / np.linalg.norm(exact[name], axis=3).mean()).max(axis=(0, 2))
         bits = getattr(dict(found[1].formats)[name], "bits", None)
-        assert errors.max() < (0.25 if bits == 4 else 0.02), name
+        assert errors.max() < {3: 0.4, 4: 0.25}.get(bits, 0.02), name
+        if cache_dtype.startswith("lean") and bits in (3, 4):  # a sink and the latest 8 have 8 bits
+            assert errors[1:42].min() > 0.02 > np.delete(errors, np.s_[1:42]).max()
         if cache_dtype == "int4":  # the sinks and the latest 32 have only bf16's error
             assert np.delete(errors, np.s_[4:18]).max() < 0.01
             assert bits != 4 or errors[4:18].min() > 0.01
@@ -123,10 +131,10 @@ def test_pieces_and_padding_leave_the_same_tokens_exact(by_head):
     assert_attends_to_what_it_holds(layer, last)
 
 
-@pytest.mark.parametrize("by_head", [False, True])
-def test_evictions_change_no_byte_of_a_slot(by_head):
+@pytest.mark.parametrize(("cache_dtype", "by_head"), [("int4", False), ("lean3", True)])
+def test_evictions_change_no_byte_of_a_slot(cache_dtype, by_head):
     layer, x, rng = layer_of("gqa"), inputs(64), np.random.default_rng(0)
-    cache = empty(layer, "int4")
+    cache = empty(layer, cache_dtype)
     cache = pooled(cache) if by_head else cache
     cache = run(layer, cache, x, [19] * 3)[1]
     order = np.argsort(rng.random((2, 2, 64)) + (np.arange(64) >= 57), axis=2)
@@ -187,6 +195,8 @@ def test_a_role_that_would_give_wrong_logits_is_refused(kind, role, monkeypatch)
         ("int8", 2 * (16 + 2), 0),
         ("k8v4", (16 + 2) + (8 + 4), 0),
         ("int4", 2 * (8 + 4), 36 * (2 * 2 * 16 * 2 + 4) + 2 * 16 * 4 + 4),
+        ("lean4", 2 * (8 + 2), 9 * (2 * 2 * (16 + 2) + 4) + 2 * 16 * 2 + 4),
+        ("lean3", (8 + 2) + (6 + 2), 9 * (2 * 2 * (16 + 2) + 4) + 2 * 16 * 2 + 4),
     ],
 )
 def test_bytes_of_a_hybrid_follow_the_formula(dtype, cache_dtype, per_head, fixed):
@@ -199,7 +209,7 @@ def test_bytes_of_a_hybrid_follow_the_formula(dtype, cache_dtype, per_head, fixe
     assert cache.nbytes == plain.nbytes - 3 * saved
 
 
-@pytest.mark.parametrize("cache_dtype", ["int8", "int4"])
+@pytest.mark.parametrize("cache_dtype", ["int8", "int4", "lean3"])
 def test_a_step_makes_no_full_precision_copy_of_even_one_layer(cache_dtype):
     model = abstract_model(small_config(attention="gqa", num_layers=1, head_dim=128))
     cache = jax.eval_shape(lambda x: x.init_cache(8, 16384, cache_dtype=cache_dtype), model)

@@ -174,7 +174,7 @@ def test_retrieval_counts_the_full_caches_answers_that_are_kept(run, llama, tmp_
 
     monkeypatch.setattr(kvlab, "generate", generate)
     (tmp_path / "prose.txt").write_text(TEXT)
-    printed = run("quality.retrieval", "--out . --lengths 400 --documents 1", llama, "prose.txt")
+    printed = run("quality.retrieval", "--out . --lengths 640 --documents 1", llama, "prose.txt")
     full, lossy = rows_of(tmp_path / "retrieval.json").values()
     assert all(full["right"])
     assert lossy["right"] == [x in ("name", "quotation") for x in lossy["kinds"]]

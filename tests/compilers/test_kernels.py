@@ -115,13 +115,13 @@ def pooled_decode(target, dtype):
         return decode_attention(scores, values, lengths, spans=spans, return_mass=True)
 
     def coded(bits):
-        return jax.eval_shape(lambda x: Quantized.of(x, bits), array(8, 1, 128, 1 << 19))
+        return jax.eval_shape(lambda x: Quantized.symmetric(x, bits), array(8, 1, 128, 1 << 19))
 
     mask = array(8, 8, 1, 4096, dtype="bool")
-    scores = DotScores((array(8, 32, 128, dtype=dtype),), (coded(8),), mask=mask)
+    scores = DotScores((array(8, 32, 128, dtype=dtype),), (coded(4),), mask=mask)
     spans = Spans(array(8, dtype="int32"), 4096, 16)
     text = compile_kernels(
-        target, 1, attend, scores, (coded(4),), array(8, 8, dtype="int32"), spans
+        target, 1, attend, scores, (coded(3),), array(8, 8, dtype="int32"), spans
     )
     assert not re.search(r"= \w+\[[\d,]*524288\]\S* (?!parameter|bitcast)", text)
 

@@ -5,13 +5,12 @@ import json
 import math
 from dataclasses import dataclass, replace
 
-import numpy as np
 import pytest
 
 import kvlab
 from kvlab.checkpoints.store import Checkpoints
 from kvlab.data.tokenizers import ByteTokenizer
-from kvlab.eval.frontier import pipeline, results, texts
+from kvlab.eval.frontier import pipeline, texts
 from kvlab.eval.frontier.folder import FrontierFolder
 from kvlab.eval.frontier.methods import Method, parse_method, parse_methods
 from kvlab.eval.frontier.solving import Solver, peak_bytes, with_largest_budget
@@ -72,7 +71,8 @@ def test_a_plugins_points_fill_their_ratio_repeat_and_resume(
         (1, "The cache is t"),
         (500, "merging needs "),
     ]
-    assert "For 4× or more, use merging+int2" in found["advice"][1]
+    assert "merging+int2" in found["advice"][1]
+    assert [(x["method"], x["target_ratio"]) for x in found["baseline"]] == [("streaming", 4)]
     assert_repeats(capsys, evicted)
 
     monkeypatch.setattr("kvlab.eval.frontier.measuring.score_windows", None)
@@ -82,7 +82,7 @@ def test_a_plugins_points_fill_their_ratio_repeat_and_resume(
     assert "=&lt;b&gt;_1.txt" in page
     assert "<b>" not in page
     with (tmp_path / "results.csv").open(newline="") as file:
-        _, _, row = csv.DictReader(file)
+        _, _, row, _ = csv.DictReader(file)
     assert (float(row["kl"]), row["data"]) == (evicted["kl"], f"'{data.name}")
     for path in (x for x in tmp_path.iterdir() if x.suffix in (".tex", ".csv", ".html", ".pdf")):
         assert str(folder).encode() not in path.read_bytes(), path.name
@@ -107,6 +107,7 @@ def test_conversions_scorers_and_tasks_compose_on_the_default_text(folder, tmp_p
         assert list(point.kl_by_text) == ["code", "maths", "prose"]
         assert (point.accuracy, point.tokens_per_s) == (0, None)
         assert point.recall < 0.5
+        assert (point.shared_bytes > 0) == (point.total_ratio < point.ratio) == bool(point.budget)
         assert_repeats(capsys, vars(point))
 
 
@@ -199,9 +200,8 @@ def too_little_memory(_):
 @pytest.mark.parametrize("fail", [full_disk, full_disk_under_a_checkpoint, too_little_memory])
 def test_a_system_failure_is_not_listed_as_a_methods(folder, tmp_path, monkeypatch, fail):
     def measure(self, setup, label):
-        return (
-            fail(tmp_path) if "int8" in setup.flags else {"loss": [1], "kl": [0], "cache_bytes": 1}
-        )
+        exact = {"loss": [1], "kl": [0], "kl_p99": 0, "cache_bytes": 1}
+        return fail(tmp_path) if "int8" in setup.flags else exact
 
     monkeypatch.setattr(pipeline.Bench, "on_text", measure)
     options = {"out": tmp_path, "methods": "int8", "max_tokens": 64}
@@ -249,29 +249,36 @@ def test_methods_are_read_in_any_order():
     assert (parse_method("mla").cache_ratio, parse_method("mla+h2o").cache_ratio) == (None, 0.5)
 
 
-def point(method, size, window_kl):
-    quality = results.quality([20.0, 22.0, 27.0], window_kl, [10] * 3, "aab")
-    sizes = {"ratio": 100 / size, "cache_bytes": size, "target_ratio": None, "budget": None}
-    return results.Point(method=method, flags=[], **sizes, **quality)
+def test_each_ratio_tries_its_own_methods_and_those_without_a_scorer_come_first(folder):
+    def plan(attention):
+        model = random_model(trainable_config(attention=attention))
+        return [(x.name, ratio) for x, ratio in pipeline._plan(None, [2, 2.5, 100], model)]
+
+    assert [x[1] for x in plan("mha")] == [None, None, 100, 100]
+    assert [x[:5] + x[-5:] for x, _ in plan("mha")[2:]] == ["retrilean3", "learnlean3"]
+    assert [x[-5:] for x, _ in plan("mla")[2:]] == ["lean4"] * 2  # which caches no values
+    assert parse_method("h2o:window=4+int8@2.5") == replace(
+        parse_method("h2o:window=4+int8"), ratio=2.5
+    )
 
 
-def test_the_frontier_the_advice_and_the_intervals():
-    points = [
-        point("large", 50, [1.0, 1.0, 1.0]),
-        point("best", 25, [2.0, 12.0, 4.0]),
-        point("steadily worse", 25, [2.5, 12.6, 4.5]),  # their own intervals overlap
-        point("noisy", 20, [1.0, 16.0, 4.0]),
-    ]
-    marked = results.with_frontier_marked(points)
-    assert [x.on_frontier for x in marked] == [True, True, False, True]
-    assert results.advice(points, [4, 8], [10] * 3) == [
-        "For 4× or more, use best: KL 0.6. Within the noise of it: noisy.",
-        "No method reached 8×.",
-    ]
-    reach = 4.3027 * np.std([2.0, 2.2, 2.7], ddof=1) / math.sqrt(3)  # t from a printed table
-    expected = (math.exp(2.3 - reach), math.exp(2.3 + reach))
-    assert points[1].perplexity_interval == pytest.approx(expected, rel=1e-4)
-    assert points[1].kl_by_text == pytest.approx({"a": 0.7, "b": 0.4})
+@pytest.mark.slow
+def test_retrieval_is_sized_by_its_small_cache_and_reports_its_host_copy(folder, tmp_path, capsys):
+    options = {"methods": "retrieval:interval=4+int8@4", "speed": False, "out": tmp_path}
+    result = kvlab.frontier(folder / "model", folder / "overlap.md", **options | SIZES)
+    ((point,), (window,)) = result.points, result.baseline
+    # Four heads of 8 with a scale each, and a position. On the host each head has a rating too.
+    slot = 2 * 4 * (8 + 2) + 4
+    assert point.budget == (result.full_cache_bytes // 4 - 16) // slot
+    assert (point.cache_bytes, point.host_cache_bytes) == (
+        16 + point.budget * slot,
+        63 * (slot + 8),
+    )
+    assert point.total_ratio == result.full_cache_bytes / (point.cache_bytes + 63 * (slot + 8))
+    assert point.kl_p99 > point.kl > 0
+    assert (window.method, window.host_cache_bytes) == ("streaming", 0)
+    assert "use streaming" in result.advice[0].partition("on the host")[0]
+    assert_repeats(capsys, vars(point))
 
 
 @pytest.mark.parametrize(
@@ -282,6 +289,9 @@ def test_the_frontier_the_advice_and_the_intervals():
         ({"methods": "h2o:budget=9"}, "follows from --ratios"),
         ({"methods": "h2o:widow=9"}, "Did you mean 'window'"),
         ({"methods": "mla:0.5"}, "mla:cache_ratio=0.5"),
+        ({"methods": "int8@4"}, "whose size is open"),
+        ({"methods": "speculative"}, "full_cache=host"),
+        ({"questions": -1}, "questions"),
         ({"methods": []}, "no method"),
         ({"methods": 3}, "no method"),
         ({"extra_flags": 3}, "list of words"),

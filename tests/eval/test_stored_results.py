@@ -17,13 +17,13 @@ MODEL, TEXT = FIXTURES / "format-1/run", FIXTURES / "format-1/text.txt"
 def test_a_frontier_keeps_its_points_and_its_scorer(tmp_path, monkeypatch):
     out = shutil.copytree(FIXTURES / "format-2/frontier", tmp_path / "frontier")
     stored = files.read_log(out / "points.jsonl")
-    for slow_step in ("measuring.score_windows", "solving.train_policy"):
-        monkeypatch.setattr(f"kvlab.eval.frontier.{slow_step}", None)
+    monkeypatch.setattr("kvlab.eval.frontier.solving.train_policy", None)
     options = {"methods": "int8,h2o+int8,learned+int8", "ratios": [1.5], "speed": False}
     result = kvlab.frontier(MODEL, TEXT, out=out, context=32, max_tokens=64, **options)
     found = [(x.window_kl, x.cache_bytes) for x in (result.full, *result.points)]
     assert found == [(x["kl"], x["cache_bytes"]) for x in stored]
     assert [x.budget for x in result.points] == [None, 11, 12]
+    assert all(x.kl_p99 > x.kl for x in result.points)  # which that release did not store
 
 
 def test_a_comparison_opens_with_its_settings_and_speeds(tmp_path, monkeypatch):

@@ -315,7 +315,6 @@ def test_drafts_shorten_to_nothing_where_they_would_not_pay_and_are_tried_again(
         (lambda _: Speculative(budget=9, full_cache_dtype="int5"), "Unknown cache dtype"),
         (lambda _: Speculative(budget=9, draft=64), "at most 63"),
         (lambda _: Retrieval(budget=9, allocation="head"), "same budget"),
-        (lambda x: kvlab.frontier(x, methods="retrieval", out="f"), "keeps the full cache too"),
         (lambda x: x.init_cache(1, 8, policy=Retrieval(budget=24)), "Use generate or chat"),
         (lambda x: kvlab.generate(x, [[1]], policy=Retrieval(budget=20, interval=16)), "15 new"),
     ],

@@ -49,18 +49,21 @@ def make_case(form, lengths, capacity, *, heads=6, groups=3, key=24, value=40, r
 
 
 def quantized(scores, values, key_bits, value_bits):
-    """Random codes take the place of each part of even width. Unfilled slots' scales are NaN."""
+    """Random codes take the place of each part of even width. Unfilled slots' scales are NaN.
+
+    Negative bits give symmetric codes.
+    """
     rng = np.random.default_rng(1)
 
     def coded(x, bits):
         batch, groups, width, slots = x.shape
-        if width % 2:
+        bits, is_symmetric = abs(bits), bits < 0
+        if width % 2 or width * bits % 8:
             return x
         codes = rng.integers(-128, 128, (batch, groups, width * bits // 8, slots), np.int8)
         scale = (x[:, :, :1] / 2 ** (bits - 1)).astype(jnp.bfloat16)
-        return Quantized(
-            codes, scale, x[:, :, 1:2].astype(scale.dtype) if bits == 4 else None, bits
-        )
+        offset = x[:, :, 1:2].astype(scale.dtype) if bits == 4 and not is_symmetric else None
+        return Quantized(codes, scale, offset, bits, is_symmetric)
 
     keys = scores.map(unchanged, lambda x: coded(x, key_bits), unchanged)
     return keys, values and tuple(coded(x, value_bits) for x in values)
@@ -95,6 +98,12 @@ def as_float64(x):
     codes = np.asarray(x.codes)
     if x.bits == 4:
         codes = np.concatenate(np.divmod(codes.view(np.uint8), 16)[::-1], axis=2)
+    if x.bits == 3:
+        low, high = np.split(codes.view(np.uint8), [x.shape[2] // 4], axis=2)
+        low = np.concatenate([low // 4**n % 4 for n in range(4)], axis=2)
+        codes = low + 4 * np.concatenate([high // 2**n % 2 for n in range(8)], axis=2)
+    if x.is_symmetric:
+        codes = 2.0 * codes + 1 - 2**x.bits
     return codes * as_float64(x.scale) + (0 if x.offset is None else as_float64(x.offset))
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.kernels import cases
 from kvlab.kernels_pallas import DotScores, Quantized, decode_attention
+from kvlab.kernels_pallas.decode.quantized import dequantized
 from tests.kernels_pallas.decode_oracle import (
     FORMS,
     as_float64,
@@ -64,6 +65,7 @@ def test_xla_on_an_accelerator(form, capacity):
     ("form", "key_bits", "value_bits", "mask_groups"),
     [
         ("gqa", 8, 4, 3),
+        ("gqa", -4, -3, 3),
         ("mla", 4, 4, 1),
         ("lrkv-scaled", 8, 8, 0),
         ("lrkv-rebuilt-normed", 4, 8, 1),
@@ -103,6 +105,19 @@ def test_quantising_is_off_by_half_a_step_at_most(bits, steps):
     assert np.all(np.abs(as_float64(stored) - x) <= span / steps / 2 + largest / 256)
 
 
+@pytest.mark.parametrize(("bits", "least"), [(4, 0.01154), (3, 0.03744)])
+def test_symmetric_codes_beat_the_best_fixed_step(bits, least):
+    """`least` is the error of the best uniform quantiser for N(0, 1), from Max (1960)."""
+    x = np.random.default_rng(0).normal(size=(1, 2, 64, 500)).astype(np.float32)
+    x[..., 0], x[..., 1], x[..., 2] = 0, 1e30 * x[..., 1], 1e-20 * x[..., 2]
+    stored = Quantized.symmetric(x, bits)
+    assert [y.nbytes for y in jax.tree.leaves(stored)] == [x.size * bits // 8, 2 * 2 * 500]
+    np.testing.assert_allclose(dequantized(stored), as_float64(stored), rtol=1e-6)
+    errors, squares = (np.sum(y**2, axis=2) for y in (as_float64(stored) - x, np.float64(x)))
+    assert np.all(errors <= 2 * least * squares)
+    assert errors[..., 3:].sum() / squares[..., 3:].sum() < 0.9 * least
+
+
 def pool_case(bits, masks, dtype=np.float32):
     """Four KV heads of two query heads each, with two parts of keys and of values."""
     rng = np.random.default_rng(0)
@@ -122,7 +137,7 @@ def pool_case(bits, masks, dtype=np.float32):
     [
         (None, False, [300, 131, 457, 3], 1, 1),
         ((8, 8), False, [448, 16, 112, 272], 2, 16),
-        ((4, 8), True, [256, 0, 384, 128], 4, 128),
+        ((-4, -3), True, [256, 0, 384, 128], 4, 128),
     ],
 )
 def test_each_kv_head_reads_its_own_span(implementation, bits, masks, offsets, shards, alignment):

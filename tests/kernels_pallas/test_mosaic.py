@@ -36,7 +36,7 @@ def _mosaic_without_races(monkeypatch):
         ("gqa", 256, {"groups": 2, "key": 64, "value": 128}, (8, 4), 2),
         ("mla", 256, {"heads": 18, "key": 64, "value": 128}, None, 0),
         ("lrkv-scaled", 192, {"groups": 3, "key": 64, "value": 70, "rank": 46}, None, 0),
-        ("mqa", 203, {"key": 24, "value": 140}, (4, 4), 1),
+        ("mqa", 203, {"key": 24, "value": 140}, (-4, 4), 1),
         ("mla", 40, {}, (8, 8), 0),
     ],
     ids=["streamed", "quantised", "mla", "shared-and-own-parts", "ragged-int4", "tiny"],

@@ -10,13 +10,18 @@ import kvlab
 from kvlab.checkpoints.models import loaded
 from kvlab.inference.step import compiled_step
 from tests.inference.test_layers import GREEDY, TEXT, Uneven, assert_same_outputs, deep
+from tests.retention import test_summary
 from tests.retention.test_pool import assert_follows_numpy
 
 
-@pytest.mark.parametrize("name", ["learned", "h2o", "rkv"])  # each way of storing and evicting
+@pytest.mark.parametrize("name", ["h2o", "rkv"])  # evicting in place, and by reordering
 def test_a_policy_keeps_what_its_numpy_version_keeps(name, tmp_path):
     cache = assert_follows_numpy(name, tmp_path, "data=4,tensor=2")
     assert cache.layers[0].positions.addressable_shards[0].data.shape[1] == 1
+
+
+def test_a_summary_follows_the_mesh(tmp_path):
+    test_summary.assert_follows_numpy(test_summary.model_of("gqa"), tmp_path, "data=4,tensor=2")
 
 
 def test_eight_devices_share_unequal_heads_evenly_and_keep_the_same_tokens():

@@ -155,6 +155,10 @@ def test_training_finds_a_planted_rule_and_gives_the_budget_to_the_head_that_use
     run = kvlab.train_policy(model_of("gqa"), text, **options)
     assert min(run.rank_correlation, run.quoted.rank_correlation) > 0.95
     scorer = load_scorer(run.out)
+    assert (scorer.hidden_weight.dtype, scorer.hidden_weight.shape[2]) == (np.float16, 32)
+    # The summary has learned something: on held-out rows, it takes away part of the error.
+    (metrics,) = run.out.glob("summary-*/metrics.jsonl")
+    assert json.loads(metrics.read_text().splitlines()[-1])["val_loss"] < 0.9
     np.testing.assert_allclose(scorer.decay, [[0.5, 1]] * 2, atol=0.1)
     np.testing.assert_allclose(scorer.shares, [[0.2, 1.8]] * 2, atol=0.2)
     row = read_part(next(run.out.glob("labels/*")))
@@ -192,7 +196,7 @@ def test_the_command_samples_its_own_text_for_a_hybrid_and_resumes(tmp_path, mon
     assert len({x.tobytes() for x in passages}) == 8
     for stage in ("inference.self_sampling.generate", "train.tasks.policy.labels.label"):
         monkeypatch.setattr(f"kvlab.{stage}", lambda *_, **__: pytest.fail("It did not resume."))
-    monkeypatch.setattr(fitting, "squared_error", None)
+    monkeypatch.setattr(fitting, "label_error", None)
     assert run(train) == first
     flags = "--policy learned --predictor scorer --budget 16 --cache-dtype int8"
     found = run(f"generate --prompt {'a' * 40} --max-new-tokens 4 {flags}")
@@ -234,7 +238,7 @@ def test_another_model_and_damaged_files_are_refused(tmp_path):
     write_arrays(weights, arrays | {"decay": arrays["decay"][:, :1]})
     refused("'decay' is missing or has the wrong shape")
     save_scorer(scorer, folder)
-    (folder / "scorer.json").write_text('{"format_version": 2}')
+    (folder / "scorer.json").write_text('{"format_version": 3}')
     refused("newer|upgrade")
 
 
