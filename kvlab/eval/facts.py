@@ -41,6 +41,7 @@ class Question(NamedTuple):
 class Document(NamedTuple):
     tokens: np.ndarray
     questions: list[Question]
+    window: int  # that it was made from
 
 
 def documents_with_facts(
@@ -63,11 +64,13 @@ def documents_with_facts(
     longest = max((len(x.prompt) + len(x.answer) for own in asked for x in own), default=0)
     # Evenly through the windows, whose kinds of text come in runs.
     chosen = np.arange(len(asked)) * len(windows) // max(len(asked), 1)
-    found = [
-        _with_statements(tokenizer, windows[index], context - longest, own, random)
-        for index, own in zip(chosen, asked, strict=True)
-    ]
-    return [x for x in found if x] if all(found) else []
+    documents = []
+    for index, own in zip(chosen.tolist(), asked, strict=True):
+        tokens = _with_statements(tokenizer, windows[index], context - longest, own, random)
+        if tokens is None:
+            return []
+        documents.append(Document(tokens, own, index))
+    return documents
 
 
 def _fact(kind: str, place: str, random: np.random.Generator) -> Fact:
@@ -109,7 +112,7 @@ def _with_statements(
     length: int,
     questions: list[Question],
     random: np.random.Generator,
-) -> Document | None:
+) -> np.ndarray | None:
     """Puts the facts after random sentences or lines, unless they would crowd out the text."""
     statements = [
         np.r_[x.prompt, x.answer, tokenizer.encode(f"{x.fact.end}\n", False)] for x in questions
@@ -122,4 +125,4 @@ def _with_statements(
     pieces = np.split(window[:room], np.sort(random.choice(choices, len(questions))))
     shuffled = [statements[n] for n in random.permutation(len(statements))]
     joined = [x for pair in zip(pieces, shuffled, strict=False) for x in pair]
-    return Document(np.concatenate([*joined, pieces[-1]]).astype(np.int32), questions)
+    return np.concatenate([*joined, pieces[-1]]).astype(np.int32)

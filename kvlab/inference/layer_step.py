@@ -100,12 +100,8 @@ def through_layer(
 @_program
 def whole_layer(part: FlatModule, mode: Mode, state: LayerState, plan: StepPlan, x: Hidden) -> Any:
     """Runs `through_layer` as one program."""
-
-    def run(program: Any, *arguments: Any) -> Any:
-        return program.__wrapped__(part, *arguments)
-
     block, x = entering_layer(part.module, x)
-    run_block = functools.partial(Block.in_pieces, block)
+    run, run_block = functools.partial(_inlined, part), functools.partial(Block.in_pieces, block)
     x, state, opened = through_layer(run, run_block, mode, state, plan, x)
     return x, *constrained((state, opened))
 
@@ -119,9 +115,7 @@ def token_by_token(
     Only attention goes in order. The feed-forward layer then takes all tokens at once.
     """
     block, x = entering_layer(part.module, x)
-
-    def run(program: Any, *arguments: Any) -> Any:
-        return program.__wrapped__(part, *arguments)
+    run = functools.partial(_inlined, part)
 
     def attend(inputs: Hidden, context: Context, cache: Any) -> Any:
         mixed, cache, taps = block.attention.tapped(inputs, context, cache)
@@ -197,6 +191,10 @@ def finish(
     held = state.cache.holding(cut.cache)
     failed = cut.had_nan_scores | held.has_overflowed  # under `jit`, where a cache cannot grow
     return constrained(cut._replace(cache=held, had_nan_scores=failed))
+
+
+def _inlined(part: FlatModule, program: Any, *arguments: Any) -> Any:
+    return program.__wrapped__(part, *arguments)
 
 
 def _budgets(state: LayerState, plan: StepPlan) -> Array:

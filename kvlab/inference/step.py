@@ -327,9 +327,8 @@ def _rate(
 
 @jax.jit
 def _unless_failed(x: Hidden, failed: Array | None, peaks: list[Array]) -> tuple[Hidden, Array]:
-    return x if failed is None else jnp.where(failed[:, None, None], jnp.nan, x), jnp.array(
-        peaks
-    ).max()
+    x = x if failed is None else jnp.where(failed[:, None, None], jnp.nan, x)
+    return x, jnp.array(peaks).max()
 
 
 @jax.jit

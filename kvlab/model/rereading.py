@@ -69,11 +69,8 @@ def _fed(
     first: Array,
 ) -> tuple[Array, _Piece]:
     """Embeds the request for one piece, and that piece."""
-    (batch, time), offset, lengths = (
-        tokens.shape,
-        context.positions[:, :1],
-        context.lengths[:, None],
-    )
+    batch, time = tokens.shape
+    offset, lengths = context.positions[:, :1], context.lengths[:, None]
     opening = requests["before"][:time]  # of the chat template, which is not repeated
     skipped = jnp.cumprod(tokens[:, : len(opening)] == opening, axis=1).sum(1, keepdims=True)
     start = first + jnp.where(offset == 0, skipped, 0)
@@ -88,15 +85,14 @@ def _fed(
 
     # The tokens before an earlier prompt's end are not known here, so its start is the cue.
     cue = span(jnp.maximum(start - _CUE, 0) + jnp.arange(_CUE), ~is_first)
-    parts = text("first", is_first), text("later", ~is_first), cue, text("after", True)
-    parts += (span(start + jnp.arange(size), True),)  # type: ignore[assignment]
+    request = [text("first", is_first), text("later", ~is_first), cue, text("after", True)]
+    parts = [*request, span(start + jnp.arange(size), True)]
     fed, real = (jnp.concatenate(x, axis=1) for x in zip(*parts, strict=True))
     order, _ = padding_last(ids := (real & (start < end)).astype(jnp.int32))
     fed, ids = reorder(fed, order), reorder(ids, order)
     asking = Context(default_positions(ids, (offset + lengths)[:, 0]), ids)
-    return ends.module.embed(fed, asking), _Piece(
-        asking, *((offset + x)[:, 0] for x in (start, end))
-    )
+    piece = _Piece(asking, (offset + start)[:, 0], (offset + end)[:, 0])
+    return ends.module.embed(fed, asking), piece
 
 
 @functools.partial(jax.jit, static_argnums=1)

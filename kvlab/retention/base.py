@@ -35,7 +35,7 @@ class Slots:
     """
 
     positions: Int[Array, "batch group slot"]
-    tokens: Any  # their ids. A lean cache dtype stores them only for a policy that needs "tokens"
+    tokens: Any  # their ids, which a lean cache dtype does not store for kvlab's own policies
     filled: Bool[Array, "batch #group slot"]  # with one group, unless heads have their own budgets
     protected: Bool[Array, "batch group slot"]  # never evicted: sinks, window and kept prompt
     now: PerRow  # the position of the token about to be added
@@ -274,16 +274,7 @@ def register(name: str) -> Callable[[_Kind], _Kind]:
     return add
 
 
-STATISTICS = (
-    "mass",
-    "rating",
-    "layer_rating",
-    "queries",
-    "query_moments",
-    "keys",
-    "values",
-    "tokens",
-)
+STATISTICS = ("mass", "rating", "layer_rating", "queries", "query_moments", "keys", "values")
 MAX_QUERIES_KEPT = 1 << 12  # each eviction holds their logits for every slot and head
 
 

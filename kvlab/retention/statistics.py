@@ -35,7 +35,8 @@ def with_statistics(
         dtypes["rating"] = jnp.float32
     if cache.is_lean:
         dtypes |= {"rating": jnp.bfloat16} if "rating" in dtypes else {}
-        dtypes = {x: y for x, y in dtypes.items() if x != "token" or "tokens" in policy.needs}
+        if type(policy).__module__.startswith("kvlab."):  # a user's own might read the ids
+            del dtypes["token"]
     if policy.rewrites:
         dtypes["bias"] = jnp.float32
     if groups > 1 or policy.moves_sinks:  # where the cache's own positions do not identify tokens

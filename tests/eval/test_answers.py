@@ -1,6 +1,7 @@
 """The facts that a frontier hides, the answers that it counts, and the advice that follows."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,11 +10,11 @@ from scipy.stats import binomtest
 import kvlab
 from kvlab.data.tokenizers import ByteTokenizer
 from kvlab.eval.facts import KINDS, documents_with_facts
-from kvlab.eval.frontier import advice, results
-from kvlab.eval.frontier.answers import right_answers
+from kvlab.eval.frontier import advice, answers, results
 from kvlab.eval.frontier.report import frontier_figure
 from kvlab.inference.engine import Engine
-from tests.support import TEXT
+from tests.retention.test_policies import model_of
+from tests.support import TEXT, random_tokens
 
 
 def test_documents_hold_their_facts_and_leave_room_to_ask():
@@ -22,7 +23,7 @@ def test_documents_hold_their_facts_and_leave_room_to_ask():
     documents = documents_with_facts(tokenizer, windows, 20, 0)
     assert [len(x.questions) for x in documents] == [8, 8, 8]
     assert {x.fact.kind for x in documents[0].questions} == set(KINDS)
-    for tokens, questions in documents:
+    for tokens, questions, _ in documents:
         text = tokenizer.decode(tokens.tolist())
         assert len(tokens) == len(documents[0].tokens) > 900
         for fact, prompt, answer in questions:
@@ -32,6 +33,16 @@ def test_documents_hold_their_facts_and_leave_room_to_ask():
             assert len(tokens) + len(prompt) + len(answer) <= 1024
     assert documents_with_facts(tokenizer, [windows[0][:64]], 20, 0) == []
     assert documents_with_facts(tokenizer, windows, 0, 0) == []
+
+
+@pytest.mark.slow
+def test_a_policy_that_spares_prompts_holds_only_its_budget_of_a_document():
+    model, documents = model_of("gqa"), random_tokens(2, 50)
+    engine = Engine.of(model, policy=kvlab.StreamingLLM(budget=9, beyond_prompt=True))
+    layer = answers._read(engine, documents).layers[0]
+    assert sorted(layer.token_positions[1, 0].tolist()) == [0, 1, 2, 3, *range(44, 50)]
+    held = layer.stats["token"][1, 0, 0]
+    np.testing.assert_array_equal(held, documents[1, layer.token_positions[1, 0]])
 
 
 @pytest.mark.transformers
@@ -48,12 +59,12 @@ def test_answers_are_lost_when_the_facts_are_dropped(tmp_path):
 
     tokenizer = model.tokenizer
     documents = documents_with_facts(tokenizer, [tokenizer.encode(TEXT)[:256]], 8, 0)[:1]
-    tokens, questions = documents[0]
+    tokens, questions, _ = documents[0]
     options = {"document": tokens, "max_new_tokens": [len(x.answer) for x in questions]}
     outputs = kvlab.generate(model, [x.prompt for x in questions], temperature=0, **options).outputs
     right = [x.tokens == y.answer.tolist() for x, y in zip(outputs, questions, strict=True)]
     assert any(right)
-    assert list(right_answers(Engine.of(model), documents, 16)) == right
+    assert list(answers.right_answers(Engine.of(model), documents, 16)) == right
 
 
 def point(method, size, window_kl, kept=None, host=0):
@@ -124,3 +135,4 @@ def test_a_single_ratio_has_distinct_ticks_in_both_panels(tmp_path):
     for ax in (x for panel in figure.axes for x in (panel, *panel.child_axes)):
         labels = [x.get_text() for x in ax.get_xticklabels()]
         assert len(set(labels)) == len(labels) > 1
+    frontier_figure(replace(result, points=[], baseline=[])).draw_without_rendering()

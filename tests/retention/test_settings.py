@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 
 import kvlab
+from kvlab.model.building import abstract_model
+from kvlab.model.cache_spec import CacheSpec
 from kvlab.retention.budgets import head_budgets
 from kvlab.retention.by_name import on_equal_terms
+from tests.support import small_config
 
 DYNTS = kvlab.DynTS(budget=64, predictor="unread")
 
@@ -70,3 +73,12 @@ def test_a_narrow_integer_budget_does_not_wrap_around():
 def test_a_setting_that_cannot_be_honoured_is_refused_by_name(kind, settings):
     with pytest.raises(kvlab.KvlabError, match=next(iter(settings))):
         kind(**{"budget": 2**30} | settings)
+
+
+def test_lean_slots_hold_token_ids_only_for_a_users_policy():
+    class Mine(kvlab.H2O):
+        pass
+
+    model = abstract_model(small_config(attention="gqa"))
+    own, users = (CacheSpec.of(model, x(budget=8), "lean4").layers[0] for x in (kvlab.H2O, Mine))
+    assert users.slot_bytes == own.slot_bytes + 2 * 4

@@ -53,7 +53,7 @@ class Format:
 
     keeps_exact_tokens: ClassVar[bool] = False
     exact_places: ClassVar[ExactPlaces] = ExactPlaces(sinks=4, window=32, bits=16)
-    # Whether a policy's rating takes 16 bits, and token ids are stored only if it needs them.
+    # Whether a policy's rating takes 16 bits, and kvlab's own policies store no token ids.
     is_lean: ClassVar[bool] = False
 
     def encode(self, x: Float[Array, " stored"]) -> Any:

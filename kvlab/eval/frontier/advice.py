@@ -10,6 +10,7 @@ from kvlab.eval.frontier.results import Point, t_quantile, with_interval
 from kvlab.eval.windows import mean_per_token
 
 _ENOUGH_ANSWERS = 0.8  # a method that keeps a smaller share is not recommended
+_FEW_ANSWERS = 20
 NO_ANSWERS = (
     "The full cache answered no question rightly, or none was asked, so this advice rests on KL "
     "alone, which hardly shows lost facts."
@@ -48,7 +49,13 @@ def advice(points: Sequence[Point], ratios: Sequence[float], tokens: Sequence[in
             verdict = "use" if _keeps_answers(copied) else "none keeps the answers. The best is"
             line += f" With the full cache on the host, {verdict} {_ranked(copied, tokens)}"
         lines.append(line)
-    return lines + [NO_ANSWERS] * any(x.answers_kept is None for x in points)
+    if any(x.answers_kept is None for x in points):
+        lines.append(NO_ANSWERS)
+    elif points and (count := len(points[0].kept)) < _FEW_ANSWERS:
+        lines.append(f"These shares are of only {count} answers. Raise --questions.")
+    if any(x.method.startswith("kvzip") or "+kvzip" in x.method for x in points):
+        lines.append("kvzip rates only prompts. KL is of decoding, where it is a sliding window.")
+    return lines
 
 
 def _keeps_answers(points: Sequence[Point]) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from kvlab.errors import KvlabError
 from kvlab.eval.facts import Document, Question
 from kvlab.inference.context import check_span
 from kvlab.inference.engine import Engine
@@ -23,12 +24,24 @@ def right_answers(engine: Engine, documents: Sequence[Document], batch_size: int
     for first in range(0, len(documents), at_once):
         some = documents[first : first + at_once]
         # The last batches repeat their rows, so that one shape compiles.
-        cache = engine.prefill([some[n % len(some)].tokens for n in range(at_once)]).cache
+        cache = _read(engine, np.stack([some[n % len(some)].tokens for n in range(at_once)]))
         asked = [(row, x) for row, document in enumerate(some) for x in document.questions]
         for start in range(0, len(asked), size):
             batch = asked[start : start + size]
             rows, questions = zip(*(batch[n % len(batch)] for n in range(size)), strict=True)
             yield from _ask(engine, cache, np.array(rows), questions, width)[: len(batch)]
+
+
+def _read(engine: Engine, documents: np.ndarray) -> Cache:
+    """Prefills them, unless the policy would then keep more than it was sized for."""
+    policy, (rows, length) = engine.spec.policy, documents.shape
+    if not (policy and (policy.protects_prompt or policy.beyond_prompt)):
+        return engine.prefill(list(documents)).cache
+    if engine.spec.small:
+        raise KvlabError(f"{policy.name} would keep the whole document. Give it a plain budget.")
+    cache = engine.prefill(list(documents[:, :1]), engine.decoding_capacity(1, length)).cache
+    # A row's last target is only scored, so the first token fills that place.
+    return feed_and_score(engine, cache, np.roll(documents, -1, axis=1), np.full(rows, length))[1]
 
 
 def _ask(

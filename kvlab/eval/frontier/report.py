@@ -102,9 +102,8 @@ def _figure(result: Frontier, *measures: _Measure) -> Figure:
 
 def _plot(ax: Any, result: Frontier, measure: _Measure) -> None:
     def line(points: list[Point], **style: Any) -> None:
-        points = sorted(
-            (x for x in points if getattr(x, measure.field) is not None), key=lambda x: x.ratio
-        )
+        points = [x for x in points if getattr(x, measure.field) is not None]
+        points.sort(key=lambda x: x.ratio)
         values = [max(getattr(x, measure.field), _MIN_KL * measure.is_log) for x in points]
         if points:
             ax.plot([x.cache_bytes for x in points], values, lw=1.2, **style)
@@ -133,6 +132,9 @@ def _plot(ax: Any, result: Frontier, measure: _Measure) -> None:
         ax.plot([], [], **full)
     else:
         ax.axhline(getattr(result.full, measure.field), **full)
+    if not (result.points or result.baseline):  # a log scale needs some extent
+        ax.set_xlim(result.full_cache_bytes / 16, result.full_cache_bytes)
+        ax.set_ylim(*((0.01, 1) if measure is _KL else ax.get_ylim()))
     ax.set(xscale="log", yscale="log" if measure.is_log else "linear", ylabel=measure.label)
     ax.set_xlabel(f"KV cache on the device, for {result.context:,} tokens")
     ax.margins(0.08)

@@ -19,7 +19,7 @@ Interval = tuple[float, float]
 
 @dataclass(frozen=True, kw_only=True)
 class Point:
-    """One method at one size. Intervals are 95%, and None with only one window or document."""
+    """One method at one size. Intervals are 95%, and None with only one window."""
 
     method: str
     ratio: float  # the full bf16 cache's bytes over `cache_bytes`
@@ -156,9 +156,11 @@ def answers(
     wanted = np.reshape(full, (len(documents), -1))
     kept = np.reshape(right, wanted.shape) & wanted
     kinds = np.array([[x.fact.kind for x in document.questions] for document in documents])
+    windows = [x.window for x in documents]  # documents that share one are not independent
+    by_window = (np.bincount(windows, x.sum(axis=1)) for x in (kept, wanted))
     return {
         "answers_kept": float(kept.sum() / wanted.sum()),
-        "answers_kept_interval": share_interval(kept.sum(axis=1), wanted.sum(axis=1)),
+        "answers_kept_interval": share_interval(*by_window),
         "answers_kept_by_kind": {
             x: float(kept[wanted & (kinds == x)].mean()) for x in KINDS if x in kinds[wanted]
         },
@@ -167,7 +169,7 @@ def answers(
 
 
 def share_interval(successes: Any, trials: Any) -> Interval | None:
-    """Returns a share's 95% interval, from counts in independent units such as documents.
+    """Returns a share's 95% interval, from counts in independent units such as windows.
 
     It is Wilson's with Student's t. If the units differ by more than chance, the trials count as
     fewer (Korn and Graubard, 1998).

@@ -10,8 +10,7 @@ from kvlab.attention import SoftmaxAttention
 from kvlab.configs.fields import check_count
 from kvlab.data import chat
 from kvlab.retention.base import Allocation, Policy, Scores, Slots, register
-from kvlab.retention.budgets import clip
-from kvlab.retention.policies.learned import SINKS, WINDOW, Learned
+from kvlab.retention.policies.learned import SINKS, Learned, usual_window
 from kvlab.retention.policies.scorer import Scorer, features
 
 # The paper's requests, on which its scores depend.
@@ -59,7 +58,7 @@ class KVzip(Policy):
         return slots.rating
 
     def default_window(self, room: Any) -> Any:
-        return clip(room // 3, 0, WINDOW)
+        return usual_window(room)
 
 
 @register("kvzap")

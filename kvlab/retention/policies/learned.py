@@ -27,6 +27,10 @@ from kvlab.retention.policies.scorer import Scorer, aged, features, load_scorer
 SINKS, WINDOW = 4, 32
 
 
+def usual_window(room: Any) -> Any:
+    return clip(room // 3, 0, WINDOW)
+
+
 @register("learned")
 @dataclass(frozen=True, kw_only=True)
 class Learned(Policy):
@@ -91,7 +95,7 @@ class Learned(Policy):
         return jax.tree.map(lambda x: x[place], scorer.summary)
 
     def default_window(self, room: Any) -> Any:
-        return clip(room // 3, 0, WINDOW)
+        return usual_window(room)
 
     def _scorer(self) -> Scorer:
         scorer = load_scorer(str(self.predictor))

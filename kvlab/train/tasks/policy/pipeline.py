@@ -108,11 +108,7 @@ def train_policy(
         config = fitting.schedule(model, len(train) * shape.length, epochs, learning_rate)
         stage = {"labels": files.digest([x.name for x in train]), "steps": config.steps}
         stage |= {"rate": learning_rate, "seed": seed}
-        training = stage_folder(folder.path, "training", stage)
-        current = stage_folder(folder.path, "training", stage | {"version": FORMAT_VERSION})
-        is_version_1 = has_scorer(folder.path) and not files.entries(current.path)
-        is_version_1 &= bool(files.entries(training.path))
-        training = training if is_version_1 else current
+        training, is_version_1 = _training_folder(folder.path, stage)
         with hosts.together():
             _check_same_scorer(folder.path, training.path)
         with progress_bar("Labelling", len(rows), progress) as show:
@@ -172,6 +168,15 @@ def _labels_file(model: Decoder, row: QuotingRow) -> str:
 def _split(rows: list[Any]) -> tuple[list[Any], list[Any]]:
     """Returns the rows to train on, and those that are held out."""
     return [x for index, x in enumerate(rows) if index % _HELD_OUT_EVERY], rows[::_HELD_OUT_EVERY]
+
+
+def _training_folder(out: Path, stage: dict[str, Any]) -> tuple[RunFolder, bool]:
+    """Also returns whether it is that of a finished scorer of version 1, which then stays one."""
+    older = stage_folder(out, "training", stage)
+    current = stage_folder(out, "training", stage | {"version": FORMAT_VERSION})
+    if has_scorer(out) and files.entries(older.path) and not files.entries(current.path):
+        return older, True
+    return current, False
 
 
 def _check_same_scorer(out: Path, training: Path) -> None:

@@ -24,7 +24,7 @@ from kvlab.parallel.mesh import mesh_of
 from kvlab.parallel.sharding import batch_shards, create, follows_mesh
 from kvlab.report.progress import progress_bar
 from kvlab.retention.base import evicting_layers
-from kvlab.retention.policies.learned import SINKS, WINDOW
+from kvlab.retention.policies.learned import SINKS, usual_window
 from kvlab.retention.policies.scorer import Scorer, aged
 from kvlab.train.loop import Task, Trainer
 from kvlab.train.tasks.policy import labels
@@ -163,7 +163,7 @@ def _example(
     """Returns all layers' examples, stacked, and the Gram matrices of their output projections."""
     length, groups = len(row.tokens), next(iter(evicting_layers(model).values())).independent_groups
     budget, queries = max(int(share * length), 2 * SINKS), min(_QUERIES, length // 8)
-    window = min(budget // 3, WINDOW)
+    window = usual_window(budget)
     spare = (budget - SINKS - window) * np.asarray(scorer.shares) / np.mean(scorer.shares)
     capacities = np.int32(SINKS + window + spare)
     moments = np.random.default_rng(number).integers(budget, length - queries, _MOMENTS)
