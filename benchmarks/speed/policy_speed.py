@@ -4,6 +4,7 @@
 
 The caches start full of random numbers, and each timing covers a whole cycle of evictions. DynTS's
 predictor is untrained, which does not change its cost. The method `learned` needs --predictor.
+A method such as learned+lean4@430 has a budget of its own.
 """
 
 import functools
@@ -35,7 +36,8 @@ def against_full(model: Decoder, args: Any, peaks: dict[str, float]) -> dict[str
             dynts = kvlab.DynTS(budget=args.budget, predictor=predictor)
             runs[name] = Decoding(*sizes, (args.budget - PROMPT_TOKENS) * 2 // 5, ROUNDS + 1, dynts)
         else:
-            policy, dtype = parse_method(name, args.budget, args.predictor)
+            method, _, budget = name.partition("@")
+            policy, dtype = parse_method(method, int(budget or args.budget), args.predictor)
             cycle = max(policy.at_once or 1, 16) if policy else 5
             runs[name] = Decoding(*sizes, cycle, ROUNDS + 1, policy, dtype)
     runs["full"] = Decoding(*sizes, 5, ROUNDS + 1)

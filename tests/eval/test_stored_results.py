@@ -1,13 +1,17 @@
-"""Opens a frontier, its scorer and a comparison that release f24c7d4 stored."""
+"""Opens a frontier, scorers and a comparison that release f24c7d4 stored."""
 
+import functools
 import shutil
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 import kvlab
 from kvlab.eval import comparison
 from kvlab.io import files
+from kvlab.retention.policies.scorer import load_scorer
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 MODEL, TEXT = FIXTURES / "format-1/run", FIXTURES / "format-1/text.txt"
@@ -24,6 +28,16 @@ def test_a_frontier_keeps_its_points_and_its_scorer(tmp_path, monkeypatch):
     assert found == [(x["kl"], x["cache_bytes"]) for x in stored]
     assert [x.budget for x in result.points] == [None, 11, 12]
     assert all(x.kl_p99 > x.kl for x in result.points)  # which that release did not store
+
+
+@pytest.mark.slow
+def test_the_command_that_trained_a_scorer_gives_it_again(tmp_path):
+    out = shutil.copytree(FIXTURES / "format-2/scorer-run", tmp_path / "scorer")
+    stored = load_scorer(out)
+    kvlab.train_policy(MODEL, TEXT, out=out, context=32, max_tokens=96, epochs=1)
+    again = load_scorer(out)
+    assert again.summary is stored.summary is None
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), again, stored)
 
 
 def test_a_comparison_opens_with_its_settings_and_speeds(tmp_path, monkeypatch):
