@@ -40,7 +40,7 @@ def _show_frontier(result: Any, values: Values) -> None:
             "--ratios",
             str,
             "How many times smaller than the full bf16 cache, separated by commas. Default: "
-            "2,4,8,16, and without --methods also 32 and 100.",
+            "2,4,8,16, or without --methods 4,16,32,100.",
             parse=partial(parsing.parse_floats, "--ratios"),
         ),
         Flag(
@@ -61,7 +61,7 @@ def _show_frontier(result: Any, values: Values) -> None:
     scoring=[
         flags.CONTEXT,
         Flag("--max-tokens", int, "Score about this many tokens. Default: 6,144."),
-        Flag("--questions", int, "Number of facts to hide in the text and ask for.", 64),
+        Flag("--questions", int, "Number of facts to hide in the text and ask for.", 48),
         Flag("--recall", str, "A task of eval recall, such as needle, to test each point on."),
         Flag(
             "--problems", str, "A file of problems, as for eval reasoning, to test each point on."

@@ -92,9 +92,7 @@ def steps_by_layer(spec: CacheSpec) -> bool:
     return not policy.rates_hidden_states and (policy.evicts_in_place or spec.shares is None)
 
 
-def steps(
-    model: SplitModel, cache: Cache, tokens: np.ndarray, real: np.ndarray
-) -> tuple[Hidden, Cache, Array]:
+def steps(model: SplitModel, cache: Cache, tokens: Any, real: Any) -> tuple[Hidden, Cache, Array]:
     """Equals a decode step for each of some known tokens, but takes all through a layer at a time.
 
     That reads each layer's weights once. It returns the last layer's outputs, the cache, and the

@@ -20,7 +20,7 @@ _RATIO_WITH_POLICY = 0.5  # a conversion's default cache ratio, when eviction sa
 _RETRIEVAL = "retrieval:full_cache_dtype=int8+lean3"
 _DEFAULTS = {  # by the ratio below which they are tried
     3: ("int8", "int4"),
-    6: ("learned+int8",),
+    6: ("int8", "learned+int8"),
     12: ("learned+lean4",),
     24: ("learned+lean4", "kvzip+lean4"),
     48: ("learned+lean4", _RETRIEVAL),

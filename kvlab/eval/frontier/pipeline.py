@@ -34,7 +34,7 @@ from kvlab.report.provenance import Provenance, name_of_model
 from kvlab.retention import Learned
 
 _DEFAULT_TOKENS = 6144
-_RATIOS, _RATIOS_FOR_GIVEN_METHODS = (2, 4, 8, 16, 32, 100), (2, 4, 8, 16)
+_RATIOS, _RATIOS_FOR_GIVEN_METHODS = (4, 16, 32, 100), (2, 4, 8, 16)
 
 
 def frontier(
@@ -46,7 +46,7 @@ def frontier(
     ratios: Sequence[float] | None = None,
     context: int | None = None,
     max_tokens: int | None = None,
-    questions: int = 64,
+    questions: int = 48,
     extrapolate: bool = False,
     calibration_data: Locations | None = None,
     predictor: str | Path | None = None,
@@ -74,7 +74,7 @@ def frontier(
             as in "learned+int8" or "mla:cache_ratio=0.3+h2o:window=16". "h2o@16" is scored at
             that ratio alone. By default, the few that can win at each ratio.
         ratios: How many times smaller than the full cache in bfloat16 to make each method. By
-            default those after an @, or else 2, 4, 8 and 16, and without `methods` 32 and 100 too.
+            default those after an @, or else 2, 4, 8 and 16. Without `methods`: 4, 16, 32 and 100.
         context: Tokens in a window. By default 1,024, or what the model is made for if less.
         max_tokens: About how many to score. By default 6,144, or a window of each text if more.
         questions: How many facts to hide in the text and ask for, rounded up to whole documents.

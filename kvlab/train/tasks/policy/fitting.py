@@ -160,7 +160,7 @@ def label_error(
     known = {name: batch[name] != UNKNOWN for name in guesses}
     use, recall = (_log(batch, name, jnp) - x for name, x in guesses.items())
     loss = jnp.sum(_tilted(use), where=known["use"]) + jnp.sum(recall**2, where=known["recall"])
-    return loss, {"loss": loss, "count": sum(x.sum() for x in known.values())}  # type: ignore[return-value,dict-item]
+    return loss, {"loss": loss, "count": sum(x.sum() for x in known.values())}  # type: ignore[dict-item]
 
 
 def _tilted(error: Array) -> Array:

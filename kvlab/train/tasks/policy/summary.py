@@ -165,7 +165,7 @@ def _example(
     budget, queries = max(int(share * length), 2 * SINKS), min(_QUERIES, length // 8)
     window = usual_window(budget)
     spare = (budget - SINKS - window) * np.asarray(scorer.shares) / np.mean(scorer.shares)
-    capacities = np.int32(SINKS + window + spare)
+    capacities = (SINKS + window + spare).astype(np.int32)
     moments = np.random.default_rng(number).integers(budget, length - queries, _MOMENTS)
     positions = moments[:, None] + np.arange(queries)
     features, terms = labels.forward(model, row.tokens[None])
