@@ -17,6 +17,7 @@ from kvlab.retention.base import Policy, Scores, Slots, check_number, check_swit
 from kvlab.retention.budgets import clip, limits_with
 
 MAX_ROUND = 64  # tokens
+_INHERITED = 0.97  # of what a slot has inherited, by the slot after it
 _DEFAULT_INTERVAL = 16
 _PLACES = ("device", "host")
 
@@ -42,8 +43,6 @@ class TwoCachePolicy(Policy):
 
     checks_drafts: ClassVar[bool]  # whether a draft is kept only if the full cache agrees
     weight_of_all_heads: ClassVar[float] = 0  # in `score`, beside a head's own attention
-    inherited: ClassVar[float] = 0.97  # of what a slot has inherited, by the slot after it
-    weight_of_earlier_queries: ClassVar[float] = 1  # in a prompt, beside its last token's
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,7 +68,7 @@ class TwoCachePolicy(Policy):
         padded, best = jnp.pad(rating, ((0, 0), (0, 0), (self.successors, 0))), slots.rating
         for distance in range(1, self.successors + 1):
             best = jnp.maximum(
-                best, self.inherited**distance * padded[..., self.successors - distance : -distance]
+                best, _INHERITED**distance * padded[..., self.successors - distance : -distance]
             )
         return best
 
@@ -132,8 +131,7 @@ class Retrieval(TwoCachePolicy):
     interval: int | None = None  # in tokens; None: 16, or fewer with a budget below 42
 
     checks_drafts = False
-    weight_of_all_heads, inherited = 48, 0.92
-    weight_of_earlier_queries = 0.45  # the last token attends to what the answer starts with
+    weight_of_all_heads = 48
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -146,7 +144,7 @@ class Retrieval(TwoCachePolicy):
         return (self.interval or _DEFAULT_INTERVAL) - 1  # the pass itself gives the last token
 
     def default_window(self, room: Any) -> Any:
-        return clip(room // 8, 1, 32)
+        return clip(room // 4, 1, 32)  # enough for a short question
 
     def check_prompt(self, length: int) -> None:
         budget, first, window = self.limits(length)

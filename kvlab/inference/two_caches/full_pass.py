@@ -42,8 +42,7 @@ def read_prompt(
         stream = Stream(cache, real.sum(axis=1), mesh_of(model.model), is_empty=max_filled == 0)
         bound = max_filled and max(cache.capacities)
     x, context, position = _begin(model, cache, tokens, real, bound)
-    earlier = cache.policy.weight_of_earlier_queries  # type: ignore[union-attr]
-    plan = paced(_prompt_pass(context, to_come, np.bool_(chunk.start == 0), earlier))
+    plan = paced(_prompt_pass(context, to_come, np.bool_(chunk.start == 0)))
     for index, (layer, spec) in enumerate(zip(model.layers, cache.spec.layers, strict=True)):
         if stream and spec.stays_whole:
             x, _, layers[index] = stream.through(layer, layers[index], plan, x, True)

@@ -36,12 +36,11 @@ class Pass(NamedTuple):
     remembered: Float[Array, " batch"]  # the share of a slot's last rating that still counts
 
 
-def prompt_pass(context: Context, to_come: Array, is_first: Array, earlier: float) -> Pass:
+def prompt_pass(context: Context, to_come: Array, is_first: Array) -> Pass:
     """Has a prompt's last tokens rate the slots anew. Later chunks hold `to_come` more tokens."""
     from_end = jnp.arange(min(_PROMPT_QUERIES, context.positions.shape[1]), 0, -1)
     counts = from_end <= jnp.minimum(context.lengths, _PROMPT_QUERIES - to_come)[:, None]
-    distance = from_end - 1 + to_come[:, None]
-    weights = counts * _EARLIER_QUERY**distance * jnp.where(distance > 0, earlier, 1)
+    weights = counts * _EARLIER_QUERY ** (from_end - 1 + to_come[:, None])
     return Pass(context, weights, 1.0 * ((context.lengths == 0) | ~is_first))
 
 
