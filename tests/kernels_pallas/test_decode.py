@@ -114,7 +114,8 @@ def test_symmetric_codes_beat_the_best_fixed_step(bits, least):
     assert [y.nbytes for y in jax.tree.leaves(stored)] == [x.size * bits // 8, 2 * 2 * 500]
     np.testing.assert_allclose(dequantized(stored), as_float64(stored), rtol=1e-6)
     errors, squares = (np.sum(y**2, axis=2) for y in (as_float64(stored) - x, np.float64(x)))
-    assert np.all(errors <= 2 * least * squares)
+    # Without clipping, each channel would be off by half a step at most.
+    assert np.all(errors <= 64 * (np.abs(np.float64(x)).max(axis=2) / (2**bits - 1)) ** 2)
     assert errors[..., 3:].sum() / squares[..., 3:].sum() < 0.9 * least
 
 
