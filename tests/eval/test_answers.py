@@ -40,6 +40,7 @@ def test_a_policy_that_spares_prompts_holds_only_its_budget_of_a_document():
     model, documents = model_of("gqa"), random_tokens(2, 50)
     engine = Engine.of(model, policy=kvlab.StreamingLLM(budget=9, beyond_prompt=True))
     layer = answers._read(engine, documents).layers[0]
+    layer = layer.first(int(layer.lengths.max()))
     assert sorted(layer.token_positions[1, 0].tolist()) == [0, 1, 2, 3, *range(44, 50)]
     held = layer.stats["token"][1, 0, 0]
     np.testing.assert_array_equal(held, documents[1, layer.token_positions[1, 0]])
@@ -50,7 +51,9 @@ def test_answers_are_lost_when_the_facts_are_dropped(tmp_path):
     model = kvlab.load("HuggingFaceTB/SmolLM2-135M-Instruct", "float32")
     (path := tmp_path / "text.txt").write_text(TEXT)
     sizes = {"context": 256, "max_tokens": 256, "questions": 8, "speed": False, "progress": False}
-    result = kvlab.frontier(model, path, out=tmp_path, methods="bfloat16,streaming@16", **sizes)
+    result = kvlab.frontier(
+        model, path, out=tmp_path / "out", methods="bfloat16,streaming@16", **sizes
+    )
     whole, window = result.points
     assert result.answers >= 6
     assert result.full.answers_kept == whole.answers_kept == 1
