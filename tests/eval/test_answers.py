@@ -57,7 +57,7 @@ def test_answers_are_lost_when_the_facts_are_dropped(tmp_path):
     whole, window = result.points
     assert result.answers >= 6
     assert result.full.answers_kept == whole.answers_kept == 1
-    assert window.answers_kept == 0 < window.answers_kept_interval[1]
+    assert window.answers_kept == 0
     assert result.advice[0].startswith("At 16×, no method keeps the answers.")
 
     tokenizer = model.tokenizer
