@@ -24,7 +24,8 @@ _DEFAULTS = {  # by the ratio below which they are tried
     12: ("learned+lean4",),
     24: ("learned+lean4", "kvzip+lean4"),
     48: ("learned+lean4", _RETRIEVAL),
-    math.inf: ("learned:sinks=1,window=16+lean3", _RETRIEVAL),
+    80: ("learned:sinks=1,window=16+lean3", _RETRIEVAL),
+    math.inf: ("learned:sinks=1+lean3", _RETRIEVAL),  # whose budget may not hold that window
 }
 
 
