@@ -50,7 +50,7 @@ def run_jobs(
             except Exception as error:
                 row = {"failure": f"{error!r:.500}"}
             results.put(name, row)
-            print(name, row, flush=True)
+            print(name, {x: y for x, y in row.items() if x != "kernels"}, flush=True)
             # After a kernel's fault, a GPU fails every later call of the same process.
             if alone or ("failure" in row and not job.exception()):
                 raise SystemExit(RESTART)

@@ -8,6 +8,7 @@ import functools
 import logging.handlers
 import resource
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ import kvlab
 from benchmarks.common.decoder_state import PROMPT_TOKENS, Decoding
 from benchmarks.common.jobs import RESTART, Job
 from benchmarks.common.results import Results
-from benchmarks.common.timing import time_interleaved
+from benchmarks.common.timing import device_profile, time_interleaved
 from benchmarks.kernels.summary import FULL_CACHE
 from kvlab.configs.config import Config
 from kvlab.eval.frontier.solving import peak_bytes, with_largest_budget
@@ -148,18 +149,23 @@ def _timed_steps(
     warnings, checked = logging.handlers.BufferingHandler(100), verdicts.stored()
     logging.getLogger("kvlab").addHandler(warnings)  # such as a kernel's fallback to XLA
     steps = 1 if is_interpreting() else STEPS
-    run = Decoding(model, batch, context, steps, ROUNDS + 1, policy, cache_dtype)
+    started = time.perf_counter()
+    run = Decoding(model, batch, context, steps, ROUNDS + 2, policy, cache_dtype)
+    setup_seconds = time.perf_counter() - started
     seconds = time_interleaved({"steps": run}, ROUNDS, 0)["steps"] / steps
     if memory := jax.local_devices()[0].memory_stats():  # a TPU reserves programs' scratch apart
         peak = memory["peak_bytes_in_use"] + memory.get("peak_bytes_reserved", 0)
     else:
         peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    kernels = device_profile(run, calls=1) if jax.default_backend() == "gpu" else {}
     return {
         "batch": batch,
         "tokens_per_s": batch / seconds,
         "cache_bytes": run.cache.nbytes,
         "peak_bytes": peak,
         "peak_of": "Peak device memory" if memory else "Peak of the process",
+        "setup_seconds": setup_seconds,  # compiling, checking the kernels and filling the cache
+        "kernels": {name: x / steps for name, x in kernels.items()},
         "check_seconds": sum(x.seconds for x in verdicts.stored() if x not in checked),
         "warnings": [x.getMessage() for x in warnings.buffer],
     }

@@ -44,7 +44,7 @@ def linear_against_latent(shrink: int, peaks: dict[str, float]) -> dict[str, Any
     while context * token_bytes > device_memory(None) / 2:
         context //= 2
     found = long_context.measure(models, context, peaks)
-    return {"context": context, "seconds": found["seconds"], **found["floors"]["kimi-linear"]}
+    return {"context": context, **found, **found["floors"]["kimi-linear"]}
 
 
 def offloaded_experts(shrink: int, batch: int) -> dict[str, Any]:

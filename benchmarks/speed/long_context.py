@@ -66,6 +66,21 @@ def measure(batches: dict[str, tuple[Decoder, int]], context: int, peaks: Any) -
     return {"seconds": per_step(runs, ROUNDS), "floors": rooflines}
 
 
+def table(row: dict[str, Any], baseline: str) -> str:
+    """Gives each speed-up beside that of the rooflines, which no slow baseline can inflate."""
+    floors = {name: max(x.values()) for name, x in row["floors"].items()}
+    lines = [
+        "| Attention | ms a step | Times its roofline | Speed-up | Speed-up of the rooflines |",
+        "|---" * 5 + "|",
+    ]
+    for name, seconds in row["seconds"].items():
+        tokens = EQUAL_MEMORY if name.endswith("at equal memory") else 1
+        own = f"{name} | {1e3 * seconds:.3g} | {seconds / floors[name]:.2f}"
+        gains = (tokens * x[baseline] / x[name] for x in (row["seconds"], floors))
+        lines.append(f"| {own} | " + " | ".join(f"{x:.2f}" for x in gains) + " |")
+    return "\n".join(lines) + "\n"
+
+
 def token_label(count: int) -> str:
     """Returns a token count as the axis shows it, such as 4k or 1M."""
     unit, suffix = next(x for x in ((1 << 20, "M"), (1 << 10, "k"), (1, "")) if count % x[0] == 0)
@@ -120,6 +135,10 @@ def main() -> None:
     for context in sorted(args.contexts, reverse=True):
         results.get(str(context), functools.partial(measure, batches, context, peaks))
     draw(results, sorted(args.contexts), args.hybrids, args.recall)
+    longest, against_mha = results.rows[str(max(args.contexts))], results.rows["against MHA"]
+    text = f"{table(longest, 'mla')}\n{table(against_mha, 'mha')}"
+    results.path.with_suffix(".md").write_text(text)
+    print(text)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import kvlab
+from benchmarks.quality import head_diversity
 from kvlab.data import sums
 from kvlab.data.recall import TASKS
 from tests.benchmarks.conftest import exported
@@ -107,12 +108,16 @@ def test_compression(run, llama, text, tmp_path):
 
 
 def test_head_diversity(run, text, tmp_path):
-    flags = "--out out --steps 2 --layers 1 --head-dim 8 --models lrkv-4"
-    run("quality.head_diversity", flags, text)
-    rows = rows_of(tmp_path / "out/training.json")
-    assert list(rows) == ["lrkv-4"]
-    assert all(0 < row["val_loss"] < 1.1 * math.log(257) for row in rows.values())
-    assert_drawn(tmp_path / "out/pca/diversity.png")
+    flags = "--out . --steps 2 --rows 2 --context 16 --layers 1 --head-dim 8 --seeds 1"
+    run("quality.head_diversity", f"{flags} --models lrkv:rank=4", text)
+    (row,) = rows_of(tmp_path / "diversity.json").values()
+    assert 0 < row["val_loss"] < 1.2 * math.log(257)
+    assert 4 < row["rank"] <= 5  # six centred heads, all but untrained
+    assert_drawn(tmp_path / "diversity.png")
+    runs = {"a": (1, 2, 3), "b": (4, 5, 6)}
+    table = head_diversity.table({x: [row | {"rank": y} for y in runs[x]] for x in runs})
+    assert "| 5.000 ± 1.000 |" in table
+    assert "Effective rank: F = 13.5, p = 0.021" in table  # 3 (1.5² + 1.5²) over a variance of 1
 
 
 def test_kept_tokens(run, llama, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 import kvlab
 from benchmarks.common.results import Results
-from benchmarks.speed import end_to_end
+from benchmarks.speed import end_to_end, long_context
 from kvlab.configs import io
 from kvlab.data.recall import TASKS
 from kvlab.errors import KvlabError
@@ -159,6 +159,10 @@ def test_long_context(run, tmp_path):
     single, batched = (rows["64"]["floors"][x] for x in ("gdn-h", "gdn-h at equal memory"))
     assert batched["arithmetic_floor"] == pytest.approx(4 * single["arithmetic_floor"])
     assert_drawn(tmp_path / "long_context.png")
+    floors = {"mla": {"memory": 2e-3, "arithmetic": 1e-3}, "gdn-h at equal memory": {"": 4e-3}}
+    row = {"seconds": {"mla": 8e-3, "gdn-h at equal memory": 5e-3}, "floors": floors}
+    last = long_context.table(row, "mla").splitlines()[-1]
+    assert last == "| gdn-h at equal memory | 5 | 1.25 | 6.40 | 2.00 |"
 
 
 def test_policy_speed(run, llama, tmp_path):
