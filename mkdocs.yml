@@ -107,4 +107,6 @@ plugins:
             show_bases: false
             show_if_no_docstring: true
             show_root_heading: true
+            show_signature_annotations: true
             show_source: false
+            signature_crossrefs: true

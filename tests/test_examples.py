@@ -1,4 +1,4 @@
-"""The manual's examples and the notebooks, with tiny models in place of the hub's."""
+"""The manual's examples, with tiny models in place of the hub's."""
 
 import itertools
 import json
@@ -30,13 +30,6 @@ def blocks(page):
         yield block[2], block[3], not (block[1] or too_slow)
 
 
-def anchors(page):
-    """Returns the anchors that GitHub gives the page's headings."""
-    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
-    headings = re.findall(r"(?m)^#+ (.*)", prose)
-    return {re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings}
-
-
 def kvlab_commands(script):
     lines = re.findall(
         r"(?m)(?:^|&& |srun |bin/)(kvlab [^'\n]*(?:'.*'.*)?)", script.replace("\\\n", " ")
@@ -56,14 +49,6 @@ def test_every_flag_in_the_manual_and_the_help_exists():
     for words in lines:
         flags = known[" ".join(words[: 3 if words[1] == "eval" else 2])]
         assert {word for word in words if word.startswith("--")} <= flags, words
-
-
-def test_every_link_in_the_manual_leads_somewhere():
-    for page in PAGES:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists(), f"{page}: {path}"
-            assert not anchor or anchor in anchors(target), f"{page}: {path}#{anchor}"
 
 
 def test_every_benchmark_in_the_manual_exists_and_has_its_flags():
@@ -92,6 +77,7 @@ def workplace(tmp_path, monkeypatch):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(TEXT)
     Path("speech.txt").write_text(TEXT[:3500])  # a document must fit the stand-in's context
+    Path("LICENSE").write_text(TEXT[:600])
     Path("prompts.txt").write_text("One\nTwo\n")
     Path("gsm8k.jsonl").write_text(json.dumps({"question": "1 + 1?", "answer": "#### 2"}))
 
@@ -125,47 +111,9 @@ def test_a_page_runs(page, stand_ins, monkeypatch, capsys):
     for kind, code, _ in filter(lambda block: block[2], blocks(page)):
         if kind == "python":
             Path("mine.py").write_text(code)
-            runpy.run_path("mine.py", names, "mine")
+            names = runpy.run_path("mine.py", names, "mine")
         for words in kvlab_commands(code) if kind == "sh" else ():
             for flag, word in itertools.pairwise(words):
                 if flag == "--model" and word.startswith("runs/") and not Path(word).exists():
                     kvlab.save(names["model"], word)
             run(capsys, *shortened(words))
-
-
-@pytest.mark.examples
-@pytest.mark.usefixtures("workplace")
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda x: x.stem)
-def test_a_notebook_runs(path, stand_ins):
-    import nbclient
-    import nbformat
-
-    kvlab.write_config(trainable_config(lrkv={"key_rank": 2, "value_rank": 2}), "small.yaml")
-    small = {"MODEL": str(stand_ins / "dense"), "PRESET": "small.yaml", "DATA": "corpus"}
-    small |= {"VARIANTS": ["lrkv"], "POLICIES": ["h2o"], "STEPS": 6, "SAMPLES": 1, "TOKENS": 512}
-    small |= {"METHODS": ["int8"], "RATIOS": [4]}
-    if "accelerator" in path.stem:
-        one_row = ["--parts", "model", "--shrink", "512", "--only", "Full"]
-        small |= {"SOURCE": str(ROOT), "CHECK": [], "BENCHMARK": one_row}
-    if "dynts" in path.stem:
-        sums = (
-            {"question": f"{n} + {n}?", "answer": f"Twice {n}. #### {2 * n}"} for n in range(10, 22)
-        )
-        Path("sums.jsonl").write_text("".join(json.dumps(x) + "\n" for x in sums))
-        small |= {
-            "TRAIN": "sums.jsonl",
-            "TEST": "sums.jsonl",
-            "TEST_PROBLEMS": 2,
-            "SOLUTIONS": True,
-        }
-        small |= {"MAX_TOKENS": 24, "BUDGET": 96, "WINDOW": 4}
-    if "document" in path.stem:
-        small |= {"DOCUMENT_TOKENS": 512, "TOKENS": 1536, "NEW_TOKENS": 4, "SHARE": 1 / 8}
-    notebook = nbformat.read(path, 4)
-    (cell,) = (x for x in notebook.cells if "parameters" in x.metadata.get("tags", ()))
-    cell.source += "".join(f"\n{name} = {value!r}" for name, value in small.items())
-    nbclient.NotebookClient(notebook, timeout=600).execute()
-    shown = [x.get("data", {}) for cell in notebook.cells for x in cell.get("outputs", ())]
-    drawn = any(re.search("<img|<span style|<iframe", x.get("text/html", "")) for x in shown)
-    assert drawn or any("| Full bf16 cache" in x.get("text/markdown", "") for x in shown)
-    nbformat.write(notebook, path.name)

@@ -16,6 +16,10 @@ log = griffe.get_logger(__name__)
 
 
 class Tables(griffe.Extension):
+    def on_module_instance(self, *, mod: griffe.Module, **_: Any) -> None:
+        # Otherwise Griffe parses shapes such as "batch #group slot" as Python.
+        mod.set_member("annotations", griffe.Alias("annotations", "__future__.annotations"))
+
     def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
         objects = list(_documented(pkg))
         # Every table is made before any docstring changes, since they quote each other.
@@ -81,6 +85,9 @@ def _fields(owner: Any) -> dict[str, griffe.DocstringParameter]:
 
 
 def _default(value: Any) -> Any:
+    """Returns the value behind a constant's name or a call of `dataclasses.field`."""
+    if isinstance(value, griffe.ExprName) and value.name.isupper():
+        return value.resolved.value
     if not (isinstance(value, griffe.ExprCall) and value.canonical_path == "dataclasses.field"):
         return value
     given = {x.name: x.value for x in value.arguments}
@@ -92,7 +99,7 @@ def _rows(owner: Any, package: griffe.Module) -> list[griffe.DocstringParameter]
     if written and not rows:
         rows = {
             x.name: griffe.DocstringParameter(
-                x.name, description="", annotation=x.annotation, value=x.default
+                x.name, description="", annotation=x.annotation, value=_default(x.default)
             )
             for x in owner.parameters
             if x.name != "self"

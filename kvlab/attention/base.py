@@ -82,6 +82,7 @@ def register(name: str, settings: type | None = None) -> Callable[[_Variant], _V
     Args:
         settings: A frozen dataclass whose fields have defaults. Each field becomes the config
             setting `NAME.FIELD`, and the layer reads it as `config.settings.FIELD`.
+        name: What configs and `--attention` call the variant.
     """
     if settings is not None:
         taken = ["preset", "format_version", *(x.name for x in fields(Config))]

@@ -226,9 +226,11 @@ def export(
     Quantised weights are written as the numbers that they stand for.
 
     Args:
+        model: A model, or whatever `load` takes.
         merge: Of a model with a LoRA adapter, writes the sum. By default only the adapter is
             written, for PEFT to load.
         dtype: "bfloat16" or "float32", for a whole model's matrices. By default none is rounded.
+        out: A new or empty folder on a local disk.
     """
     out = files.local_path(out, "The folder to export to")
     files.check_vacant(out)

@@ -143,8 +143,9 @@ POLICY = Flag(
     "--policy",
     str,
     "KV cache eviction policy: full (no eviction), streaming, h2o, snapkv, rkv, tova, keydiff, "
-    "expected-attention, random, learned, dynts, or one from a --plugin. speculative and retrieval "
-    "keep the full cache too. Settings may follow the name, as in snapkv:pool=7,interval=4.",
+    "expected-attention, random, kvzip, kvzap, learned, dynts, or one from a --plugin. speculative "
+    "and retrieval keep the full cache too. Settings may follow the name, as in "
+    "snapkv:pool=7,interval=4.",
     "full",
 )
 BUDGET = Flag(

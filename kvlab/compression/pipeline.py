@@ -82,6 +82,7 @@ def compress(
     """Shrinks an MHA or GQA model's KV cache. The same call with the same `out` resumes.
 
     Args:
+        model: A model, or whatever `load` takes. It is left unchanged.
         data: Text to calibrate and distil on, as for `fit`. Some is held out.
         sampled_share: The share of the text that the model samples itself, of many kinds. By
             default 0.75 beside `data`, and otherwise 1.
@@ -101,6 +102,10 @@ def compress(
         out: The run folder to write. None saves nothing.
         extrapolate: Allows a `context` past the one that the model states.
         accept_new_tokens: As for `fit`.
+        calibration_tokens: How many tokens the conversion is fitted to. It needs at least four
+            times the model's width.
+        seed: Seeds the sampled text and the distillation.
+        mesh, progress: As for `fit`.
     """
     check_seed(seed)
     check_count("steps", steps, least=0)

@@ -70,6 +70,8 @@ def quantise(
         calibration_tokens: How many tokens the model samples, to fit the rounding to.
         loading: Arguments of `load`, such as `dtype`. Only a model that this function loads is
             freed as it is rounded.
+        seed: Seeds that sampling.
+        progress: As for `fit`.
     """
     check_seed(seed)
     check_count("calibration_tokens", calibration_tokens)

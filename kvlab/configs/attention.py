@@ -22,21 +22,22 @@ class RopeScaling:
     """Settings that extend rotary position embeddings (RoPE), named as in transformers."""
 
     kind: Literal["none", "linear", "llama3", "yarn", "longrope"] = "none"
-    factor: Positive = 1.0
-    original_context: Count = 4096
-    low_freq_factor: Positive = 1.0  # llama3
-    high_freq_factor: Positive = 4.0
-    beta_fast: Positive = 32.0  # yarn, from here on
-    beta_slow: Positive = 1.0
-    truncate: bool = True
-    mscale: NonNegative = 0.0
-    mscale_all_dim: NonNegative = 0.0
-    attention_factor: Positive | None = None  # also of longrope
-    short_factor: tuple[Positive, ...] = ()  # longrope: a divisor of each pair's frequency
-    long_factor: tuple[Positive, ...] = ()
-    # by_length: all of a sequence takes the long factors if it is longer than original_context.
+    factor: Positive = 1.0  # how many times longer the context becomes
+    original_context: Count = 4096  # the context before scaling
+    low_freq_factor: Positive = 1.0  # for llama3
+    high_freq_factor: Positive = 4.0  # for llama3
+    beta_fast: Positive = 32.0  # for YaRN
+    beta_slow: Positive = 1.0  # for YaRN
+    truncate: bool = True  # for YaRN
+    mscale: NonNegative = 0.0  # for YaRN
+    mscale_all_dim: NonNegative = 0.0  # for YaRN
+    attention_factor: Positive | None = None  # for YaRN and LongRoPE
+    short_factor: tuple[Positive, ...] = ()  # for LongRoPE: a divisor of each pair's frequency
+    long_factor: tuple[Positive, ...] = ()  # the same, for long sequences
+    # Under "by_length", all of a sequence takes the long factors if it is longer than
+    # `original_context`.
     factor_set: Literal["by_length", "short", "long"] = "by_length"
-    llama_4_scaling_beta: NonNegative = 0.0  # of any kind: scales queries past original_context
+    llama_4_scaling_beta: NonNegative = 0.0  # for any kind: scales queries past `original_context`
 
     def __post_init__(self) -> None:
         if self.kind == "none" and self.factor != 1:
@@ -125,7 +126,7 @@ class Rope:
 class GQAConfig:
     """Settings of grouped-query attention (GQA)."""
 
-    num_kv_heads: Count = 2
+    num_kv_heads: Count = 2  # each is shared by a group of query heads
 
     def check(self, layer: AttentionConfig) -> None:
         _check_divides("gqa.num_kv_heads", self.num_kv_heads, "num_heads", layer.num_heads)
@@ -135,15 +136,15 @@ class GQAConfig:
 class MLAConfig:
     """Settings of multi-head latent attention (MLA), which caches one low-rank latent per token."""
 
-    latent: Count = 32
+    latent: Count = 32  # the width of the cached latent
     rope_dim: CountOrZero = 16  # width of the key that heads share, kept even without RoPE
-    value_dim: Count | None = None  # None: head_dim
-    query_latent: Count | None = None  # None: queries are not low-rank
+    value_dim: Count | None = None  # the width of a head's value; None: head_dim
+    query_latent: Count | None = None  # the queries' rank; None: they are not low-rank
     latent_epsilon: Positive = 1e-6  # of the KV and query latents' norms
-    # These three let MLA represent a model that was converted from another variant.
-    latent_norm: bool = True
-    query_bias: bool = False
-    rope_pairs: tuple[CountOrZero, ...] = ()  # each rotated pair's index in the original head
+    latent_norm: bool = True  # whether the latent is normalised, which a converted model's is not
+    query_bias: bool = False  # whether queries have a bias, as a converted model's may
+    # For a converted model: each rotated pair's index in the original head.
+    rope_pairs: tuple[CountOrZero, ...] = ()
 
     def check(self, layer: AttentionConfig) -> None:
         layer.check_rotatable("mla.rope_dim", self.rope_dim)
@@ -162,9 +163,12 @@ class MLAConfig:
 class LRKVConfig:
     """Settings of low-rank KV attention (LRKV): shared keys and values, plus per-head residuals."""
 
-    key_rank: CountOrZero | tuple[CountOrZero, ...] = 8  # one for all layers, or one per layer
-    value_rank: CountOrZero | tuple[CountOrZero, ...] = 8
-    num_kv_heads: Count | None = None  # low-rank residuals; None: one per head
+    # The rank of a head's key residual: one for all layers, or one per layer.
+    key_rank: CountOrZero | tuple[CountOrZero, ...] = 8
+    value_rank: CountOrZero | tuple[CountOrZero, ...] = 8  # the same, for values
+    num_kv_heads: Count | None = None  # the number of residuals; None: one per head
+    # Under RoPE, "rebuild" rebuilds and rotates whole keys, as the paper's model needs. "factored"
+    # rotates each factor, which is faster and needs an even key rank.
     rotary: Literal["rebuild", "factored"] = "rebuild"
     residual_bias: bool = False  # for a converted model whose heads had biases of their own
     whole_keys: bool = False  # caches keys as GQA does, so that key_rank and rotary do not apply
@@ -193,8 +197,9 @@ class DeltaConfig:
     num_value_heads: Count | None = None  # None: num_key_heads
     key_dim: Count | None = None  # None: head_dim
     value_dim: Count | None = None  # None: head_dim
-    conv_width: Annotated[Count, Field(ge=2)] = 4
-    gate_bound: Annotated[float, Field(lt=0)] | None = None  # None: the softplus gate
+    conv_width: Annotated[Count, Field(ge=2)] = 4  # the tokens that the short convolution reads
+    # The least log decay; None: the softplus gate, which has none.
+    gate_bound: Annotated[float, Field(lt=0)] | None = None
 
     def check(self, layer: AttentionConfig) -> None:
         key_heads = self.num_key_heads or layer.num_heads

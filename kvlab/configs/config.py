@@ -32,38 +32,47 @@ class Config:
     A config is frozen and validated. Change one with `dataclasses.replace`, or in YAML.
     """
 
-    attention: str | tuple[str, ...] = "mha"  # a variant, a hybrid, or a pattern of layers
-    vocab_size: Count = 257
+    # A variant such as "gqa", a hybrid such as "kimi-linear", or a pattern that repeats through the
+    # layers.
+    attention: str | tuple[str, ...] = "mha"
+    vocab_size: Count = 257  # the number of token ids
     context: Count = 128  # the training length
     max_positions: Count | None = None  # the longest supported sequence; None: context
     num_layers: Count = 4
-    width: Count = 128
-    num_heads: Count = 4
-    head_dim: Count = 32
-    mlp: Literal["gelu", "swiglu", "geglu"] = "gelu"
-    mlp_width: Count = 512
+    width: Count = 128  # the residual stream's
+    num_heads: Count = 4  # query heads in each layer
+    head_dim: Count = 32  # the width of each head
+    mlp: Literal["gelu", "swiglu", "geglu"] = "gelu"  # the feed-forward layers' activation
+    mlp_width: Count = 512  # their hidden width
     match_params: bool = False  # resizes each MLP so that its layer is as large as with MHA
     layer_mlp_widths: tuple[Count, ...] = ()  # one for each layer, instead of the two above
+    # "auto" is RoPE, or none in the named hybrids.
     positions: Literal["auto", "rope", "learned", "none"] = "auto"
-    rope_base: Positive = 10_000.0
+    rope_base: Positive = 10_000.0  # the base of RoPE's frequencies
     rope_share: Annotated[Positive, Field(le=1)] = 1.0  # the share of channels that is rotated
-    layers_without_rope: tuple[CountOrZero, ...] = ()  # counted from 0
-    window_layers: tuple[CountOrZero, ...] | Literal["all"] = ()  # with sliding windows, from 0
+    layers_without_rope: tuple[CountOrZero, ...] = ()  # layers that do not rotate, counted from 0
+    # The layers that have a sliding window, counted from 0.
+    window_layers: tuple[CountOrZero, ...] | Literal["all"] = ()
     window_size: Count = 32  # the tokens that a query sees in those layers, its own included
-    window_rope_base: Annotated[Positive, Field(gt=1)] | None = None  # those layers' RoPE, unscaled
+    # A RoPE base for those layers, which then are not scaled.
+    window_rope_base: Annotated[Positive, Field(gt=1)] | None = None
     sink_logits: bool = False  # a learned logit in each head's softmax, which has no value
-    qk_norm: bool | Literal["all_heads"] = False  # true: each head by itself
+    # Normalises queries and keys: each head by itself, or "all_heads" together.
+    qk_norm: bool | Literal["all_heads"] = False
     attention_gate: bool = False  # a sigmoid gate on the heads of softmax layers
-    attention_scale: Positive | None = None  # None: the key's width ** -0.5
-    embedding_scale: Positive = 1.0
-    residual_scale: Positive = 1.0
-    logit_divisor: Positive = 1.0
-    biases: tuple[Literal["qkv", "output", "mlp"], ...] = ()  # linear attention has none
-    norm: Literal["rms", "layer"] = "rms"
+    attention_scale: Positive | None = None  # of the logits; None: `key width ** -0.5`
+    embedding_scale: Positive = 1.0  # multiplies the embeddings
+    residual_scale: Positive = 1.0  # multiplies what attention and the MLP add to the stream
+    logit_divisor: Positive = 1.0  # divides the output logits
+    # Which projections have biases. Linear attention has none.
+    biases: tuple[Literal["qkv", "output", "mlp"], ...] = ()
+    norm: Literal["rms", "layer"] = "rms"  # RMSNorm or LayerNorm
     pre_norms: bool = True  # normalises the inputs of attention and the MLP
     post_norms: bool = False  # normalises their outputs
     norm_epsilon: Positive = 1e-6
-    tie_embeddings: bool = True
+    tie_embeddings: bool = True  # whether the output head shares the embeddings
+    # What the model computes in. "auto" is bfloat16 on a device with hardware for it, and otherwise
+    # float32.
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     rope_scaling: RopeScaling = RopeScaling()
     moe: MoEConfig = MoEConfig()

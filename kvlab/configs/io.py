@@ -23,7 +23,13 @@ _PRESETS = {path.stem: path for path in (Path(__file__).parent / "presets").glob
 
 
 def preset(name: str, **changes: Any) -> Config:
-    """Returns a preset with changes. A dict changes part of a section: `mla={"latent": 8}`."""
+    """Returns a preset with changes. A dict changes part of a section: `mla={"latent": 8}`.
+
+    Args:
+        name: "tiny", "tiny-moe", "tiny-reasoner", "lrkv-128m", "lrkv-1.2b", "lrkv-6.3b",
+            "lrkv-values-128m" or "kimi-linear-48b".
+        changes: Any fields of `Config`.
+    """
     if not isinstance(name, str) or name not in _PRESETS:
         raise KvlabError(unknown("preset", f"{name!s:.80}", _PRESETS))
     return resolve(name, changes)

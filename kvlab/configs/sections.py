@@ -16,21 +16,24 @@ class MoEConfig:
     """Settings of the mixture-of-experts (MoE) layers and their router."""
 
     num_experts: CountOrZero = 0  # 0: every layer has a plain MLP
-    top_k: Count = 2
-    width: Count = 128  # of one expert
+    top_k: Count = 2  # experts for each token
+    width: Count = 128  # the hidden width of one expert
     dense_layers: tuple[CountOrZero, ...] = ()  # these keep a plain MLP; counted from 0
-    router: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid adds a bias to choose experts
+    # With "sigmoid", a bias affects which experts are chosen but not their weights. Training does
+    # not update it.
+    router: Literal["softmax", "sigmoid"] = "softmax"
     renormalize: bool = True  # whether a token's weights sum to 1, before `scale`
-    scale: Positive = 1.0
+    scale: Positive = 1.0  # multiplies a token's expert weights
     num_groups: Count = 1  # a token chooses among the experts of its `top_groups` best groups
-    top_groups: Count = 1
+    top_groups: Count = 1  # how many groups that is
     shared_width: CountOrZero = 0  # of the shared expert, which every token passes through
-    shared_gate: bool = False
-    biases: bool = False  # in the router and the routed experts
-    # gpt-oss's "clamped" is (up + 1) * gate * sigmoid(alpha * gate), with both held to `limit`.
+    shared_gate: bool = False  # whether a sigmoid gates the shared expert
+    biases: bool = False  # whether the router and the routed experts have biases
+    # "clamped" is gpt-oss's `(up + 1) * gate * sigmoid(alpha * gate)`.
     activation: Literal["swiglu", "clamped"] = "swiglu"
-    limit: Positive = 7.0
-    alpha: Positive = 1.702
+    limit: Positive = 7.0  # under "clamped", gate is at most this, and up within ±this
+    alpha: Positive = 1.702  # for "clamped"
+    # The weight of the load-balancing loss, which is 1 when all experts are used equally.
     balance_weight: NonNegative = 0.01
 
     def __post_init__(self) -> None:
@@ -58,14 +61,15 @@ class SamplingConfig:
 
     temperature: NonNegative = 0.0  # 0: greedy
     top_k: CountOrZero = 0  # 0: no limit
-    top_p: Annotated[Positive, Field(le=1)] = 1.0
-    repetition_penalty: Positive = 1.0
+    top_p: Annotated[Positive, Field(le=1)] = 1.0  # 1: no limit
+    repetition_penalty: Positive = 1.0  # 1: none
     stop_tokens: tuple[CountOrZero, ...] = ()  # if empty, the tokenizer's EOS token
-    min_p: Annotated[NonNegative, Field(le=1)] = 0.0  # a share of the largest probability
-    suppress_tokens: tuple[_Token, ...] = ()
-    begin_suppress_tokens: tuple[_Token, ...] = ()  # only as the first new token
+    # Drops tokens below this share of the largest probability.
+    min_p: Annotated[NonNegative, Field(le=1)] = 0.0
+    suppress_tokens: tuple[_Token, ...] = ()  # never sampled
+    begin_suppress_tokens: tuple[_Token, ...] = ()  # never sampled as the first new token
     min_new_tokens: Annotated[CountOrZero, Field(lt=2**31)] = 0  # before any stop token
-    stop_strings: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    stop_strings: tuple[Annotated[str, Field(min_length=1)], ...] = ()  # texts that end an answer
     # A checkpoint's settings that kvlab cannot apply, as KEY=JSON. Generation refuses them.
     unsupported: tuple[Annotated[str, Field(pattern=r"^\w+=")], ...] = ()
 
@@ -79,11 +83,13 @@ class SamplingConfig:
 class DataConfig:
     """Settings for reading, tokenising and splitting a corpus."""
 
-    tokenizer: str = "bytes"  # or a hub name, a folder or a tokenizer.json
+    tokenizer: str = "bytes"  # "bytes", a hub name, a folder or a tokenizer.json
     text_field: str = "text"  # of JSONL and TFDS records
     encoding: str = "utf-8"  # of text files without a byte-order mark
     split: str = "train"  # of a TFDS dataset
     tfds_dir: str | None = None  # None: TFDS_DATA_DIR, or ~/tensorflow_datasets
+    # The share of the documents that is held out. With too few documents, the end of each is held
+    # out.
     val_share: Annotated[Positive, Field(le=0.5)] = 0.05
     weights: tuple[Positive, ...] = ()  # each --data's share of the rows; empty: by size
     skip_long_chats: bool = False  # leaves out chats longer than `context`, instead of refusing
@@ -93,28 +99,30 @@ class DataConfig:
 class TrainConfig:
     """Settings of the optimiser, the learning-rate schedule, logging and checkpoints."""
 
-    steps: Count = 1000
+    steps: Count = 1000  # optimiser steps
     batch_size: Count = 16  # rows per optimiser step
     microbatch_size: Count | None = None  # the most rows that a device takes at once
-    remat: bool = False
+    remat: bool = False  # saves memory by recomputing activations in the backward pass
     scan: bool | None = None  # compiles consecutive equal layers once; None: from 12 layers on
-    optimizer: Literal["adamw", "muon"] = "adamw"
+    optimizer: Literal["adamw", "muon"] = "adamw"  # Muon trains only the projection matrices
     learning_rate: Positive = 1e-3  # AdamW's, which with Muon trains all but the matrices
-    muon_learning_rate: Positive = 0.02
+    muon_learning_rate: Positive = 0.02  # Muon's
     beta1: Fraction = 0.9
     beta2: Fraction = 0.95
-    weight_decay: NonNegative = 0.01
-    clip_norm: Positive | None = 1.0
+    weight_decay: NonNegative = 0.01  # vectors get none
+    clip_norm: Positive | None = 1.0  # the largest gradient norm; None: no clipping
     warmup_steps: CountOrZero = 100  # at most half of the run
-    decay: Literal["cosine", "linear", "constant", "wsd"] = "cosine"  # wsd: constant, then linear
-    decay_share: Annotated[Positive, Field(le=0.5)] = 0.2  # of the steps, at the end of wsd
-    final_rate_share: Fraction = 0.1
+    # "wsd" is constant, then linear, so that a finished run can train further.
+    decay: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    # The last share of the steps, in which "wsd" decays.
+    decay_share: Annotated[Positive, Field(le=0.5)] = 0.2
+    final_rate_share: Fraction = 0.1  # the last learning rate, over the peak
     learn_ranks: bool = False  # moves LRKV's ranks between layers in the first half of the run
-    log_every: Count = 10
-    val_every: Count = 500
-    val_tokens: Count = 1_000_000
-    checkpoint_every: Count = 500
-    keep_checkpoints: Count = 2
+    log_every: Count = 10  # in steps
+    val_every: Count = 500  # in steps
+    val_tokens: Count = 1_000_000  # the most tokens that a validation scores
+    checkpoint_every: Count = 500  # in steps
+    keep_checkpoints: Count = 2  # how many of the latest stay
     peak_tflops: Positive | None = None  # per device, for model FLOPs utilisation; None: look up
 
     @property

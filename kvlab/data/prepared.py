@@ -51,6 +51,7 @@ def tokenize(
         out: A new folder, which may be in gs://.
         tokenizer: A hub name, a model's folder or a tokenizer.json.
         text_field, encoding, split, data_dir, val_share: The config's `data` settings.
+        add_bos_token, progress: As for `fit`.
     """
     given = {"text_field": text_field, "split": split, "tfds_dir": data_dir, "val_share": val_share}
     config = io.from_dict({"data": io.given(given | {"encoding": encoding})}).data

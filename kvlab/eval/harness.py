@@ -58,6 +58,7 @@ class KvlabLM(TemplateLM):
         enable_thinking: Short for that entry of `chat_template_args`.
         plugin: A module or .py file to import first, or a list of them, as for --plugin.
         device, max_batch_size, trust_remote_code: Accepted from the harness, and ignored.
+        settings: The policy's settings, if it is given by name.
         Others: As for `load` and `generate`.
     """
 

@@ -76,6 +76,7 @@ def pca(
         dtype: The dtype in which to load models that are given by name or path.
         out: A folder for pca.json, the table and the figures. None writes nothing. One that holds
             the analysis of another model or text is refused.
+        Others: As for `perplexity`.
     """
     check_seed(seed)
     check_count("max_tokens", max_tokens, least=0)

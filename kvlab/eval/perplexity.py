@@ -104,6 +104,7 @@ def perplexity(
     """Cuts each document into consecutive windows, and scores all but a window's first token.
 
     Args:
+        model: A model, or whatever `load` takes.
         data: A text or JSONL file, a folder, a glob or "tfds:NAME". A text file is one document.
             A list of strings holds the documents themselves, and a list of `Path`s names several
             locations.
@@ -118,11 +119,12 @@ def perplexity(
         only_full_windows: Joins short documents, and drops a long one's short last window.
         extrapolate: Scores windows that are longer than the context that the model states.
         batch_size: Windows at a time, which changes only memory and speed.
-        text_field: Of JSONL and TFDS records.
-        encoding: Of text files without a byte-order mark.
+        text_field: The field of JSONL and TFDS records that holds the text.
+        encoding: The encoding of text files without a byte-order mark.
         split, data_dir: Of a TFDS dataset.
         expert_slots, expert_policy, route_predictor: As for `generate`.
         mesh: Such as "fsdp=4". By default, wherever the model is.
+        progress: Whether to show progress on standard error.
     """
     check_counts(2, context=context, max_tokens=max_tokens)
     choices = {"text_field": text_field, "split": split, "encoding": encoding}

@@ -34,23 +34,29 @@ _OUTPUTS_SHOWN = 8  # in a notebook
 class Generation:
     """The result of `generate`: one output per prompt, the KV cache's size and the throughput."""
 
-    outputs: list[Output]
+    outputs: list[Output]  # one for each prompt
     peak_cache_tokens: int  # the most filled slots in any row and layer, in decoding
-    peak_cache_bytes: int  # KV cache allocated for a whole batch during decoding
-    prefill_cache_bytes: int  # KV cache allocated during prefill
-    decode_tokens_per_s: float | None  # without prefill and compiling; None if no step ran
+    peak_cache_bytes: int  # allocated for the whole batch while decoding, padding included
+    # The most allocated during prefill: the cache, the layer being cut, and any document or earlier
+    # cache.
+    prefill_cache_bytes: int
+    # The whole batch's, without prefill and compiling; None if no step ran.
+    decode_tokens_per_s: float | None
     experts: Traffic | None = None  # with `expert_slots`
+    # Each prompt's token ids.
     prompt_tokens: Sequence[np.ndarray] = field(default=(), repr=False, compare=False)
     tokenizer: Tokenizer | None = field(default=None, repr=False, compare=False)
-    cache_bytes: int = 0  # that the longest sequence needed at its peak, without padding
-    policy: str = "full"
+    # What the longest sequence needed at its peak while decoding, without padding. It includes
+    # positions, scales and the policy's state. Compare methods by this.
+    cache_bytes: int = 0
+    policy: str = "full"  # the eviction policy's name
     budget: float | None = None
     policy_settings: dict[str, Any] = field(default_factory=dict)
     cache: Cache | None = field(default=None, repr=False, compare=False)  # with `return_cache`
-    cache_dtype: str | None = None  # None: the model's own
-    host_cache_bytes: int = 0  # of the longest sequence's full cache, if that was on the host
-    tokens_per_check: float | None = None  # gained by each pass over a policy's full cache
-    shared_bytes: int = 0  # that all sequences share, such as a scorer's weights
+    cache_dtype: str | None = None  # how the cache was stored; None: in the model's dtype
+    host_cache_bytes: int = 0  # the longest sequence's full cache, if that was on the host
+    tokens_per_check: float | None = None  # tokens gained by each pass over a policy's full cache
+    shared_bytes: int = 0  # what all sequences share, such as a scorer's weights
 
     def _repr_html_(self) -> str:
         """Renders the outputs, shading each token by the share of layers and heads that kept it."""
@@ -100,6 +106,7 @@ def generate(
     """Generates a continuation of each prompt.
 
     Args:
+        model: A model, or whatever `load` takes.
         prompts: Texts, lists of chat messages or lists of token ids, of any lengths.
         policy: A KV cache eviction policy, such as `kvlab.H2O(budget=256)`.
         cache_dtype: Stores the KV cache in a format such as "int8" or "lean4".

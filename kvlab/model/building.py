@@ -38,9 +38,12 @@ def build(
 ) -> Decoder:
     """Builds a model with randomly initialised float32 weights. Nothing is downloaded.
 
-    `config` may be a preset's name or a YAML file.
-    A byte-level config gets its tokenizer; any other works on token ids unless one is given.
-    With a mesh, such as "fsdp=4,tensor=2" or "auto", the weights are created already sharded.
+    Args:
+        config: A config, a preset's name or a YAML file.
+        seed: Determines the weights.
+        tokenizer: A hub name, a folder or a tokenizer.json. Without one, a byte-level config gets
+            its own, and any other works on token ids.
+        mesh: Such as "fsdp=4,tensor=2" or "auto". The weights are created already sharded.
     """
     config = io.resolve(config) if isinstance(config, str | Path) else config
     if not isinstance(config, Config):

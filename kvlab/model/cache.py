@@ -71,6 +71,7 @@ class Cache:
 
     @property
     def policy(self) -> Policy | None:
+        """The policy that holds it to a budget, or None."""
         return self.spec.policy
 
     @property
@@ -99,6 +100,7 @@ class Cache:
 
     @property
     def batch(self) -> int:
+        """The number of rows."""
         return self.next_position.shape[0]
 
     @property

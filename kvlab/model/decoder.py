@@ -49,7 +49,11 @@ class Pass(NamedTuple):
 
 
 class Decoder(nnx.Module):
-    """A causal language model. `kvlab.build` and `kvlab.load` make one."""
+    """A causal language model. `kvlab.build` and `kvlab.load` make one.
+
+    It is a Flax NNX module and a pytree, so it passes through `jax.jit` and `jax.grad` as it is.
+    Its `config` has its settings, and its `tokenizer` is None if it works on token ids alone.
+    """
 
     def __init__(self, config: Config, tokenizer: Tokenizer | None, rngs: nnx.Rngs) -> None:
         self.config, self.tokenizer = config, tokenizer
@@ -108,6 +112,7 @@ class Decoder(nnx.Module):
             capacity: The most tokens in a row, or a number for each layer.
             policy: Keeps the cache within a budget in `prefill` and `decode_step`.
             cache_dtype: Stores the KV cache in a format such as "int8" or "lean4".
+            batch: The number of sequences.
         """
         capacities = np.ravel(capacity).tolist() * (1 if np.ndim(capacity) else len(self.blocks))
         if len(capacities) != len(self.blocks):

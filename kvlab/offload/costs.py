@@ -25,7 +25,7 @@ class ExpertCosts:
 
     copy_us: float  # to copy one expert to the device
     host_expert_us: float  # for the host to read one expert's weights
-    host_token_us: float = 0.0  # and to apply them to each token
+    host_token_us: float = 0.0  # for the host to apply them to each token
     dispatch_us: float = 0.0  # to start each expert on the host, before any copy can start
     round_trip_us: float = 0.0  # once for each layer that uses the host
     layer_us: float = 200.0  # from a layer's last expert to the next router's choice

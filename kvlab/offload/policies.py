@@ -28,12 +28,13 @@ class ExpertPolicy:
     copied, and prefetches only fill the link's idle time. True measures this machine's costs.
     """
 
+    # One of those above.
     forecast: Literal["none", "history", "all", "router", "predictor", "perfect"]
     shared: bool = True  # one pool for all layers, and not one each
     schedule: bool = False  # whether to regroup two batches' rows by their predicted experts
     ahead: int = 1  # how many layers ahead to prefetch
     threshold: float = 0.5  # an expert is prefetched if its probability of use is at least this
-    host: bool | ExpertCosts = False
+    host: bool | ExpertCosts = False  # whether the host runs some missed experts, or at what costs
 
     def __repr__(self) -> str:
         # Files of saved answers are named after this text, so an unused `host` must not change it.

@@ -78,6 +78,8 @@ def replay_routes(
         host_token_us, dispatch_us, round_trip_us: As in `ExpertCosts`.
         memory_gb_per_s: The bandwidth of host memory, which that CPU shares with the link.
         token_bytes: The size of a token's hidden state.
+        batch_size: How many of the trace's sequences decode at once.
+        progress: As for `fit`.
     """
     trace = trace if isinstance(trace, Trace) else read_trace(trace)
     predicted = trace.sequences[0].chances is not None

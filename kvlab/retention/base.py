@@ -34,9 +34,10 @@ class Slots:
     `needs` is None.
     """
 
-    positions: Int[Array, "batch group slot"]
+    positions: Int[Array, "batch group slot"]  # each token's place in its sequence
     tokens: Any  # their ids, which a lean cache dtype does not store for kvlab's own policies
-    filled: Bool[Array, "batch #group slot"]  # with one group, unless heads have their own budgets
+    # Which slots hold a token. It has one group, unless heads have their own budgets.
+    filled: Bool[Array, "batch #group slot"]
     protected: Bool[Array, "batch group slot"]  # never evicted: sinks, window and kept prompt
     now: PerRow  # the position of the token about to be added
     budget: PerRow  # with an allocation, the mean of the heads' own
@@ -47,14 +48,15 @@ class Slots:
     values: Any = None  # "values": [batch, group, key head, slot, value]
     config: Any = None  # the layer's `AttentionConfig`
     memory: Any = None  # what `Policy.begin` returned, as `rate` and `layer_memory` left it
-    prompt_length: Any = 0  # [batch, 1, 1]
+    prompt_length: Any = 0  # each row's, as [batch, 1, 1]
     # "query_moments": the mean [batch, group, key head, head, key] and covariance [..., key, key]
     # of all queries since the sinks, scaled and before RoPE
     query_moments: Any = None
     sink_logits: Any = None  # beside `logits`, if the layer has them: [1, group, head, 1, 1]
-    # For a policy that rewrites: what is added to each slot's logits, [batch, group, slot], and
-    # the floats that the layer caches, by name, each [batch, group, stored head, slot, width]
+    # For a policy that rewrites: what is added to each slot's logits, [batch, group, slot].
     bias: Any = None
+    # For such a policy: the floats that the layer caches, by name, each [batch, group, stored head,
+    # slot, width].
     entries: Any = None
 
     @property
@@ -70,9 +72,10 @@ class Rewrite:
     `keys` and `values` suit a variant that caches them whole, such as GQA. `entries` suits all.
     """
 
-    keys: Array | None = None
+    keys: Array | None = None  # after RoPE
     values: Array | None = None
-    entries: Mapping[str, Array] | None = None
+    entries: Mapping[str, Array] | None = None  # any of the arrays that the variant caches, by name
+    # Added to each slot's logit for every later query. It starts at 0, and is clipped to ±10,000.
     bias: Array | None = None
 
 
@@ -84,16 +87,25 @@ class Policy(abc.ABC):
     budget below 1 is that share of the prompt, the document or the scored text.
     """
 
+    # The most tokens that a decode step attends to; below 1, a share of the prompt, the document or
+    # the scored text.
     budget: int | float
     sinks: int = 0  # attention sinks: this many first tokens are never evicted
-    window: int | None = None  # this many latest tokens are never evicted; None: `default_window`
+    # This many latest tokens are never evicted; None: the policy's default.
+    window: int | None = None
     beyond_prompt: bool = False  # whether each row's budget is its prompt plus `budget`
-    keep_prompt: bool | None = None  # whether the prompt is never evicted; None: `keeps_prompt`
-    allocation: Allocation = "uniform"  # how the budget is divided among layers and KV heads
+    # Whether the prompt is never evicted. It counts towards the budget. None means the policy's
+    # default, which is True only for DynTS.
+    keep_prompt: bool | None = None
+    # "uniform" gives all heads the same budget. "layer" gives each layer its own, and "head" each
+    # KV head, with `budget` as their mean.
+    allocation: Allocation = "uniform"
 
-    needs: ClassVar[frozenset[str]] = frozenset()
-    keeps_prompt: ClassVar[bool] = False
-    scores_compare: ClassVar[bool] = False  # whether scores compare across heads and layers
+    needs: ClassVar[frozenset[str]] = frozenset()  # the statistics of `Slots` to collect
+    keeps_prompt: ClassVar[bool] = False  # the default of `keep_prompt`
+    # Whether scores compare across heads and layers, so that `allocation` can divide the budget by
+    # them.
+    scores_compare: ClassVar[bool] = False
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         check_fields(cls)

@@ -36,9 +36,11 @@ class TwoCachePolicy(Policy):
     """The settings that `Speculative` and `Retrieval` share. `budget` is the small cache's."""
 
     sinks: int = 2
-    full_cache: Literal["device", "host"] | None = None  # None: the device, if it fits there
-    full_cache_dtype: str | None = None  # None: the `cache_dtype`; "float32": not quantised
-    successors: int = 16  # how many slots after an attended one inherit from it
+    # Where the full cache is kept; None: on the device, if it fits there.
+    full_cache: Literal["device", "host"] | None = None
+    # The full cache's own dtype; None: the `cache_dtype`; "float32": not quantised.
+    full_cache_dtype: str | None = None
+    successors: int = 16  # how many slots after an attended one inherit its score
     block: int = 512  # slots that are copied from the host at a time
 
     checks_drafts: ClassVar[bool]  # whether a draft is kept only if the full cache agrees
@@ -101,6 +103,8 @@ class Speculative(TwoCachePolicy):
     """Drafts from the small cache and checks against the full one, so that no token changes.
 
     As in TriForce (Sun et al., arXiv 2404.11912) and MagicDec (Chen et al., arXiv 2408.11049).
+
+    `budget` is the small cache's, and the default window is an eighth of it.
     """
 
     draft: int = 8  # the most tokens that are drafted for one check
@@ -125,10 +129,15 @@ class Speculative(TwoCachePolicy):
 @register("retrieval")
 @dataclass(frozen=True, kw_only=True)
 class Retrieval(TwoCachePolicy):
-    """Decodes from a small cache that the question chooses, and chooses again at an interval."""
+    """Decodes from a small cache that the question chooses, and chooses again at an interval.
+
+    `budget` is the small cache's. The default window is a quarter of it, up to 32, and should hold
+    the question.
+    """
 
     full_cache: Literal["device", "host"] | None = "host"
-    interval: int | None = None  # in tokens; None: 16, or fewer with a budget below 42
+    # Tokens from one choice to the next, up to 64; None: 16, or fewer with a budget below 42.
+    interval: int | None = None
 
     checks_drafts = False
     weight_of_all_heads = 48

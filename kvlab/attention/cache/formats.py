@@ -47,10 +47,12 @@ class Format:
     caches, so both methods can depend on `self.role` and `self.width`.
     """
 
-    role: Role
-    width: int
-    dtype: str  # in which the layer computes the entry
+    role: Role  # "value", or a kind of "key"
+    width: int  # the vector's width before it is widened
+    dtype: str  # the dtype in which the layer computes the entry
 
+    # Whether the first 4 and the latest 32 tokens stay in 16 bits, and keys are centred, as in
+    # int4.
     keeps_exact_tokens: ClassVar[bool] = False
     exact_places: ClassVar[ExactPlaces] = ExactPlaces(sinks=4, window=32, bits=16)
     # Whether a policy's rating takes 16 bits, and kvlab's own policies store no token ids.

@@ -90,6 +90,11 @@ def frontier(
             flags. Without it, a copy is saved in `out`.
         extra_flags: Added to each point's flags, such as `["--plugin", "my_policy.py"]`.
         on_report: Called with the points so far, about once a minute while more are to come.
+        out: A local folder for the report, the points, and any scorers and converted models.
+        max_new_tokens: The most tokens in an answer to one of the `problems`.
+        batch_size: How many windows decode at once.
+        seed: Seeds whatever is sampled or fitted.
+        Others: As for `perplexity`.
     """
     check_seed(seed)
     check_counts(2, context=context, max_tokens=max_tokens)

@@ -27,7 +27,7 @@ class Point:
     shared_bytes: int = 0  # that all sequences share, such as a scorer's weights
     host_cache_bytes: int = 0
     total_ratio: float  # for one sequence, with those two counted as well
-    # Of the questions that the full cache answers rightly; None if there are none.
+    # The share of the full cache's right answers that it gets right too; None if there are none.
     answers_kept: float | None = None
     answers_kept_interval: Interval | None = None
     answers_kept_by_kind: dict[str, float] = field(default_factory=dict)
@@ -48,7 +48,8 @@ class Point:
     accuracy: float | None = None  # on the problems
     accuracy_interval: Interval | None = None
     window_kl: list[float] = field(repr=False)  # each window's sum
-    kept: list[bool] = field(default_factory=list, repr=False)  # for each of those questions
+    # Whether each of those answers was kept.
+    kept: list[bool] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True)

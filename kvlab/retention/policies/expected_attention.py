@@ -98,10 +98,12 @@ class ExpectedAttention(PeriodicPolicy):
     Future queries are modelled as Gaussian, with the mean and covariance of those so far, under
     RoPE's mean rotation over the next `horizon` positions. For a key k, that gives
     E[exp(q . k)] = exp(mean . k + k . covariance k / 2).
+
+    From Devoto et al., arXiv 2510.00636. By default it has no window.
     """
 
     sinks: int = 4
-    horizon: int = 512
+    horizon: int = 512  # how many future positions the rotation is averaged over
     epsilon: float = 0.0  # added to the attention, so that more weight goes to the value's norm
 
     needs = frozenset({"query_moments", "keys", "values"})

@@ -11,7 +11,7 @@ from kvlab.retention.base import Policy, Scores, Slots, register
 class H2O(Policy):
     """Keeps the heavy hitters (tokens with the most cumulative attention) and the latest tokens.
 
-    By default each kind gets half of the budget.
+    From Zhang et al., arXiv 2306.14048. By default each kind gets half of the budget.
     """
 
     needs = frozenset({"mass"})

@@ -12,7 +12,10 @@ from kvlab.retention.policies.periodic import PeriodicPolicy
 @register("keydiff")
 @dataclass(frozen=True, kw_only=True)
 class KeyDiff(PeriodicPolicy):
-    """Keeps the tokens whose keys have the least cosine similarity to their head's mean key."""
+    """Keeps the tokens whose keys have the least cosine similarity to their head's mean key.
+
+    From Park et al., arXiv 2504.15364. By default it has no window.
+    """
 
     needs = frozenset({"keys"})
     scores_compare = True

@@ -27,6 +27,9 @@ class KVzip(Policy):
     """Asks the model to repeat each prompt, and keeps the tokens that it then attends to most.
 
     Generated tokens are not repeated, and so go first once they leave the window.
+
+    From Kim et al., arXiv 2505.23416. The default window is 32, or a third of the budget if that is
+    less.
     """
 
     sinks: int = SINKS
@@ -67,6 +70,9 @@ class KVzap(Learned):
     """Keeps the tokens with the highest predicted KVzip+ score, whatever their age.
 
     That prediction is one output of the learned policy's scorer.
+
+    From Jegou and Jeblick, arXiv 2601.07891. The default window is 32, or a third of the budget if
+    that is less.
     """
 
     summary: bool = field(default=False, init=False, repr=False)

@@ -37,12 +37,14 @@ class Learned(Policy):
     """Keeps, in each layer and KV head, the tokens that a small network expects to be used most.
 
     Each token is rated once, as it is cached, and its score then falls with its age.
+
+    The default window is 32, or a third of the budget if that is less.
     """
 
     predictor: str | Path | None = None  # the folder that `train_policy` wrote, or a hub name
     sinks: int = SINKS
     allocation: Allocation = "head"
-    # Whether to use the scorer's summary slot, if it has one. `identity` has that slot's weights.
+    # Whether each head has a slot that stands in for the evicted tokens, if the scorer has one.
     summary: bool = field(default=True, repr=False)
 
     needs = frozenset({"layer_rating"})
@@ -55,6 +57,7 @@ class Learned(Policy):
             raise KvlabError(f"{self.name} needs a --predictor. Make one with kvlab train-policy.")
 
     def identity(self) -> list[Any]:
+        # The repr leaves out `summary`, so the summary slot's weights stand for it here.
         arrays = jax.tree.leaves(self._scorer())
         weights = [hashlib.sha256(x.data).hexdigest() for x in arrays]
         return [repr(replace(self, predictor="")), weights]

@@ -20,6 +20,7 @@ class PeriodicPolicy(Policy):
     By default that is an eighth of the budget that a kept prompt leaves, and at most 128.
     """
 
+    # How many tokens are evicted at a time; None: an eighth of the budget, up to 128.
     interval: int | None = None
 
     def __post_init__(self) -> None:
@@ -44,7 +45,7 @@ def _usual_interval(budget: Any) -> Any:
 class PoolingPolicy(Policy):
     """A policy that smooths its scores over `pool` neighbouring slots."""
 
-    pool: int
+    pool: int  # how many neighbouring tokens a score is pooled over
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -22,10 +22,12 @@ class RandomEviction(PeriodicPolicy):
 
     The heads draw independently, so a token that one loses usually survives in another. No draw
     depends on a row's place in the batch. The paper's method also sets `keep_prompt`.
+
+    From arXiv 2609.03430. The default window is 64, or a quarter of the budget if that is less.
     """
 
     sinks: int = 4
-    seed: int = 0
+    seed: int = 0  # of the draws, which do not depend on the sampling seed
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -17,10 +17,14 @@ _ROWS_AT_ONCE = 256
 @register("rkv")
 @dataclass(frozen=True, kw_only=True)
 class RKV(ObservingPolicy):
-    """Keeps the latest tokens, and earlier ones with high attention and non-redundant keys."""
+    """Keeps the latest tokens, and earlier ones with high attention and non-redundant keys.
+
+    From Cai et al., arXiv 2505.24133. The default window is 8, or a quarter of the budget if that
+    is less.
+    """
 
     pool: int = 7
-    importance_weight: float = 0.1  # the paper's lambda
+    importance_weight: float = 0.1  # the weight of attention against redundancy (lambda)
 
     needs = frozenset({"queries", "keys"})
     scores_compare = True

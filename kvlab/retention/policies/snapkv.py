@@ -16,6 +16,9 @@ class SnapKV(ObservingPolicy):
     """Keeps the latest tokens, and the earlier spans that their queries attend to most.
 
     The paper selects once, after prefill. This version selects again whenever the budget fills.
+
+    From Li et al., arXiv 2404.14469. The default window is 32, or a quarter of the budget if that
+    is less.
     """
 
     pool: int = 5

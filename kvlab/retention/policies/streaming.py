@@ -17,10 +17,12 @@ class StreamingLLM(Policy):
 
     With `by_slot`, as in the paper, attention sees no gap where tokens were evicted, so a rotary
     model can run past its trained length.
+
+    From Xiao et al., arXiv 2309.17453.
     """
 
     sinks: int = 4
-    by_slot: bool = False
+    by_slot: bool = False  # whether positions follow the cache rather than the text
 
     def __post_init__(self) -> None:
         super().__post_init__()

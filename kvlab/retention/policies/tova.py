@@ -15,6 +15,8 @@ class TOVA(PeriodicPolicy):
 
     Attention is averaged over all of a layer's heads, so they keep the same tokens. The paper
     evicts at every step, which is `interval=1`.
+
+    From Oren et al., arXiv 2401.06104.
     """
 
     needs = frozenset({"queries"})

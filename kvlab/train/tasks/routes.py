@@ -73,6 +73,8 @@ def train_routes(
         max_tokens: How much of the text to read, from its start.
         expert_slots: Offloads experts as in `generate`, for a model too large for the device.
         accept_new_tokens: As for `fit`.
+        epochs, learning_rate, seed: The passes over the routes, the learning rate, and the seed.
+        Others: As for `perplexity`.
     """
     check_seed(seed)
     check_count("max_tokens", max_tokens)

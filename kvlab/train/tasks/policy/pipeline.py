@@ -78,6 +78,8 @@ def train_policy(
         context: Tokens in a training row. By default 1,024, or what the model is made for if less.
         recall_weight: How much a token's use to a quotation counts beside its use to new text.
             More helps to find facts, and costs some perplexity.
+        epochs, learning_rate, seed: The passes over the labels, the learning rate, and the seed.
+        Others: As for `perplexity`.
     """
     check_seed(seed)
     check_count("max_tokens", max_tokens)
