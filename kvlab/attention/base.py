@@ -81,7 +81,10 @@ def register(name: str, settings: type | None = None) -> Callable[[_Variant], _V
 
     Args:
         settings: A frozen dataclass whose fields have defaults. Each field becomes the config
-            setting `NAME.FIELD`, and the layer reads it as `config.settings.FIELD`.
+            setting `NAME.FIELD`, and the layer reads it as `config.settings.FIELD`. A field holds a
+            number, a bool, text, None or a tuple of these. `preset` takes them as `NAME={...}`,
+            `Config` as `variants={NAME: settings}`, and `Config.settings_of(NAME)` returns them.
+            They are saved with a run, which then needs the plugin to load.
         name: What configs and `--attention` call the variant.
     """
     if settings is not None:

@@ -91,7 +91,11 @@ class SoftmaxAttention(Attention):
         return attend(scores, [values])[0]
 
     def role_of(self, entry: str) -> Role:
-        """Tells a quantised cache whether an entry is a "key", a "value", or must stay "exact"."""
+        """Tells a quantised cache whether an entry is a "key", a "value", or must stay "exact".
+
+        By default an entry whose name starts with "value" is a value, and any other a key. "exact"
+        is 16 bits. Integers stay as they are.
+        """
         return "value" if entry.startswith("value") else "key"
 
     @property

@@ -72,6 +72,11 @@ def load(
 ) -> Decoder:
     """Loads a model with its tokenizer. No code from the checkpoint is run.
 
+    Of generation_config.json, kvlab applies do_sample, temperature, top_k, top_p, min_p,
+    repetition_penalty, eos_token_id, suppress_tokens, begin_suppress_tokens, min_new_tokens and
+    stop_strings. It ignores max_length and max_new_tokens. A model without a tokenizer.json works
+    on token ids.
+
     Args:
         source: A name on the Hugging Face hub (NAME@REVISION pins it), a folder in that format,
             a LoRA adapter in PEFT's, a folder that `fit` or `save` wrote, or a single checkpoint
@@ -83,17 +88,23 @@ def load(
         experts_on_host: Keeps the experts in host memory. The model then runs with `expert_slots`.
         revision: A branch, tag or commit of a model on the hub.
         add_bos_token: Whether plain text starts with the BOS token. By default, as the tokenizer
-            says.
+            says. The choice is saved and exported with the model.
         chat_template_args: Variables for the chat template, such as `{"enable_thinking": False}`.
+            `save` stores them, and `export` makes them the template's defaults.
         expert_dtype: "int8" rounds the experts on the host, which halves their bytes in bfloat16.
             Those that are published as FP8 or MXFP4 stay so in any case.
         plain_sampling: Drops the model's generation settings, other than its temperature, top-k,
             top-p, repetition penalty and stop tokens.
         weight_dtype: "int8" or "int4" quantises each weight as it is read. Those that are published
-            in as few bits, as FP8 or MXFP4, stay as they are.
-        base_model: For an adapter, the model under it, instead of the one that it names.
+            in as few bits, as FP8 or MXFP4, stay as they are. A scorer or predictor serves a model
+            in every weight dtype. A saved KV cache or a run folder serves only the one that made
+            it.
+        base_model: For an adapter, the model under it, instead of the one that it names. A model in
+            the adapter's folder is its base, as in transformers. A base with other weights is
+            noticed only if kvlab trained the adapter.
         rope_factors: "short" or "long" fixes LongRoPE's factors. By default the length of each
-            sequence chooses them.
+            sequence chooses them. "long" changes the logits of short texts, and "short" ends the
+            context at its original length.
     """
     enable_compilation_cache()
     if not isinstance(source, str | Path):
@@ -225,10 +236,17 @@ def export(
 
     Quantised weights are written as the numbers that they stand for.
 
+    A multimodal model exports as its text model, and a Qwen3.5 with experts as qwen3_next. A qwen2
+    model with another tokenizer exports as llama, or smollm3 if it has windows, since AutoTokenizer
+    would split its text as Qwen does. kimi-linear needs `match_params: false`. Offloaded experts
+    are refused.
+
     Args:
         model: A model, or whatever `load` takes.
         merge: Of a model with a LoRA adapter, writes the sum. By default only the adapter is
-            written, for PEFT to load.
+            written, for PEFT to load. There, open a multimodal base with
+            `AutoModelForImageTextToText`, and first export a base that is in kvlab's format. If
+            merging overflows the device, set JAX_PLATFORMS=cpu.
         dtype: "bfloat16" or "float32", for a whole model's matrices. By default none is rounded.
         out: A new or empty folder on a local disk.
     """

@@ -19,7 +19,12 @@ _BUDGETS = Flag(
     "KV cache budgets, in tokens or as shares, separated by commas.",
     parse=parsing.parse_budgets,
 )
-_CONFIG = Flag("--config", str, "A YAML file of these flags.", before_others=parsing.read_defaults)
+_CONFIG = Flag(
+    "--config",
+    str,
+    "A YAML file of these flags, such as experiments/dynts-paper.yaml.",
+    before_others=parsing.read_defaults,
+)
 
 
 def _show_perplexity(result: Any, values: Values) -> None:
@@ -68,7 +73,8 @@ def _with_error(nats: float, error: float | None) -> str:
         Flag(
             "--reference",
             str,
-            "Give the KL divergence from this other model. It must share the tokenizer.",
+            "Give the KL divergence from this other model. It must share the tokenizer. "
+            "--weight-dtype does not apply to it.",
         ),
         flags.BATCH_SIZE,
     ],

@@ -65,7 +65,7 @@ TEXT_FIELD = Flag("--text-field", str, "The field of each record that holds the 
 ENCODING = Flag(
     "--encoding",
     str,
-    "The encoding of text files without a byte-order mark, such as cp1252.",
+    "The encoding of all text files without a byte-order mark, such as cp1252.",
     "utf-8",
     parse=check_encoding,
 )

@@ -81,11 +81,15 @@ def compress(
 ) -> Compression:
     """Shrinks an MHA or GQA model's KV cache. The same call with the same `out` resumes.
 
+    Every method but the hybrids is lossless at its largest ratio. With G KV heads of width d,
+    LRKV's ratio is 1/G + rank/d.
+
     Args:
         model: A model, or whatever `load` takes. It is left unchanged.
         data: Text to calibrate and distil on, as for `fit`. Some is held out.
         sampled_share: The share of the text that the model samples itself, of many kinds. By
-            default 0.75 beside `data`, and otherwise 1.
+            default 0.75 beside `data`, and otherwise 1. Without `data`, the rest is Python's
+            standard library.
         cache_ratio: The largest KV cache size allowed, as a fraction of the original's.
         method: "lrkv" (low-rank KV), "lrkv-values" (which keeps whole keys), "mla" (multi-head
             latent), "gqa" (grouped-query), or "hybrid" and "hybrid-kda", which turn all but
@@ -93,8 +97,10 @@ def compress(
             default the method of the run in `out`, or "lrkv" if `ranks` is given or the model has
             no RoPE, or else the best that reaches the ratio without slowing decoding.
         ranks: For LRKV: "uniform", "greedy" (the default) or "learned", which is slower and better.
-        steps: Steps of distillation from `model`, which trains the attention layers. 0 skips it.
-            A hybrid first aligns its new layers for a third as many, and then trains whole blocks.
+        steps: Steps of distillation from `model`, which trains the attention layers. 0 skips it. A
+            hybrid first aligns its new layers for a third as many, and then trains whole blocks.
+            The learning rate, 1.5e-4 or for a hybrid 3e-3, is relative to each array's magnitude.
+            The model from before distillation stays in `out`/converted.
         context: The sequence length in tokens. By default the model's, up to 1,024.
         batch_size: Sequences per step. By default about 1,024 tokens for each device.
         encoding: The encoding of the files of `data`. By default UTF-8.

@@ -64,6 +64,8 @@ def quantise(
 
     It runs on one device, which must hold the model in int8, and room to factorise.
 
+    Routed experts are rounded without calibration. An interrupted run starts again.
+
     Args:
         model: A model in full precision or int8, or whatever `load` takes. It is left unchanged.
         out: A new folder to save the result in. None saves nothing.

@@ -72,7 +72,7 @@ class Config:
     norm_epsilon: Positive = 1e-6
     tie_embeddings: bool = True  # whether the output head shares the embeddings
     # What the model computes in. "auto" is bfloat16 on a device with hardware for it, and otherwise
-    # float32.
+    # float32. Logits, rotary angles, routers and linear attention's state are always float32.
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     rope_scaling: RopeScaling = RopeScaling()
     moe: MoEConfig = MoEConfig()

@@ -46,6 +46,9 @@ def tokenize(
 ) -> Tokenized:
     """Tokenises a corpus on all cores, into a folder that `fit` takes as `data`.
 
+    The held-out share is fixed here. From a bucket, training downloads rows as it needs them, and
+    verifies each block's checksum.
+
     Args:
         data: Text or chats, as for `fit`.
         out: A new folder, which may be in gs://.

@@ -80,6 +80,7 @@ def compare(
             so the runs in `out` serve every cache dtype.
         seeds: How many runs of each variant, with seeds counting up from `seed`.
         out: The output folder. By default, one under runs/ named by a hash of settings and data.
+            More seeds or variants add to it. Each run in it, such as mla/seed-0, is a run folder.
         seed: The first run's seed.
     """
     check_count("seeds", seeds)

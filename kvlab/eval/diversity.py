@@ -2,6 +2,9 @@
 
 Each head is represented by its bilinear form W_Q W_K^T. Principal component analysis (PCA) of these
 forms gives the effective number of distinct heads.
+
+Each form is scaled to unit norm, RoPE is left out, and a normalisation layer counts as its learned
+gain.
 """
 
 import functools

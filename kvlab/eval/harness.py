@@ -48,10 +48,16 @@ _CONTINUE_HERE = "\ue000"  # a character that no template or text uses
 class KvlabLM(TemplateLM):
     """A harness model that tokenises, truncates and stops like the Hugging Face back end.
 
+    Under a policy, a request's context is prefilled in full and cut to the budget, and each scored
+    token sees only what was kept. Perplexity tasks decode the whole text. The results' `config` has
+    the largest request's `cache_bytes`, also by task, and counts `truncated_requests` and
+    `unfinished_thinking`.
+
     Args:
         pretrained: A model, or whatever `load` takes.
         policy: An eviction policy, or its name. Settings such as `budget` are keywords, or follow
-            the name, as in "snapkv:pool=7".
+            the name, as in "snapkv:pool=7". Put a setting that is named like another argument, such
+            as `seed`, directly after the colon.
         max_length: Longer inputs are truncated on the left. By default, the model's context.
         think_end_token: A generation's answer follows this text or token. By default it follows
             any thinking in the usual tags or channels.

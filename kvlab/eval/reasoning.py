@@ -69,6 +69,10 @@ def reasoning(
 ) -> Reasoning:
     """Generates answers to problems and grades them. Calling it again resumes the evaluation.
 
+    Stored answers are graded again, and keep their measured speeds. An answer whose prompt has
+    changed moves to an .outdated file, and is generated anew. The intervals are over problems, so
+    they are conservative with several `samples`.
+
     Args:
         data: JSONL, JSON, CSV or Parquet files, or "generated:scattered-sums", each scored apart.
         policy: An eviction policy, or several to sweep. None keeps the full KV cache.
@@ -79,9 +83,12 @@ def reasoning(
         samples: The number of answers sampled for each problem.
         instruction: Text appended to each question. By default it asks for a boxed answer.
         prompt_template: The fields that the model is shown, such as "{question} {expression}".
+            Options follow, unless it places them. Double a brace that is text.
         answer_field, options_field: The fields of the gold answer and of a list of options, if
             their names are not the usual ones.
-        index_base: Whether answers count the options from 0 or 1, if the file does not show it.
+        index_base: Whether answers count the options from 0 or 1, if the file does not show it. By
+            default the fields' names decide where they can: from 0 for `answer_index` or `ending0`,
+            and from 1 beside `option1`.
         encoding: Of the files of problems and responses, unless they have a byte-order mark.
         out: The output folder. By default, one under runs/ named by a hash of model and settings.
         model_name: What the report calls a model that is already loaded.

@@ -96,14 +96,20 @@ def recall(
 ) -> Recall:
     """Measures accuracy on `samples` examples per length, the same for every model and policy.
 
+    A text task's answer is started for the model, so a reasoning model does not think. "quote"
+    scores the share of words before the first error.
+
     Args:
         task: "mqar", "palindrome" or "stack", for a model trained on "generated:TASK". Or, for one
             that reads text, "needle", "needle-multikey", "needle-multivalue", "needle-multiquery",
             "needles-only", "needles-only-uuid", "quote", "variable-tracking", "common-words" or
-            "frequent-words".
+            "frequent-words". In RULER's names, the needle tasks are niah_single, niah_multikey_1,
+            niah_multivalue and niah_multiquery, the two of needles only are niah_multikey_2 and 3,
+            and the last three are vt, cwe and fwe.
         lengths: Sequence lengths in tokens, including the answer.
         query_agnostic: Cuts the context to the policy's budget before the question is read. A
-            budget below 1 is then that share of the shortest context at each length.
+            budget below 1 is then that share of the shortest context at each length. The question
+            is read whole, and the cache is then cut again.
         haystack: A text or JSONL file, a folder or a glob, whose text replaces the filler.
         text_field, encoding: Of the haystack's records and files.
         Others: As for `generate`. Decoding is greedy.

@@ -111,13 +111,17 @@ def generate(
         policy: A KV cache eviction policy, such as `kvlab.H2O(budget=256)`.
         cache_dtype: Stores the KV cache in a format such as "int8" or "lean4".
         document: Is read once, and cut to the policy's budget before any prompt is seen. Each
-            prompt is then a question on it.
+            prompt is then a question on it. Without a policy, all rows attend to one copy of a
+            document of 256 tokens or more, except under int4, a lean dtype, offloaded experts or
+            `return_cache`.
         cache: Continues from an earlier result's cache, which is left as it is and brings its own
             policy and dtype. A text is the user's next turn. One row serves all prompts.
         return_cache: Keeps each prompt's row, with its last token, as the result's `cache`.
         max_new_tokens: One limit, or one for each prompt.
         extrapolate: Goes past the context that the model states. Without it a longer prompt or
-            document is refused, and an answer stops there with the `finish_reason` "context".
+            document is refused, and an answer stops there with the `finish_reason` "context". Under
+            `StreamingLLM(by_slot=True)` with `prefill_chunk`, only the budget and one chunk must
+            fit the context.
         logprobs: Gives the model's own log-probability of each new token.
         raw: Continues texts as they are, even if the model has a chat template.
         temperature, top_k, top_p, repetition_penalty: By default those of `config.sampling`.
@@ -131,7 +135,8 @@ def generate(
         prefill_chunk: Prefills this many tokens at a time, which bounds prefill's memory.
             A policy then evicts between chunks.
         expert_slots: Offloads the experts to the host, and caches this many per layer on device.
-        expert_policy: Chooses the cached experts, such as "lru". It never changes the output.
+        expert_policy: Chooses the cached experts, such as "lru". It changes no token, beyond
+            rounding.
         route_predictor: For "expertflow": the folder that `train_routes` wrote.
         mesh: Such as "tensor=4". By default, wherever the model is.
         on_text: Called with a prompt's index and each new piece of its text.

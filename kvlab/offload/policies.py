@@ -34,7 +34,9 @@ class ExpertPolicy:
     schedule: bool = False  # whether to regroup two batches' rows by their predicted experts
     ahead: int = 1  # how many layers ahead to prefetch
     threshold: float = 0.5  # an expert is prefetched if its probability of use is at least this
-    host: bool | ExpertCosts = False  # whether the host runs some missed experts, or at what costs
+    # Whether the host runs some missed experts. Measured costs vary, so the division of the misses,
+    # and with it bfloat16's rounding, can differ between runs. An `ExpertCosts` fixes it.
+    host: bool | ExpertCosts = False
 
     def __repr__(self) -> str:
         # Files of saved answers are named after this text, so an unused `host` must not change it.

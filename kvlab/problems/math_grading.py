@@ -1,4 +1,7 @@
-"""Decides whether two mathematical answers are equal, by their text or with math-verify."""
+"""Decides whether two mathematical answers are equal, by their text or with math-verify.
+
+A unit or a percent sign may be left out, and units are never converted.
+"""
 
 import math
 import re

@@ -52,7 +52,10 @@ class Slots:
     # "query_moments": the mean [batch, group, key head, head, key] and covariance [..., key, key]
     # of all queries since the sinks, scaled and before RoPE
     query_moments: Any = None
-    sink_logits: Any = None  # beside `logits`, if the layer has them: [1, group, head, 1, 1]
+    # Beside `logits`, if the layer has them: [1, group, head, 1, 1]. Attention masses then sum to
+    # less than 1, as do SnapKV's and TOVA's weights. R-KV and Expected Attention normalise over the
+    # evictable tokens alone.
+    sink_logits: Any = None
     # For a policy that rewrites: what is added to each slot's logits, [batch, group, slot].
     bias: Any = None
     # For such a policy: the floats that the layer caches, by name, each [batch, group, stored head,
@@ -70,12 +73,18 @@ class Rewrite:
     """New contents for a layer's slots, each shaped as in `Slots`. What is left out stays as it is.
 
     `keys` and `values` suit a variant that caches them whole, such as GQA. `entries` suits all.
+
+    Only the changed vectors of kept slots are stored, so a quantised cache does not drift. Averaged
+    entries give averaged keys and values only where the variant expands them linearly, which
+    `qk_norm` under MLA or LRKV does not. Under LRKV's `rebuild` form, a merged key takes the kept
+    token's position, and each step expands a layer's keys in place of its kernel.
     """
 
     keys: Array | None = None  # after RoPE
     values: Array | None = None
     entries: Mapping[str, Array] | None = None  # any of the arrays that the variant caches, by name
-    # Added to each slot's logit for every later query. It starts at 0, and is clipped to ±10,000.
+    # Added to each slot's logit for every later query. It starts at 0, is clipped to ±10,000, and
+    # takes 4 bytes for each slot and group.
     bias: Array | None = None
 
 
@@ -85,6 +94,10 @@ class Policy(abc.ABC):
 
     The budget is the most tokens that a decode step attends to, its own token included. A
     budget below 1 is that share of the prompt, the document or the scored text.
+
+    A layer with a sliding window keeps that window, whatever the budget. In a conversation, a kept
+    prompt is all that came before the current reply. A head never stores more tokens than the
+    sequence has, and what it leaves unused goes to no other.
     """
 
     # The most tokens that a decode step attends to; below 1, a share of the prompt, the document or
@@ -135,7 +148,10 @@ class Policy(abc.ABC):
 
     @abc.abstractmethod
     def score(self, slots: Slots) -> Scores:
-        """Returns a score per slot. The lowest are evicted first, and on a tie the older token."""
+        """Returns a score per slot. The lowest are evicted first, and on a tie the older token.
+
+        A NaN score raises an error in `generate`, and gives NaN logits in your own loop.
+        """
 
     def rewrite(self, slots: Slots, evicted: Bool[Array, "batch group slot"]) -> Rewrite:
         """Returns new contents for the slots that stay, just before the `evicted` ones are freed.
@@ -180,7 +196,12 @@ class Policy(abc.ABC):
         return False
 
     def begin(self, model: Any, batch: int) -> Any:
-        """Checks that the model suits the policy, and returns the initial state for `rate`."""
+        """Checks that the model suits the policy, and returns the initial state for `rate`.
+
+        It may hold any arrays that the policy needs, such as a scorer's weights, which `score`
+        reads as `slots.memory`. Whatever `rate` changes in it must have the batch as its first
+        axis.
+        """
         return None
 
     def rate(

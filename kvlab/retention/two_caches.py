@@ -36,7 +36,9 @@ class TwoCachePolicy(Policy):
     """The settings that `Speculative` and `Retrieval` share. `budget` is the small cache's."""
 
     sinks: int = 2
-    # Where the full cache is kept; None: on the device, if it fits there.
+    # Where the full cache is kept; None: on the device, if it fits there. One that is on the host
+    # stays there in later turns, and under a mesh each host holds all of it. The device then holds
+    # the small cache, two blocks for each row, and in a pass one layer's attention weights.
     full_cache: Literal["device", "host"] | None = None
     # The full cache's own dtype; None: the `cache_dtype`; "float32": not quantised.
     full_cache_dtype: str | None = None
@@ -133,6 +135,8 @@ class Retrieval(TwoCachePolicy):
 
     `budget` is the small cache's. The default window is a quarter of it, up to 32, and should hold
     the question.
+
+    It streams its text a round at a time.
     """
 
     full_cache: Literal["device", "host"] | None = "host"

@@ -54,7 +54,15 @@ def serve(
     mesh: MeshLike | None = None,
     on_ready: Callable[[str], None] | None = None,
 ) -> Served:
-    """Serves a model with OpenAI's protocol, until SIGTERM or Ctrl-C. Running requests then end.
+    """Serves a model with OpenAI's protocol, until SIGTERM or Ctrl-C.
+
+    Running requests then finish, unless a second signal comes. A request's body may have 8 MiB.
+    With over four answers running, streams get four tokens at a time.
+
+    With a seed, choice i has the tokens of `generate`'s prompt i, up to rounding. `echo` with
+    `logprobs` scores a prompt as a perplexity window. A policy that keeps the prompt scores one
+    past its budget only with `max_tokens=0`. Under an evicting policy, a reply ends by default at
+    LongRoPE's switch.
 
     Args:
         host: Any but a loopback address needs a key in the environment variable KVLAB_API_KEY.
@@ -64,6 +72,7 @@ def serve(
         max_queue: The most that may wait beside those. Further requests get status 429.
         max_new_tokens: The limit of a chat reply whose request states none.
         conversation_cache_gb: The memory in which conversations' caches wait for their next turn.
+            Up to 128 are kept.
         on_ready: Called with the server's URL, once it takes requests.
         Others: As for `generate`.
     """

@@ -170,6 +170,7 @@ class Trainer:
         rates: Metrics = {"tokens_per_s": tokens}
         if peak := config.peak_tflops or PEAK_TFLOPS.get(jax.devices()[0].device_kind):
             devices = self.mesh.size if self.mesh else 1
+            # Causal attention counts as half of full attention, and recomputation does not count.
             rates["mfu"] = tokens * self.task.flops_per_token / (devices * peak * 1e12)
         sinks = [sink.log for sink in (folder, tracker) if sink]
         log = Log(folder.begin(start) if folder else [], config.log_every, rates, sinks)

@@ -65,5 +65,8 @@ def make_optimizer(config: TrainConfig) -> Any:
 
 
 def _muon_labels(weights: Mapping[str, Any]) -> dict[str, str]:
-    """Assigns projection kernels to Muon, and the rest, such as embeddings, to AdamW."""
+    """Assigns projection kernels to Muon, and the rest, such as embeddings, to AdamW.
+
+    Under a mesh, Muon's square Gram matrices are replicated.
+    """
     return {name: "muon" if name.endswith("kernel") else "adamw" for name in weights}

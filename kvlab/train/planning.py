@@ -88,6 +88,10 @@ def plan(
     Decoding is counted by arithmetic, and gives a `DecodingPlan`. For training the step is compiled
     and not run, on any Linux machine with libtpu, which gives a `Plan`.
 
+    A T4 and a V100 compute in float32, which doubles the cache and the activations. A GPU's size is
+    an estimate, and a policy's predictor is left out. The arithmetic has been compared with the GPU
+    compiler only.
+
     Args:
         config: A config, a preset's name, a YAML file, or a model or its name or folder.
         topology: Such as "v5e:16x16", "v6e:4x4", "v5p:4x4x4" or "tpu7x:4x4x4".

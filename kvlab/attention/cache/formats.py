@@ -189,6 +189,11 @@ class K8V4(Int8):
 
 @register_format("int4")
 class Int4(Int8):
+    """Stores 4-bit codes with a scale and an offset.
+
+    Its exact tokens cost the same at any length, so it is smaller than k8v4 only above about 320.
+    """
+
     key_bits, value_bits = 4, 4
     keeps_exact_tokens = True
 

@@ -71,6 +71,9 @@ def load_cache(path: str | Path) -> Cache:
 
     Import the module of a policy or a format of your own first. The cache is checked against a
     model when the two first meet.
+
+    That check covers every weight, or only a sample of each array but the experts if the model was
+    freed before `save`. The cache is loaded onto one device, and may be used under any mesh.
     """
     enable_compilation_cache()
     folder = files.local_path(path, "A saved cache")

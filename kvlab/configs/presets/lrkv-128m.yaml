@@ -1,5 +1,7 @@
 # The 128M model of the LRKV paper (O'Neill et al., arXiv 2601.11471).
-# docs/presets.md says which settings are the paper's.
+# The paper gives its layers, heads, ranks, width, vocabulary, context, warm-up, Muon's rate, and
+# the sizes of GQA and MLA. kvlab chose the tokenizer, tied embeddings, the batch size, AdamW's
+# rate, match_params and MLA's 64 rotary channels. mla.rope_dim=0 caches the latent alone.
 format_version: 1
 vocab_size: 50304
 context: 2048

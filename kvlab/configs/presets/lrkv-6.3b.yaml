@@ -1,3 +1,4 @@
+# Layers, heads and ranks are the LRKV paper's. The width and the sizes of GQA and MLA are kvlab's.
 format_version: 1
 preset: lrkv-128m
 num_layers: 32

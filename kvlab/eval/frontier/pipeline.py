@@ -67,12 +67,18 @@ def frontier(
 ) -> Frontier:
     """Scores methods at equal KV cache bytes. The same `out` resumes, and takes further points.
 
+    A method that cannot reach a ratio is listed as skipped, with the reason. Under a float32 model,
+    a method without a cache dtype stores bfloat16, so that a token costs what it does on an
+    accelerator.
+
     Args:
         data: Text to score, in full windows. Several locations give an equal part each. By
             default, prose, code and maths that need no download.
-        methods: Each joins a conversion, a policy and a cache dtype, or some of them, with "+",
-            as in "learned+int8" or "mla:cache_ratio=0.3+h2o:window=16". "h2o@16" is scored at
-            that ratio alone. By default, the few that can win at each ratio.
+        methods: Each joins a conversion, a policy and a cache dtype, or some of them, with "+", as
+            in "learned+int8" or "mla:cache_ratio=0.3+h2o:window=16". "h2o@16" is scored at that
+            ratio alone. By default, the few that can win at each ratio. `lrkv-values` cannot halve
+            the cache, so beside a policy it must state its `cache_ratio`. To compare a policy's
+            scores with those of `learned` or `kvzip`, give it `allocation=head` too.
         ratios: How many times smaller than the full cache in bfloat16 to make each method. By
             default those after an @, or else 2, 4, 8 and 16. Without `methods`: 4, 16, 32 and 100.
         context: Tokens in a window. By default 1,024, or what the model is made for if less.
@@ -82,7 +88,8 @@ def frontier(
         calibration_data: Other text, for scorers and for a quarter of the conversions' calibration.
             The model samples the rest, and by default all.
         predictor: A scorer's folder or hub name, which saves training one for the original.
-        recall: A task of `kvlab.recall`, to test each point on at the length `context`.
+        recall: A task of `kvlab.recall`, to test each point on at the length `context`. A kept
+            prompt cannot be compressed, so give DynTS `keep_prompt=false`.
         problems: A file of problems, as for `kvlab.reasoning`, to test each point on.
         samples: How many examples of `recall`, and how many of the `problems`.
         speed: Whether to time decoding.

@@ -32,11 +32,16 @@ class DynTS(Policy):
     `keep_prompt=False` it rates the question's tokens too.
 
     When the budget fills, `keep_share` of the other tokens stay, in all layers and heads alike.
+
+    From Guo et al., arXiv 2601.18383. The default window is a third of the budget that the prompt
+    leaves.
     """
 
-    predictor: Predictor | str | Path | None = None  # or `train_dynts`'s folder, or a hub name
-    keep_share: float = 0.4
-    answer_marker: str | None = None  # None: the one that the predictor was trained with
+    # The folder that `train_dynts` wrote, a hub name, or a loaded predictor.
+    predictor: Predictor | str | Path | None = None
+    keep_share: float = 0.4  # the share of the evictable tokens that stays at each eviction
+    # The text at which the answer starts; None: the one that the predictor was trained with.
+    answer_marker: str | None = None
 
     needs = frozenset({"rating"})
     keeps_prompt = True

@@ -100,6 +100,8 @@ class ExpectedAttention(PeriodicPolicy):
     E[exp(q . k)] = exp(mean . k + k . covariance k / 2).
 
     From Devoto et al., arXiv 2510.00636. By default it has no window.
+
+    Each query head stores a covariance of head size by head size, which `cache_bytes` counts.
     """
 
     sinks: int = 4

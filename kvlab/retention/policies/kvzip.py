@@ -26,10 +26,12 @@ _MARK = "\u2063kvlab\u2063"
 class KVzip(Policy):
     """Asks the model to repeat each prompt, and keeps the tokens that it then attends to most.
 
-    Generated tokens are not repeated, and so go first once they leave the window.
+    Generated tokens are not repeated, and so go first once they leave the window. In `perplexity`,
+    where the text is decoded, it therefore acts as a sliding window. It needs a tokenizer, resident
+    experts, and room in the model's context for one `piece` beside the prompt.
 
-    From Kim et al., arXiv 2505.23416. The default window is 32, or a third of the budget if that is
-    less.
+    From Kim et al., arXiv 2505.23416. Its heads have fixed shares, where the paper has one
+    threshold for each document. The default window is 32, or a third of the budget if that is less.
     """
 
     sinks: int = SINKS
@@ -69,10 +71,11 @@ class KVzip(Policy):
 class KVzap(Learned):
     """Keeps the tokens with the highest predicted KVzip+ score, whatever their age.
 
-    That prediction is one output of the learned policy's scorer.
+    That prediction is one output of the learned policy's scorer, which learns from short
+    quotations, where the paper's learns from whole repeated texts.
 
-    From Jegou and Jeblick, arXiv 2601.07891. The default window is 32, or a third of the budget if
-    that is less.
+    From Jegou and Jeblick, arXiv 2601.07891. The default window is that of `Learned`, and the
+    paper's is 128.
     """
 
     summary: bool = field(default=False, init=False, repr=False)

@@ -39,6 +39,9 @@ class Learned(Policy):
     Each token is rated once, as it is cached, and its score then falls with its age.
 
     The default window is 32, or a third of the budget if that is less.
+
+    A model whose softmax layers differ in their heads' shapes gets no summary slot. Under MLA and
+    LRKV that slot holds whole keys and values.
     """
 
     predictor: str | Path | None = None  # the folder that `train_policy` wrote, or a hub name

@@ -24,7 +24,9 @@ class RKV(ObservingPolicy):
     """
 
     pool: int = 7
-    importance_weight: float = 0.1  # the weight of attention against redundancy (lambda)
+    # The score is this times the window's attention, minus the rest times a key's similarity to the
+    # others. It is the paper's lambda.
+    importance_weight: float = 0.1
 
     needs = frozenset({"queries", "keys"})
     scores_compare = True

@@ -21,6 +21,8 @@ class SnapKV(ObservingPolicy):
     is less.
     """
 
+    # How many neighbouring tokens a score is averaged over. That can drop digits from the middle of
+    # a number.
     pool: int = 5
 
     needs = frozenset({"queries"})

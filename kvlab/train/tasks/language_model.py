@@ -127,8 +127,13 @@ def fit(
     Args:
         config: A config, a preset's name, or a YAML file.
         data: A text or JSONL file, a folder, a glob, "tfds:NAME" or a folder from `tokenize`, or a
-            list of them. For a new model, the default is Python's standard library.
-        data_weights: Mixes several `data`, so that each gives this share of the rows.
+            list of them. For a new model, the default is Python's standard library. Each document
+            ends with the EOS token. Records may be chats: `messages`, or `prompt` and `completion`,
+            as lists of messages or as text. A chat's `tools` and `chat_template_kwargs` go to the
+            template.
+        data_weights: Mixes several `data`, so that each gives this share of the rows. Without
+            weights, plain texts are concatenated, and a list with token files or chats is mixed by
+            size.
         encoding: Of text files without a byte-order mark. By default UTF-8.
         model: A model to start from, or whatever `load` takes. It is left unchanged. Its config
             applies, changed by what `config` and the other arguments state.
@@ -136,11 +141,14 @@ def fit(
         add_bos_token: Whether each document starts with the BOS token, as for `load`.
         attention, steps, batch_size, checkpoint_every, dtype: Override those config settings.
         learn_ranks: Learns how to divide LRKV's total rank among the layers' keys and values.
-        lora_rank: Freezes `model`, and trains an adapter of this rank on its linear layers.
+        lora_rank: Freezes `model`, and trains an adapter of this rank on its linear layers. The
+            learning rate then defaults to 2e-4. A base from the hub is pinned to its commit, and
+            one that is a run or only in memory is copied into `out`.
         weight_dtype: Quantises the frozen weights under that adapter, as `load` does.
         settings: Overrides any other settings, such as `{"lrkv.key_rank": 4}`.
         seed: Determines the initial weights and the order of the batches.
-        out: The folder for checkpoints and metrics, which may be in gs://. None saves nothing.
+        out: The folder for checkpoints and metrics, which may be in gs://. None saves nothing. If a
+            "wsd" run is extended, its earlier model stays in checkpoints/ended-at-STEPS-STEPS.
         mesh: Such as "data=2,fsdp=4". By default, the mesh set by `jax.set_mesh`, or else FSDP
             over all devices.
         wandb: A Weights & Biases project to log to.

@@ -1,4 +1,8 @@
-"""Fits the learned policy's scorer to labelled rows, and divides the budget among the heads."""
+"""Fits the learned policy's scorer to labelled rows, and divides the budget among the heads.
+
+Each head has one decay. One for each token (TRIM-KV, arXiv 2512.03324), fitted to these labels, did
+no better, and needs a second number in every slot.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -8,6 +8,9 @@ g_j is the output gate, if there is one. N_j is the residual scale, times any no
 with the divisor that it has at j, so these vectors sum to what the block adds, apart from biases.
 Without g and N it is the square of KVzip+'s score (Jegou and Jeblick, arXiv 2601.07891). It has the
 same meaning in every layer and head, so one threshold can divide a budget among them.
+
+Without the recall labels, the policy loses repeated structure, such as a list's layout. Weighting
+each head by the loss's gradient gave no better shares.
 """
 
 import functools

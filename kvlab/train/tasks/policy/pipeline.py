@@ -67,6 +67,10 @@ def train_policy(
 ) -> PolicyRun:
     """Labels plain text with the model's own attention, and fits a scorer for `kvlab.Learned`.
 
+    Every eighth row is held out. The labels take about 2 bytes × layers × width on disk for each
+    token. Decoding needs only scorer.json and scorer.safetensors, which also serve sequences longer
+    than `context`.
+
     Args:
         data: Text, as for `fit`. Each location gives an equal part.
             By default the model samples its own, of many kinds.
