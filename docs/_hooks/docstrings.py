@@ -5,6 +5,7 @@
 - A field is described by the comment above it or beside it, or else by its base class's.
 """
 
+import contextlib
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -55,7 +56,7 @@ def _comment(field: griffe.Attribute) -> str:
 
 
 def _sections(owner: Any) -> list[griffe.DocstringSection]:
-    return griffe.parse_google(owner.docstring, warnings=False)
+    return griffe.parse_google(owner.docstring, warnings=False, returns_multiple_items=False)
 
 
 def _written(owner: Any) -> dict[str, str]:
@@ -87,7 +88,8 @@ def _fields(owner: Any) -> dict[str, griffe.DocstringParameter]:
 def _default(value: Any) -> Any:
     """Returns the value behind a constant's name or a call of `dataclasses.field`."""
     if isinstance(value, griffe.ExprName) and value.name.isupper():
-        return value.resolved.value
+        with contextlib.suppress(KeyError):  # a constant of another package
+            return value.parent.modules_collection[value.canonical_path].value
     if not (isinstance(value, griffe.ExprCall) and value.canonical_path == "dataclasses.field"):
         return value
     given = {x.name: x.value for x in value.arguments}

@@ -112,6 +112,7 @@ def recall(
             is read whole, and the cache is then cut again.
         haystack: A text or JSONL file, a folder or a glob, whose text replaces the filler.
         text_field, encoding: Of the haystack's records and files.
+        seed: Determines the examples.
         Others: As for `generate`. Decoding is greedy.
     """
     check_task(task)

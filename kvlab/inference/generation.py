@@ -117,7 +117,7 @@ def generate(
         cache: Continues from an earlier result's cache, which is left as it is and brings its own
             policy and dtype. A text is the user's next turn. One row serves all prompts.
         return_cache: Keeps each prompt's row, with its last token, as the result's `cache`.
-        max_new_tokens: One limit, or one for each prompt.
+        max_new_tokens: The most tokens in an answer. `generate` also takes one for each prompt.
         extrapolate: Goes past the context that the model states. Without it a longer prompt or
             document is refused, and an answer stops there with the `finish_reason` "context". Under
             `StreamingLLM(by_slot=True)` with `prefill_chunk`, only the budget and one chunk must
@@ -130,7 +130,7 @@ def generate(
         ignore_eos: Goes on past the model's stop tokens and stop strings.
         seed, streams: A prompt's random numbers depend only on the seed and its stream, which
             is by default its place in the list.
-        batch_size: How many rows decode at once, by default all. A row that ends takes the next
+        batch_size: How many rows decode at once, or None for all. A row that ends takes the next
             prompt. Equal prompts that follow each other share one prefill.
         prefill_chunk: Prefills this many tokens at a time, which bounds prefill's memory.
             A policy then evicts between chunks.

@@ -87,6 +87,7 @@ def train_dynts(
         answer_marker: The text at which an answer starts. By default the end of the model's
             thinking, or with `solutions` the commonest of `</think>`, `####` and `\\boxed`.
         max_tokens: The most tokens in a sampled trace.
+        epochs, learning_rate: The passes over the labels, and the learning rate.
         Others: As for `reasoning`.
     """
     sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
