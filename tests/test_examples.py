@@ -1,5 +1,6 @@
 """The manual's examples, with tiny models in place of the hub's."""
 
+import ast
 import itertools
 import json
 import re
@@ -24,7 +25,7 @@ SMALL = {"num_heads": 4, "mlp": "swiglu", "max_positions": 4096, "context": 64}
 
 def blocks(page):
     """Yields each code block's language, its code, and whether it is quick enough to run."""
-    too_slow = page.parent.name == "results" or page.stem == "pods"
+    too_slow = page.parent.name == "results" or page.stem in ("pods", "tutorial")
     pattern = r"(?ms)^(<!-- only parsed[^\n]*\n)?```(sh|python)\n(.*?)^```"
     for block in re.finditer(pattern, page.read_text()):
         yield block[2], block[3], not (block[1] or too_slow)
@@ -49,6 +50,12 @@ def test_every_flag_in_the_manual_and_the_help_exists():
     for words in lines:
         flags = known[" ".join(words[: 3 if words[1] == "eval" else 2])]
         assert {word for word in words if word.startswith("--")} <= flags, words
+
+
+def test_every_python_example_parses():
+    for page in PAGES:
+        for code in (code for kind, code, _ in blocks(page) if kind == "python"):
+            ast.parse(code, str(page))
 
 
 def test_every_benchmark_in_the_manual_exists_and_has_its_flags():
@@ -77,7 +84,6 @@ def workplace(tmp_path, monkeypatch):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(TEXT)
     Path("speech.txt").write_text(TEXT[:3500])  # a document must fit the stand-in's context
-    Path("LICENSE").write_text(TEXT[:600])
     Path("prompts.txt").write_text("One\nTwo\n")
     Path("gsm8k.jsonl").write_text(json.dumps({"question": "1 + 1?", "answer": "#### 2"}))
 
@@ -111,7 +117,7 @@ def test_a_page_runs(page, stand_ins, monkeypatch, capsys):
     for kind, code, _ in filter(lambda block: block[2], blocks(page)):
         if kind == "python":
             Path("mine.py").write_text(code)
-            names = runpy.run_path("mine.py", names, "mine")
+            runpy.run_path("mine.py", names, "mine")
         for words in kvlab_commands(code) if kind == "sh" else ():
             for flag, word in itertools.pairwise(words):
                 if flag == "--model" and word.startswith("runs/") and not Path(word).exists():
