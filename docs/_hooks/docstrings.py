@@ -88,7 +88,7 @@ def _fields(owner: Any) -> dict[str, griffe.DocstringParameter]:
 def _default(value: Any) -> Any:
     """Returns the value behind a constant's name or a call of `dataclasses.field`."""
     if isinstance(value, griffe.ExprName) and value.name.isupper():
-        with contextlib.suppress(KeyError):  # a constant of another package
+        with contextlib.suppress(KeyError):  # one that is unpacked, or from another package
             return value.parent.modules_collection[value.canonical_path].value
     if not (isinstance(value, griffe.ExprCall) and value.canonical_path == "dataclasses.field"):
         return value

@@ -24,7 +24,8 @@ from kvlab.retention.base import (
 from kvlab.retention.budgets import clip
 from kvlab.retention.policies.scorer import Scorer, aged, features, load_scorer
 
-SINKS, WINDOW = 4, 32
+SINKS = 4
+WINDOW = 32
 
 
 def usual_window(room: Any) -> Any:

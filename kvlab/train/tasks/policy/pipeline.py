@@ -33,7 +33,8 @@ from kvlab.train.tasks.policy.card import write_card
 from kvlab.train.tasks.policy.rows import SHORTEST_ROW, QuotingRow, RowShape
 from kvlab.train.tasks.token_labels import Quality
 
-DEFAULT_TOKENS, LONGEST_DEFAULT_CONTEXT = 24_576, 1024
+DEFAULT_TOKENS = 24_576
+LONGEST_DEFAULT_CONTEXT = 1024
 _HELD_OUT_EVERY = 8
 
 
