@@ -64,12 +64,16 @@ def quantise(
 
     It runs on one device, which must hold the model in int8, and room to factorise.
 
+    Routed experts are rounded without calibration. An interrupted run starts again.
+
     Args:
         model: A model in full precision or int8, or whatever `load` takes. It is left unchanged.
         out: A new folder to save the result in. None saves nothing.
         calibration_tokens: How many tokens the model samples, to fit the rounding to.
         loading: Arguments of `load`, such as `dtype`. Only a model that this function loads is
             freed as it is rounded.
+        seed: Seeds that sampling.
+        progress: As for `fit`.
     """
     check_seed(seed)
     check_count("calibration_tokens", calibration_tokens)

@@ -34,23 +34,29 @@ _OUTPUTS_SHOWN = 8  # in a notebook
 class Generation:
     """The result of `generate`: one output per prompt, the KV cache's size and the throughput."""
 
-    outputs: list[Output]
+    outputs: list[Output]  # one for each prompt
     peak_cache_tokens: int  # the most filled slots in any row and layer, in decoding
-    peak_cache_bytes: int  # KV cache allocated for a whole batch during decoding
-    prefill_cache_bytes: int  # KV cache allocated during prefill
-    decode_tokens_per_s: float | None  # without prefill and compiling; None if no step ran
+    peak_cache_bytes: int  # allocated for the whole batch while decoding, padding included
+    # The most allocated during prefill: the cache, the layer being cut, and any document or earlier
+    # cache.
+    prefill_cache_bytes: int
+    # The whole batch's, without prefill and compiling; None if no step ran.
+    decode_tokens_per_s: float | None
     experts: Traffic | None = None  # with `expert_slots`
+    # Each prompt's token ids.
     prompt_tokens: Sequence[np.ndarray] = field(default=(), repr=False, compare=False)
     tokenizer: Tokenizer | None = field(default=None, repr=False, compare=False)
-    cache_bytes: int = 0  # that the longest sequence needed at its peak, without padding
-    policy: str = "full"
+    # What the longest sequence needed at its peak while decoding, without padding. It includes
+    # positions, scales and the policy's state. Compare methods by this.
+    cache_bytes: int = 0
+    policy: str = "full"  # the eviction policy's name
     budget: float | None = None
     policy_settings: dict[str, Any] = field(default_factory=dict)
     cache: Cache | None = field(default=None, repr=False, compare=False)  # with `return_cache`
-    cache_dtype: str | None = None  # None: the model's own
-    host_cache_bytes: int = 0  # of the longest sequence's full cache, if that was on the host
-    tokens_per_check: float | None = None  # gained by each pass over a policy's full cache
-    shared_bytes: int = 0  # that all sequences share, such as a scorer's weights
+    cache_dtype: str | None = None  # how the cache was stored; None: in the model's dtype
+    host_cache_bytes: int = 0  # the longest sequence's full cache, if that was on the host
+    tokens_per_check: float | None = None  # tokens gained by each pass over a policy's full cache
+    shared_bytes: int = 0  # what all sequences share, such as a scorer's weights
 
     def _repr_html_(self) -> str:
         """Renders the outputs, shading each token by the share of layers and heads that kept it."""
@@ -100,17 +106,22 @@ def generate(
     """Generates a continuation of each prompt.
 
     Args:
+        model: A model, or whatever `load` takes.
         prompts: Texts, lists of chat messages or lists of token ids, of any lengths.
         policy: A KV cache eviction policy, such as `kvlab.H2O(budget=256)`.
         cache_dtype: Stores the KV cache in a format such as "int8" or "lean4".
         document: Is read once, and cut to the policy's budget before any prompt is seen. Each
-            prompt is then a question on it.
+            prompt is then a question on it. Without a policy, all rows attend to one copy of a
+            document of 256 tokens or more, except under int4, a lean dtype, offloaded experts or
+            `return_cache`.
         cache: Continues from an earlier result's cache, which is left as it is and brings its own
             policy and dtype. A text is the user's next turn. One row serves all prompts.
         return_cache: Keeps each prompt's row, with its last token, as the result's `cache`.
-        max_new_tokens: One limit, or one for each prompt.
+        max_new_tokens: The most tokens in an answer. `generate` also takes one for each prompt.
         extrapolate: Goes past the context that the model states. Without it a longer prompt or
-            document is refused, and an answer stops there with the `finish_reason` "context".
+            document is refused, and an answer stops there with the `finish_reason` "context". Under
+            `StreamingLLM(by_slot=True)` with `prefill_chunk`, only the budget and one chunk must
+            fit the context.
         logprobs: Gives the model's own log-probability of each new token.
         raw: Continues texts as they are, even if the model has a chat template.
         temperature, top_k, top_p, repetition_penalty: By default those of `config.sampling`.
@@ -119,12 +130,13 @@ def generate(
         ignore_eos: Goes on past the model's stop tokens and stop strings.
         seed, streams: A prompt's random numbers depend only on the seed and its stream, which
             is by default its place in the list.
-        batch_size: How many rows decode at once, by default all. A row that ends takes the next
+        batch_size: How many rows decode at once, or None for all. A row that ends takes the next
             prompt. Equal prompts that follow each other share one prefill.
         prefill_chunk: Prefills this many tokens at a time, which bounds prefill's memory.
             A policy then evicts between chunks.
         expert_slots: Offloads the experts to the host, and caches this many per layer on device.
-        expert_policy: Chooses the cached experts, such as "lru". It never changes the output.
+        expert_policy: Chooses the cached experts, such as "lru". It changes no token, beyond
+            rounding.
         route_predictor: For "expertflow": the folder that `train_routes` wrote.
         mesh: Such as "tensor=4". By default, wherever the model is.
         on_text: Called with a prompt's index and each new piece of its text.

@@ -34,9 +34,10 @@ class Slots:
     `needs` is None.
     """
 
-    positions: Int[Array, "batch group slot"]
+    positions: Int[Array, "batch group slot"]  # each token's place in its sequence
     tokens: Any  # their ids, which a lean cache dtype does not store for kvlab's own policies
-    filled: Bool[Array, "batch #group slot"]  # with one group, unless heads have their own budgets
+    # Which slots hold a token. It has one group, unless heads have their own budgets.
+    filled: Bool[Array, "batch #group slot"]
     protected: Bool[Array, "batch group slot"]  # never evicted: sinks, window and kept prompt
     now: PerRow  # the position of the token about to be added
     budget: PerRow  # with an allocation, the mean of the heads' own
@@ -47,14 +48,18 @@ class Slots:
     values: Any = None  # "values": [batch, group, key head, slot, value]
     config: Any = None  # the layer's `AttentionConfig`
     memory: Any = None  # what `Policy.begin` returned, as `rate` and `layer_memory` left it
-    prompt_length: Any = 0  # [batch, 1, 1]
+    prompt_length: Any = 0  # each row's, as [batch, 1, 1]
     # "query_moments": the mean [batch, group, key head, head, key] and covariance [..., key, key]
     # of all queries since the sinks, scaled and before RoPE
     query_moments: Any = None
-    sink_logits: Any = None  # beside `logits`, if the layer has them: [1, group, head, 1, 1]
-    # For a policy that rewrites: what is added to each slot's logits, [batch, group, slot], and
-    # the floats that the layer caches, by name, each [batch, group, stored head, slot, width]
+    # Beside `logits`, if the layer has them: [1, group, head, 1, 1]. Attention masses then sum to
+    # less than 1, as do SnapKV's and TOVA's weights. R-KV and Expected Attention normalise over the
+    # evictable tokens alone.
+    sink_logits: Any = None
+    # For a policy that rewrites: what is added to each slot's logits, [batch, group, slot].
     bias: Any = None
+    # For such a policy: the floats that the layer caches, by name, each [batch, group, stored head,
+    # slot, width].
     entries: Any = None
 
     @property
@@ -68,11 +73,18 @@ class Rewrite:
     """New contents for a layer's slots, each shaped as in `Slots`. What is left out stays as it is.
 
     `keys` and `values` suit a variant that caches them whole, such as GQA. `entries` suits all.
+
+    Only the changed vectors of kept slots are stored, so a quantised cache does not drift. Averaged
+    entries give averaged keys and values only where the variant expands them linearly, which
+    `qk_norm` under MLA or LRKV does not. Under LRKV's `rebuild` form, a merged key takes the kept
+    token's position, and each step expands a layer's keys in place of its kernel.
     """
 
-    keys: Array | None = None
+    keys: Array | None = None  # after RoPE
     values: Array | None = None
-    entries: Mapping[str, Array] | None = None
+    entries: Mapping[str, Array] | None = None  # any of the arrays that the variant caches, by name
+    # Added to each slot's logit for every later query. It starts at 0, is clipped to ±10,000, and
+    # takes 4 bytes for each slot and group.
     bias: Array | None = None
 
 
@@ -82,18 +94,31 @@ class Policy(abc.ABC):
 
     The budget is the most tokens that a decode step attends to, its own token included. A
     budget below 1 is that share of the prompt, the document or the scored text.
+
+    A layer with a sliding window keeps that window, whatever the budget. In a conversation, a kept
+    prompt is all that came before the current reply. A head never stores more tokens than the
+    sequence has, and what it leaves unused goes to no other.
     """
 
+    # The most tokens that a decode step attends to; below 1, a share of the prompt, the document or
+    # the scored text.
     budget: int | float
     sinks: int = 0  # attention sinks: this many first tokens are never evicted
-    window: int | None = None  # this many latest tokens are never evicted; None: `default_window`
+    # This many latest tokens are never evicted; None: the policy's default.
+    window: int | None = None
     beyond_prompt: bool = False  # whether each row's budget is its prompt plus `budget`
-    keep_prompt: bool | None = None  # whether the prompt is never evicted; None: `keeps_prompt`
-    allocation: Allocation = "uniform"  # how the budget is divided among layers and KV heads
+    # Whether the prompt is never evicted. It counts towards the budget. None means the policy's
+    # default, which is True only for DynTS.
+    keep_prompt: bool | None = None
+    # "uniform" gives all heads the same budget. "layer" gives each layer its own, and "head" each
+    # KV head, with `budget` as their mean.
+    allocation: Allocation = "uniform"
 
-    needs: ClassVar[frozenset[str]] = frozenset()
-    keeps_prompt: ClassVar[bool] = False
-    scores_compare: ClassVar[bool] = False  # whether scores compare across heads and layers
+    needs: ClassVar[frozenset[str]] = frozenset()  # the statistics of `Slots` to collect
+    keeps_prompt: ClassVar[bool] = False  # the default of `keep_prompt`
+    # Whether scores compare across heads and layers, so that `allocation` can divide the budget by
+    # them.
+    scores_compare: ClassVar[bool] = False
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         check_fields(cls)
@@ -123,7 +148,10 @@ class Policy(abc.ABC):
 
     @abc.abstractmethod
     def score(self, slots: Slots) -> Scores:
-        """Returns a score per slot. The lowest are evicted first, and on a tie the older token."""
+        """Returns a score per slot. The lowest are evicted first, and on a tie the older token.
+
+        A NaN score raises an error in `generate`, and gives NaN logits in your own loop.
+        """
 
     def rewrite(self, slots: Slots, evicted: Bool[Array, "batch group slot"]) -> Rewrite:
         """Returns new contents for the slots that stay, just before the `evicted` ones are freed.
@@ -168,7 +196,12 @@ class Policy(abc.ABC):
         return False
 
     def begin(self, model: Any, batch: int) -> Any:
-        """Checks that the model suits the policy, and returns the initial state for `rate`."""
+        """Checks that the model suits the policy, and returns the initial state for `rate`.
+
+        It may hold any arrays that the policy needs, such as a scorer's weights, which `score`
+        reads as `slots.memory`. Whatever `rate` changes in it must have the batch as its first
+        axis.
+        """
         return None
 
     def rate(

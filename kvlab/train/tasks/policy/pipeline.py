@@ -33,7 +33,8 @@ from kvlab.train.tasks.policy.card import write_card
 from kvlab.train.tasks.policy.rows import SHORTEST_ROW, QuotingRow, RowShape
 from kvlab.train.tasks.token_labels import Quality
 
-DEFAULT_TOKENS, LONGEST_DEFAULT_CONTEXT = 24_576, 1024
+DEFAULT_TOKENS = 24_576
+LONGEST_DEFAULT_CONTEXT = 1024
 _HELD_OUT_EVERY = 8
 
 
@@ -67,6 +68,10 @@ def train_policy(
 ) -> PolicyRun:
     """Labels plain text with the model's own attention, and fits a scorer for `kvlab.Learned`.
 
+    Every eighth row is held out. The labels take about 2 bytes × layers × width on disk for each
+    token. Decoding needs only scorer.json and scorer.safetensors, which also serve sequences longer
+    than `context`.
+
     Args:
         data: Text, as for `fit`. Each location gives an equal part.
             By default the model samples its own, of many kinds.
@@ -78,6 +83,8 @@ def train_policy(
         context: Tokens in a training row. By default 1,024, or what the model is made for if less.
         recall_weight: How much a token's use to a quotation counts beside its use to new text.
             More helps to find facts, and costs some perplexity.
+        epochs, learning_rate, seed: The passes over the labels, the learning rate, and the seed.
+        Others: As for `perplexity`.
     """
     check_seed(seed)
     check_count("max_tokens", max_tokens)
