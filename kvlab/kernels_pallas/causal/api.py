@@ -123,6 +123,7 @@ def _attend_across_shards(attend: Callable[..., Array], window: int | None, *inp
 
     `segment_ids` cover whole rows. Keys and values are gathered one KV head at a time, and again in
     the backward pass, so that a device never holds a whole row's for a whole layer.
+    The last shard has the most keys, so this takes about twice as long as an even division would.
     """
     q, k, v, segment_ids, *sinks = inputs
     (batch, time, heads, _), groups, length = q.shape, k.shape[2], segment_ids.shape[1]
