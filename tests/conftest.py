@@ -2,6 +2,7 @@ import atexit
 import gc
 import importlib.metadata
 import os
+import re
 import sys
 import tempfile
 import time
@@ -10,16 +11,24 @@ from pathlib import Path
 import pytest
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 os.environ["KVLAB_CACHE"] = (_cache := tempfile.TemporaryDirectory()).name
 atexit.register(_cache.cleanup)
 
-# Most of the suite's time goes to compiling, which these flags halve on a CPU.
+# Most of the suite's time goes to compiling, which these flags more than halve on a CPU.
+# XLA aborts at a flag that it does not know, so two of them depend on the version.
+_JAX = tuple(map(int, re.findall(r"\d+", importlib.metadata.version("jax"))[:3]))
 _FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-if importlib.metadata.version("jax").startswith("0.10."):
+if _JAX < (0, 11):
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
-if not os.path.exists("/dev/nvidiactl"):  # noqa: PTH110
+if _JAX <= (0, 12, 2):
+    _FLAGS += " --xla_cpu_parallel_codegen_split_count=1"
+if os.path.exists("/dev/nvidiactl"):  # noqa: PTH110
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+else:
     os.environ.setdefault("XLA_FLAGS", _FLAGS)
+    # Workers and subprocesses inherit the first process's folder, and share its compiled programs.
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_cache.name}/programs")
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 @pytest.fixture(autouse=True)

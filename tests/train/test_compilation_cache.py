@@ -25,7 +25,7 @@ jax.jit(lambda x: x + 2)(1)
 
 @pytest.mark.slow
 def test_a_script_that_has_already_compiled_gets_the_cache(tmp_path):
-    environment = {k: x for k, x in os.environ.items() if "COMPILATION_CACHE" not in k}
+    environment = {k: x for k, x in os.environ.items() if "_CACHE" not in k}
     environment["KVLAB_CACHE"] = str(tmp_path)
     subprocess.run([sys.executable, "-c", SCRIPT], env=environment, check=True)
     assert list(tmp_path.glob("jax/jit__lambda*-cache"))
