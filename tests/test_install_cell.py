@@ -23,12 +23,13 @@ NEW_JAX_REQUIRES = [
     'libtpu==0.0.50.*; extra == "tpu"',
     'jax-cuda12-plugin[with-cuda]<=0.12.1,>=0.12.1; extra == "cuda12"',
 ]
+CPU = SimpleNamespace(jax="0.12.1", device_count=1, device_kind="cpu")
 GIT = "git+https://example.org/kvlab.git"
 
 
 def install_cells():
     for path in sorted(ROOT.glob("notebooks/*.ipynb")):
-        cells = json.loads(path.read_text())["cells"]
+        cells = json.loads(path.read_text("utf-8"))["cells"]
         (cell,) = (x for x in cells if "install" in x["metadata"].get("tags", ()))
         yield "".join(cell["source"])
 
@@ -56,9 +57,10 @@ def run_cell(monkeypatch, tmp_path):
             patch.setitem(
                 sys.modules, "jax", SimpleNamespace(__version__="0.7.2") if jax_is_loaded else None
             )
-            patch.setitem(sys.modules, "kvlab", SimpleNamespace(devices=lambda: shown.append(1)))
+            kvlab = SimpleNamespace(__version__="0.1.0", devices=lambda: shown.append(1) or CPU)
+            patch.setitem(sys.modules, "kvlab", kvlab)
             code = next(install_cells()).replace('SOURCE = ".."', f"SOURCE = {str(source)!r}")
-            (tmp_path / "cell.py").write_text(code)
+            (tmp_path / "cell.py").write_text(code, "utf-8")
             runpy.run_path(str(tmp_path / "cell.py"))
         assert shown
         return asked
@@ -95,7 +97,23 @@ def test_an_uploaded_wheel_takes_the_extra(run_cell, tmp_path):
     assert run_cell(TPU_IMAGE, source=wheel) == [f"{wheel}[tpu]"]
 
 
+def test_in_a_clone_the_cell_needs_no_edit(run_cell, monkeypatch):
+    monkeypatch.chdir(ROOT / "notebooks")
+    assert run_cell({}, source="..") == [str(ROOT.resolve())]
+
+
+def test_outside_a_clone_it_asks_for_a_wheel_and_then_finds_it(run_cell, tmp_path, monkeypatch):
+    (tmp_path / "pyproject.toml").touch()  # another project's
+    (content := tmp_path / "content").mkdir()
+    monkeypatch.chdir(content)
+    with pytest.raises(SystemExit, match=r"On Colab: run `pip wheel.*upload"):
+        run_cell(TPU_IMAGE, source="..")
+    (wheel := content / "kvlab-0.1.0-py3-none-any.whl").touch()
+    assert run_cell(TPU_IMAGE, source="..") == [f"{wheel}[tpu]"]
+
+
 def test_a_working_install_is_left_alone(run_cell):
+    assert run_cell(UPGRADED, source="no clone") == []
     assert run_cell(UPGRADED | {"jax-cuda12-plugin": "0.12.1"}, gpu=True) == []
     assert run_cell(UPGRADED | {"libtpu": "0.0.50.1"}) == []
 
