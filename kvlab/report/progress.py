@@ -1,7 +1,9 @@
 """Progress on standard error: a bar in a terminal or a notebook, and lines in a pipe or a log."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from time import monotonic
 
 from rich import progress
@@ -24,7 +26,10 @@ class _Console(Console):
 def progress_bar(label: str, total: int | None, show: bool) -> Iterator[Callable[..., None]]:
     """Yields `update(completed, note=None)`. `total` is None if it is not known."""
     label, show = printable(label), show and is_first()
-    console = _Console(stderr=True, markup=False, emoji=False, highlight=False, quiet=not show)
+    as_text = functools.partial(_Console, stderr=True, markup=False, emoji=False, highlight=False)
+    console = as_text(quiet=not show)
+    if console.is_jupyter and not find_spec("ipywidgets"):  # which rich's bar needs there
+        console = as_text(quiet=not show, force_jupyter=False, force_terminal=False)
     if not (show and (console.is_terminal or console.is_jupyter)):
         yield _line_printer(console, label, total)
         return

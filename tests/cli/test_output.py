@@ -47,6 +47,15 @@ def test_progress_reaches_a_pipe_every_ten_seconds(capsys, monkeypatch):
     assert capsys.readouterr() == ("", "".join(f":smile: {x}\n" for x in counts))
 
 
+def test_a_notebook_without_widgets_gets_lines_of_progress(capsys, monkeypatch):
+    monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
+    monkeypatch.setenv("FORCE_COLOR", "1")  # as IPython's kernel sets it
+    monkeypatch.setattr(progress, "find_spec", lambda name: None)
+    with progress.progress_bar("Reading", 7, show=True) as update:
+        update(7)
+    assert capsys.readouterr() == ("", "Reading 7/7\n")
+
+
 def test_progress_can_be_hidden_or_lack_a_total(capsys):
     for show in (False, True):
         with progress.progress_bar("Reading", None, show) as update:
