@@ -26,6 +26,9 @@ def execute(path: Path) -> None:
         for output in [x for x in cell.get("outputs", ()) if x.get("name") == "stderr"]:
             print(output.text, end="", file=sys.stderr)
             cell.outputs.remove(output)
+        for data in (x.get("data", {}) for x in cell.get("outputs", ())):
+            if "text/html" in data:  # a result's repr lists all its numbers again
+                del data["text/plain"]
     notebook.metadata = {"kernelspec": notebook.metadata.kernelspec}
     nbformat.write(notebook, path)
 
