@@ -35,6 +35,82 @@ PAGES: dict[str, list[Step]] = {
             {"frontier.png": "frontier/frontier.png"},
         ),
     ],
+    "retention": [
+        SCORER,
+        Step(
+            "policies",
+            f"{QUALITY}.cache_kl {SMOL} {TEXTS} --windows 2 --out cache_kl.json --predictor scorer "
+            "--ratio 8 --methods learned streaming h2o snapkv rkv tova random keydiff "
+            "expected-attention kvzap",
+        ),
+    ],
+    "quantisation": [
+        Step(
+            "cache-dtypes",
+            f"{QUALITY}.cache_kl {SMOL} {TEXTS} --windows 2 --out cache_kl.json "
+            "--methods int8 k8v4 int4 lean4 lean3 --peers quanto-4 hqq-8",
+        ),
+    ],
+    "weights": [
+        Step("weight-kl", f"{QUALITY}.weight_kl {SMOL} {TEXTS} --windows 1 --out weight_kl.json"),
+        Step("weight-step", f"{QUALITY}.weight_kl {SMOL} --speed 1 16 --out weight_step.json"),
+    ],
+    "compression": [
+        Step(
+            "conversions",
+            f"{QUALITY}.compression {GPT2} {TEXTS} --data texts/speeches.jsonl --ratios 0.5 "
+            "--methods greedy mla gqa --context 256 --windows 4 --calibration-tokens 4096 "
+            "--out compression",
+        ),
+    ],
+    "two-caches": [
+        Step(
+            "speculative",
+            f"{SPEED}.speculative {SMOL} texts/prose.jsonl --parts long --rows 2 --long 2048 "
+            "--answer 64 --out speculative",
+        ),
+        Step(
+            "chat",
+            f"{QUALITY}.retrieval {SMOL} texts/prose.jsonl --lengths 2048 --documents 3 --chat "
+            "--out chat",
+        ),
+    ],
+    "experts": [
+        Step(
+            "experts",
+            f"{SPEED}.expert_cache {GRANITE} --translation texts/addresses "
+            "--summarisation texts/addresses --train-prompts 16 --test-prompts 16 --new-tokens 16 "
+            "--batches 4 8 16 --untimed --out experts",
+            {"experts.png": "experts/experts.png"},
+        ),
+    ],
+    "speed": [
+        SCORER,
+        Step(
+            "transformers",
+            f"{SPEED}.against_transformers {SMOL} --batches 1 8 --contexts 512 2048 "
+            "--train-tokens 128 --out speed",
+        ),
+        Step(
+            "policy-step",
+            f"{SPEED}.policy_speed {SMOL} --predictor scorer --context 2048 --budget 124 "
+            "--methods streaming h2o learned+lean4@430 int8 int4 --out speed",
+        ),
+        Step(
+            "answers", f"{SPEED}.end_to_end {SMOL} --predictor scorer --parts answers --out speed"
+        ),
+        Step(
+            "prefill-memory",
+            f"{SPEED}.end_to_end {SMOL} --predictor scorer --parts prefill --rows 1 --out memory",
+        ),
+        Step("load-memory", f"{SPEED}.load_memory {SMOL} {GRANITE} --dtypes bfloat16"),
+        Step("batching", f"{SPEED}.engine {SMOL} --prompts 16 --rows 4 --longest 96 --out speed"),
+        Step("serving", f"{SPEED}.serving {SMOL} --only throughput --answer 32 --out speed"),
+    ],
+    "pretrained": [
+        Step(f"agreement-{name}", f"{QUALITY}.agreement {model} texts/speech.txt --max-tokens 1024")
+        for name, model in {"gpt2": GPT2, "smollm2": SMOL, "granite": GRANITE}.items()
+    ],
 }
 
 

@@ -2,9 +2,9 @@
 
 The folder of data holds:
 
-    sotu/*.txt             the text files of data/ in github.com/stdlib-js/datasets-sotu
-    math/gsm8k_test.jsonl  grade_school_math/data/test.jsonl of github.com/openai/grade-school-math
-    cpython/*.py           Lib/ of github.com/python/cpython at v3.11.7, unless that Python runs this
+    sotu/*.txt         data/*.txt of github.com/stdlib-js/datasets-sotu
+    math/gsm8k_*.jsonl test.jsonl and train.jsonl of github.com/openai/grade-school-math
+    cpython/*.py       Lib/*.py of github.com/python/cpython at v3.11.7, unless you run that Python
 """
 
 import sysconfig
@@ -57,9 +57,10 @@ TEXTS = {
     "prose.jsonl": Text(_addresses(range(1830, 1981, 30)), "f7a1ae37", _SOTU),
     "code.jsonl": Text(_code, "87f62b95", _CPYTHON),
     "maths.jsonl": Text(_maths, "dbd3dea3", _GSM8K),
-    # For calibrating and training, so it shares no address with the others.
+    # For calibrating and training, so it shares no address with prose.jsonl.
     "speeches.jsonl": Text(_addresses(range(1961, 1973)), "2c4b1ce7", _SOTU),
     "speech.txt": Text(_addresses([1990]), "94946bf9", _SOTU),
+    "addresses": Text(_addresses(range(1790, 2022)), "9c01c6ab", _SOTU),
 }
 
 
@@ -70,7 +71,10 @@ def build(name: str, data: Path, folder: Path) -> None:
     if files.digest(documents) != text.digest:
         problem = "differs from what the pages were measured on" if documents else "is missing"
         raise KvlabError(f"The source of {name} {problem}. {text.remedy.format(data=data)}")
-    if name.endswith(".txt"):
+    if name.endswith(".jsonl"):
+        files.write_log(folder / name, ({"text": x} for x in documents))
+    elif name.endswith(".txt"):
         files.write_text(folder / name, "".join(documents))
     else:
-        files.write_log(folder / name, ({"text": x} for x in documents))
+        for number, document in enumerate(documents):
+            files.write_text(folder / name / f"{number:03}.txt", document)

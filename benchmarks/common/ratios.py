@@ -1,7 +1,18 @@
-"""The bar chart of speed-ups that several benchmarks draw."""
+"""The table and the bar chart of speed-ups that several benchmarks share."""
 
 from benchmarks.common.results import Results
+from kvlab.cli.output import print_table
 from kvlab.report import plots
+
+
+def print_speed_ups(results: Results) -> None:
+    """Prints each row's `seconds`, with their speed-ups over its last entry."""
+    cells = []
+    for name, row in results.rows.items():
+        seconds = row.get("seconds", {})
+        for way, own in seconds.items():
+            cells.append([name, way, f"{1e3 * own:,.1f}", f"{[*seconds.values()][-1] / own:.2f}"])
+    print_table(["Work", "Contender", "ms", "Speed-up"], cells)
 
 
 def draw(results: Results) -> None:

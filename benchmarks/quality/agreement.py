@@ -22,17 +22,19 @@ class Agreement:
     transformers_perplexity: float
 
 
-def measure(name: str, text: Path, steps: int = STEPS, context: int = CONTEXT) -> Agreement:
+def measure(
+    name: str, text: Path, steps: int = STEPS, context: int = CONTEXT, max_tokens: int | None = None
+) -> Agreement:
     model = kvlab.load(name, "float32")
     peer_model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     result = kvlab.generate(model, PROMPT, max_new_tokens=steps, temperature=0, ignore_eos=True)
     pairs = zip(result.outputs[0].tokens, greedy_tokens(peer_model, tokenizer, steps), strict=True)
     bos = [x for x in tokenizer("a").input_ids[:1] if x == tokenizer.bos_token_id]
+    tokens = tokenizer(text.read_text("utf-8")).input_ids[:max_tokens]
+    own = kvlab.perplexity(model, text, context=context, max_tokens=max_tokens, progress=False)
     return Agreement(
-        sum(a == b for a, b in pairs),
-        kvlab.perplexity(model, text, context=context, progress=False).perplexity,
-        perplexity(peer_model, tokenizer(text.read_text("utf-8")).input_ids, context, bos),
+        sum(a == b for a, b in pairs), own.perplexity, perplexity(peer_model, tokens, context, bos)
     )
 
 
@@ -64,8 +66,9 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_size("--steps", STEPS, "Greedy tokens to compare.")
     parser.add_size("--context", CONTEXT, "Tokens in each perplexity window.")
+    parser.add_argument("--max-tokens", type=int, help="Of the text. Default: all.")
     args = parser.parse_args()
-    print(measure(args.model, args.text, args.steps, args.context))
+    print(measure(args.model, args.text, args.steps, args.context, args.max_tokens))
 
 
 if __name__ == "__main__":

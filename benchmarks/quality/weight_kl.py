@@ -2,7 +2,7 @@
 
     python -m benchmarks.quality.weight_kl MODEL prose.jsonl code.jsonl --out runs/weights.json
 
-`calibrated` is int4 from `kvlab quantise`. Running it again with `--speed` adds the timings.
+`calibrated` is int4 from `kvlab quantise`. `--speed` adds the timings, which need no texts.
 """
 
 import functools
@@ -63,20 +63,22 @@ def step_seconds(name: str, dtypes: list[str], batch: int) -> dict[str, float]:
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("model")
-    parser.add_argument("texts", nargs="+", type=Path)
+    parser.add_argument("texts", nargs="*", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--dtypes", nargs="+", default=["int8", "int4", "calibrated"])
     parser.add_argument("--speed", nargs="*", type=int, default=[], help="Batch sizes to time.")
     parser.add_size("--context", 1024, "Tokens in a window.")
     parser.add_size("--windows", 3, "Windows of each text.")
     args = parser.parse_args()
+    if not (args.texts or args.speed):
+        parser.error("Give texts to score, or --speed.")
     names = {"model": args.model, "texts": [x.name for x in args.texts]}
     results, model = Results(args.out, names | parser.changed_sizes(args)), kvlab.load(args.model)
     texts = first_windows(model.require_tokenizer(), args.texts, args.context, args.windows)
     exact = functools.cache(lambda: {x: [final_states(model, y) for y in texts[x]] for x in texts})
-    for dtype in args.dtypes:
+    for dtype in args.dtypes if texts else ():
         measure = functools.partial(against_exact, args.model, dtype, texts, exact, head_of(model))
-        row = results.get(dtype, measure)
+        row = results.get(dtype, measure, show=False)
         kinds = ", ".join(f"{kind} {np.mean(x):.4f}" for kind, x in row["kl"].items())
         every = np.concatenate([*row["kl"].values()])
         print(

@@ -20,7 +20,7 @@ import transformers
 import kvlab
 from benchmarks.common.decoder_state import Decoding
 from benchmarks.common.flags import Parser
-from benchmarks.common.ratios import draw
+from benchmarks.common.ratios import draw, print_speed_ups
 from benchmarks.common.results import Results
 from benchmarks.common.timing import peak_rates, require_agreement, time_interleaved
 from kvlab.configs.sections import TrainConfig
@@ -151,6 +151,7 @@ def main() -> None:
     rows["Training step"] = functools.partial(training, model, peer_model, args.train_tokens)
     for name in (name for name in rows if args.only in name):
         results.get(name, rows[name])
+    print_speed_ups(results)
     draw(results)
 
 

@@ -1,4 +1,4 @@
-"""Times continuous batching and chunked prefill, each against the plain way.
+"""Times continuous batching against fixed batches, in kvlab and in transformers.
 
     python -m benchmarks.speed.engine HuggingFaceTB/SmolLM2-135M-Instruct --out FOLDER
 
@@ -13,21 +13,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import torch
 import transformers
 
 import kvlab
 from benchmarks.common.flags import Parser
-from benchmarks.common.ratios import draw
+from benchmarks.common.ratios import draw, print_speed_ups
 from benchmarks.common.results import Results
-from kvlab.inference.prompts import bucket
-from kvlab.inference.runner import filled_bound
-from kvlab.inference.step import compiled_step
 from kvlab.model.decoder import Decoder
 
-PROMPT_TOKENS, ANSWER_TOKENS = 24, 16
+PROMPT_TOKENS = 24
 
 
 def random_prompts(model: Decoder, count: int, length: int) -> np.ndarray:
@@ -88,34 +84,6 @@ def continuous_batching(model: Decoder, peer: Any, count: int, rows: int, longes
     return {"seconds": seconds, "tokens": int(limits.sum()), "equal": equal_share(*outputs)}
 
 
-def chunked_prefill(model: Decoder, length: int, chunk: int) -> Any:
-    """Memory is the compiler's scratch for the last piece, beside a cache of the same size."""
-    prompt, seconds, scratch, outputs = random_prompts(model, 1, length), {}, {}, []
-    cache = jax.eval_shape(lambda x: x.init_cache(1, bucket(length)), model)
-    for name, size in {"chunks": chunk, "one piece": length}.items():
-        piece = np.ones((1, size), np.int32)
-        for bound in sorted({filled_bound(x, length) for x in range(0, length, size)}):
-            compiled = compiled_step.lower(model, cache, piece, piece, True, bound).compile()
-        scratch[name] = compiled.memory_analysis().temp_size_in_bytes  # type: ignore[union-attr]
-        run = functools.partial(generate, model, prompt, max_new_tokens=1, prefill_chunk=size)
-        run()
-        seconds[name], result = timed(run)
-        outputs.append(result.outputs)
-    return {"seconds": seconds, "scratch_bytes": scratch, "equal": equal_share(*outputs)}
-
-
-def more_prompts(model: Decoder, rows: int) -> Any:
-    seconds, cache_bytes = {}, {}
-    for count in (rows, rows, 10 * rows):  # the first compiles
-        prompts = random_prompts(model, count, PROMPT_TOKENS)
-        run = functools.partial(
-            generate, model, prompts, max_new_tokens=ANSWER_TOKENS, batch_size=rows
-        )
-        seconds[f"{count} prompts"], result = timed(run)
-        cache_bytes[f"{count} prompts"] = result.peak_cache_bytes
-    return {"seconds_by_count": seconds, "peak_cache_bytes": cache_bytes}
-
-
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("model")
@@ -123,17 +91,14 @@ def main() -> None:
     parser.add_size("--prompts", 64, "Prompts for continuous batching.")
     parser.add_size("--rows", 8, "Rows that decode at once.")
     parser.add_size("--longest", 512, "Tokens in the longest answer.")
-    parser.add_size("--prefill", 8192, "Tokens in the long prompt; a power of two.")
-    parser.add_size("--chunk", 512, "Tokens in each of its chunks.")
     args = parser.parse_args()
     settings = {"model": args.model} | parser.changed_sizes(args)
     results = Results(args.out / "engine.json", settings, ["transformers", "torch"])
     model = kvlab.load(args.model, "float32")
     peer = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    results.get("Prefill", lambda: chunked_prefill(model, args.prefill, args.chunk))
-    results.get("Ten times the prompts", lambda: more_prompts(model, args.rows))
     sizes = args.prompts, args.rows, args.longest
     results.get("Skewed answers", lambda: continuous_batching(model, peer, *sizes))
+    print_speed_ups(results)
     draw(results)
 
 

@@ -23,10 +23,10 @@ from benchmarks.common.flags import Parser
 from benchmarks.common.results import Results
 from benchmarks.speed.expert_prompts import INSTRUCTIONS, prompts
 from kvlab.checkpoints.models import loaded
+from kvlab.cli.output import print_table
 from kvlab.io.files import digest
 from kvlab.model.decoder import Decoder
 from kvlab.offload.policies import POLICIES
-from kvlab.offload.timeline import Hardware
 from kvlab.offload.traces import Trace, read_trace
 from kvlab.report import plots
 from kvlab.train.tasks.routes import recalls
@@ -39,21 +39,6 @@ ABLATIONS = {
     "without the shared pool": expertflow_with(shared=False),
     "without the predictor": expertflow_with(forecast="history", schedule=False),
 }
-WITH_HOST = {x: POLICIES[x] for x in ("hybrid", "expertflow-hybrid")} | {
-    "lru with the host": dataclasses.replace(POLICIES["lru"], host=True)
-}
-# Beside the measured default. A DGX A100 has 16 cores for each GPU, which are taken to read all
-# that the link leaves of that GPU's share of the memory's peak bandwidth. The others only
-# show what limits the gain.
-HOSTS: dict[str, dict[str, float]] = {
-    "measured": {},
-    "DGX A100": {"host_gb_per_s": Hardware.memory_gb_per_s},
-    "half as fast": {
-        "host_gb_per_s": Hardware.host_gb_per_s / 2,
-        "host_token_us": Hardware.host_token_us * 2,
-    },
-    "without the round trip": {"round_trip_us": 0},
-}
 
 
 def recorded(model: Decoder, texts: list[str], path: Path, **options: Any) -> Trace:
@@ -65,13 +50,11 @@ def recorded(model: Decoder, texts: list[str], path: Path, **options: Any) -> Tr
     return read_trace(path)
 
 
-def replayed(
-    model: Decoder, trace: Trace, slots: int, batch: int, policies: Any, **hardware: Any
-) -> dict[str, Any]:
+def replayed(model: Decoder, trace: Trace, slots: int, batch: int, policies: Any) -> dict[str, Any]:
     """Replays a trace under each policy, with experts sized as bf16 whatever the model's dtype."""
     size = 2 * trace.expert_bytes // jnp.dtype(model.dtype).itemsize
     options: dict[str, Any] = {"expert_policy": policies, "batch_size": batch, "expert_bytes": size}
-    runs = kvlab.replay_routes(trace, slots, **options, **hardware).runs
+    runs = kvlab.replay_routes(trace, slots, **options).runs
     return {run.policy: dict(list(vars(run).items())[2:]) for run in runs}
 
 
@@ -101,6 +84,24 @@ def measured(
         if result.outputs != (expected := expected or result.outputs):
             raise SystemExit(f"{name} generated other tokens than the model without offloading.")
     return rows
+
+
+def print_replays(rows: dict[str, Any], task: str, cells: list[tuple[int, int]]) -> None:
+    """Prints each policy's traffic and modelled speed-up, with its range over the chart."""
+    doubled = {"lru at twice the batch": rows[f"{task} at twice the batch"]["lru"]}
+    table, lines = rows[f"{task} table"] | doubled, []
+    charted = [rows[f"{task} {slots} {batch}"] for slots, batch in cells]
+
+    def speed_up(runs: dict[str, Any], name: str) -> float:
+        return runs["lru"]["modelled_seconds"] / runs[name]["modelled_seconds"]
+
+    for name, row in table.items():
+        each = [speed_up(x, name) for x in charted if name in x]
+        span = f"{min(each):.2f} to {max(each):.2f}" if each else ""
+        stalled = row["modelled_stall_seconds"] / row["modelled_seconds"]
+        traffic = f"{row['hit_ratio']:.0%}", f"{row['bytes_moved'] / 1e9:.1f}", f"{stalled:.0%}"
+        lines.append([name, *traffic, f"{speed_up(table, name):.2f}", span])
+    print_table(["Policy", "Hits", "GB moved", "Stalled", "Speed-up", "In the chart"], lines)
 
 
 def draw(rows: dict[str, Any], cells: list[tuple[int, int]], path: Path) -> None:
@@ -155,24 +156,21 @@ def main() -> None:
         trace = record(
             texts[task][:count], args.out / f"{task}.safetensors", route_predictor=predictor
         )
-        results.get(f"{task} recall", functools.partial(recalls, trace, train.sequences))
-        for slots, batch in cells:
-            results.get(
-                f"{task} {slots} {batch}",
-                functools.partial(replayed, model, trace, slots, batch, POLICIES),
-            )
-        results.get(
-            f"{task} table",
-            functools.partial(
-                replayed, model, trace, table_slots, TABLE_BATCH, POLICIES | ABLATIONS
-            ),
+        recall = results.get(
+            f"{task} recall", functools.partial(recalls, trace, train.sequences), show=False
         )
-        for batch, (host, rates) in itertools.product(args.batches, HOSTS.items()):
-            shared = functools.partial(replayed, model, trace, table_slots, batch, **rates)
-            policies = WITH_HOST | {x: POLICIES[x] for x in ("lru", "expertflow") if not rates}
-            results.get(f"{task} {batch}, host {host}", functools.partial(shared, policies))
-        twice = functools.partial(replayed, model, trace, table_slots, 2 * TABLE_BATCH, "lru")
-        results.get(f"{task} at twice the batch", twice)
+        print(
+            f"{task}: the predictor finds {recall[0]:.0%} of a token's experts, and guessing the "
+            f"most frequent {recall[1]:.0%}."
+        )
+        replays: dict[str, Any] = {f"{s} {b}": (s, b, POLICIES) for s, b in cells}
+        replays["table"] = table_slots, TABLE_BATCH, POLICIES | ABLATIONS
+        replays["at twice the batch"] = table_slots, 2 * TABLE_BATCH, "lru"
+        for name, sizes in replays.items():
+            replay = functools.partial(replayed, model, trace, *sizes)
+            results.get(f"{task} {name}", replay, show=False)
+        print(f"With {table_slots} slots a layer at batch {TABLE_BATCH}:")
+        print_replays(results.rows, task, cells)
     draw(results.rows, cells, args.out / "experts.png")
     if not args.untimed:
         some = texts["translation"][: 2 * TABLE_BATCH]

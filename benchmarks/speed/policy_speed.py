@@ -17,9 +17,9 @@ import kvlab
 from benchmarks.common.decoder_state import PROMPT_TOKENS, Decoding, per_step
 from benchmarks.common.flags import Parser
 from benchmarks.common.methods import parse_method
-from benchmarks.common.ratios import draw
+from benchmarks.common.ratios import draw, print_speed_ups
 from benchmarks.common.results import Results
-from benchmarks.common.timing import peak_rates, time_interleaved
+from benchmarks.common.timing import peak_rates
 from kvlab.model.decoder import Decoder
 from kvlab.retention.policies.predictor import Predictor
 
@@ -45,13 +45,6 @@ def against_full(model: Decoder, args: Any, peaks: dict[str, float]) -> dict[str
     return {"seconds": per_step(runs, ROUNDS), "floors": rooflines}
 
 
-def length_scaling(model: Decoder, batch: int, context: int, budget: int) -> dict[str, Any]:
-    """Times 8 and 80 decode steps under H2O, starting from a cache that fills the budget."""
-    policy = kvlab.H2O(budget=budget)
-    runs = {f"{n} tokens": Decoding(model, batch, context, n, 2, policy) for n in (8, 80)}
-    return {"seconds_by_length": time_interleaved(runs, 1, 0)}
-
-
 def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("model")
@@ -64,14 +57,13 @@ def main() -> None:
     args = parser.parse_args()
     if not 2 * PROMPT_TOKENS <= args.budget <= args.context:
         parser.error(f"--budget must be between {2 * PROMPT_TOKENS} and --context")
-    sizes = args.batch, args.context, args.budget
     results = Results(
         args.out / "policy_speed.json", {"model": args.model} | parser.changed_sizes(args)
     )
     model = kvlab.load(args.model)
     peaks = results.get("ceilings", lambda: peak_rates(model.dtype))
     results.get(f"Batch {args.batch}", functools.partial(against_full, model, args, peaks))
-    results.get("Ten times the tokens", functools.partial(length_scaling, model, *sizes))
+    print_speed_ups(results)
     draw(results)
 
 

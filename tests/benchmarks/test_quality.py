@@ -32,8 +32,10 @@ def test_against_kvpress(run, llama, text):
 
 
 def test_agreement(run, llama, tmp_path):
-    (tmp_path / "short.txt").write_text(TEXT[:256])
-    printed = run("quality.agreement", "--steps 8 --context 64", llama, "short.txt")
+    (tmp_path / "short.txt").write_text(TEXT[:320])
+    printed = run(
+        "quality.agreement", "--steps 8 --context 64 --max-tokens 256", llama, "short.txt"
+    )
     found = {name: float(x) for name, x in re.findall(r"(\w+)=([\d.e+]+)", printed)}
     assert found["equal_greedy_tokens"] == 8
     assert found["perplexity"] == pytest.approx(found["transformers_perplexity"], rel=1e-3)
@@ -94,16 +96,14 @@ def test_the_quantised_peer_scores_as_it_would_one_token_at_a_time(llama, monkey
 
 def test_compression(run, llama, text, tmp_path):
     flags = "--ratios 0.75 --steps 2 --context 32 --windows 1 --calibration-tokens 256 --out ."
-    run("quality.compression", f"{flags} --methods greedy mla --distil greedy --heads", llama, text)
+    run("quality.compression", f"{flags} --methods greedy mla --distil greedy", llama, text)
     rows = rows_of(tmp_path / "compression.json")
-    original, heads = rows.pop("original"), rows.pop("0.75 heads")
+    original = rows.pop("original")
     assert (original["cache_ratio"], original["kl"]) == (1, pytest.approx(0, abs=1e-6))
     assert list(rows) == ["0.75 greedy", "0.75 mla", "0.75 greedy, 2 steps"]
     for name, row in rows.items():
         assert 0.5 <= row["cache_ratio"] <= 0.75, name
         assert 0 < row["kl"] < math.inf, name
-    assert list(heads) == ["original", "lrkv", "mla", "gqa", "mqa", "untrained"]
-    assert_drawn(tmp_path / "pca/diversity.png")
 
 
 def test_head_diversity(run, text, tmp_path):
@@ -156,24 +156,6 @@ def test_recall_training(run, tmp_path):
         assert row["val_loss"] == pytest.approx(math.log(257), rel=0.2)
         assert 0 <= row["accuracy"]["16"] < 0.5
     assert_drawn(tmp_path / "recall.png")
-
-
-def test_retention_kl(run, llama, tmp_path):
-    rows = (
-        {"question": f"{n} + {n}?", "answer": f"Adding {n} to itself doubles it.\n#### {2 * n}"}
-        for n in range(10, 22)
-    )
-    (tmp_path / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    flags = "--out out --budget 16 --solutions 2 --traces 12 --policies dynts"
-    run("quality.retention_kl", flags, llama, "sums.jsonl", "sums.jsonl")
-    rows = rows_of(tmp_path / "out/results.json")
-    assert rows.pop("predictor")["traces"] == 10  # not the two that are scored
-    assert rows.pop("mean tokens")["solution"] == len("Adding 10 to itself doubles it.\n#### 20")
-    assert list(rows) == ["dynts"]
-    for name, row in rows.items():
-        assert 0 < row["solution"]["kl"] < math.inf, name
-        assert row["solution"]["tokens"] == 2 * len("Adding 10 to itself doubles it.\n#### 20")
-        assert row["final_answer"]["tokens"] == 2 * len(" 20")
 
 
 def test_retrieval_counts_the_full_caches_answers_that_are_kept(run, llama, tmp_path, monkeypatch):

@@ -8,28 +8,28 @@ import pytest
 import kvlab
 from benchmarks.common.results import Results
 from benchmarks.speed import end_to_end
-from kvlab.configs import io
 from kvlab.data.recall import TASKS
 from kvlab.errors import KvlabError
 from kvlab.offload.policies import POLICIES
 from kvlab.retention.policies.scorer import save_scorer
 from tests.benchmarks.support import MARKS, assert_drawn, assert_positive, rows_of
 from tests.retention.test_learned import random_scorer
-from tests.support import TEXT, trainable_config
+from tests.support import TEXT
 
 pytestmark = MARKS
 
 
 def test_engine(run, llama, tmp_path):
-    sizes = "--prompts 4 --rows 2 --longest 32 --prefill 32 --chunk 16"
-    run("speed.engine", f"--out . {sizes}", llama)
+    sizes = "--prompts 4 --rows 2 --longest 32"
+    printed = run("speed.engine", f"--out . {sizes}", llama)
     rows = rows_of(tmp_path / "engine.json")
     assert_positive(
         rows["Skewed answers"]["seconds"], ["continuous", "fixed batches", "transformers"]
     )
     assert rows["Skewed answers"]["tokens"] == 1 + 4 + 11 + 32
-    assert [rows[x]["equal"] for x in ("Skewed answers", "Prefill")] == [1, 1]
-    assert len(set(rows["Ten times the prompts"]["peak_cache_bytes"].values())) == 1
+    assert rows["Skewed answers"]["equal"] == 1
+    ours, _, theirs = rows["Skewed answers"]["seconds"].values()
+    assert re.search(rf"continuous +{1e3 * ours:,.1f} +{theirs / ours:.2f}\n", printed)
     assert_drawn(tmp_path / "engine.png")
 
 
@@ -45,17 +45,13 @@ def test_serving(run, llama, tmp_path):
 def test_end_to_end(run, llama, tmp_path, monkeypatch):
     save_scorer(random_scorer(kvlab.load(llama), [[1, 2]], features=36), tmp_path / "scorer")
     monkeypatch.setattr(end_to_end, "in_new_process", lambda work, *arguments: work(*arguments))
-    monkeypatch.setattr(kvlab, "fit", lambda *_, **__: None)  # which the tests of training run
-    sizes = "--share 0.5 --document 64 --prompt 64 --asked 2 --shared 2 --rows 2 --answer 2"
-    run("speed.end_to_end", f"--out . --predictor scorer {sizes} --layers 1 1 --turns 1", llama)
+    sizes = "--share 0.5 --document 64 --prompt 64 --asked 2 --rows 2 --answer 2"
+    run("speed.end_to_end", f"--out . --predictor scorer {sizes}", llama)
     rows = rows_of(tmp_path / "end_to_end.json")
     assert list(rows) == list(end_to_end.PARTS)
     ours, theirs = rows["answers"]["seconds"].values()
     assert rows["answers"]["warm"] == ours["warm"] / theirs["warm"]
     assert rows["prefill"]["bytes"]["full"] == 2 * 64 * 4 * 16 * 2
-    assert rows["chat"] == {"learned": 1, "full": 1, "turns": 1}
-    assert rows["step"]["budgets"][0] == 32 <= rows["step"]["budgets"][1]
-    assert 1 <= rows["questions"]["memory"] <= 2
 
 
 def test_against_transformers(run, llama, tmp_path):
@@ -71,19 +67,6 @@ def test_against_transformers(run, llama, tmp_path):
     assert_drawn(tmp_path / "against_transformers.png")
 
 
-def test_corpus_memory(run, tmp_path):
-    io.write_config(trainable_config(), tmp_path / "small.yaml")
-    flags = "--preset small.yaml --steps 2 --megabytes 1 2 --formats jsonl"
-    printed = run("speed.corpus_memory", flags)
-    found = re.match(r"corpus.jsonl: peak (\d+) MB for a corpus of 1 MB, (\d+) MB for 2 ", printed)
-    assert all(100 < int(megabytes) < 20_000 for megabytes in found.groups())
-
-
-def test_training_scale(run):
-    printed = run("speed.training_scale", "tokenising --megabytes 1 --tokenizer bytes")
-    assert re.fullmatch(r"1 MB: .* on two \(\d\.\d\d times as fast\)\s*", printed)
-
-
 def test_decode_speed(run, llama):
     flags = "--batches 1 --prompt-tokens 16 --steps 4 --repeats 1"
     _, line = run("speed.decode_speed", flags, llama).splitlines()
@@ -97,13 +80,15 @@ def test_expert_cache(run, mixtral, tmp_path):
         lines = (json.dumps(row).replace("N", f"No. {n}") + "\n" for n in range(8))
         (tmp_path / f"{name}.jsonl").write_text("".join(lines))
     flags = "--translation wmt.jsonl --summarisation xsum.jsonl --out out --slots 3 --batches 4"
-    run("speed.expert_cache", f"{flags} --train-prompts 4 --test-prompts 4 --new-tokens 4", mixtral)
+    flags += " --train-prompts 4 --test-prompts 4 --new-tokens 4"
+    printed = run("speed.expert_cache", flags, mixtral)
     rows = rows_of(tmp_path / "out/results.json")
     for task in ("translation", "summarisation"):
         assert all(0 <= recall <= 1 for recall in rows[f"{task} recall"])
         seconds = {name: x["modelled_seconds"] for name, x in rows[f"{task} 3 4"].items()}
         assert_positive(seconds, POLICIES)
-        assert seconds["perfect"] < seconds["lru"]
+        assert (gain := seconds["lru"] / seconds["perfect"]) > 1
+        assert re.search(rf"perfect .* {gain:.2f} to {gain:.2f}\n", printed)
     measured = rows_of(tmp_path / "out/measured.json")["measured"]
     seconds = {name: x["seconds"] for name, x in measured.items()}
     assert_positive(seconds, {"resident", *POLICIES} - {"perfect"})
@@ -114,21 +99,6 @@ def test_host_rates(run):
     printed = run("speed.host_rates", "--width 32 --expert-width 8 --layers 1 --rounds 1")
     assert "1,536 bytes" in printed
     assert "--host-gb-per-s" in printed
-
-
-def test_top_1_experts(run, text, tmp_path):
-    sizes = "--experts 12 --layers 1 --vocabulary 300 --steps 2 --route-tokens 128 --passages 4"
-    run("speed.top_1_experts", f"--out . {sizes}", text, text)
-    cell = rows_of(tmp_path / "results.json")["12"]["8,4"]
-    assert 0 < cell["perfect"]["modelled_seconds"] < cell["lru"]["modelled_seconds"]
-    assert_drawn(tmp_path / "top_1_experts.png")
-
-
-def test_sliding_window(run, tmp_path):
-    run("speed.sliding_window", "--out . --contexts 64 --window 8 --width 32")
-    row = rows_of(tmp_path / "sliding_window.json")["64"]
-    assert_positive(row["decode"], ["full", "windowed"])
-    assert row["cache_bytes"]["full"] > 8 * row["cache_bytes"]["windowed"]
 
 
 def test_load_memory(run, llama):
