@@ -32,7 +32,12 @@ PAGES: dict[str, list[Step]] = {
             "--predictor scorer --out frontier --methods learned+lean4@16,streaming@16,"
             "h2o+lean4@16,kvzip+lean4@16,retrieval:full_cache_dtype=int8+lean3@100,"
             "learned+lean4@32,learned+lean4@8,streaming@8,streaming@32,snapkv+lean4@16",
-            {"frontier.png": "frontier/frontier.png"},
+        ),
+        Step(
+            "chart",
+            f"{QUALITY}.frontier_chart frontier/results.csv --out frontier/chart.png "
+            "--title 'SmolLM2-135M reading 2,048 tokens, with 95% intervals'",
+            {"frontier.png": "frontier/chart.png"},
         ),
     ],
     "retention": [

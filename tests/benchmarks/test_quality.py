@@ -12,6 +12,7 @@ import pytest
 import kvlab
 from kvlab.data import sums
 from kvlab.data.recall import TASKS
+from kvlab.report import plots
 from tests.benchmarks.conftest import exported
 from tests.benchmarks.support import MARKS, assert_drawn, rows_of
 from tests.support import TEXT
@@ -172,3 +173,17 @@ def test_retrieval_counts_the_full_caches_answers_that_are_kept(run, llama, tmp_
     assert all(full["right"])
     assert lossy["right"] == [x in ("name", "quotation") for x in lossy["kinds"]]
     assert "40%" in printed
+
+
+def test_frontier_chart_draws_each_method_in_order_of_ratio(run, tmp_path, monkeypatch):
+    (tmp_path / "results.csv").write_text(
+        "method,ratio,target_ratio,answers_kept,answers_kept_low_95,answers_kept_high_95,"
+        "kl,kl_low_95,kl_high_95\nfull,0.5,,1,,,0,,\nstreaming,16,16,0.1,0,0.2,0.4,0.3,0.5\n"
+        "streaming,8,8,0.3,0.2,0.4,0.2,0.1,0.3\nint8,1.9,,0.9,,,0.01,,\n"
+    )
+    figures = []
+    monkeypatch.setattr(plots, "write_png", lambda figure, _: figures.append(figure))
+    run("quality.frontier_chart", "results.csv --out chart.png")
+    answers, kl = ({x.get_label(): [*x.get_ydata()] for x in ax.lines} for ax in figures[0].axes)
+    assert answers == {"Sliding window, 16-bit cache": [0.3, 0.1], "int8": [0.9]}
+    assert list(kl.values()) == [[0.2, 0.4], [0.01]]
