@@ -44,27 +44,30 @@ PAGES: dict[str, list[Step]] = {
         SCORER,
         Step(
             "policies",
-            f"{QUALITY}.cache_kl {SMOL} {TEXTS} --windows 2 --out cache_kl.json --predictor scorer "
-            "--ratio 8 --methods learned streaming h2o snapkv rkv tova random keydiff "
-            "expected-attention kvzap",
+            f"{QUALITY}.cache_kl {SMOL} {TEXTS} --context 512 --windows 2 --out policies.json "
+            "--predictor scorer --ratio 8 --methods learned streaming h2o snapkv rkv random tova",
         ),
     ],
     "quantisation": [
         Step(
             "cache-dtypes",
             f"{QUALITY}.cache_kl {SMOL} {TEXTS} --windows 2 --out cache_kl.json "
-            "--methods int8 k8v4 int4 lean4 lean3 --peers quanto-4 hqq-8",
+            "--methods int8 k8v4 int4 --peers quanto-4 hqq-8 --peer-windows 1",
         ),
     ],
     "weights": [
-        Step("weight-kl", f"{QUALITY}.weight_kl {SMOL} {TEXTS} --windows 1 --out weight_kl.json"),
+        Step(
+            "weight-kl",
+            f"{QUALITY}.weight_kl {SMOL} {TEXTS} --windows 1 "
+            "--dtypes int8 int4 --out weight_kl.json",
+        ),
         Step("weight-step", f"{QUALITY}.weight_kl {SMOL} --speed 1 16 --out weight_step.json"),
     ],
     "compression": [
         Step(
             "conversions",
             f"{QUALITY}.compression {GPT2} {TEXTS} --data texts/speeches.jsonl --ratios 0.5 "
-            "--methods greedy mla gqa --context 256 --windows 4 --calibration-tokens 4096 "
+            "--methods greedy mla gqa --context 256 --windows 2 --calibration-tokens 4096 "
             "--out compression",
         ),
     ],
@@ -84,7 +87,7 @@ PAGES: dict[str, list[Step]] = {
         Step(
             "experts",
             f"{SPEED}.expert_cache {GRANITE} --translation texts/addresses "
-            "--summarisation texts/addresses --train-prompts 16 --test-prompts 16 --new-tokens 16 "
+            "--summarisation texts/addresses --train-prompts 8 --test-prompts 16 --new-tokens 16 "
             "--batches 4 8 16 --untimed --out experts",
             {"experts.png": "experts/experts.png"},
         ),
@@ -99,7 +102,7 @@ PAGES: dict[str, list[Step]] = {
         Step(
             "policy-step",
             f"{SPEED}.policy_speed {SMOL} --predictor scorer --context 2048 --budget 124 "
-            "--methods streaming h2o learned+lean4@430 int8 int4 --out speed",
+            "--methods streaming learned+lean4@430 int8 int4 --out speed",
         ),
         Step(
             "answers", f"{SPEED}.end_to_end {SMOL} --predictor scorer --parts answers --out speed"
