@@ -21,7 +21,10 @@ Layers = list[tuple[torch.Tensor, torch.Tensor]]  # keys and values, [batch, hea
 
 
 def make_presses(removed: float) -> dict[str, Any]:
-    """Returns the presses that need no weights trained for the model, at kvpress's defaults."""
+    """Returns the presses that need no weights trained for the model, at kvpress's defaults.
+
+    Left out are those that only mask, and those that need the question or eager attention.
+    """
     return {
         "full": kvpress.KnormPress(0),
         "SnapKV": kvpress.SnapKVPress(removed),
