@@ -77,11 +77,6 @@ PAGES: dict[str, list[Step]] = {
             f"{SPEED}.speculative {SMOL} texts/prose.jsonl --parts long --rows 2 --long 2048 "
             "--answer 64 --out speculative",
         ),
-        Step(
-            "chat",
-            f"{QUALITY}.retrieval {SMOL} texts/prose.jsonl --lengths 2048 --documents 3 --chat "
-            "--out chat",
-        ),
     ],
     "experts": [
         Step(
@@ -107,17 +102,11 @@ PAGES: dict[str, list[Step]] = {
         Step(
             "answers", f"{SPEED}.end_to_end {SMOL} --predictor scorer --parts answers --out speed"
         ),
-        Step(
-            "prefill-memory",
-            f"{SPEED}.end_to_end {SMOL} --predictor scorer --parts prefill --rows 1 --out memory",
-        ),
-        Step("load-memory", f"{SPEED}.load_memory {SMOL} {GRANITE} --dtypes bfloat16"),
-        Step("batching", f"{SPEED}.engine {SMOL} --prompts 16 --rows 4 --longest 96 --out speed"),
         Step("serving", f"{SPEED}.serving {SMOL} --only throughput --answer 32 --out speed"),
     ],
     "pretrained": [
         Step(f"agreement-{name}", f"{QUALITY}.agreement {model} texts/speech.txt --max-tokens 1024")
-        for name, model in {"gpt2": GPT2, "smollm2": SMOL, "granite": GRANITE}.items()
+        for name, model in {"gpt2": GPT2, "smollm2": SMOL}.items()
     ],
 }
 
