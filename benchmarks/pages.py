@@ -31,7 +31,7 @@ PAGES: dict[str, list[Step]] = {
             "--data texts/maths.jsonl --context 2048 --max-tokens 12288 --questions 96 --no-speed "
             "--predictor scorer --out frontier --methods learned+lean4@16,streaming@16,"
             "h2o+lean4@16,kvzip+lean4@16,retrieval:full_cache_dtype=int8+lean3@100,"
-            "learned+lean4@32,learned+lean4@8,streaming@8,streaming@32,snapkv+lean4@16",
+            "learned+lean4@32",
         ),
         Step(
             "chart",
