@@ -1,10 +1,12 @@
 """Scores conversions of one model on several kinds of text, from one shared calibration.
 
     python -m benchmarks.quality.compression MODEL prose.jsonl code.jsonl --data TEXT \\
-        --ratios 0.5 0.25 --out FOLDER [--distil greedy learned]
+        --ratios 0.5 0.25 --out FOLDER [--distil greedy learned] [--heads]
 
 Each file is a kind of text, and gives the first window of each of its first documents. A method
 that cannot reach a ratio is left out. --distil also trains those methods at the first ratio.
+--heads draws the head diversity of the original, of its conversions at the first ratio and of its
+multi-query form, and correlates each layer's spectra with the ranks that it was given.
 """
 
 import functools
@@ -14,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.stats import spearmanr
 
 import kvlab
 from benchmarks.common.flags import Parser
@@ -60,6 +63,25 @@ def converter_for(model: Decoder, name: str, ratio: float) -> Converter | None:
         return None
 
 
+def analyse_heads(models: dict[str, Decoder], texts: list[Path], out: Path) -> Row:
+    """Returns each model's effective heads, and how well the spectra foretell LRKV's ranks."""
+    analyses = kvlab.pca(models, data=texts, max_tokens=2048, out=out).models
+    layers, found = analyses[0].layers, {}
+    for analysis in analyses:
+        heads = [layer.effective_rank for layer in analysis.layers]
+        found[analysis.name] = {"least": min(heads), "mean": float(np.mean(heads))}
+    found["untrained"] = {"mean": layers[0].at_init.effective_rank}
+    if "lrkv" in models and len(layers) > 2:
+        for side, ranks in zip(SIDES, models["lrkv"].config.lrkv_ranks.values(), strict=True):
+            given = [ranks[layer.layer] for layer in layers]
+            spectra = {"heads": layers, "spectrum": [getattr(x, f"{side}s") for x in layers]}
+            found[f"Spearman with {side} ranks"] = {
+                name: float(spearmanr([x.effective_rank for x in each], given).statistic)
+                for name, each in spectra.items()
+            }
+    return found
+
+
 def print_rows(rows: dict[str, Row], kinds: list[str]) -> None:
     def cells(name: str, row: Row) -> list[str]:
         each = (f"{row[x]['perplexity']:.2f} ({row[x]['kl']:.3f})" for x in kinds)
@@ -78,6 +100,7 @@ def main() -> None:
     parser.add_argument("--ratios", type=float, nargs="+", required=True)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--distil", nargs="+", default=[], choices=METHODS)
+    parser.add_argument("--heads", action="store_true")
     parser.add_size("--methods", METHODS, "The conversions to score.", choices=METHODS)
     parser.add_size("--context", 1024, "Tokens in a window.")
     parser.add_size("--windows", 6, "Windows of each kind.")
@@ -122,6 +145,13 @@ def main() -> None:
     def distilled(name: str) -> Row:
         return score(distilling.run(convert(name, args.ratios[0]), None, None))
 
+    def heads() -> Row:
+        first, models = args.ratios[0], {"original": model}
+        named = {"lrkv": ("greedy", first), "mla": ("mla", first), "gqa": ("gqa", first)}
+        named["mqa"] = ("gqa", 1 / next(iter(grouped_layers(model).values())).groups)
+        models |= {name: convert(*x) for name, x in named.items() if converter_for(model, *x)}
+        return analyse_heads(models, args.texts, args.out / "pca")
+
     jobs: dict[str, Any] = {"original": lambda: score(model)}
     for ratio, name in itertools.product(args.ratios, args.methods):
         if converter_for(model, name, ratio):
@@ -129,6 +159,8 @@ def main() -> None:
     for name in args.distil:
         jobs[f"{args.ratios[0]} {name}, {args.steps} steps"] = functools.partial(distilled, name)
     print_rows({name: results.get(name, job) for name, job in jobs.items()}, list(kinds))
+    if args.heads:
+        results.get(f"{args.ratios[0]} heads", heads)
 
 
 if __name__ == "__main__":

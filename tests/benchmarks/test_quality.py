@@ -98,14 +98,16 @@ def test_the_quantised_peer_scores_as_it_would_one_token_at_a_time(llama, monkey
 
 def test_compression(run, llama, text, tmp_path):
     flags = "--ratios 0.75 --steps 2 --context 32 --windows 1 --calibration-tokens 256 --out ."
-    run("quality.compression", f"{flags} --methods greedy mla --distil greedy", llama, text)
+    run("quality.compression", f"{flags} --methods greedy mla --distil greedy --heads", llama, text)
     rows = rows_of(tmp_path / "compression.json")
-    original = rows.pop("original")
+    original, heads = rows.pop("original"), rows.pop("0.75 heads")
     assert (original["cache_ratio"], original["kl"]) == (1, pytest.approx(0, abs=1e-6))
     assert list(rows) == ["0.75 greedy", "0.75 mla", "0.75 greedy, 2 steps"]
     for name, row in rows.items():
         assert 0.5 <= row["cache_ratio"] <= 0.75, name
         assert 0 < row["kl"] < math.inf, name
+    assert list(heads) == ["original", "lrkv", "mla", "gqa", "mqa", "untrained"]
+    assert_drawn(tmp_path / "pca/diversity.png")
 
 
 def test_head_diversity(run, text, tmp_path):

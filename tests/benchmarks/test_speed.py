@@ -15,7 +15,7 @@ from kvlab.offload.policies import POLICIES
 from kvlab.retention.policies.scorer import save_scorer
 from tests.benchmarks.support import MARKS, assert_drawn, assert_positive, rows_of
 from tests.retention.test_learned import random_scorer
-from tests.support import TEXT
+from tests.support import TEXT, trainable_config
 
 pytestmark = MARKS
 
