@@ -63,6 +63,20 @@ PAGES: dict[str, list[Step]] = {
         ),
         Step("weight-step", f"{QUALITY}.weight_kl {SMOL} --speed 1 16 --out weight_step.json"),
     ],
+    "attention": [
+        Step(
+            "diversity",
+            f"{QUALITY}.head_diversity texts/addresses --layers 4 --head-dim 16 --context 128 "
+            "--rows 16 --steps 300 --out diversity",
+            {"diversity.png": "diversity/diversity.png"},
+        ),
+        Step(
+            "long-context",
+            f"{SPEED}.long_context --hybrids kimi-linear --contexts 4096 65536 1048576 "
+            "--out long-context",
+            {"long-context.png": "long-context/long_context.png"},
+        ),
+    ],
     "compression": [
         Step(
             "conversions",
