@@ -173,9 +173,11 @@ def recall(values: Values) -> Any:
 
 
 def _show_reasoning(result: Any, values: Values) -> None:
-    from kvlab.eval.reasoning_results import BYTE_HEADINGS, HEADINGS, byte_row
+    from kvlab.eval.reasoning_results import BYTE_HEADINGS, HEADINGS, PAIRED_HEADINGS, byte_row
 
     print_table(HEADINGS, [score.row() for score in result.scores])
+    if paired := result.paired_rows():
+        print_table(PAIRED_HEADINGS, paired)
     if values.model:
         print_table(BYTE_HEADINGS, [byte_row(score) for score in result.scores])
     print(*result.notes(), *([f"Report: {result.report}"] if result.report else []), sep="\n")

@@ -71,7 +71,8 @@ def reasoning(
 
     Args:
         data: JSONL, JSON, CSV or Parquet files, or "generated:scattered-sums", each scored apart.
-        policy: An eviction policy, or several to sweep. None keeps the full KV cache.
+        policy: An eviction policy, or several to sweep. None keeps the full KV cache. Each is
+            compared with the first, problem by problem.
         cache_dtype: Quantises the KV cache under every policy. Each dtype has its own answers.
         responses: A JSONL file with a `response` for each row of each file, in order, to grade
             without a model.
@@ -135,6 +136,7 @@ def reasoning(
         for name, (source, problems, _, digest) in zip(names, sets, strict=True):
             prompts = answerer.prompts(problems)  # again, since templates now see the folder's date
             place = folder.path / f"{Path(source).name.replace(':', '-')}-{digest}"
+            first = len(scores)
             for chosen, each in zip(policies, answerers, strict=True):
                 answers = each.answer(problems, prompts, _answers_file(place, chosen, ending))
                 traffic += [Traffic(**x["batch_experts"]) for x in answers if "batch_experts" in x]
@@ -142,6 +144,7 @@ def reasoning(
                 scores.append(
                     replace(score, label=label(chosen, policies), cache_dtype=cache_dtype)
                 )
+            scores[first + 1 :] = [x.against(scores[first]) for x in scores[first + 1 :]]
         report, experts = folder.path / "report.html", engine.experts and Traffic.total(traffic)
         result = Reasoning(scores[0].accuracy, scores[0].problems, scores, report, experts)
         if hosts.is_first():
@@ -199,10 +202,13 @@ def _distinct_names(sources: Sequence[str | Path]) -> list[str]:
 
 def _score(name: str, problems: list[Problem], correct: list[bool], **rest: Any) -> Score:
     scored = sum(problem.gold is not None for problem in problems)
+    samples = len(correct) // scored  # which follow each other
+    by_problem = (correct[n : n + samples] for n in range(0, len(correct), samples))
     return Score(
         data=name,
         accuracy=statistics.fmean(correct),
         interval=wilson_interval(correct, scored),
+        by_problem=tuple(map(statistics.fmean, by_problem)),
         problems=scored,
         without_gold=len(problems) - scored,
         **rest,

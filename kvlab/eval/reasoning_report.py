@@ -10,7 +10,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from kvlab.data.tokenizers import Tokenizer
-from kvlab.eval.reasoning_results import HEADINGS, Reasoning, Score
+from kvlab.eval.reasoning_results import HEADINGS, PAIRED_HEADINGS, Reasoning, Score
 from kvlab.io import files
 from kvlab.report import plots
 from kvlab.report.exports import write_exports
@@ -31,6 +31,7 @@ def write_report(result: Reasoning, tokenizer: Tokenizer, provenance: Provenance
         "reasoning.html",
         result=result,
         headings=HEADINGS,
+        paired_headings=PAIRED_HEADINGS,
         provenance=provenance,
         accuracy=[*map(plots.svg, accuracy.values())],
         peaks=plots.svg(peaks),
@@ -49,9 +50,12 @@ def write_report(result: Reasoning, tokenizer: Tokenizer, provenance: Provenance
 
 
 def _record(score: Score) -> dict[str, Any]:
-    record = {key: x for key, x in vars(score).items() if key not in ("example", "interval")}
-    low, high = score.interval
-    return {"problem_set": record.pop("data"), **record, "low_95": low, "high_95": high}
+    nested = ("example", "interval", "by_problem", "difference_interval")
+    record = {key: x for key, x in vars(score).items() if key not in nested}
+    record["low_95"], record["high_95"] = score.interval
+    paired = score.difference_interval or (None, None)
+    record["difference_low_95"], record["difference_high_95"] = paired
+    return {"problem_set": record.pop("data"), **record}
 
 
 def _label(score: Score) -> str:

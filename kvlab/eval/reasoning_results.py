@@ -1,8 +1,9 @@
 """The results of `reasoning`, with their confidence intervals and table rows."""
 
 import math
+import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from kvlab.report import display
 
 HEADINGS = ("Data", "Policy", "Budget", "Pass@1", "95% interval", "Rows", "Peak cache", "Tok/s")
 BYTE_HEADINGS = ("Data", "Policy", "Budget", "cache_bytes", "peak_cache_bytes")
+PAIRED_HEADINGS = ("Data", "Policy", "Budget", "Points over the first", "Paired 95% interval")
+_QUANTILE_95 = 1.959964
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,15 @@ class Score:
     cache_dtype: str | None = None  # None: the model's own
     out_of_context: int = 0  # those of `unfinished` that reached the end of the model's context
     host_cache_bytes: int = 0  # of the longest sequence's full cache, if that was on the host
+    by_problem: tuple[float, ...] = field(default=(), repr=False)  # each one's share right
+    difference: float | None = None  # `accuracy` less the first policy's on the same problems
+    difference_interval: tuple[float, float] | None = None  # 95%, paired by problem
+
+    def against(self, other: "Score") -> "Score":
+        """Returns this score with its paired difference from another on the same problems."""
+        interval = paired_interval(self.by_problem, other.by_problem)
+        difference = self.accuracy - other.accuracy
+        return replace(self, difference=difference, difference_interval=interval)
 
     def row(self) -> tuple[str, ...]:
         """Returns the formatted table row, in the order of `HEADINGS`."""
@@ -67,6 +79,18 @@ class Reasoning:
             return display.framed(self.report)
         return display.table((score.row() for score in self.scores), HEADINGS)
 
+    def paired_rows(self) -> list[tuple[str, ...]]:
+        """Returns each policy's difference from the first, in the order of `PAIRED_HEADINGS`."""
+        return [
+            (
+                *score.row()[:3],
+                f"{100 * score.difference:+.1f}",
+                "{:+.1f} to {:+.1f}".format(*(100 * x for x in score.difference_interval)),
+            )
+            for score in self.scores
+            if score.difference is not None and score.difference_interval
+        ]
+
     def notes(self) -> list[str]:
         """Returns warnings about unscored rows, and about truncated or partly evicted answers."""
         counts = {
@@ -85,7 +109,7 @@ class Reasoning:
 
 
 def wilson_interval(
-    correct: Sequence[float], problems: float, quantile: float = 1.959964
+    correct: Sequence[float], problems: float, quantile: float = _QUANTILE_95
 ) -> tuple[float, float]:
     """Returns the 95% Wilson score interval of the accuracy.
 
@@ -95,3 +119,15 @@ def wilson_interval(
     half = math.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
     low, high = ((mean + spread / 2 + sign * half) / (1 + spread) for sign in (-1, 1))
     return max(low, 0.0), min(high, 1.0)
+
+
+def paired_interval(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
+    """Returns the 95% interval of the mean of `first - second`, each a share right by problem.
+
+    This is Bonett and Price's adjusted Wald interval. It adds one problem that only each side
+    solves, so that a few problems without a disagreement do not give a width of 0.
+    """
+    differences = [x - y for x, y in zip(first, second, strict=True)] + [1.0, -1.0]
+    mean = statistics.fmean(differences)
+    half = _QUANTILE_95 * statistics.pstdev(differences) / math.sqrt(len(differences))
+    return max(mean - half, -1.0), min(mean + half, 1.0)

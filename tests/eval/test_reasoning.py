@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 from flax import nnx
+from scipy.stats import multinomial
 
 import kvlab
 from kvlab.configs.cache_dtypes import FORMATS
-from kvlab.eval.reasoning_results import wilson_interval
+from kvlab.eval.reasoning_results import paired_interval, wilson_interval
 from kvlab.retention.policies.predictor import Predictor
 from kvlab.train.tasks.dynts import labels
 from tests.cli.support import run, run_json
@@ -151,3 +152,31 @@ def test_answers_under_a_users_format_are_reused_until_it_is_edited(asked, monke
         del FORMATS["short"]
         counts.append(len(asked))
     assert counts == [2, 2, 4]
+
+
+@pytest.mark.parametrize("chances", [(0.02, 0.02), (0.25, 0.05), (0.1, 0.15), (0.4, 0.0)])
+def test_the_paired_interval_covers_the_true_difference_95_times_in_100(chances):
+    """Sums the exact probability of every outcome of 40 problems that only one side solves."""
+    covered = 0.0
+    for wins, losses in ((x, y) for x in range(41) for y in range(41 - x)):
+        ties = 40 - wins - losses
+        low, high = paired_interval(
+            [1] * wins + [0] * losses + [1] * ties, [0] * wins + [1] * (losses + ties)
+        )
+        if low <= chances[0] - chances[1] <= high:
+            covered += multinomial.pmf([wins, losses, ties], 40, [*chances, 1 - sum(chances)])
+    assert 0.94 < covered < (1 if max(chances) < 0.05 else 0.97)
+
+
+def test_a_sweep_is_paired_with_its_first_policy_by_problem(monkeypatch, capsys):
+    monkeypatch.setattr("kvlab.eval.reasoning.write_report", lambda *_: None)
+    write_lines("a.jsonl", [{"problem": "1", "answer": 2}] * 3)
+    replies = iter("22 23 33  33 23 32".replace(" ", ""))  # two samples of each problem
+    replace_decoding(monkeypatch, lambda _: [WORDS.index(next(replies)), 0])
+    command = ("eval", "reasoning", "--model", "model", "--data", "a.jsonl", "--instruction", "")
+    command += ("--policy", "full,h2o", "--budget", 8, "--samples", 2)
+    full, h2o = run_json(capsys, *command)["scores"]
+    assert (full["difference"], h2o["difference"]) == (None, pytest.approx(-1 / 6))
+    # The differences -1, 0 and 0.5, with the added 1 and -1, have mean -0.1 and variance 0.64.
+    assert h2o["difference_interval"] == pytest.approx((-0.8012, 0.6012), abs=1e-4)
+    assert "-80.1 to +60.1" in run(capsys, *command).out
