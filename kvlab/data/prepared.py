@@ -46,11 +46,15 @@ def tokenize(
 ) -> Tokenized:
     """Tokenises a corpus on all cores, into a folder that `fit` takes as `data`.
 
+    The held-out share is fixed here. From a bucket, training downloads rows as it needs them, and
+    verifies each block's checksum.
+
     Args:
         data: Text or chats, as for `fit`.
         out: A new folder, which may be in gs://.
         tokenizer: A hub name, a model's folder or a tokenizer.json.
         text_field, encoding, split, data_dir, val_share: The config's `data` settings.
+        add_bos_token, progress: As for `fit`.
     """
     given = {"text_field": text_field, "split": split, "tfds_dir": data_dir, "val_share": val_share}
     config = io.from_dict({"data": io.given(given | {"encoding": encoding})}).data

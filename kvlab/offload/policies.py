@@ -28,11 +28,14 @@ class ExpertPolicy:
     copied, and prefetches only fill the link's idle time. True measures this machine's costs.
     """
 
+    # One of those above.
     forecast: Literal["none", "history", "all", "router", "predictor", "perfect"]
     shared: bool = True  # one pool for all layers, and not one each
     schedule: bool = False  # whether to regroup two batches' rows by their predicted experts
     ahead: int = 1  # how many layers ahead to prefetch
     threshold: float = 0.5  # an expert is prefetched if its probability of use is at least this
+    # Whether the host runs some missed experts. Measured costs vary, so the division of the misses,
+    # and with it bfloat16's rounding, can differ between runs. An `ExpertCosts` fixes it.
     host: bool | ExpertCosts = False
 
     def __repr__(self) -> str:
