@@ -45,9 +45,22 @@ def test_a_prompt_that_is_not_kept_is_rated_by_the_predictor():
         assert_close(logits[row], expected.follow(TOKENS[row], length), 2e-5, f"row {row}")
 
 
+def test_a_decay_lets_an_old_token_make_way_and_names_other_answers():
+    ratings, predictor = np.float32([3, 2.5, 1, np.inf]), predictor_of(model_of("gqa"))
+    slots = SimpleNamespace(
+        positions=np.array([1, 7, 9, 8]), now=10, prompt_length=0, rating=ratings
+    )
+    plain, decaying = (kvlab.DynTS(budget=BUDGET, predictor=predictor, decay=x) for x in (0, 0.25))
+    assert plain.score(slots).tolist() == ratings.tolist()
+    assert decaying.score(slots).tolist() == [0.75, 1.75, 0.75, np.inf]
+    assert plain.identity() != decaying.identity()
+    with pytest.raises(kvlab.KvlabError, match="decay must be at least 0"):
+        replace(plain, decay=-0.1)
+
+
 def test_an_earlier_turns_answer_ranks_below_only_the_current_answer():
     ratings = np.float32([np.inf, 9, 2, np.inf])
-    slots = SimpleNamespace(positions=np.arange(4), prompt_length=2, rating=ratings)
+    slots = SimpleNamespace(positions=np.arange(4), now=4, prompt_length=2, rating=ratings)
     scores = kvlab.DynTS(budget=BUDGET, predictor="unread", keep_prompt=False).score(slots)
     assert np.argsort(scores).tolist() == [2, 1, 0, 3]
     assert np.isinf(scores).tolist() == [False, False, False, True]

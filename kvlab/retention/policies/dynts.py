@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,6 +42,8 @@ class DynTS(Policy):
     keep_share: float = 0.4  # the share of the evictable tokens that stays at each eviction
     # The text at which the answer starts; None: the one that the predictor was trained with.
     answer_marker: str | None = None
+    # What a rating loses with each token of age, so that stale tokens make way. The paper has 0.
+    decay: float = field(default=0.0, repr=False)
 
     needs = frozenset({"rating"})
     keeps_prompt = True
@@ -51,6 +53,7 @@ class DynTS(Policy):
         if self.predictor is None:
             raise KvlabError("DynTS needs a --predictor. Make one with kvlab train-dynts.")
         check_number("--keep-share", self.keep_share, 0, 1)
+        check_number("decay", self.decay, 0, 1)
         if self.keep_share == 1:
             raise KvlabError("--keep-share must be from 0 to below 1: 1 would evict nothing.")
 
@@ -64,7 +67,9 @@ class DynTS(Policy):
         weights = [
             hashlib.sha256(np.asarray(x).data).hexdigest() for x in jax.tree.leaves(predictor)
         ]
-        return [repr(replace(self, predictor="")), predictor.answer_marker, weights]
+        # Without a decay, answers that were saved before it was a setting are still found.
+        settings = repr(replace(self, predictor="")) + f" decay={self.decay}" * bool(self.decay)
+        return [settings, predictor.answer_marker, weights]
 
     def begin(self, model: Any, batch: int) -> DynTSMemory:
         predictor = self._loaded()
@@ -96,7 +101,7 @@ class DynTS(Policy):
     def score(self, slots: Slots) -> Scores:
         # An earlier turn's answer still ranks high, but evicting it loses none of this answer.
         highest = jnp.where(slots.positions < slots.prompt_length, np.finfo("f4").max, jnp.inf)
-        return jnp.minimum(slots.rating, highest)
+        return jnp.minimum(slots.rating - self.decay * (slots.now - slots.positions), highest)
 
     def default_window(self, room: Any) -> Any:
         return room // 3
