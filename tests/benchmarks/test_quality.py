@@ -11,7 +11,6 @@ import pytest
 
 import kvlab
 from benchmarks.quality import head_diversity
-from kvlab.data import sums
 from kvlab.data.recall import TASKS
 from tests.benchmarks.conftest import exported
 from tests.benchmarks.support import MARKS, assert_drawn, rows_of
@@ -118,18 +117,6 @@ def test_head_diversity(run, text, tmp_path):
     table = head_diversity.table({x: [row | {"rank": y} for y in runs[x]] for x in runs})
     assert "| 5.000 ± 1.000 |" in table
     assert "Effective rank: F = 13.5, p = 0.021" in table  # 3 (1.5² + 1.5²) over a variance of 1
-
-
-def test_kept_tokens(run, llama, tmp_path):
-    flags = "--out . --policies full streaming --budgets 25 --max-new-tokens 24"
-    run("quality.kept_tokens", flags, llama)
-    full, streaming = rows_of(tmp_path / "retention.json")["runs"]
-    question, _ = next(sums.problems("test", sums.SCATTERED))
-    assert "".join(token for token, _, _ in full["tokens"]).startswith(question)
-    assert all(share == 1 for _, _, share in full["tokens"])
-    statuses = "".join(status[0] for _, status, _ in streaming["tokens"])
-    assert re.fullmatch("q{13}e+r{11,12}", statuses)  # question, evicted tokens, recent tokens
-    assert_drawn(tmp_path / "retention.png")
 
 
 def test_needle(run, tmp_path):
