@@ -103,7 +103,7 @@ def train(model: Decoder, args: Any, results: Results) -> None:
     files.write_log(data, itertools.islice(rows, args.solutions))
 
     def predictor() -> dict[str, Any]:
-        options = AS_WRITTEN | {"prompt_template": TRAINING_TEMPLATE, "answer_marker": MARKER}
+        options: Any = AS_WRITTEN | {"prompt_template": TRAINING_TEMPLATE, "answer_marker": MARKER}
         run = kvlab.train_dynts(model, data, args.out / "predictor", solutions=True, **options)
         own = {"rank_correlation": run.rank_correlation, "top_recall": run.top_recall}
         return own | {"by_position": vars(run.by_position), "solutions": run.usable_traces}
@@ -124,8 +124,12 @@ def compare(model: Decoder, args: Any, names: list[str]) -> dict[str, Score]:
     rows = (x for _, x in read_rows(args.data / "gsm8k_test.jsonl", ["question"]))
     short = (x for x in rows if len(encode(fill_template(TEMPLATE, x))) <= args.longest_prompt)
     files.write_log(data, short)
-    options = AS_WRITTEN | {"prompt_template": TEMPLATE, "temperature": 0, "out": args.out / "test"}
-    options |= {"max_new_tokens": args.max_new_tokens, "batch_size": args.batch_size}
+    options: Any = AS_WRITTEN | {"prompt_template": TEMPLATE, "out": args.out / "test"}
+    options |= {
+        "temperature": 0,
+        "max_new_tokens": args.max_new_tokens,
+        "batch_size": args.batch_size,
+    }
     policies = [policy_of(name, args) for name in names]
     for limit in [*range(args.batch_size, args.problems, args.batch_size), args.problems]:
         scores = kvlab.reasoning(model, data, policy=policies, limit=limit, **options).scores

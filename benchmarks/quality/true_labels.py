@@ -30,7 +30,7 @@ class GivenRatings(kvlab.DynTS):
     positions: int
 
     needs = frozenset[str]()
-    rate = Policy.rate  # type: ignore[assignment]
+    rate = Policy.rate
 
     def begin(self, model: Any, batch: int) -> Any:
         return np.zeros((batch, self.positions), np.float32)
