@@ -58,7 +58,6 @@ nav:
       - Expert offloading: results/experts.md
       - Pretrained models: results/pretrained.md
       - Speed and memory: results/speed.md
-      - On an accelerator: results/accelerator.md
   - Reference:
       - Overview: reference/README.md
       - Commands: reference/commands.md

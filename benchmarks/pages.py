@@ -63,6 +63,13 @@ PAGES: dict[str, list[Step]] = {
         ),
         Step("weight-step", f"{QUALITY}.weight_kl {SMOL} --speed 1 16 --out weight_step.json"),
     ],
+    "dynts": [
+        Step(
+            "reasoning",
+            f"{QUALITY}.reasoning --data DATA/math --out reasoning",
+            {"retention.png": "reasoning/retention.png"},
+        ),
+    ],
     "attention": [
         Step(
             "diversity",
