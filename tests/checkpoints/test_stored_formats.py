@@ -13,6 +13,7 @@ from tests.support import assert_same_arrays
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"  # as release 260ca8f wrote them
 FORMAT_2 = FORMAT_1.with_name("format-2")  # and f24c7d4
+FORMAT_3 = FORMAT_1.with_name("format-3")  # and the release after that
 
 
 def test_a_format_1_run_gives_the_loss_that_it_gave_when_written():
@@ -73,3 +74,28 @@ def test_a_format_2_compression_gives_its_stored_result(tmp_path, monkeypatch):
     result = kvlab.compress(source, text, cache_ratio=0.75, calibration_tokens=64, out=out)
     assert (result.method, result.kl) == ("lrkv", 0.00552210807800293)
     assert result.model.fingerprint() == "07b8e828a4360ce3"
+
+
+def test_a_format_3_checkpoint_holds_the_codes_of_the_weights_that_it_rounded():
+    expected = kvlab.load(FORMAT_3 / "lora/base", weight_dtype="int4")
+    assert_same_arrays(model := kvlab.load(FORMAT_3 / "packed"), expected)
+    assert kvlab.perplexity(model, FORMAT_1 / "text.txt").loss == pytest.approx(9.518186, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_format_3_adapter_resumes_from_step_2_to_where_it_once_ended(tmp_path):
+    out, text = shutil.copytree(FORMAT_3 / "lora", tmp_path / "lora"), FORMAT_1 / "text.txt"
+    assert kvlab.perplexity(kvlab.load(out), text).loss == pytest.approx(9.271688, abs=1e-4)
+    options = {"lora_rank": 2, "steps": 4, "batch_size": 2, "checkpoint_every": 2}
+    options |= {"settings": {"train.learning_rate": 0.02}}
+    run = kvlab.fit(model=kvlab.load(out / "base"), data=text, out=out, **options)
+    assert run.val_loss == pytest.approx(9.738671, abs=1e-4)
+    assert not list(out.glob("checkpoints/damaged-*"))
+
+
+@pytest.mark.slow
+def test_a_scorer_with_a_summary_gives_the_loss_that_it_gave_when_written():
+    """Without its summary the loss is 9.6367."""
+    policy = kvlab.Learned(budget=24, predictor=FORMAT_3 / "scorer")
+    result = kvlab.perplexity(FORMAT_3 / "lora/base", FORMAT_1 / "text.txt", policy=policy)
+    assert result.loss == pytest.approx(9.635293, abs=1e-4)

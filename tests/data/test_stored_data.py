@@ -1,4 +1,4 @@
-"""Configs, token caches and token folders that the first two releases wrote.
+"""Configs, token caches and token folders that releases wrote.
 
 All were made from one config and one text. The first release had no `kvlab tokenize`.
 """
@@ -13,7 +13,8 @@ import pytest
 import kvlab
 from kvlab.data.corpus import load_corpus
 
-FIRST, SECOND = (Path(__file__).parents[1] / f"fixtures/format-{n}/data" for n in (1, 2))
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIRST, SECOND, THIRD = FIXTURES / "format-1/data", FIXTURES / "format-2/data", FIXTURES / "format-3"
 TEXT = FIRST / "text.jsonl"
 CONFIG = kvlab.preset(
     "tiny",
@@ -44,13 +45,14 @@ def test_a_stored_cache_gives_the_same_tokens_and_is_later_evicted(release, tmp_
     assert not entry.exists()
 
 
-def test_a_stored_token_folder_opens_and_is_checked(tmp_path):
-    folder = shutil.copytree(SECOND / "tokens", tmp_path / "tokens")
+@pytest.mark.parametrize(("release", "tokenization"), [(SECOND, 0), (THIRD, 1)])
+def test_a_stored_token_folder_opens_and_is_checked(release, tokenization, tmp_path):
+    folder = shutil.copytree(release / "tokens", tmp_path / "tokens")
     corpus = load_corpus(folder, CONFIG)
     lines = [[*f"Line {n} says naïve.".encode(), 256] for n in range(20)]
     assert corpus.validation.tokens.tolist() == lines.pop(10)
     assert corpus.train.tokens.tolist() == [token for line in lines for token in line]
-    assert corpus.tokenization_version == 0
+    assert corpus.tokenization_version == tokenization
     (folder / "validation.tokens").write_bytes(bytes(42))
     with pytest.raises(kvlab.KvlabError, match="does not match its checksum"):
-        load_corpus(folder, CONFIG)
+        load_corpus(folder, CONFIG).validation.tokens[:]
