@@ -4,9 +4,9 @@
 
 FOLDER holds gsm8k_train.jsonl and gsm8k_test.jsonl. Every policy keeps the prompt, has `--budget`
 slots beyond it, and answers the same test problems greedily. It is also fed the full cache's own
-answers, for a KL divergence. Differences have paired 95% intervals. The training file trains
-DynTS's predictor and the learned policy's scorer. The same command resumes, also with more
-`--problems` or other policies.
+answers, for a KL divergence of the thinking and of the boxed answer. Differences have paired 95%
+intervals. The training file trains DynTS's predictor and the learned policy's scorer. The same
+command resumes, also with more `--problems` or other policies.
 """
 
 import functools
@@ -22,7 +22,7 @@ from benchmarks.common.flags import Parser
 from benchmarks.common.results import Results
 from benchmarks.quality import kept_tokens
 from benchmarks.quality.gsm8k_solutions import solutions
-from benchmarks.quality.true_labels import GivenRatings, Traces
+from benchmarks.quality.true_labels import Divergences, GivenRatings, Traces
 from kvlab.eval.reasoning_results import Score, paired_interval
 from kvlab.io import files
 from kvlab.io.records import read_rows
@@ -50,7 +50,7 @@ DYNTS = ("decay", "dynts")
 POLICIES = {
     "full": "Full cache",
     "streaming": "StreamingLLM",
-    "decay": "DynTS with decay",
+    "decay": "DynTS, tuned",
     "dynts": "DynTS",
     "h2o": "H2O",
     "snapkv": "SnapKV",
@@ -146,7 +146,8 @@ def long_traces(model: Decoder, args: Any) -> Traces:
     table, found = automaton(MARKER, model.require_tokenizer(), model.config.vocab_size), []
     for x in full_answers(args):
         first, tokens = len(x["prompt_tokens"]), np.array(x["prompt_tokens"] + x["tokens"])
-        if (thinking := answer_start(table, x["tokens"]) or 0) > 3 * args.budget:
+        thinking = answer_start(table, x["tokens"]) or 0
+        if 3 * args.budget < thinking < len(x["tokens"]) - 1:
             found.append(LabelledTrace(tokens, slice(first, first + thinking)))
     if len(found) < args.traces:
         raise SystemExit(f"Only {len(found)} answers are that long. Raise --problems.")
@@ -157,21 +158,33 @@ def print_divergences(model: Decoder, args: Any, results: Results) -> None:
     """Measures each policy's KL divergence, and DynTS's with its true labels too."""
     traces = functools.cache(lambda: long_traces(model, args))
 
-    def measure(name: str, has_true_labels: bool) -> list[float]:
+    def measure(name: str, has_true_labels: bool) -> dict[str, list[float]]:
         if not has_true_labels:
-            return traces().divergences(policy_of(name, args))
+            return traces().divergences(policy_of(name, args))._asdict()
         policy = GivenRatings(positions=traces().positions, **settings_of(name, args))
-        return traces().divergences(policy, traces().true_ratings())
+        return traces().divergences(policy, traces().true_ratings())._asdict()
 
     rows = {POLICIES[x]: (x, False) for x in args.diverging}
     rows |= {f"{POLICIES[x]}, true labels": (x, True) for x in args.diverging if x in DYNTS}
-    kl = {x: results.get(f"KL of {x}", functools.partial(measure, *y)) for x, y in rows.items()}
+    kl = {
+        title: results.get(
+            f"KL of {title}, {settings_of(x[0], args)}", functools.partial(measure, *x)
+        )
+        for title, x in rows.items()
+    }
     references = [POLICIES[x] for x in args.diverging if x in DYNTS]
-    print_row("Policy", "KL per token", *(f"Less {x}" for x in references), is_heading=True)
-    for name, values in kl.items():
-        differences = (np.subtract(values, kl[x]) for x in references)
-        spans = ((x.mean(), stats.t.ppf(0.975, len(x) - 1) * stats.sem(x)) for x in differences)
-        print_row(name, f"{np.mean(values):.3f}", *("{:+.3f} ± {:.3f}".format(*x) for x in spans))
+    for part in Divergences._fields:
+        print_row(
+            "Policy", f"KL of the {part}", *(f"Less {x}" for x in references), is_heading=True
+        )
+        for name, values in kl.items():
+            differences = (np.subtract(values[part], kl[x][part]) for x in references)
+            print_row(name, f"{np.mean(values[part]):.3f}", *map(with_interval, differences))
+
+
+def with_interval(values: np.ndarray) -> str:
+    half_width = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    return f"{values.mean():+.3f} ± {half_width:.3f}"
 
 
 def print_row(*cells: Any, is_heading: bool = False) -> None:
@@ -209,6 +222,8 @@ def main() -> None:
     args = arguments()
     free = ("data", "out", "answering", "diverging", "problems", "batch_size")
     settings = {key: x for key, x in vars(args).items() if key not in free}
+    for name in ("gsm8k_train.jsonl", "gsm8k_test.jsonl"):
+        settings[name] = files.digest([x for _, x in read_rows(args.data / name, ["question"])])
     results = Results(args.out / "results.json", settings)
     model = kvlab.load(args.model, dtype="float32", weight_dtype=args.weight_dtype)
     train(model, args, results)

@@ -6,7 +6,7 @@ labels or of the eviction rule from a fault of the predictor.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,38 +40,47 @@ class GivenRatings(kvlab.DynTS):
         return super().score(replace(slots, rating=rating))
 
 
+class Divergences(NamedTuple):
+    """Each trace's mean KL divergence per token, before and after its answer marker."""
+
+    thinking: list[float]
+    answer: list[float]  # the tokens whose attention the labels measure
+
+
 class Traces:
     """Traces with their true labels, and the full cache's final hidden states."""
 
     def __init__(self, model: Decoder, traces: Sequence[LabelledTrace]) -> None:
         self.model, self.traces = model, traces
-        self.labels = [label(model, x) for x in traces]
+        self.importance = [label(model, x)["importance"] for x in traces]
+        to_end = (x._replace(thinking=slice(x.thinking.start, len(x.tokens))) for x in traces)
+        self.hidden = [label(model, x)["hidden"] for x in to_end]
         self.positions = max(len(x.tokens) for x in traces)
 
     def true_ratings(self) -> np.ndarray:
-        """Returns each trace's labels by position."""
+        """Returns each trace's labels by position. As in DynTS, the answer outranks them all."""
         found = np.zeros((len(self.traces), self.positions), np.float32)
-        for row, trace, labels in zip(found, self.traces, self.labels, strict=True):
-            row[trace.thinking] = labels["importance"]
+        for row, trace, importance in zip(found, self.traces, self.importance, strict=True):
+            row[trace.thinking], row[trace.thinking.stop :] = importance, np.inf
         return found
 
-    def divergences(self, policy: Policy | None, ratings: np.ndarray | None = None) -> list[float]:
-        """Returns each trace's mean KL divergence per token, up to the start of its answer."""
+    def divergences(self, policy: Policy | None, ratings: np.ndarray | None = None) -> Divergences:
         prompts = [x.tokens[: x.thinking.start] for x in self.traces]
-        thoughts = [x.tokens[x.thinking.start : x.thinking.stop + 1] for x in self.traces]
-        counts = np.array([*map(len, thoughts)], np.int32)
+        replies = [x.tokens[x.thinking.start :] for x in self.traces]
+        counts = np.array([*map(len, replies)], np.int32)
         # A token's state predicts the next token, and the first is predicted before any eviction.
-        states = [((1, counts.max() - n), (0, 0)) for n in counts]
-        hidden = np.stack(
-            [np.pad(x["hidden"], y) for x, y in zip(self.labels, states, strict=True)]
-        )
+        hidden = np.stack([np.pad(x, ((1, counts.max() - len(x)), (0, 0))) for x in self.hidden])
         engine = Engine.of(self.model, policy=policy)
         capacity = engine.decoding_capacity([*map(len, prompts)], counts.max())
         cache = engine.prefill(prompts, capacity).cache
         if ratings is not None and (state := cache.policy_state):
             memory = replace(state.memory, per_row={0: jnp.asarray(ratings)})
             cache = replace(cache, policy_state=replace(state, memory=memory))
-        reference = Reference(head_of(self.model), jnp.asarray(hidden))
-        targets, _ = padded(thoughts, counts.max())
+        reference = Reference(head_of(self.model), jnp.asarray(hidden[:, :-1]))
+        targets, _ = padded(replies, counts.max())
         scored, _, _ = feed_and_score(engine, cache, targets, counts, reference)
-        return (np.sum(scored.kl, axis=1) / (counts - 1)).tolist()
+        found = Divergences([], [])
+        for kl, count, labels in zip(np.asarray(scored.kl), counts, self.importance, strict=True):
+            found.thinking.append(float(kl[1 : len(labels) + 1].mean()))
+            found.answer.append(float(kl[len(labels) + 1 : count].mean()))
+        return found

@@ -39,22 +39,27 @@ def test_reasoning(run, llama, tmp_path, monkeypatch):
         "9 + 9?",
     ]
     assert "| Full cache | 0 | 2 | 25 |" in printed
-    assert "| DynTS with decay | 0 | 2 | 11 | +0 (-69 to +69) |" in printed
+    assert "| DynTS, tuned | 0 | 2 | 11 | +0 (-69 to +69) |" in printed
     assert "2.3 times what the budget holds of them, and 3.8 times without" in printed
     divergences = [x for name, x in rows_of(tmp_path / "out/results.json").items() if "KL" in name]
-    assert np.shape(divergences) == (2, 2)
-    assert np.min(divergences) > 0
+    by_part = [[x["thinking"], x["answer"]] for x in divergences]
+    assert np.shape(by_part) == (2, 2, 2)
+    assert np.min(by_part) > 0
     assert_drawn(tmp_path / "out/retention.png")
 
 
 def test_given_ratings_that_rise_with_position_evict_as_streaming_does(llama):
-    rows = zip(random_tokens(2, 27), (8, 6), strict=True)
+    rows = zip(random_tokens(2, 28), (8, 6), strict=True)
     model = kvlab.load(llama)
     traces = Traces(model, [LabelledTrace(x, slice(first, first + 18)) for x, first in rows])
     terms = {"beyond_prompt": True, "keep_prompt": True}
-    streaming = traces.divergences(kvlab.StreamingLLM(budget=8, **terms))
-    policy = GivenRatings(positions=27, budget=8, keep_share=0.9, **terms)
-    by_row = traces.divergences(policy, np.float32([np.arange(27), -np.arange(27)]))
+    streaming = np.transpose(traces.divergences(kvlab.StreamingLLM(budget=8, **terms)))
+    policy = GivenRatings(positions=28, budget=8, keep_share=0.9, **terms)
+    by_row = np.transpose(traces.divergences(policy, np.float32([np.arange(28), -np.arange(28)])))
     assert by_row[0] == pytest.approx(streaming[0], rel=1e-3)
     assert by_row[1] != pytest.approx(streaming[1], rel=0.01)
-    assert max(traces.divergences(kvlab.StreamingLLM(budget=20, **terms))) < 1e-3 * min(streaming)
+    whole = traces.divergences(kvlab.StreamingLLM(budget=22, **terms))
+    assert np.max(whole) < 1e-3 * streaming.min()
+    # The second trace's marker is its 19th token, so this evicts only during its answer.
+    late = traces.divergences(kvlab.StreamingLLM(budget=18, **terms))
+    assert late.thinking[1] < 1e-3 * late.answer[1]
