@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from kvlab.attention import SoftmaxAttention
 from kvlab.inference.layer_step import prompt_slots
 from kvlab.inference.prompts import bucket
-from kvlab.inference.runner import Runner
+from kvlab.inference.runner import Runner, uncut_bytes
 from kvlab.layers.packed import Packed
 from kvlab.model.block import Block, feed_piece
 from kvlab.model.cache_spec import CacheSpec
@@ -50,20 +50,22 @@ def footprint(model: Decoder, work: Workload) -> Footprint:
     runner, policy = Runner(model, spec), work.policy
     capacity = runner.decoding_capacity(work.context, work.new_tokens)
     chunk = min(work.prefill_chunk or bucket(work.context), bucket(work.context))
-    rows = work.batch if work.expert_slots else runner.rows_at_once(work.batch, chunk)
     row, on_host = spec.row_bytes(capacity), 0
     if policy and spec.small:
         on_host = spec.whole_bytes(capacity) * (getattr(policy, "full_cache", None) != "device")
         row = spec.both_bytes(int(capacity.max()), policy.limits(work.context)[0]) - on_host
     # A later chunk attends to what the earlier ones left.
     held = 0 if chunk >= work.context else min(int(capacity.max()), work.context - 1)
+    uncut = uncut_bytes(spec, policy if spec.eviction else None, held, chunk)
+    rows = runner.rows_at_once(work.batch, chunk, capacity, uncut)
+    rows = work.batch if work.expert_slots else rows
     prefill = rows * max(_activations(x, model, chunk, held) for x in model.blocks)
     prefill += max(_unpacked_bytes(x, model.dtype) for x in model.blocks)
     prefill += rows * row * (rows < work.batch)  # those rows' own cache, until it is copied
     if spec.eviction and policy:
         slots = prompt_slots(policy, held, None, chunk)
-        opened = [rows * slots * x.groups * x.slot_bytes for x in spec.layers if not x.window]
-        prefill += sum(opened) if policy.cuts_after_last_layer else max(opened)
+        largest = max(slots * x.groups * x.slot_bytes for x in spec.layers if not x.window)
+        prefill += rows * (uncut or largest)
     weights, experts = bytes_of(model), 0
     if work.expert_slots:
         experts = bytes_of([named_weights(model)[name] for name in expert_names(model)])

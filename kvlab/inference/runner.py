@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from kvlab.configs.attention import FIX_FACTORS
 from kvlab.errors import KvlabError, advice
+from kvlab.inference.layer_step import prompt_slots
 from kvlab.inference.prompts import bucket, padded
 from kvlab.inference.step import SharedLayers, prompt_bytes, step
 from kvlab.inference.two_caches.full_pass import read_prompt
@@ -40,6 +41,7 @@ from kvlab.offload.expert_cache import ExpertCache
 from kvlab.parallel.hosts import fetch
 from kvlab.parallel.mesh import mesh_of
 from kvlab.parallel.sharding import batch_shards, follows_mesh
+from kvlab.retention import Policy
 from kvlab.retention.two_caches import TwoCachePolicy
 
 _MIN_READ_SLOTS = 256  # a finer bound would save less than it costs to compile
@@ -47,6 +49,7 @@ _MIN_TURN_TOKENS = 64  # which one row reads almost as fast as fewer, and most t
 _DOUBLING_LIMIT = 512  # slots; larger capacities grow by a quarter at most
 _USABLE_MEMORY = 0.8  # for the weights and a full cache, beside the activations and a small cache
 _PREFILL_TOKENS = 8192  # over all the rows that are read together
+_NEGLIGIBLE_BYTES = 4 << 20  # not worth compiling a prefill for fewer rows
 
 
 class Prefilled(NamedTuple):
@@ -151,7 +154,9 @@ class Runner:
         tokens, real = padded(prompts, round_up(int(lengths.max()), chunk))
         # Attention from a prompt repeats a shared prefix for each row, one layer at a time.
         repeated = max(x.capacity if x else 0 for x in shared or [None])
-        at_once = self.rows_at_once(count, chunk + repeated)
+        filled = int(held.max()) + tokens.shape[1] - chunk  # before the last chunk, unless evicted
+        uncut = uncut_bytes(self.spec, self.spec.eviction, min(filled, np.max(slots)), chunk)
+        at_once = self.rows_at_once(count, chunk + repeated, slots, uncut)
         self.require_memory(count, slots, at_once * chunk, prefix.host_bytes if prefix else 0)
         is_on_host = self._keeps_on_host(count, slots)
         earlier = on_host(prefix) if prefix and is_on_host else prefix
@@ -216,9 +221,14 @@ class Runner:
         assert logits is not None
         return Prefilled(logits, cache, cache.device_bytes + opened_bytes)
 
-    def rows_at_once(self, rows: int, tokens: int) -> int:
-        """Returns how many rows to prefill together, which bounds the activations."""
-        fitting = max(_PREFILL_TOKENS // tokens, batch_shards(self._mesh))
+    def rows_at_once(self, rows: int, tokens: int, capacity: Capacities, uncut: int) -> int:
+        """Returns how many rows to prefill together, which bounds the activations.
+
+        Their `uncut` bytes each must also take no more than the whole batch's cache does.
+        """
+        room = max(rows * self.spec.row_bytes(capacity), _NEGLIGIBLE_BYTES)
+        fitting = min(_PREFILL_TOKENS // tokens, room // uncut if uncut else rows)
+        fitting = max(fitting, batch_shards(self._mesh))
         # Offloaded experts are loaded once for all rows.
         return rows if self.experts or rows <= fitting else power_of_two(fitting // 2 + 1, 1)
 
@@ -284,6 +294,14 @@ class Runner:
             return policy.full_cache == "host"
         needed, mesh = self._weight_bytes + rows * self.spec.row_bytes(capacity), self._mesh
         return needed > _USABLE_MEMORY * device_memory(mesh) * (mesh.size if mesh else 1)
+
+
+def uncut_bytes(spec: CacheSpec, policy: Policy | None, held: int, time: int) -> int:
+    """Returns what a row's layers take before a policy cuts them, if it must hold them all."""
+    if not (policy and policy.cuts_after_last_layer):
+        return 0
+    slots = prompt_slots(policy, int(held), None, time)
+    return sum(slots * x.groups * x.slot_bytes for x in spec.layers if not x.window)
 
 
 def filled_bound(filled: int, capacity: int) -> int:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import kvlab
+from kvlab.inference import runner
 from kvlab.inference.engine import Engine
 from kvlab.retention.policies.scorer import features, save_scorer
 from tests.retention import oracle
@@ -64,6 +65,20 @@ def test_kvzip_keeps_the_tokens_that_repeating_attends_to_most(attention, alloca
         held = layer.token_positions[row, 0, :9]
         ratings = layer.by_head(layer.stats["rating"])[row, 0, 0, :9]
         np.testing.assert_allclose(ratings, scores[0, held], rtol=2e-3, atol=1e-7)
+
+
+def test_rows_that_wait_uncut_are_read_few_enough_to_bound_the_peak(monkeypatch):
+    model = random_model(small_config(attention=["gqa", "gqa"], vocab_size=257, context=256))
+    engine = Engine.of(model, policy=kvlab.KVzip(budget=16, piece=24))
+    prompts = [TOKENS[0], TOKENS[1, :37], TOKENS[0, 3:], TOKENS[1]]
+    together, alone = engine.prefill(prompts), engine.prefill(prompts[:1])
+    monkeypatch.setattr(runner, "_NEGLIGIBLE_BYTES", 0)
+    bounded = engine.prefill(prompts)
+    assert bounded.peak_bytes < together.peak_bytes / 2
+    assert bounded.peak_bytes < bounded.cache.device_bytes + 1.1 * alone.peak_bytes
+    np.testing.assert_allclose(bounded.logits, together.logits, atol=1e-5)
+    after = [kvlab.decode_step(model, np.arange(4), x.cache)[0] for x in (bounded, together)]
+    np.testing.assert_allclose(*after, atol=1e-5)
 
 
 def test_kvzip_refuses_a_prompt_that_leaves_no_room_to_repeat_it():
