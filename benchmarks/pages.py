@@ -1,6 +1,6 @@
 """Measures everything on one page of docs/results, with that page's settings.
 
-    python -m benchmarks.pages frontier --data FOLDER --out runs/results
+    python -m benchmarks.pages frontier [--data FOLDER] [--out OUT]
 
 It writes each step's command, hardware and tables to OUT/PAGE.md, with the figures beside it. The
 same command resumes, and pages in the same OUT share their texts and their scorer. A finished step
@@ -21,23 +21,26 @@ TEXTS = "texts/prose.jsonl texts/code.jsonl texts/maths.jsonl"
 QUALITY, SPEED = "python -m benchmarks.quality", "python -m benchmarks.speed"
 
 SCORER = Step("scorer", f"kvlab train-policy --model {SMOL} --out scorer")
+FRONTIER = Step(
+    "frontier",
+    f"kvlab frontier --model {SMOL} --data texts/prose.jsonl --data texts/code.jsonl "
+    "--data texts/maths.jsonl --context 2048 --max-tokens 12288 --questions 96 --no-speed "
+    "--predictor scorer --out frontier --methods learned+lean4@16,streaming@16,"
+    "h2o+lean4@16,kvzip+lean4@16,retrieval:full_cache_dtype=int8+lean3@100,"
+    "learned+lean4@32",
+    reads=[SCORER],
+)
 
 PAGES: dict[str, list[Step]] = {
     "frontier": [
         SCORER,
-        Step(
-            "frontier",
-            f"kvlab frontier --model {SMOL} --data texts/prose.jsonl --data texts/code.jsonl "
-            "--data texts/maths.jsonl --context 2048 --max-tokens 12288 --questions 96 --no-speed "
-            "--predictor scorer --out frontier --methods learned+lean4@16,streaming@16,"
-            "h2o+lean4@16,kvzip+lean4@16,retrieval:full_cache_dtype=int8+lean3@100,"
-            "learned+lean4@32",
-        ),
+        FRONTIER,
         Step(
             "chart",
             f"{QUALITY}.frontier_chart frontier/results.csv --out frontier/chart.png "
             "--title 'SmolLM2-135M reading 2,048 tokens, with 95% intervals'",
             {"frontier.png": "frontier/chart.png"},
+            reads=[FRONTIER],
         ),
     ],
     "retention": [
@@ -46,6 +49,7 @@ PAGES: dict[str, list[Step]] = {
             "policies",
             f"{QUALITY}.cache_kl {SMOL} {TEXTS} --context 512 --windows 2 --out policies.json "
             "--predictor scorer --ratio 8 --methods learned streaming h2o snapkv rkv random tova",
+            reads=[SCORER],
         ),
     ],
     "quantisation": [
@@ -73,8 +77,8 @@ PAGES: dict[str, list[Step]] = {
     "attention": [
         Step(
             "diversity",
-            f"{QUALITY}.head_diversity texts/addresses --layers 4 --head-dim 16 --context 128 "
-            "--rows 16 --steps 300 --out diversity",
+            f"{QUALITY}.head_diversity texts/addresses --layers 4 --head-dim 32 --context 128 "
+            "--rows 16 --steps 700 --out diversity",
             {"diversity.png": "diversity/diversity.png"},
         ),
         Step(
@@ -119,9 +123,12 @@ PAGES: dict[str, list[Step]] = {
             "policy-step",
             f"{SPEED}.policy_speed {SMOL} --predictor scorer --context 2048 --budget 124 "
             "--methods streaming learned+lean4@430 int8 int4 --out speed",
+            reads=[SCORER],
         ),
         Step(
-            "answers", f"{SPEED}.end_to_end {SMOL} --predictor scorer --parts answers --out speed"
+            "answers",
+            f"{SPEED}.end_to_end {SMOL} --predictor scorer --parts answers --out speed",
+            reads=[SCORER],
         ),
         Step("serving", f"{SPEED}.serving {SMOL} --only throughput --answer 32 --out speed"),
     ],
@@ -135,8 +142,8 @@ PAGES: dict[str, list[Step]] = {
 def main() -> None:
     parser = Parser(f"{__doc__}\n{public_texts.__doc__}")
     parser.add_argument("page", choices=PAGES)
-    parser.add_argument("--data", type=Path, required=True, help="The folder of public data.")
-    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--data", type=Path, default="data", help="Default: %(default)s.")
+    parser.add_argument("--out", type=Path, default="runs/results", help="Default: %(default)s.")
     parser.add_argument("--only", nargs="+", default=[], metavar="STEP", help="Runs these alone.")
     args = parser.parse_args()
     try:

@@ -1,5 +1,6 @@
 """Runs the steps of a results page, and gathers what they print and draw."""
 
+import functools
 import os
 import platform
 import re
@@ -32,6 +33,11 @@ class Step:
     name: str
     command: str
     figures: Mapping[str, str] = field(default_factory=dict)  # name in docs/: file that it draws
+    reads: Sequence["Step"] = ()  # whose output it uses, so that it runs again if they change
+
+    @property
+    def key(self) -> str:
+        return " && ".join([*(x.key for x in self.reads), self.command])
 
 
 def run_page(
@@ -54,7 +60,7 @@ def _record(step: Step, out: Path) -> dict[str, Any] | None:
     """Returns what was stored when this very command finished, if it has."""
     path = out / "steps" / f"{step.name}.json"
     record = files.read_json(path) if path.exists() else {}
-    return record if record.get("command") == step.command else None
+    return record if record.get("command") == step.key else None
 
 
 def _prepared(step: Step, data: Path, out: Path) -> list[str]:
@@ -85,17 +91,22 @@ def _run(step: Step, command: list[str], out: Path) -> None:
             f"The step {step.name} ended with status {process.returncode}. Once the cause above is "
             "mended, the same command goes on from there."
         )
-    record = {"command": step.command, "printed": "".join(printed), "machine": _machine()}
+    record = {"command": step.key, "printed": "".join(printed), "machine": _machine()}
     record["took"] = f"{time.monotonic() - started:.0f} s"
     files.write_versioned(out / "steps" / f"{step.name}.json", record, 1)
 
 
+@functools.cache
 def _machine() -> str:
-    """Describes the host without starting JAX, which would keep an accelerator from the steps."""
+    """Starts JAX in another process, since this one would keep an accelerator from the steps."""
+    asking = [sys.executable, "-c", "import jax; print(jax.devices()[0].device_kind)"]
+    device = subprocess.check_output(asking, text=True).strip()
     info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
     cpu = next(iter(re.findall(r"model name\s*: (.*)", info)), platform.machine())
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{cpu}, cores: {cores}, kvlab {version('kvlab')}, JAX {version('jax')}"
+    return (
+        f"{cpu}, cores: {cores}, device: {device}, kvlab {version('kvlab')}, JAX {version('jax')}"
+    )
 
 
 def _write_report(path: Path, steps: Sequence[Step], out: Path) -> None:

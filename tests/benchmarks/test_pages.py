@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from dataclasses import replace
 
 import pytest
 
@@ -61,6 +62,16 @@ def test_only_the_named_steps_run_and_a_changed_command_runs_again(run, out):
     assert (out / "ran.txt").read_text().split() == ["own", "own"]
     with pytest.raises(SystemExit, match=r"no step other\. Choose from shared, own"):
         run("pages", "one --data data --out out --only other")
+
+
+def test_a_step_runs_again_when_one_that_it_reads_has_changed(run, out):
+    shared, own = pages.PAGES["one"]
+    for flag in ("", "", " --more"):
+        first = replace(shared, command=shared.command + flag)
+        pages.PAGES["one"] = [first, replace(own, reads=[first])]
+        run("pages", "one --out out")
+    assert (out / "ran.txt").read_text().split() == ["shared", "own"] * 2
+    assert "device: cpu" in (out / "one.md").read_text()
 
 
 def test_missing_or_different_data_is_refused_before_any_step(run, out, tmp_path):
