@@ -11,7 +11,13 @@ from kvlab.report import display
 
 HEADINGS = ("Data", "Policy", "Budget", "Pass@1", "95% interval", "Rows", "Peak cache", "Tok/s")
 BYTE_HEADINGS = ("Data", "Policy", "Budget", "cache_bytes", "peak_cache_bytes")
-PAIRED_HEADINGS = ("Data", "Policy", "Budget", "Points over the first", "Paired 95% interval")
+PAIRED_HEADINGS = (
+    "Data",
+    "Policy",
+    "Budget",
+    "Points against the first policy",
+    "Paired 95% interval",
+)
 _QUANTILE_95 = 1.959964
 
 

@@ -54,6 +54,7 @@ def test_a_decay_lets_an_old_token_make_way_and_names_other_answers():
     assert plain.score(slots).tolist() == ratings.tolist()
     assert decaying.score(slots).tolist() == [0.75, 1.75, 0.75, np.inf]
     assert plain.identity() != decaying.identity()
+    assert "decay=0.25" in repr(decaying)
     with pytest.raises(kvlab.KvlabError, match="decay must be at least 0"):
         replace(plain, decay=-0.1)
 

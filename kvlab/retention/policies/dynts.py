@@ -2,7 +2,8 @@
 
 import functools
 import hashlib
-from dataclasses import dataclass, field, replace
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,7 +44,7 @@ class DynTS(Policy):
     # The text at which the answer starts; None: the one that the predictor was trained with.
     answer_marker: str | None = None
     # What a rating loses with each token of age, so that stale tokens make way. The paper has 0.
-    decay: float = field(default=0.0, repr=False)
+    decay: float = 0.0
 
     needs = frozenset({"rating"})
     keeps_prompt = True
@@ -68,7 +69,7 @@ class DynTS(Policy):
             hashlib.sha256(np.asarray(x).data).hexdigest() for x in jax.tree.leaves(predictor)
         ]
         # Without a decay, answers that were saved before it was a setting are still found.
-        settings = repr(replace(self, predictor="")) + f" decay={self.decay}" * bool(self.decay)
+        settings = re.sub(r", decay=0(\.0)?(?=[,)])", "", repr(replace(self, predictor="")))
         return [settings, predictor.answer_marker, weights]
 
     def begin(self, model: Any, batch: int) -> DynTSMemory:
