@@ -70,13 +70,14 @@ def table(runs: Runs) -> str:
         "| Attention | Parameters | Cache bytes a token | Loss | Effective rank | Untrained |",
         "|---" * 6 + "|",
     ]
-    for (name, (first, *_)), *found in zip(runs.items(), *values.values(), strict=True):
+    for (name, rows), *found in zip(runs.items(), *values.values(), strict=True):
+        first, untrained = rows[0], np.mean([x["untrained_rank"] for x in rows])
         cells = [name, f"{first['params']:,}", f"{first['cache_bytes']:,}"]
         for x in found:
             cells.append(
-                f"{np.mean(x):.3f}" + (f" ± {np.std(x, ddof=1):.3f}" if has_spread else "")
+                f"{np.mean(x):.4f}" + (f" ± {np.std(x, ddof=1):.4f}" if has_spread else "")
             )
-        lines.append(f"| {' | '.join(cells)} | {first['untrained_rank']:.3f} |")
+        lines.append(f"| {' | '.join(cells)} | {untrained:.4f} |")
     if has_spread and len(runs) > 1:
         lines.append("\n± is the standard deviation over seeds. By one-way analysis of variance:\n")
         for key, title in measures.items():

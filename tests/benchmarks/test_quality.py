@@ -118,7 +118,7 @@ def test_head_diversity(run, text, tmp_path):
     assert_drawn(tmp_path / "diversity.png")
     runs = {"a": (1, 2, 3), "b": (4, 5, 6)}
     table = head_diversity.table({x: [row | {"rank": y} for y in runs[x]] for x in runs})
-    assert "| 5.000 ± 1.000 |" in table
+    assert "| 5.0000 ± 1.0000 |" in table
     assert "Effective rank: F = 13.5, p = 0.021" in table  # 3 (1.5² + 1.5²) over a variance of 1
 
 
