@@ -121,7 +121,8 @@ def test_loading_peaks_near_the_size_of_the_weights():
     assert peak_over_weights("openai-community/gpt2", "bfloat16") < 1.3
 
 
-def test_the_readmes_example_runs(capsys):
+def test_the_readmes_example_prints_what_it_shows(capsys, monkeypatch):
+    monkeypatch.chdir(README.parent)
     readme = README.read_text()
     exec(readme.partition("```python\n")[2].partition("```")[0], {})
-    assert "Rayleigh scattering" in capsys.readouterr().out
+    assert capsys.readouterr().out == readme.partition("```text\n")[2].partition("```")[0]
