@@ -49,7 +49,7 @@ _MIN_TURN_TOKENS = 64  # which one row reads almost as fast as fewer, and most t
 _DOUBLING_LIMIT = 512  # slots; larger capacities grow by a quarter at most
 _USABLE_MEMORY = 0.8  # for the weights and a full cache, beside the activations and a small cache
 _PREFILL_TOKENS = 8192  # over all the rows that are read together
-_NEGLIGIBLE_BYTES = 4 << 20  # not worth compiling a prefill for fewer rows
+_NEGLIGIBLE_BYTES = 4 << 20  # uncut layers this small are not worth another compiled shape
 
 
 class Prefilled(NamedTuple):
@@ -224,7 +224,7 @@ class Runner:
     def rows_at_once(self, rows: int, tokens: int, capacity: Capacities, uncut: int) -> int:
         """Returns how many rows to prefill together, which bounds the activations.
 
-        Their `uncut` bytes each must also take no more than the whole batch's cache does.
+        `uncut` is one row's `uncut_bytes`. Over those rows, it should not exceed the batch's cache.
         """
         room = max(rows * self.spec.row_bytes(capacity), _NEGLIGIBLE_BYTES)
         fitting = min(_PREFILL_TOKENS // tokens, room // uncut if uncut else rows)
@@ -297,7 +297,7 @@ class Runner:
 
 
 def uncut_bytes(spec: CacheSpec, policy: Policy | None, held: int, time: int) -> int:
-    """Returns what a row's layers take before a policy cuts them, if it must hold them all."""
+    """Returns the bytes of a row's layers before eviction, or 0 if each layer is cut in turn."""
     if not (policy and policy.cuts_after_last_layer):
         return 0
     slots = prompt_slots(policy, int(held), None, time)

@@ -55,4 +55,4 @@ def test_a_stored_token_folder_opens_and_is_checked(release, tokenization, tmp_p
     assert corpus.tokenization_version == tokenization
     (folder / "validation.tokens").write_bytes(bytes(42))
     with pytest.raises(kvlab.KvlabError, match="does not match its checksum"):
-        load_corpus(folder, CONFIG).validation.tokens[:]
+        load_corpus(folder, CONFIG)
