@@ -134,3 +134,16 @@ def test_rows_that_share_a_prefix_answer_as_with_a_copy_each(settings, cache_dty
         np.testing.assert_allclose(*logprobs, atol=2e-2 if cache_dtype else 1e-4)
         assert found.cache_bytes == copied.cache_bytes
         assert found.peak_cache_bytes < 0.5 * copied.peak_cache_bytes
+
+
+@pytest.mark.parametrize("cache_dtype", [None, "int8"])
+def test_questions_asked_one_at_a_time_do_not_copy_their_document(cache_dtype, monkeypatch):
+    model, questions = deep(2), [TEXT[1, :9], TEXT[2, :4]]
+    cache = kvlab.read_document(model, TEXT[0, :500], cache_dtype=cache_dtype)
+    found = kvlab.generate(model, questions, cache=cache, batch_size=1, **GREEDY)
+    assert cache.nbytes < found.prefill_cache_bytes < 1.2 * cache.nbytes
+
+    monkeypatch.setattr(shared_prefix, "MIN_SHARED_TOKENS", 10**6)
+    copied = kvlab.generate(model, questions, cache=cache, batch_size=1, **GREEDY)
+    assert copied.prefill_cache_bytes >= 2 * cache.nbytes
+    assert_same_outputs(found, copied, atol=2e-2 if cache_dtype else 1e-4)

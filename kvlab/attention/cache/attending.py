@@ -78,13 +78,13 @@ def attend_to_shared(prefix: SlotCache, scores: Scores, values: Sequence[Any] | 
     """Attends from every row to a cache of one row, which is read once for them all.
 
     The rows' queries become further heads (Hydragen, Juravsky et al., arXiv 2402.05099). With so
-    many queries to a key it is a matrix product, which needs no kernel.
+    many queries to a key it is a matrix product, which needs no kernel unless there is one row.
     """
     batch, heads, _ = scores.queries[0].shape
     as_heads = scores.map(
         lambda x: x.swapaxes(0, 1).reshape(1, heads * batch, -1), *[unchanged] * 2
     )
-    found = attend_to(prefix, as_heads, values, False, "xla")
+    found = attend_to(prefix, as_heads, values, False, "xla" if batch > 1 else None)
     return jax.tree.map(lambda x: x.reshape(heads, batch, *x.shape[2:]).swapaxes(0, 1), found)
 
 
