@@ -102,6 +102,14 @@ PAGES: dict[str, list[Step]] = {
             f"{SPEED}.speculative {SMOL} texts/prose.jsonl --parts long --rows 2 --long 2048 "
             "--answer 64 --out speculative",
         ),
+        *(
+            Step(
+                f"retrieval-{name}",
+                f"{QUALITY}.retrieval {SMOL} texts/prose.jsonl --lengths 2048 --documents 6 "
+                f"--methods retrieval+int8 {flag}--out retrieval-{name}",
+            )
+            for name, flag in {"started": "", "chat": "--chat "}.items()
+        ),
     ],
     "experts": [
         Step(

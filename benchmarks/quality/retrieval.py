@@ -29,12 +29,10 @@ def answered(model: Any, args: Any, document: Document, method: str) -> dict[str
     policy, dtype = (
         (None, None) if method == "full" else parse_method(method, args.share, args.predictor)
     )
-    text, facts = (
-        model.tokenizer.decode(document.tokens.tolist()),
-        [x.fact for x in document.questions],
-    )
+    text = model.tokenizer.decode(document.tokens.tolist()) + "\n\n"  # or a question would run on
+    facts = [x.fact for x in document.questions]
     options: dict[str, Any] = {"policy": policy, "cache_dtype": dtype, "temperature": 0}
-    questions = [x.question if args.chat else f"\n\n{x.question}\n{x.start}" for x in facts]
+    questions = [x.question if args.chat else f"{x.question}\n{x.start}" for x in facts]
     options["raw"] = not args.chat
     result = kvlab.generate(model, questions, document=text, max_new_tokens=args.answer, **options)
     texts = [x.text or "" for x in result.outputs]

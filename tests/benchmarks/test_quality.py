@@ -156,6 +156,7 @@ def test_recall_training(run, tmp_path):
 def test_retrieval_counts_the_full_caches_answers_that_are_kept(run, llama, tmp_path, monkeypatch):
     def generate(model, questions, *, document, policy, **_):
         """Quotes the document, which under a policy has lost its digits."""
+        assert document.endswith("\n\n"), "the question would run on from its last word"
         text = re.sub(r"\d", "", document) if policy else document
         outputs = [SimpleNamespace(text=text)] * len(questions)
         return SimpleNamespace(outputs=outputs, cache_bytes=1 if policy else 8, tokens_per_check=1)
