@@ -41,7 +41,8 @@ def read_document(
     the answer that `generate(document=text)` gives.
 
     Args:
-        text: The document, or its token ids.
+        text: The document, or its token ids. End it with a blank line, since a question follows
+            it directly.
         policy: Cuts the document to its budget. A budget below 1 is a share of the document.
         raw: Leaves the chat template out of the document, and of the question that follows it.
         Others: As for `generate`.
