@@ -111,9 +111,9 @@ def generate(
         policy: A KV cache eviction policy, such as `kvlab.H2O(budget=256)`.
         cache_dtype: Stores the KV cache in a format such as "int8" or "lean4".
         document: Is read once, and cut to the policy's budget before any prompt is seen. Each
-            prompt is then a question on it, and follows it directly, so end it with a blank line.
-            Without a policy, all rows attend to one copy of a document of 256 tokens or more,
-            except under int4, a lean dtype, offloaded experts or `return_cache`.
+            prompt is then a question on it. Nothing is put between them, so end the document with
+            a blank line. Without a policy, all rows attend to one copy of a document of 256 tokens
+            or more, except under int4, a lean dtype, offloaded experts or `return_cache`.
         cache: Continues from an earlier result's cache, which is left as it is and brings its own
             policy and dtype. A text is the user's next turn. One row serves all prompts.
         return_cache: Keeps each prompt's row, with its last token, as the result's `cache`.

@@ -38,7 +38,8 @@ class SharedPrefix:
         request, key = waiting[0].request, _key(waiting[0])
         length, prompt, cache = request.prefix_length or len(request.prompt), None, request.prefix
         served = [*takewhile(lambda x: _key(x) == key, waiting)]
-        saves_a_copy = rows > 1 or cache is not None  # a given cache stays beside the rows
+        # The caller keeps its cache, so even a single row's copy would double the memory.
+        saves_a_copy = rows > 1 or cache is not None
         if not (key and saves_a_copy and len(served) >= rows and length >= MIN_SHARED_TOKENS):
             return None
         # Other jobs must wait until the batch has ended, which long answers would not be worth.

@@ -108,13 +108,16 @@ def test_few_of_a_chats_turns_compile(policy):
     assert 1 <= sum(compiling) <= 6
 
 
-@pytest.mark.parametrize(
+mixed_layers = pytest.mark.parametrize(
     ("settings", "cache_dtype"),
     [
         ({"attention": ["gqa", "mla", "lrkv", "kda"], "sink_logits": True}, None),
         ({"attention": ["gqa"] * 2, "window_layers": [0], "window_size": 40}, "k8v4"),
     ],
 )
+
+
+@mixed_layers
 def test_rows_that_share_a_prefix_answer_as_with_a_copy_each(settings, cache_dtype, monkeypatch):
     model, document = deep(len(settings["attention"]), **settings), TEXT[0, :500]
     options = GREEDY | {"cache_dtype": cache_dtype, "batch_size": 3}
@@ -136,9 +139,9 @@ def test_rows_that_share_a_prefix_answer_as_with_a_copy_each(settings, cache_dty
         assert found.peak_cache_bytes < 0.5 * copied.peak_cache_bytes
 
 
-@pytest.mark.parametrize("cache_dtype", [None, "int8"])
-def test_questions_asked_one_at_a_time_do_not_copy_their_document(cache_dtype, monkeypatch):
-    model, questions = deep(2), [TEXT[1, :9], TEXT[2, :4]]
+@mixed_layers
+def test_a_single_row_does_not_copy_its_document(settings, cache_dtype, monkeypatch):
+    model, questions = deep(len(settings["attention"]), **settings), [TEXT[1, :9], TEXT[2, :4]]
     cache = kvlab.read_document(model, TEXT[0, :500], cache_dtype=cache_dtype)
     found = kvlab.generate(model, questions, cache=cache, batch_size=1, **GREEDY)
     assert cache.nbytes < found.prefill_cache_bytes < 1.2 * cache.nbytes

@@ -57,6 +57,16 @@ def test_rows_of_a_deep_model_on_a_mesh_share_a_document():
     assert found.peak_cache_bytes < 2 * found.cache_bytes
 
 
+@pytest.mark.parametrize("mesh", ["data=4,tensor=2", "context=4,tensor=2"])
+def test_a_single_question_on_a_mesh_shares_its_document(mesh):
+    model, options = deep(1), GREEDY | {"document": TEXT[0, :500]}
+    found, expected = (
+        kvlab.generate(x, TEXT[:1, :5], **options) for x in (loaded(model, mesh), model)
+    )
+    assert_same_outputs(found, expected)
+    assert found.prefill_cache_bytes < 2 * found.cache_bytes
+
+
 @pytest.mark.parametrize("full_cache", ["device", "host"])
 def test_drafts_and_their_checks_follow_the_mesh(full_cache):
     model, options = deep(1), GREEDY | {"document": TEXT[0, :300]}

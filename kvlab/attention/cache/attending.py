@@ -78,7 +78,8 @@ def attend_to_shared(prefix: SlotCache, scores: Scores, values: Sequence[Any] | 
     """Attends from every row to a cache of one row, which is read once for them all.
 
     The rows' queries become further heads (Hydragen, Juravsky et al., arXiv 2402.05099). With so
-    many queries to a key it is a matrix product, which needs no kernel unless there is one row.
+    many queries to a key it is a matrix product, which needs no kernel. A single row uses the usual
+    kernel.
     """
     batch, heads, _ = scores.queries[0].shape
     as_heads = scores.map(
